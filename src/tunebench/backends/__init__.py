@@ -1,0 +1,41 @@
+"""Sources of candidates. A backend is imported only when it is chosen."""
+
+import importlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tunebench.errors import ConfigError
+
+if TYPE_CHECKING:
+    from tunebench.backends.base import Backend
+    from tunebench.devices.base import DeviceKind
+
+
+@dataclass(frozen=True)
+class Registration:
+    device: "DeviceKind"
+    location: str
+
+
+# In the order that breaks ties: our own kernels first, since they need the least.
+BACKENDS = {
+    "cuda": Registration("cuda", "tunebench.backends.cuda:CudaBackend"),
+    "library": Registration("cuda", "tunebench.backends.library:LibraryBackend"),
+    "cpu": Registration("cpu", "tunebench.backends.cpu:CpuBackend"),
+}
+
+# A default plan takes the first of these that has a candidate for the boundary.
+DEFAULT_ORDER = ("library", "cuda", "cpu")
+
+
+def backends_on(device: "DeviceKind", driver_only: bool = False) -> list[str]:
+    names = [name for name, registration in BACKENDS.items() if registration.device == device]
+    return [name for name in names if name != "library" or not driver_only]
+
+
+def backend_class(name: str) -> "type[Backend]":
+    if name not in BACKENDS:
+        raise ConfigError(f"Unknown backend {name!r}. Choose from {', '.join(BACKENDS)}.")
+    module, _, attribute = BACKENDS[name].location.partition(":")
+    found: type[Backend] = getattr(importlib.import_module(module), attribute)
+    return found

@@ -1,0 +1,133 @@
+"""The protocol between backends and whoever runs or times their candidates."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar
+
+from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.tiers import Target
+from tunebench.graph.graph import Weights
+from tunebench.graph.precision import Array
+from tunebench.graph.problem import Problem
+
+
+@dataclass
+class Storage:
+    """The memory that steps need beside their activations.
+
+    Steps run one after another, so they all share the same scratch slots.
+    """
+
+    device: Device
+    constants: dict[Hashable, Buffer] = field(default_factory=dict)
+    slots: dict[int, Buffer] = field(default_factory=dict)
+
+    def scratch(self, slot: int, nbytes: int) -> Buffer:
+        if slot not in self.slots or self.slots[slot].nbytes < nbytes:
+            self.slots[slot] = self.device.allocate(nbytes)
+        return self.slots[slot].part(0, nbytes)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a candidate is to run: one boundary's buffers and weights."""
+
+    name: str
+    problem: Problem
+    inputs: tuple[Buffer, ...]
+    output: Buffer
+    weights: Weights
+    storage: Storage
+    _scratch_taken: list[Buffer] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        layouts = (*self.problem.inputs, self.problem.output)
+        for buffer, layout in zip((*self.inputs, self.output), layouts, strict=True):
+            buffer.expect(layout.nbytes, f"Boundary {self.name}'s tensor {list(layout.shape)}")
+
+    @property
+    def device(self) -> Device:
+        return self.storage.device
+
+    @property
+    def x(self) -> Buffer:
+        return self.inputs[0]
+
+    @property
+    def second_input(self) -> Buffer | None:
+        """The residual or the mask, where there is one."""
+        return self.inputs[1] if self.inputs[1:] else None
+
+    def constant(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
+        """Weights in the form that `label` names, uploaded once for all who ask."""
+        key = self.name, self.problem.math, label
+        if key not in self.storage.constants:
+            self.storage.constants[key] = self.device.upload(make())
+        return self.storage.constants[key]
+
+    def weight(self, name: str) -> Buffer:
+        """A weight as it is, in float32."""
+        return self.constant(name, lambda: self.weights[name])
+
+    def scratch(self, nbytes: int) -> Buffer:
+        """Memory that is this step's while it runs, and holds anything before."""
+        self._scratch_taken.append(self.storage.scratch(len(self._scratch_taken), nbytes))
+        return self._scratch_taken[-1]
+
+    def part(
+        self,
+        label: str,
+        problem: Problem,
+        inputs: Sequence[Buffer],
+        output: Buffer,
+        weights: Weights | None = None,
+    ) -> "Site":
+        """The site of one part of a candidate that is built from others."""
+        return replace(
+            self,
+            name=f"{self.name}/{label}",
+            problem=problem,
+            inputs=tuple(inputs),
+            output=output,
+            weights=self.weights if weights is None else weights,
+        )
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One implementation of a problem, named by its technique and parameters."""
+
+    name: str
+    bind: Callable[[Site], Launch]
+    """Does all the set-up. It may still decline, with `UnimplementedError`."""
+    kernels: tuple[Kernel, ...] = ()
+    """What it needs compiled, so that this can be done ahead and in parallel."""
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def candidates(self, problem: Problem) -> Iterable[Candidate]:
+        """Every candidate, the best guess first. A plan's default is the first that binds."""
+
+    @classmethod
+    @abstractmethod
+    def versions(cls) -> dict[str, str]:
+        """The libraries that it runs on. Raises `LibraryMissingError` if one is absent."""
+
+    @classmethod
+    @abstractmethod
+    def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
+        """The files that decide how it runs a problem. An edit to one calls for new timings."""
+
+    @classmethod
+    def kernels(cls, problem: Problem, target: Target, width: int) -> Iterable[Kernel]:
+        """What its first `width` candidates need compiled."""
+        return ()

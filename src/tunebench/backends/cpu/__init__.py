@@ -1,0 +1,43 @@
+"""NumPy on BLAS, in fp32."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from threadpoolctl import threadpool_info
+
+from tunebench.backends.base import Backend, Candidate, Site
+from tunebench.backends.cpu import techniques
+from tunebench.devices.base import Launch
+from tunebench.devices.cpu import view
+from tunebench.devices.tiers import Target
+from tunebench.graph import reference
+from tunebench.graph.precision import Array
+from tunebench.graph.problem import Problem
+
+
+def _bind(compute: Callable[..., Array], site: Site) -> Launch:
+    problem = site.problem
+    inputs = [view(*pair) for pair in zip(site.inputs, problem.inputs, strict=True)]
+    output = view(site.output, problem.output)
+    return lambda: np.copyto(output, compute(problem.op, site.weights, *inputs))
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def candidates(self, problem: Problem) -> Iterator[Candidate]:
+        if problem.math == "fp32":
+            for name, compute in techniques.for_op(problem.op).items():
+                yield Candidate(name, partial(_bind, compute))
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+        found = {"blas": f"{blas[0]['internal_api']} {blas[0]['version']}"} if blas else {}
+        return {"numpy": np.__version__, **found}
+
+    @classmethod
+    def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
+        return map(Path, (__file__, techniques.__file__, reference.__file__))

@@ -1,0 +1,68 @@
+"""Our own kernels, compiled by NVRTC. They cover every operation and need only the driver."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any, cast
+
+from tunebench.backends.base import Backend, Candidate
+from tunebench.backends.cuda import attention, elementwise, lstm, norms, pooling, products, speech
+from tunebench.backends.cuda.launching import KERNELS, gpu_of
+from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
+from tunebench.devices.launches import check_indexable
+from tunebench.devices.tiers import Target, missing_math
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+
+Family = Callable[[Any, Problem, Target], Iterable[Candidate]]
+
+FAMILIES: dict[type[ops.Op], Family] = {
+    ops.Conv: products.candidates,
+    ops.Linear: products.candidates,
+    ops.Activate: elementwise.activate,
+    ops.ChannelsLast: elementwise.channels_last,
+    ops.TokenEmbedding: elementwise.token_embedding,
+    ops.ClassToken: elementwise.shift_tokens,
+    ops.FirstToken: elementwise.shift_tokens,
+    ops.MaxPool: pooling.max_pool,
+    ops.MeanPool: pooling.mean_pool,
+    ops.LayerNorm: norms.layer_norm,
+    ops.InstanceNorm: norms.instance_norm,
+    ops.Attention: attention.candidates,
+    ops.Lstm: lstm.candidates,
+    ops.Filterbank: speech.filterbank,
+    ops.StatsPool: speech.stats_pool,
+}
+
+
+def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
+    if problem.math not in missing_math(target.tier):
+        yield from FAMILIES[type(problem.op)](problem.op, problem, target)
+
+
+class CudaBackend(Backend):
+    name = "cuda"
+
+    def candidates(self, problem: Problem) -> Iterator[Candidate]:
+        for layout in (*problem.inputs, problem.output):
+            check_indexable("A tensor", layout.shape)
+        return own_candidates(problem, gpu_of(self.device).target)
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return {"nvrtc": nvrtc_version()}
+
+    @classmethod
+    def sources(cls, problem: Problem, target: Target | None) -> Iterator[Path]:
+        assert target
+        # A kernel's launcher is the module named after it, or else its family's.
+        yield Path(cast(str, sys.modules[FAMILIES[type(problem.op)].__module__].__file__))
+        for source in {kernel.source for kernel in cls.kernels(problem, target, sys.maxsize)}:
+            yield from source_files(source)
+            yield from KERNELS.parent.glob(f"{source.stem}.py")
+
+    @classmethod
+    def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:
+        for candidate in islice(own_candidates(problem, target), width):
+            yield from candidate.kernels

@@ -1,0 +1,116 @@
+// Fused attention on the tensor cores. A warp takes 16 queries, and scores never leave its registers.
+#include "attention.cuh"
+
+constexpr int STEP = 32 / sizeof(IN);  // The depth of one mma.
+static_assert(HEAD % 16 == 0 && KEYS % 16 == 0);
+
+DEVICE unsigned as_operand(unsigned bits) {
+#if TIER >= 80
+  if constexpr (sizeof(IN) == 4) return round_to_tf32(bits);
+#endif
+  return bits;
+}
+
+template <typename T>
+DEVICE unsigned pack_pair(float low, float high) {
+  T pair[2];
+  narrow(pair[0], low);
+  narrow(pair[1], high);
+  return pair[0].bits | unsigned(pair[1].bits) << 16;
+}
+
+// mixed += weights * values. The layout of one mma's result is that of the next one's operand.
+template <typename T>
+DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4], const T (&values)[KEYS][PITCH]) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (sizeof(T) == 2) {
+#pragma unroll
+    for (int k = 0; k < KEYS / 8; k += 2) {
+      const unsigned a[4] = {pack_pair<T>(p[k][0], p[k][1]), pack_pair<T>(p[k][2], p[k][3]),
+                             pack_pair<T>(p[k + 1][0], p[k + 1][1]), pack_pair<T>(p[k + 1][2], p[k + 1][3])};
+#pragma unroll
+      for (int n = 0; n < HEAD / 8; n += 2) {
+        unsigned b[4];
+        load_matrices_transposed(b, &values[k * 8 + lane % 16][n * 8 + lane / 16 * 8]);
+        mma<T>(mixed[n], a, b[0], b[1]);
+        mma<T>(mixed[n + 1], a, b[2], b[3]);
+      }
+    }
+  } else {
+    // tf32 wants keys t and t + 4 where a lane holds 2t and 2t + 1, so the values are read in that order.
+    const auto operand = [](float x) { return as_operand(__float_as_uint(x)); };
+#pragma unroll
+    for (int k = 0; k < KEYS / 8; ++k) {
+      const unsigned a[4] = {operand(p[k][0]), operand(p[k][2]), operand(p[k][1]), operand(p[k][3])};
+#pragma unroll
+      for (int n = 0; n < HEAD / 8; ++n) {
+        const T* pair = &values[k * 8 + lane % 4 * 2][n * 8 + lane / 4];
+        mma<T>(mixed[n], a, operand(pair[0]), operand(pair[PITCH]));
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
+  begin_short_kernel();
+  KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
+  const int lane = threadIdx.x % 32;
+  const int query = global_thread() / 32 * 16 + lane / 4;  // A lane holds this row and the one 8 below.
+
+  unsigned queries[HEAD / STEP][4];
+#pragma unroll
+  for (int k = 0; k < HEAD / STEP; ++k)
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto* words = reinterpret_cast<const unsigned*>(a.head(min(query + i % 2 * 8, a.length - 1), 0));
+      queries[k][i] = as_operand(words[k * 8 + i / 2 * 4 + lane % 4]);
+    }
+
+  float mixed[HEAD / 8][4] = {}, peak[2] = {-INFINITE, -INFINITE}, total[2] = {};
+  for (int first = 0; first < a.length; first += KEYS) {
+    tile.fetch(a, first);
+    float scores[KEYS / 8][4] = {};
+#pragma unroll
+    for (int n = 0; n < KEYS / 8; n += 2)
+#pragma unroll
+      for (int k = 0; k < HEAD / STEP; ++k) {
+        unsigned b[4];
+        load_matrices(b, &tile.keys[n * 8 + lane / 16 * 8 + lane % 8][k * STEP + lane / 8 % 2 * STEP / 2]);
+        mma<IN>(scores[n], queries[k], as_operand(b[0]), as_operand(b[1]));
+        mma<IN>(scores[n + 1], queries[k], as_operand(b[2]), as_operand(b[3]));
+      }
+
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float highest = peak[half];
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        score = tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, score * a.scale);
+        highest = fmaxf(highest, score);
+      }
+      highest = lanes_max<4>(highest);
+      const float fade = exp2f(peak[half] - highest);
+      peak[half] = highest;
+      total[half] *= fade;
+#pragma unroll
+      for (int i = 0; i < HEAD / 4; ++i) mixed[i / 2][2 * half + i % 2] *= fade;
+#pragma unroll
+      for (int i = 0; i < KEYS / 4; ++i) {
+        float& score = scores[i / 2][2 * half + i % 2];
+        total[half] += score = exp2f(score - highest);
+      }
+    }
+    mix(mixed, scores, tile.values);
+  }
+
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float share = 1 / lanes_sum<4>(total[half]);
+    if (query + 8 * half >= a.length) continue;
+#pragma unroll
+    for (int n = 0; n < HEAD / 8; ++n)
+      store(a.output(query + 8 * half) + n * 8 + lane % 4 * 2,
+            Floats<2>{{mixed[n][2 * half] * share, mixed[n][2 * half + 1] * share}});
+  }
+}

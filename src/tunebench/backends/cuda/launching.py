@@ -1,0 +1,71 @@
+"""What every kernel family needs to name, size and launch its kernels."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.devices.base import Device, Launch
+from tunebench.devices.compiler import C_TYPES, Kernel
+from tunebench.devices.launches import Argument, Geometry, ceil_div
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+KERNELS = Path(__file__).with_name("kernels")
+BLOCK_SIZES = (256, 128, 512)
+SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": ops.LEAKY_SLOPE, "abs": -1.0, "gelu": 1.0}
+
+
+def gpu_of(device: Device) -> "Gpu":
+    assert device.kind == "cuda"
+    return cast("Gpu", device)
+
+
+def kernel_for(name: str, problem: Problem, **defines: int) -> Kernel:
+    """kernels/<name>.cu, with IN and OUT set to the problem's element types."""
+    types = {"IN": C_TYPES.get(problem.x.element, "float"), "OUT": C_TYPES[problem.output.element]}
+    return Kernel.of(KERNELS / f"{name}.cu", **types, **defines)
+
+
+def vector_width(problem: Problem, length: int) -> int:
+    """The most elements, up to 16 bytes of the narrower type, that divide `length`."""
+    narrowest = min(problem.x.element_bytes, problem.output.element_bytes)
+    return next(n for n in (8, 4, 2, 1) if length % n == 0 and n * narrowest <= 16)
+
+
+def activation_argument(activation: ops.Activation) -> Argument:
+    """The `Activation` of numbers.cuh."""
+    return SLOPES[activation], int(activation == "gelu")
+
+
+def covering(count: int, threads: int, shared_bytes: int = 0) -> Geometry:
+    """Enough blocks for `count` threads."""
+    return Geometry((ceil_div(count, threads),), threads, shared_bytes)
+
+
+def one_launch(
+    name: str,
+    kernel: Kernel,
+    geometry: Callable[[], Geometry],
+    arguments: Callable[[Site], tuple[Argument, ...]],
+) -> Candidate:
+    """A candidate that is a single launch. Its geometry may decline, so it is made when bound."""
+
+    def bind(site: Site) -> Launch:
+        return gpu_of(site.device).launcher(kernel, geometry(), *arguments(site))
+
+    return Candidate(name, bind, (kernel,))
+
+
+def by_block_size(
+    name: str, kernel: Kernel, count: int, arguments: Callable[[Site], tuple[Argument, ...]]
+) -> list[Candidate]:
+    """A kernel that needs `count` threads in any arrangement, at each usual block size."""
+    return [
+        one_launch(f"{name}_t{threads}", kernel, partial(covering, count, threads), arguments)
+        for threads in BLOCK_SIZES
+    ]

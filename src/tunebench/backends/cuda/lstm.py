@@ -1,0 +1,120 @@
+"""The LSTM: for each layer, one matrix product over all frames, then the persistent recurrence."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda import elementwise, products
+from tunebench.backends.cuda.launching import KERNELS, gpu_of
+from tunebench.devices.base import Launch, in_order
+from tunebench.devices.compiler import C_TYPES, Kernel
+from tunebench.devices.launches import Geometry, check_indexable
+from tunebench.devices.tiers import Target
+from tunebench.graph import ops
+from tunebench.graph.precision import Array, Math
+from tunebench.graph.problem import Layout, Problem
+
+Projections = Callable[[Problem], Iterable[Candidate]]
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    hidden: int
+    lanes: int
+    in_registers: int
+    """Groups of four weights."""
+
+    @property
+    def threads(self) -> int:
+        return self.hidden * self.lanes
+
+    @property
+    def in_shared(self) -> int:
+        return max(0, self.hidden // self.lanes - self.in_registers)
+
+    @property
+    def shared_bytes(self) -> int:
+        return 8 * self.hidden + 16 * self.in_shared * self.threads
+
+    def fits(self, target: Target) -> bool:
+        tiles = self.hidden % (4 * self.lanes) == 0 and self.threads % 32 == 0
+        return tiles and self.threads <= 1024 and self.shared_bytes <= target.shared_bytes
+
+    def kernel(self, output: Layout) -> Kernel:
+        sizes = {"HIDDEN": self.hidden, "LANES": self.lanes, "IN_SHARED": self.in_shared}
+        return Kernel.of(KERNELS / "lstm.cu", OUT=C_TYPES[output.element], **sizes)
+
+    def pack(self, recurrent: Array) -> Array:
+        """[2, 4 * hidden, hidden] in the order that the kernel describes."""
+        split = recurrent.reshape(2, 4, self.hidden, -1, self.lanes, 4)  # way, gate, unit, j, lane
+        by_slot = [split[:, np.arange(4) ^ lane, :, :, lane] for lane in range(self.lanes)]
+        return np.stack(by_slot).transpose(2, 4, 1, 3, 0, 5)  # way, j, slot, unit, lane
+
+
+def with_projections(
+    op: ops.Lstm, problem: Problem, target: Target, projections: Projections, ranks: int
+) -> Iterator[Candidate]:
+    """Each recurrence with each of the first `ranks` choices for the matrix products.
+
+    States and gates stay float32 in every math mode: rounding them would build up over the frames.
+    """
+    batch, _, frames, _ = problem.x.shape
+    states, drive = (
+        problem.output.of("float32"),
+        Layout((batch, 1, frames, 8 * op.hidden), "float32"),
+    )
+    widen = Problem.derive(ops.Activate("none"), (problem.x,), "float32", problem.math)
+    widening = elementwise.activate(ops.Activate("none"), widen, target)[0]
+
+    def bind(recurrence: Recurrence, steps: list[tuple[Problem, Candidate]], site: Site) -> Launch:
+        check_indexable("The LSTM's gates", drive.shape)
+        launches, x = [], site.x
+        gates, between = site.scratch(drive.nbytes), site.scratch(states.nbytes)
+        if problem.x.element != "float32":
+            x = site.scratch(widen.output.nbytes)
+            launches.append(widening.bind(site.part("widen", widen, [site.x], x)))
+        geometry = Geometry((batch, 2), recurrence.threads, recurrence.shared_bytes)
+        for layer in range(op.layers):
+            product, candidate = steps[min(layer, 1)]
+            weights = {name: site.weights[f"{layer}.{name}"] for name in ("weight", "bias")}
+            launches.append(candidate.bind(site.part(str(layer), product, [x], gates, weights)))
+            pack = partial(recurrence.pack, site.weights[f"{layer}.recurrent"])
+            recurrent = site.constant((layer, recurrence.lanes), pack)
+            x, layout = (
+                (site.output, problem.output) if layer == op.layers - 1 else (between, states)
+            )
+            kernel = recurrence.kernel(layout)
+            launches.append(
+                gpu_of(site.device).launcher(kernel, geometry, gates, recurrent, x, frames)
+            )
+        return in_order(launches)
+
+    shapes = [Recurrence(op.hidden, *sizes) for sizes in ((2, 54), (4, 24), (2, 50))]
+    recurrences = {(r.lanes, r.in_shared): r for r in shapes if r.fits(target)}.values()
+    maths: list[Math] = ["fp32"] if problem.math == "fp32" or target.tier < 80 else ["tf32", "fp32"]
+    for rank in range(ranks):
+        for math in maths:
+            linear = ops.Linear(8 * op.hidden)
+            layers = [Problem.derive(linear, (x,), "float32", math) for x in (widen.output, states)]
+            steps = [(p, c) for p in layers for c in islice(projections(p), rank, rank + 1)]
+            if len(steps) < len(layers):
+                continue
+            names = "+".join(dict.fromkeys(candidate.name for _, candidate in steps))
+            shared = [*widening.kernels, *(k for _, candidate in steps for k in candidate.kernels)]
+            for each in recurrences:
+                yield Candidate(
+                    f"persistent_l{each.lanes}_s{each.in_shared}+{math}_{names}",
+                    partial(bind, each, steps),
+                    (each.kernel(states), each.kernel(problem.output), *shared),
+                )
+
+
+def candidates(op: ops.Lstm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    def projections(product: Problem) -> Iterable[Candidate]:
+        return products.candidates(ops.Linear(8 * op.hidden), product, target)
+
+    return with_projections(op, problem, target, projections, ranks=2)

@@ -1,0 +1,64 @@
+"""Layer norm and instance norm."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.launching import (
+    activation_argument,
+    covering,
+    gpu_of,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.base import Launch, in_order
+from tunebench.devices.launches import Argument, Geometry, ceil_div
+from tunebench.devices.tiers import Target
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+
+MOMENTS_BYTES = 16
+
+
+def layer_norm(op: ops.LayerNorm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    width = problem.x.shape[-1]
+    rows, vector = problem.x.size // width, vector_width(problem, width)
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        return site.x, site.output, rows, site.weight("scale"), site.weight("shift"), float(op.eps)
+
+    for lanes in (32, 16):
+        kernel = kernel_for("layer_norm", problem, WIDTH=width, VECTOR=vector, LANES=lanes)
+        for threads in (128, 32, 256):
+            geometry = partial(covering, rows * lanes, threads)
+            yield one_launch(f"in_registers_l{lanes}_t{threads}", kernel, geometry, arguments)
+
+
+def instance_norm(op: ops.InstanceNorm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    channels = problem.x.shape[-1]
+    frames = problem.x.item_size // channels
+    kernel = kernel_for("instance_norm", problem)
+
+    def bind(threads: int, chunks: int, site: Site) -> Launch:
+        gpu = gpu_of(site.device)
+        geometry = Geometry((chunks, problem.batch), threads, threads * MOMENTS_BYTES)
+        shared = site.scratch(problem.batch * chunks * channels * MOMENTS_BYTES), frames, channels
+        affine = (None, None) if op.eps is None else (site.weight("scale"), site.weight("shift"))
+        finish = *affine, float(op.eps or 0), activation_argument(op.activation)
+        return in_order(
+            [
+                gpu.launcher(kernel, geometry, site.x, *shared, entry="sum_chunks"),
+                gpu.launcher(kernel, geometry, site.x, site.output, *shared, *finish),
+            ]
+        )
+
+    if channels > 1024:
+        return
+    threads = max(1, 512 // channels) * channels
+    filling = min(
+        ceil_div(2 * target.multiprocessors, problem.batch),
+        ceil_div(frames * channels, 8 * threads),
+    )
+    for chunks in dict.fromkeys((filling, ceil_div(filling, 2), 2 * filling)):
+        yield Candidate(f"two_pass_c{chunks}", partial(bind, threads, chunks), (kernel,))

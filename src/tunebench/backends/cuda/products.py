@@ -1,0 +1,50 @@
+"""Convolution and linear: gathers each technique's proposals and orders them by estimated cost."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from tunebench.backends.base import Candidate
+from tunebench.backends.cuda import (
+    conv_direct,
+    conv_halo,
+    conv_tiled,
+    conv_wgmma,
+    linear_rows,
+    unfused,
+)
+from tunebench.backends.cuda.tiling import Product, Proposal
+from tunebench.devices.tiers import Target
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+
+TECHNIQUES = (conv_halo, conv_wgmma, conv_tiled, conv_direct, linear_rows)
+FUSABLE: tuple[ops.Activation, ...] = ("none", "relu", "leaky_relu", "abs", "gelu")
+PLAUSIBLE = 4
+"""A technique gets an early try if its best estimate is within this factor of the lowest."""
+
+
+def _ordered(proposals: list[Proposal]) -> list[Candidate]:
+    """Estimates are rough, so the front of the list is kept varied."""
+    proposals = sorted(proposals, key=lambda proposal: proposal.cycles)
+    seen: Counter[object] = Counter()
+
+    def wave(proposal: Proposal) -> int:
+        kernel = proposal.candidate.kernels[0]
+        seen.update([kernel, kernel.source])
+        if seen[kernel.source] == 1 and proposal.cycles <= PLAUSIBLE * proposals[0].cycles:
+            return 0
+        return 1 if seen[kernel] <= 2 else 2
+
+    return [proposal.candidate for proposal in sorted(proposals, key=wave)]
+
+
+def _fused(problem: Problem, target: Target) -> list[Candidate]:
+    product = Product(problem, target)
+    return _ordered([proposal for each in TECHNIQUES for proposal in each.propose(product)])
+
+
+def candidates(op: ops.Conv | ops.Linear, problem: Problem, target: Target) -> Iterable[Candidate]:
+    fused = _fused(problem, target) if op.activation in FUSABLE else []
+    return fused or unfused.completed(
+        op, problem, target, FUSABLE, lambda core: _fused(core, target)
+    )

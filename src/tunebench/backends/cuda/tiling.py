@@ -1,0 +1,165 @@
+"""What the convolution and linear kernels share: their view of a problem, tiles and a cost model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.launching import activation_argument
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
+from tunebench.devices.tiers import Target
+from tunebench.graph import ops
+from tunebench.graph.precision import Array, as_operand
+from tunebench.graph.problem import Problem
+
+SLAB_BYTES = 128
+WIDEST_TILE = 256
+SPLITS = (1, 2, 3, 4, 6, 8)
+
+# Rough figures for one multiprocessor, in cycles. They only put candidates in order.
+LOAD_BYTES_PER_CYCLE = 48
+MEMORY_LATENCY = 700
+LAUNCH_CYCLES = 2000
+SPLIT_CYCLES = 900
+
+
+@dataclass(frozen=True)
+class Proposal:
+    candidate: Candidate
+    cycles: float
+
+
+@dataclass(frozen=True)
+class Product:
+    """A convolution, or a linear seen as a 1 x 1 convolution over one long row of pixels."""
+
+    problem: Problem
+    target: Target
+
+    @cached_property
+    def op(self) -> ops.Conv:
+        op = self.problem.op
+        if isinstance(op, ops.Linear):
+            return ops.Conv(op.channels, (1, 1), activation=op.activation)
+        assert isinstance(op, ops.Conv)
+        return op
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """The input's batch, height, width and channels."""
+        shape = self.problem.x.shape
+        return (1, 1, prod(shape[:-1]), shape[-1]) if self.is_matrix else shape
+
+    @property
+    def is_matrix(self) -> bool:
+        return (self.op.window, self.op.stride, self.op.padding, self.op.pool) == (
+            (1, 1),
+            (1, 1),
+            (0, 0),
+            1,
+        )
+
+    @cached_property
+    def out_size(self) -> tuple[int, int]:
+        """The output's height and width before the pool, less the columns that the pool drops."""
+        height, width, _ = self.op.output_shape(self.shape[1:])
+        return height, width * self.op.pool
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] * prod(self.out_size)
+
+    @property
+    def element_bytes(self) -> int:
+        return self.problem.x.element_bytes
+
+    def filters(self, site: Site) -> Array:
+        return site.weights["weight"].reshape(self.op.channels, *self.op.window, self.shape[-1])
+
+    def as_tiles(self, matrix: Array) -> Array:
+        """Filters [columns, depth] in the operand type, padded with zeros to whole tiles and slabs."""
+        columns, depth = matrix.shape
+        padding = (0, -columns % WIDEST_TILE), (0, -depth % (SLAB_BYTES // self.element_bytes))
+        return as_operand(np.pad(matrix, padding), self.problem.math)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A product cut into tiles, each with its depth of `slabs` shared among `splits` blocks."""
+
+    product: Product
+    tile_m: int
+    tile_n: int
+    stages: int
+    slabs: int
+    splits: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"{self.tile_m}x{self.tile_n}_s{self.stages}" + (
+            f"_split_k{self.splits}" * (self.splits > 1)
+        )
+
+    @property
+    def column_tiles(self) -> int:
+        return ceil_div(self.product.op.channels, self.tile_n)
+
+    @property
+    def tiles(self) -> int:
+        pool = self.product.op.pool
+        return ceil_div(self.product.rows, self.tile_m // pool * pool) * self.column_tiles
+
+    @property
+    def shared_bytes(self) -> int:
+        stages = self.stages * (self.tile_m + self.tile_n) * SLAB_BYTES
+        return max(stages, 4 * self.tile_m * (self.tile_n + 8))
+
+    @property
+    def worthwhile(self) -> bool:
+        op, target = self.product.op, self.product.target
+        if op.pool > 1 and (op.pool > self.tile_m or len(self.product.problem.inputs) > 1):
+            return False
+        if self.tile_n >= 2 * round_up(op.channels, 32) or self.shared_bytes > target.shared_bytes:
+            return False
+        idle = self.tiles * self.splits <= 2 * target.multiprocessors
+        return self.splits == 1 or (idle and self.slabs >= 2 * self.splits)
+
+    def cycles(self, cycles_per_sum: float, load_penalty: float = 1) -> float:
+        """An estimate, given what one slab of one output costs the arithmetic units."""
+        target, outputs = self.product.target, self.tile_m * self.tile_n
+        blocks = ceil_div(self.tiles * self.splits, target.multiprocessors)
+        resident = max(1, min(blocks, target.shared_bytes // self.shared_bytes))
+        loading = load_penalty * (self.tile_m + self.tile_n) * SLAB_BYTES / LOAD_BYTES_PER_CYCLE
+        slab = max(outputs * cycles_per_sum, loading, MEMORY_LATENCY / (self.stages - 1) / resident)
+        fixed = LAUNCH_CYCLES + outputs / 8 / self.splits + SPLIT_CYCLES * (self.splits > 1)
+        return (
+            blocks * ceil_div(self.slabs, self.splits) * slab + ceil_div(blocks, resident) * fixed
+        )
+
+    def geometry(self, threads: int, extra_shared: int = 0) -> Geometry:
+        cluster = self.splits if self.product.target.tier == 90 else 1
+        return Geometry(
+            (self.tiles, 1, self.splits), threads, self.shared_bytes + extra_shared, cluster
+        )
+
+    def epilogue(self, site: Site) -> Argument:
+        """The `Epilogue` of epilogue.cuh."""
+        op, partials, arrivals = self.product.op, None, None
+        if self.splits > 1 and self.product.target.tier != 90:
+            partials = site.scratch(4 * self.tiles * self.splits * self.tile_m * self.tile_n)
+            arrivals = site.device.upload(np.zeros(self.tiles, np.uint32))
+        bias = site.constant(
+            "tiled bias", lambda: np.pad(site.weights["bias"], (0, -op.channels % WIDEST_TILE))
+        )
+        sizes = self.product.rows, op.channels, op.pool, divisor(self.column_tiles)
+        return (
+            site.output,
+            site.second_input,
+            bias,
+            partials,
+            arrivals,
+            *sizes,
+            activation_argument(op.activation),
+        )

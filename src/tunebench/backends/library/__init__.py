@@ -1,0 +1,67 @@
+"""cuDNN's fused plans and cuBLASLt's algorithms, in the order of their own heuristics.
+
+Where a library cannot fuse an activation or a pool, one of our small kernels follows it.
+"""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tunebench.backends.base import Backend, Candidate
+from tunebench.backends.cuda import CudaBackend, lstm, unfused
+from tunebench.backends.cuda.launching import gpu_of
+from tunebench.backends.library.cublas import Cublas, cublas_version
+from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
+from tunebench.devices.base import Device
+from tunebench.devices.compiler import Kernel, source_files
+from tunebench.devices.tiers import Target, missing_math
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+
+FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
+HERE = Path(__file__).parent
+
+
+class LibraryBackend(Backend):
+    name = "library"
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self._cublas = Cublas(gpu_of(device))
+        self._cudnn = Cudnn(gpu_of(device))
+
+    def candidates(self, problem: Problem) -> Iterable[Candidate]:
+        op, target = problem.op, gpu_of(self.device).target
+        if problem.math in missing_math(target.tier):
+            return ()
+        match op:
+            case ops.Conv():
+                return unfused.completed(op, problem, target, FUSABLE, self._cudnn.convolutions)
+            case ops.Linear():
+                return unfused.completed(op, problem, target, FUSABLE, self._cublas.linears)
+            case ops.Lstm():
+                return lstm.with_projections(op, problem, target, self._cublas.linears, ranks=1)
+            case ops.LayerNorm():
+                return self._cudnn.layer_norms(op, problem)
+            case ops.Attention():
+                return self._cudnn.attentions(op, problem)
+        return ()
+
+    @classmethod
+    def versions(cls) -> dict[str, str]:
+        return {**CudaBackend.versions(), "cublas": cublas_version(), **cudnn_versions()}
+
+    @classmethod
+    def sources(cls, problem: Problem, target: Target | None) -> Iterator[Path]:
+        assert target
+        yield from HERE.glob("*.py")
+        for kernel in cls.kernels(problem, target, width=0):
+            yield from source_files(kernel.source)
+
+    @classmethod
+    def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:
+        if isinstance(problem.op, ops.Conv | ops.Linear):
+            _, tail = unfused.split(problem.op, problem, target, FUSABLE)
+            yield from (kernel for _, candidate in tail for kernel in candidate.kernels)
+        elif isinstance(problem.op, ops.Lstm):
+            own = CudaBackend.kernels(problem, target, width=3)
+            yield from (kernel for kernel in own if kernel.source.stem in ("lstm", "activate"))

@@ -1,0 +1,173 @@
+"""Linears through cuBLASLt, with the bias, the residual and ReLU fused."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.devices.base import Launch
+from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
+from tunebench.errors import CallError
+from tunebench.graph import ops
+from tunebench.graph.precision import numpy_type
+from tunebench.graph.problem import Problem
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+# cudaDataType, cublasComputeType_t and cublasOperation_t, from CUDA's headers.
+DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
+COMPUTE_32F, COMPUTE_32F_PEDANTIC, COMPUTE_32F_FAST_TF32 = 68, 69, 77
+TRANSPOSE = 1
+REDUCE_IN_COMPUTE_TYPE = 2
+NO_ALGORITHM = ("NOT_SUPPORTED", "INVALID_VALUE")
+
+# NVIDIA_TF32_OVERRIDE=1 turns plain 32F into tf32. The pedantic type is immune to it.
+COMPUTE_TYPES = {"fp32": COMPUTE_32F_PEDANTIC, "tf32": COMPUTE_32F_FAST_TF32}
+WORKSPACE_LIMIT = 32 << 20
+MOST_ALGORITHMS = 16
+NAME_PARTS = {
+    "algo": "ID",
+    "tile": "TILE_ID",
+    "stages": "STAGES_ID",
+    "cluster": "CLUSTER_SHAPE_ID",
+    "split_k": "SPLITK_NUM",
+    "reduce": "REDUCTION_SCHEME",
+    "swizzle": "CTA_SWIZZLING",
+    "option": "CUSTOM_OPTION",
+}
+
+
+@cache
+def _api() -> Any:
+    require_library("cublasLt", "cuBLAS", DRIVER_ONLY)
+    return require_module("nvmath.bindings.cublasLt", "cuBLAS's Python binding", DRIVER_ONLY)
+
+
+@contextmanager
+def _calling(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _api().cuBLASLtError as error:
+        raise CallError(name, re.split(r"[:\n]", str(error))[0]) from error
+
+
+def cublas_version() -> str:
+    version = _api().get_version()
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def _set(setter: Callable[..., None], target: int, attribute: int, value: np.generic) -> None:
+    cell = np.array([value])
+    setter(target, attribute, cell.ctypes.data, cell.nbytes)
+
+
+class _Matmul:
+    """y^T = weight x^T, since cuBLAS is column-major."""
+
+    def __init__(self, problem: Problem, bias_address: int) -> None:
+        api, op = _api(), problem.op
+        assert isinstance(op, ops.Linear)
+        depth = problem.x.shape[-1]
+        rows, attributes = problem.x.size // depth, api.MatmulDescAttribute
+        inner, outer = DATA_TYPES[problem.x.element], DATA_TYPES[problem.output.element]
+        with _calling("cublasLtMatmulDescCreate"):
+            compute = COMPUTE_TYPES.get(problem.math, COMPUTE_32F)
+            self.operation = api.matmul_desc_create(compute, DATA_TYPES["float32"])
+            describe = partial(_set, api.matmul_desc_set_attribute, self.operation)
+            describe(attributes.TRANSA, np.int32(TRANSPOSE))
+            epilogue = api.Epilogue.RELU_BIAS if op.activation == "relu" else api.Epilogue.BIAS
+            describe(attributes.EPILOGUE, np.uint32(epilogue))
+            describe(attributes.BIAS_POINTER, np.uint64(bias_address))
+            self.weight = api.matrix_layout_create(inner, depth, op.channels, depth)
+            self.x = api.matrix_layout_create(inner, depth, rows, depth)
+            self.y = api.matrix_layout_create(outer, op.channels, rows, op.channels)
+        weakref.finalize(self, api.matmul_desc_destroy, self.operation)
+        for layout in (self.weight, self.x, self.y):
+            weakref.finalize(self, api.matrix_layout_destroy, layout)
+
+
+class Cublas:
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        with _calling("cublasLtCreate"):
+            self._handle = _api().create()
+
+    def linears(self, problem: Problem) -> Iterator[Candidate]:
+        if problem.inputs[1:] and problem.inputs[1].element != problem.output.element:
+            return  # cuBLASLt adds a residual only in the output's type.
+        named = {self._name(result): result for result in self._heuristics(problem)}
+        for name, result in named.items():
+            yield Candidate(name, partial(self._bind, result))
+
+    def _heuristics(self, problem: Problem) -> list[Any]:
+        api, aligned_address = _api(), 1 << 20  # Only the bias's alignment matters here.
+        matmul, preference = _Matmul(problem, aligned_address), api.matmul_preference_create()
+        prefer = partial(_set, api.matmul_preference_set_attribute, preference)
+        prefer(api.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, np.uint64(WORKSPACE_LIMIT))
+        prefer(
+            api.MatmulPreferenceAttribute.REDUCTION_SCHEME_MASK, np.uint32(REDUCE_IN_COMPUTE_TYPE)
+        )
+        results, found = api.MatmulHeuristicResult(MOST_ALGORITHMS), np.zeros(1, np.int32)
+        try:
+            with _calling("cublasLtMatmulAlgoGetHeuristic"):
+                api.matmul_algo_get_heuristic(
+                    *(self._handle, matmul.operation, matmul.weight, matmul.x, matmul.y, matmul.y),
+                    *(preference, MOST_ALGORITHMS, results.ptr, found.ctypes.data),
+                )
+        except CallError as error:
+            if not any(code in error.code for code in NO_ALGORITHM):
+                raise
+        finally:
+            api.matmul_preference_destroy(preference)
+        return [results[index] for index in range(found[0])]
+
+    @staticmethod
+    def _name(result: Any) -> str:
+        api, parts = _api(), []
+        for label, key in NAME_PARTS.items():
+            attribute = api.MatmulAlgoConfigAttribute[key]
+            value = np.zeros(1, api.get_matmul_algo_config_attribute_dtype(attribute))
+            written = np.zeros(1, np.uint64)
+            with _calling("cublasLtMatmulAlgoConfigGetAttribute"):
+                api.matmul_algo_config_get_attribute(
+                    result.ptr, attribute, value.ctypes.data, value.nbytes, written.ctypes.data
+                )
+            if label == "algo" or value[0] > (label == "split_k"):
+                parts.append(f"{label}{value[0]}")
+        return "_".join(["cublaslt", *parts])
+
+    def _bind(self, result: Any, site: Site) -> Launch:
+        problem, weights = site.problem, site.weights
+        weight = site.constant(
+            "library weight", lambda: weights["weight"].astype(numpy_type(problem.x.element))
+        )
+        bias = site.constant(
+            "library bias", lambda: weights["bias"].astype(numpy_type(problem.output.element))
+        )
+        matmul, workspace = _Matmul(problem, bias.address), site.scratch(int(result.workspace_size))
+        residual = site.second_input or site.output
+        scales = np.array([1, site.second_input is not None], np.float32)
+        stream = int(self._gpu.stream)
+
+        def launch() -> None:
+            with _calling("cublasLtMatmul"):
+                _api().matmul(
+                    *(self._handle, matmul.operation, scales.ctypes.data),
+                    *(weight.address, matmul.weight, site.x.address, matmul.x),
+                    *(
+                        scales.ctypes.data + 4,
+                        residual.address,
+                        matmul.y,
+                        site.output.address,
+                        matmul.y,
+                    ),
+                    *(result.ptr, workspace.address, workspace.nbytes, stream),
+                )
+
+        return launch

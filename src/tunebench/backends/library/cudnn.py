@@ -1,0 +1,228 @@
+"""Convolution, layer norm and attention as cuDNN graphs."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from math import prod, sqrt
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.devices.base import Buffer, Launch
+from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
+from tunebench.errors import CallError, UnimplementedError
+from tunebench.graph import ops
+from tunebench.graph.precision import ElementType, numpy_type
+from tunebench.graph.problem import Problem
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+WORKSPACE_LIMIT = 1 << 30
+EARLY_COMPILED_PLANS = 1
+"""A plan that cuDNN compiles at run time takes about a second. After this many, the rest go last."""
+
+Binding = Callable[[Site], Buffer | np.ndarray[Any, Any]]
+
+
+@cache
+def _api() -> Any:
+    for library, what in (
+        ("cudart", "The CUDA runtime"),
+        ("nvrtc", "NVRTC"),
+        ("cublasLt", "cuBLAS"),
+        ("cudnn", "cuDNN"),
+    ):
+        require_library(library, what, DRIVER_ONLY)
+    # The frontend imports PyTorch wherever that is installed, which costs every job seconds.
+    hide_torch = "torch" not in sys.modules
+    if hide_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        return require_module("cudnn", "cuDNN's Python frontend", DRIVER_ONLY)
+    finally:
+        if hide_torch:
+            del sys.modules["torch"]
+
+
+@contextmanager
+def _calling(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _api().cudnnGraphNotSupportedError as error:
+        raise UnimplementedError(
+            f"cuDNN declines: {str(error).strip().splitlines()[0][:200]}"
+        ) from error
+    except RuntimeError as error:
+        code = re.search(r"CUDNN_STATUS_\w+", str(error))
+        if code and "NOT_SUPPORTED" in code[0]:
+            raise UnimplementedError(f"cuDNN declines: {code[0]}") from error
+        raise CallError(name, code[0] if code else str(error)[:200]) from error
+
+
+def cudnn_versions() -> dict[str, str]:
+    return {"cudnn": _api().backend_version_string(), "cudnn_frontend": _api().__version__}
+
+
+class _Graph:
+    """A cuDNN graph that remembers where each of its tensors is found at a site."""
+
+    def __init__(self, handle: int, problem: Problem) -> None:
+        self.handle, self.problem = handle, problem
+        single = self._type("float32")
+        self.nodes = _api().pygraph(
+            io_data_type=self._type(problem.x.element),
+            intermediate_data_type=single,
+            compute_data_type=single,
+            handle=handle,
+        )
+        self._bindings: list[tuple[Any, Binding]] = []
+
+    @staticmethod
+    def _type(element: ElementType) -> Any:
+        return getattr(_api().data_type, DATA_TYPES[element])
+
+    def input(
+        self, axes: "_Axes", binding: Binding, element: ElementType | None = None, **options: bool
+    ) -> Any:
+        kind = self._type(element or self.problem.x.element)
+        tensor = self.nodes.tensor(dim=axes[0], stride=axes[1], data_type=kind, **options)
+        self._bindings.append((tensor, binding))
+        return tensor
+
+    def weight(self, name: str, axes: "_Axes", element: ElementType) -> Any:
+        def upload(site: Site) -> Buffer:
+            return site.constant(
+                f"library {name}", lambda: site.weights[name].astype(numpy_type(element))
+            )
+
+        return self.input(axes, upload, element)
+
+    def candidates(self, result: Any, axes: "_Axes") -> Iterator[Candidate]:
+        api, graph = _api(), self.nodes
+        result.set_output(True).set_dim(axes[0]).set_stride(axes[1])
+        result.set_data_type(self._type(self.problem.output.element))
+        self._bindings.append((result, lambda site: site.output))
+        try:
+            with _calling("cudnnBackendFinalize"):
+                graph.validate()
+                graph.build_operation_graph()
+                graph.create_execution_plans([api.heur_mode.A, api.heur_mode.FALLBACK])
+        except UnimplementedError:
+            return
+        # cuDNN takes tf32 for fp32 tensors unasked, and a result must not vary between runs.
+        notes = api.numerical_note
+        barred = [notes.NONDETERMINISTIC, notes.REDUCED_PRECISION_REDUCTION]
+        if self.problem.math == "fp32":
+            barred += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
+        graph.deselect_numeric_notes(barred)
+
+        plans: dict[str, int] = {}
+        for index in range(graph.get_execution_plan_count()):
+            plans.setdefault(graph.get_plan_name_at_index(index), index)
+        compiled = api.behavior_note.RUNTIME_COMPILATION
+        slow = [
+            name
+            for name, i in plans.items()
+            if compiled in graph.get_behavior_notes_for_plan_at_index(i)
+        ]
+        for name in sorted(plans, key=lambda name: name in slow[EARLY_COMPILED_PLANS:]):
+            yield Candidate(f"cudnn_{name.replace('=', '.')}", partial(self._bind, plans[name]))
+
+    def _bind(self, index: int, site: Site) -> Launch:
+        with _calling("cudnnBackendFinalize"):
+            self.nodes.build_plan_at_index(index)
+        needed = self.nodes.get_workspace_size_plan_at_index(index)
+        if needed > WORKSPACE_LIMIT:
+            raise UnimplementedError(f"it needs a workspace of {needed / 2**30:.1f} GiB")
+        workspace = site.scratch(needed)
+        places = {tensor.get_uid(): binding(site) for tensor, binding in self._bindings}
+
+        def launch() -> None:
+            addresses = {
+                uid: at.address if isinstance(at, Buffer) else at.ctypes.data
+                for uid, at in places.items()
+            }
+            with _calling("cudnnBackendExecute"):
+                self.nodes.execute_plan_at_index(addresses, workspace.address, index, self.handle)
+
+        return launch
+
+
+_Axes = tuple[list[int], list[int]]
+"""Sizes and strides."""
+
+
+def _channels_last(shape: Sequence[int]) -> _Axes:
+    """cuDNN names its axes N, C, H, W whatever their order in memory."""
+    batch, height, width, channels = shape
+    return [batch, channels, height, width], [
+        height * width * channels,
+        1,
+        width * channels,
+        channels,
+    ]
+
+
+class Cudnn:
+    def __init__(self, gpu: "Gpu") -> None:
+        with _calling("cudnnCreate"):
+            self._handle = _api().create_handle()
+            _api().set_stream(self._handle, int(gpu.stream))
+
+    def convolutions(self, problem: Problem) -> Iterator[Candidate]:
+        op, graph, element = problem.op, _Graph(self._handle, problem), problem.x.element
+        assert isinstance(op, ops.Conv)
+        output = _channels_last(problem.output.shape)
+        x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
+        filters = graph.weight(
+            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3])), element
+        )
+        y = graph.nodes.conv_fprop(
+            x, filters, padding=list(op.padding), stride=list(op.stride), dilation=[1, 1]
+        )
+        # The residual comes before the bias: that is the pattern of cuDNN's precompiled kernels.
+        if problem.inputs[1:]:
+            y = graph.nodes.add(y, graph.input(output, lambda site: site.inputs[1]))
+        y = graph.nodes.bias(
+            y, graph.weight("bias", _channels_last((1, 1, 1, op.channels)), element)
+        )
+        return graph.candidates(graph.nodes.relu(y) if op.activation == "relu" else y, output)
+
+    def layer_norms(self, op: ops.LayerNorm, problem: Problem) -> Iterator[Candidate]:
+        graph, width = _Graph(self._handle, problem), problem.x.shape[-1]
+        rows, row = (
+            _channels_last((prod(problem.x.shape[:-1]), 1, 1, width)),
+            _channels_last((1, 1, 1, width)),
+        )
+        eps = np.full(1, op.eps, np.float32)
+        y, _, _ = graph.nodes.layernorm(
+            _api().norm_forward_phase.INFERENCE,
+            graph.input(rows, lambda site: site.x),
+            graph.weight("scale", row, "float32"),
+            graph.weight("shift", row, "float32"),
+            graph.input(
+                _channels_last((1, 1, 1, 1)), lambda _: eps, "float32", is_pass_by_value=True
+            ),
+        )
+        return graph.candidates(y, rows)
+
+    def attentions(self, op: ops.Attention, problem: Problem) -> Iterator[Candidate]:
+        if problem.inputs[1:] or problem.x.element == "float32":
+            return iter(())  # cuDNN takes half types only, and lengths rather than any mask.
+        graph, (batch, length, width) = _Graph(self._handle, problem), problem.output.shape
+        head, part_bytes = width // op.heads, width * problem.x.element_bytes
+
+        def axes(pitch: int) -> _Axes:
+            return [batch, op.heads, length, head], [length * pitch, head, pitch, 1]
+
+        def part(index: int, site: Site) -> Buffer:
+            return site.x.part(index * part_bytes, site.x.nbytes - index * part_bytes)
+
+        q, k, v = (graph.input(axes(3 * width), partial(part, index)) for index in range(3))
+        y, _ = graph.nodes.sdpa(q, k, v, generate_stats=False, attn_scale=1 / sqrt(head))
+        return graph.candidates(y, axes(width))

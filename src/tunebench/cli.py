@@ -1,0 +1,189 @@
+"""The command line. Each command imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tunebench import __version__
+from tunebench.errors import ConfigError, TunebenchError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+WHAT, WHERE, GUARDS = "What to tune", "Where the results go", "Guards and method"
+SOURCE_HELP = "hf://repo, builtin://name, a folder or a .safetensors file."
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"tunebench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find the fastest correct way to run a model on each of your GPUs."""
+
+
+def _option(panel: str, text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+
+
+@app.command()
+def tune(
+    context: typer.Context,
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="[SOURCE]...", help=f"{SOURCE_HELP} They replace the config's models."),
+    ] = None,
+    config: Annotated[Path | None, _option(WHAT, "A config file. Flags override it.")] = None,
+    batches: Annotated[
+        list[int] | None, _option(WHAT, "A batch size; repeat for several.", "--batch")
+    ] = None,
+    math: Annotated[
+        list[str] | None, _option(WHAT, "fp32, tf32, fp16 or bf16; repeat for several.")
+    ] = None,
+    backends: Annotated[
+        list[str] | None, _option(WHAT, "cpu, cuda or library; repeat for several.", "--backend")
+    ] = None,
+    id: Annotated[list[str] | None, _option(WHAT, "Tune only the model with this id.")] = None,
+    sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
+    models_dir: Annotated[
+        str | None,
+        _option(WHAT, "A folder with the two speaker models.", "--models-dir", "--models"),
+    ] = None,
+    segmentation_math: Annotated[
+        list[str] | None, _option(WHAT, "With --models-dir it is fp32 by default.")
+    ] = None,
+    embedding_math: Annotated[
+        list[str] | None, _option(WHAT, "With --models-dir it is tf32 by default.")
+    ] = None,
+    driver_only: Annotated[
+        bool | None,
+        _option(
+            WHAT, "Leave out cuDNN and cuBLAS, or use them.", "--driver-only/--include-library"
+        ),
+    ] = None,
+    device: Annotated[
+        int | None, _option(WHAT, "The CUDA index of the GPU. By default, each kind of card.")
+    ] = None,
+    tier: Annotated[
+        str | None, _option(WHAT, "Force a kernel tier: sm75, sm80, sm90 or sm120.")
+    ] = None,
+    results: Annotated[
+        str | None, _option(WHERE, "The results folder; ./results by default.")
+    ] = None,
+    output: Annotated[
+        str | None, _option(WHERE, "Also write the plan to this file, or several to this folder.")
+    ] = None,
+    label: Annotated[str | None, _option(WHERE, "Added to the host's name.")] = None,
+    dry_run: Annotated[
+        bool | None, _option(WHERE, "Measure and print, but keep no results.", "--dry-run")
+    ] = None,
+    remeasure: Annotated[
+        bool | None, _option(GUARDS, "Measure even what is up to date.", "--remeasure")
+    ] = None,
+    fit_host: Annotated[
+        bool | None, _option(GUARDS, "Skip jobs that will not fit in memory.", "--fit-host")
+    ] = None,
+    skip_missing: Annotated[
+        bool | None, _option(GUARDS, "Skip models whose weights are absent.", "--skip-missing")
+    ] = None,
+    max_load: Annotated[
+        float | None,
+        _option(GUARDS, "The share of cores that others may use; 0 turns the guard off."),
+    ] = None,
+    max_wait: Annotated[float | None, _option(GUARDS, "Seconds to wait for a quiet host.")] = None,
+    cache: Annotated[
+        str | None, _option(GUARDS, "hot, or cold to empty the L2 cache before each launch.")
+    ] = None,
+    candidates: Annotated[
+        int | None, _option(GUARDS, "How many to measure for each backend and boundary.")
+    ] = None,
+    timeout: Annotated[
+        float | None, _option(GUARDS, "Seconds after which a candidate counts as hung.")
+    ] = None,
+    threads: Annotated[
+        int | None, _option(GUARDS, "For the cpu backend and for compiling.")
+    ] = None,
+    cores: Annotated[int | None, Option(min=1, help="Jobs that Snakemake may run at once.")] = None,
+    profile: Annotated[str | None, Option(help="A Snakemake profile.")] = None,
+) -> None:
+    """Measure what is due, and write the plans and the report."""
+    from tunebench.commands.tune import config_from_flags
+    from tunebench.pipeline.launcher import run_workflow
+
+    # The other parameters are named as their config keys are.
+    own = ("sources", "config", "sequence_length", "cores", "profile")
+    flags = {key: value for key, value in context.params.items() if key not in own}
+    run_workflow(config_from_flags(config, sources or [], sequence_length, flags), profile, cores)
+
+
+@app.command()
+def report(
+    results: Annotated[Path, Option(help="The results folder.")] = Path("results"),
+    everything: Annotated[bool, Option("--all", help="Print every candidate and column.")] = False,
+) -> None:
+    """Write the plans and reports again from the shards, and print them."""
+    from tunebench.ledger.store import Store
+    from tunebench.report.publish import publish
+    from tunebench.report.terminal import print_results
+
+    store = Store(results.expanduser())
+    if not store.hosts():
+        raise ConfigError(f"{results} holds no results. Run `tunebench tune`, or pass --results.")
+    for host in publish(store, store.hosts()):
+        print_results(host, everything=everything)
+
+
+@app.command()
+def inspect(
+    source: Annotated[str, Argument(help=SOURCE_HELP)],
+    batch: Annotated[int, Option(min=1)] = 1,
+    math: str = "fp32",
+    sequence_length: Annotated[int | None, Option(min=1, help="Tokens of a text encoder.")] = None,
+) -> None:
+    """List a model's boundaries with their shapes (channels last), FLOPs and bytes."""
+    from tunebench.commands.inspect import boundary_table
+    from tunebench.graph.precision import parse_math
+    from tunebench.models import open_network
+    from tunebench.models.network import Workload
+    from tunebench.report.terminal import open_console, print_table
+
+    network = open_network(source)
+    table = boundary_table(network.graph(Workload(sequence_length)), batch, parse_math(math))
+    seeded = ", seeded weights" * network.checkpoint.seeded
+    print_table(
+        open_console(),
+        table,
+        f"{source} ({network.architecture.name}{seeded}), batch {batch}, {math}",
+    )
+
+
+@app.command()
+def doctor() -> None:
+    """Say which driver, devices, libraries and backends are usable, and how to mend the others."""
+    from tunebench.commands.doctor import findings
+    from tunebench.report.tables import Table
+    from tunebench.report.terminal import open_console, print_table
+
+    found = list(findings())
+    print_table(
+        open_console(),
+        Table(("part", "state", "detail"), [(f.subject, f.state, f.detail) for f in found]),
+    )
+    raise typer.Exit(int(any(finding.state == "broken" for finding in found)))
+
+
+def main() -> None:
+    try:
+        app(prog_name="tunebench")
+    except TunebenchError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

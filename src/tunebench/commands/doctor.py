@@ -1,0 +1,115 @@
+"""`tunebench doctor`: what is usable on this machine, and how to mend what is not."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from tunebench.backends import backend_class, backends_on
+from tunebench.backends.base import Storage
+from tunebench.backends.library.cublas import cublas_version
+from tunebench.backends.library.cudnn import cudnn_versions
+from tunebench.devices import interop
+from tunebench.devices.cards import Card, visible_cards
+from tunebench.devices.compiler import nvrtc_version
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
+from tunebench.graph import ops
+from tunebench.graph.graph import Graph, Tensor
+from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.host.fingerprint import driver_label
+from tunebench.host.identity import cpu_name, usable_cores
+from tunebench.measure.answers import Question
+from tunebench.measure.case import Case
+from tunebench.models.checkpoint import SeededCheckpoint
+from tunebench.models.layers import Layers
+from tunebench.runtime.program import Assembler, Toolbox
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: str
+    """`ok`; `absent`, where there is just no usable GPU; or `broken`."""
+    detail: str
+
+
+def _examine(subject: str, test: Callable[[], object]) -> Finding:
+    try:
+        return Finding(subject, "ok", str(test()))
+    except TunebenchError as error:
+        return Finding(
+            subject, "absent" if isinstance(error, NoUsableGpuError) else "broken", str(error)
+        )
+
+
+def _small_model() -> Graph:
+    layers, conv = (
+        Layers(SeededCheckpoint("doctor", {})),
+        ops.Conv(16, (3, 3), padding=(1, 1), activation="relu"),
+    )
+    x = layers.graph.input(Tensor("x", (8, 8, 16), "float32"))
+    layers.linear(
+        "linear",
+        ops.Linear(16),
+        layers.conv("conv", conv, layers.filters("conv", None, conv, 16), x),
+    )
+    return layers.graph.finish()
+
+
+def _try_backend(name: str, card: Card | None) -> str:
+    """Run a convolution and a linear, and check the result."""
+    versions = backend_class(name).versions()
+    graph, device = _small_model(), open_device(card)
+    case = Case(Question.of_model(graph), device, 1, "fp32", ERROR_LIMITS["fp32"].model)
+    program = Assembler(graph, 1, "fp32", Toolbox(device, [name]), Storage(device)).assemble(
+        (), case.inputs, case.output
+    )
+    if fault := case.fault(case.deviation_of(program.launch)):
+        raise ExecutionError(
+            f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the libraries."
+        )
+    return "ran a test model correctly with " + ", ".join(
+        f"{library} {v}" for library, v in versions.items()
+    )
+
+
+def _describe(card: Card) -> str:
+    tier = card.target().tier
+    lacking = "".join(f"; no {math}" for math in missing_math(tier))
+    return f"{card.name}, sm{card.capability}, {card.memory_bytes / 2**30:.0f} GiB, tier sm{tier}{lacking}"
+
+
+def findings() -> Iterator[Finding]:
+    yield Finding("processor", "ok", f"{cpu_name()}, {usable_cores()} cores")
+    yield _examine("backend cpu", partial(_try_backend, "cpu", None))
+    driver = _examine("driver", lambda: driver_label(visible_cards()[0]))
+    yield driver
+    cards = visible_cards() if driver.state == "ok" else []
+    usable = []
+    for card in cards:
+        finding = _examine(f"device {card.ordinal}", partial(_describe, card))
+        usable += [card] * (finding.state == "ok")
+        yield finding
+
+    libraries: dict[str, Callable[[], object]] = {
+        "NVRTC": nvrtc_version,
+        "cuBLAS": cublas_version,
+        "cuDNN": lambda: cudnn_versions()["cudnn"],
+        "CuPy": lambda: interop.cupy().__version__,
+    }
+    for subject, test in libraries.items():
+        yield (
+            _examine(subject, test)
+            if usable
+            else Finding(subject, "absent", "not needed without a usable GPU")
+        )
+    for name in backends_on("cuda"):
+        for card in usable:
+            yield _examine(
+                f"backend {name} on device {card.ordinal}", partial(_try_backend, name, card)
+            )
+        if not usable:
+            yield Finding(
+                f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
+            )

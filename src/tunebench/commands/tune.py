@@ -1,0 +1,38 @@
+"""Turns the flags of `tunebench tune` into the config that the workflow reads."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tunebench.config import Config, read_config_file, with_absolute_paths
+from tunebench.errors import ConfigError
+
+
+def config_from_flags(
+    file: Path | None, sources: Sequence[str], sequence_length: int | None, flags: Mapping[str, Any]
+) -> Config:
+    given = {
+        key: list(v) if isinstance(v, tuple) else v
+        for key, v in flags.items()
+        if v is not None and v not in ((), [])
+    }
+    if sources:
+        length = {"sequence_length": sequence_length} if sequence_length is not None else {}
+        given["models"] = [{"source": source, **length} for source in sources]
+    elif sequence_length is not None:
+        raise ConfigError(
+            "--sequence-length goes with a SOURCE. In a config file, set it on the model."
+        )
+
+    stored = (
+        with_absolute_paths(read_config_file(file.expanduser()), file.expanduser().parent)
+        if file
+        else {}
+    )
+    if "driver_only" in given:
+        stored.pop("include_library", None)
+    if sources or "models_dir" in given:  # Models on the command line replace the file's.
+        stored = {
+            key: value for key, value in stored.items() if key not in ("models", "models_dir")
+        }
+    return with_absolute_paths({"results": "results"} | stored | given, None)

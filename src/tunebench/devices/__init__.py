@@ -1,0 +1,1 @@
+"""Where tensors live and launches run: host memory, or a GPU through the CUDA driver."""

@@ -1,0 +1,94 @@
+"""What the runtime and the timers need from a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from tunebench.errors import BufferLengthError
+from tunebench.graph.precision import Array, numpy_type
+from tunebench.graph.problem import Layout
+
+DeviceKind = Literal["cpu", "cuda"]
+Launch = Callable[[], None]
+"""Starts work whose arguments are all bound. On a GPU it returns before the work is done."""
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Buffer:
+    address: int
+    nbytes: int
+    owner: object
+    """Keeps the memory alive."""
+
+    def part(self, offset: int, nbytes: int) -> "Buffer":
+        if offset < 0 or offset + nbytes > self.nbytes:
+            raise BufferLengthError(
+                f"Bytes {offset} to {offset + nbytes} lie outside a buffer of {self.nbytes}."
+            )
+        return Buffer(self.address + offset, nbytes, self.owner)
+
+    def expect(self, nbytes: int, what: str) -> None:
+        if self.nbytes != nbytes:
+            raise BufferLengthError(f"{what} needs a buffer of {nbytes} bytes, not {self.nbytes}.")
+
+
+def in_order(launches: Iterable[Launch]) -> Launch:
+    steps = tuple(launches)
+
+    def launch() -> None:
+        for step in steps:
+            step()
+
+    return launch
+
+
+class Device(ABC):
+    kind: ClassVar[DeviceKind]
+    kernels_launched = 0
+    """Counts launches of our own kernels, which tells them from a library's."""
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """The memory in use: on a GPU by everyone, on the CPU by this process at its peak."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Buffer: ...
+
+    @abstractmethod
+    def fill(self, buffer: Buffer, byte: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, target: Buffer, source: Buffer) -> None: ...
+
+    @abstractmethod
+    def write(self, target: Buffer, values: Array) -> None:
+        """Copy a contiguous array from the host."""
+
+    @abstractmethod
+    def read_into(self, values: Array, source: Buffer) -> None:
+        """Copy to a contiguous array on the host, once earlier launches are done."""
+
+    def synchronize(self) -> None:  # noqa: B027 (the CPU has nothing to wait for)
+        """Wait for all launches."""
+
+    def activate(self) -> None:  # noqa: B027
+        """Make this the calling thread's device."""
+
+    def record(self, launch: Launch) -> Launch:
+        """The cheapest way to repeat `launch`: on a GPU, one CUDA graph."""
+        return launch
+
+    def upload(self, values: Array) -> Buffer:
+        buffer = self.allocate(values.nbytes)
+        self.write(buffer, np.ascontiguousarray(values))
+        return buffer
+
+    def read(self, source: Buffer, layout: Layout) -> Array:
+        values = np.empty(layout.shape, numpy_type(layout.element))
+        self.read_into(values, source)
+        return values

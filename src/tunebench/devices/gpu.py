@@ -1,0 +1,196 @@
+"""A GPU: its memory, its kernels, CUDA graphs and events.
+
+This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only plan must not do.
+"""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any
+
+from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.cards import Card
+from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
+from tunebench.devices.driver import api, call, failure, release_with
+from tunebench.devices.launches import Argument, Geometry, Parameters
+from tunebench.errors import CallError, CaptureError, ModuleLoadError
+from tunebench.graph.precision import Array
+
+
+class _Allocation:
+    """Owns device memory."""
+
+
+class Replay:
+    """A captured CUDA graph. Calling it launches the graph."""
+
+    def __init__(self, gpu: "Gpu", graph: Any, own_kernels: int, captured: Launch) -> None:
+        self._gpu, self._captured = gpu, captured  # The graph points into the launch's buffers.
+        self.nodes: int = call("cuGraphGetNodes", graph, 0)[1]
+        self.foreign_nodes = self.nodes - own_kernels
+        if not self.nodes:
+            raise CaptureError("It launched nothing on the stream that was being captured.")
+        self._executable = call("cuGraphInstantiate", graph, 0)
+        release_with(self, gpu.context, "cuGraphExecDestroy", self._executable)
+
+    def __call__(self) -> None:
+        (status,) = api.cuGraphLaunch(self._executable, self._gpu.stream)
+        if status:
+            raise failure("cuGraphLaunch", status)
+
+
+class Gpu(Device):
+    kind = "cuda"
+
+    def __init__(self, card: Card, tier: str = "auto") -> None:
+        self.card, self.target = card, card.target(tier)
+        call("cuInit", 0)
+        self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card.ordinal))
+        self.activate()
+        # A blocking stream: it orders itself with work on the legacy default stream.
+        self.stream = call("cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
+        self._modules: dict[Kernel, Any] = {}
+        self._events: list[Any] = []
+
+    def activate(self) -> None:
+        call("cuCtxSetCurrent", self.context)
+
+    def synchronize(self) -> None:
+        call("cuCtxSynchronize")
+
+    @contextmanager
+    def following(self, stream: int) -> Iterator[None]:
+        """Order the enclosed work within another library's stream."""
+        call("cuStreamWaitEvent", self.stream, self._mark(api.CUstream(stream)), 0)
+        yield
+        call("cuStreamWaitEvent", api.CUstream(stream), self._mark(self.stream), 0)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        pointer, owner = call("cuMemAlloc", max(nbytes, 1)), _Allocation()
+        release_with(owner, self.context, "cuMemFree", pointer)
+        return Buffer(int(pointer), nbytes, owner)
+
+    def used_bytes(self) -> int:
+        free, total = call("cuMemGetInfo")
+        return int(total - free)
+
+    def fill(self, buffer: Buffer, byte: int) -> None:
+        call("cuMemsetD8Async", buffer.address, byte, buffer.nbytes, self.stream)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        target.expect(source.nbytes, "A copy")
+        call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, self.stream)
+
+    def write(self, target: Buffer, values: Array) -> None:
+        target.expect(values.nbytes, f"An array of shape {list(values.shape)}")
+        call("cuMemcpyHtoDAsync", target.address, values.ctypes.data, values.nbytes, self.stream)
+
+    def read_into(self, values: Array, source: Buffer) -> None:
+        source.expect(values.nbytes, f"An array of shape {list(values.shape)}")
+        call("cuMemcpyDtoHAsync", values.ctypes.data, source.address, values.nbytes, self.stream)
+        call("cuStreamSynchronize", self.stream)
+
+    def launcher(
+        self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None
+    ) -> Launch:
+        """Bind a kernel to its arguments, so that each launch costs one driver call."""
+        function = call(
+            "cuModuleGetFunction", self._module(kernel), (entry or kernel.source.stem).encode()
+        )
+        if geometry.shared_bytes > 32 << 10:  # Static shared memory counts towards the 48 KiB.
+            limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            if call("cuFuncGetAttribute", limit, function) < geometry.shared_bytes:
+                call("cuFuncSetAttribute", function, limit, geometry.shared_bytes)
+        config, parameters = self._launch_config(geometry), Parameters(arguments)
+
+        def launch() -> None:
+            self.kernels_launched += 1
+            (status,) = api.cuLaunchKernelEx(config, function, parameters.address, 0)
+            if status:
+                raise failure(f"cuLaunchKernelEx of {kernel}", status)
+
+        return launch
+
+    def record(self, launch: Launch, repeats: int = 1) -> Replay:
+        launched, collecting = self.kernels_launched, gc.isenabled()
+        gc.disable()  # Freeing memory synchronises, which would spoil the capture.
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        try:
+            call("cuStreamBeginCapture", self.stream, relaxed)
+            try:
+                for _ in range(repeats):
+                    launch()
+            except BaseException as error:
+                status, graph = api.cuStreamEndCapture(self.stream)
+                if not status:
+                    api.cuGraphDestroy(graph)
+                if isinstance(error, Exception) and (status or "captur" in str(error).lower()):
+                    raise CaptureError(f"It cannot run inside a capture: {error}") from error
+                raise
+            status, graph = api.cuStreamEndCapture(self.stream)
+        finally:
+            if collecting:
+                gc.enable()
+        if status:
+            raise CaptureError(f"Its capture ended with {status.name}.")
+        try:
+            return Replay(self, graph, self.kernels_launched - launched, launch)
+        finally:
+            api.cuGraphDestroy(graph)
+
+    def time_each(self, lead_in: Launch, launches: Sequence[Launch]) -> list[float]:
+        """Milliseconds of each launch. `lead_in` keeps the GPU busy while they are queued."""
+        events = [self._event(index + 1) for index in range(len(launches) + 1)]
+        lead_in()
+        call("cuEventRecord", events[0], self.stream)
+        for launch, event in zip(launches, events[1:], strict=True):
+            launch()
+            call("cuEventRecord", event, self.stream)
+        call("cuEventSynchronize", events[-1])
+        return [call("cuEventElapsedTime", start, end) for start, end in pairwise(events)]
+
+    def _event(self, index: int) -> Any:
+        while len(self._events) <= index:
+            self._events.append(call("cuEventCreate", api.CUevent_flags.CU_EVENT_DEFAULT))
+        return self._events[index]
+
+    def _mark(self, stream: Any) -> Any:
+        call("cuEventRecord", self._event(0), stream)
+        return self._event(0)
+
+    def _module(self, kernel: Kernel) -> Any:
+        if kernel not in self._modules:
+            try:
+                self._modules[kernel] = call(
+                    "cuModuleLoadData", compile_kernel(kernel, self.target)
+                )
+            except CallError as error:
+                raise ModuleLoadError(
+                    f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed with "
+                    f"{error.code}. It was built by NVRTC {nvrtc_version()}, and the driver runs "
+                    f"CUDA {self.card.cuda_version}; install the CUDA extra that matches the driver."
+                ) from error
+        return self._modules[kernel]
+
+    def _launch_config(self, geometry: Geometry) -> Any:
+        config, attributes = api.CUlaunchConfig(), []
+        config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks
+        config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
+        config.sharedMemBytes, config.hStream = geometry.shared_bytes, self.stream
+        if geometry.overlap and self.target.tier >= 90:
+            overlap = api.CUlaunchAttribute()
+            overlap.id = (
+                api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            )
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            attributes.append(overlap)
+        if geometry.cluster > 1:
+            cluster = api.CUlaunchAttribute()
+            cluster.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            size = cluster.value.clusterDim
+            size.x, size.y, size.z = 1, 1, geometry.cluster
+            attributes.append(cluster)
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return config

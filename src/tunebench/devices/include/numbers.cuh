@@ -1,0 +1,121 @@
+// Element types, vector loads and stores, activations and small reductions. Arithmetic is float.
+#pragma once
+#include "ptx.cuh"
+
+#define INFINITE __uint_as_float(0x7f800000u)
+#define NOT_A_NUMBER __uint_as_float(0x7fffffffu)
+constexpr unsigned WHOLE_WARP = 0xffffffffu;
+
+DEVICE float widen(float x) { return x; }
+DEVICE float widen(BFloat16 x) { return __uint_as_float(static_cast<unsigned>(x.bits) << 16); }
+DEVICE void narrow(float& y, float x) { y = x; }
+
+// N neighbouring elements, moved by as few instructions as possible.
+template <typename T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T at[N];
+};
+
+template <int N>
+using Floats = Pack<float, N>;
+
+template <int N, typename T>
+DEVICE Pack<T, N> load_raw(const T* source) { return *reinterpret_cast<const Pack<T, N>*>(source); }
+
+template <typename T, int N>
+DEVICE Floats<N> widen(const Pack<T, N>& pack) {
+  Floats<N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values.at[i] = widen(pack.at[i]);
+  return values;
+}
+
+template <int N, typename T>
+DEVICE Floats<N> load(const T* source) { return widen(load_raw<N>(source)); }
+
+template <int N, typename T>
+DEVICE void store(T* target, const Floats<N>& values) {
+  Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) narrow(pack.at[i], values.at[i]);
+  *reinterpret_cast<Pack<T, N>*>(target) = pack;
+}
+
+template <int N>
+DEVICE void operator+=(Floats<N>& a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a.at[i] += b.at[i];
+}
+
+template <int N>
+DEVICE Floats<N> filled(float value) {
+  Floats<N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values.at[i] = value;
+  return values;
+}
+
+// Unlike fmaxf, this keeps NaN, as the upstream frameworks do.
+DEVICE float larger(float a, float b) { return b > a || b != b ? b : a; }
+
+template <int N>
+DEVICE Floats<N> larger(Floats<N> a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a.at[i] = larger(a.at[i], b.at[i]);
+  return a;
+}
+
+// GELU, or else x times `slope` below zero: 1 is none, 0 ReLU, 0.01 leaky ReLU and -1 abs.
+struct Activation {
+  float slope;
+  int gelu;
+
+  template <int N>
+  DEVICE Floats<N> operator()(Floats<N> x) const {
+    if (gelu) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) x.at[i] *= 0.5f + 0.5f * erff(x.at[i] * 0.70710678f);
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) x.at[i] *= x.at[i] < 0 ? slope : 1.0f;
+    }
+    return x;
+  }
+};
+
+// Divides numbers in [0, 2^31) by a multiply and a shift.
+struct Divisor {
+  int value;
+  unsigned multiplier, shift;
+
+  // Leaves the quotient in n and returns the remainder.
+  DEVICE int split(int& n) const {
+    const int whole = n;
+    n = (__umulhi(n, multiplier) + n) >> shift;
+    return whole - n * value;
+  }
+};
+
+// Reductions over each aligned group of SPAN lanes. Every lane gets the result.
+template <int SPAN = 32, typename T>
+DEVICE T lanes_sum(T x) {
+#pragma unroll
+  for (int step = SPAN / 2; step; step /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+  return x;
+}
+
+template <int SPAN = 32>
+DEVICE float lanes_max(float x) {
+#pragma unroll
+  for (int step = SPAN / 2; step; step /= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+  return x;
+}
+
+// Unsigned, since the last block may reach past 2^31.
+DEVICE unsigned global_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
+
+// How a short kernel starts: its successor may get ready while it waits for its own inputs.
+DEVICE void begin_short_kernel() {
+  admit_successor();
+  await_predecessor();
+}

@@ -1,0 +1,126 @@
+// The inline assembly that every tier shares. Kernels include no CUDA header, so they compile fast.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+
+DEVICE float widen(Half x) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bits));
+  return y;
+}
+
+DEVICE void narrow(Half& y, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
+
+#if TIER >= 80
+DEVICE void narrow(BFloat16& y, float x) {
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
+}
+
+DEVICE unsigned round_to_tf32(unsigned bits) {
+  unsigned rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
+}
+#endif
+
+DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(1024) char memory[];
+  return memory;
+}
+
+DEVICE unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// From sm90 on, a kernel starts while its predecessor ends. It may read weights at once, but must
+// wait before it touches an activation. Pointers to activations are never const __restrict__,
+// which would let the compiler move their loads above the wait.
+DEVICE void await_predecessor() {
+#if TIER >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void admit_successor() {
+#if TIER >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <int BYTES>
+struct alignas(BYTES) Chunk { unsigned words[BYTES / 4]; };
+
+// Copies BYTES from global to shared memory, or zeros where the source is not `valid`.
+template <int BYTES>
+DEVICE void copy_async(void* shared, const void* global, bool valid) {
+#if TIER >= 80
+  const unsigned target = shared_address(shared), size = valid ? BYTES : 0;
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(size));
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global),
+                 "n"(BYTES), "r"(size));
+#else
+  Chunk<BYTES> chunk = {};
+  if (valid) chunk = *static_cast<const Chunk<BYTES>*>(global);
+  *static_cast<Chunk<BYTES>*>(shared) = chunk;
+#endif
+}
+
+DEVICE void commit_copies() {
+#if TIER >= 80
+  asm volatile("cp.async.commit_group;");
+#endif
+}
+
+// Waits until at most PENDING committed groups are still in flight.
+template <int PENDING>
+DEVICE void await_copies() {
+#if TIER >= 80
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+// Loads four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8.
+DEVICE void load_matrices(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+}
+
+DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+}
+
+// d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]^T on the tensor cores. For float that is tf32.
+template <typename T>
+DEVICE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+
+#if TIER >= 80
+#define DEFINE_MMA(T, SHAPE, TYPE)                                                             \
+  template <>                                                                                  \
+  DEVICE void mma<T>(float(&d)[4], const unsigned(&a)[4], unsigned b0, unsigned b1) {          \
+    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 "                        \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+  }
+DEFINE_MMA(Half, "m16n8k16", "f16")
+DEFINE_MMA(BFloat16, "m16n8k16", "bf16")
+DEFINE_MMA(float, "m16n8k8", "tf32")
+#else
+template <>
+DEVICE void mma<Half>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half)  // sm75 has only the shorter instruction.
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+}
+#endif
+
+DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }

@@ -1,0 +1,90 @@
+"""A kernel launch's dimensions, and its arguments as C values."""
+
+import ctypes
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+from tunebench.devices.base import Buffer
+from tunebench.errors import IndexOverflowError, InvalidGeometryError, UnimplementedError
+
+Argument: TypeAlias = "Buffer | int | float | bytes | tuple[Argument, ...] | None"
+"""A pointer, an int, a float, raw bytes, a struct of these, or a null pointer."""
+
+INDEX_LIMIT = 2**31
+OUTER_GRID_LIMIT = 65535
+
+
+@dataclass(frozen=True)
+class Geometry:
+    grid: tuple[int, ...]
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+    """Blocks along z that share their memory. Tier sm90 only."""
+    overlap: bool = True
+    """Whether it may start while its predecessor ends. It must then call `await_predecessor`."""
+
+    def __post_init__(self) -> None:
+        if min(self.grid) < 1 or not 1 <= self.threads <= 1024 or self.blocks[2] % self.cluster:
+            raise InvalidGeometryError(f"{self} cannot be launched. This is a bug in tunebench.")
+        if max(self.blocks[1:]) > OUTER_GRID_LIMIT:
+            raise UnimplementedError(f"a grid of {self.grid} blocks exceeds the device's limit")
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return (*self.grid, 1, 1)[:3]
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The `Divisor` of numbers.cuh: division by a multiply and a shift."""
+    shift = (value - 1).bit_length()
+    multiplier = ((1 << shift) - value << 32) // value + 1
+    return value, ctypes.c_int(multiplier).value, shift
+
+
+def check_indexable(what: str, shape: tuple[int, ...]) -> None:
+    if prod(shape) >= INDEX_LIMIT:
+        raise IndexOverflowError(
+            f"{what} of shape {list(shape)} has {prod(shape)} elements, and kernels index with "
+            "32 bits. Use a smaller batch."
+        )
+
+
+def to_c(argument: Argument) -> Any:
+    match argument:
+        case None:
+            return ctypes.c_void_p()
+        case Buffer():
+            return ctypes.c_void_p(argument.address)
+        case int():
+            if not -INDEX_LIMIT <= argument < INDEX_LIMIT:
+                raise IndexOverflowError(
+                    f"The index {argument} exceeds 32 bits. Use a smaller batch."
+                )
+            return ctypes.c_int(argument)
+        case float():
+            return ctypes.c_float(argument)
+        case bytes():
+            return (ctypes.c_ubyte * len(argument)).from_buffer_copy(argument)
+        case tuple():
+            members = [to_c(member) for member in argument]
+            fields = [(f"m{i}", type(member)) for i, member in enumerate(members)]
+            return type("Struct", (ctypes.Structure,), {"_fields_": fields})(*members)
+
+
+class Parameters:
+    """The array of pointers that a launch takes. It keeps its arguments alive."""
+
+    def __init__(self, arguments: tuple[Argument, ...]) -> None:
+        self.arguments, self.values = arguments, [to_c(argument) for argument in arguments]
+        self.pointers = (ctypes.c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
+        self.address = ctypes.addressof(self.pointers)

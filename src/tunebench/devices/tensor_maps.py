@@ -1,0 +1,55 @@
+"""Descriptors for Hopper's tensor copy engine (TMA). Reads outside the tensor give zero."""
+
+import ctypes
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+from tunebench.devices.base import Buffer
+from tunebench.devices.driver import api, call
+from tunebench.graph.ops import Conv
+from tunebench.graph.precision import ACTIVATION_TYPE, ELEMENT_BYTES, Math
+
+DESCRIPTOR_BYTES = 128
+# With TFLOAT32 the engine rounds as it copies; the tensor cores alone would cut the low bits off.
+DATA_TYPES = {"tf32": "TFLOAT32", "fp16": "FLOAT16", "bf16": "BFLOAT16"}
+
+
+def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
+    size, inner_first = ELEMENT_BYTES[ACTIVATION_TYPE[math]], list(reversed(shape))
+    return [
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[math]}"),
+        len(shape),
+        buffer.address,
+        [api.cuuint64_t(extent) for extent in inner_first],
+        [api.cuuint64_t(size * prod(inner_first[:axis])) for axis in range(1, len(shape))],
+    ]
+
+
+def _encode(kind: str, arguments: list[Any], steps: Sequence[int], row_bytes: int) -> bytes:
+    descriptor = call(
+        f"cuTensorMapEncode{kind}",
+        *arguments,
+        [api.cuuint32_t(step) for step in steps],
+        api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+        api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return ctypes.string_at(descriptor.getPtr(), DESCRIPTOR_BYTES)
+
+
+def tiled(buffer: Buffer, shape: Sequence[int], box: Sequence[int], math: Math) -> bytes:
+    """Copies one `box` of the tensor at a time."""
+    extents = [api.cuuint32_t(extent) for extent in reversed(box)]
+    row_bytes = box[-1] * ELEMENT_BYTES[ACTIVATION_TYPE[math]]
+    return _encode("Tiled", [*_tensor(buffer, shape, math), extents], [1] * len(shape), row_bytes)
+
+
+def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Math) -> bytes:
+    """Copies what one filter tap sees at `pixels` consecutive outputs, 128 bytes of each."""
+    (top, left), (height, width), (down, across) = op.padding, op.window, op.stride
+    corners = [-left, -top], [left - width + 1, top - height + 1]
+    channels = 128 // ELEMENT_BYTES[ACTIVATION_TYPE[math]]
+    arguments = [*_tensor(buffer, shape, math), *corners, channels, pixels]
+    return _encode("Im2col", arguments, [1, across, down, 1], row_bytes=128)

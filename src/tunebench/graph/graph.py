@@ -1,0 +1,138 @@
+"""A model as a list of boundaries, each one operation with its fused epilogue."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from tunebench.errors import Fp16RangeError, InvalidGeometryError
+from tunebench.files import digest
+from tunebench.graph import ops
+from tunebench.graph.ops import Op, Shape
+from tunebench.graph.precision import ACTIVATION_TYPE, Array, ElementType, Math
+from tunebench.graph.problem import Layout, Problem
+
+WHOLE_MODEL = "model"
+Weights = Mapping[str, Array]
+Content = Literal["values", "waveform", "tokens", "padding_mask", "frame_weights"]
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One item's worth of a value. With no fixed element type, the math mode chooses it."""
+
+    name: str
+    shape: Shape
+    element: ElementType | None = None
+    content: Content = "values"
+    vocabulary: int = 0
+
+    def layout(self, batch: int, math: Math) -> Layout:
+        return Layout((batch, *self.shape), self.element or ACTIVATION_TYPE[math])
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor as callers see it: `rows` rows of `shape` an item, over the same memory."""
+
+    tensor: Tensor
+    shape: Shape
+    rows: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Boundary:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    weights: Weights
+
+    @property
+    def name(self) -> str:
+        return self.output.name
+
+    def problem(self, batch: int, math: Math) -> Problem:
+        inputs = tuple(tensor.layout(batch, math) for tensor in self.inputs)
+        return Problem(self.op, inputs, self.output.layout(batch, math), math)
+
+    def traffic(self, batch: int, math: Math) -> int:
+        """The fewest bytes that it must move: each tensor once."""
+        problem = self.problem(batch, math)
+        if isinstance(self.op, ops.FirstToken | ops.TokenEmbedding):
+            return 2 * problem.output.nbytes  # These read only the rows that they select.
+        weights = sum(weight.size for weight in self.weights.values())
+        tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
+        return tensors + Layout((weights,), ACTIVATION_TYPE[math]).nbytes
+
+    @property
+    def signature(self) -> str:
+        """Equal for boundaries that are the same work."""
+        tensors = [(tensor.shape, tensor.element) for tensor in (*self.inputs, self.output)]
+        return f"{self.op} {tensors}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Port, ...]
+    boundaries: tuple[Boundary, ...]
+    output: Port
+
+    @cached_property
+    def groups(self) -> list[list[Boundary]]:
+        """The boundaries by equal work. The first of a group is measured for all of it."""
+        groups: dict[str, list[Boundary]] = {}
+        for boundary in self.boundaries:
+            groups.setdefault(boundary.signature, []).append(boundary)
+        return list(groups.values())
+
+    @cached_property
+    def structure(self) -> str:
+        """A hash of names, operations, shapes and wiring, but not of the weights' values."""
+        return digest(
+            f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
+            for each in self.boundaries
+        )
+
+    def check_fp16_range(self) -> None:
+        largest = float(np.finfo(np.float16).max)
+        for boundary in self.boundaries:
+            for name, weight in boundary.weights.items():
+                if max(weight.max(), -weight.min()) > largest:
+                    index = tuple(int(i) for i in np.argwhere(np.abs(weight) > largest)[0])
+                    raise Fp16RangeError(
+                        f"Tensor {boundary.name}.{name} (channels last, norms folded in) holds "
+                        f"{weight[index]:g} at index {list(index)}, outside fp16's range of "
+                        f"±{largest:g}. Use fp32, tf32 or bf16 for this model."
+                    )
+
+
+@dataclass
+class GraphBuilder:
+    inputs: list[Port] = field(default_factory=list)
+    boundaries: list[Boundary] = field(default_factory=list)
+
+    def input(self, tensor: Tensor, seen_as: Shape | None = None, rows: int = 1) -> Tensor:
+        self.inputs.append(Port(tensor, seen_as or tensor.shape, rows))
+        return tensor
+
+    def add(self, name: str, op: Op, *inputs: Tensor, weights: Weights | None = None) -> Tensor:
+        output = Tensor(name, op.output_shape(inputs[0].shape))
+        if isinstance(op, ops.Conv | ops.Linear) and inputs[1:] and inputs[1].shape != output.shape:
+            raise InvalidGeometryError(
+                f"Boundary {name} adds a residual of shape {inputs[1].shape} to {output.shape}."
+            )
+        stored = {key: np.ascontiguousarray(w, np.float32) for key, w in (weights or {}).items()}
+        self.boundaries.append(Boundary(op, inputs, output, stored))
+        return output
+
+    def finish(self, seen_as: Shape | None = None, rows: int = 1) -> Graph:
+        """Make the last boundary the output, which is float32 in every math mode."""
+        *earlier, last = self.boundaries
+        output = Tensor(last.name, last.output.shape, "float32")
+        return Graph(
+            tuple(self.inputs),
+            (*earlier, Boundary(last.op, last.inputs, output, last.weights)),
+            Port(output, seen_as or output.shape, rows),
+        )

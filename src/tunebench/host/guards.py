@@ -1,0 +1,115 @@
+"""Keeps timings off a host that is busy, hot or too small."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tunebench.errors import DoesNotFitError, HostBusyError
+from tunebench.host.identity import CGROUP
+from tunebench.host.sensors import Sensors
+
+LOOK_S, PAUSE_S = 0.1, 0.5
+ADVICE = "Wait for it to calm down, or pass --max-load 0 (config: `max_load: 0`) to measure anyway."
+CGROUP_MEMORY = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def _cpu_seconds(root_pid: int) -> dict[int, float]:
+    """Of a process and its descendants."""
+    seconds = {}
+    with suppress(psutil.Error):
+        root = psutil.Process(root_pid)
+        for process in (root, *root.children(recursive=True)):
+            with suppress(psutil.Error):
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
+
+
+def foreign_load(run_pid: int) -> float:
+    """The share of our cores that is busy right now with anything but this run.
+
+    The load average would not do: for a minute it remembers the run's own compiling.
+    """
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    before, start = _cpu_seconds(run_pid), time.monotonic()
+    shares = psutil.cpu_percent(LOOK_S, percpu=True)
+    own = sum(now - before.get(pid, 0) for pid, now in _cpu_seconds(run_pid).items())
+    ours = [share / 100 for core, share in enumerate(shares) if cores is None or core in cores] or [
+        0
+    ]
+    return max(0.0, sum(ours) - own / (time.monotonic() - start)) / len(ours)
+
+
+@dataclass(frozen=True)
+class QuietGuard:
+    max_load: float
+    """Zero turns the whole guard off."""
+    max_wait_s: float
+    load: Callable[[], float]
+
+    def intruders(self, sensors: Sensors, own: int) -> str | None:
+        others = (sensors.processes() or 0) - own if self.max_load else 0
+        return f"{others} other process{'es' * (others > 1)} on the GPU" if others > 0 else None
+
+    def disturbance(self, sensors: Sensors) -> str | None:
+        """Call this before opening a context, while every process on the GPU is someone else's."""
+        if not self.max_load:
+            return None
+        if intruders := self.intruders(sensors, own=0):
+            return intruders
+        if any("thermal" in reason for reason in sensors.slowdowns() or ()):
+            return "the GPU is throttled by heat"
+        load = self.load()
+        return (
+            f"others keep {load:.0%} of the cores busy, over max_load {self.max_load:g}"
+            if load > self.max_load
+            else None
+        )
+
+    def wait(
+        self, look: Callable[[], str | None], on_wait: Callable[[str], None] = lambda _: None
+    ) -> None:
+        deadline, told = time.monotonic() + self.max_wait_s, False
+        while disturbance := look():
+            if time.monotonic() >= deadline:
+                raise HostBusyError(
+                    f"The host is not quiet after {self.max_wait_s:g} s: {disturbance}. {ADVICE}"
+                )
+            if not told:
+                on_wait(f"Waiting up to {self.max_wait_s:g} s for a quiet host: {disturbance}.")
+                told = True
+            time.sleep(PAUSE_S)
+
+
+def _container_room(cgroup: Path) -> int | None:
+    """What a container may still take. Its page cache does not count, since that gives way."""
+    for limit, statistics, key in CGROUP_MEMORY:
+        with suppress(OSError, ValueError, KeyError):
+            used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())
+            return int((cgroup / limit).read_text()) - int(used[key])
+    return None
+
+
+def memory_limits(cgroup: Path = CGROUP) -> dict[str, int | None]:
+    memory = psutil.virtual_memory()
+    return {
+        "total RAM": memory.total,
+        "the container's limit": _container_room(cgroup),
+        "free RAM": memory.available,
+    }
+
+
+def check_fit(needed: int, limits: dict[str, int | None]) -> None:
+    for name, limit in limits.items():
+        if limit is not None and needed > limit:
+            raise DoesNotFitError(
+                f"It needs about {needed / 2**30:.1f} GiB, and {name} allows {limit / 2**30:.1f} GiB. "
+                "Use a smaller batch."
+            )

@@ -1,0 +1,101 @@
+"""Reads a card through NVML. Whatever cannot be read, as in a MIG slice or a container, is None."""
+
+import importlib
+from dataclasses import dataclass
+from typing import Any
+
+from tunebench.devices.cards import Card
+
+# NVML's clock event reasons, less those that only say the card is idle or was set so.
+SLOWDOWNS = {
+    0x04: "power cap",
+    0x08: "hardware",
+    0x20: "thermal",
+    0x40: "hardware thermal",
+    0x80: "power brake",
+}
+THROTTLED_BELOW = 0.8
+SM_CLOCK, MEMORY_CLOCK, CORE_TEMPERATURE = 1, 2, 0
+
+
+@dataclass(frozen=True)
+class Readings:
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    throttle_reasons: list[str] | None = None
+    throttled: bool | None = None
+
+
+class Sensors:
+    def __init__(self, card: Card | None) -> None:
+        self._nvml: Any = None
+        self._handle: Any = None
+        if card is None:
+            return
+        try:
+            self._nvml = importlib.import_module("pynvml")
+        except ImportError:
+            return
+        self._ask("nvmlInit")
+        # NVML's own order ignores CUDA_VISIBLE_DEVICES, so go by the UUID.
+        for kind in ("GPU", "MIG"):
+            self._handle = self._handle or self._ask(
+                "nvmlDeviceGetHandleByUUID", f"{kind}-{card.uuid}"
+            )
+        self._top_clock = self._device("MaxClockInfo", SM_CLOCK)
+
+    def _ask(self, function: str, *arguments: object) -> Any:
+        if self._nvml is None:
+            return None
+        try:
+            return getattr(self._nvml, function)(*arguments)
+        except self._nvml.NVMLError:
+            return None
+
+    def _device(self, what: str, *arguments: object) -> Any:
+        return self._ask(f"nvmlDeviceGet{what}", self._handle, *arguments) if self._handle else None
+
+    def _watts(self, what: str) -> float | None:
+        milliwatts = self._device(what)
+        return None if milliwatts is None else milliwatts / 1e3
+
+    def driver_version(self) -> str | None:
+        version: str | None = self._ask("nvmlSystemGetDriverVersion")
+        return version
+
+    def power_limit_w(self) -> float | None:
+        return self._watts("EnforcedPowerLimit")
+
+    def free_bytes(self) -> int | None:
+        memory = self._device("MemoryInfo")
+        return None if memory is None else int(memory.free)
+
+    def processes(self) -> int | None:
+        """How many hold a compute context. In a container their ids mean nothing, so only count."""
+        running = self._device("ComputeRunningProcesses")
+        return None if running is None else len(running)
+
+    def clock_share(self) -> float | None:
+        """The clock as a share of the card's highest."""
+        clock = self._device("ClockInfo", SM_CLOCK)
+        return clock / self._top_clock if clock and self._top_clock else None
+
+    def slowdowns(self) -> list[str] | None:
+        bits = self._device("CurrentClocksEventReasons")
+        if bits is None:
+            bits = self._device("CurrentClocksThrottleReasons")  # Its name on older drivers.
+        return None if bits is None else [name for bit, name in SLOWDOWNS.items() if bits & bit]
+
+    def read(self) -> Readings:
+        share, reasons = self.clock_share(), self.slowdowns()
+        slow = bool(reasons) or (share is not None and share < THROTTLED_BELOW)
+        return Readings(
+            sm_clock_mhz=self._device("ClockInfo", SM_CLOCK),
+            memory_clock_mhz=self._device("ClockInfo", MEMORY_CLOCK),
+            temperature_c=self._device("Temperature", CORE_TEMPERATURE),
+            power_w=self._watts("PowerUsage"),
+            throttle_reasons=reasons,
+            throttled=None if share is None and reasons is None else slow,
+        )

@@ -1,0 +1,1 @@
+"""The record of measurements: immutable shards, and the current view of them."""

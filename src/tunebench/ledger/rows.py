@@ -1,0 +1,116 @@
+"""The columns of a shard. docs/results.md describes each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tunebench.graph.precision import Math
+
+FORMAT_VERSION = 1
+PLAN_BACKEND = "plan"
+
+Status = Literal[
+    "ok",
+    "unsupported",
+    "compile_error",
+    "wrong",
+    "crashed",
+    "timeout",
+    "out_of_memory",
+    "skipped",
+    "failed",
+]
+Outcome = Literal["ok", "skipped", "failed"]
+
+
+@dataclass(frozen=True, order=True)
+class Job:
+    """One measuring process: a backend's candidates, or with backend `plan` the confirmation."""
+
+    host: str
+    model: str
+    backend: str
+    batch: int
+    math: Math
+
+    @property
+    def key(self) -> str:
+        return f"{self.host}/{self.model}/{self.backend}/b{self.batch}-{self.math}"
+
+    def __str__(self) -> str:
+        return f"{self.model} {self.backend} batch {self.batch} {self.math}"
+
+
+@dataclass(frozen=True)
+class Header:
+    """The columns that are the same in all rows of a shard."""
+
+    run_id: str
+    host: str
+    model: str
+    job_backend: str
+    batch: int
+    math: Math
+    device: str
+    outcome: Outcome
+    measured_at: str
+    fingerprint: str
+    """A JSON object."""
+    source: str
+    seeded: bool
+    architecture: str
+    workload: str | None
+    cache: str
+    threads: int
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def job(self) -> Job:
+        return Job(self.host, self.model, self.job_backend, self.batch, self.math)
+
+
+@dataclass(frozen=True)
+class Row:
+    boundary: str
+    backend: str
+    candidate: str | None = None
+    status: Status = "ok"
+    reason: str | None = None
+    same_work: list[str] | None = None
+    """Every boundary that this measurement stands for."""
+    rank: int | None = None
+    """Its place in the backend's own order of guesses."""
+    backend_active: str | None = None
+    device_active: str | None = None
+
+    median_ms: float | None = None
+    ci_low_ms: float | None = None
+    ci_high_ms: float | None = None
+    p95_ms: float | None = None
+    mad_ms: float | None = None
+    outliers: int | None = None
+    samples_ms: list[float] | None = None
+    stopped: str | None = None
+    warning: str | None = None
+    method: str | None = None
+    launches_per_sample: int | None = None
+
+    host_overhead_ms: float | None = None
+    setup_ms: float | None = None
+    backend_setup_ms: float | None = None
+    flops: int | None = None
+    bytes: int | None = None
+    gib_per_s: float | None = None
+    tflop_per_s: float | None = None
+    rel_error: float | None = None
+    worst_error: float | None = None
+
+    sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    power_w: float | None = None
+    throttle_reasons: list[str] | None = None
+    throttled: bool | None = None
+    peak_memory_bytes: int | None = None
+
+    steps: str | None = None
+    """Of a whole-model row: its plan steps, as JSON."""

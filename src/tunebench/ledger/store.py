@@ -1,0 +1,101 @@
+"""The results folder. Shards are only ever added, each in one atomic step."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from tunebench.errors import ShardError
+from tunebench.files import write_atomically
+from tunebench.graph.precision import MATHS
+from tunebench.ledger.rows import Job
+from tunebench.ledger.shard import Shard
+
+
+def new_run_id() -> str:
+    """Run ids sort by time."""
+    return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+
+
+@dataclass(frozen=True)
+class History:
+    """Where a job stands."""
+
+    good: Shard | None
+    """Its latest finished measurement."""
+    setback: Shard | None
+    """The latest attempt, if that was skipped or failed."""
+
+    @property
+    def fingerprint(self) -> dict[str, str | None]:
+        return json.loads(self.good.header.fingerprint) if self.good else {}
+
+    @property
+    def setback_reason(self) -> str | None:
+        if self.setback is None:
+            return None
+        return f"{self.setback.header.outcome}: {self.setback.rows[0].reason}"
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    def hosts(self) -> list[str]:
+        return sorted(path.parent.name for path in self.root.glob("*/host.json"))
+
+    def plan_path(self, host: str, model: str) -> Path:
+        return self.root / host / "tuned" / f"{model}.json"
+
+    def _folder(self, job: Job) -> Path:
+        return (
+            self.root / job.host / "shards" / job.model / job.backend / f"b{job.batch}-{job.math}"
+        )
+
+    def path_of(self, shard: Shard) -> Path:
+        return self._folder(shard.header.job) / f"{shard.header.run_id}.parquet"
+
+    def add(self, shard: Shard) -> Path:
+        path = self.path_of(shard)
+        if path.exists():
+            raise ShardError(
+                f"{path} exists, and measurements are never replaced. Start a new run."
+            )
+        write_atomically(path, shard.encode())
+        return path
+
+    def jobs(self, host: str) -> list[Job]:
+        jobs = []
+        for folder in {
+            path.parent for path in (self.root / host / "shards").glob("*/*/*/*.parquet")
+        }:
+            batch, _, math = folder.name.removeprefix("b").partition("-")
+            if not batch.isdecimal() or math not in MATHS:
+                raise ShardError(
+                    f"{folder} is not the folder of a job. Move it away and run again."
+                )
+            named = {"host": host, "model": folder.parts[-3], "backend": folder.parts[-2]}
+            jobs.append(msgspec.convert(named | {"batch": int(batch), "math": math}, Job))
+        return sorted(jobs)
+
+    def shards(self, job: Job) -> Iterator[Shard]:
+        """The newest first."""
+        for path in sorted(self._folder(job).glob("*.parquet"), reverse=True):
+            shard = Shard.read(path)
+            if shard.header.job != job:
+                raise ShardError(
+                    f"Shard {path} is refused: it lies under {job.key} but holds "
+                    f"{shard.header.job.key}. Move it away and run again."
+                )
+            yield shard
+
+    def history(self, job: Job) -> History:
+        setback = None
+        for shard in self.shards(job):
+            if shard.header.outcome == "ok":
+                return History(shard, setback)
+            setback = setback or shard
+        return History(None, setback)

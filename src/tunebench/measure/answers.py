@@ -1,0 +1,75 @@
+"""Seeded inputs for a boundary or a model, and their float64 outputs, cached across jobs."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+
+from tunebench.errors import StorageError
+from tunebench.files import cache_folder, digest, write_atomically
+from tunebench.graph import reference, samples
+from tunebench.graph.graph import Boundary, Graph, Tensor
+from tunebench.graph.precision import Array
+
+DISTINCT_ITEMS = 3
+"""Items never mix, so a batch repeats this many in a random order, and only they need a reference."""
+
+
+def item_order(batch: int) -> Array:
+    """Which distinct item each place of a batch holds. Neighbours always differ."""
+    steps = np.random.default_rng(0).integers(1, DISTINCT_ITEMS, batch)
+    steps[:DISTINCT_ITEMS] = 1
+    return (np.cumsum(steps) - 1) % DISTINCT_ITEMS
+
+
+@dataclass(frozen=True)
+class Question:
+    inputs: Sequence[Tensor]
+    output: Tensor
+    boundaries: Sequence[Boundary]
+    solve: Callable[[Sequence[Array]], Array]
+
+    @classmethod
+    def of_boundary(cls, boundary: Boundary) -> "Question":
+        solve = partial(reference.exact, boundary.op, boundary.weights)
+        return cls(boundary.inputs, boundary.output, [boundary], solve)
+
+    @classmethod
+    def of_model(cls, graph: Graph) -> "Question":
+        inputs = [port.tensor for port in graph.inputs]
+        return cls(
+            inputs, graph.output.tensor, graph.boundaries, partial(reference.exact_model, graph)
+        )
+
+    def given(self, item: int) -> list[Array]:
+        rng = np.random.default_rng(item)
+        return [samples.sample_item(tensor, rng) for tensor in self.inputs]
+
+    def answer(self, item: int) -> Array:
+        """Computed in float64, and kept as float32, which is 300 times finer than any limit."""
+        path = cache_folder() / "references" / f"{self._key}-{item}.npy"
+        try:
+            stored: Array = np.load(path)
+        except (OSError, ValueError, EOFError):
+            stored = self.solve([x[None] for x in self.given(item)])[0].astype(np.float32)
+            content = io.BytesIO()
+            np.save(content, stored)
+            try:
+                write_atomically(path, content.getvalue())
+            except StorageError:
+                return stored  # The cache only saves time.
+        return stored
+
+    @cached_property
+    def _key(self) -> str:
+        parts: list[bytes | memoryview] = [
+            Path(m.__file__ or "").read_bytes() for m in (reference, samples)
+        ]
+        parts.append(np.__version__.encode())  # Its generators may change between versions.
+        for boundary in self.boundaries:
+            parts.append(f"{boundary.signature} {boundary.inputs}".encode())
+            parts += [weight.data for weight in boundary.weights.values()]
+        return digest(parts)

@@ -1,0 +1,76 @@
+"""A question set up on a device, with the checks that a candidate must pass."""
+
+import numpy as np
+
+from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.graph.precision import Array, Math, numpy_type
+from tunebench.graph.problem import Layout
+from tunebench.measure.answers import DISTINCT_ITEMS, Question, item_order
+from tunebench.measure.inspection import Deviation, Reference, inspector_for
+
+GUARD_BYTES = 4096
+NAN_BYTE = 0xFF
+"""All ones is NaN in float32, float16 and bfloat16."""
+WORST_ELEMENT = 10
+"""One element may be off by this many times the limit on the whole tensor."""
+
+
+class Case:
+    def __init__(
+        self, question: Question, device: Device, batch: int, math: Math, limit: float
+    ) -> None:
+        self.device, self.limit = device, limit
+        layouts, result = (
+            [x.layout(batch, math) for x in question.inputs],
+            question.output.layout(batch, math),
+        )
+        self.inputs = tuple(device.allocate(layout.nbytes) for layout in layouts)
+        guarded = device.allocate(result.nbytes + 2 * GUARD_BYTES)
+        self.output = guarded.part(GUARD_BYTES, result.nbytes)
+        device.fill(guarded, NAN_BYTE)
+
+        items, order = range(min(batch, DISTINCT_ITEMS)), item_order(batch)
+        for item in items:
+            for buffer, layout, values in zip(
+                self.inputs, layouts, question.given(item), strict=True
+            ):
+                self._place(values, buffer, layout, np.flatnonzero(order == item))
+
+        inspector = inspector_for(device)
+        reference = Reference(np.stack([question.answer(item) for item in items]), order)
+        self._compare = inspector.comparer(self.output, result, reference)
+        guards = (
+            guarded.part(0, GUARD_BYTES),
+            guarded.part(GUARD_BYTES + result.nbytes, GUARD_BYTES),
+        )
+        self._hash_surroundings = inspector.hasher([*self.inputs, *guards])
+        self._untouched = self._hash_surroundings()
+
+    def _place(self, values: Array, buffer: Buffer, layout: Layout, places: Array) -> None:
+        size = layout.nbytes // layout.shape[0]
+        first, *others = (buffer.part(int(place) * size, size) for place in places)
+        self.device.write(first, values.astype(numpy_type(layout.element), copy=False))
+        for other in others:
+            self.device.copy(other, first)
+
+    def deviation_of(self, launch: Launch) -> Deviation:
+        """Run over an output full of NaN, so that nothing stale can pass for a result."""
+        self.device.fill(self.output, NAN_BYTE)
+        launch()
+        self.device.synchronize()
+        return self._compare()
+
+    def fault(self, deviation: Deviation) -> str | None:
+        if np.isnan(deviation.relative):
+            return "its output holds NaN, or is not all written"
+        if deviation.relative > self.limit:
+            return (
+                f"its relative error is {deviation.relative:.2g}, over the limit of {self.limit:g}"
+            )
+        if deviation.worst > WORST_ELEMENT * self.limit:
+            return f"one element is off by {deviation.worst:.2g}, over the limit of {WORST_ELEMENT * self.limit:g}"
+        return None
+
+    def intact(self) -> bool:
+        """Whether the inputs, and the memory on both sides of the output, are as they were."""
+        return self._hash_surroundings() == self._untouched

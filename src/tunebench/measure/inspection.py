@@ -1,0 +1,150 @@
+"""Looks at buffers where they are. Copying a large batch to the host would take longer than timing it."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+
+from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.compiler import C_TYPES, Kernel
+from tunebench.devices.cpu import view
+from tunebench.devices.launches import Geometry, ceil_div, check_indexable, divisor
+from tunebench.graph.precision import Array, ElementType
+from tunebench.graph.problem import Layout
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+KERNELS = Path(__file__).with_name("kernels")
+CHECKSUM = Kernel.of(KERNELS / "checksum.cu")
+THREADS = 256
+CPU_EVICTION_BYTES = 128 << 20
+TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Deviation:
+    relative: float
+    """The L2 norm of the error over that of the reference. NaN if any output is."""
+    worst: float
+    """The largest error of one element, over its own size plus the tensor's RMS."""
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The right output of each distinct item, and which of them each item of the batch is."""
+
+    items: Array
+    which: Array
+
+    @cached_property
+    def squares(self) -> float:
+        each = np.array([np.linalg.norm(item.ravel()) for item in self.items], np.float64) ** 2
+        return max(float(each[self.which].sum()), TINY)
+
+    @property
+    def typical(self) -> float:
+        return float(np.sqrt(self.squares / (len(self.which) * self.items[0].size)))
+
+    def deviation(self, squares: Array, worst: Array) -> Deviation:
+        return Deviation(
+            float(np.sqrt(squares.sum(dtype=np.float64) / self.squares)), float(worst.max())
+        )
+
+
+def compare_kernel(element: ElementType) -> Kernel:
+    return Kernel.of(KERNELS / "compare.cu", IN=C_TYPES[element])
+
+
+class Inspector(ABC):
+    @abstractmethod
+    def comparer(
+        self, buffer: Buffer, layout: Layout, reference: Reference
+    ) -> Callable[[], Deviation]: ...
+
+    @abstractmethod
+    def hasher(self, buffers: Sequence[Buffer]) -> Callable[[], int]: ...
+
+    @abstractmethod
+    def evictor(self) -> Launch:
+        """Pushes everything else out of the cache."""
+
+
+class HostInspector(Inspector):
+    def comparer(
+        self, buffer: Buffer, layout: Layout, reference: Reference
+    ) -> Callable[[], Deviation]:
+        def per_item() -> Iterator[tuple[float, float]]:
+            for actual, index in zip(view(buffer, layout), reference.which, strict=True):
+                wanted = reference.items[index]
+                error = np.abs(actual - wanted)
+                yield np.square(error).sum(), (error / (np.abs(wanted) + reference.typical)).max()
+
+        return lambda: reference.deviation(*np.array(list(per_item())).T)
+
+    def hasher(self, buffers: Sequence[Buffer]) -> Callable[[], int]:
+        arrays = [view(buffer, Layout((buffer.nbytes // 4,), "float32")) for buffer in buffers]
+        return lambda: hash(tuple(zlib.crc32(array.data) for array in arrays))
+
+    def evictor(self) -> Launch:
+        return partial(np.ones(CPU_EVICTION_BYTES // 8).sum)
+
+
+@dataclass
+class GpuInspector(Inspector):
+    gpu: "Gpu"
+
+    def _geometry(self, count: int) -> Geometry:
+        blocks = min(ceil_div(count + 1, 4 * THREADS), 8 * self.gpu.target.multiprocessors)
+        return Geometry((blocks,), THREADS, overlap=False)
+
+    def comparer(
+        self, buffer: Buffer, layout: Layout, reference: Reference
+    ) -> Callable[[], Deviation]:
+        check_indexable("The output", layout.shape)
+        gpu, geometry = self.gpu, self._geometry(layout.size)
+        results = Layout((geometry.grid[0] * THREADS // 32, 2), "float32")
+        partials = gpu.allocate(results.nbytes)
+        expected = gpu.upload(reference.items), gpu.upload(reference.which.astype(np.int32))
+        sizes = layout.size, divisor(layout.item_size), reference.typical
+        launch = gpu.launcher(
+            compare_kernel(layout.element), geometry, buffer, *expected, *sizes, partials
+        )
+
+        def compare() -> Deviation:
+            launch()
+            return reference.deviation(*gpu.read(partials, results).T)
+
+        return compare
+
+    def _reader(self, buffer: Buffer, total: Buffer) -> Launch:
+        # A guard band can start off the 16-byte grid. Its first bytes are then left out.
+        skipped = -buffer.address % 16
+        chunks, tail = divmod(buffer.nbytes - skipped, 16)
+        aligned = buffer.part(skipped, buffer.nbytes - skipped)
+        return self.gpu.launcher(CHECKSUM, self._geometry(chunks), aligned, chunks, tail, total)
+
+    def hasher(self, buffers: Sequence[Buffer]) -> Callable[[], int]:
+        total = self.gpu.allocate(8)
+        launches = [self._reader(buffer, total) for buffer in buffers]
+
+        def checksum() -> int:
+            self.gpu.fill(total, 0)
+            for launch in launches:
+                launch()
+            return int(self.gpu.read(total, Layout((1,), "int64"))[0])
+
+        return checksum
+
+    def evictor(self) -> Launch:
+        # Reading leaves no dirty lines whose write-back would be charged to the next kernel.
+        return self._reader(self.gpu.allocate(2 * self.gpu.card.l2_bytes), self.gpu.allocate(8))
+
+
+def inspector_for(device: Device) -> Inspector:
+    return GpuInspector(cast("Gpu", device)) if device.kind == "cuda" else HostInspector()

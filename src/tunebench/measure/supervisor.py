@@ -1,0 +1,146 @@
+"""Runs a job's work in a child process, and starts a new one after a candidate takes it down."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
+
+from tunebench.errors import ExecutionError, TunebenchError
+from tunebench.ledger.rows import Row, Status
+
+SET_UP_PATIENCE = 10
+"""Between candidates, the worker may be silent for this many timeouts."""
+
+
+class Suspect(NamedTuple):
+    boundary: str
+    backend: str
+    candidate: str
+
+
+class Verdict(NamedTuple):
+    status: Status
+    reason: str
+
+
+class SpoiledError(Exception):
+    """The candidate at work left the process unfit for others."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        self.verdict = Verdict(status, reason)
+
+
+class WorkerError(ExecutionError):
+    """The worker died, and no candidate is to blame."""
+
+
+@dataclass
+class Progress:
+    """What survives from one worker to the next."""
+
+    rows: list[Row] = field(default_factory=list)
+    banned: dict[Suspect, Verdict] = field(default_factory=dict)
+
+
+@dataclass
+class Link:
+    """The worker's side."""
+
+    progress: Progress
+    send: Callable[[object], None]
+
+    def working_on(self, suspect: Suspect | None) -> None:
+        self.send(suspect)
+
+    def deliver(self, rows: list[Row]) -> None:
+        self.progress.rows += rows
+        self.send(rows)
+
+    def has_delivered(self, boundary: str) -> bool:
+        return any(row.boundary == boundary for row in self.progress.rows)
+
+
+Work = Callable[[Link], None]
+_FINISHED = "finished"
+
+
+def _die_with(parent: BaseProcess) -> None:
+    parent.join()
+    os._exit(1)
+
+
+def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
+    threading.Thread(target=_die_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    try:
+        work(Link(progress, pipe.send))
+        pipe.send(_FINISHED)
+    except SpoiledError as error:
+        pipe.send(error.verdict)
+    except TunebenchError as error:
+        pipe.send(error)
+    os._exit(0)  # A lost CUDA context can hang the usual shutdown.
+
+
+def supervise(
+    work: Work, timeout_s: float, on_rows: Callable[[list[Row]], None] = lambda _: None
+) -> list[Row]:
+    progress, spawn = Progress(), multiprocessing.get_context("spawn")
+    while True:
+        ours, theirs = spawn.Pipe(duplex=False)
+        worker = spawn.Process(target=_serve, args=(work, progress, theirs))
+        worker.start()
+        theirs.close()
+        try:
+            if _follow(worker, ours, progress, timeout_s, on_rows):
+                return progress.rows
+        finally:
+            worker.kill()
+            worker.join()
+            ours.close()
+
+
+def _follow(
+    worker: BaseProcess,
+    pipe: Connection,
+    progress: Progress,
+    timeout_s: float,
+    on_rows: Callable[[list[Row]], None],
+) -> bool:
+    """True once the work is done; false after banning the candidate that ended this worker."""
+    suspect: Suspect | None = None
+    while True:
+        message = _receive(worker, pipe, timeout_s if suspect else timeout_s * SET_UP_PATIENCE)
+        match message:
+            case Suspect() | None:
+                suspect = message
+            case list():
+                progress.rows += message
+                on_rows(message)
+            case TunebenchError():
+                raise message
+            case Verdict() if suspect:
+                progress.banned[suspect] = message
+                return False
+            case Verdict():
+                raise WorkerError(
+                    f"The worker failed outside any candidate: {message.reason}. See the job's log."
+                )
+            case _:
+                return True
+
+
+def _receive(worker: BaseProcess, pipe: Connection, timeout_s: float) -> object:
+    if not pipe.poll(timeout_s):
+        return Verdict("timeout", f"it did not return within {timeout_s:g} s")
+    try:
+        return pipe.recv()
+    except EOFError:
+        worker.join(timeout_s)
+        code = worker.exitcode or 0
+        how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
+        return Verdict("crashed", f"the process ended with {how}")

@@ -1,0 +1,107 @@
+"""Turns a launch into samples of its duration. docs/method.md explains the choices."""
+
+import time
+from abc import ABC, abstractmethod
+from math import ceil
+from statistics import median
+from typing import TYPE_CHECKING, Literal, cast
+
+from tunebench.devices.base import Device, Launch, in_order
+from tunebench.errors import CaptureError
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+CacheState = Literal["hot", "cold"]
+
+SAMPLE_MS = 0.25
+"""Short launches are repeated to fill this, so that the events' own cost is under 1%."""
+MOST_REPEATS, MOST_COLD_REPEATS = 64, 8
+SAMPLES_A_DRAW = 3
+LONG_MS = 20
+"""A launch this long needs no lead-in, and one of it is a whole draw."""
+
+
+class Timer(ABC):
+    method: str
+    repeats: int
+    host_overhead_ms: float | None = None
+    """What it costs the calling thread to start one launch."""
+    run: Launch
+    """The very work that a sample times, so that its output can be checked."""
+
+    @abstractmethod
+    def draw(self) -> list[float]: ...
+
+
+def _wall_ms(launch: Launch) -> float:
+    start = time.perf_counter()
+    launch()
+    return 1e3 * (time.perf_counter() - start)
+
+
+class GraphTimer(Timer):
+    """CUDA events around replays of a graph of repeated launches, queued behind one another.
+
+    With `evict`, the cache is emptied before each launch, and the evictions' time is taken off.
+    """
+
+    method = "graph"
+
+    def __init__(self, gpu: "Gpu", launch: Launch, evict: Launch | None) -> None:
+        self._gpu, self.once = gpu, gpu.record(launch, 1)
+        (estimate,) = gpu.time_each(self.once, [self.once])
+        self._samples = 1 if estimate > LONG_MS else SAMPLES_A_DRAW
+        self.repeats = min(ceil(SAMPLE_MS / estimate), MOST_COLD_REPEATS if evict else MOST_REPEATS)
+        self._evictions = gpu.record(evict, self.repeats) if evict else None
+        if evict:
+            self.run = gpu.record(in_order([evict, launch]), self.repeats)
+        else:
+            self.run = gpu.record(launch, self.repeats) if self.repeats > 1 else self.once
+        calls = [_wall_ms(launch) for _ in range(3 if self.repeats > 1 else 1)]
+        self.host_overhead_ms = median(calls)
+
+    def draw(self) -> list[float]:
+        if self._evictions is None:
+            times = self._gpu.time_each(self.run, [self.run] * self._samples)
+            return [total / self.repeats for total in times]
+        times = self._gpu.time_each(self._evictions, [self.run, self._evictions] * self._samples)
+        return [
+            max(0.0, both - alone) / self.repeats
+            for both, alone in zip(times[::2], times[1::2], strict=True)
+        ]
+
+
+class WallTimer(Timer):
+    """The host's clock around launches and a wait: for the CPU, and for what cannot be captured."""
+
+    method = "wall"
+
+    def __init__(self, device: Device, launch: Launch, evict: Launch | None) -> None:
+        self._device, self._evict = device, evict
+        device.synchronize()
+        estimate = _wall_ms(in_order([launch, device.synchronize]))
+        self._long = estimate > LONG_MS
+        self.repeats = 1 if evict else min(ceil(SAMPLE_MS / estimate), MOST_REPEATS)
+        self.run = in_order([*[launch] * self.repeats, device.synchronize])
+
+    def draw(self) -> list[float]:
+        if not self._long and not self._evict:
+            self.run()
+        return [self._sample() for _ in range(1 if self._long else SAMPLES_A_DRAW)]
+
+    def _sample(self) -> float:
+        if self._evict:
+            self._evict()
+            self._device.synchronize()
+        return _wall_ms(self.run) / self.repeats
+
+
+def timer_for(device: Device, launch: Launch, evict: Launch | None = None) -> Timer:
+    """The truest timer that can hold `launch`, which must have run once already."""
+    if device.kind == "cuda":
+        try:
+            return GraphTimer(cast("Gpu", device), launch, evict)
+        except CaptureError:
+            device.synchronize()  # A real fault surfaces here, and is not mistaken for a refusal.
+    return WallTimer(device, launch, evict)

@@ -1,0 +1,49 @@
+"""From a source (the Hub, a path, a built-in name) to a graph with checked weights."""
+
+from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
+from tunebench.models import bert, embedding, resnet, segmentation, vit
+from tunebench.models.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
+from tunebench.models.network import Architecture, Network
+from tunebench.models.sources import BUILTIN, locate
+
+ARCHITECTURES: tuple[Architecture, ...] = (
+    segmentation.ARCHITECTURE,
+    embedding.ARCHITECTURE,
+    bert.ARCHITECTURE,
+    vit.ARCHITECTURE,
+    resnet.ARCHITECTURE,
+)
+
+
+def open_network(source: str, *, download: bool = True) -> Network:
+    """Recognise the architecture of a source. Its tensors are checked as graphs are built."""
+    if source.startswith(BUILTIN):
+        return _builtin(source)
+    checkpoint = read_checkpoint(locate(source, download=download))
+    return Network(_recognise(checkpoint), checkpoint)
+
+
+def _builtin(source: str) -> Network:
+    name = source.removeprefix(BUILTIN)
+    for architecture in ARCHITECTURES:
+        if name in architecture.builtins:
+            return Network(architecture, SeededCheckpoint(source, architecture.builtins[name]))
+    names = ", ".join(name for each in ARCHITECTURES for name in each.builtins)
+    raise ConfigError(f"There is no {source}. The built-in models are {names}.")
+
+
+def _recognise(checkpoint: Checkpoint) -> Architecture:
+    for architecture in ARCHITECTURES:
+        if architecture.recognises(checkpoint):
+            return architecture
+    if not checkpoint.config and any("encoder.layer.0." in name for name in checkpoint.names):
+        raise SourceError(
+            f"{checkpoint.origin} looks like a transformer, which needs its config.json. "
+            "Put that file beside the weights."
+        )
+    kind = checkpoint.config.get("model_type") or checkpoint.config.get("architecture")
+    found = f"a {kind!r} model" if kind else f"tensors such as {sorted(checkpoint.names)[:3]}"
+    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
+    raise UnknownArchitectureError(
+        f"{checkpoint.origin} holds {found}. The implemented architectures are {known}."
+    )

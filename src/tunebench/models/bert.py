@@ -1,0 +1,90 @@
+"""BERT-family text encoders: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
+
+from tunebench.errors import ConfigError
+from tunebench.graph import ops
+from tunebench.graph.graph import Graph, Tensor
+from tunebench.models.checkpoint import Checkpoint
+from tunebench.models.layers import Layers
+from tunebench.models.network import Architecture, Workload
+
+MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+USUAL_LENGTH = 128
+
+
+def _padding_id(checkpoint: Checkpoint) -> int | None:
+    """RoBERTa numbers its positions from the padding id; BERT does not."""
+    if checkpoint.config["model_type"] == "bert":
+        return None
+    return checkpoint.setting("pad_token_id", int, 1)
+
+
+def _longest(checkpoint: Checkpoint) -> int:
+    padding_id = _padding_id(checkpoint)
+    skipped = 0 if padding_id is None else padding_id + 1
+    return checkpoint.setting("max_position_embeddings", int) - skipped
+
+
+def _embed(layers: Layers, ids: Tensor) -> Tensor:
+    setting = layers.checkpoint.setting
+    width = setting("hidden_size", int)
+    words, positions, token_types = (
+        layers.take(f"embeddings.{kind}_embeddings.weight", rows, width)
+        for kind, rows in (
+            ("word", ids.vocabulary),
+            ("position", setting("max_position_embeddings", int)),
+            ("token_type", setting("type_vocab_size", int, 2)),
+        )
+    )
+    op = ops.TokenEmbedding(ids.vocabulary, width, _padding_id(layers.checkpoint))
+    weights = {"words": words, "positions": positions + token_types[0]}
+    return layers.graph.add("embeddings", op, ids, weights=weights)
+
+
+def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+    checkpoint.require("hidden_act", "gelu")
+    checkpoint.require("position_embedding_type", "absolute")
+    checkpoint.require("is_decoder", False)
+    length, setting = workload.sequence_length, checkpoint.setting
+    assert length
+    if length > _longest(checkpoint):
+        raise ConfigError(
+            f"{checkpoint.origin} has positions for {_longest(checkpoint)} tokens, and "
+            f"sequence_length is {length}. Choose a shorter one."
+        )
+    stored_under = {name.partition(".")[0] + "." for name in checkpoint.names}
+    layers = Layers(checkpoint, next(iter(stored_under & {"bert.", "roberta."}), ""))
+    graph, norm = layers.graph, ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
+    ids = graph.input(Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int)))
+    mask = graph.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
+
+    x = layers.norm("embeddings.LayerNorm", norm, _embed(layers, ids))
+    project, expand = ops.Linear(x.shape[-1]), ops.Linear(setting("intermediate_size", int), "gelu")
+    for index in range(setting("num_hidden_layers", int)):
+        layer = f"encoder.layer.{index}"
+        mixed = layers.self_attention(f"{layer}.attention.self", x, mask)
+        x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
+        x = layers.norm(f"{layer}.attention.output.LayerNorm", norm, x)
+        wide = layers.linear(f"{layer}.intermediate.dense", expand, x)
+        x = layers.linear(f"{layer}.output.dense", project, wide, x)
+        x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
+    return graph.finish()
+
+
+ARCHITECTURE = Architecture(
+    name="bert",
+    recognises=lambda checkpoint: checkpoint.config.get("model_type") in MODEL_TYPES,
+    build=_build,
+    builtins={
+        "minilm": {
+            "model_type": "bert",
+            "vocab_size": 30522,
+            "max_position_embeddings": 512,
+            "hidden_size": 384,
+            "intermediate_size": 1536,
+            "num_attention_heads": 12,
+            "num_hidden_layers": 6,
+        }
+    },
+    usual_workload=lambda checkpoint: Workload(min(USUAL_LENGTH, _longest(checkpoint))),
+    workload_of=lambda x: Workload(x[1] if len(x) == 2 else None),
+)

@@ -1,0 +1,74 @@
+"""The Vision Transformer, as transformers stores it.
+
+With a classifier it gives logits; without one, the last hidden state.
+"""
+
+from dataclasses import replace
+
+from tunebench.graph import ops
+from tunebench.graph.graph import Graph, Tensor
+from tunebench.models.checkpoint import Checkpoint
+from tunebench.models.layers import Layers
+from tunebench.models.network import Architecture, Workload
+
+
+def _embed(layers: Layers) -> Tensor:
+    setting = layers.checkpoint.setting
+    size, patch = setting("image_size", int), setting("patch_size", int)
+    channels, width = setting("num_channels", int, 3), setting("hidden_size", int)
+    name = "embeddings.patch_embeddings.projection"
+    op = ops.Conv(width, (patch, patch), (patch, patch))
+    pixels = layers.pixels(channels, (size, size))
+    patches = layers.conv(name, op, layers.filters(name, None, op, channels), pixels)
+
+    tokens = 1 + (size // patch) ** 2
+    positions = layers.take("embeddings.position_embeddings", 1, tokens, width)[0].copy()
+    positions[0] += layers.take("embeddings.cls_token", 1, 1, width)[0, 0]
+    return layers.graph.add(
+        "embeddings", ops.ClassToken(), patches, weights={"positions": positions}
+    )
+
+
+def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+    checkpoint.require("hidden_act", "gelu")
+    setting = checkpoint.setting
+    layers = Layers(
+        checkpoint, "vit." if any(n.startswith("vit.") for n in checkpoint.names) else ""
+    )
+    norm = ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
+
+    x = _embed(layers)
+    project, expand = ops.Linear(x.shape[-1]), ops.Linear(setting("intermediate_size", int), "gelu")
+    for index in range(setting("num_hidden_layers", int)):
+        layer = f"encoder.layer.{index}"
+        normal = layers.norm(f"{layer}.layernorm_before", norm, x)
+        mixed = layers.self_attention(f"{layer}.attention.attention", normal)
+        x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
+        normal = layers.norm(f"{layer}.layernorm_after", norm, x)
+        wide = layers.linear(f"{layer}.intermediate.dense", expand, normal)
+        x = layers.linear(f"{layer}.output.dense", project, wide, x)
+
+    if not checkpoint.seeded and not any(n.startswith("classifier.") for n in checkpoint.names):
+        layers.norm("layernorm", norm, x)
+        return layers.graph.finish()
+    x = layers.norm("layernorm", norm, layers.graph.add("first_token", ops.FirstToken(), x))
+    classes = 1000 if checkpoint.seeded else checkpoint.shape("classifier.weight", 2)[0]
+    replace(layers, prefix="").linear("classifier", ops.Linear(classes), x)
+    return layers.graph.finish()
+
+
+ARCHITECTURE = Architecture(
+    name="vit",
+    recognises=lambda checkpoint: checkpoint.config.get("model_type") == "vit",
+    build=_build,
+    builtins={
+        "vit-base": {
+            "image_size": 224,
+            "patch_size": 16,
+            "hidden_size": 768,
+            "intermediate_size": 3072,
+            "num_attention_heads": 12,
+            "num_hidden_layers": 12,
+        }
+    },
+)

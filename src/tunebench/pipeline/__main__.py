@@ -1,0 +1,36 @@
+"""What the rules call: `python -m tunebench.pipeline RUN_FOLDER STEP ARGUMENT...`. Not for users."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from tunebench.errors import TunebenchError
+from tunebench.pipeline.failure import record_failure
+from tunebench.pipeline.run import RunFolder
+
+# Each is imported only by the job that needs it.
+STEPS = {
+    "probe": "prepare",
+    "fetch": "prepare",
+    "compile": "prepare",
+    "measure": "jobs",
+    "confirm": "jobs",
+    "aggregate": "choose",
+    "select": "choose",
+    "report": "finish",
+}
+
+
+def main(folder: str, step: str, *arguments: str) -> int:
+    module = importlib.import_module(f"tunebench.pipeline.{STEPS[step]}")
+    try:
+        getattr(module, f"{step}_step")(RunFolder(Path(folder)), *arguments)
+    except TunebenchError as error:
+        record_failure(Path(folder), error)
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

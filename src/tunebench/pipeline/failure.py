@@ -1,0 +1,28 @@
+"""Carries an expected failure out of Snakemake, which knows only that a job did not exit with 0."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from tunebench.errors import StorageError, TunebenchError
+from tunebench.files import write_json
+
+FILE = "failure.json"
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_status: int
+
+
+def record_failure(folder: Path, error: TunebenchError) -> None:
+    with suppress(StorageError):
+        write_json(folder / FILE, Failure(str(error), error.exit_status))
+
+
+def read_failure(folder: Path) -> Failure | None:
+    path = next(folder.rglob(FILE), None)
+    return msgspec.json.decode(path.read_bytes(), type=Failure) if path else None

@@ -1,0 +1,73 @@
+"""Starts the Snakemake workflow for `tunebench tune`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tunebench.errors import ExecutionError, StorageError, TunebenchError
+from tunebench.files import cache_folder, workflow_folder, write_json
+from tunebench.pipeline.failure import read_failure
+
+LOG_LINES = 25
+
+
+def _working_folder() -> Path:
+    parent = cache_folder() / "runs"
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return Path(tempfile.mkdtemp(dir=parent))
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {parent}: {error.strerror}. Set TUNEBENCH_CACHE to another folder."
+        ) from error
+
+
+def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | None) -> None:
+    """`config` must hold absolute paths, since Snakemake works in a folder of its own."""
+    folder = _working_folder()
+    write_json(folder / "config.json", config)
+    usual_profile = workflow_folder() / "workflow/profiles/default"
+    command = [
+        sys.executable,
+        "-m",
+        "snakemake",
+        "tune",
+        "--snakefile",
+        str(workflow_folder() / "Snakefile"),
+    ]
+    command += ["--directory", str(folder), "--configfile", str(folder / "config.json")]
+    command += ["--profile", profile] if profile else ["--workflow-profile", str(usual_profile)]
+    command += ["--cores", str(cores)] if cores else []
+    environment = dict(os.environ)
+    if "PYTHONPATH" in environment:  # It may be relative, and the jobs run elsewhere.
+        environment["PYTHONPATH"] = os.pathsep.join(
+            map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep))
+        )
+    log = folder / "snakemake.log"
+    with log.open("w") as file:
+        status = subprocess.run(command, stderr=file, env=environment, check=False).returncode
+
+    failure = read_failure(folder)
+    if status and failure is None:
+        tail = "\n".join(log.read_text().splitlines()[-LOG_LINES:])
+        raise ExecutionError(
+            f"Snakemake stopped unexpectedly. The logs are under {folder}.\n{tail}"
+        )
+    logs = [
+        path
+        for path in folder.glob(".tunebench/*/logs/**/*.log")
+        if "Traceback" in path.read_text()
+    ]
+    if logs:
+        print(f"A worker crashed; see {logs[0]}", file=sys.stderr)
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+    if failure:
+        error = TunebenchError(failure.message)
+        error.exit_status = failure.exit_status
+        raise error

@@ -1,0 +1,81 @@
+"""One start of the workflow: its settings, its hosts, and the folder where its jobs meet."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from tunebench.devices.cards import Card
+from tunebench.devices.tiers import Target
+from tunebench.host.fingerprint import Fingerprint
+from tunebench.host.identity import Host
+from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.store import Store
+from tunebench.settings import Settings
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Station:
+    """A host as found on this machine."""
+
+    host: Host
+    cards: tuple[Card, ...]
+    """Interchangeable, and none for the CPU."""
+    target: Target | None
+    environments: dict[str, Fingerprint]
+    """The device and the libraries, for each backend that is to run here."""
+
+
+@dataclass(frozen=True)
+class Run:
+    id: str
+    settings: Settings
+    stations: tuple[Station, ...]
+    pid: int
+    """Snakemake's. The load of its descendants is the run's own."""
+
+    @property
+    def store(self) -> Store:
+        return Store(Path(self.settings.results))
+
+    def station(self, host: str) -> Station:
+        return next(station for station in self.stations if station.host.name == host)
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+@dataclass(frozen=True)
+class Receipt:
+    outcome: Literal["ok", "current", "skipped", "failed"]
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """The paths that the rules declare."""
+
+    root: Path
+
+    @cached_property
+    def run(self) -> Run:
+        return self.read(self.root / "run.json", Run)
+
+    def output(self, rule: str, name: str, suffix: str = "json") -> Path:
+        return self.root / rule / f"{name}.{suffix}"
+
+    def receipt(self, job: Job) -> Path:
+        return self.output("confirm" if job.backend == PLAN_BACKEND else "measure", job.key)
+
+    @staticmethod
+    def read(path: Path, kind: type[T]) -> T:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+
+
+def say(message: str) -> None:
+    """For the user. A job's standard error goes to its log."""
+    print(message, flush=True)

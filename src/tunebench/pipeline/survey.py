@@ -1,0 +1,184 @@
+"""Works out a model's jobs, the fingerprint that each should have, and whether it is due."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from tunebench.backends import backends_on
+from tunebench.devices.tiers import missing_math
+from tunebench.graph.graph import Graph
+from tunebench.graph.precision import Math
+from tunebench.host.fingerprint import Fingerprint, changes, kernel_field
+from tunebench.ledger.records import Request
+from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.store import History
+from tunebench.models import open_network
+from tunebench.models.network import Network, Workload
+from tunebench.models.sources import public_name
+from tunebench.pipeline.run import Run, RunFolder, Station
+from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.settings import ModelSettings, Settings
+from tunebench.tuning.plan import ModelInfo
+
+METHOD = "1"
+"""Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
+GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
+GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A rough estimate of what a job needs."""
+
+    ram_bytes: int
+    gpu_bytes: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    model: ModelInfo
+    requests: list[Request]
+    footprints: dict[str, Footprint]
+    """By job key."""
+    distinct_boundaries: int
+
+    def request(self, job: Job) -> Request | None:
+        return next((request for request in self.requests if request.job == job), None)
+
+
+def read_survey(folder: RunFolder, model: str) -> Survey | None:
+    """What `fetch` found. None if the model is absent and was skipped."""
+    found: Survey | None = msgspec.json.decode(
+        folder.output("fetch", model).read_bytes(), type=Survey | None
+    )
+    return found
+
+
+def open_graph(model: ModelSettings, download: bool = False) -> tuple[Network, Workload, Graph]:
+    network = open_network(model.source, download=download)
+    size = (model.image_size, model.image_size) if model.image_size else None
+    workload = network.complete(Workload(model.sequence_length, size))
+    return network, workload, network.graph(workload)
+
+
+def _maths(model: ModelSettings, station: Station, settings: Settings) -> tuple[Math, ...]:
+    if model.math or settings.math != "auto":
+        return model.math or tuple(settings.math)  # type: ignore[arg-type]
+    if station.target is None:
+        return ("fp32",)
+    if model.usual_math:
+        return (
+            ("fp32",)
+            if model.usual_math in missing_math(station.target.tier)
+            else (model.usual_math,)
+        )
+    return GPU_MATHS
+
+
+def jobs_of(
+    model: ModelSettings, station: Station, settings: Settings
+) -> Iterator[tuple[Job, str | None]]:
+    """Each job, with the reason if the host lacks its math."""
+    lacking = missing_math(station.target.tier if station.target else None)
+    usual = GPU_BATCHES if station.target else CPU_BATCHES
+    for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
+        for math in _maths(model, station, settings):
+            for backend in (*station.environments, PLAN_BACKEND):
+                yield Job(station.host.name, model.id, backend, batch, math), lacking.get(math)
+
+
+def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
+    weights = sum(
+        weight.nbytes for boundary in graph.boundaries for weight in boundary.weights.values()
+    )
+    ports = sum(
+        port.tensor.layout(job.batch, job.math).nbytes for port in (*graph.inputs, graph.output)
+    )
+    # Up to three plans are alive at once. NumPy's temporaries take about as much again as a plan.
+    device = 3 * (weights + block_bytes(place_tensors(graph, job.batch, job.math))) + ports
+    return Footprint(3 * weights, device) if on_gpu else Footprint(device, 0)
+
+
+def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
+    """This reads and checks every tensor."""
+    settings, (network, workload, graph) = run.settings, open_graph(model, download)
+    requests, footprints = [], {}
+    for station in run.stations:
+        shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
+        if station.target is None:
+            shared["threads"] = str(settings.threads)
+        of_backends: Fingerprint = {}
+        for job, impossible in jobs_of(model, station, settings):
+            if impossible:
+                requests += [Request(job, {}, impossible)] * (job.backend == PLAN_BACKEND)
+                continue
+            if job.backend == PLAN_BACKEND:  # It follows the jobs that it confirms.
+                policy = "driver-only" if settings.driver_only and station.target else "any backend"
+                fingerprint = of_backends | {
+                    "weights": network.checkpoint.identity,
+                    "policy": policy,
+                }
+            else:
+                kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
+                fingerprint = (
+                    station.environments[job.backend]
+                    | shared
+                    | kernels
+                    | {"candidates": str(settings.candidates)}
+                )
+                of_backends |= fingerprint
+            requests.append(Request(job, fingerprint))
+            footprints[job.key] = _footprint(graph, job, on_gpu=station.target is not None)
+    if any(request.job.math == "fp16" and not request.impossible for request in requests):
+        graph.check_fp16_range()
+    checkpoint = network.checkpoint
+    info = ModelInfo(
+        model.id,
+        public_name(model.source),
+        checkpoint.seeded,
+        network.architecture.name,
+        workload.label,
+        graph.structure,
+    )
+    return Survey(info, requests, footprints, len(graph.groups))
+
+
+def evidence_for(request: Request, run: Run) -> dict[str, History]:
+    """The measurements that a confirmation draws on, by backend.
+
+    They include backends that this run leaves out, so narrowing a run takes nothing from its plans.
+    """
+    backends = backends_on(
+        "cuda" if run.station(request.job.host).cards else "cpu", run.settings.driver_only
+    )
+    histories = {name: run.store.history(replace(request.job, backend=name)) for name in backends}
+    return {
+        name: each
+        for name, each in histories.items()
+        if each.fingerprint.get("model") == request.fingerprint["model"]
+    }
+
+
+def full_fingerprint(request: Request, run: Run) -> Fingerprint:
+    """A confirmation's fingerprint also covers its evidence, so it is complete only once that is."""
+    if request.job.backend != PLAN_BACKEND:
+        return request.fingerprint
+    evidence, inherited = evidence_for(request, run), Fingerprint()
+    for history in evidence.values():
+        inherited |= history.fingerprint
+    shards = ", ".join(
+        f"{name} {each.good.header.run_id}" for name, each in evidence.items() if each.good
+    )
+    return inherited | request.fingerprint | {"measurements": shards}
+
+
+def why_due(request: Request, run: Run) -> str | None:
+    history = run.store.history(request.job)
+    if history.setback:
+        return f"its last attempt {'was skipped' if history.setback.header.outcome == 'skipped' else 'failed'}"
+    if history.good is None:
+        return "new"
+    if differences := changes(history.fingerprint, full_fingerprint(request, run)):
+        return "; ".join(differences)
+    return "remeasuring as asked" if run.settings.remeasure else None

@@ -1,0 +1,213 @@
+"""The tables of a host's report, as plain text cells for either renderer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import polars as pl
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.host.identity import Host
+from tunebench.ledger.current import Ledger
+from tunebench.ledger.records import read_host
+from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.ledger.store import Store
+from tunebench.tuning.plan import Plan
+from tunebench.tuning.plans import plans_of, with_selection
+
+SELECTED, TIED = "*", "*="
+LEGEND = f"{SELECTED} selected; {TIED} selected, and tied with another"
+BOUNDARY_KEY = ("model", "batch", "math", "boundary")
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+    def is_numeric(self, column: int) -> bool:
+        return all(row[column][:1].isdigit() for row in self.rows if row[column])
+
+    def keeping(self, *columns: str) -> "Table":
+        places = [self.columns.index(column) for column in columns]
+        return Table(columns, [tuple(row[place] for place in places) for row in self.rows])
+
+
+def figure(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return ""
+    return f"{value:.0f}" if value >= 10**digits else f"{value:#.{digits}g}".rstrip(".")
+
+
+def error_figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"
+
+
+def model_title(plan: Plan) -> str:
+    details = [
+        plan.model.source,
+        plan.model.workload,
+        "seeded weights" if plan.model.seeded else None,
+    ]
+    return f"{plan.model.id} ({', '.join(filter(None, details))})"
+
+
+@dataclass(frozen=True)
+class HostResults:
+    host: Host
+    ledger: Ledger
+
+    @classmethod
+    def read(cls, store: Store, name: str) -> "HostResults":
+        return cls(read_host(store, name), Ledger(store, name))
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return plans_of(self.ledger, self.host)
+
+    @cached_property
+    def timings(self) -> pl.DataFrame:
+        return with_selection(self.ledger.current_rows(), self.plans)
+
+    @cached_property
+    def _measured(self) -> pl.DataFrame:
+        """Each measurement once, with the number of boundaries that it stands for."""
+        uses = pl.col("boundary").n_unique().over("model", "batch", "math", "measured_as")
+        return self.timings.with_columns(uses=uses).filter(
+            pl.col("boundary") == pl.col("measured_as")
+        )
+
+    def summary(self, plans: list[Plan]) -> Table:
+        stale = {
+            (s.job.model, s.job.batch, s.job.math) for s in self.ledger.shortfalls if s.measured_at
+        }
+        rows = [
+            (
+                plan.model.id + " (seeded)" * plan.model.seeded,
+                str(entry.batch),
+                entry.math,
+                entry.choice + " (stale)" * ((plan.model.id, entry.batch, entry.math) in stale),
+                figure(entry.median_ms),
+                figure(entry.default_ms),
+                f"{entry.default_ms / entry.median_ms:.2f}x" if entry.default_ms else "",
+                figure(entry.driver_only_ms),
+                error_figure(entry.rel_error),
+            )
+            for plan in plans
+            for entry in plan.entries
+        ]
+        return Table(
+            (
+                "model",
+                "batch",
+                "math",
+                "plan",
+                "ms",
+                "default ms",
+                "gain",
+                "driver-only ms",
+                "error",
+            ),
+            rows,
+        )
+
+    def candidates(self, model: str, everything: bool = False) -> Table:
+        """For each boundary: the selected candidate, the two fastest, and each backend's best."""
+        timed = self._measured.filter(model=model, status="ok")
+        if not everything:
+            place = pl.col("median_ms").rank("ordinal")
+            leads = (place.over(BOUNDARY_KEY) <= 2) | (place.over(*BOUNDARY_KEY, "backend") == 1)
+            timed = timed.filter(pl.col("selected") | leads | (pl.col("backend") == PLAN_BACKEND))
+        rows = [
+            (
+                row["boundary"] + (f" x{row['uses']}" if row["uses"] > 1 else ""),
+                str(row["batch"]),
+                row["math"],
+                row["backend"],
+                row["candidate"],
+                figure(row["median_ms"]),
+                (TIED if row["tie"] else SELECTED) * row["selected"],
+                figure((row["ci_high_ms"] - row["ci_low_ms"]) / 2, 2),
+                figure(row["host_overhead_ms"], 2),
+                figure(row["gib_per_s"], 3),
+                figure(row["tflop_per_s"], 3),
+                error_figure(row["rel_error"]),
+            )
+            for row in timed.iter_rows(named=True)
+        ]
+        columns = (
+            "boundary",
+            "batch",
+            "math",
+            "backend",
+            "candidate",
+            "median ms",
+            "pick",
+            "± ms",
+            "host ms",
+            "GiB/s",
+            "TFLOP/s",
+            "error",
+        )
+        return Table(columns, rows)
+
+    def shortfalls(self) -> Table:
+        rows = [
+            (
+                str(each.job),
+                f"stale, measured {each.measured_at[:10]}" if each.measured_at else "missing",
+                each.reason,
+            )
+            for each in self.ledger.shortfalls
+        ]
+        return Table(("job", "state", "why"), rows)
+
+    def _notes(self, rows: pl.DataFrame, note: pl.Expr) -> Table:
+        columns = ("model", "batch", "math", "boundary", "candidate")
+        return Table(
+            (*columns, "note"),
+            rows.select(pl.col(columns).cast(pl.String), note.alias("note")).rows(),
+        )
+
+    def rejections(self) -> Table:
+        rejected = self._measured.filter(
+            ~pl.col("status").is_in(["ok", "unsupported"]), pl.col("candidate").is_not_null()
+        )
+        return self._notes(rejected, pl.format("{}: {}", "status", "reason"))
+
+    def doubts(self) -> Table:
+        """Selected and whole-model rows that were unstable or throttled."""
+        used = self._measured.filter(pl.col("selected") | (pl.col("boundary") == WHOLE_MODEL))
+        reasons = pl.col("throttle_reasons").list.join(", ").fill_null("").replace("", "low clock")
+        throttle = pl.when("throttled").then(
+            pl.format(
+                "throttled ({}) at {} MHz",
+                reasons,
+                pl.col("sm_clock_mhz").cast(pl.String).fill_null("unknown"),
+            )
+        )
+        doubtful = used.filter(
+            pl.col("warning").is_not_null() | pl.col("throttled").fill_null(False)
+        )
+        return self._notes(
+            doubtful, pl.concat_str("warning", throttle, separator="; ", ignore_nulls=True)
+        )
+
+    def set_up_costs(self) -> Table:
+        per_backend = (
+            self.ledger.rows()
+            .filter(pl.col("job_backend") != PLAN_BACKEND, status="ok")
+            .group_by("backend")
+            .agg(
+                pl.col("backend_setup_ms").median(),
+                pl.col("setup_ms").median(),
+                slowest=pl.col("setup_ms").max(),
+            )
+            .sort("backend")
+        )
+        rows = [
+            (backend, *(figure(value, 3) for value in values))
+            for backend, *values in per_backend.iter_rows()
+        ]
+        return Table(
+            ("backend", "load and handles, ms", "a candidate, median ms", "slowest, ms"), rows
+        )

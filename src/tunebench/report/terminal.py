@@ -1,0 +1,73 @@
+"""Prints results."""
+
+from collections.abc import Collection
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from tunebench.report.tables import LEGEND, HostResults, Table, model_title
+
+PIPED_WIDTH = 200
+MOST_NOTES = 10
+
+
+def open_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = PIPED_WIDTH
+    return console
+
+
+def print_table(console: Console, table: Table, title: str = "", caption: str = "") -> None:
+    if not table.rows:
+        return
+    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for index, column in enumerate(table.columns):
+        drawn.add_column(
+            column, justify="right" if table.is_numeric(index) else "left", overflow="fold"
+        )
+    for row in table.rows:
+        picked = "pick" in table.columns and row[table.columns.index("pick")]
+        drawn.add_row(*map(Text, row), style="bold" if picked else None)
+    console.print()
+    if title:
+        console.print(title, style="bold")
+    console.print(drawn)
+    if caption:
+        console.print(caption, style="dim")
+
+
+def _print_notes(console: Console, table: Table, title: str) -> None:
+    more = len(table.rows) - MOST_NOTES
+    print_table(
+        console,
+        Table(table.columns, table.rows[:MOST_NOTES]),
+        title,
+        f"{more} more are in the report." * (more > 0),
+    )
+
+
+def print_results(
+    results: HostResults, models: Collection[str] | None = None, everything: bool = False
+) -> None:
+    console = open_console()
+    titles = {plan.model.id: model_title(plan) for plan in results.plans}
+    shown = [
+        model for model in sorted(results.ledger.structures) if models is None or model in models
+    ]
+    for model in shown:
+        table = results.candidates(model, everything)
+        brief = table.keeping(
+            "boundary", "batch", "math", "backend", "candidate", "median ms", "pick"
+        )
+        print_table(console, table if everything else brief, titles.get(model, model), LEGEND)
+    _print_notes(console, results.rejections(), "Rejected candidates")
+    _print_notes(console, results.doubts(), "Unstable or throttled")
+    _print_notes(console, results.shortfalls(), "Stale or missing")
+    print_table(
+        console,
+        results.summary([p for p in results.plans if p.model.id in shown]),
+        results.host.title,
+    )

@@ -1,0 +1,1 @@
+"""Runs a graph under a plan. What is timed is this very code."""

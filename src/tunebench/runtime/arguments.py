@@ -1,0 +1,81 @@
+"""Checks the arrays of a call against the model's inputs, on the host or on the device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tunebench.devices import interop
+from tunebench.errors import InputError
+from tunebench.graph.graph import Port
+
+
+def gather(
+    ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[list[Any], Any]:
+    """The inputs in order, and the module of their kind of array: NumPy or CuPy."""
+    names, named = [port.tensor.name for port in ports], dict(named)
+    types = named.pop("token_type_ids", None) if "input_ids" in names else None
+    if "pixels" in names and "pixel_values" in named:  # Its name in transformers.
+        named["pixels"] = named.pop("pixel_values")
+    if len(positional) > len(names) or not named.keys() <= set(names[len(positional) :]):
+        raise InputError(
+            f"The model takes ({', '.join(names)}), and got {len(positional)} arrays and {sorted(named)}."
+        )
+    given = {
+        name: x
+        for name, x in (dict(zip(names, positional, strict=False)) | named).items()
+        if x is not None
+    }
+
+    xp = interop.cupy() if any(map(interop.is_device_array, given.values())) else np
+    arrays = {name: _as_array(name, value, xp) for name, value in given.items()}
+    if types is not None and _as_array("token_type_ids", types, xp).any():
+        raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
+    if "input_ids" in arrays:
+        arrays.setdefault("attention_mask", xp.ones_like(arrays["input_ids"]))
+    if missing := [name for name in names if name not in arrays]:
+        raise InputError(f"The model takes ({', '.join(names)}), and {missing[0]} is missing.")
+    return [arrays[name] for name in names], xp
+
+
+def _as_array(name: str, value: Any, xp: Any) -> Any:
+    try:
+        array = (
+            interop.as_cupy(value)
+            if interop.is_device_array(value)
+            else xp.asarray(np.asarray(value))
+        )
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name} cannot be read as an array ({error}).") from error
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise InputError(f"{name} has type {array.dtype}, expected real numbers.")
+    return array
+
+
+def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]:
+    """Each input as a contiguous array [items, ...] of the type that the model reads."""
+    count, items = arrays[0].shape[0] if arrays[0].ndim else 0, []
+    for port, array in zip(ports, arrays, strict=True):
+        tensor = port.tensor
+        if array.shape != (count * port.rows, *port.shape):
+            rows = "batch" if port is ports[0] else count * port.rows
+            expected = ", ".join(map(str, (rows, *port.shape)))
+            raise InputError(f"{tensor.name} has shape {list(array.shape)}, expected [{expected}].")
+        if tensor.content == "tokens":
+            _check_tokens(array, port, on_host=xp is np)
+        if tensor.content == "padding_mask" and array.dtype.kind == "f":
+            array = array != 0  # noqa: PLW2901
+        items.append(xp.ascontiguousarray(array, tensor.element).reshape(count, *tensor.shape))
+    return items
+
+
+def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:
+    tensor = port.tensor
+    if ids.dtype.kind not in "iu":
+        raise InputError(f"{tensor.name} has type {ids.dtype}, expected integers.")
+    # Looking at a device array would stall its stream. There an unknown id gives NaN instead.
+    if on_host and (unknown := ids[(ids < 0) | (ids >= tensor.vocabulary)]).size:
+        raise InputError(
+            f"{tensor.name} holds {unknown[0]}, outside the vocabulary of {tensor.vocabulary}. Use the model's own tokenizer."
+        )

@@ -1,0 +1,119 @@
+"""Finds the plan for a model and this machine."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from tunebench.devices.cards import Card
+from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
+from tunebench.host.identity import GpuInfo, identify
+from tunebench.models.network import Network, Workload
+from tunebench.tuning.plan import Plan
+
+PLAN_VARIABLE = "TUNEBENCH_PLAN"
+
+
+def user_plan_folder() -> Path:
+    return platformdirs.user_config_path("tunebench") / "plans"
+
+
+def _plans_in(place: Path) -> list[Plan]:
+    """From a file, a results folder, one host's folder, or a folder that `--output` filled."""
+    if not place.is_dir():
+        return [Plan.read(place)]
+    plans = [
+        Plan.read(path)
+        for pattern in ("tuned/*.json", "*/tuned/*.json")
+        for path in sorted(place.glob(pattern))
+    ]
+    for path in sorted([*place.glob("*.json"), *place.glob("*/*.json")]):
+        # Other JSON files may lie here too, so only those that call themselves plans are read.
+        if path.parent.name != "tuned" and b'"format_version"' in path.read_bytes():
+            plans.append(Plan.read(path))
+    return plans
+
+
+@dataclass(frozen=True)
+class Seeker:
+    network: Network
+    source: str
+    """As plans name it."""
+    model_id: str | None
+    cards: Sequence[Card]
+    """The GPUs that may be used."""
+    cpu_allowed: bool
+
+    def card_for(self, plan: Plan) -> Card | None:
+        return next((card for card in self.cards if GpuInfo.of(card) == plan.host.gpu), None)
+
+    def _same_model(self, plan: Plan) -> bool:
+        if plan.model.architecture != self.network.architecture.name:
+            return False
+        try:
+            return (
+                self.network.graph(Workload.from_label(plan.model.workload)).structure
+                == plan.model.structure
+            )
+        except (ConfigError, InvalidGeometryError):
+            return False
+
+    def _affinity(self, plan: Plan) -> tuple[bool, ...]:
+        weights = plan.entries[0].fingerprint.get("weights")
+        here = plan.host == identify(self.card_for(plan))
+        return (
+            plan.host.gpu is not None,
+            weights == self.network.checkpoint.identity,
+            plan.model.source == self.source,
+            here,
+        )
+
+    def choose(self, place: Path) -> Plan:
+        plans = _plans_in(place)
+        if not plans:
+            raise PlanError(f"{place} holds no plan. Run `tunebench tune` first.")
+        named = [plan for plan in plans if self.model_id in (None, plan.model.id)]
+        matching = [plan for plan in named if self._same_model(plan)]
+        if not matching:
+            wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
+            others = ", ".join(
+                dict.fromkeys(f"{plan.model.id} ({plan.model.source})" for plan in plans)
+            )
+            raise PlanError(
+                f"{place} has no plan for the model {wanted}, only for another model: {others}. Tune this one."
+            )
+        runnable = [
+            plan
+            for plan in matching
+            if (self.card_for(plan) if plan.host.gpu else self.cpu_allowed)
+        ]
+        if not runnable:
+            theirs = ", ".join(
+                dict.fromkeys(p.host.gpu.name if p.host.gpu else "the CPU" for p in matching)
+            )
+            ours = ", ".join(dict.fromkeys(card.name for card in self.cards)) or "the CPU"
+            raise PlanError(
+                f"{place} has plans for {self.source} on another device ({theirs}), and this is {ours}. Tune it here."
+            )
+        best = max(map(self._affinity, runnable))
+        closest = [plan for plan in runnable if self._affinity(plan) == best]
+        if len(ids := sorted({plan.model.id for plan in closest})) > 1:
+            raise PlanError(
+                f"{place} has several plans for {self.source}. Pass id= as one of {', '.join(ids)}."
+            )
+        return max(closest, key=lambda plan: max(entry.run_id for entry in plan.entries))
+
+    def discover(self) -> Plan | None:
+        """A plan that the environment names must fit. The user's folder may hold none that does."""
+        if named := os.environ.get(PLAN_VARIABLE):
+            return self.choose(Path(named).expanduser())
+        folder = user_plan_folder()
+        stored = _plans_in(folder) if folder.is_dir() else []
+        fitting = [p for p in stored if self.model_id in (None, p.model.id) and self._same_model(p)]
+        usable = any(
+            self.card_for(plan) if plan.host.gpu else self.cpu_allowed and not self.cards
+            for plan in fitting
+        )
+        return self.choose(folder) if usable else None

@@ -1,0 +1,162 @@
+"""`tunebench.load`."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.devices.cards import Card, usable_cards
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+from tunebench.errors import (
+    ConfigError,
+    LibraryForbiddenError,
+    MathUnsupportedError,
+    NoUsableGpuError,
+    PlanError,
+    PlanWarning,
+)
+from tunebench.graph.precision import MATHS, Math, parse_math
+from tunebench.host.fingerprint import changes, device_fields, kernel_field
+from tunebench.models import open_network
+from tunebench.models.network import Network, Workload
+from tunebench.models.sources import public_name
+from tunebench.runtime.finding import Seeker
+from tunebench.runtime.model import Model, Recipe, Tuned
+from tunebench.runtime.program import Toolbox
+from tunebench.tuning.plan import Entry, Plan
+
+
+def load(
+    source: str | os.PathLike[str],
+    plan: str | os.PathLike[str] | None = None,
+    *,
+    backend: str | None = None,
+    math: str | None = None,
+    id: str | None = None,
+    driver_only: bool = False,
+    strict: bool = False,
+    device: int | None = None,
+) -> Model:
+    """Open a model and bind it to this machine, under a tuned plan where there is one.
+
+    `plan` is a plan file or a results folder. Without it, and without a `backend`, the plan is looked
+    for at $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
+    `math` defaults to the most precise one that was tuned, and `id` chooses among several plans.
+    `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
+    with another driver, libraries, kernels or weights, where otherwise it warns.
+    """
+    request = _Request(
+        backend,
+        None if math is None else parse_math(math),
+        driver_only or backend == "cuda",
+        strict,
+    )
+    if backend not in (None, "auto", *BACKENDS):
+        raise ConfigError(f"Unknown backend {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
+    if driver_only and backend == "library":
+        raise LibraryForbiddenError(
+            "backend='library' needs cuDNN and cuBLAS, which driver_only=True forbids. Drop one."
+        )
+    chosen = backend in BACKENDS
+    cards = _cards(device, required=chosen) if backend != "cpu" else []
+    network = open_network(os.fspath(source))
+    cpu_allowed = backend == "cpu" or (not chosen and device is None)
+    seeker = Seeker(network, public_name(os.fspath(source)), id, cards, cpu_allowed)
+
+    found = (
+        seeker.choose(Path(plan).expanduser())
+        if plan is not None
+        else None
+        if chosen
+        else seeker.discover()
+    )
+    if found:
+        return Model(request.tuned(network, found, seeker.card_for(found)))
+    return Model(request.untuned(network, cards[0] if cards else None))
+
+
+def _cards(device: int | None, required: bool) -> list[Card]:
+    try:
+        return usable_cards(device)
+    except NoUsableGpuError:
+        if required or device is not None:
+            raise
+        return []
+
+
+@dataclass(frozen=True)
+class _Request:
+    backend: str | None
+    math: Math | None
+    driver_only: bool
+    strict: bool
+
+    def _toolbox(self, card: Card | None, tier: str, math: Math, driver_only: bool) -> Toolbox:
+        if reason := missing_math(card.target(tier).tier if card else None).get(math):
+            raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
+        device = open_device(card, tier)
+        return Toolbox(device, backends_on(device.kind, driver_only))
+
+    def untuned(self, network: Network, card: Card | None) -> Recipe:
+        math = self.math or "fp32"
+        toolbox = self._toolbox(card, "auto", math, self.driver_only)
+        for name in toolbox.allowed:
+            backend_class(
+                name
+            ).versions()  # A broken installation shows now, not at the first call.
+        return Recipe(network, toolbox, math)
+
+    def tuned(self, network: Network, plan: Plan, card: Card | None) -> Recipe:
+        maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)
+        math = self.math or maths[0]
+        entries = [entry for entry in plan.entries if entry.math == math]
+        basis = (entries or plan.entries)[0].fingerprint
+        driver_only, tier = (
+            self.driver_only or basis.get("policy") == "driver-only",
+            basis.get("tier") or "auto",
+        )
+        toolbox = self._toolbox(card, tier, math, driver_only)
+
+        tuned, doubts = (
+            {},
+            [] if entries else [f"it has no steps for {math}, only for {', '.join(maths)}"],
+        )
+        for entry in entries:
+            steps, median_ms = entry.steps, entry.median_ms
+            if driver_only and any(step.backend == "library" for step in steps):
+                steps, median_ms = entry.driver_only_steps or (), entry.driver_only_ms or median_ms
+                doubts += [f"it has no driver-only steps for batch {entry.batch}"] * (not steps)
+            tuned[entry.batch] = Tuned(steps, median_ms)
+            doubts += _changes_since(entry, [step.backend for step in steps], network, plan, card)
+        if doubts:
+            problem = (
+                f"The plan for {plan.model.id} is out of date: {'; '.join(dict.fromkeys(doubts))}."
+            )
+            if self.strict:
+                raise PlanError(f"{problem} Tune again, or drop strict=True.")
+            warnings.warn(
+                f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=3
+            )
+        return Recipe(
+            network, toolbox, math, Workload.from_label(plan.model.workload), tuned, self.strict
+        )
+
+
+def _changes_since(
+    entry: Entry, backends: Sequence[str], network: Network, plan: Plan, card: Card | None
+) -> list[str]:
+    """Only what the steps depend on, so a driver-only plan never asks after the libraries."""
+    tier, graph = (
+        entry.fingerprint.get("tier") or "auto",
+        network.graph(Workload.from_label(plan.model.workload)),
+    )
+    now = device_fields(card, tier) | {"weights": network.checkpoint.identity}
+    for backend in BACKENDS.keys() & backends:
+        now |= backend_class(backend).versions()
+        now |= kernel_field(
+            backend, graph, entry.batch, entry.math, card.target(tier) if card else None
+        )
+    return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))

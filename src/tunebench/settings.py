@@ -1,0 +1,47 @@
+"""A run's settings, once read and checked. The schema in workflow/schemas describes each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tunebench.graph.precision import Math
+
+Auto = Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    id: str
+    source: str
+    math: tuple[Math, ...] | None = None
+    batches: tuple[int, ...] | None = None
+    sequence_length: int | None = None
+    image_size: int | None = None
+    usual_math: Math | None = None
+    """Taken when no math is asked for, if the device has it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    models: tuple[ModelSettings, ...]
+    backends: tuple[str, ...] | Auto
+    batches: tuple[int, ...] | Auto
+    math: tuple[Math, ...] | Auto
+    driver_only: bool
+    device: int | Auto
+    tier: str
+    label: str | None
+    threads: int
+    candidates: int
+    cache: Literal["hot", "cold"]
+    timeout: float
+    max_load: float
+    max_wait: float
+    fit_host: bool
+    skip_missing: bool
+    remeasure: bool
+    dry_run: bool
+    results: str
+    output: str | None
+
+    def model(self, model_id: str) -> ModelSettings:
+        return next(model for model in self.models if model.id == model_id)

@@ -1,0 +1,1 @@
+"""From timings to choices, and the plan file that holds them."""

@@ -1,0 +1,117 @@
+"""Reads a confirmation's rows: first into plans to try, then into the entry that is kept."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.graph.precision import Math
+from tunebench.ledger.rows import Row
+from tunebench.ledger.shard import Shard
+from tunebench.tuning.plan import Entry, Step
+from tunebench.tuning.selection import Name, Pick, Result, default_of, pick
+
+DEFAULT, TUNED, DRIVER_ONLY = "default", "tuned", "driver-only"
+
+
+@dataclass(frozen=True)
+class Finalist:
+    backend: str
+    candidate: str
+    rank: int
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """What `select` hands to `confirm`, by boundary."""
+
+    finalists: dict[str, list[Finalist]]
+    last_picks: dict[str, Name]
+    last_driver_only_picks: dict[str, Name]
+
+
+def picks_of(steps: Sequence[Step] | None) -> dict[str, Name]:
+    return {
+        name: (step.backend, step.candidate) for step in steps or () for name in step.boundaries
+    }
+
+
+def contending_plans(
+    rows: Sequence[Row], order: Sequence[str], math: Math, shortlist: Shortlist
+) -> dict[str, list[Step]]:
+    """The default, tuned and driver-only steps. A plan that lacks a boundary is left out."""
+    plans: dict[str, dict[str, Step]] = {DEFAULT: {}, TUNED: {}, DRIVER_ONLY: {}}
+    for first in dict.fromkeys(row.boundary for row in rows):
+        raced = [row for row in rows if row.boundary == first]
+        results, picks = Result.of(raced), {}
+        if results:
+            picks[DEFAULT] = Pick(default_of(results), False, "the default")
+            picks[TUNED] = pick(results, shortlist.last_picks.get(first))
+        if own := [result for result in results if result.backend == "cuda"]:
+            picks[DRIVER_ONLY] = pick(own, shortlist.last_driver_only_picks.get(first))
+        for plan, chosen in picks.items():
+            step = Step(
+                (), *chosen.result.name, math, chosen.result.median_ms, chosen.tie, chosen.why
+            )
+            plans[plan] |= {
+                name: replace(step, boundaries=(name,)) for name in raced[0].same_work or ()
+            }
+    return {
+        plan: [steps[name] for name in order]
+        for plan, steps in plans.items()
+        if len(steps) == len(order)
+    }
+
+
+def _steps(row: Row) -> tuple[Step, ...]:
+    return msgspec.json.decode(row.steps or "[]", type=tuple[Step, ...])
+
+
+def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
+    """The tuned steps must be right, and together no slower than the default."""
+    times = {name: row.median_ms for name, row in whole.items() if row.median_ms is not None}
+    if TUNED in times and DEFAULT in times:
+        ratio = times[DEFAULT] / times[TUNED]
+        if picks_of(_steps(whole[TUNED])) == picks_of(_steps(whole[DEFAULT])):
+            return TUNED, "no candidate clearly beats a default, so the two plans are the same"
+        if ratio >= 1:
+            return TUNED, f"the tuned steps run {ratio:.2f} times as fast as the default"
+        return (
+            DEFAULT,
+            f"the default is kept: together the tuned steps take {1 / ratio - 1:.1%} longer",
+        )
+    if TUNED in times:
+        return TUNED, f"the default plan was rejected: {whole[DEFAULT].reason}"
+    for fallback in (DEFAULT, DRIVER_ONLY):
+        if fallback in times:
+            return (
+                fallback,
+                f"the {fallback} plan is kept, since the tuned one was rejected: {whole[TUNED].reason}",
+            )
+    return None
+
+
+def entry_of(shard: Shard) -> Entry | None:
+    whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
+    decision = _decide(whole)
+    if decision is None:
+        return None
+    (choice, why), header = decision, shard.header
+    kept, own = whole[choice], whole.get(DRIVER_ONLY)
+    assert kept.median_ms is not None
+    return Entry(
+        batch=header.batch,
+        math=header.math,
+        choice=choice,
+        why=why,
+        median_ms=kept.median_ms,
+        default_ms=whole[DEFAULT].median_ms,
+        rel_error=kept.rel_error,
+        run_id=header.run_id,
+        fingerprint=json.loads(header.fingerprint),
+        steps=_steps(kept),
+        driver_only_steps=_steps(own) if own and own.status == "ok" else None,
+        driver_only_ms=own.median_ms if own else None,
+    )

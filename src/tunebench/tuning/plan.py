@@ -1,0 +1,85 @@
+"""The plan file: the tuned settings of one model on one host."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from tunebench.errors import FormatVersionError, PlanError
+from tunebench.graph.precision import Math
+from tunebench.host.identity import Host
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Step:
+    boundaries: tuple[str, ...]
+    backend: str
+    candidate: str
+    math: Math
+    median_ms: float | None = None
+    tie: bool = False
+    why: str = ""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How to run one batch size in one math mode."""
+
+    batch: int
+    math: Math
+    choice: str
+    """The whole-model candidate that was kept: `tuned`, `default` or `driver-only`."""
+    why: str
+    median_ms: float
+    default_ms: float | None
+    rel_error: float | None
+    run_id: str
+    fingerprint: dict[str, str | None]
+    steps: tuple[Step, ...]
+    driver_only_steps: tuple[Step, ...] | None = None
+    driver_only_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    id: str
+    source: str
+    seeded: bool
+    architecture: str
+    workload: str | None
+    structure: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    format_version: int
+    model: ModelInfo
+    host: Host
+    entries: tuple[Entry, ...]
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        try:
+            content = msgspec.json.decode(
+                path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict
+            )
+            version = content.get("format_version")
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise FormatVersionError(
+                    f"{path} has format version {version}, and this tunebench reads up to "
+                    f"{FORMAT_VERSION}. Upgrade tunebench."
+                )
+            plan = msgspec.convert(content, cls)
+        except OSError as error:
+            raise PlanError(
+                f"Cannot read the plan {path}: {error.strerror}. Check the path."
+            ) from error
+        except msgspec.MsgspecError as error:
+            raise PlanError(
+                f"{path} is not a plan ({error}). `tunebench report` writes it again."
+            ) from error
+        if not plan.entries or any(entry.batch < 1 for entry in plan.entries):
+            raise PlanError(f"{path} holds no usable entry. `tunebench report` writes it again.")
+        return plan

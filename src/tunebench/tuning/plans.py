@@ -1,0 +1,50 @@
+"""Builds a host's plans from its confirmations, and marks the rows that they use."""
+
+import polars as pl
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.graph.precision import MATHS
+from tunebench.host.identity import Host
+from tunebench.ledger.current import CANDIDATE_KEY, Ledger
+from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.tuning.confirmation import entry_of
+from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan
+
+
+def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
+    plans = []
+    for model, structure in sorted(ledger.structures.items()):
+        shards = ledger.confirmations(model)
+        entries = sorted(
+            filter(None, map(entry_of, shards)), key=lambda e: (e.batch, MATHS.index(e.math))
+        )
+        if entries:
+            latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
+            info = ModelInfo(
+                model,
+                latest.source,
+                latest.seeded,
+                latest.architecture,
+                latest.workload,
+                structure or "",
+            )
+            plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries)))
+    return plans
+
+
+def with_selection(rows: pl.DataFrame, plans: list[Plan]) -> pl.DataFrame:
+    """Adds `selected`, and `tie` for the selected rows."""
+    chosen = []
+    for plan in plans:
+        for entry in plan.entries:
+            place = plan.model.id, entry.batch, entry.math
+            chosen.append((*place, WHOLE_MODEL, PLAN_BACKEND, entry.choice, False))
+            chosen += [
+                (*place, name, s.backend, s.candidate, s.tie)
+                for s in entry.steps
+                for name in s.boundaries
+            ]
+    schema = {key: rows.schema[key] for key in CANDIDATE_KEY} | {"tie": pl.Boolean()}
+    marks = pl.DataFrame(chosen, schema, orient="row")
+    joined = rows.join(marks, list(CANDIDATE_KEY), "left", maintain_order="left")
+    return joined.with_columns(selected=pl.col("tie").is_not_null())

@@ -1,0 +1,115 @@
+"""Picks a boundary's candidate so that noise does not change the pick."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from tunebench.backends import BACKENDS, DEFAULT_ORDER
+from tunebench.ledger.rows import Row
+
+TIE = 0.01
+MARGIN_OVER_DEFAULT = 0.02
+MARGIN_OVER_LAST_PICK = 0.05
+"""Wider than the others, so that a pick made at the edge of those survives the next run."""
+FINALISTS, FINALIST_WITHIN = 3, 0.15
+
+Name = tuple[str, str]
+"""A backend and one of its candidates."""
+
+
+@dataclass(frozen=True)
+class Result:
+    backend: str
+    candidate: str
+    rank: int
+    median_ms: float
+    ci_low_ms: float
+    ci_high_ms: float
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> list["Result"]:
+        """Of the rows that were timed."""
+        return [
+            cls(
+                row.backend,
+                row.candidate or "",
+                row.rank or 0,
+                row.median_ms,
+                row.ci_low_ms,
+                row.ci_high_ms,
+            )
+            for row in rows
+            if row.median_ms is not None
+            and row.ci_low_ms is not None
+            and row.ci_high_ms is not None
+        ]
+
+    @property
+    def name(self) -> Name:
+        return self.backend, self.candidate
+
+    def beats(self, other: "Result", margin: float) -> bool:
+        """By more than the noise, and by more than the margin."""
+        return self.ci_high_ms < other.ci_low_ms and self.median_ms < (1 - margin) * other.median_ms
+
+    def gain_over(self, other: "Result") -> str:
+        return f"{1 - self.median_ms / other.median_ms:.1%}"
+
+
+@dataclass(frozen=True)
+class Pick:
+    result: Result
+    tie: bool
+    why: str
+
+
+def default_of(results: Sequence[Result]) -> Result:
+    """What runs with no measurement: the first guess of the first backend that has one."""
+    return min(results, key=lambda result: (DEFAULT_ORDER.index(result.backend), result.rank))
+
+
+def _fixed_order(result: Result) -> tuple[int, int, str]:
+    return list(BACKENDS).index(result.backend), result.rank, result.candidate
+
+
+def pick(results: Sequence[Result], last: Name | None = None) -> Pick:
+    """The incumbent stays unless it is clearly beaten. That is the last pick, or else the default."""
+    incumbent = next((result for result in results if result.name == last), None)
+    title, margin = "the last plan's pick", MARGIN_OVER_LAST_PICK
+    if incumbent is None:
+        incumbent, title, margin = default_of(results), "the default", MARGIN_OVER_DEFAULT
+
+    challengers = [result for result in results if result.beats(incumbent, margin)]
+    if challengers:
+        fastest = min(challengers, key=lambda result: result.median_ms)
+        winner = min(
+            (each for each in challengers if not fastest.beats(each, TIE)), key=_fixed_order
+        )
+        why = f"takes {winner.gain_over(incumbent)} less time than {title}, {incumbent.candidate}"
+    else:
+        winner, why = (
+            incumbent,
+            f"{title}; nothing beats it by more than the noise and {margin:.0%}",
+        )
+
+    level = sorted(
+        (each for each in results if each is not winner and not winner.beats(each, TIE)),
+        key=_fixed_order,
+    )
+    if level:
+        why += f"; ties with {', '.join(each.candidate for each in level)}"
+    return Pick(winner, bool(level), why)
+
+
+def finalists(results: Sequence[Result], last: Collection[Name]) -> list[Result]:
+    """Who is timed again side by side: each backend's default and leaders, and the last picks."""
+    chosen = {result for result in results if result.name in last}
+    for backend in {result.backend for result in results}:
+        own = sorted(
+            (result for result in results if result.backend == backend), key=lambda r: r.median_ms
+        )
+        close = (1 + FINALIST_WITHIN) * own[0].median_ms
+        chosen |= {
+            default_of(own),
+            *(result for result in own[:FINALISTS] if result.median_ms <= close),
+        }
+    return sorted(chosen, key=_fixed_order)

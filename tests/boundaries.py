@@ -1,0 +1,133 @@
+"""Small boundaries of every operation, with awkward sizes, and a way to check candidates on them."""
+
+import numpy as np
+
+from tunebench.backends.base import Site, Storage
+from tunebench.errors import UnimplementedError
+from tunebench.graph import ops
+from tunebench.graph.graph import GraphBuilder, Tensor
+from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.measure.answers import Question
+from tunebench.measure.case import Case
+from tunebench.models import open_network
+
+
+def boundary(op, *inputs, last=False, **weight_shapes):
+    """Inputs are shapes or tensors. As the `last` boundary, it writes float32."""
+    rng, builder = np.random.default_rng(0), GraphBuilder()
+    tensors = [x if isinstance(x, Tensor) else Tensor(f"x{i}", x) for i, x in enumerate(inputs)]
+    weights = {
+        name: rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
+        for name, shape in weight_shapes.items()
+    }
+    builder.add("under_test", op, *tensors, weights=weights)
+    return (builder.finish() if last else builder).boundaries[0]
+
+
+def product(op, x, residual=False, last=False):
+    weight = (op.channels, *getattr(op, "window", ()), x[-1])
+    inputs = [x, op.output_shape(x)] if residual else [x]
+    return boundary(op, *inputs, last=last, weight=weight, bias=(op.channels,))
+
+
+def attention(length, heads, head, masked):
+    mask = [Tensor("mask", (length,), "int64", "padding_mask")] if masked else []
+    return boundary(ops.Attention(heads), (length, 3 * heads * head), *mask)
+
+
+def embedding(padding_id):
+    ids = Tensor("ids", (37,), "int64", "tokens", 5)
+    return boundary(ops.TokenEmbedding(5, 24, padding_id), ids, words=(5, 24), positions=(40, 24))
+
+
+def lstm(frames, width, hidden, layers):
+    shapes = {}
+    for n in range(layers):
+        shapes[f"{n}.weight"] = 8 * hidden, 2 * hidden if n else width
+        shapes[f"{n}.bias"] = (8 * hidden,)
+        shapes[f"{n}.recurrent"] = 2, 4 * hidden, hidden
+    made = boundary(ops.Lstm(hidden, layers), (1, frames, width), **shapes)
+    for n in range(layers):
+        made.weights[f"{n}.recurrent"] *= np.sqrt(4 * hidden)
+    return made
+
+
+def filterbank(samples):
+    real, builder = open_network("builtin://embedding").graph().boundaries[0], GraphBuilder()
+    waveform = Tensor("waveform", (samples,), "float32", "waveform")
+    builder.add("under_test", real.op, waveform, weights=real.weights)
+    return builder.boundaries[0]
+
+
+BOUNDARIES = {
+    "conv 3x3 with residual": lambda: product(
+        ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 11, 32), residual=True
+    ),
+    "conv 3x3 of 64": lambda: product(
+        ops.Conv(64, (3, 3), padding=(1, 1), activation="relu"), (7, 9, 64)
+    ),
+    "conv strided, wide": lambda: product(ops.Conv(136, (3, 2), (2, 1), (1, 0)), (9, 6, 40)),
+    "conv 1x1 strided": lambda: product(ops.Conv(40, (1, 1), (2, 2)), (7, 8, 32)),
+    "conv stem": lambda: product(ops.Conv(24, (7, 7), (2, 2), (3, 3), "relu"), (13, 14, 4)),
+    "conv of one channel": lambda: product(
+        ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 10, 1)
+    ),
+    "conv of odd channels": lambda: product(
+        ops.Conv(7, (2, 3), (1, 2), (1, 2), "gelu"), (5, 7, 3), residual=True
+    ),
+    "conv sinc with pool": lambda: product(
+        ops.Conv(20, (1, 51), (1, 10), activation="abs", pool=3), (1, 700, 1)
+    ),
+    "conv with pool": lambda: product(ops.Conv(60, (1, 5), pool=3), (1, 79, 80)),
+    "conv with unfused pool": lambda: product(ops.Conv(6, (1, 3), pool=2), (2, 9, 3)),
+    "linear gelu": lambda: product(ops.Linear(264, "gelu"), (19, 72)),
+    "linear with residual": lambda: product(ops.Linear(48), (5, 520), residual=True),
+    "linear last": lambda: product(ops.Linear(50), (128,), last=True),
+    "linear log-softmax": lambda: product(ops.Linear(7, "log_softmax"), (1, 21, 32), last=True),
+    "linear of odd depth": lambda: product(ops.Linear(9, "leaky_relu"), (3, 37)),
+    "channels last": lambda: boundary(ops.ChannelsLast(4), Tensor("x", (3, 9, 11), "float32")),
+    "max pool": lambda: boundary(ops.MaxPool((3, 3), (2, 2), (1, 1)), (9, 10, 24)),
+    "mean pool": lambda: boundary(ops.MeanPool(), (7, 7, 40)),
+    "layer norm": lambda: boundary(ops.LayerNorm(1e-12), (5, 392), scale=(392,), shift=(392,)),
+    "layer norm last": lambda: boundary(
+        ops.LayerNorm(1e-5), (3, 37), last=True, scale=(37,), shift=(37,)
+    ),
+    "instance norm": lambda: boundary(
+        ops.InstanceNorm(1e-5, "leaky_relu"), (1, 211, 60), scale=(60,), shift=(60,)
+    ),
+    "instance norm of a waveform": lambda: boundary(
+        ops.InstanceNorm(1e-5), Tensor("x", (1, 9001, 1), "float32"), scale=(1,), shift=(1,)
+    ),
+    "attention masked": lambda: attention(70, heads=2, head=32, masked=True),
+    "attention": lambda: attention(19, heads=1, head=64, masked=False),
+    "token embedding": lambda: embedding(padding_id=None),
+    "token embedding with padding": lambda: embedding(padding_id=1),
+    "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
+    "first token": lambda: boundary(ops.FirstToken(), (7, 24)),
+    "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
+    "filterbank": lambda: filterbank(2100),
+    "stats pool": lambda: boundary(
+        ops.StatsPool(3), (13, 2, 20), Tensor("masks", (3, 59), "float32", "frame_weights")
+    ),
+}
+
+
+def faults(backend, under_test, batch, math, choose=list):
+    """What is wrong with each chosen candidate, by name: None for one that is right."""
+    device, problem, found = backend.device, under_test.problem(batch, math), {}
+    case = Case(Question.of_boundary(under_test), device, batch, math, ERROR_LIMITS[math].boundary)
+    for candidate in choose(backend.candidates(problem)):
+        site = Site("x", problem, case.inputs, case.output, under_test.weights, Storage(device))
+        try:
+            launch = candidate.bind(site)
+        except UnimplementedError:
+            continue
+        # Twice, since a kernel must also leave its counters and scratch fit for the next launch.
+        fault = case.fault(case.deviation_of(launch)) or case.fault(case.deviation_of(launch))
+        found[candidate.name] = fault or (None if case.intact() else "it wrote out of bounds")
+    return found
+
+
+def assert_all_right(found):
+    assert found, "there was no candidate"
+    assert {name: fault for name, fault in found.items() if fault} == {}

@@ -1,0 +1,205 @@
+// Stands in for the real ptx.cuh, and for what NVRTC builds in, so that g++ can compile a kernel.
+// Each CUDA thread is a fiber that runs until it meets a barrier. Blocks run one after another.
+#pragma once
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#define DEVICE inline
+#define __global__
+#define __launch_bounds__(...)
+
+struct Dim3 { unsigned x, y, z; };
+static Dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+struct Copy { void* target; char bytes[16]; int size; };
+struct Fiber {
+  ucontext_t context;
+  bool done;
+  std::vector<std::vector<Copy>> copies;  // Groups in flight. They land only when awaited.
+};
+struct Meeting { unsigned present, arrived, round; };
+
+constexpr int STACK = 128 << 10;
+static std::vector<Fiber> fibers;
+static ucontext_t scheduler;
+static Meeting block, warps[32];
+static char* shared;
+static std::function<void()> body;
+static char mail[1024][32];
+
+inline void meet(Meeting& meeting) {
+  const unsigned round = meeting.round, self = threadIdx.x;
+  ++meeting.arrived;
+  while (meeting.round == round) {
+    if (meeting.arrived == meeting.present) meeting = {meeting.present, 0, round + 1};
+    else swapcontext(&fibers[self].context, &scheduler);
+  }
+}
+
+// Shows `value` to the warp while `read(lane)` is used.
+template <typename T, typename Use>
+void exchange(const T& value, Use use) {
+  static_assert(sizeof(T) <= sizeof(mail[0]));
+  const unsigned first = threadIdx.x / 32 * 32;
+  memcpy(mail[threadIdx.x], &value, sizeof(T));
+  meet(warps[first / 32]);
+  use([&](int lane) { T other; memcpy(&other, mail[first + lane], sizeof(T)); return other; });
+  meet(warps[first / 32]);
+}
+
+inline void run_block(int shared_bytes, char* stacks) {
+  memset(shared, 0xff, shared_bytes);
+  block = {blockDim.x, 0, 0};
+  for (Meeting& warp : warps) warp = {};
+  for (unsigned t = 0; t < blockDim.x; ++t) {
+    ++warps[t / 32].present;
+    Fiber& fiber = fibers[t] = {{}, false, {{}}};
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {stacks + t * STACK, 0, STACK};
+    fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, [] {
+      body();
+      fibers[threadIdx.x].done = true;
+      --block.present, --warps[threadIdx.x / 32].present;
+    }, 0);
+  }
+  while (block.present)
+    for (unsigned t = 0; t < blockDim.x; ++t)
+      if (!fibers[t].done) threadIdx = {t, 0, 0}, swapcontext(&scheduler, &fibers[t].context);
+}
+
+// Returns whether the kernel stayed within its shared memory.
+template <typename... Arguments>
+bool launch(void (*kernel)(Arguments...), const unsigned* sizes, void** pointers) {
+  gridDim = {sizes[0], sizes[1], sizes[2]}, blockDim = {sizes[3], 1, 1};
+  body = [&] {
+    [&]<size_t... I>(std::index_sequence<I...>) {
+      kernel(*static_cast<Arguments*>(pointers[I])...);
+    }(std::index_sequence_for<Arguments...>{});
+  };
+  constexpr int MARGIN = 64 << 10;
+  shared = static_cast<char*>(aligned_alloc(1024, (sizes[4] / 1024 + 1) * 1024 + MARGIN));
+  memset(shared + sizes[4], 0xff, MARGIN);
+  char* stacks = static_cast<char*>(malloc(size_t(blockDim.x) * STACK));
+  fibers.resize(blockDim.x);
+  for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
+    for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
+      for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(sizes[4], stacks);
+  bool within = true;
+  for (int i = 0; i < MARGIN; ++i) within &= shared[sizes[4] + i] == char(0xff);
+  free(stacks), free(shared);
+  return within;
+}
+
+inline void check_aligned(const void* pointer, int bytes) {
+  if (reinterpret_cast<uintptr_t>(pointer) % bytes) fputs("misaligned access\n", stderr), abort();
+}
+}  // namespace emulator
+
+template <typename To, typename From>
+To reinterpret(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+
+inline float __uint_as_float(unsigned x) { return reinterpret<float>(x); }
+inline unsigned __float_as_uint(float x) { return reinterpret<unsigned>(x); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
+inline void __threadfence() {}
+inline void __syncthreads() { emulator::meet(emulator::block); }
+inline void __syncwarp() { emulator::meet(emulator::warps[threadIdx.x / 32]); }
+inline unsigned atomicAdd(unsigned* at, unsigned x) { return std::exchange(*at, *at + x); }
+inline unsigned atomicInc(unsigned* at, unsigned top) { return std::exchange(*at, *at >= top ? 0 : *at + 1); }
+
+inline bool __syncthreads_or(bool vote) {
+  static bool any;
+  __syncthreads(), any = false, __syncthreads(), any |= vote, __syncthreads();
+  return any;
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int step) {
+  emulator::exchange(value, [&](auto of) { value = of(threadIdx.x % 32 ^ step); });
+  return value;
+}
+
+struct Half { unsigned short bits; };
+struct BFloat16 { unsigned short bits; };
+inline float widen(Half x) { return reinterpret<_Float16>(x); }
+inline void narrow(Half& y, float x) { y = reinterpret<Half>(_Float16(x)); }
+inline void narrow(BFloat16& y, float x) {
+  const unsigned bits = __float_as_uint(x);
+  y.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline unsigned round_to_tf32(unsigned bits) { return (bits + 0x1000) & ~0x1fffu; }
+
+inline char* dynamic_shared() { return emulator::shared; }
+inline void await_predecessor() {}
+inline void admit_successor() {}
+inline void prefetch_line(const void*) {}
+
+template <int BYTES>
+struct alignas(BYTES) Chunk { unsigned words[BYTES / 4]; };
+
+template <int BYTES>
+void copy_async(void* shared, const void* global, bool valid) {
+  emulator::check_aligned(shared, BYTES), emulator::check_aligned(global, BYTES);
+  emulator::Copy copy = {shared, {}, BYTES};
+  if (valid) memcpy(copy.bytes, global, BYTES);
+  memset(shared, 0xff, BYTES);
+  emulator::fibers[threadIdx.x].copies.back().push_back(copy);
+}
+
+inline void commit_copies() { emulator::fibers[threadIdx.x].copies.emplace_back(); }
+
+template <int PENDING>
+void await_copies() {
+  auto& groups = emulator::fibers[threadIdx.x].copies;
+  for (; groups.size() > PENDING + 1; groups.erase(groups.begin()))
+    for (const emulator::Copy& copy : groups.front()) memcpy(copy.target, copy.bytes, copy.size);
+}
+
+inline void load_matrices(unsigned (&r)[4], const void* row) {
+  emulator::check_aligned(row, 16);
+  emulator::exchange(static_cast<const unsigned*>(row), [&](auto of) {
+    for (int m = 0, lane = threadIdx.x % 32; m < 4; ++m) r[m] = of(8 * m + lane / 4)[lane % 4];
+  });
+}
+
+inline void load_matrices_transposed(unsigned (&r)[4], const void* row) {
+  emulator::check_aligned(row, 16);
+  emulator::exchange(static_cast<const unsigned short*>(row), [&](auto of) {
+    for (int m = 0, lane = threadIdx.x % 32; m < 4; ++m)
+      r[m] = of(8 * m + lane % 4 * 2)[lane / 4] | of(8 * m + lane % 4 * 2 + 1)[lane / 4] << 16;
+  });
+}
+
+inline float dot(float, unsigned a, unsigned b) { return __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu); }
+inline float dot(BFloat16, unsigned a, unsigned b) {
+  return __uint_as_float(a << 16) * __uint_as_float(b << 16) + __uint_as_float(a & ~0xffffu) * __uint_as_float(b & ~0xffffu);
+}
+inline float dot(Half, unsigned a, unsigned b) {
+  const auto part = [](unsigned x, int shift) { return widen(Half{static_cast<unsigned short>(x >> shift)}); };
+  return part(a, 0) * part(b, 0) + part(a, 16) * part(b, 16);
+}
+
+template <typename T>
+void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  struct Operands { unsigned a[4], b[2]; };
+  emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto of) {
+    for (int i = 0, lane = threadIdx.x % 32; i < 4; ++i)
+      for (int k = 0; k < 8; ++k)
+        d[i] += dot(T{}, of(lane / 4 * 4 + k % 4).a[i / 2 + k / 4 * 2], of((lane % 4 * 2 + i % 2) * 4 + k % 4).b[k / 4]);
+  });
+}

@@ -1,0 +1,48 @@
+rule aggregate:
+    """Gather the current row of every candidate."""
+    input:
+        compiled,
+        measured,
+    output:
+        f"{RUN}/aggregate/{{host}}.parquet",
+    log:
+        f"{RUN}/logs/aggregate/{{host}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    params:
+        step=STEP,
+    shell:
+        "{params.step:q} aggregate {wildcards.host:q} 2> {log:q}"
+
+
+rule select:
+    """Name each boundary's finalists across backends."""
+    input:
+        f"{RUN}/aggregate/{{host}}.parquet",
+    output:
+        f"{RUN}/select/{{host}}.json",
+    log:
+        f"{RUN}/logs/select/{{host}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    params:
+        step=STEP,
+    shell:
+        "{params.step:q} select {wildcards.host:q} 2> {log:q}"
+
+
+rule confirm:
+    """Time the finalists side by side, then check and time the whole model beside the default."""
+    input:
+        f"{RUN}/select/{{host}}.json",
+    output:
+        f"{RUN}/confirm/{{host}}/{{model}}/plan/b{{batch}}-{{math}}.json",
+    log:
+        f"{RUN}/logs/confirm/{{host}}/{{model}}/b{{batch}}-{{math}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    params:
+        step=STEP,
+    shell:
+        "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
+        " {wildcards.batch} {wildcards.math} 2> {log:q}"

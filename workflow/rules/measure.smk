@@ -1,0 +1,15 @@
+rule measure:
+    """Check and time one backend's candidates, in a fresh process that is alone on its device."""
+    input:
+        compiled,
+    output:
+        f"{RUN}/measure/{{host}}/{{model}}/{{backend}}/b{{batch}}-{{math}}.json",
+    log:
+        f"{RUN}/logs/measure/{{host}}/{{model}}/{{backend}}/b{{batch}}-{{math}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    params:
+        step=STEP,
+    shell:
+        "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
+        " {wildcards.batch} {wildcards.math} 2> {log:q}"

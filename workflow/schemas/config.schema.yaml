@@ -1,0 +1,130 @@
+$schema: "https://json-schema.org/draft/2020-12/schema"
+description: The settings of a tunebench run.
+type: object
+additionalProperties: false
+
+$defs:
+  name: {type: string, pattern: '^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$(?!\n)'}
+  count: {type: integer, minimum: 1}
+  math: {enum: [fp32, tf32, fp16, bf16]}
+  maths: {type: array, minItems: 1, items: {$ref: "#/$defs/math"}}
+  batches: {type: array, minItems: 1, items: {$ref: "#/$defs/count"}}
+
+properties:
+  models:
+    description: The models to tune. A list in your file replaces the default one.
+    type: array
+    minItems: 1
+    items:
+      type: object
+      additionalProperties: false
+      required: [source]
+      properties:
+        id: {$ref: "#/$defs/name", description: Its name in the results. By default it comes from the source.}
+        source: {type: string, minLength: 1, description: "hf://repo[@revision], builtin://name, a folder or a file."}
+        math: {$ref: "#/$defs/maths", description: Replaces the top-level list for this model.}
+        batches: {$ref: "#/$defs/batches", description: Replaces the top-level list for this model.}
+        sequence_length: {$ref: "#/$defs/count", description: Tokens of a text encoder; 128 by default.}
+        image_size: {$ref: "#/$defs/count", description: Pixels along each side for a ResNet; 224 by default.}
+  models_dir:
+    description: A folder with the two speaker models, which then replace the default models.
+    type: [string, "null"]
+    default: null
+  segmentation_math:
+    description: The math of the model with id `segmentation`. With `models_dir` it is fp32 by default.
+    anyOf: [{$ref: "#/$defs/maths"}, {const: auto}]
+    default: auto
+  embedding_math:
+    description: The math of the model with id `embedding`. With `models_dir` it is tf32 by default.
+    anyOf: [{$ref: "#/$defs/maths"}, {const: auto}]
+    default: auto
+  id:
+    description: Tune only the models with these ids, and leave other results alone.
+    type: array
+    items: {type: string}
+    default: []
+  backends:
+    description: "`auto` is cuda and library with a usable GPU, else cpu."
+    anyOf: [{type: array, minItems: 1, items: {enum: [cpu, cuda, library]}}, {const: auto}]
+    default: auto
+  batches:
+    description: "`auto` is 1, 8 and 32 on a GPU, and 1 on the CPU."
+    anyOf: [{$ref: "#/$defs/batches"}, {const: auto}]
+    default: auto
+  math:
+    description: "`auto` is fp32, tf32 and fp16 on a GPU, and fp32 on the CPU."
+    anyOf: [{$ref: "#/$defs/maths"}, {const: auto}]
+    default: auto
+  driver_only:
+    description: Use our own kernels alone, so that neither cuDNN nor cuBLAS is needed.
+    type: boolean
+    default: false
+  include_library:
+    description: The opposite of `driver_only`.
+    type: boolean
+    default: true
+  device:
+    description: The CUDA index of the GPU to tune. `auto` tunes each kind of visible card.
+    anyOf: [{type: integer, minimum: 0}, {const: auto}]
+    default: auto
+  tier:
+    description: The kernel tier, which is sm75, sm80, sm90 or sm120. `auto` is the card's own.
+    type: string
+    default: auto
+  label:
+    description: Added to the host's name, to keep like machines apart.
+    anyOf: [{$ref: "#/$defs/name"}, {type: "null"}]
+    default: null
+  threads:
+    description: For the cpu backend and for compiling, whatever `--cores` says. `auto` is all cores.
+    anyOf: [{$ref: "#/$defs/count"}, {const: auto}]
+    default: auto
+  candidates:
+    description: How many of a backend's best guesses are measured for each boundary.
+    $ref: "#/$defs/count"
+    default: 12
+  cache:
+    description: Whether the L2 cache is left as it is, or emptied before each timed launch.
+    enum: [hot, cold]
+    default: hot
+  timeout:
+    description: Seconds after which a candidate counts as hung.
+    type: number
+    exclusiveMinimum: 0
+    maximum: 86400
+    default: 120
+  max_load:
+    description: The share of the cores that others may keep busy. 0 turns the quiet-host guard off.
+    type: number
+    minimum: 0
+    default: 0.75
+  max_wait:
+    description: Seconds to wait for a quiet host before a job is skipped.
+    type: number
+    minimum: 0
+    default: 30
+  fit_host:
+    description: Skip jobs that will not fit in RAM, the container's limit or GPU memory.
+    type: boolean
+    default: false
+  skip_missing:
+    description: Skip models whose weights are absent. Otherwise they are an error.
+    type: boolean
+    default: false
+  remeasure:
+    description: Measure even what is up to date.
+    type: boolean
+    default: false
+  dry_run:
+    description: Measure and print, but keep no results.
+    type: boolean
+    default: false
+  results:
+    description: The results folder, relative to the working folder.
+    type: string
+    minLength: 1
+    default: results
+  output:
+    description: Also write the plan here. It is a file for one model, and a folder for several.
+    type: [string, "null"]
+    default: null
