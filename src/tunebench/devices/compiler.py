@@ -96,16 +96,16 @@ def _compile(kernel: Kernel, options: list[str], target: Target) -> bytes:
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytes(nvrtc.nvrtcGetProgramLogSize(program)[1])
+            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             errors = log.decode(errors="replace").strip("\0\n")
             raise CompileError(
                 f"{kernel} does not compile for tier sm{target.tier} ({target.architecture}) with "
                 f"NVRTC {nvrtc_version()}: {status.name}\n{errors[:1500]}"
             )
-        cubin = bytes(nvrtc.nvrtcGetCUBINSize(program)[1])
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin
+        return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -1,0 +1,57 @@
+"""Do independent tunes agree, and does tuning again keep its picks?
+
+    python benchmarks/stability.py [FLAG...]
+
+Tunes ResNet-18 and MiniLM five times into empty folders, then once more over the last. The flags
+go to `tunebench tune`; without any it takes batches 1 and 32 in fp16. Exits with 1 on a miss.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RUNS = 5
+LATENCY_SPREAD, CHANGED_PICKS = 0.02, 0.02
+
+
+def tune(results, flags):
+    """Each entry of the plans, by model, batch and math."""
+    command = [sys.executable, "-m", "tunebench", "tune", "--id", "resnet18", "--id", "minilm"]
+    subprocess.run([*command, "--results", results, *flags], check=True, stdout=subprocess.DEVNULL)
+    return {
+        (path.stem, entry["batch"], entry["math"]): entry
+        for path in sorted(results.glob("*/tuned/*.json"))
+        for entry in json.loads(path.read_text())["entries"]
+    }
+
+
+def picks(entries):
+    return [(step["backend"], step["candidate"]) for e in entries.values() for step in e["steps"]]
+
+
+def main(flags):
+    with tempfile.TemporaryDirectory() as folder:
+        runs = [tune(Path(folder, str(run)), flags) for run in range(RUNS)]
+        again = tune(Path(folder, str(RUNS - 1)), [*flags, "--remeasure"])
+
+    print(
+        "| model | batch | math | tuned ms in each run | slowest over fastest |\n|---|--:|---|---|--:|"
+    )
+    spreads = []
+    for key in runs[0]:
+        times = [run[key]["median_ms"] for run in runs]
+        spreads.append(max(times) / min(times) - 1)
+        print(
+            "| {} | {} | {} |".format(*key),
+            *(f"{ms:.4f}" for ms in times),
+            f"| {spreads[-1]:.1%} |",
+        )
+    changed = [old != new for old, new in zip(picks(runs[-1]), picks(again), strict=True)]
+    print(f"\nTuning again changed {sum(changed)} of {len(changed)} picks.")
+    return int(max(spreads) > LATENCY_SPREAD or sum(changed) / len(changed) >= CHANGED_PICKS)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or ["--batch", "1", "--batch", "32", "--math", "fp16"]))

@@ -1,0 +1,93 @@
+"""A ResNet small enough to tune in a moment, and ways to run the product on it."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import polars as pl
+from safetensors.numpy import save_file
+
+from tunebench.ledger.rows import Job
+from tunebench.measure.supervisor import supervise
+from tunebench.pipeline.start import plan_run
+from tunebench.pipeline.worker import Task, Workshop
+
+IMAGE = 32
+
+
+def tiny_tensors(seed=0, classes=10):
+    rng, tensors = np.random.default_rng(seed), {}
+    for conv, norm, shape in [
+        ("conv1", "bn1", (8, 3, 7, 7)),
+        ("layer1.0.conv1", "layer1.0.bn1", (8, 8, 3, 3)),
+        ("layer1.0.conv2", "layer1.0.bn2", (8, 8, 3, 3)),
+    ]:
+        tensors[f"{conv}.weight"] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        for part in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{part}"] = rng.uniform(0.5, 1.5, 8)
+    tensors |= {"fc.weight": rng.normal(0, 0.3, (classes, 8)), "fc.bias": rng.normal(size=classes)}
+    return {name: values.astype(np.float32) for name, values in tensors.items()}
+
+
+def write_tiny(path, **options):
+    save_file(tiny_tensors(**options), path)
+    return path
+
+
+def images(batch, size=IMAGE):
+    return np.random.default_rng(batch).standard_normal((batch, 3, size, size), np.float32)
+
+
+def tiny_config(folder, **settings):
+    """For the CPU, with the quiet-host guard off, unless `settings` say otherwise."""
+    weights = folder / "tiny.safetensors"
+    if not weights.exists():
+        write_tiny(weights)
+    model = {"id": "tiny", "source": str(weights), "image_size": IMAGE}
+    usual = {"models": [model], "backends": ["cpu"], "max_load": 0, "threads": 1}
+    return usual | {"results": str(folder / "results")} | settings
+
+
+def write_config(folder, **settings):
+    path = folder / "config.json"
+    path.write_text(json.dumps(tiny_config(folder, **settings)))
+    return path
+
+
+def run(*command, cwd=None, **environment):
+    options = {"capture_output": True, "text": True, "check": False}
+    return subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | environment, **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "tunebench", *arguments, **options)
+
+
+def tune(folder, *flags, **settings):
+    done = cli("tune", "--config", write_config(folder, **settings), *flags, cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def timings(folder):
+    (path,) = (folder / "results").glob("*/timings.parquet")
+    return pl.read_parquet(path)
+
+
+def _work(do, task, link):
+    do(Workshop.open(task, link))
+
+
+def supervised(do, folder, backend, math="fp32", batch=2, **settings):
+    """The rows of `do(workshop)`, run in a real worker process under the real supervisor."""
+    planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
+    (station,) = planned.stations
+    task = Task(
+        planned,
+        Job(station.host.name, "tiny", backend, batch, math),
+        next(iter(station.cards), None),
+    )
+    return supervise(partial(_work, do, task), planned.settings.timeout)
