@@ -1,9 +1,13 @@
 import os
 
 import pytest
+from hypothesis import settings
 
 from tunebench.devices.cards import usable_cards
 from tunebench.errors import NoUsableGpuError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

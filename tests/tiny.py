@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from tunebench.ledger.rows import Job
 from tunebench.measure.supervisor import supervise
 from tunebench.pipeline.start import plan_run
-from tunebench.pipeline.worker import Task, Workshop
+from tunebench.pipeline.workshop import Task, in_workshop
 
 IMAGE = 32
 
@@ -58,8 +58,8 @@ def write_config(folder, **settings):
 
 
 def run(*command, cwd=None, **environment):
-    options = {"capture_output": True, "text": True, "check": False}
-    return subprocess.run(list(map(str, command)), cwd=cwd, env=os.environ | environment, **options)
+    options = {"capture_output": True, "text": True, "cwd": cwd, "env": os.environ | environment}
+    return subprocess.run(list(map(str, command)), check=False, **options)
 
 
 def cli(*arguments, **options):
@@ -77,17 +77,10 @@ def timings(folder):
     return pl.read_parquet(path)
 
 
-def _work(do, task, link):
-    do(Workshop.open(task, link))
-
-
 def supervised(do, folder, backend, math="fp32", batch=2, **settings):
     """The rows of `do(workshop)`, run in a real worker process under the real supervisor."""
     planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
     (station,) = planned.stations
-    task = Task(
-        planned,
-        Job(station.host.name, "tiny", backend, batch, math),
-        next(iter(station.cards), None),
-    )
-    return supervise(partial(_work, do, task), planned.settings.timeout)
+    job = Job(station.host.name, "tiny", backend, batch, math)
+    task = Task(planned, job, next(iter(station.cards), None), planned.settings.model("tiny"))
+    return supervise(partial(in_workshop, do, task), planned.settings.timeout)

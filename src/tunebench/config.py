@@ -107,7 +107,7 @@ def _validate(config: Config) -> None:
     )[1:]
     if error.validator == "additionalProperties":
         rule: Any = error.schema
-        unknown = next(key for key in error.instance if key not in rule["properties"])  # type: ignore[attr-defined]
+        unknown = next(key for key in error.instance if key not in rule["properties"])
         close = difflib.get_close_matches(unknown, rule["properties"], n=1)
         hint = f"Did you mean {close[0]!r}?" if close else "config/README.md lists the keys."
         raise ConfigError(f"Unknown config key {unknown!r}{place and f' in {place}'}. {hint}")

@@ -172,6 +172,11 @@ class PlanError(TunebenchError):
 class FormatVersionError(TunebenchError):
     """A shard or plan was written by a newer tunebench."""
 
+    def __str__(self) -> str:
+        return "{} has format version {}, and this tunebench reads up to {}. Upgrade it.".format(
+            *self.args
+        )
+
 
 class PlanWarning(UserWarning):
     """A plan loads, but was tuned under other conditions."""

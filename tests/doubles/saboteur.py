@@ -11,7 +11,7 @@ from tunebench.backends.base import Candidate
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Geometry
 from tunebench.errors import InvalidGeometryError, UnimplementedError
-from tunebench.pipeline.worker import measure_in
+from tunebench.pipeline.measuring import measure
 
 FAULTS = Kernel.of(Path(__file__).with_name("faults.cu"))
 VICTIM = "fc"
@@ -130,4 +130,4 @@ def measure_with(tricks, shop):
     (victim,) = (each for each in shop.graph.boundaries if each.name == VICTIM)
     real = shop.toolbox.backend(job.backend)
     shop.toolbox.opened[job.backend] = Saboteur(real, victim.problem(job.batch, job.math), tricks)
-    measure_in(shop)
+    measure(shop)

@@ -62,9 +62,8 @@ def _try_backend(name: str, card: Card | None) -> str:
     versions = backend_class(name).versions()
     graph, device = _small_model(), open_device(card)
     case = Case(Question.of_model(graph), device, 1, "fp32", ERROR_LIMITS["fp32"].model)
-    program = Assembler(graph, 1, "fp32", Toolbox(device, [name]), Storage(device)).assemble(
-        (), case.inputs, case.output
-    )
+    tools = Toolbox(device, [name]), Storage(device)
+    program = Assembler(graph, 1, "fp32", *tools, case.inputs, case.output).assemble(())
     if fault := case.fault(case.deviation_of(program.launch)):
         raise ExecutionError(
             f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the libraries."

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -69,17 +70,13 @@ def compile_kernel(kernel: Kernel, target: Target) -> bytes:
         part.encode() for part in (_source_digest(kernel.source), nvrtc_version(), *options)
     )
     path = cache_folder() / "kernels" / f"{kernel.source.stem}-{key}"
-    try:
+    with suppress(OSError):
         checksum, _, cubin = path.read_bytes().partition(b"\n")
         if checksum == digest([cubin]).encode():
             return cubin
-    except OSError:
-        pass
     cubin = _compile(kernel, options, target)
-    try:
+    with suppress(StorageError):  # A read-only home must not stop a deployed model.
         write_atomically(path, digest([cubin]).encode() + b"\n" + cubin)
-    except StorageError:
-        return cubin  # A read-only home must not stop a deployed model.
     return cubin
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import resource
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from tunebench.graph.problem import Layout
 def view(buffer: Buffer, layout: Layout) -> Array:
     """A host buffer as an array, with no copy."""
     buffer.expect(layout.nbytes, f"A tensor of shape {list(layout.shape)}")
-    memory = (ctypes.c_char * buffer.nbytes).from_address(buffer.address)
-    memory.owner = buffer.owner  # type: ignore[attr-defined]
+    memory: Any = (ctypes.c_char * buffer.nbytes).from_address(buffer.address)
+    memory.owner = buffer.owner  # The array then keeps the buffer alive.
     return np.frombuffer(memory, numpy_type(layout.element)).reshape(layout.shape)
 
 

@@ -54,7 +54,8 @@ def numpy_type(element: ElementType) -> np.dtype[Any]:
         return np.dtype(element)
     import ml_dtypes  # Takes over a second, so only those who need it pay.
 
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 def as_operand(values: Array, math: Math) -> Array:

@@ -65,7 +65,7 @@ def activate(x: Array, activation: ops.Activation) -> Any:
 
 def _erf(x: Array) -> Any:
     if x.dtype == np.float64:
-        return np.frompyfunc(math.erf, 1, 1)(x).astype(np.float64)
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
     # NumPy has no erf. Abramowitz and Stegun 7.1.26 is good to 1.5e-7, which is float32's own.
     t = 1 / (1 + 0.3275911 * np.abs(x))
     series = 1.061405429 * t
@@ -80,7 +80,7 @@ def windows(x: Array, op: ops.Conv | ops.MaxPool, fill: float = 0) -> Array:
     (top, left), (down, across) = op.padding, op.stride
     if top or left:
         x = np.pad(x, ((0, 0), (top, top), (left, left), (0, 0)), constant_values=fill)
-    view = sliding_window_view(x, op.window, axis=(1, 2))  # type: ignore[call-overload]
+    view = sliding_window_view(x, op.window, axis=(1, 2))
     return np.moveaxis(view[:, ::down, ::across], 3, 5)
 
 

@@ -46,8 +46,9 @@ def is_leased(card: Card | None) -> bool:
 @contextmanager
 def lease(cards: Sequence[Card]) -> Iterator[Card | None]:
     """Wait for any one of `cards`. With none, wait for the CPU."""
+    devices: list[Card | None] = [*cards] or [None]
     while True:
-        for card in cards or [None]:
+        for card in devices:
             if lock := _try_lock(card):
                 try:
                     yield card

@@ -6,9 +6,10 @@ from functools import cached_property
 import polars as pl
 
 from tunebench.host.fingerprint import changes
+from tunebench.ledger.parquet import SCHEMA
 from tunebench.ledger.records import Request, read_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
-from tunebench.ledger.shard import SCHEMA, Shard
+from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History, Store
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")

@@ -59,12 +59,15 @@ class Store:
         return self._folder(shard.header.job) / f"{shard.header.run_id}.parquet"
 
     def add(self, shard: Shard) -> Path:
+        from tunebench.ledger import parquet  # Workers never need Arrow, so they are spared it.
+
         path = self.path_of(shard)
+        shard.check_labels(str(path))
         if path.exists():
             raise ShardError(
                 f"{path} exists, and measurements are never replaced. Start a new run."
             )
-        write_atomically(path, shard.encode())
+        write_atomically(path, parquet.encode(shard))
         return path
 
     def jobs(self, host: str) -> list[Job]:
@@ -83,8 +86,11 @@ class Store:
 
     def shards(self, job: Job) -> Iterator[Shard]:
         """The newest first."""
+        from tunebench.ledger import parquet
+
         for path in sorted(self._folder(job).glob("*.parquet"), reverse=True):
-            shard = Shard.read(path)
+            shard = parquet.read(path)
+            shard.check_labels(str(path))
             if shard.header.job != job:
                 raise ShardError(
                     f"Shard {path} is refused: it lies under {job.key} but holds "

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -51,16 +52,15 @@ class Question:
     def answer(self, item: int) -> Array:
         """Computed in float64, and kept as float32, which is 300 times finer than any limit."""
         path = cache_folder() / "references" / f"{self._key}-{item}.npy"
+        stored: Array
         try:
-            stored: Array = np.load(path)
+            stored = np.asarray(np.load(path))
         except (OSError, ValueError, EOFError):
-            stored = self.solve([x[None] for x in self.given(item)])[0].astype(np.float32)
+            stored = np.asarray(self.solve([x[None] for x in self.given(item)])[0], np.float32)
             content = io.BytesIO()
             np.save(content, stored)
-            try:
+            with suppress(StorageError):  # The cache only saves time.
                 write_atomically(path, content.getvalue())
-            except StorageError:
-                return stored  # The cache only saves time.
         return stored
 
     @cached_property

@@ -82,7 +82,7 @@ class Bench:
         except (SpoiledError, InvalidGeometryError, IndexOverflowError):
             raise
         except Exception as error:  # Whatever a candidate raises, the others still get their turn.
-            status = next(
+            status: Status = next(
                 (s for kind, s in REJECTIONS.items() if isinstance(error, kind)), "crashed"
             )
             return replace(entrant.row, status=status, reason=_describe(error)), None

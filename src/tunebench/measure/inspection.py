@@ -123,11 +123,10 @@ class GpuInspector(Inspector):
         return compare
 
     def _reader(self, buffer: Buffer, total: Buffer) -> Launch:
-        # A guard band can start off the 16-byte grid. Its first bytes are then left out.
-        skipped = -buffer.address % 16
-        chunks, tail = divmod(buffer.nbytes - skipped, 16)
-        aligned = buffer.part(skipped, buffer.nbytes - skipped)
-        return self.gpu.launcher(CHECKSUM, self._geometry(chunks), aligned, chunks, tail, total)
+        head = min(-buffer.address % 16, buffer.nbytes)
+        chunks, tail = divmod(buffer.nbytes - head, 16)
+        geometry = self._geometry(chunks)
+        return self.gpu.launcher(CHECKSUM, geometry, buffer, head, chunks, tail, total)
 
     def hasher(self, buffers: Sequence[Buffer]) -> Callable[[], int]:
         total = self.gpu.allocate(8)

@@ -25,6 +25,7 @@ class StoppingRule:
     cap_s: float
     """The time that one contender may take, once it has `fewest` samples."""
     fewest: int = 6
+    drops_losers: bool = True
 
     def satisfied(self, summary: Summary) -> bool:
         return summary.half_width_ms <= self.precision * summary.median_ms
@@ -81,7 +82,7 @@ def _review(running: list[Lane], rule: StoppingRule) -> list[Lane]:
     finalists = []
     for lane, summary in zip(running, summaries, strict=True):
         lead = BEHIND if len(lane.samples) >= rule.fewest else OUTCLASSED
-        if len(lane.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
+        if rule.drops_losers and len(lane.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
             lane.stop = "slower"
         else:
             finalists.append((lane, summary))

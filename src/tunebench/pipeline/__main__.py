@@ -22,6 +22,7 @@ STEPS = {
 
 
 def main(folder: str, step: str, *arguments: str) -> int:
+    sys.modules["pandas"] = None  # type: ignore[assignment]  # Or Arrow imports it in every job.
     module = importlib.import_module(f"tunebench.pipeline.{STEPS[step]}")
     try:
         getattr(module, f"{step}_step")(RunFolder(Path(folder)), *arguments)

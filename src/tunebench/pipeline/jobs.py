@@ -18,15 +18,17 @@ from tunebench.host.sensors import Sensors
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import PLAN_BACKEND, Header, Job, Outcome, Row, Status
 from tunebench.ledger.shard import Shard
-from tunebench.measure.supervisor import Link, supervise
-from tunebench.pipeline import worker
+from tunebench.measure.supervisor import supervise
+from tunebench.pipeline.confirming import confirm
+from tunebench.pipeline.measuring import measure
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import Survey, full_fingerprint, read_survey, why_due
+from tunebench.pipeline.workshop import Task, Workshop, in_workshop
 from tunebench.tuning.confirmation import Shortlist
 
-Work = Callable[[worker.Task, Link], None]
+Work = Callable[[Workshop], None]
 SETBACKS: dict[type[Exception], tuple[Outcome, Status]] = {
     HostBusyError: ("skipped", "skipped"),
     DoesNotFitError: ("skipped", "skipped"),
@@ -59,7 +61,7 @@ class Attempt:
             with lease(self.run.station(job.host).cards) as card:
                 self._guard(card)
                 with progress_bar(str(job), self.survey.distinct_boundaries) as advance:
-                    task = partial(work, worker.Task(self.run, job, card))
+                    task = partial(in_workshop, work, Task(self.run, job, card, self.survey.local))
                     rows = supervise(task, self.run.settings.timeout, lambda _: advance())
         except TunebenchError as error:
             outcome, status = SETBACKS.get(type(error), ("failed", "failed"))
@@ -126,10 +128,10 @@ def _step(folder: RunFolder, job: Job, work: Work) -> None:
 def measure_step(
     folder: RunFolder, host: str, model: str, backend: str, batch: str, math: str
 ) -> None:
-    _step(folder, Job(host, model, backend, int(batch), parse_math(math)), worker.measure)
+    _step(folder, Job(host, model, backend, int(batch), parse_math(math)), measure)
 
 
 def confirm_step(folder: RunFolder, host: str, model: str, batch: str, math: str) -> None:
     job = Job(host, model, PLAN_BACKEND, int(batch), parse_math(math))
     shortlists = folder.read(folder.output("select", host), dict[str, Shortlist])
-    _step(folder, job, partial(worker.confirm, shortlists.get(job.key, Shortlist({}, {}, {}))))
+    _step(folder, job, partial(confirm, shortlists.get(job.key, Shortlist({}, {}, {}))))

@@ -20,11 +20,12 @@ from tunebench.ledger.records import write_host, write_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
+from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Run, RunFolder, Station, say
-from tunebench.pipeline.survey import open_graph, read_survey, survey, why_due
+from tunebench.pipeline.survey import read_survey, survey, why_due
 
 KEEP_LOGS_S = 7 * 24 * 3600
 
@@ -120,8 +121,8 @@ def compile_step(folder: RunFolder, host: str) -> None:
         requests = (
             [r for r in found.requests if r.job.host == host and not r.impossible] if found else []
         )
-        if jobs := [request.job for request in requests if why_due(request, run)]:
-            work[open_graph(run.settings.model(path.stem))[2]] = jobs
+        if found and (jobs := [request.job for request in requests if why_due(request, run)]):
+            work[open_graph(found.local)[2]] = jobs
 
     station, errors = run.station(host), []
     if station.target and work:

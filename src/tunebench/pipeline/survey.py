@@ -13,8 +13,7 @@ from tunebench.host.fingerprint import Fingerprint, changes, kernel_field
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import History
-from tunebench.models import open_network
-from tunebench.models.network import Network, Workload
+from tunebench.models.configured import open_graph
 from tunebench.models.sources import public_name
 from tunebench.pipeline.run import Run, RunFolder, Station
 from tunebench.runtime.memory import block_bytes, place_tensors
@@ -42,6 +41,8 @@ class Survey:
     footprints: dict[str, Footprint]
     """By job key."""
     distinct_boundaries: int
+    local: ModelSettings
+    """With the source as a file here, so that every job reads the very weights that were checked."""
 
     def request(self, job: Job) -> Request | None:
         return next((request for request in self.requests if request.job == job), None)
@@ -53,13 +54,6 @@ def read_survey(folder: RunFolder, model: str) -> Survey | None:
         folder.output("fetch", model).read_bytes(), type=Survey | None
     )
     return found
-
-
-def open_graph(model: ModelSettings, download: bool = False) -> tuple[Network, Workload, Graph]:
-    network = open_network(model.source, download=download)
-    size = (model.image_size, model.image_size) if model.image_size else None
-    workload = network.complete(Workload(model.sequence_length, size))
-    return network, workload, network.graph(workload)
 
 
 def _maths(model: ModelSettings, station: Station, settings: Settings) -> tuple[Math, ...]:
@@ -141,7 +135,9 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
         workload.label,
         graph.structure,
     )
-    return Survey(info, requests, footprints, len(graph.groups))
+    return Survey(
+        info, requests, footprints, len(graph.groups), replace(model, source=checkpoint.origin)
+    )
 
 
 def evidence_for(request: Request, run: Run) -> dict[str, History]:

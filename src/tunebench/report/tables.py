@@ -1,5 +1,6 @@
 """The tables of a host's report, as plain text cells for either renderer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,7 +23,7 @@ BOUNDARY_KEY = ("model", "batch", "math", "boundary")
 @dataclass(frozen=True)
 class Table:
     columns: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    rows: Sequence[tuple[str, ...]]
 
     def is_numeric(self, column: int) -> bool:
         return all(row[column][:1].isdigit() for row in self.rows if row[column])

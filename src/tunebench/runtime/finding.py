@@ -24,16 +24,11 @@ def _plans_in(place: Path) -> list[Plan]:
     """From a file, a results folder, one host's folder, or a folder that `--output` filled."""
     if not place.is_dir():
         return [Plan.read(place)]
-    plans = [
-        Plan.read(path)
-        for pattern in ("tuned/*.json", "*/tuned/*.json")
-        for path in sorted(place.glob(pattern))
-    ]
-    for path in sorted([*place.glob("*.json"), *place.glob("*/*.json")]):
-        # Other JSON files may lie here too, so only those that call themselves plans are read.
-        if path.parent.name != "tuned" and b'"format_version"' in path.read_bytes():
-            plans.append(Plan.read(path))
-    return plans
+    tuned = [*place.glob("tuned/*.json"), *place.glob("*/tuned/*.json")]
+    # Other JSON files may lie here too, so only those that call themselves plans are read.
+    loose = {*place.glob("*.json"), *place.glob("*/*.json")} - set(tuned)
+    exported = [path for path in loose if b'"format_version"' in path.read_bytes()]
+    return [Plan.read(path) for path in sorted(tuned + exported)]
 
 
 @dataclass(frozen=True)

@@ -205,9 +205,10 @@ class Model:
         )
         for buffer in inputs:
             device.fill(buffer, 0)
-        program = Assembler(graph, size, recipe.math, recipe.toolbox, self._storage).assemble(
-            steps, inputs, output
+        assembler = Assembler(
+            graph, size, recipe.math, recipe.toolbox, self._storage, inputs, output
         )
+        program = assembler.assemble(steps)
         if program.gone:
             names = ", ".join(
                 f"{step.candidate} at {step.boundaries[0]}" for step in program.gone[:3]

@@ -1,11 +1,12 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tunebench.backends import DEFAULT_ORDER, backend_class
 from tunebench.backends.base import Backend, Candidate, Site, Storage
-from tunebench.devices.base import Buffer, Device, Launch, in_order
+from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
 from tunebench.graph.graph import Boundary, Graph
 from tunebench.graph.precision import Math
@@ -33,6 +34,12 @@ class Toolbox:
             self._offers[backend, problem] = list(self.backend(backend).candidates(problem))
         return self._offers[backend, problem]
 
+    def where(self, boundary: str, batch: int, math: Math) -> str:
+        """Names a place for an error message."""
+        target = getattr(self.device, "target", None)
+        tier = f" on tier sm{target.tier}" if target else ""
+        return f"boundary {boundary} at batch {batch} in {math}{tier}"
+
     def options(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
         """The step's candidate if it still exists, then the defaults in their order."""
         if step and step.backend in self.allowed:
@@ -52,77 +59,80 @@ class Program:
     """The steps whose candidates no longer exist, and which run on defaults instead."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Assembler:
+    """Makes programs that share their ports, their memory and any steps that they have in common."""
+
     graph: Graph
     batch: int
     math: Math
     toolbox: Toolbox
     storage: Storage
+    inputs: Sequence[Buffer]
+    output: Buffer
+    _bound: dict[tuple[str, str, str, Math], Launch] = field(default_factory=dict)
 
-    def assemble(self, steps: Sequence[Step], inputs: Sequence[Buffer], output: Buffer) -> Program:
-        """Boundaries with no step get their default."""
+    @cached_property
+    def _buffers(self) -> dict[str, Buffer]:
         placements = place_tensors(self.graph, self.batch, self.math)
         block = self.toolbox.device.allocate(block_bytes(placements))
-        buffers = {name: block.part(at.offset, at.nbytes) for name, at in placements.items()}
-        buffers |= {port.tensor.name: x for port, x in zip(self.graph.inputs, inputs, strict=True)}
-        buffers[self.graph.output.tensor.name] = output
-
-        planned = {name: step for step in steps for name in step.boundaries}
-        bound = [
-            self._bind(each, planned.get(each.name), buffers) for each in self.graph.boundaries
-        ]
-        taken = {step.boundaries[0]: step for step, _ in bound}
-        gone = [step for name, step in planned.items() if name in taken and taken[name] is not step]
-        launch = in_order(launch for _, launch in bound)
-        return Program(
-            _Holding(launch, (buffers, self.storage)), tuple(taken.values()), tuple(gone)
+        ports = zip(
+            (*self.graph.inputs, self.graph.output), (*self.inputs, self.output), strict=True
         )
+        inner = {name: block.part(at.offset, at.nbytes) for name, at in placements.items()}
+        return inner | {port.tensor.name: buffer for port, buffer in ports}
 
-    def _bind(
-        self, boundary: Boundary, step: Step | None, buffers: Mapping[str, Buffer]
-    ) -> tuple[Step, Launch]:
-        problem = boundary.problem(self.batch, step.math if step else self.math)
-        inputs = tuple(buffers[x.name] for x in boundary.inputs)
-        where = f"boundary {boundary.name} at batch {self.batch} in {problem.math}"
-        if target := getattr(self.toolbox.device, "target", None):
-            where += f" on tier sm{target.tier}"
-        declined = ""
+    def assemble(self, steps: Sequence[Step]) -> Program:
+        """Boundaries with no step get their default."""
+        planned = {name: step for step in steps for name in step.boundaries}
+        bound = {
+            each.name: self._bind(each, planned.get(each.name)) for each in self.graph.boundaries
+        }
+        launches = [launch for _, launch in bound.values()]
+
+        # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
+        def launch(_memory: Assembler = self) -> None:
+            for each in launches:
+                each()
+
+        gone = [
+            planned[name]
+            for name, (step, _) in bound.items()
+            if planned.get(name, step) is not step
+        ]
+        return Program(launch, tuple(step for step, _ in bound.values()), tuple(gone))
+
+    def _launch(
+        self, boundary: Boundary, problem: Problem, backend: str, candidate: Candidate
+    ) -> Launch:
+        key = boundary.name, backend, candidate.name, problem.math
+        if key not in self._bound:
+            ports = (
+                tuple(self._buffers[x.name] for x in boundary.inputs),
+                self._buffers[boundary.name],
+            )
+            self._bound[key] = candidate.bind(
+                Site(boundary.name, problem, *ports, boundary.weights, self.storage)
+            )
+        return self._bound[key]
+
+    def _bind(self, boundary: Boundary, step: Step | None) -> tuple[Step, Launch]:
+        problem, declined = boundary.problem(self.batch, step.math if step else self.math), ""
+        where = self.toolbox.where(boundary.name, self.batch, problem.math)
         try:
             for backend, candidate in self.toolbox.options(problem, step):
-                site = Site(
-                    boundary.name,
-                    problem,
-                    inputs,
-                    buffers[boundary.name],
-                    boundary.weights,
-                    self.storage,
-                )
                 try:
-                    launch = candidate.bind(site)
+                    launch = self._launch(boundary, problem, backend, candidate)
                 except UnimplementedError as error:
                     declined = f" The last to decline: {error}."
                     continue
-                if step and (step.backend, step.candidate) == (backend, candidate.name):
-                    return step, launch
-                return Step(
-                    (boundary.name,), backend, candidate.name, problem.math, why="default"
-                ), launch
+                if step is None or (step.backend, step.candidate) != (backend, candidate.name):
+                    step = Step((boundary.name,), backend, candidate.name, problem.math)
+                return step, launch
         except ExecutionError as error:
             error.where = where
             raise
         raise NoKernelError(
-            f"No kernel among {', '.join(self.toolbox.allowed)} runs {where}: {boundary.op} on "
+            f"No kernel of {' or '.join(self.toolbox.allowed)} runs {where}: {boundary.op} on "
             f"{list(problem.x.shape)}.{declined} Try another math or the cpu backend."
         )
-
-
-@dataclass(frozen=True)
-class _Holding:
-    """A launch, and the memory that must outlive it: some kernels hold only raw addresses."""
-
-    launch: Launch
-    memory: object
-
-    def __call__(self) -> None:
-        self.launch()

@@ -1,17 +1,16 @@
-"""Reads a confirmation's rows: first into plans to try, then into the entry that is kept."""
+"""What goes into a confirmation, and the plan entry that comes of it."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
 from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.graph.precision import Math
 from tunebench.ledger.rows import Row
 from tunebench.ledger.shard import Shard
 from tunebench.tuning.plan import Entry, Step
-from tunebench.tuning.selection import Name, Pick, Result, default_of, pick
+from tunebench.tuning.selection import Name
 
 DEFAULT, TUNED, DRIVER_ONLY = "default", "tuned", "driver-only"
 
@@ -35,33 +34,6 @@ class Shortlist:
 def picks_of(steps: Sequence[Step] | None) -> dict[str, Name]:
     return {
         name: (step.backend, step.candidate) for step in steps or () for name in step.boundaries
-    }
-
-
-def contending_plans(
-    rows: Sequence[Row], order: Sequence[str], math: Math, shortlist: Shortlist
-) -> dict[str, list[Step]]:
-    """The default, tuned and driver-only steps. A plan that lacks a boundary is left out."""
-    plans: dict[str, dict[str, Step]] = {DEFAULT: {}, TUNED: {}, DRIVER_ONLY: {}}
-    for first in dict.fromkeys(row.boundary for row in rows):
-        raced = [row for row in rows if row.boundary == first]
-        results, picks = Result.of(raced), {}
-        if results:
-            picks[DEFAULT] = Pick(default_of(results), False, "the default")
-            picks[TUNED] = pick(results, shortlist.last_picks.get(first))
-        if own := [result for result in results if result.backend == "cuda"]:
-            picks[DRIVER_ONLY] = pick(own, shortlist.last_driver_only_picks.get(first))
-        for plan, chosen in picks.items():
-            step = Step(
-                (), *chosen.result.name, math, chosen.result.median_ms, chosen.tie, chosen.why
-            )
-            plans[plan] |= {
-                name: replace(step, boundaries=(name,)) for name in raced[0].same_work or ()
-            }
-    return {
-        plan: [steps[name] for name in order]
-        for plan, steps in plans.items()
-        if len(steps) == len(order)
     }
 
 

@@ -67,10 +67,7 @@ class Plan:
             )
             version = content.get("format_version")
             if isinstance(version, int) and version > FORMAT_VERSION:
-                raise FormatVersionError(
-                    f"{path} has format version {version}, and this tunebench reads up to "
-                    f"{FORMAT_VERSION}. Upgrade tunebench."
-                )
+                raise FormatVersionError(path, version, FORMAT_VERSION)
             plan = msgspec.convert(content, cls)
         except OSError as error:
             raise PlanError(

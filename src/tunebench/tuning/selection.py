@@ -11,48 +11,45 @@ MARGIN_OVER_DEFAULT = 0.02
 MARGIN_OVER_LAST_PICK = 0.05
 """Wider than the others, so that a pick made at the edge of those survives the next run."""
 FINALISTS, FINALIST_WITHIN = 3, 0.15
+ANY_NUMBER_WITHIN_MS = 0.001
+"""Our kernels this close to their leader are all finalists: in place, any of them may win."""
 
 Name = tuple[str, str]
 """A backend and one of its candidates."""
 
 
 @dataclass(frozen=True)
-class Result:
-    backend: str
-    candidate: str
-    rank: int
+class Interval:
     median_ms: float
     ci_low_ms: float
     ci_high_ms: float
+
+    def beats(self, other: "Interval", margin: float) -> bool:
+        """By more than the noise, and by more than the margin."""
+        return self.ci_high_ms < other.ci_low_ms and self.median_ms < (1 - margin) * other.median_ms
+
+    def gain_over(self, other: "Interval") -> str:
+        return f"{1 - self.median_ms / other.median_ms:.1%}"
+
+
+@dataclass(frozen=True)
+class Result(Interval):
+    backend: str
+    candidate: str
+    rank: int
 
     @classmethod
     def of(cls, rows: Sequence[Row]) -> list["Result"]:
         """Of the rows that were timed."""
         return [
-            cls(
-                row.backend,
-                row.candidate or "",
-                row.rank or 0,
-                row.median_ms,
-                row.ci_low_ms,
-                row.ci_high_ms,
-            )
-            for row in rows
-            if row.median_ms is not None
-            and row.ci_low_ms is not None
-            and row.ci_high_ms is not None
+            cls(r.median_ms, r.ci_low_ms, r.ci_high_ms, r.backend, r.candidate or "", r.rank or 0)
+            for r in rows
+            if r.median_ms is not None and r.ci_low_ms is not None and r.ci_high_ms is not None
         ]
 
     @property
     def name(self) -> Name:
         return self.backend, self.candidate
-
-    def beats(self, other: "Result", margin: float) -> bool:
-        """By more than the noise, and by more than the margin."""
-        return self.ci_high_ms < other.ci_low_ms and self.median_ms < (1 - margin) * other.median_ms
-
-    def gain_over(self, other: "Result") -> str:
-        return f"{1 - self.median_ms / other.median_ms:.1%}"
 
 
 @dataclass(frozen=True)
@@ -112,4 +109,6 @@ def finalists(results: Sequence[Result], last: Collection[Name]) -> list[Result]
             default_of(own),
             *(result for result in own[:FINALISTS] if result.median_ms <= close),
         }
+        if backend == "cuda":
+            chosen |= {r for r in own if r.median_ms <= own[0].median_ms + ANY_NUMBER_WITHIN_MS}
     return sorted(chosen, key=_fixed_order)

@@ -1,6 +1,7 @@
 """Names the finalists that a confirmation times again."""
 
 from collections.abc import Collection
+from dataclasses import fields
 
 import polars as pl
 
@@ -8,7 +9,7 @@ from tunebench.tuning.confirmation import Finalist, Shortlist, picks_of
 from tunebench.tuning.plan import Entry
 from tunebench.tuning.selection import Result, finalists
 
-RESULT_COLUMNS = ("backend", "candidate", "rank", "median_ms", "ci_low_ms", "ci_high_ms")
+RESULT_COLUMNS = [field.name for field in fields(Result)]
 
 
 def shortlist_of(rows: pl.DataFrame, backends: Collection[str], last: Entry | None) -> Shortlist:

@@ -1,14 +1,17 @@
 """Our own kernels, compiled by NVRTC. They cover every operation and need only the driver."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from types import ModuleType
+from typing import Any
 
 from tunebench.backends.base import Backend, Candidate
 from tunebench.backends.cuda import attention, elementwise, lstm, norms, pooling, products, speech
-from tunebench.backends.cuda.launching import KERNELS, gpu_of
+from tunebench.backends.cuda.launching import gpu_of
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
@@ -41,6 +44,14 @@ def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from FAMILIES[type(problem.op)](problem.op, problem, target)
 
 
+@cache
+def _modules_behind(module: ModuleType) -> frozenset[Path]:
+    """A family's file, and those of this package that it draws on."""
+    used = {inspect.getmodule(value) for value in vars(module).values()} - {module}
+    ours = [each for each in used if each and each.__name__.startswith(f"{__name__}.")]
+    return frozenset({Path(inspect.getfile(module))}).union(*map(_modules_behind, ours))
+
+
 class CudaBackend(Backend):
     name = "cuda"
 
@@ -56,11 +67,9 @@ class CudaBackend(Backend):
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterator[Path]:
         assert target
-        # A kernel's launcher is the module named after it, or else its family's.
-        yield Path(cast(str, sys.modules[FAMILIES[type(problem.op)].__module__].__file__))
+        yield from _modules_behind(sys.modules[FAMILIES[type(problem.op)].__module__])
         for source in {kernel.source for kernel in cls.kernels(problem, target, sys.maxsize)}:
             yield from source_files(source)
-            yield from KERNELS.parent.glob(f"{source.stem}.py")
 
     @classmethod
     def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:

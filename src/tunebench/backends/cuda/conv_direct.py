@@ -29,7 +29,16 @@ def propose(product: Product) -> Iterator[Proposal]:
     def arguments(count: int, strips: int, site: Site) -> tuple[Argument, ...]:
         filters = site.constant("columns last", lambda: product.filters(site).transpose(1, 2, 3, 0))
         divisors = map(divisor, (op.channels // vector, strips, out_height))
-        window = height, width, channels, *op.window, *op.stride, *op.padding, out_width, *divisors
+        window: Argument = (
+            height,
+            width,
+            channels,
+            *op.window,
+            *op.stride,
+            *op.padding,
+            out_width,
+            *divisors,
+        )
         tensors = site.x, site.second_input, filters, site.weight("bias"), site.output
         return *tensors, count, window, activation_argument(op.activation)
 

@@ -27,7 +27,8 @@ def _channel_order(columns: int, run: int) -> Array:
     """The channel for each column of the product, such that a thread's sums are runs of channels."""
     column = np.arange(columns)
     own, lane = column // 8 * 2 + column % 2, column % 8 // 2
-    return (own // run * 4 + lane) * run + own % run
+    channels: Array = (own // run * 4 + lane) * run + own % run
+    return channels
 
 
 def _arguments(product: Product, site: Site) -> tuple[Argument, ...]:

@@ -58,7 +58,7 @@ class Runs:
 def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:
     product = tiling.product
     op, (_, height, width, channels) = product.op, product.shape
-    window = (
+    window: Argument = (
         *(site.x, site.constant(runs, partial(runs.pack, product, site))),
         *(height, width * channels, op.window[0], tiling.slabs),
         *(op.stride[0], -op.padding[0]),

@@ -58,7 +58,7 @@ def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
     else:
         x = tensor_maps.im2col(site.x, product.shape, op, tiling.tile_m, math)
     divisors = map(divisor, (_tap_slabs(product), op.window[1], *reversed(product.out_size)))
-    window = int(not product.is_matrix), tiling.slabs, *op.stride, *op.padding, *divisors
+    window: Argument = int(not product.is_matrix), tiling.slabs, *op.stride, *op.padding, *divisors
     return (
         x,
         tensor_maps.tiled(filters, matrix, (tiling.tile_n, slab), math),

@@ -11,7 +11,7 @@ from tunebench.backends.cuda.launching import (
     one_launch,
     vector_width,
 )
-from tunebench.devices.launches import divisor
+from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.graph import ops
 from tunebench.graph.problem import Problem
@@ -25,7 +25,7 @@ def max_pool(op: ops.MaxPool, problem: Problem, target: Target) -> list[Candidat
     vector = vector_width(problem, channels)
     count = problem.output.size // vector
     divisors = map(divisor, (channels // vector, out_width, out_height))
-    window = height, width, *op.stride, *op.padding, *divisors
+    window: Argument = height, width, *op.stride, *op.padding, *divisors
     kernel = kernel_for(
         "max_pool", problem, VECTOR=vector, WINDOW_H=op.window[0], WINDOW_W=op.window[1]
     )

@@ -2,7 +2,9 @@
 // Reading a buffer larger than the L2 cache with it also evicts everything else.
 #include "numbers.cuh"
 
-extern "C" __global__ void checksum(const Chunk<16>* chunks, int count, int tail_bytes, unsigned* total) {
+// The buffer is `head` bytes up to the 16-byte grid, `count` whole chunks, and `tail` bytes.
+extern "C" __global__ void checksum(const unsigned char* bytes, int head, int count, int tail, unsigned* total) {
+  const auto* chunks = reinterpret_cast<const Chunk<16>*>(bytes + head);
   unsigned hash = 0;
 #pragma unroll 4
   for (unsigned i = global_thread(); i < count; i += gridDim.x * blockDim.x) {
@@ -13,8 +15,8 @@ extern "C" __global__ void checksum(const Chunk<16>* chunks, int count, int tail
       hash += (mixed ^ mixed >> 15) * 0x85ebca6bu;
     }
   }
-  if (global_thread() < tail_bytes)
-    hash += reinterpret_cast<const unsigned char*>(chunks + count)[global_thread()] * (2 * global_thread() + 1);
+  if (const unsigned i = global_thread(); i < head + tail)
+    hash += bytes[i < head ? i : i + 16ull * count] * (2 * i + 1);
   hash = lanes_sum(hash);
   if (threadIdx.x % 32 == 0) atomicAdd(total, hash);
 }

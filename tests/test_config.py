@@ -1,0 +1,125 @@
+import json
+import re
+import tomllib
+from pathlib import Path
+
+import pytest
+from tiny import write_tiny
+
+from tunebench.commands.tune import config_from_flags
+from tunebench.config import read_config_file, schema, settings_from
+from tunebench.errors import ConfigError
+
+ROOT = Path(__file__).parents[1]
+CLEAN = "models:\n  - {id: a, source: 'builtin://resnet18'}\nbatches: [8]\nmath: [fp16]\nbackends: [cuda]\n"
+
+
+def read(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return settings_from(read_config_file(path), path.parent)
+
+
+def test_the_default_config_has_the_four_models_and_a_users_list_replaces_them():
+    assert [m.id for m in settings_from({}).models] == [
+        "resnet18",
+        "minilm",
+        "segmentation",
+        "embedding",
+    ]
+    assert [
+        m.id for m in settings_from({"models": ["hf://timm/resnet50.a1_in1k@main"]}).models
+    ] == ["resnet50.a1_in1k"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("[fp16]", "FP16").replace("[8]", '"8"').replace("[cuda]", "CUDA"),
+        CLEAN.replace("[fp16]", "[float16, fp16]").replace("[8]", "[8, 8.0]"),
+        json.dumps(
+            {
+                "models": {"id": "a", "source": "builtin://resnet18"},
+                "batches": 8,
+                "math": "half",
+                "backends": ["cuda"],
+            }
+        ),
+    ],
+)
+def test_a_config_as_people_write_it_means_the_same(tmp_path, content):
+    assert read(tmp_path / "theirs.yaml", content) == read(tmp_path / "clean.yaml", CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("batchs: [1]", "Unknown config key 'batchs'. Did you mean 'batches'?"),
+        (
+            "models: [{source: x, sequence_len: 4}]",
+            "'sequence_len' in models[0]. Did you mean 'sequence_length'?",
+        ),
+        ("batches: [1, 0]", "batches[1]: 0 is less than the minimum of 1"),
+        ("math: [fp8]", "math[0]: 'fp8' is not one of"),
+        ("backends: []", "Config key backends"),
+        ("models: [{id: a}]", "models[0]: 'source' is a required property"),
+        ("models: [{id: ../a, source: x}]", "models[0].id: '../a' may hold only letters"),
+        ("models: [{id: a, source: x}, {id: A, source: y}]", "Two models have the id 'a'"),
+        ("id: [bert]", "No model has the id 'bert'. Choose from resnet18"),
+        ("driver_only: true\ninclude_library: true", "contradict"),
+        ("models: [", "not valid YAML"),
+        ("- a", "must hold `key: value` pairs"),
+    ],
+)
+def test_a_bad_config_is_refused_with_its_key(tmp_path, content, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        read(tmp_path / "config.yaml", content)
+
+
+def test_a_source_is_found_beside_its_config_from_any_folder(tmp_path):
+    weights = write_tiny(tmp_path / "mes poids é.safetensors")
+    (model,) = read(tmp_path / "config.yaml", f"models: ['{weights.name}']").models
+    assert (model.source, model.id) == (str(weights), "mes-poids")
+
+
+def test_flags_override_the_file(tmp_path):
+    (tmp_path / "config.yaml").write_text(CLEAN + "include_library: true\n")
+    flags = {"batches": (2, 4), "math": (), "driver_only": True, "max_load": 0.0, "device": None}
+    settings = settings_from(
+        config_from_flags(tmp_path / "config.yaml", ["builtin://minilm"], 64, flags)
+    )
+    assert (settings.batches, settings.math, settings.driver_only, settings.max_load) == (
+        (2, 4),
+        ("fp16",),
+        True,
+        0,
+    )
+    assert [(model.id, model.sequence_length) for model in settings.models] == [("minilm", 64)]
+
+
+def test_a_speaker_folder_replaces_the_default_models_and_brings_their_usual_math(tmp_path):
+    models = settings_from({"models_dir": str(tmp_path), "segmentation_math": "tf32"}).models
+    assert [(m.id, Path(m.source).name, m.math, m.usual_math) for m in models] == [
+        ("segmentation", "segmentation-3.0.safetensors", ("tf32",), "fp32"),
+        ("embedding", "wespeaker-multimask-tail.safetensors", None, "tf32"),
+    ]
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "config/README.md").read_text()
+    keys = [*schema()["properties"], *schema()["properties"]["models"]["items"]["properties"]]
+    assert [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_pixi_pins_the_same_versions_as_pip():
+    pinned = {
+        line.split()[0]
+        for path in (ROOT / "pins").iterdir()
+        for line in path.read_text().splitlines()
+    }
+    manifest = tomllib.loads((ROOT / "pixi.toml").read_text())
+    tables = [part["pypi-dependencies"] for part in (manifest, *manifest["feature"].values())]
+    assert {
+        name + pin for table in tables for name, pin in table.items() if name != "tunebench"
+    } <= pinned

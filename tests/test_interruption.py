@@ -1,0 +1,78 @@
+"""SIGKILL at random points of a real run."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tiny import cli, timings, write_config
+
+from tunebench.ledger.store import Store
+
+KILLS = 20
+
+
+def start(folder):
+    command = [sys.executable, "-m", "snakemake", "--cores", "1", "tune", "--directory", folder]
+    options = {
+        "stdout": subprocess.DEVNULL,
+        "stderr": subprocess.DEVNULL,
+        "start_new_session": True,
+    }
+    return subprocess.Popen(
+        [*command, "--configfile", folder / "config.json"], cwd=Path(__file__).parents[1], **options
+    )
+
+
+def kill(process):
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def shards(folder):
+    return {path: path.read_bytes() for path in folder.glob("results/*/shards/**/*.parquet")}
+
+
+def test_nothing_is_lost_or_measured_twice_and_nothing_needs_cleaning(tmp_path):
+    batches, rng, kills = [1], random.Random(0), 0
+    write_config(tmp_path, batches=batches)
+    began = time.monotonic()
+    assert start(tmp_path).wait() == 0
+    whole_run_s = time.monotonic() - began
+
+    batches.append(2)
+    while kills < KILLS:
+        write_config(tmp_path, batches=batches)
+        before, process = shards(tmp_path), start(tmp_path)
+        try:
+            assert process.wait(rng.uniform(0.15, 0.9) * whole_run_s) == 0
+        except subprocess.TimeoutExpired:
+            kill(process)
+            kills += 1
+        assert before.items() <= shards(tmp_path).items()
+        if len(shards(tmp_path)) == 2 * len(batches):
+            batches.append(len(batches) + 1)
+
+    write_config(tmp_path, batches=batches)
+    assert start(tmp_path).wait() == 0
+    store = Store(tmp_path / "results")
+    assert [len(list(store.shards(job))) for job in store.jobs(*store.hosts())] == [1] * 2 * len(
+        batches
+    )
+    assert set(timings(tmp_path).filter(boundary="model", selected=True)["batch"]) == set(batches)
+
+
+def test_the_report_of_a_killed_run_lists_the_gaps(tmp_path):
+    write_config(tmp_path, batches=[1, 2])
+    process = start(tmp_path)
+    while not shards(tmp_path):
+        assert process.poll() is None
+        time.sleep(0.02)
+    kill(process)
+
+    assert cli("report", cwd=tmp_path).returncode == 0
+    report = next(tmp_path.glob("results/*/report.md")).read_text()
+    assert report.count("| missing | not measured yet") == 4 - len(shards(tmp_path)) > 0

@@ -1,0 +1,35 @@
+import sys
+import zipfile
+from pathlib import Path
+
+from tiny import run, write_config
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
+    built = run(
+        sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT
+    )
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    kernels = [
+        {path.name for path in root.rglob("*.cu*")} for root in (tmp_path / "site", ROOT / "src")
+    ]
+    assert kernels[0] == kernels[1]
+
+    script = "from tunebench import cli, files; print(files.workflow_folder()); cli.main()"
+    done = run(
+        sys.executable,
+        "-c",
+        script,
+        "tune",
+        "--config",
+        write_config(tmp_path),
+        cwd=tmp_path,
+        PYTHONPATH=str(tmp_path / "site"),
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(tmp_path / "site/tunebench/bundled"))
+    assert list(tmp_path.glob("results/*/tuned/tiny.json"))

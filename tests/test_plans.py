@@ -1,0 +1,122 @@
+"""Finding a plan, and loading one whose world has changed."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tiny import images, run, tune, write_tiny
+
+import tunebench
+from tunebench import PlanWarning
+from tunebench.errors import FormatVersionError, PlanError
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    tune(folder, "--output", "plan.json", batches=[2])
+    return folder
+
+
+@pytest.fixture
+def edited(tuned, tmp_path):
+    """Loads the tuned model under its plan, as changed by a function."""
+
+    def load(change, **options):
+        plan = json.loads((tuned / "plan.json").read_text())
+        change(plan)
+        (tmp_path / "plan.json").write_text(json.dumps(plan))
+        return tunebench.load(tuned / "tiny.safetensors", tmp_path / "plan.json", **options)
+
+    return load
+
+
+@pytest.mark.parametrize("place", ["plan.json", ".", "results", "results/*/"])
+def test_a_plan_is_found_in_a_file_or_any_folder_that_holds_it(tuned, place):
+    found = next(tuned.glob(place)) if "*" in place else tuned / place
+    assert tunebench.load(tuned / "tiny.safetensors", found).tuned_batches == (2,)
+
+
+def test_a_plan_is_found_without_a_path(tuned, tmp_path, monkeypatch):
+    weights = tuned / "tiny.safetensors"
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setenv("TUNEBENCH_PLAN", str(tuned / "results"))
+    assert tunebench.load(weights).tuned_batches == (2,)
+    assert tunebench.load(weights, backend="cpu").tuned_batches == ()
+
+    monkeypatch.delenv("TUNEBENCH_PLAN")
+    (tmp_path / "tunebench/plans").mkdir(parents=True)
+    shutil.copy(tuned / "plan.json", tmp_path / "tunebench/plans")
+    script = "import sys, tunebench; print(*(tunebench.load(each).tuned_batches for each in sys.argv[1:]))"
+    done = run(sys.executable, "-c", script, weights, "builtin://resnet18", CUDA_VISIBLE_DEVICES="")
+    assert done.stdout.strip() == "(2,) ()", done.stderr
+
+
+def test_fresh_processes_run_the_same_candidates_with_identical_output(tuned):
+    script = """
+import sys, tunebench, tiny
+model = tunebench.load(sys.argv[1], sys.argv[2])
+print(model.candidates(2), model(tiny.images(2)).tobytes().hex())
+"""
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    first, second = (
+        run(sys.executable, "-c", script, tuned / "tiny.safetensors", tuned, PYTHONPATH=path)
+        for _ in "12"
+    )
+    assert (first.returncode, first.stdout) == (0, second.stdout)
+
+
+@pytest.mark.parametrize("field", ["numpy", "cpu_kernels", "device", "weights"])
+def test_a_changed_field_is_named_in_a_warning_or_refused_if_strict(edited, field):
+    def change(plan):
+        plan["entries"][0]["fingerprint"][field] = "older"
+
+    with pytest.warns(PlanWarning, match=f"{field} changed from older to"):
+        assert edited(change).tuned_batches == (2,)
+    with pytest.raises(PlanError, match=f"{field} changed"):
+        edited(change, strict=True)
+
+
+def test_a_candidate_that_is_gone_runs_on_its_default(tuned, edited):
+    def change(plan):
+        plan["entries"][0]["steps"][-1]["candidate"] = "retired"
+
+    with pytest.warns(PlanWarning, match="retired at fc"):
+        model = edited(change)
+    assert model.candidates(2)["fc"] == "cpu:plain"
+    assert np.allclose(model(images(2)), edited(lambda plan: None)(images(2)), atol=1e-5)
+    with pytest.raises(PlanError, match="retired at fc"):
+        edited(change, strict=True)
+
+
+def test_a_plan_for_another_model_or_gpu_is_refused(tuned, edited, tmp_path):
+    with pytest.raises(PlanError, match="only for another model: tiny"):
+        tunebench.load(write_tiny(tmp_path / "wider.safetensors", classes=11), tuned / "results")
+    with pytest.raises(PlanError, match="with id 'other'"):
+        edited(lambda plan: None, id="other")
+    gpu = {"name": "NVIDIA Imaginary", "capability": 90, "multiprocessors": 1, "memory_gib": 1}
+    with pytest.raises(PlanError, match=r"on another device \(NVIDIA Imaginary\)"):
+        edited(lambda plan: plan["host"].update(gpu=gpu))
+
+
+def test_two_plans_for_one_model_are_told_apart_by_id(tuned, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.json").write_text(
+            (tuned / "plan.json").read_text().replace('"tiny"', f'"{name}"')
+        )
+    with pytest.raises(PlanError, match="Pass id= as one of a, b"):
+        tunebench.load(tuned / "tiny.safetensors", tmp_path)
+    assert tunebench.load(tuned / "tiny.safetensors", tmp_path, id="b").tuned_batches == (2,)
+
+
+def test_a_newer_damaged_or_absent_plan_is_refused_clearly(tuned, edited):
+    with pytest.raises(FormatVersionError, match="format version 2"):
+        edited(lambda plan: plan.update(format_version=2, entries="reorganised"))
+    with pytest.raises(PlanError, match=r"is not a plan.*entries"):
+        edited(lambda plan: plan.pop("entries"))
+    with pytest.raises(PlanError, match="No such file"):
+        tunebench.load(tuned / "tiny.safetensors", tuned / "absent")

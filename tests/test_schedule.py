@@ -1,0 +1,120 @@
+"""A change reruns only what it touches, and says why."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from doubles.machine import FakeMachine
+from doubles.records import shard, timed
+from tiny import tiny_config, write_tiny
+
+from tunebench.ledger.rows import Row
+from tunebench.pipeline.start import plan_run
+from tunebench.pipeline.survey import full_fingerprint, survey
+
+
+class Lab:
+    """A pretend GPU host on which every job has been done."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.machine = folder, FakeMachine().install(monkeypatch)
+        self.run = self.schedule().run
+        for model in self.run.settings.models:
+            for request in survey(model, self.run, download=False).requests:
+                row = timed(backend=request.job.backend, device_active="cuda")
+                self.run.store.add(
+                    shard([row], request.job, full_fingerprint(request, self.run), device="cuda")
+                )
+        self.job = replace(request.job, model="tiny", backend="cuda")
+
+    def schedule(self, **settings):
+        config = tiny_config(self.folder, backends="auto", batches=[1], math=["fp16"])
+        config["models"].append({"id": "speech", "source": "builtin://segmentation"})
+        return plan_run(config | settings, None)
+
+    def due(self, **settings):
+        return {
+            f"{job.model} {job.backend}": why for job, why in self.schedule(**settings).due.items()
+        }
+
+
+EVERYTHING = {
+    f"{model} {backend}" for model in ("tiny", "speech") for backend in ("cuda", "library", "plan")
+}
+
+
+@pytest.fixture
+def lab(tmp_path, monkeypatch):
+    return Lab(tmp_path, monkeypatch)
+
+
+def edit(monkeypatch, name):
+    read = Path.read_bytes
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda path: read(path) + b"// edited" * (path.name == name)
+    )
+
+
+def test_nothing_is_due_when_nothing_changed(lab):
+    assert lab.due() == lab.due(threads=7, max_load=0.3, timeout=5) == {}
+    assert set(lab.due(remeasure=True)) == EVERYTHING
+
+
+def test_a_new_driver_or_power_limit_reruns_everything(lab):
+    lab.machine.driver = "590.2"
+    assert lab.due() == dict.fromkeys(
+        EVERYTHING, "driver changed from 580.1 (CUDA 13.0) to 590.2 (CUDA 13.0)"
+    )
+    lab.machine.driver, lab.machine.cards[0].power_limit_w = "580.1", 350
+    assert lab.due() == dict.fromkeys(EVERYTHING, "power_limit changed from 700 W to 350 W")
+
+
+def test_a_new_cudnn_leaves_our_own_kernels_alone(lab):
+    lab.machine.cudnn = "9.20"
+    assert lab.due() == {
+        job: "cudnn changed from 9.19 to 9.20" for job in EVERYTHING if "cuda" not in job
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "jobs"),
+    [
+        ("mean_pool.cu", {"tiny cuda", "tiny plan"}),
+        ("lstm.cu", {"speech cuda", "speech library", "speech plan"}),
+        ("tiling.py", {"tiny cuda", "tiny plan", "speech cuda", "speech plan"}),
+        ("cudnn.py", {"tiny library", "tiny plan", "speech library", "speech plan"}),
+        ("attention_mma.cu", set()),
+    ],
+)
+def test_an_edited_kernel_reruns_only_the_models_that_use_it(lab, monkeypatch, source, jobs):
+    edit(monkeypatch, source)
+    assert set(lab.due()) == jobs
+    assert all("_kernels changed" in why for why in lab.due().values())
+
+
+def test_new_shapes_are_measured_again_but_new_weights_are_only_confirmed_again(lab):
+    write_tiny(lab.folder / "tiny.safetensors", seed=1)
+    assert [(job, why[:15]) for job, why in lab.due().items()] == [("tiny plan", "weights changed")]
+    write_tiny(lab.folder / "tiny.safetensors", classes=11)
+    assert set(lab.due()) == {"tiny cuda", "tiny library", "tiny plan"}
+    assert lab.due()["tiny cuda"].startswith("model changed")
+
+
+def test_a_new_method_or_batch_is_due(lab):
+    assert lab.due(cache="cold") == dict.fromkeys(EVERYTHING, "cache changed from hot to cold")
+    assert {job.batch for job in lab.schedule(batches=[1, 4]).due} == {4}
+
+
+def test_narrowing_a_run_leaves_the_rest_alone(lab):
+    assert lab.due(backends=["cuda"]) == lab.due(id="tiny") == {}
+    assert set(lab.due(id="tiny", backends=["cuda"], remeasure=True)) == {"tiny cuda", "tiny plan"}
+
+
+def test_driver_only_confirms_again_without_measuring_again(lab):
+    assert set(lab.due(driver_only=True)) == {"tiny plan", "speech plan"}
+
+
+def test_a_skipped_job_is_due_again(lab):
+    skipped = Row("model", "cuda", status="skipped", reason="busy")
+    lab.run.store.add(shard([skipped], lab.job, device="cuda", outcome="skipped"))
+    assert lab.due() == dict.fromkeys(["tiny cuda", "tiny plan"], "its last attempt was skipped")

@@ -1,0 +1,233 @@
+"""The real DAG on the CPU, as users start it."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+from test_hosts import busy_cores
+from tiny import cli, images, run, timings, tune, write_config, write_tiny
+
+import tunebench
+from tunebench.ledger.store import Store
+
+ROOT = Path(__file__).parents[1]
+CONTRACT = {
+    *("format_version", "run_id", "host", "model", "boundary", "workload", "batch", "math"),
+    *("backend", "device", "backend_active", "device_active", "candidate", "status", "reason"),
+    *("median_ms", "ci_low_ms", "ci_high_ms", "rel_error"),
+}
+
+
+def snakemake(folder, *arguments, **environment):
+    command = sys.executable, "-m", "snakemake", "--cores", "1", "tune", "--directory", folder
+    return run(
+        *command, "--configfile", folder / "config.json", *arguments, cwd=ROOT, **environment
+    )
+
+
+def contents(folder, *patterns):
+    return {
+        path: path.read_bytes()
+        for pattern in patterns
+        for path in folder.glob(f"results/{pattern}")
+    }
+
+
+SHARDS, PUBLISHED = (
+    ["*/shards/**/*.parquet"],
+    ["RESULTS.md", "*/report.md", "*/tuned/*", "*/timings.parquet"],
+)
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("première fois")
+    write_config(folder, backends="auto", batches=[1, 2], threads=2)
+    done = snakemake(folder, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stdout + done.stderr
+    return folder, done
+
+
+@pytest.fixture
+def tuned(first_run, tmp_path):
+    shutil.copytree(first_run[0] / "results", tmp_path / "results")
+    return tmp_path
+
+
+USUAL = {"batches": [1, 2], "threads": 2}
+
+
+def test_without_a_gpu_it_says_so_and_ends_with_a_table_a_plan_and_a_report(first_run):
+    folder, done = first_run
+    (host,) = (path.parent for path in folder.glob("results/*/host.json"))
+
+    assert "No usable GPU, so tuning the cpu backend" in done.stdout
+    assert "tiny cpu batch 2 fp32:" in done.stdout
+    assert any(
+        line.split()[:4] == ["fc", "2", "fp32", "cpu"] and "*" in line
+        for line in done.stdout.splitlines()
+    )
+    assert f"Plan: {host / 'tuned/tiny.json'}" in done.stdout
+    assert "| tiny | 2 | fp32 |" in (host / "report.md").read_text()
+    assert f"({host.name}/report.md)" in (folder / "results/RESULTS.md").read_text()
+    assert not any(
+        str(folder).encode() in content for content in contents(folder, "**/*.*").values()
+    )
+
+
+def test_shards_and_timings_keep_the_contract(first_run):
+    folder, _ = first_run
+    shards, rows = pl.read_parquet(list(contents(folder, *SHARDS))), timings(folder)
+
+    assert CONTRACT | {"samples_ms"} <= set(shards.columns)
+    assert CONTRACT | {"selected"} <= set(rows.columns)
+    assert shards["median_ms"].equals(shards["samples_ms"].list.median(), check_names=False)
+    assert (set(rows["backend_active"]), set(rows["device_active"])) == ({"cpu", "plan"}, {"cpu"})
+    assert (set(rows["threads"]), set(rows["sm_clock_mhz"])) == ({2}, {None})
+    assert set(rows.group_by("batch", "boundary").agg(pl.col("selected").sum())["selected"]) == {1}
+    assert set(rows.filter(boundary="model")["candidate"]) == {"default", "tuned"}
+
+
+def test_the_plan_runs_what_was_selected(first_run):
+    folder, _ = first_run
+    model = tunebench.load(folder / "tiny.safetensors", folder / "results", strict=True)
+    selected = timings(folder).filter(pl.col("boundary") != "model", selected=True, batch=2)
+
+    assert model.candidates(2) == {
+        name: f"cpu:{each}" for name, each in selected["boundary", "candidate"].rows()
+    }
+    assert model.tuned_batches == (1, 2)
+    assert np.allclose(
+        model(images(5)),
+        tunebench.load(folder / "tiny.safetensors", backend="cpu")(images(5)),
+        atol=1e-5,
+    )
+
+
+def test_a_second_run_does_nothing(first_run):
+    folder, _ = first_run
+    before = contents(folder, *SHARDS, *PUBLISHED)
+    done = snakemake(folder, CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, contents(folder, *SHARDS, *PUBLISHED)) == (0, before)
+    assert "Up to date" in done.stdout
+
+
+def test_snakemakes_dry_run_lists_the_due_jobs_and_writes_nothing(tmp_path):
+    write_config(tmp_path, batches=[1, 2, 3])
+    done = snakemake(tmp_path, "--dry-run", "--workflow-profile", "none")
+    assert ["measure", "3"] in [line.split() for line in (done.stdout + done.stderr).splitlines()]
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_narrowed_run_adds_to_the_record_and_exports_the_plan(tuned):
+    before = contents(tuned, *SHARDS)
+    done = tune(tuned, "--batch", 2, "--remeasure", "--output", "out/plan.json", **USUAL)
+    after = contents(tuned, *SHARDS)
+
+    assert before.items() < after.items()
+    assert {path.parent.name for path in after.keys() - before.keys()} == {"b2-fp32"}
+    assert f"Plan: {tuned / 'out/plan.json'}" in done.stdout
+    assert tunebench.load(tuned / "tiny.safetensors", tuned / "out/plan.json").tuned_batches == (
+        1,
+        2,
+    )
+
+
+def test_a_dry_run_measures_and_prints_but_leaves_no_file(tmp_path):
+    done = tune(tmp_path, "--dry-run", "--output", "plan.json")
+    assert "median ms" in done.stdout
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "tiny.safetensors"}
+
+
+def test_when_every_job_is_skipped_it_exits_with_1_and_publishes_nothing(tuned):
+    before = contents(tuned, *PUBLISHED)
+    done = cli("tune", "--config", write_config(tuned, **USUAL), "--fit-host", "--batch", 10**9)
+    assert (done.returncode, contents(tuned, *PUBLISHED)) == (1, before)
+    assert "Every due job was skipped or failed" in done.stderr
+    assert "total RAM allows" in done.stderr
+
+
+def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
+    tune(tuned, batches=[3, 10**12], threads=2)
+    (row,) = timings(tuned).filter(batch=10**12).iter_rows(named=True)
+    assert (row["status"], row["median_ms"]) == ("out_of_memory", None)
+    assert "Use a smaller batch" in next(tuned.glob("results/*/report.md")).read_text()
+    assert tunebench.load(tuned / "tiny.safetensors", tuned / "results").tuned_batches == (1, 2, 3)
+
+
+def test_on_a_busy_machine_it_says_what_to_pass(tmp_path):
+    with busy_cores():
+        done = cli("tune", "--config", write_config(tmp_path, max_load=0.3, max_wait=0))
+    assert done.returncode == 1
+    assert "--max-load 0" in done.stderr
+    assert not contents(tmp_path, *SHARDS, *PUBLISHED)
+
+
+def test_absent_weights_stop_the_run_before_any_job_unless_they_may_be_skipped(tuned):
+    models = [
+        *json.loads(write_config(tuned).read_text())["models"],
+        {"id": "gone", "source": "gone.safetensors"},
+    ]
+    done = cli("tune", "--config", write_config(tuned, models=models, batches=[5]))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "gone.safetensors does not exist" in done.stderr
+    assert not contents(tuned, "*/shards/*/*/b5-*/*")
+    assert "Skipping gone" in tune(tuned, "--skip-missing", models=models, **USUAL).stdout
+
+
+def test_without_a_network_it_says_how_to_go_on(tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = cli(
+        "tune", "--id", "resnet18", "--backend", "cpu", "--max-load", 0, cwd=tmp_path, **offline
+    )
+    assert done.returncode == 2
+    assert "Cannot download hf://timm/resnet18.a1_in1k" in done.stderr
+    assert "builtin://resnet18" in done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_snakemake_names_a_bad_key_without_a_traceback(tmp_path):
+    write_config(tmp_path, batchs=[1])
+    done = snakemake(tmp_path)
+    assert (done.returncode, done.stderr.strip().splitlines()[-1]) == (
+        2,
+        "Error: Unknown config key 'batchs'. Did you mean 'batches'?",
+    )
+
+
+def test_report_rebuilds_everything_from_the_shards(tuned):
+    before = contents(tuned, *PUBLISHED)
+    for path in before:
+        path.unlink()
+    assert cli("report", cwd=tuned).returncode == 0
+    assert contents(tuned, *PUBLISHED) == before
+    assert cli("report", "--results", tuned / "nowhere").returncode == 2
+
+
+def test_inspect_lists_boundaries_shapes_flops_and_bytes(tmp_path):
+    done = cli("inspect", write_tiny(tmp_path / "model.safetensors"), "--batch", 2)
+    assert ["fc", "Linear", "2x8", "2x10", "320", "504"] in [
+        line.split() for line in done.stdout.splitlines()
+    ]
+
+
+def test_doctor_tells_an_absent_gpu_from_a_broken_one():
+    done = cli("doctor", CUDA_VISIBLE_DEVICES="")
+    states = {line[:15].strip(): line[15:].split()[0] for line in done.stdout.splitlines()[3:]}
+    assert (done.returncode, states["backend cpu"], states["driver"], states["backend cuda"]) == (
+        0,
+        "ok",
+        "absent",
+        "absent",
+    )
+
+
+def test_the_store_of_a_run_passes_its_own_checks(first_run):
+    store = Store(first_run[0] / "results")
+    assert [
+        (job.backend, job.batch) for job in store.jobs(*store.hosts()) if store.history(job).good
+    ] == [("cpu", 1), ("cpu", 2), ("plan", 1), ("plan", 2)]
