@@ -11,7 +11,7 @@ include: "workflow/rules/report.smk"
 
 
 rule tune:
+    default_target: True
     """Measure whatever is due, choose the plans and write the reports."""
     input:
         final_targets,
-    default_target: True

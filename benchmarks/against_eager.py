@@ -76,7 +76,8 @@ def main(results="results"):
                 graphed(upstream, images, math),
             )
             print(
-                f"| {math} | {batch} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} | {error:.1e} |"
+                f"| {math} | {batch} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} | "
+                f"{error:.1e} |"
             )
             missed |= not error <= ERROR_LIMITS[math].model or (math != "fp32" and ours >= theirs)
     return int(missed)

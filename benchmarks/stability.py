@@ -37,7 +37,8 @@ def main(flags):
         again = tune(Path(folder, str(RUNS - 1)), [*flags, "--remeasure"])
 
     print(
-        "| model | batch | math | tuned ms in each run | slowest over fastest |\n|---|--:|---|---|--:|"
+        "| model | batch | math | tuned ms in each run | slowest over fastest "
+        "|\n|---|--:|---|---|--:|"
     )
     spreads = []
     for key in runs[0]:

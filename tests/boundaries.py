@@ -1,4 +1,4 @@
-"""Small boundaries of every operation, with awkward sizes, and a way to check candidates on them."""
+"""Small, awkward boundaries of every operation, and a way to check candidates on them."""
 
 import numpy as np
 

@@ -11,7 +11,10 @@ from tunebench.config import read_config_file, schema, settings_from
 from tunebench.errors import ConfigError
 
 ROOT = Path(__file__).parents[1]
-CLEAN = "models:\n  - {id: a, source: 'builtin://resnet18'}\nbatches: [8]\nmath: [fp16]\nbackends: [cuda]\n"
+CLEAN = (
+    "models:\n  - {id: a, source: 'builtin://resnet18'}\nbatches: [8]\nmath: [fp16]\nbackends: "
+    "[cuda]\n"
+)
 
 
 def read(path, content):

@@ -1,4 +1,4 @@
-"""One bad candidate costs only itself. Each test runs on the CPU, and on a GPU with real kernels."""
+"""One bad candidate costs only itself. On a GPU, real kernels do the harm."""
 
 from functools import partial
 

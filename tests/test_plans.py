@@ -51,7 +51,10 @@ def test_a_plan_is_found_without_a_path(tuned, tmp_path, monkeypatch):
     monkeypatch.delenv("TUNEBENCH_PLAN")
     (tmp_path / "tunebench/plans").mkdir(parents=True)
     shutil.copy(tuned / "plan.json", tmp_path / "tunebench/plans")
-    script = "import sys, tunebench; print(*(tunebench.load(each).tuned_batches for each in sys.argv[1:]))"
+    script = (
+        "import sys, tunebench; print(*(tunebench.load(each).tuned_batches for each in "
+        "sys.argv[1:]))"
+    )
     done = run(sys.executable, "-c", script, weights, "builtin://resnet18", CUDA_VISIBLE_DEVICES="")
     assert done.stdout.strip() == "(2,) ()", done.stderr
 

@@ -118,7 +118,7 @@ def test_a_second_run_does_nothing(first_run):
 
 def test_snakemakes_dry_run_lists_the_due_jobs_and_writes_nothing(tmp_path):
     write_config(tmp_path, batches=[1, 2, 3])
-    done = snakemake(tmp_path, "--dry-run", "--workflow-profile", "none")
+    done = snakemake(tmp_path, "--dry-run")
     assert ["measure", "3"] in [line.split() for line in (done.stdout + done.stderr).splitlines()]
     assert not (tmp_path / "results").exists()
 

@@ -76,7 +76,7 @@ def test_fp32_stays_fp32_in_a_deployed_program_whatever_the_override(override):
     script = """
 import numpy as np, tunebench
 x = np.random.default_rng(0).standard_normal((8, 3, 64, 64), np.float32)
-ours, wanted = (tunebench.load("builtin://resnet18", backend=name)(x) for name in ("library", "cpu"))
+ours, wanted = (tunebench.load("builtin://resnet18", backend=b)(x) for b in ("library", "cpu"))
 print(np.linalg.norm(ours - wanted) / np.linalg.norm(wanted))
 """
     done = run(sys.executable, "-c", script, NVIDIA_TF32_OVERRIDE=override, CUPY_TF32=override)
@@ -96,7 +96,10 @@ def test_a_driver_only_plan_maps_neither_cudnn_nor_cublas(tuned):
     assert {step.partition(":")[0] for step in described["steps"].values()} == {"cuda"}
     assert error_of(described["output"], tuned, images(2)) < ERROR_LIMITS["fp32"].model
 
-    script = "import tunebench; tunebench.load('builtin://resnet18', backend='library'); print(open('/proc/self/maps').read())"
+    script = (
+        "import tunebench; tunebench.load('builtin://resnet18', backend='library'); "
+        "print(open('/proc/self/maps').read())"
+    )
     assert "libcudnn" in run(sys.executable, "-c", script).stdout  # The look can tell.
 
 

@@ -59,7 +59,7 @@ def segmentation_tensors():
         "n_": (taps[None] - 125) * 2 * np.pi / 16000,
     }
     tensors = {
-        name: 3 * t if t.ndim > 1 else t for name, t in seeded_tensors("segmentation").items()
+        name: 1.5 * t if t.ndim > 1 else t for name, t in seeded_tensors("segmentation").items()
     }
     return tensors | {sinc + name: values.astype(np.float32) for name, values in bands.items()}
 

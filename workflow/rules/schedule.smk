@@ -4,8 +4,9 @@
 
 import sys
 
-from tunebench.pipeline.start import announce_failure, start
+from tunebench.pipeline.start import announce_failure, is_news, start
 
+logger.addFilter(is_news)
 schedule = start(config, workflow.overwrite_configfiles)
 
 RUN = f".tunebench/{schedule.run.id}"

@@ -66,7 +66,8 @@ def _try_backend(name: str, card: Card | None) -> str:
     program = Assembler(graph, 1, "fp32", *tools, case.inputs, case.output).assemble(())
     if fault := case.fault(case.deviation_of(program.launch)):
         raise ExecutionError(
-            f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the libraries."
+            f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the "
+            "libraries."
         )
     return "ran a test model correctly with " + ", ".join(
         f"{library} {v}" for library, v in versions.items()
@@ -76,7 +77,10 @@ def _try_backend(name: str, card: Card | None) -> str:
 def _describe(card: Card) -> str:
     tier = card.target().tier
     lacking = "".join(f"; no {math}" for math in missing_math(tier))
-    return f"{card.name}, sm{card.capability}, {card.memory_bytes / 2**30:.0f} GiB, tier sm{tier}{lacking}"
+    return (
+        f"{card.name}, sm{card.capability}, {card.memory_bytes / 2**30:.0f} GiB, tier "
+        f"sm{tier}{lacking}"
+    )
 
 
 def findings() -> Iterator[Finding]:

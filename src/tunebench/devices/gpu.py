@@ -167,9 +167,11 @@ class Gpu(Device):
                 )
             except CallError as error:
                 raise ModuleLoadError(
-                    f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed with "
+                    f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed "
+                    "with "
                     f"{error.code}. It was built by NVRTC {nvrtc_version()}, and the driver runs "
-                    f"CUDA {self.card.cuda_version}; install the CUDA extra that matches the driver."
+                    f"CUDA {self.card.cuda_version}; install the CUDA extra that matches the "
+                    "driver."
                 ) from error
         return self._modules[kernel]
 

@@ -182,7 +182,7 @@ class TokenEmbedding(Op):
 
 @dataclass(frozen=True)
 class ClassToken(Op):
-    """Patches [H, W, D] to tokens [1 + HW, D]: a zero token goes first, then `positions` is added."""
+    """Patches [H, W, D] to tokens [1 + HW, D]: a zero token goes first; adds `positions`."""
 
     def output_shape(self, x: Shape) -> Shape:
         return 1 + x[0] * x[1], x[2]

@@ -110,6 +110,7 @@ def check_fit(needed: int, limits: dict[str, int | None]) -> None:
     for name, limit in limits.items():
         if limit is not None and needed > limit:
             raise DoesNotFitError(
-                f"It needs about {needed / 2**30:.1f} GiB, and {name} allows {limit / 2**30:.1f} GiB. "
+                f"It needs about {needed / 2**30:.1f} GiB, and {name} allows {limit / 2**30:.1f} "
+                "GiB. "
                 "Use a smaller batch."
             )

@@ -58,7 +58,7 @@ def identify(card: Card | None, label: str | None = None) -> Host:
     cpu, gpu = cpu_name(), GpuInfo.of(card) if card else None
     parts = [_slug(cpu)]
     if gpu:
-        # Some cards of one name come with different memory. A MIG slice has its profile in its name.
+        # Cards of one name can differ in memory. A MIG slice has its profile in its name.
         size = "" if re.search(r"\dgb", gpu.name.lower()) else f"-{gpu.memory_gib}gib"
         parts.insert(0, _slug(gpu.name) + size)
     return Host("_".join([*parts, label] if label else parts), cpu, gpu, label)

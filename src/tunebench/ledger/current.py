@@ -1,10 +1,11 @@
 """What a host's shards say today: the current rows, and what is stale or missing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
 
+from tunebench.backends import BACKENDS
 from tunebench.host.fingerprint import changes
 from tunebench.ledger.parquet import SCHEMA
 from tunebench.ledger.records import Request, read_requests
@@ -57,6 +58,10 @@ class Ledger:
             and history.fingerprint["model"] == self.structures[model]
         ]
 
+    def _measured_since(self, job: Job, run_id: str) -> bool:
+        others = (self.histories.get(replace(job, backend=name)) for name in BACKENDS)
+        return any(each and each.good and each.good.header.run_id > run_id for each in others)
+
     def _unmet(self, job: Job, history: History) -> str | None:
         request = self.requests.get(job)
         if request and request.impossible:
@@ -65,6 +70,8 @@ class Ledger:
             return history.setback_reason
         if history.good is None:
             return "not measured yet; the run was stopped before this job"
+        if job.backend == PLAN_BACKEND and self._measured_since(job, history.good.header.run_id):
+            return "its candidates were measured again, and the run was stopped before this job"
         wanted = request.fingerprint if request else {"model": self.structures[job.model]}
         return "; ".join(changes(history.fingerprint, wanted, wanted)) or None
 
@@ -77,7 +84,7 @@ class Ledger:
         ]
 
     def rows(self) -> pl.DataFrame:
-        """The rows of each job's latest finished shard and of any setback since, less the samples."""
+        """Each job's latest finished shard and any setback since, less the samples."""
         stale = {each.job: each.reason for each in self.shortfalls if each.measured_at}
         frames = [
             pl.scan_parquet(self.store.path_of(shard), glob=False)

@@ -1,14 +1,14 @@
 """A shard as a Parquet file. The schema follows from the fields of `Header` and `Row`."""
 
-import math
 import re
 import types
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Literal, Union, get_args, get_origin
 
 import msgspec
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 
 from tunebench.errors import FormatVersionError, ShardError
@@ -32,17 +32,16 @@ def _arrow_type(annotation: Any) -> Any:
 SCHEMA = pa.schema([(f.name, _arrow_type(f.type)) for kind in (Header, Row) for f in fields(kind)])
 
 
-def _publishable(row: Row) -> Row:
-    """Without folders, which can name a user, and with null for what is not a number."""
-    broken: dict[str, Any] = {
-        k: None for k, v in vars(row).items() if isinstance(v, float) and not math.isfinite(v)
-    }
-    return replace(row, reason=row.reason and FOLDERS.sub("", row.reason), **broken)
-
-
 def encode(shard: Shard) -> bytes:
-    header, sink = asdict(shard.header), pa.BufferOutputStream()
-    table = pa.Table.from_pylist([header | vars(_publishable(row)) for row in shard.rows], SCHEMA)
+    """Reasons lose their folders, which can name a user."""
+    records = [
+        asdict(shard.header) | vars(row) | {"reason": row.reason and FOLDERS.sub("", row.reason)}
+        for row in shard.rows
+    ]
+    # By way of JSON, NaN becomes null, and Arrow does not import pandas in every job.
+    lines, sink = msgspec.json.Encoder().encode_lines(records), pa.BufferOutputStream()
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+    table = pyarrow.json.read_json(pa.BufferReader(lines), whole, pyarrow.json.ParseOptions(SCHEMA))
     pq.write_table(table, sink, compression="zstd", write_statistics=False, store_schema=False)
     return bytes(sink.getvalue())
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Request:
-    """A job of the latest run, and the fingerprint that it was to have. Reports list the unmet ones."""
+    """A job of the latest run, with the fingerprint it was to have. Reports list the unmet."""
 
     job: Job
     fingerprint: dict[str, str | None]

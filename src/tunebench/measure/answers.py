@@ -16,7 +16,7 @@ from tunebench.graph.graph import Boundary, Graph, Tensor
 from tunebench.graph.precision import Array
 
 DISTINCT_ITEMS = 3
-"""Items never mix, so a batch repeats this many in a random order, and only they need a reference."""
+"""Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
 
 
 def item_order(batch: int) -> Array:

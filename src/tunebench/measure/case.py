@@ -68,7 +68,10 @@ class Case:
                 f"its relative error is {deviation.relative:.2g}, over the limit of {self.limit:g}"
             )
         if deviation.worst > WORST_ELEMENT * self.limit:
-            return f"one element is off by {deviation.worst:.2g}, over the limit of {WORST_ELEMENT * self.limit:g}"
+            return (
+                f"one element is off by {deviation.worst:.2g}, over the limit of "
+                f"{WORST_ELEMENT * self.limit:g}"
+            )
         return None
 
     def intact(self) -> bool:

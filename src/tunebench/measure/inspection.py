@@ -1,4 +1,4 @@
-"""Looks at buffers where they are. Copying a large batch to the host would take longer than timing it."""
+"""Looks at buffers where they are, since copying a batch to the host takes longer than timing."""
 
 import zlib
 from abc import ABC, abstractmethod

@@ -1,4 +1,4 @@
-"""What the rules call: `python -m tunebench.pipeline RUN_FOLDER STEP ARGUMENT...`. Not for users."""
+"""What the rules call: `python -m tunebench.pipeline RUN_FOLDER STEP ARGUMENT...`."""
 
 import importlib
 import sys
@@ -22,7 +22,6 @@ STEPS = {
 
 
 def main(folder: str, step: str, *arguments: str) -> int:
-    sys.modules["pandas"] = None  # type: ignore[assignment]  # Or Arrow imports it in every job.
     module = importlib.import_module(f"tunebench.pipeline.{STEPS[step]}")
     try:
         getattr(module, f"{step}_step")(RunFolder(Path(folder)), *arguments)

@@ -26,3 +26,8 @@ def record_failure(folder: Path, error: TunebenchError) -> None:
 def read_failure(folder: Path) -> Failure | None:
     path = next(folder.rglob(FILE), None)
     return msgspec.json.decode(path.read_bytes(), type=Failure) if path else None
+
+
+def crash_logs(folder: Path) -> list[Path]:
+    """The logs of jobs that met an error that nobody expected."""
+    return [path for path in folder.glob("**/logs/**/*.log") if b"Traceback" in path.read_bytes()]

@@ -13,16 +13,12 @@ from tunebench.tuning.plan import Plan
 
 
 def _judge(folder: RunFolder) -> None:
-    paths = [
-        path
-        for rule in ("measure", "confirm")
-        for path in sorted((folder.root / rule).rglob("*.json"))
-    ]
-    receipts = [folder.read(path, Receipt) for path in paths]
+    receipts = [folder.read(path, Receipt) for path in folder.receipts()]
     setbacks = [receipt for receipt in receipts if receipt.outcome in ("skipped", "failed")]
     if setbacks and not any(receipt.outcome == "ok" for receipt in receipts):
         raise NothingSucceededError(
-            f"Every due job was skipped or failed, so the plans and reports are unchanged. The first: {setbacks[0].reason}"
+            "Every due job was skipped or failed, so the plans and reports are unchanged. The "
+            f"first: {setbacks[0].reason}"
         )
 
 

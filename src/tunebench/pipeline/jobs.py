@@ -101,14 +101,11 @@ class Attempt:
         )
         run.store.add(Shard(header, rows))
         if outcome != "ok":
-            say(f"{job}: {outcome}. {rows[0].reason}")
             return Receipt(outcome, rows[0].reason)
         timed = sum(row.status == "ok" for row in rows)
         rejected = sum(row.status not in ("ok", "unsupported") for row in rows)
-        say(
-            f"{job}: {timed} timed{f', {rejected} rejected' * bool(rejected)} in {time.monotonic() - start:.1f} s"
-        )
-        return Receipt("ok")
+        counts = f"{timed} timed" + f", {rejected} rejected" * bool(rejected)
+        return Receipt("ok", f"{counts} in {time.monotonic() - start:.1f} s")
 
 
 def _step(folder: RunFolder, job: Job, work: Work) -> None:
@@ -117,12 +114,14 @@ def _step(folder: RunFolder, job: Job, work: Work) -> None:
     if found is None or request is None:
         receipt = Receipt("current", "its weights are absent")
     elif why_due(request, folder.run) is None:
-        receipt = Receipt("current")
+        receipt = Receipt("current", "up to date")
     elif job.backend == PLAN_BACKEND and not full_fingerprint(request, folder.run)["measurements"]:
         receipt = Receipt("skipped", "there is no measurement to confirm")
     else:
         receipt = Attempt(folder.run, found, request).make(work)
     write_json(folder.receipt(job), receipt)
+    setback = f"{receipt.outcome}. " * (receipt.outcome in ("skipped", "failed"))
+    say(f"[{len(folder.receipts())}/{folder.run.due_jobs}] {job}: {setback}{receipt.reason}")
 
 
 def measure_step(

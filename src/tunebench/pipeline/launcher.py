@@ -11,9 +11,9 @@ from typing import Any
 
 from tunebench.errors import ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, workflow_folder, write_json
-from tunebench.pipeline.failure import read_failure
+from tunebench.pipeline.failure import crash_logs, read_failure
 
-LOG_LINES = 25
+LOG_LINES = 40
 
 
 def _working_folder() -> Path:
@@ -58,12 +58,7 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
         raise ExecutionError(
             f"Snakemake stopped unexpectedly. The logs are under {folder}.\n{tail}"
         )
-    logs = [
-        path
-        for path in folder.glob(".tunebench/*/logs/**/*.log")
-        if "Traceback" in path.read_text()
-    ]
-    if logs:
+    if logs := crash_logs(folder):
         print(f"A worker crashed; see {logs[0]}", file=sys.stderr)
     else:
         shutil.rmtree(folder, ignore_errors=True)

@@ -128,7 +128,8 @@ def compile_step(folder: RunFolder, host: str) -> None:
     if station.target and work:
         kernels = _kernels(run, station, work)
         say(
-            f"Compiling {len(kernels)} kernels for {station.target.architecture}, or finding them cached"
+            f"Compiling {len(kernels)} kernels for {station.target.architecture}, or finding "
+            "them cached"
         )
         with progress_bar("Kernels", len(kernels)) as advance:
             # One that fails is tried again by its job, which records it as that candidate's fault.

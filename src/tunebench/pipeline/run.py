@@ -37,6 +37,7 @@ class Run:
     stations: tuple[Station, ...]
     pid: int
     """Snakemake's. The load of its descendants is the run's own."""
+    due_jobs: int = 0
 
     @property
     def store(self) -> Store:
@@ -70,6 +71,10 @@ class RunFolder:
 
     def receipt(self, job: Job) -> Path:
         return self.output("confirm" if job.backend == PLAN_BACKEND else "measure", job.key)
+
+    def receipts(self) -> list[Path]:
+        folders = self.root / "measure", self.root / "confirm"
+        return [path for folder in folders for path in sorted(folder.rglob("*.json"))]
 
     @staticmethod
     def read(path: Path, kind: type[T]) -> T:

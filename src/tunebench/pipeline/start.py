@@ -1,6 +1,8 @@
 """Runs while Snakemake reads the Snakefile: checks the request and finds the jobs that are due."""
 
+import logging
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,13 +16,14 @@ from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import new_run_id
 from tunebench.models.sources import HUB
-from tunebench.pipeline.failure import read_failure, record_failure
+from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
 from tunebench.pipeline.run import Run, say
 from tunebench.pipeline.stations import find_stations
 from tunebench.pipeline.survey import jobs_of, survey, why_due
 from tunebench.settings import ModelSettings
 
 RUNS = Path(".tunebench")
+CHATTER = re.compile(r"Select jobs|Execute \d+ jobs|Finished jobid|Conda environments")
 
 
 @dataclass
@@ -131,7 +134,11 @@ def plan_run(config: Mapping[str, Any], base: Path | None) -> Schedule:
     if not found:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
     due = {job: why for jobs in found.values() for job, why in jobs.items()}
-    return Schedule(run, due, bool(due or settings.output) or not _published(run, list(found)))
+    return Schedule(
+        replace(run, due_jobs=len(due)),
+        due,
+        bool(due or settings.output) or not _published(run, list(found)),
+    )
 
 
 def start(config: Mapping[str, Any], config_files: Sequence[str | Path] | None) -> Schedule:
@@ -152,6 +159,13 @@ def start(config: Mapping[str, Any], config_files: Sequence[str | Path] | None) 
 
 
 def announce_failure(run_folder: str) -> None:
-    """Repeats a job's message below Snakemake's own account of the failure."""
+    """Gives the cause below Snakemake's own account, which has only an exit status."""
     if failure := read_failure(Path(run_folder)):
         print(f"\nError: {failure.message}", file=sys.stderr)
+    for log in crash_logs(Path(run_folder)):
+        print(f"\n{log.absolute()}:\n{log.read_text()[-2000:]}", file=sys.stderr)
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """False for the lines that Snakemake prints about every job."""
+    return not CHATTER.match(str(record.msg))

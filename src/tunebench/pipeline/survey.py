@@ -42,7 +42,7 @@ class Survey:
     """By job key."""
     distinct_boundaries: int
     local: ModelSettings
-    """With the source as a file here, so that every job reads the very weights that were checked."""
+    """With the source as a file, so that every job reads the very weights that were checked."""
 
     def request(self, job: Job) -> Request | None:
         return next((request for request in self.requests if request.job == job), None)
@@ -157,7 +157,7 @@ def evidence_for(request: Request, run: Run) -> dict[str, History]:
 
 
 def full_fingerprint(request: Request, run: Run) -> Fingerprint:
-    """A confirmation's fingerprint also covers its evidence, so it is complete only once that is."""
+    """A confirmation's fingerprint also covers its evidence, so it changes as that comes in."""
     if request.job.backend != PLAN_BACKEND:
         return request.fingerprint
     evidence, inherited = evidence_for(request, run), Fingerprint()
@@ -172,7 +172,10 @@ def full_fingerprint(request: Request, run: Run) -> Fingerprint:
 def why_due(request: Request, run: Run) -> str | None:
     history = run.store.history(request.job)
     if history.setback:
-        return f"its last attempt {'was skipped' if history.setback.header.outcome == 'skipped' else 'failed'}"
+        return (
+            "its last attempt "
+            f"{'was skipped' if history.setback.header.outcome == 'skipped' else 'failed'}"
+        )
     if history.good is None:
         return "new"
     if differences := changes(history.fingerprint, full_fingerprint(request, run)):

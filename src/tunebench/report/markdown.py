@@ -80,8 +80,10 @@ def host_report(results: HostResults) -> str:
     titles = {plan.model.id: model_title(plan) for plan in results.plans}
     for model in sorted(results.ledger.structures):
         caption = (
-            f"The leading candidates; timings.parquet has all. {_text(LEGEND)}. `x3` stands for three boundaries of "
-            "equal work. `± ms` is half the median's 95% interval, and `host ms` the cost of a launch outside a CUDA graph."
+            f"The leading candidates; timings.parquet has all. {_text(LEGEND)}. `x3` stands for "
+            "three boundaries of "
+            "equal work. `± ms` is half the median's 95% interval, and `host ms` the cost of a "
+            "launch outside a CUDA graph."
         )
         blocks += _section(_text(titles.get(model, model)), caption, results.candidates(model))
     return "\n\n".join(blocks) + "\n"

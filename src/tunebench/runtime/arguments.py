@@ -20,7 +20,8 @@ def gather(
         named["pixels"] = named.pop("pixel_values")
     if len(positional) > len(names) or not named.keys() <= set(names[len(positional) :]):
         raise InputError(
-            f"The model takes ({', '.join(names)}), and got {len(positional)} arrays and {sorted(named)}."
+            f"The model takes ({', '.join(names)}), and got {len(positional)} arrays and "
+            f"{sorted(named)}."
         )
     given = {
         name: x
@@ -77,5 +78,6 @@ def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:
     # Looking at a device array would stall its stream. There an unknown id gives NaN instead.
     if on_host and (unknown := ids[(ids < 0) | (ids >= tensor.vocabulary)]).size:
         raise InputError(
-            f"{tensor.name} holds {unknown[0]}, outside the vocabulary of {tensor.vocabulary}. Use the model's own tokenizer."
+            f"{tensor.name} holds {unknown[0]}, outside the vocabulary of {tensor.vocabulary}. "
+            "Use the model's own tokenizer."
         )

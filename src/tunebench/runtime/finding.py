@@ -77,7 +77,8 @@ class Seeker:
                 dict.fromkeys(f"{plan.model.id} ({plan.model.source})" for plan in plans)
             )
             raise PlanError(
-                f"{place} has no plan for the model {wanted}, only for another model: {others}. Tune this one."
+                f"{place} has no plan for the model {wanted}, only for another model: {others}. "
+                "Tune this one."
             )
         runnable = [
             plan
@@ -90,7 +91,8 @@ class Seeker:
             )
             ours = ", ".join(dict.fromkeys(card.name for card in self.cards)) or "the CPU"
             raise PlanError(
-                f"{place} has plans for {self.source} on another device ({theirs}), and this is {ours}. Tune it here."
+                f"{place} has plans for {self.source} on another device ({theirs}), and this is "
+                f"{ours}. Tune it here."
             )
         best = max(map(self._affinity, runnable))
         closest = [plan for plan in runnable if self._affinity(plan) == best]

@@ -42,8 +42,8 @@ def load(
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
 
-    `plan` is a plan file or a results folder. Without it, and without a `backend`, the plan is looked
-    for at $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
+    `plan` is a plan file or a results folder. Without it or a `backend`, the plan is sought at
+    $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
     `math` defaults to the most precise one that was tuned, and `id` chooses among several plans.
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
     with another driver, libraries, kernels or weights, where otherwise it warns.

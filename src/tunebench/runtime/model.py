@@ -98,7 +98,10 @@ class Model:
 
     def __repr__(self) -> str:
         tuning = f"tuned for batches {list(self.tuned_batches)}" if self._tuned else "untuned"
-        return f"<tunebench.Model {self._recipe.network.architecture.name} on {self.device} in {self.math}, {tuning}>"
+        return (
+            f"<tunebench.Model {self._recipe.network.architecture.name} on {self.device} in "
+            f"{self.math}, {tuning}>"
+        )
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         """NumPy in, NumPy out; device arrays give a CuPy array. The result is float32.
@@ -142,7 +145,8 @@ class Model:
         )
         if not usable or (result.shape, result.dtype) != (shape, np.float32):
             raise InputError(
-                f"out must be a contiguous float32 array of shape {list(shape)}, where the inputs are."
+                f"out must be a contiguous float32 array of shape {list(shape)}, where the "
+                "inputs are."
             )
         return result
 
@@ -156,7 +160,8 @@ class Model:
         gpu = cast("Gpu", self._device)
         if strays := [item.device.id for item in items if item.device.id != gpu.card.ordinal]:
             raise InputError(
-                f"This model runs on device {gpu.card.ordinal}, and an input is on device {strays[0]}."
+                f"This model runs on device {gpu.card.ordinal}, and an input is on device "
+                f"{strays[0]}."
             )
         return gpu.following(xp.cuda.get_current_stream().ptr)
 
@@ -213,7 +218,10 @@ class Model:
             names = ", ".join(
                 f"{step.candidate} at {step.boundaries[0]}" for step in program.gone[:3]
             )
-            problem = f"At batch {size}, {len(program.gone)} of the plan's candidates no longer exist ({names})."
+            problem = (
+                f"At batch {size}, {len(program.gone)} of the plan's candidates no longer exist "
+                f"({names})."
+            )
             if recipe.strict:
                 raise PlanError(f"{problem} Tune again, or drop strict=True.")
             warnings.warn(
@@ -222,5 +230,5 @@ class Model:
                 stacklevel=5,
             )
         if device.kind == "cuda":
-            program.launch()  # Libraries finish loading on their first launch, which a capture forbids.
+            program.launch()  # Libraries finish loading now, which a capture would forbid.
         return Executable(inputs, output, device.record(program.launch), program.steps)

@@ -61,7 +61,7 @@ class Program:
 
 @dataclass
 class Assembler:
-    """Makes programs that share their ports, their memory and any steps that they have in common."""
+    """Makes programs that share their ports, their memory and the steps they have in common."""
 
     graph: Graph
     batch: int

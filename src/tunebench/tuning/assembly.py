@@ -55,7 +55,7 @@ class Assembly:
 
         alone = self._pick_each(own, shortlist.last_driver_only_picks)
         driver_only = self._settle(alone, own)
-        # Our kernels are settled among themselves. What is left is the best of them against the library's.
+        # Our kernels are settled among themselves, which leaves their best against the library's.
         tuned |= {
             first: driver_only[first]
             for first, step in tuned.items()
@@ -119,7 +119,10 @@ class Assembly:
         if not better or not current:
             return picks
         timing, winner = min(better, key=lambda pair: pair[0].median_ms)
-        why = f"with it the whole model takes {timing.gain_over(current)} less time than with {held.candidate}"
+        why = (
+            f"with it the whole model takes {timing.gain_over(current)} less time than with "
+            f"{held.candidate}"
+        )
         return picks | {first: self._step(winner, why)}
 
     def _beats(self, challenger: Picks, incumbent: Picks, margin: float) -> bool:
@@ -130,7 +133,10 @@ class Assembly:
 
     def _hold_on(self, last: Mapping[str, Name], picks: Picks) -> Picks:
         """The last plan stays as a whole, unless the new picks together clearly beat it."""
-        why = f"the last plan's pick; as a whole, no new plan beats that one by more than the noise and {MARGIN_OVER_DEFAULT:.0%}"
+        why = (
+            "the last plan's pick; as a whole, no new plan beats that one by more than the "
+            f"noise and {MARGIN_OVER_DEFAULT:.0%}"
+        )
         held = {
             first: self._step(r, why)
             for first, each in self.results.items()

@@ -60,7 +60,8 @@ def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
         if fallback in times:
             return (
                 fallback,
-                f"the {fallback} plan is kept, since the tuned one was rejected: {whole[TUNED].reason}",
+                f"the {fallback} plan is kept, since the tuned one was rejected: "
+                f"{whole[TUNED].reason}",
             )
     return None
 

@@ -69,7 +69,7 @@ def _fixed_order(result: Result) -> tuple[int, int, str]:
 
 
 def pick(results: Sequence[Result], last: Name | None = None) -> Pick:
-    """The incumbent stays unless it is clearly beaten. That is the last pick, or else the default."""
+    """The incumbent (the last pick, or else the default) stays unless it is clearly beaten."""
     incumbent = next((result for result in results if result.name == last), None)
     title, margin = "the last plan's pick", MARGIN_OVER_LAST_PICK
     if incumbent is None:

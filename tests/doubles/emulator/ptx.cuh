@@ -16,17 +16,25 @@
 #define __global__
 #define __launch_bounds__(...)
 
-struct Dim3 { unsigned x, y, z; };
+struct Dim3 {
+  unsigned x, y, z;
+};
 static Dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
-struct Copy { void* target; char bytes[16]; int size; };
+struct Copy {
+  void* target;
+  char bytes[16];
+  int size;
+};
 struct Fiber {
   ucontext_t context;
   bool done;
   std::vector<std::vector<Copy>> copies;  // Groups in flight. They land only when awaited.
 };
-struct Meeting { unsigned present, arrived, round; };
+struct Meeting {
+  unsigned present, arrived, round;
+};
 
 constexpr int STACK = 128 << 10;
 static std::vector<Fiber> fibers;
@@ -40,8 +48,10 @@ inline void meet(Meeting& meeting) {
   const unsigned round = meeting.round, self = threadIdx.x;
   ++meeting.arrived;
   while (meeting.round == round) {
-    if (meeting.arrived == meeting.present) meeting = {meeting.present, 0, round + 1};
-    else swapcontext(&fibers[self].context, &scheduler);
+    if (meeting.arrived == meeting.present)
+      meeting = {meeting.present, 0, round + 1};
+    else
+      swapcontext(&fibers[self].context, &scheduler);
   }
 }
 
@@ -52,7 +62,11 @@ void exchange(const T& value, Use use) {
   const unsigned first = threadIdx.x / 32 * 32;
   memcpy(mail[threadIdx.x], &value, sizeof(T));
   meet(warps[first / 32]);
-  use([&](int lane) { T other; memcpy(&other, mail[first + lane], sizeof(T)); return other; });
+  use([&](int lane) {
+    T other;
+    memcpy(&other, mail[first + lane], sizeof(T));
+    return other;
+  });
   meet(warps[first / 32]);
 }
 
@@ -66,11 +80,14 @@ inline void run_block(int shared_bytes, char* stacks) {
     getcontext(&fiber.context);
     fiber.context.uc_stack = {stacks + t * STACK, 0, STACK};
     fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, [] {
-      body();
-      fibers[threadIdx.x].done = true;
-      --block.present, --warps[threadIdx.x / 32].present;
-    }, 0);
+    makecontext(
+        &fiber.context,
+        [] {
+          body();
+          fibers[threadIdx.x].done = true;
+          --block.present, --warps[threadIdx.x / 32].present;
+        },
+        0);
   }
   while (block.present)
     for (unsigned t = 0; t < blockDim.x; ++t)
@@ -106,7 +123,11 @@ inline void check_aligned(const void* pointer, int bytes) {
 }  // namespace emulator
 
 template <typename To, typename From>
-To reinterpret(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+To reinterpret(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 inline float __uint_as_float(unsigned x) { return reinterpret<float>(x); }
 inline unsigned __float_as_uint(float x) { return reinterpret<unsigned>(x); }
@@ -120,7 +141,9 @@ inline void __threadfence() {}
 inline void __syncthreads() { emulator::meet(emulator::block); }
 inline void __syncwarp() { emulator::meet(emulator::warps[threadIdx.x / 32]); }
 inline unsigned atomicAdd(unsigned* at, unsigned x) { return std::exchange(*at, *at + x); }
-inline unsigned atomicInc(unsigned* at, unsigned top) { return std::exchange(*at, *at >= top ? 0 : *at + 1); }
+inline unsigned atomicInc(unsigned* at, unsigned top) {
+  return std::exchange(*at, *at >= top ? 0 : *at + 1);
+}
 
 inline bool __syncthreads_or(bool vote) {
   static bool any;
@@ -134,8 +157,12 @@ T __shfl_xor_sync(unsigned, T value, int step) {
   return value;
 }
 
-struct Half { unsigned short bits; };
-struct BFloat16 { unsigned short bits; };
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
 inline float widen(Half x) { return reinterpret<_Float16>(x); }
 inline void narrow(Half& y, float x) { y = reinterpret<Half>(_Float16(x)); }
 inline void narrow(BFloat16& y, float x) {
@@ -150,7 +177,9 @@ inline void admit_successor() {}
 inline void prefetch_line(const void*) {}
 
 template <int BYTES>
-struct alignas(BYTES) Chunk { unsigned words[BYTES / 4]; };
+struct alignas(BYTES) Chunk {
+  unsigned words[BYTES / 4];
+};
 
 template <int BYTES>
 void copy_async(void* shared, const void* global, bool valid) {
@@ -185,21 +214,29 @@ inline void load_matrices_transposed(unsigned (&r)[4], const void* row) {
   });
 }
 
-inline float dot(float, unsigned a, unsigned b) { return __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu); }
+inline float dot(float, unsigned a, unsigned b) {
+  return __uint_as_float(a & ~0x1fffu) * __uint_as_float(b & ~0x1fffu);
+}
 inline float dot(BFloat16, unsigned a, unsigned b) {
-  return __uint_as_float(a << 16) * __uint_as_float(b << 16) + __uint_as_float(a & ~0xffffu) * __uint_as_float(b & ~0xffffu);
+  return __uint_as_float(a << 16) * __uint_as_float(b << 16) +
+         __uint_as_float(a & ~0xffffu) * __uint_as_float(b & ~0xffffu);
 }
 inline float dot(Half, unsigned a, unsigned b) {
-  const auto part = [](unsigned x, int shift) { return widen(Half{static_cast<unsigned short>(x >> shift)}); };
+  const auto part = [](unsigned x, int shift) {
+    return widen(Half{static_cast<unsigned short>(x >> shift)});
+  };
   return part(a, 0) * part(b, 0) + part(a, 16) * part(b, 16);
 }
 
 template <typename T>
 void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  struct Operands { unsigned a[4], b[2]; };
+  struct Operands {
+    unsigned a[4], b[2];
+  };
   emulator::exchange(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto of) {
     for (int i = 0, lane = threadIdx.x % 32; i < 4; ++i)
       for (int k = 0; k < 8; ++k)
-        d[i] += dot(T{}, of(lane / 4 * 4 + k % 4).a[i / 2 + k / 4 * 2], of((lane % 4 * 2 + i % 2) * 4 + k % 4).b[k / 4]);
+        d[i] += dot(T{}, of(lane / 4 * 4 + k % 4).a[i / 2 + k / 4 * 2],
+                    of((lane % 4 * 2 + i % 2) * 4 + k % 4).b[k / 4]);
   });
 }

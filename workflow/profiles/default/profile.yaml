@@ -1,4 +1,3 @@
 cores: 1
 scheduler: greedy
-# Each job prints its own line of progress.
-quiet: [rules, host, reason, progress]
+quiet: [rules, host, reason] # Each job prints its own line of progress.

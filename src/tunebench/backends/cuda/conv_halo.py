@@ -24,7 +24,7 @@ def _patch_grid(product: Product) -> tuple[int, int, int]:
 
 
 def _channel_order(columns: int, run: int) -> Array:
-    """The channel for each column of the product, such that a thread's sums are runs of channels."""
+    """The channel of each column, chosen so that a thread's sums are runs of channels."""
     column = np.arange(columns)
     own, lane = column // 8 * 2 + column % 2, column % 8 // 2
     channels: Array = (own // run * 4 + lane) * run + own % run

@@ -1,4 +1,4 @@
-"""What the convolution and linear kernels share: their view of a problem, tiles and a cost model."""
+"""What the convolution and linear kernels share: one view of a problem, tiles, a cost model."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -79,7 +79,7 @@ class Product:
         return site.weights["weight"].reshape(self.op.channels, *self.op.window, self.shape[-1])
 
     def as_tiles(self, matrix: Array) -> Array:
-        """Filters [columns, depth] in the operand type, padded with zeros to whole tiles and slabs."""
+        """Filters [columns, depth] in the operand type, zero-padded to whole tiles and slabs."""
         columns, depth = matrix.shape
         padding = (0, -columns % WIDEST_TILE), (0, -depth % (SLAB_BYTES // self.element_bytes))
         return as_operand(np.pad(matrix, padding), self.problem.math)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 WORKSPACE_LIMIT = 1 << 30
 EARLY_COMPILED_PLANS = 1
-"""A plan that cuDNN compiles at run time takes about a second. After this many, the rest go last."""
+"""Plans that cuDNN compiles at run time take a second each. Past this many, they go last."""
 
 Binding = Callable[[Site], Buffer | np.ndarray[Any, Any]]
 

@@ -2,7 +2,9 @@
 #pragma once
 #include "ptx.cuh"
 
-struct alignas(64) TensorMap { unsigned long long opaque[16]; };
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
 
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
@@ -21,7 +23,8 @@ struct Barrier {
   unsigned long long state;
 
   DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals));
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals));
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 
@@ -30,8 +33,10 @@ struct Barrier {
   }
 
   DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes) : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // Waits for the end of the phase with this number.
@@ -39,7 +44,9 @@ struct Barrier {
     asm volatile(
         "{\n.reg .pred done;\nAGAIN:\n"
         "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra AGAIN;\n}" ::"r"(shared_address(this)), "r"(phase & 1) : "memory");
+        "@!done bra AGAIN;\n}" ::"r"(shared_address(this)),
+        "r"(phase & 1)
+        : "memory");
   }
 };
 
@@ -50,23 +57,28 @@ struct Barrier {
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 DEVICE void copy_tile(void* target, const TensorMap& map, Barrier& done, int column, int row) {
-  asm volatile(BULK_COPY("2d", "") "[%0], [%1, {%3, %4}], [%2];" ::BULK_OPERANDS, "r"(column), "r"(row)
+  asm volatile(BULK_COPY("2d", "") "[%0], [%1, {%3, %4}], [%2];" ::BULK_OPERANDS, "r"(column),
+               "r"(row)
                : "memory");
 }
 
-struct Position { int channel, column, row, item; };
+struct Position {
+  int channel, column, row, item;
+};
 
 DEVICE void copy_tile(void* target, const TensorMap& map, Barrier& done, Position at) {
   asm volatile(BULK_COPY("4d", "") "[%0], [%1, {%3, %4, %5, %6}], [%2];" ::BULK_OPERANDS,
-               "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item) : "memory");
+               "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item)
+               : "memory");
 }
 
 // `at` is the corner of the first output's window, and the tap is counted from there.
 DEVICE void copy_im2col(void* target, const TensorMap& map, Barrier& done, Position at,
                         unsigned short tap_column, unsigned short tap_row) {
-  asm volatile(BULK_COPY("4d", ".im2col") "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::BULK_OPERANDS,
-               "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item), "h"(tap_column),
-               "h"(tap_row) : "memory");
+  asm volatile(
+      BULK_COPY("4d", ".im2col") "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::BULK_OPERANDS,
+      "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item), "h"(tap_column), "h"(tap_row)
+      : "memory");
 }
 
 // Describes to wgmma a swizzled operand with rows of ROW_BYTES, in groups of 8 rows.
@@ -82,7 +94,9 @@ DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int PENDING>
-DEVICE void wgmma_await() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+DEVICE void wgmma_await() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from using accumulators on the wrong side of a wait.
 template <int N>
@@ -96,23 +110,26 @@ DEVICE void pin(float (&d)[N]) {
 #define REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define REGISTERS_64 \
   REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_128 \
-  REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-               ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_128                                                                    \
+  REGISTERS_64                                                                           \
+      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define SUMS_32 SIXTEEN(0)
 #define SUMS_64 SUMS_32, SIXTEEN(16)
 #define SUMS_128 SUMS_64, SIXTEEN(32), SIXTEEN(48)
 
-#define DEFINE_WGMMA(T, N, DESCRIPTORS, TYPES, LAYOUTS)                                         \
-  DEVICE void wgmma(T, float(&d)[N / 2], unsigned long long a, unsigned long long b) {          \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N "}, "          \
-                 DESCRIPTORS ", 1, 1, 1" LAYOUTS ";" : SUMS_##N : "l"(a), "l"(b));              \
+#define DEFINE_WGMMA(T, N, DESCRIPTORS, TYPES, LAYOUTS)                                 \
+  DEVICE void wgmma(T, float (&d)[N / 2], unsigned long long a, unsigned long long b) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N        \
+                 "}, " DESCRIPTORS ", 1, 1, 1" LAYOUTS ";"                              \
+                 : SUMS_##N                                                             \
+                 : "l"(a), "l"(b));                                                     \
   }
-#define DEFINE_WGMMAS(N, DESCRIPTORS)                                                           \
-  DEFINE_WGMMA(Half, N, DESCRIPTORS, "k16.f32.f16.f16", ", 0, 0")                               \
-  DEFINE_WGMMA(BFloat16, N, DESCRIPTORS, "k16.f32.bf16.bf16", ", 0, 0")                         \
+#define DEFINE_WGMMAS(N, DESCRIPTORS)                                   \
+  DEFINE_WGMMA(Half, N, DESCRIPTORS, "k16.f32.f16.f16", ", 0, 0")       \
+  DEFINE_WGMMA(BFloat16, N, DESCRIPTORS, "k16.f32.bf16.bf16", ", 0, 0") \
   DEFINE_WGMMA(float, N, DESCRIPTORS, "k8.f32.tf32.tf32", "")
 DEFINE_WGMMAS(32, "%16, %17")
 DEFINE_WGMMAS(64, "%32, %33")

@@ -20,7 +20,9 @@ template <int N>
 using Floats = Pack<float, N>;
 
 template <int N, typename T>
-DEVICE Pack<T, N> load_raw(const T* source) { return *reinterpret_cast<const Pack<T, N>*>(source); }
+DEVICE Pack<T, N> load_raw(const T* source) {
+  return *reinterpret_cast<const Pack<T, N>*>(source);
+}
 
 template <typename T, int N>
 DEVICE Floats<N> widen(const Pack<T, N>& pack) {
@@ -31,7 +33,9 @@ DEVICE Floats<N> widen(const Pack<T, N>& pack) {
 }
 
 template <int N, typename T>
-DEVICE Floats<N> load(const T* source) { return widen(load_raw<N>(source)); }
+DEVICE Floats<N> load(const T* source) {
+  return widen(load_raw<N>(source));
+}
 
 template <int N, typename T>
 DEVICE void store(T* target, const Floats<N>& values) {

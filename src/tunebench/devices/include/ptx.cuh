@@ -3,8 +3,12 @@
 
 #define DEVICE __device__ __forceinline__
 
-struct Half { unsigned short bits; };
-struct BFloat16 { unsigned short bits; };
+struct Half {
+  unsigned short bits;
+};
+struct BFloat16 {
+  unsigned short bits;
+};
 
 DEVICE float widen(Half x) {
   float y;
@@ -15,9 +19,7 @@ DEVICE float widen(Half x) {
 DEVICE void narrow(Half& y, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
 
 #if TIER >= 80
-DEVICE void narrow(BFloat16& y, float x) {
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x));
-}
+DEVICE void narrow(BFloat16& y, float x) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); }
 
 DEVICE unsigned round_to_tf32(unsigned bits) {
   unsigned rounded;
@@ -51,7 +53,9 @@ DEVICE void admit_successor() {
 }
 
 template <int BYTES>
-struct alignas(BYTES) Chunk { unsigned words[BYTES / 4]; };
+struct alignas(BYTES) Chunk {
+  unsigned words[BYTES / 4];
+};
 
 // Copies BYTES from global to shared memory, or zeros where the source is not `valid`.
 template <int BYTES>
@@ -59,7 +63,8 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
 #if TIER >= 80
   const unsigned target = shared_address(shared), size = valid ? BYTES : 0;
   if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global), "r"(size));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(global),
+                 "r"(size));
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(global),
                  "n"(BYTES), "r"(size));
@@ -87,12 +92,14 @@ DEVICE void await_copies() {
 // Loads four matrices of 8 rows by 16 bytes. Lane l names row l % 8 of matrix l / 8.
 DEVICE void load_matrices(unsigned (&r)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
 }
 
 DEVICE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(row)));
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row)));
 }
 
 // d[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]^T on the tensor cores. For float that is tf32.
@@ -100,13 +107,14 @@ template <typename T>
 DEVICE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 
 #if TIER >= 80
-#define DEFINE_MMA(T, SHAPE, TYPE)                                                             \
-  template <>                                                                                  \
-  DEVICE void mma<T>(float(&d)[4], const unsigned(&a)[4], unsigned b0, unsigned b1) {          \
-    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE ".f32 "                        \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                       \
+#define DEFINE_MMA(T, SHAPE, TYPE)                                                      \
+  template <>                                                                           \
+  DEVICE void mma<T>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
+    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                         \
+        ".f32 "                                                                         \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                \
   }
 DEFINE_MMA(Half, "m16n8k16", "f16")
 DEFINE_MMA(BFloat16, "m16n8k16", "bf16")
@@ -123,4 +131,6 @@ DEVICE void mma<Half>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
 }
 #endif
 
-DEVICE void prefetch_line(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+DEVICE void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}

@@ -3,7 +3,8 @@
 #include "numbers.cuh"
 
 // The buffer is `head` bytes up to the 16-byte grid, `count` whole chunks, and `tail` bytes.
-extern "C" __global__ void checksum(const unsigned char* bytes, int head, int count, int tail, unsigned* total) {
+extern "C" __global__ void checksum(const unsigned char* bytes, int head, int count, int tail,
+                                    unsigned* total) {
   const auto* chunks = reinterpret_cast<const Chunk<16>*>(bytes + head);
   unsigned hash = 0;
 #pragma unroll 4

@@ -3,14 +3,15 @@
 #include "numbers.cuh"
 
 // actual: [batch, size], expected: [distinct, size], which: [batch], results: [warps, 2]
-extern "C" __global__ void compare(const IN* actual, const float* expected, const int* which, int count,
-                                   Divisor size, float typical, float* results) {
+extern "C" __global__ void compare(const IN* actual, const float* expected, const int* which,
+                                   int count, Divisor size, float typical, float* results) {
   float squares = 0, worst = 0;
 #pragma unroll 4
   for (unsigned i = global_thread(); i < count; i += gridDim.x * blockDim.x) {
     int item = i;
     const int at = size.split(item);
-    const float wanted = expected[which[item] * size.value + at], error = fabsf(widen(actual[i]) - wanted);
+    const float wanted = expected[which[item] * size.value + at],
+                error = fabsf(widen(actual[i]) - wanted);
     squares += error * error;  // A NaN survives in this sum.
     worst = fmaxf(worst, error / (fabsf(wanted) + typical));
   }

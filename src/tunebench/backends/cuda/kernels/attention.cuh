@@ -5,8 +5,9 @@
 #pragma once
 #include "numbers.cuh"
 
-constexpr int PITCH = HEAD + 16 / sizeof(IN);  // Padded, so that eight rows miss each other's banks.
-constexpr float MASKED = -1e30f;               // Finite: with every key masked, all count equally.
+constexpr int PITCH =
+    HEAD + 16 / sizeof(IN);       // Padded, so that eight rows miss each other's banks.
+constexpr float MASKED = -1e30f;  // Finite: with every key masked, all count equally.
 static_assert(HEAD * sizeof(IN) % 16 == 0);
 
 struct Attention {
@@ -14,13 +15,15 @@ struct Attention {
   const long long* mask;  // [batch, length], or null
   OUT* y;                 // [batch, length, heads, HEAD]
   int length;
-  float scale;            // log2(e) / sqrt(HEAD), since the softmax uses exp2
+  float scale;  // log2(e) / sqrt(HEAD), since the softmax uses exp2
 
   DEVICE const IN* head(int token, int part) const {
     return qkv + (((blockIdx.z * length + token) * 3 + part) * gridDim.y + blockIdx.y) * HEAD;
   }
 
-  DEVICE OUT* output(int token) const { return y + ((blockIdx.z * length + token) * gridDim.y + blockIdx.y) * HEAD; }
+  DEVICE OUT* output(int token) const {
+    return y + ((blockIdx.z * length + token) * gridDim.y + blockIdx.y) * HEAD;
+  }
 };
 
 struct alignas(16) KeyTile {
@@ -38,11 +41,14 @@ struct alignas(16) KeyTile {
     }
     commit_copies();
     for (int key = threadIdx.x; key < KEYS; key += blockDim.x)
-      forced[key] = first + key >= a.length ? -INFINITE
-                    : a.mask && !a.mask[blockIdx.z * a.length + first + key] ? MASKED : 0.0f;
+      forced[key] = first + key >= a.length                                  ? -INFINITE
+                    : a.mask && !a.mask[blockIdx.z * a.length + first + key] ? MASKED
+                                                                             : 0.0f;
     await_copies<0>();
     __syncthreads();
   }
 
-  DEVICE float score(int key, float product) const { return forced[key] < 0 ? forced[key] : product; }
+  DEVICE float score(int key, float product) const {
+    return forced[key] < 0 ? forced[key] : product;
+  }
 };

@@ -1,4 +1,5 @@
-// Fused attention with plain FMA, so exact in fp32. LANES lanes share a query, and take turns at its keys.
+// Fused attention with plain FMA, so exact in fp32. LANES lanes share a query, and take turns at
+// its keys.
 #include "attention.cuh"
 
 constexpr int BURST = 4;  // Keys that a lane scores before it rescales its sums.
@@ -11,7 +12,8 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 
   Floats<4> query[HEAD / 4], mixed[HEAD / 4] = {};
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; ++i) query[i] = load<4>(a.head(min(token, a.length - 1), 0) + 4 * i);
+  for (int i = 0; i < HEAD / 4; ++i)
+    query[i] = load<4>(a.head(min(token, a.length - 1), 0) + 4 * i);
 
   float peak = MASKED, total = 0;
   const auto rescale = [&](float highest) {

@@ -1,4 +1,5 @@
-// Fused attention on the tensor cores. A warp takes 16 queries, and scores never leave its registers.
+// Fused attention on the tensor cores. A warp takes 16 queries, and scores never leave its
+// registers.
 #include "attention.cuh"
 
 constexpr int STEP = 32 / sizeof(IN);  // The depth of one mma.
@@ -21,13 +22,15 @@ DEVICE unsigned pack_pair(float low, float high) {
 
 // mixed += weights * values. The layout of one mma's result is that of the next one's operand.
 template <typename T>
-DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4], const T (&values)[KEYS][PITCH]) {
+DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4],
+                const T (&values)[KEYS][PITCH]) {
   const int lane = threadIdx.x % 32;
   if constexpr (sizeof(T) == 2) {
 #pragma unroll
     for (int k = 0; k < KEYS / 8; k += 2) {
       const unsigned a[4] = {pack_pair<T>(p[k][0], p[k][1]), pack_pair<T>(p[k][2], p[k][3]),
-                             pack_pair<T>(p[k + 1][0], p[k + 1][1]), pack_pair<T>(p[k + 1][2], p[k + 1][3])};
+                             pack_pair<T>(p[k + 1][0], p[k + 1][1]),
+                             pack_pair<T>(p[k + 1][2], p[k + 1][3])};
 #pragma unroll
       for (int n = 0; n < HEAD / 8; n += 2) {
         unsigned b[4];
@@ -37,11 +40,13 @@ DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4], cons
       }
     }
   } else {
-    // tf32 wants keys t and t + 4 where a lane holds 2t and 2t + 1, so the values are read in that order.
+    // tf32 wants keys t and t + 4 where a lane holds 2t and 2t + 1, so the values are read in that
+    // order.
     const auto operand = [](float x) { return as_operand(__float_as_uint(x)); };
 #pragma unroll
     for (int k = 0; k < KEYS / 8; ++k) {
-      const unsigned a[4] = {operand(p[k][0]), operand(p[k][2]), operand(p[k][1]), operand(p[k][3])};
+      const unsigned a[4] = {operand(p[k][0]), operand(p[k][2]), operand(p[k][1]),
+                             operand(p[k][3])};
 #pragma unroll
       for (int n = 0; n < HEAD / 8; ++n) {
         const T* pair = &values[k * 8 + lane % 4 * 2][n * 8 + lane / 4];
@@ -55,14 +60,16 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
   begin_short_kernel();
   KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
   const int lane = threadIdx.x % 32;
-  const int query = global_thread() / 32 * 16 + lane / 4;  // A lane holds this row and the one 8 below.
+  const int query =
+      global_thread() / 32 * 16 + lane / 4;  // A lane holds this row and the one 8 below.
 
   unsigned queries[HEAD / STEP][4];
 #pragma unroll
   for (int k = 0; k < HEAD / STEP; ++k)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto* words = reinterpret_cast<const unsigned*>(a.head(min(query + i % 2 * 8, a.length - 1), 0));
+      const auto* words =
+          reinterpret_cast<const unsigned*>(a.head(min(query + i % 2 * 8, a.length - 1), 0));
       queries[k][i] = as_operand(words[k * 8 + i / 2 * 4 + lane % 4]);
     }
 
@@ -75,7 +82,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 #pragma unroll
       for (int k = 0; k < HEAD / STEP; ++k) {
         unsigned b[4];
-        load_matrices(b, &tile.keys[n * 8 + lane / 16 * 8 + lane % 8][k * STEP + lane / 8 % 2 * STEP / 2]);
+        load_matrices(
+            b, &tile.keys[n * 8 + lane / 16 * 8 + lane % 8][k * STEP + lane / 8 % 2 * STEP / 2]);
         mma<IN>(scores[n], queries[k], as_operand(b[0]), as_operand(b[1]));
         mma<IN>(scores[n + 1], queries[k], as_operand(b[2]), as_operand(b[3]));
       }

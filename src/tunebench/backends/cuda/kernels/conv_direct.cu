@@ -12,7 +12,8 @@ struct Window {
 };
 
 // filters: [filter_height, filter_width, channels, output channels]
-extern "C" __global__ void conv_direct(const IN* x, const IN* residual, const float* __restrict__ filters,
+extern "C" __global__ void conv_direct(const IN* x, const IN* residual,
+                                       const float* __restrict__ filters,
                                        const float* __restrict__ bias, OUT* y, int count, Window w,
                                        Activation activation) {
   begin_short_kernel();

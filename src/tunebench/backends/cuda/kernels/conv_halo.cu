@@ -15,9 +15,10 @@ constexpr int PATCH = 8, HALO = PATCH + 2;
 constexpr int PIXEL_BYTES = CHANNELS * sizeof(IN);
 constexpr int ROW_BYTES = PIXEL_BYTES < 128 ? PIXEL_BYTES : 128;  // Wider pixels come in slabs.
 constexpr int SLABS = PIXEL_BYTES / ROW_BYTES, SLAB = ROW_BYTES / sizeof(IN);
-constexpr int FILTER_BYTES = COLUMNS * ROW_BYTES;                                  // a tap's slab
-constexpr int PATCH_BYTES = (HALO * HALO * ROW_BYTES + 1023) / 1024 * 1024;        // a patch's slab
-constexpr int RUN = 16 / sizeof(IN);  // The filters are ordered so that a thread gets runs of channels.
+constexpr int FILTER_BYTES = COLUMNS * ROW_BYTES;                            // a tap's slab
+constexpr int PATCH_BYTES = (HALO * HALO * ROW_BYTES + 1023) / 1024 * 1024;  // a patch's slab
+constexpr int RUN =
+    16 / sizeof(IN);  // The filters are ordered so that a thread gets runs of channels.
 constexpr int RUNS = COLUMNS / 4 / RUN;
 static_assert(PIXEL_BYTES % ROW_BYTES == 0 && COLUMNS % 32 == 0);
 
@@ -35,10 +36,13 @@ struct Image {
   }
 };
 
-struct Pipeline { Barrier filters, filled[GROUPS][STAGES]; };
+struct Pipeline {
+  Barrier filters, filled[GROUPS][STAGES];
+};
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
-conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights, Image image) {
+    conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weights,
+              Image image) {
   const int group = threadIdx.x / 128, lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   const bool leads = threadIdx.x % 128 == 0;
   Pipeline& pipeline = *reinterpret_cast<Pipeline*>(dynamic_shared());
@@ -62,11 +66,13 @@ conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap
     prefetch(x);
     pipeline.filters.init(1);
     pipeline.filters.arrive_expecting(9 * SLABS * FILTER_BYTES);
-    for (int i = 0; i < 9 * SLABS; ++i) copy_tile(filters + i * FILTER_BYTES, weights, pipeline.filters, i * SLAB, 0);
+    for (int i = 0; i < 9 * SLABS; ++i)
+      copy_tile(filters + i * FILTER_BYTES, weights, pipeline.filters, i * SLAB, 0);
   }
   Floats<RUN> bias[RUNS];
 #pragma unroll
-  for (int run = 0; run < RUNS; ++run) bias[run] = load<RUN>(image.bias + (4 * run + lane % 4) * RUN);
+  for (int run = 0; run < RUNS; ++run)
+    bias[run] = load<RUN>(image.bias + (4 * run + lane % 4) * RUN);
   __syncthreads();
   await_predecessor();
   for (int step = 0; step < STAGES; ++step) copy_patch(step);
@@ -80,14 +86,16 @@ conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap
     const int row = corner.row + 2 * warp, column = corner.column + lane / 4;
     const auto inside = [&](int half) { return row + half < image.height && column < image.width; };
     const auto element = [&](int half, int run) {
-      return ((corner.item * image.height + row + half) * image.width + column) * COLUMNS + (4 * run + lane % 4) * RUN;
+      return ((corner.item * image.height + row + half) * image.width + column) * COLUMNS +
+             (4 * run + lane % 4) * RUN;
     };
     Pack<IN, RUN> residual[2][RUNS] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half)
 #pragma unroll
       for (int run = 0; run < RUNS; ++run)
-        if (image.residual && inside(half)) residual[half][run] = load_raw<RUN>(image.residual + element(half, run));
+        if (image.residual && inside(half))
+          residual[half][run] = load_raw<RUN>(image.residual + element(half, run));
 
     float d[COLUMNS / 2];
 #pragma unroll
@@ -95,7 +103,8 @@ conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap
       const int own = i / 4 * 2 + i % 2;
       d[i] = bias[own / RUN].at[own % RUN];
     }
-    const auto a = describe<ROW_BYTES>(patches + step % STAGES * SLABS * PATCH_BYTES, HALO * ROW_BYTES);
+    const auto a =
+        describe<ROW_BYTES>(patches + step % STAGES * SLABS * PATCH_BYTES, HALO * ROW_BYTES);
     const auto b = describe<ROW_BYTES>(filters);
     pipeline.filled[group][step % STAGES].await(step / STAGES);
     pin(d);
@@ -120,7 +129,8 @@ conv_halo(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap
       for (int run = 0; run < RUNS; ++run) {
         Floats<RUN> y = widen(residual[half][run]);
 #pragma unroll
-        for (int i = 0, own = run * RUN; i < RUN; ++i, ++own) y.at[i] += d[own / 2 * 4 + 2 * half + own % 2];
+        for (int i = 0, own = run * RUN; i < RUN; ++i, ++own)
+          y.at[i] += d[own / 2 * 4 + 2 * half + own % 2];
         if (inside(half)) store(image.y + element(half, run), image.activation(y));
       }
   }

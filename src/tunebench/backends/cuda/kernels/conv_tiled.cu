@@ -55,9 +55,11 @@ struct PixelLoader {
     const unsigned height = filter_row < w.filter_rows ? w.height : 0, length = w.row_length;
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-      const bool inside = unsigned(top[i] + filter_row) < height && unsigned(left[i] + along) < length;
+      const bool inside =
+          unsigned(top[i] + filter_row) < height && unsigned(left[i] + along) < length;
       const int element = inside ? offset[i] + filter_row * w.row_length + along : 0;
-      copy_async<COPY_BYTES>(target + swizzled(threadIdx.x / PIECES + i * ROW_STEP, byte), w.x + element, inside);
+      copy_async<COPY_BYTES>(target + swizzled(threadIdx.x / PIECES + i * ROW_STEP, byte),
+                             w.x + element, inside);
     }
   }
 };
@@ -68,7 +70,8 @@ DEVICE void copy_filters(char* target, const Window& w, const Tile& tile, int sl
 #pragma unroll
   for (int i = 0; i < TILE_N; i += THREADS / 8) {
     const int row = i + threadIdx.x / 8;
-    const IN* source = w.filters + ((tile.column + row) * w.slabs + slab) * SLAB + byte / sizeof(IN);
+    const IN* source =
+        w.filters + ((tile.column + row) * w.slabs + slab) * SLAB + byte / sizeof(IN);
     copy_async<16>(target + swizzled(row, byte), source, true);
   }
 }
@@ -93,7 +96,8 @@ struct Accumulator {
 #pragma unroll
       for (int n = 0; n < WARP_N / 16; ++n) {
         unsigned b[4];
-        load_matrices(b, filters + swizzled(n * 16 + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
+        load_matrices(
+            b, filters + swizzled(n * 16 + lane / 16 * 8 + lane % 8, byte + lane / 8 % 2 * 16));
 #pragma unroll
         for (int m = 0; m < WARP_M / 16; ++m) {
           mma<IN>(d[m][2 * n], a[m], b[0], b[1]);
@@ -125,7 +129,8 @@ struct Accumulator {
         b[n] = load<4>(reinterpret_cast<const float*>(filters + swizzled(n * 8 + lane % 8, byte)));
 #pragma unroll
       for (int m = 0; m < WARP_M / 4; ++m) {
-        const Floats<4> a = load<4>(reinterpret_cast<const float*>(pixels + swizzled(m * 4 + lane / 8, byte)));
+        const Floats<4> a =
+            load<4>(reinterpret_cast<const float*>(pixels + swizzled(m * 4 + lane / 8, byte)));
 #pragma unroll
         for (int k = 0; k < 4; ++k)
 #pragma unroll
@@ -139,7 +144,8 @@ struct Accumulator {
 #pragma unroll
     for (int m = 0; m < WARP_M / 4; ++m)
 #pragma unroll
-      for (int n = 0; n < WARP_N / 8; ++n) sums[(m * 4 + lane / 8) * SUMS_PITCH + n * 8 + lane % 8] = d[m][n];
+      for (int n = 0; n < WARP_N / 8; ++n)
+        sums[(m * 4 + lane / 8) * SUMS_PITCH + n * 8 + lane % 8] = d[m][n];
   }
 };
 #endif
@@ -148,7 +154,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) conv_tiled(Window w, Epilo
   char* const stages = dynamic_shared();
   const Tile tile(e, w.slabs);
   const PixelLoader loader(w, tile);
-  const int warp_row = threadIdx.x / 32 / WARPS_N * WARP_M, warp_column = threadIdx.x / 32 % WARPS_N * WARP_N;
+  const int warp_row = threadIdx.x / 32 / WARPS_N * WARP_M,
+            warp_column = threadIdx.x / 32 % WARPS_N * WARP_N;
   const auto pixels = [&](int step) { return stages + step % STAGES * STAGE_BYTES; };
   const auto filters = [&](int step) { return pixels(step) + TILE_M * SLAB_BYTES; };
 

@@ -20,7 +20,9 @@ struct Window {
 };
 
 // Lies at the start of shared memory, in 1024 bytes of its own, so the tiles stay aligned.
-struct Pipeline { Barrier filled[STAGES], drained[STAGES]; };
+struct Pipeline {
+  Barrier filled[STAGES], drained[STAGES];
+};
 
 DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& w, const Tile& tile,
                     Pipeline& pipeline, char* stages) {
@@ -51,7 +53,8 @@ DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& 
     corner.channel = w.tap_slabs.split(tap_row) * SLAB;
     const int tap_column = w.filter_width.split(tap_row);
     if (w.im2col)
-      copy_im2col(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner, tap_column, tap_row);
+      copy_im2col(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner, tap_column,
+                  tap_row);
     else
       copy_tile(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner.channel, tile.row);
   }
@@ -71,7 +74,8 @@ DEVICE void consume(const Tile& tile, Pipeline& pipeline, char* stages) {
     for (int byte = 0; byte < SLAB_BYTES; byte += 32)
 #pragma unroll
       for (int part = 0; part < PARTS; ++part)
-        wgmma(IN{}, d[part], pixels + byte / 16, filters + (part * PART_N * SLAB_BYTES + byte) / 16);
+        wgmma(IN{}, d[part], pixels + byte / 16,
+              filters + (part * PART_N * SLAB_BYTES + byte) / 16);
     wgmma_commit();
     wgmma_await<1>();
     if (step > 0 && threadIdx.x % 32 == 0) pipeline.drained[(step - 1) % STAGES].arrive();
@@ -86,11 +90,13 @@ DEVICE void consume(const Tile& tile, Pipeline& pipeline, char* stages) {
   for (int part = 0; part < PARTS; ++part)
 #pragma unroll
     for (int n = 0; n < PART_N / 8; ++n)
-      stage_fragment(reinterpret_cast<float*>(stages), threadIdx.x / 32 * 16, part * PART_N + n * 8, d[part] + 4 * n);
+      stage_fragment(reinterpret_cast<float*>(stages), threadIdx.x / 32 * 16, part * PART_N + n * 8,
+                     d[part] + 4 * n);
 }
 
 extern "C" __global__ void __launch_bounds__(WORKERS + 32, BLOCKS)
-conv_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap filters, Window w, Epilogue e) {
+    conv_wgmma(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap filters,
+               Window w, Epilogue e) {
   Pipeline& pipeline = *reinterpret_cast<Pipeline*>(dynamic_shared());
   char* const stages = dynamic_shared() + 1024;
   const Tile tile(e, w.slabs);

@@ -9,15 +9,16 @@
 #include "hopper.cuh"
 #endif
 
-constexpr int SLAB_BYTES = 128;          // How much of the depth a tile holds at a time.
-constexpr int SUMS_PITCH = TILE_N + 8;   // Padded, so that a warp's fragments miss each other's banks.
+constexpr int SLAB_BYTES = 128;  // How much of the depth a tile holds at a time.
+constexpr int SUMS_PITCH =
+    TILE_N + 8;  // Padded, so that a warp's fragments miss each other's banks.
 
 struct Epilogue {
-  OUT* y;             // [rows / pool, columns]
-  const IN* residual; // [rows, columns], or null
-  const float* bias;  // [columns], padded to whole tiles
-  float* partials;    // [tiles, splits, TILE_M, TILE_N], where blocks cannot share memory
-  unsigned* arrivals; // [tiles], zero between launches
+  OUT* y;              // [rows / pool, columns]
+  const IN* residual;  // [rows, columns], or null
+  const float* bias;   // [columns], padded to whole tiles
+  float* partials;     // [tiles, splits, TILE_M, TILE_N], where blocks cannot share memory
+  unsigned* arrivals;  // [tiles], zero between launches
   int rows, columns, pool;
   Divisor column_tiles;
   Activation activation;
@@ -83,7 +84,8 @@ DEVICE void write_rows(const Epilogue& e, const Tile& tile, int first, int step,
       y += bias;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (e.residual && i < present) y.at[i] += widen(e.residual[(tile.row + row) * e.columns + column + i]);
+        if (e.residual && i < present)
+          y.at[i] += widen(e.residual[(tile.row + row) * e.columns + column + i]);
       best = larger(best, e.activation(y));
     }
 #pragma unroll
@@ -113,13 +115,14 @@ DEVICE void finish_tile(const Epilogue& e, const Tile& tile, float* sums) {
   // The splits form a cluster. Each finishes a share of the rows from everyone's shared memory.
   cluster_sync();
   if (works)
-    write_rows(e, tile, blockIdx.z * ROWS_AT_ONCE + own_row, splits * ROWS_AT_ONCE, [&](int row, int column) {
-      Floats<4> total = {};
+    write_rows(e, tile, blockIdx.z * ROWS_AT_ONCE + own_row, splits * ROWS_AT_ONCE,
+               [&](int row, int column) {
+                 Floats<4> total = {};
 #pragma unroll 4
-      for (int split = 0; split < splits; ++split)
-        total += load<4>(in_block(sums + row * SUMS_PITCH + column, split));
-      return total;
-    });
+                 for (int split = 0; split < splits; ++split)
+                   total += load<4>(in_block(sums + row * SUMS_PITCH + column, split));
+                 return total;
+               });
   cluster_sync();
 #else
   // The splits meet in global memory, and the last to arrive finishes the tile.
@@ -131,7 +134,8 @@ DEVICE void finish_tile(const Epilogue& e, const Tile& tile, float* sums) {
           load<4>(sums + row * SUMS_PITCH + own_column));
   __threadfence();
   __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(e.arrivals + blockIdx.x, splits - 1) == splits - 1;
+  const bool last =
+      threadIdx.x == 0 && atomicInc(e.arrivals + blockIdx.x, splits - 1) == splits - 1;
   if (!__syncthreads_or(last)) return;
   __threadfence();
   write_rows(e, tile, own_row, ROWS_AT_ONCE, [&](int row, int column) {

@@ -7,9 +7,13 @@
 constexpr int HALF = FFT / 2;
 static_assert((FFT & (FFT - 1)) == 0 && HALF >= 64);
 
-struct alignas(8) Complex { float re, im; };
+struct alignas(8) Complex {
+  float re, im;
+};
 
-DEVICE Complex operator*(Complex a, Complex b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
+DEVICE Complex operator*(Complex a, Complex b) {
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
 
 struct Tables {
   const float* window;      // [frame]
@@ -21,7 +25,8 @@ struct Tables {
 };
 
 // x: [batch, samples], y: [batch, frames, bins]
-extern "C" __global__ void filterbank(const float* x, float* y, int count, int samples, Divisor frames, Tables t) {
+extern "C" __global__ void filterbank(const float* x, float* y, int count, int samples,
+                                      Divisor frames, Tables t) {
   begin_short_kernel();
   const int lane = threadIdx.x % 32, index = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   if (index >= count) return;
@@ -37,7 +42,8 @@ extern "C" __global__ void filterbank(const float* x, float* y, int count, int s
 #pragma unroll
   for (int i = lane; i < FFT; i += 32)
     reinterpret_cast<float*>(from)[i] =
-        i < t.frame ? (x[i] - mean - t.preemphasis * (x[max(i - 1, 0)] - mean)) * t.window[i] : 0.0f;
+        i < t.frame ? (x[i] - mean - t.preemphasis * (x[max(i - 1, 0)] - mean)) * t.window[i]
+                    : 0.0f;
   __syncwarp();
 
   // Stockham's form sorts as it goes, so no bit reversal is needed.
@@ -56,7 +62,8 @@ extern "C" __global__ void filterbank(const float* x, float* y, int count, int s
     to = done;
   }
 
-  // Separate the transforms of the even and the odd samples, and join them into the real one's power.
+  // Separate the transforms of the even and the odd samples, and join them into the real one's
+  // power.
   float* power = reinterpret_cast<float*>(to);
   for (int k = lane; k <= HALF; k += 32) {
     const Complex a = from[k % HALF], b = from[(HALF - k) % HALF];

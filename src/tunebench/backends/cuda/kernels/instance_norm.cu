@@ -1,10 +1,12 @@
 // Normalises each channel of [batch, frames, channels] over its frames, in two launches: sums over
-// chunks of frames, then the normalisation. The grid is (chunks, batch). A block's size is a multiple
-// of the channels, so a thread stays with one channel.
+// chunks of frames, then the normalisation. The grid is (chunks, batch). A block's size is a
+// multiple of the channels, so a thread stays with one channel.
 #include "numbers.cuh"
 
 // Taken about the first frame, so that a large offset does not cancel the variance away.
-struct Moments { double sum, squares; };
+struct Moments {
+  double sum, squares;
+};
 
 struct Span {
   int channel, first, end;  // In elements of one item.
@@ -35,7 +37,7 @@ DEVICE Moments block_total(Moments own, int channels) {
 
 // partials: [batch, chunks, channels]
 extern "C" __global__ void __launch_bounds__(1024)
-sum_chunks(const IN* x, Moments* partials, int frames, int channels) {
+    sum_chunks(const IN* x, Moments* partials, int frames, int channels) {
   begin_short_kernel();
   const Span span(frames, channels);
   x += blockIdx.y * frames * channels;
@@ -49,13 +51,15 @@ sum_chunks(const IN* x, Moments* partials, int frames, int channels) {
     squares += value * value;
   }
   const Moments total = block_total({sum, squares}, channels);
-  if (threadIdx.x < channels) partials[(blockIdx.y * gridDim.x + blockIdx.x) * channels + threadIdx.x] = total;
+  if (threadIdx.x < channels)
+    partials[(blockIdx.y * gridDim.x + blockIdx.x) * channels + threadIdx.x] = total;
 }
 
 // With no `scale` it only subtracts the mean.
 extern "C" __global__ void __launch_bounds__(1024)
-instance_norm(const IN* x, OUT* y, const Moments* partials, int frames, int channels,
-              const float* __restrict__ scale, const float* __restrict__ shift, float eps, Activation activation) {
+    instance_norm(const IN* x, OUT* y, const Moments* partials, int frames, int channels,
+                  const float* __restrict__ scale, const float* __restrict__ shift, float eps,
+                  Activation activation) {
   begin_short_kernel();
   const Span span(frames, channels);
   x += blockIdx.y * frames * channels;
@@ -68,7 +72,8 @@ instance_norm(const IN* x, OUT* y, const Moments* partials, int frames, int chan
   }
   const Moments total = block_total(own, channels);
   const double drift = total.sum / frames;
-  const float mean = widen(x[span.channel]) + drift, variance = total.squares / frames - drift * drift;
+  const float mean = widen(x[span.channel]) + drift,
+              variance = total.squares / frames - drift * drift;
   const float gain = scale ? scale[span.channel] * rsqrtf(fmaxf(variance, 0) + eps) : 1.0f;
   const float offset = scale ? shift[span.channel] : 0.0f;
 

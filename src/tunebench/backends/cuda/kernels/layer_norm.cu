@@ -5,7 +5,8 @@ constexpr int PIECES = (WIDTH / VECTOR + LANES - 1) / LANES;
 static_assert(WIDTH % VECTOR == 0);
 
 extern "C" __global__ void __launch_bounds__(256)
-layer_norm(const IN* x, OUT* y, int rows, const float* __restrict__ scale, const float* __restrict__ shift, float eps) {
+    layer_norm(const IN* x, OUT* y, int rows, const float* __restrict__ scale,
+               const float* __restrict__ shift, float eps) {
   begin_short_kernel();
   const int row = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
   const auto column = [&](int piece) { return (piece * LANES + threadIdx.x % LANES) * VECTOR; };

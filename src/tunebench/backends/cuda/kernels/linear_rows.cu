@@ -1,4 +1,5 @@
-// Linear of any shape with plain FMA: a warp takes one output column of ROWS rows. It suits few rows.
+// Linear of any shape with plain FMA: a warp takes one output column of ROWS rows. It suits few
+// rows.
 //
 // IN, OUT   element types
 // VECTOR    elements that a lane loads at once
@@ -6,7 +7,8 @@
 #include "numbers.cuh"
 
 // x: [rows, depth], weights: [columns, depth]
-extern "C" __global__ void linear_rows(const IN* x, const IN* residual, const IN* __restrict__ weights,
+extern "C" __global__ void linear_rows(const IN* x, const IN* residual,
+                                       const IN* __restrict__ weights,
                                        const float* __restrict__ bias, OUT* y, int rows, int depth,
                                        Divisor columns, Activation activation) {
   begin_short_kernel();

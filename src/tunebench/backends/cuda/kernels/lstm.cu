@@ -8,7 +8,8 @@
 #include "numbers.cuh"
 
 constexpr int THREADS = HIDDEN * LANES;
-constexpr int GROUPS = HIDDEN / LANES;  // Of four weights: HIDDEN / LANES inputs for each of four gates.
+constexpr int GROUPS =
+    HIDDEN / LANES;  // Of four weights: HIDDEN / LANES inputs for each of four gates.
 constexpr int IN_REGISTERS = GROUPS - IN_SHARED;
 static_assert((LANES == 2 || LANES == 4) && GROUPS % 4 == 0 && THREADS % 32 == 0);
 
@@ -26,10 +27,10 @@ DEVICE float open_gate(int gate, float x) {
 }
 
 // drive: [batch, frames, 2, 4, HIDDEN], the input's share of each gate
-// weights: [2, GROUPS, THREADS]. Group 4j + s of lane l holds gate s ^ l on state vector j * LANES + l.
-// y: [batch, frames, 2, HIDDEN]
+// weights: [2, GROUPS, THREADS]. Group 4j + s of lane l holds gate s ^ l on state vector j * LANES
+// + l. y: [batch, frames, 2, HIDDEN]
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-lstm(const float* drive, const Floats<4>* __restrict__ weights, OUT* y, int frames) {
+    lstm(const float* drive, const Floats<4>* __restrict__ weights, OUT* y, int frames) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const int unit = threadIdx.x / LANES, lane = threadIdx.x % LANES, backward = blockIdx.y;
 
@@ -37,7 +38,8 @@ lstm(const float* drive, const Floats<4>* __restrict__ weights, OUT* y, int fram
   weights += backward * GROUPS * THREADS + threadIdx.x;
 #pragma unroll
   for (int g = 0; g < GROUPS; ++g)
-    (g < IN_REGISTERS ? held[g] : shared.weights[g - IN_REGISTERS][threadIdx.x]) = weights[g * THREADS];
+    (g < IN_REGISTERS ? held[g] : shared.weights[g - IN_REGISTERS][threadIdx.x]) =
+        weights[g * THREADS];
   if (threadIdx.x < HIDDEN / 4) shared.state[0][threadIdx.x] = {};
   await_predecessor();
   __syncthreads();
@@ -58,7 +60,8 @@ lstm(const float* drive, const Floats<4>* __restrict__ weights, OUT* y, int fram
       const Floats<4> h = shared.state[t % 2][j * LANES + lane];
 #pragma unroll
       for (int s = 0, g = 4 * j; s < 4; ++s, ++g) {
-        const Floats<4> w = g < IN_REGISTERS ? held[g] : shared.weights[g - IN_REGISTERS][threadIdx.x];
+        const Floats<4> w =
+            g < IN_REGISTERS ? held[g] : shared.weights[g - IN_REGISTERS][threadIdx.x];
 #pragma unroll
         for (int c = 0; c < 4; ++c) sums[s] += w.at[c] * h.at[c];
       }
@@ -70,7 +73,8 @@ lstm(const float* drive, const Floats<4>* __restrict__ weights, OUT* y, int fram
     for (int i = 0; i < 4 / LANES; ++i) own[i] = open_gate(2 * i + lane, own[i] + sums[2 * i]);
 
     // Only the unit's first lane gets the gates in the right order, and only its result is kept.
-    const float candidate = LANES == 4 ? __shfl_xor_sync(WHOLE_WARP, own[0], 2) : own[4 / LANES - 1];
+    const float candidate =
+        LANES == 4 ? __shfl_xor_sync(WHOLE_WARP, own[0], 2) : own[4 / LANES - 1];
     const float forget = __shfl_xor_sync(WHOLE_WARP, own[0], 1);
     const float output = __shfl_xor_sync(WHOLE_WARP, own[4 / LANES - 1], LANES - 1);
     cell = forget * cell + own[0] * candidate;

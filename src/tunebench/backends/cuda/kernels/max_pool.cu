@@ -1,4 +1,5 @@
-// Max-pool over a window of WINDOW_H x WINDOW_W. A thread takes VECTOR channels of one output pixel.
+// Max-pool over a window of WINDOW_H x WINDOW_W. A thread takes VECTOR channels of one output
+// pixel.
 #include "numbers.cuh"
 
 struct Window {
@@ -20,7 +21,8 @@ extern "C" __global__ void max_pool(const IN* x, OUT* y, int count, Window w) {
   for (int r = 0; r < WINDOW_H; ++r)
 #pragma unroll
     for (int s = 0; s < WINDOW_W; ++s) {
-      const int row = max(0, min(top + r, w.height - 1)), column = max(0, min(left + s, w.width - 1));
+      const int row = max(0, min(top + r, w.height - 1)),
+                column = max(0, min(left + s, w.width - 1));
       const int pixel = (item * w.height + row) * w.width + column;
       best = larger(best, load<VECTOR>(x + (pixel * w.vectors.value + vector) * VECTOR));
     }

@@ -2,7 +2,8 @@
 #include "numbers.cuh"
 
 // x: [batch, pixels, vectors * VECTOR]
-extern "C" __global__ void mean_pool(const IN* x, OUT* y, int outputs, int pixels, Divisor vectors) {
+extern "C" __global__ void mean_pool(const IN* x, OUT* y, int outputs, int pixels,
+                                     Divisor vectors) {
   begin_short_kernel();
   const int output = global_thread() / LANES, lane = threadIdx.x % LANES;
   int item = min(output, outputs - 1);  // Idle lanes stay for the shuffles.

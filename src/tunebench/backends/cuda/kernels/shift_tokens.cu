@@ -2,8 +2,9 @@
 // x is zero before its start. That puts a class token first, or keeps the first token alone.
 #include "numbers.cuh"
 
-extern "C" __global__ void shift_tokens(const IN* x, OUT* y, int count, const float* __restrict__ addend,
-                                        int shift, int in_length, Divisor out_length) {
+extern "C" __global__ void shift_tokens(const IN* x, OUT* y, int count,
+                                        const float* __restrict__ addend, int shift, int in_length,
+                                        Divisor out_length) {
   begin_short_kernel();
   if (global_thread() >= count) return;
   int item = global_thread();

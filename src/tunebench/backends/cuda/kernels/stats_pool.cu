@@ -3,15 +3,17 @@
 #include "numbers.cuh"
 
 // x: [batch, frames, features], masks: [batch, masks, mask_length], y: [batch, masks, 2, features]
-extern "C" __global__ void stats_pool(const IN* x, const float* masks, OUT* y, int frames, int features,
-                                      int mask_length, float variance_floor) {
+extern "C" __global__ void stats_pool(const IN* x, const float* masks, OUT* y, int frames,
+                                      int features, int mask_length, float variance_floor) {
   begin_short_kernel();
   const int lane = threadIdx.x % LANES, feature = global_thread() / LANES * VECTOR;
   const int row = blockIdx.z * gridDim.y + blockIdx.y;
-  x += blockIdx.z * frames * features + min(feature, features - VECTOR);  // Idle lanes stay for the shuffles.
+  x += blockIdx.z * frames * features +
+       min(feature, features - VECTOR);  // Idle lanes stay for the shuffles.
 
   float* weights = reinterpret_cast<float*>(dynamic_shared());  // [frames]
-  for (int t = threadIdx.x; t < frames; t += blockDim.x) weights[t] = masks[row * mask_length + t * mask_length / frames];
+  for (int t = threadIdx.x; t < frames; t += blockDim.x)
+    weights[t] = masks[row * mask_length + t * mask_length / frames];
   __syncthreads();
 
   Floats<VECTOR> mean = {}, spread = {};
@@ -33,12 +35,14 @@ extern "C" __global__ void stats_pool(const IN* x, const float* masks, OUT* y, i
   for (int t = lane; t < frames; t += LANES) {
     const Floats<VECTOR> value = load<VECTOR>(x + t * features);
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i) spread.at[i] += weights[t] * (value.at[i] - mean.at[i]) * (value.at[i] - mean.at[i]);
+    for (int i = 0; i < VECTOR; ++i)
+      spread.at[i] += weights[t] * (value.at[i] - mean.at[i]) * (value.at[i] - mean.at[i]);
   }
   // Under two frames there is no variance, and the formula would give 0 / 0.
   const float freedom = total - lanes_sum<LANES>(squares) / total;
   const float share = lanes_sum<LANES>(present) > 1 && freedom > 0 ? 1 / freedom : 0.0f;
-  for (float& value : spread.at) value = sqrtf(larger(variance_floor, lanes_sum<LANES>(value) * share));
+  for (float& value : spread.at)
+    value = sqrtf(larger(variance_floor, lanes_sum<LANES>(value) * share));
 
   if (lane > 0 || feature >= features) return;
   store(y + 2 * row * features + feature, mean);
