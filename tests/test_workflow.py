@@ -114,6 +114,7 @@ def test_a_second_run_does_nothing(first_run):
     done = snakemake(folder, CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, contents(folder, *SHARDS, *PUBLISHED)) == (0, before)
     assert "Up to date" in done.stdout
+    assert "Nothing to be done" in done.stdout + done.stderr
 
 
 def test_snakemakes_dry_run_lists_the_due_jobs_and_writes_nothing(tmp_path):

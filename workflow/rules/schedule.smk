@@ -42,4 +42,5 @@ def confirmed(wildcards):
 
 
 def final_targets(wildcards):
-    return f"{RUN}/report.json" if schedule.publish else []
+    published = schedule.run.store.root / "RESULTS.md"
+    return f"{RUN}/report.json" if schedule.publish else str(published)
