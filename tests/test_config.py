@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from tiny import write_tiny
 
 from tunebench.commands.tune import config_from_flags
@@ -39,6 +40,8 @@ def test_the_default_config_has_the_four_models_and_a_users_list_replaces_them()
     [
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN + "max_load: 75E-2",
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
         CLEAN.replace("[fp16]", "FP16").replace("[8]", '"8"').replace("[cuda]", "CUDA"),
         CLEAN.replace("[fp16]", "[float16, fp16]").replace("[8]", "[8, 8.0]"),
         json.dumps(
@@ -65,6 +68,7 @@ def test_a_config_as_people_write_it_means_the_same(tmp_path, content):
         ),
         ("batches: [1, 0]", "batches[1]: 0 is less than the minimum of 1"),
         ("math: [fp8]", "math[0]: 'fp8' is not one of"),
+        ("max_wait: .nan", "max_wait: 'nan' is not of type 'number'"),
         ("backends: []", "Config key backends"),
         ("models: [{id: a}]", "models[0]: 'source' is a required property"),
         ("models: [{id: ../a, source: x}]", "models[0].id: '../a' may hold only letters"),

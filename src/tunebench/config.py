@@ -1,6 +1,8 @@
 """Reads a config as people write it, checks it against the schema, and resolves its paths."""
 
 import difflib
+import json
+import math
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -44,7 +46,11 @@ NAME_RULE = "may hold only letters, digits, '.', '_' and '-', and must start wit
 def read_config_file(path: Path) -> Config:
     """YAML or JSON, in UTF-8 or UTF-16."""
     try:
-        content = yaml.safe_load(path.read_bytes())
+        raw = path.read_bytes()
+        try:
+            content = json.loads(raw)  # First, since YAML forbids the tabs that JSON may have.
+        except ValueError:
+            content = yaml.safe_load(raw)
     except OSError as error:
         raise ConfigError(
             f"Cannot read the config {path}: {error.strerror}. Check the path."
@@ -67,11 +73,13 @@ def _tidy_value(key: str, value: Any) -> Any:
         return _tidy(entry, LIST_KEYS - {"id"}) if isinstance(entry, Mapping) else entry
     if key in ("id", "label") and type(value) is int:
         return str(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # Which the schema then refuses.
     if not isinstance(value, str):
         return value
     value = value.strip().lower() if key in WORD_KEYS else value
-    if key in NUMBER_KEYS and re.fullmatch(r"\s*\d+(\.\d*)?\s*", value):
-        return float(value) if "." in value else int(value)
+    if key in NUMBER_KEYS and re.fullmatch(r"\s*\d+(\.\d*)?([eE][-+]?\d\d?)?\s*", value):
+        return int(value) if value.strip().isdecimal() else float(value)
     if key in FLAG_KEYS:
         return {"true": True, "false": False}.get(value.lower(), value)
     return MATH_ALIASES.get(value, value) if key in MATH_KEYS else value
