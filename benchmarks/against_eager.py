@@ -55,7 +55,7 @@ def wall_ms(*calls):
     return map(median, samples.values())
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def main(results="results"):
     upstream, missed = (
         timm.create_model(f"hf_hub:{REPOSITORY}", pretrained=True).cuda().eval(),
