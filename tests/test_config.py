@@ -9,7 +9,7 @@ from tiny import write_tiny
 
 from tunebench.commands.tune import config_from_flags
 from tunebench.config import read_config_file, schema, settings_from
-from tunebench.errors import ConfigError
+from tunebench.errors import ConfigError, WeightsFileError
 
 ROOT = Path(__file__).parents[1]
 CLEAN = (
@@ -130,3 +130,9 @@ def test_pixi_pins_the_same_versions_as_pip():
     assert {
         name + pin for table in tables for name, pin in table.items() if name != "tunebench"
     } <= pinned
+
+
+def test_a_damaged_speaker_model_is_not_called_missing(tmp_path):
+    (tmp_path / "segmentation.safetensors").write_bytes(b"cut short")
+    with pytest.raises(WeightsFileError, match=r"segmentation\.safetensors is not safetensors"):
+        settings_from({"models_dir": str(tmp_path)})

@@ -76,3 +76,13 @@ def test_the_report_of_a_killed_run_lists_the_gaps(tmp_path):
     assert cli("report", cwd=tmp_path).returncode == 0
     report = next(tmp_path.glob("results/*/report.md")).read_text()
     assert report.count("| missing | not measured yet") == 4 - len(shards(tmp_path)) > 0
+
+
+def test_terminating_the_command_stops_its_workflow(tmp_path):
+    command = [sys.executable, "-m", "tunebench", "tune", "--config", write_config(tmp_path)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b"Host:")
+        process.terminate()
+        _, errors = process.communicate()  # Returns only once every job has let go of the pipes.
+    assert (process.returncode, shards(tmp_path)) == (130, {})
+    assert b"the same command goes on" in errors

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from doubles.machine import FakeMachine
 from tiny import images, run, tune, write_tiny
 
 import tunebench
@@ -123,3 +124,28 @@ def test_a_newer_damaged_or_absent_plan_is_refused_clearly(tuned, edited):
         edited(lambda plan: plan.pop("entries"))
     with pytest.raises(PlanError, match="No such file"):
         tunebench.load(tuned / "tiny.safetensors", tuned / "absent")
+
+
+def test_a_gpu_host_with_plans_only_for_other_gpus_does_not_slip_onto_the_cpu(
+    tuned, tmp_path, monkeypatch
+):
+    plan = json.loads((tuned / "plan.json").read_text())
+    shutil.copy(tuned / "plan.json", tmp_path / "cpu.json")
+    plan["host"]["gpu"] = {
+        "name": "NVIDIA Other",
+        "capability": 80,
+        "multiprocessors": 1,
+        "memory_gib": 1,
+    }
+    (tmp_path / "gpu.json").write_text(json.dumps(plan))
+    (tmp_path / "unrelated.json").write_text('{"format_version": 3}')
+    FakeMachine().install(monkeypatch)
+
+    with pytest.raises(PlanError, match=r"NVIDIA Other.*this is NVIDIA H100"):
+        tunebench.load(tuned / "tiny.safetensors", tmp_path)
+    assert tunebench.load(tuned / "tiny.safetensors", tmp_path, backend="cpu").tuned_batches == (2,)
+
+
+def test_an_output_that_ends_in_a_slash_is_a_folder(tuned):
+    tune(tuned, "--output", "exported/", batches=[2])
+    assert (tuned / "exported/tiny.json").read_bytes() == (tuned / "plan.json").read_bytes()

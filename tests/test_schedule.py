@@ -8,6 +8,8 @@ from doubles.machine import FakeMachine
 from doubles.records import shard, timed
 from tiny import tiny_config, write_tiny
 
+from tunebench.ledger.current import Ledger
+from tunebench.ledger.records import write_requests
 from tunebench.ledger.rows import Row
 from tunebench.pipeline.start import plan_run
 from tunebench.pipeline.survey import full_fingerprint, survey
@@ -118,3 +120,20 @@ def test_a_skipped_job_is_due_again(lab):
     skipped = Row("model", "cuda", status="skipped", reason="busy")
     lab.run.store.add(shard([skipped], lab.job, device="cuda", outcome="skipped"))
     assert lab.due() == dict.fromkeys(["tiny cuda", "tiny plan"], "its last attempt was skipped")
+
+
+def test_rows_that_a_narrowed_run_leaves_behind_are_stale_once_the_host_has_changed(lab):
+    lab.machine.driver = "590.2"
+    run = lab.schedule(batches=[4]).run
+    requests = survey(run.settings.model("tiny"), run, download=False).requests
+    write_requests(run.store, lab.job.host, "tiny", requests)
+    reasons = {each.job: each.reason for each in Ledger(run.store, lab.job.host).shortfalls}
+    assert reasons[lab.job].startswith("driver changed from 580.1")
+
+
+def test_going_back_to_earlier_shapes_makes_their_plan_again(lab):
+    other_shapes = shard(
+        [timed(backend="cuda")], replace(lab.job, batch=8), {"model": "other"}, device="cuda"
+    )
+    lab.run.store.add(other_shapes)
+    assert lab.due() == {"tiny plan": "the plan is now for other shapes"}

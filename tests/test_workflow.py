@@ -189,6 +189,18 @@ def test_without_a_network_it_says_how_to_go_on(tmp_path):
     assert "Cannot download hf://timm/resnet18.a1_in1k" in done.stderr
     assert "builtin://resnet18" in done.stderr
     assert "Traceback" not in done.stdout + done.stderr
+    skipping = cli(
+        "tune",
+        "hf://a/b",
+        "--skip-missing",
+        "--backend",
+        "cpu",
+        "--max-load",
+        0,
+        cwd=tmp_path,
+        **offline,
+    )
+    assert (skipping.returncode, contents(tmp_path, *PUBLISHED)) == (1, {})
 
 
 def test_snakemake_names_a_bad_key_without_a_traceback(tmp_path):

@@ -138,7 +138,8 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
             model["source"] = _locate(model["source"], base)
     for key, folder in (("models_dir", base), ("results", None), ("output", None)):
         if config.get(key):
-            config[key] = _locate(config[key], folder)
+            # A trailing slash says that the output is a folder.
+            config[key] = _locate(config[key], folder) + "/" * config[key].endswith("/")
     return config
 
 

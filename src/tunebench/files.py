@@ -51,6 +51,11 @@ def cache_folder() -> Path:
     return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("tunebench")
 
 
+def user_plan_folder() -> Path:
+    """Where `load` looks when it is given no plan."""
+    return platformdirs.user_config_path("tunebench") / "plans"
+
+
 def workflow_folder() -> Path:
     """The folder that holds the Snakefile: inside the wheel, or the checkout's root."""
     package = Path(__file__).parent

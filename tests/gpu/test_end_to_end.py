@@ -1,5 +1,7 @@
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -169,3 +171,23 @@ def test_doctor_finds_everything_usable():
     done = cli("doctor")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("ran a test model correctly") >= 3
+
+
+def test_a_capture_while_serving_disturbs_no_other_thread(tuned):
+    cupy, done = interop.cupy(), threading.Event()
+    model = tunebench.load(tuned / "tiny.safetensors", backend="cuda")
+
+    def use_the_default_stream():
+        x = cupy.zeros(8)
+        while not done.is_set():
+            x += 1
+        return float(x[0])
+
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(use_the_default_stream)
+        try:
+            errors = [error_of(model(images(n)), tuned, images(n)) for n in range(1, 25)]
+        finally:
+            done.set()
+    assert other.result() > 0
+    assert max(errors) < ERROR_LIMITS["fp32"].model

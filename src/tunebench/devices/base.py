@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -76,8 +77,9 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027 (the CPU has nothing to wait for)
         """Wait for all launches."""
 
-    def activate(self) -> None:  # noqa: B027
-        """Make this the calling thread's device."""
+    def in_use(self) -> AbstractContextManager[None]:
+        """Makes this the calling thread's device for a while."""
+        return nullcontext()
 
     def record(self, launch: Launch) -> Launch:
         """The cheapest way to repeat `launch`: on a GPU, one CUDA graph."""

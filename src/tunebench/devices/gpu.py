@@ -43,21 +43,39 @@ class Replay:
 class Gpu(Device):
     kind = "cuda"
 
-    def __init__(self, card: Card, tier: str = "auto") -> None:
-        self.card, self.target = card, card.target(tier)
+    def __init__(self, card: Card, tier: str = "auto", guest: bool = False) -> None:
+        """A `guest` shares its process with other GPU work, and neither waits for nor stalls it.
+
+        Otherwise work that escapes to another stream is waited for, so that a timer notices it.
+        """
+        self.card, self.target, self._guest = card, card.target(tier), guest
         call("cuInit", 0)
         self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card.ordinal))
-        self.activate()
-        # A blocking stream: it orders itself with work on the legacy default stream.
-        self.stream = call("cuStreamCreate", api.CUstream_flags.CU_STREAM_DEFAULT)
+        if not guest:
+            call("cuCtxSetCurrent", self.context)
+        flags = api.CUstream_flags
+        with self.in_use():
+            kind = flags.CU_STREAM_NON_BLOCKING if guest else flags.CU_STREAM_DEFAULT
+            self.stream = call("cuStreamCreate", kind)
         self._modules: dict[Kernel, Any] = {}
         self._events: list[Any] = []
 
-    def activate(self) -> None:
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        earlier = call("cuCtxGetCurrent")
         call("cuCtxSetCurrent", self.context)
+        try:
+            yield
+        finally:
+            # A thread with no context is on device 0 anyway, and CuPy may by now rely on one.
+            if int(earlier) or self.card.ordinal:
+                call("cuCtxSetCurrent", earlier)
 
     def synchronize(self) -> None:
-        call("cuCtxSynchronize")
+        if self._guest:
+            call("cuStreamSynchronize", self.stream)
+        else:
+            call("cuCtxSynchronize")
 
     @contextmanager
     def following(self, stream: int) -> Iterator[None]:

@@ -5,9 +5,9 @@ from tunebench.devices.cards import Card
 from tunebench.devices.cpu import Cpu
 
 
-def open_device(card: Card | None, tier: str = "auto") -> Device:
+def open_device(card: Card | None, tier: str = "auto", guest: bool = False) -> Device:
     if card is None:
         return Cpu()
     from tunebench.devices.gpu import Gpu
 
-    return Gpu(card, tier)
+    return Gpu(card, tier, guest)

@@ -7,15 +7,17 @@ process dies, however it dies.
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from tunebench.devices.cards import Card
+from tunebench.errors import StorageError
 
-POLL_S = 0.05
+POLL_S, PATIENT_POLLS = 0.05, 600
 
 
 def lock_folder() -> Path:
@@ -29,11 +31,16 @@ def lock_folder() -> Path:
 
 
 def _try_lock(card: Card | None) -> BaseFileLock | None:
-    lock = FileLock(lock_folder() / f"{card.uuid if card else 'cpu'}.lock", mode=0o666)
     try:
+        lock = FileLock(lock_folder() / f"{card.uuid if card else 'cpu'}.lock", mode=0o666)
         lock.acquire(blocking=False)
     except Timeout:
         return None
+    except OSError as error:
+        raise StorageError(
+            f"Cannot lock {error.filename}: {error.strerror}. Set TUNEBENCH_LOCKS to another "
+            "folder."
+        ) from error
     return lock
 
 
@@ -44,10 +51,14 @@ def is_leased(card: Card | None) -> bool:
 
 
 @contextmanager
-def lease(cards: Sequence[Card]) -> Iterator[Card | None]:
+def lease(
+    cards: Sequence[Card], on_long_wait: Callable[[], None] = lambda: None
+) -> Iterator[Card | None]:
     """Wait for any one of `cards`. With none, wait for the CPU."""
     devices: list[Card | None] = [*cards] or [None]
-    while True:
+    for attempt in count():
+        if attempt == PATIENT_POLLS:
+            on_long_wait()
         for card in devices:
             if lock := _try_lock(card):
                 try:

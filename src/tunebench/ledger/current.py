@@ -6,7 +6,7 @@ from functools import cached_property
 import polars as pl
 
 from tunebench.backends import BACKENDS
-from tunebench.host.fingerprint import changes
+from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.parquet import SCHEMA
 from tunebench.ledger.records import Request, read_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
@@ -42,12 +42,8 @@ class Ledger:
 
     @cached_property
     def structures(self) -> dict[str, str | None]:
-        """Each model's structure when it was last measured. Its source may have been changed."""
-        measured = [(h.good.header.run_id, job, h) for job, h in self.histories.items() if h.good]
-        return {
-            job.model: history.fingerprint["model"]
-            for _, job, history in sorted(measured, key=lambda m: m[:2])
-        }
+        measured = {job.model for job, history in self.histories.items() if history.good}
+        return {model: self.store.latest_structure(self.host, model) for model in sorted(measured)}
 
     def confirmations(self, model: str) -> list[Shard]:
         return [
@@ -58,22 +54,37 @@ class Ledger:
             and history.fingerprint["model"] == self.structures[model]
         ]
 
-    def _measured_since(self, job: Job, run_id: str) -> bool:
-        others = (self.histories.get(replace(job, backend=name)) for name in BACKENDS)
-        return any(each and each.good and each.good.header.run_id > run_id for each in others)
+    def _evidence(self, job: Job) -> list[History]:
+        """The measurements that a confirmation draws on."""
+        jobs = (replace(job, backend=name) for name in BACKENDS if job.backend == PLAN_BACKEND)
+        return [self.histories[each] for each in jobs if each in self.histories]
+
+    @cached_property
+    def _conditions(self) -> dict[str, Fingerprint]:
+        """For each model, what its latest run found that holds for any of its jobs."""
+        conditions = {model: {"model": structure} for model, structure in self.structures.items()}
+        for request in self.requests.values():
+            general = {k: v for k, v in request.fingerprint.items() if not k.endswith("_kernels")}
+            conditions.setdefault(request.job.model, {}).update(general)
+        return conditions
 
     def _unmet(self, job: Job, history: History) -> str | None:
-        request = self.requests.get(job)
+        request, evidence = self.requests.get(job), self._evidence(job)
         if request and request.impossible:
             return f"skipped: {request.impossible}"
         if history.setback_reason:
             return history.setback_reason
         if history.good is None:
+            if evidence and all(each.setback and not each.good for each in evidence):
+                return "there is no measurement to confirm"
             return "not measured yet; the run was stopped before this job"
-        if job.backend == PLAN_BACKEND and self._measured_since(job, history.good.header.run_id):
+        if any(
+            each.good and each.good.header.run_id > history.good.header.run_id for each in evidence
+        ):
             return "its candidates were measured again, and the run was stopped before this job"
-        wanted = request.fingerprint if request else {"model": self.structures[job.model]}
-        return "; ".join(changes(history.fingerprint, wanted, wanted)) or None
+        wanted = request.fingerprint if request else self._conditions[job.model]
+        shared = [name for name in wanted if name in history.fingerprint]
+        return "; ".join(changes(history.fingerprint, wanted, shared)) or None
 
     @cached_property
     def shortfalls(self) -> list[Shortfall]:

@@ -86,17 +86,30 @@ class Store:
 
     def shards(self, job: Job) -> Iterator[Shard]:
         """The newest first."""
-        from tunebench.ledger import parquet
-
         for path in sorted(self._folder(job).glob("*.parquet"), reverse=True):
-            shard = parquet.read(path)
-            shard.check_labels(str(path))
+            shard = self._read(path)
             if shard.header.job != job:
                 raise ShardError(
                     f"Shard {path} is refused: it lies under {job.key} but holds "
                     f"{shard.header.job.key}. Move it away and run again."
                 )
             yield shard
+
+    def latest_structure(self, host: str, model: str) -> str | None:
+        """The model's shapes when it was last measured. Its plan holds only entries for those."""
+        paths = (self.root / host / "shards" / model).glob("*/*/*.parquet")
+        for path in sorted(paths, key=lambda path: path.name, reverse=True):
+            if (shard := self._read(path)).header.outcome == "ok":
+                return History(shard, None).fingerprint["model"]
+        return None
+
+    @staticmethod
+    def _read(path: Path) -> Shard:
+        from tunebench.ledger import parquet
+
+        shard = parquet.read(path)
+        shard.check_labels(str(path))
+        return shard
 
     def history(self, job: Job) -> History:
         setback = None

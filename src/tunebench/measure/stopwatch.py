@@ -116,9 +116,8 @@ def time(
         fn()
 
     gpu, sensors = _open(_current_device())
-    gpu.activate()
-    gpu.synchronize()
-    with _as_current_stream(gpu):
+    with gpu.in_use(), _as_current_stream(gpu):
+        gpu.synchronize()
         launch()
         timer = timer_for(gpu, launch, _evictor(gpu) if cache == "cold" else None)
         warm_up(timer.draw, sensors.clock_share, WARM_UP_S)

@@ -1,10 +1,9 @@
 """Finds the two speaker models in a folder."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebench.errors import SourceError
+from tunebench.errors import SourceError, WeightsFileError
 from tunebench.graph.precision import Math
 from tunebench.models import open_network
 
@@ -26,9 +25,17 @@ SPEAKER_MODELS = {
 def speaker_sources(folder: Path) -> dict[str, Path]:
     """By the usual name, or else by the tensors. An absent model keeps its usual name."""
     sources = {name: folder / model.file for name, model in SPEAKER_MODELS.items()}
+    unreadable = []
     for path in sorted(folder.glob("*.safetensors")):
-        with suppress(SourceError):
+        try:
             name = open_network(str(path)).architecture.name
+        except WeightsFileError as error:
+            unreadable.append(error)
+        except SourceError:
+            continue  # Some other model.
+        else:
             if name in sources and not sources[name].exists():
                 sources[name] = path
+    if unreadable and not all(path.exists() for path in sources.values()):
+        raise unreadable[0]
     return sources

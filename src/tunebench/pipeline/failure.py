@@ -1,5 +1,7 @@
 """Carries an expected failure out of Snakemake, which knows only that a job did not exit with 0."""
 
+import shutil
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,8 @@ from tunebench.errors import StorageError, TunebenchError
 from tunebench.files import write_json
 
 FILE = "failure.json"
+KEEP_LOGS_S = 7 * 24 * 3600
+CRASH_SIGNS = b"Traceback", b"The worker failed"
 
 
 @dataclass(frozen=True)
@@ -30,4 +34,12 @@ def read_failure(folder: Path) -> Failure | None:
 
 def crash_logs(folder: Path) -> list[Path]:
     """The logs of jobs that met an error that nobody expected."""
-    return [path for path in folder.glob("**/logs/**/*.log") if b"Traceback" in path.read_bytes()]
+    logs = folder.glob("**/logs/**/*.log")
+    return [path for path in logs if any(sign in path.read_bytes() for sign in CRASH_SIGNS)]
+
+
+def prune_runs(parent: Path) -> None:
+    for earlier in parent.iterdir():
+        with suppress(OSError):  # Another run may be pruning too.
+            if earlier.stat().st_mtime < time.time() - KEEP_LOGS_S:
+                shutil.rmtree(earlier)

@@ -4,30 +4,33 @@ import shutil
 from pathlib import Path
 
 from tunebench.errors import NothingSucceededError
-from tunebench.files import write_json
+from tunebench.files import user_plan_folder, write_json
 from tunebench.pipeline.run import Receipt, RunFolder, say
+from tunebench.pipeline.survey import read_survey
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
 from tunebench.settings import Settings
 from tunebench.tuning.plan import Plan
 
 
-def _judge(folder: RunFolder) -> None:
+def _setback(folder: RunFolder) -> str | None:
+    """Why the run came to nothing, if it did."""
+    fetched = [model for model in folder.run.models if folder.output("fetch", model).exists()]
+    if len(fetched) == len(folder.run.models) and not any(read_survey(folder, m) for m in fetched):
+        return "every model's weights are absent."
     receipts = [folder.read(path, Receipt) for path in folder.receipts()]
-    setbacks = [receipt for receipt in receipts if receipt.outcome in ("skipped", "failed")]
-    if setbacks and not any(receipt.outcome == "ok" for receipt in receipts):
-        raise NothingSucceededError(
-            "Every due job was skipped or failed, so the plans and reports are unchanged. The "
-            f"first: {setbacks[0].reason}"
-        )
+    if any(receipt.outcome == "ok" for receipt in receipts):
+        return None
+    return next((each.reason for each in receipts if each.outcome in ("skipped", "failed")), None)
 
 
 def _export(plan: Plan, settings: Settings, hosts: int) -> Path:
     assert settings.output
     path = Path(settings.output)
+    is_folder = settings.output.endswith("/") or path.is_dir() or path == user_plan_folder()
     if hosts > 1:
         path = path / plan.host.name / f"{plan.model.id}.json"
-    elif len(settings.models) > 1 or path.is_dir():
+    elif is_folder or len(settings.models) > 1:
         path /= f"{plan.model.id}.json"
     write_json(path, plan)
     return path
@@ -37,7 +40,11 @@ def report_step(folder: RunFolder) -> None:
     run, settings = folder.run, folder.run.settings
     models = [model.id for model in settings.models]
     try:
-        _judge(folder)
+        if setback := _setback(folder):
+            raise NothingSucceededError(
+                "Every due job was skipped or failed, so the plans and reports are unchanged. "
+                f"The first: {setback}"
+            )
         for results in publish(run.store, [station.host.name for station in run.stations]):
             print_results(results, models)
             say("")

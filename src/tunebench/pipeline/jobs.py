@@ -1,6 +1,7 @@
 """The steps that hold a device: measure and confirm. Whatever happens, each leaves a shard."""
 
 import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,12 +59,14 @@ class Attempt:
         job = self.request.job
         whole = Row(WHOLE_MODEL, job.backend)
         try:
-            with lease(self.run.station(job.host).cards) as card:
+            waiting = partial(say, f"{job} is waiting for another job to leave the device.")
+            with lease(self.run.station(job.host).cards, waiting) as card:
                 self._guard(card)
                 with progress_bar(str(job), self.survey.distinct_boundaries) as advance:
                     task = partial(in_workshop, work, Task(self.run, job, card, self.survey.local))
                     rows = supervise(task, self.run.settings.timeout, lambda _: advance())
         except TunebenchError as error:
+            print(error, file=sys.stderr)  # To the job's log.
             outcome, status = SETBACKS.get(type(error), ("failed", "failed"))
             return outcome, [replace(whole, status=status, reason=str(error))]
         decisive = [

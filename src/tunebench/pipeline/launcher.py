@@ -2,16 +2,20 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tunebench.errors import ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, workflow_folder, write_json
-from tunebench.pipeline.failure import crash_logs, read_failure
+from tunebench.pipeline.failure import crash_logs, prune_runs, read_failure
 
 LOG_LINES = 40
 
@@ -20,11 +24,21 @@ def _working_folder() -> Path:
     parent = cache_folder() / "runs"
     try:
         parent.mkdir(parents=True, exist_ok=True)
+        prune_runs(parent)
         return Path(tempfile.mkdtemp(dir=parent))
     except OSError as error:
         raise StorageError(
             f"Cannot write {parent}: {error.strerror}. Set TUNEBENCH_CACHE to another folder."
         ) from error
+
+
+def _stop(pid: int) -> None:
+    """Killing is safe at any point, and Snakemake itself would wait for its running job."""
+    with suppress(psutil.NoSuchProcess):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | None) -> None:
@@ -49,8 +63,20 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
             map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep))
         )
     log = folder / "snakemake.log"
-    with log.open("w") as file:
-        status = subprocess.run(command, stderr=file, env=environment, check=False).returncode
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stderr=file, env=environment) as snakemake,
+    ):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            status = snakemake.wait()
+        except KeyboardInterrupt:
+            _stop(snakemake.pid)
+            shutil.rmtree(folder, ignore_errors=True)
+            print(
+                "Stopped. What was measured is kept, and the same command goes on.", file=sys.stderr
+            )
+            raise
 
     failure = read_failure(folder)
     if status and failure is None:

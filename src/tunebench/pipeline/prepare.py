@@ -1,7 +1,5 @@
 """The steps before any measurement: probe, fetch and compile."""
 
-import shutil
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -22,12 +20,11 @@ from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
+from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Run, RunFolder, Station, say
 from tunebench.pipeline.survey import read_survey, survey, why_due
-
-KEEP_LOGS_S = 7 * 24 * 3600
 
 
 def _wait_for_a_quiet_host(run: Run, hosts: tuple[str, ...]) -> None:
@@ -47,9 +44,7 @@ def _wait_for_a_quiet_host(run: Run, hosts: tuple[str, ...]) -> None:
 
 def probe_step(folder: RunFolder, encoded: str, *due_hosts: str) -> None:
     run = msgspec.json.decode(encoded, type=Run)
-    for earlier in folder.root.parent.iterdir():
-        if earlier.stat().st_mtime < time.time() - KEEP_LOGS_S:
-            shutil.rmtree(earlier, ignore_errors=True)
+    prune_runs(folder.root.parent)
     _wait_for_a_quiet_host(run, due_hosts)
     for station in run.stations:
         write_host(run.store, station.host)

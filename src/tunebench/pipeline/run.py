@@ -37,6 +37,8 @@ class Run:
     stations: tuple[Station, ...]
     pid: int
     """Snakemake's. The load of its descendants is the run's own."""
+    models: tuple[str, ...] = ()
+    """The ids of those that were not skipped from the start."""
     due_jobs: int = 0
 
     @property

@@ -80,7 +80,7 @@ def _check_maths(run: Run) -> None:
     skipped = list(dict.fromkeys(f"{job.math} on {job.host}: {why}" for job, why in pairs if why))
     if all(why for _, why in pairs):
         raise MathUnsupportedError(
-            f"Nothing can run. There is no {'; no '.join(skipped)}. Add fp32 to `math`."
+            f"Nothing can run. There is no {'; no '.join(skipped)}. Ask for fp32 instead."
         )
     for reason in skipped:
         say(f"Skipping {reason}.")
@@ -135,7 +135,7 @@ def plan_run(config: Mapping[str, Any], base: Path | None) -> Schedule:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
     due = {job: why for jobs in found.values() for job, why in jobs.items()}
     return Schedule(
-        replace(run, due_jobs=len(due)),
+        replace(run, models=tuple(found), due_jobs=len(due)),
         due,
         bool(due or settings.output) or not _published(run, list(found)),
     )

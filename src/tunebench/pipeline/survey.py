@@ -23,6 +23,9 @@ from tunebench.tuning.plan import ModelInfo
 METHOD = "1"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
+CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
+GPU_OVERHEAD = 1536 << 20
+"""A context, and the libraries' workspaces."""
 GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
 
 
@@ -89,9 +92,11 @@ def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     ports = sum(
         port.tensor.layout(job.batch, job.math).nbytes for port in (*graph.inputs, graph.output)
     )
-    # Up to three plans are alive at once. NumPy's temporaries take about as much again as a plan.
+    # Weights come in several forms at once, and checks and NumPy's temporaries need room too.
     device = 3 * (weights + block_bytes(place_tensors(graph, job.batch, job.math))) + ports
-    return Footprint(3 * weights, device) if on_gpu else Footprint(device, 0)
+    if on_gpu:
+        return Footprint(GPU_JOB_RAM + 3 * weights, GPU_OVERHEAD + device)
+    return Footprint(CPU_JOB_RAM + device, 0)
 
 
 def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
@@ -180,4 +185,7 @@ def why_due(request: Request, run: Run) -> str | None:
         return "new"
     if differences := changes(history.fingerprint, full_fingerprint(request, run)):
         return "; ".join(differences)
+    job, structure = request.job, request.fingerprint["model"]
+    if job.backend == PLAN_BACKEND and run.store.latest_structure(job.host, job.model) != structure:
+        return "the plan is now for other shapes"
     return "remeasuring as asked" if run.settings.remeasure else None

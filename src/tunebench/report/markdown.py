@@ -68,7 +68,9 @@ def host_report(results: HostResults) -> str:
         "Stale or missing", "The next run tries these again where it can.", results.shortfalls()
     )
     blocks += _section(
-        "Rejected candidates", "None of these was timed or can be selected.", results.rejections()
+        "Rejected candidates",
+        "None of these was timed. `--remeasure` tries them again.",
+        results.rejections(),
     )
     blocks += _section("Unstable or throttled", "Quote these rows with care.", results.doubts())
     blocks += _section("Environment", "What the timings were taken with.", _environment(results))

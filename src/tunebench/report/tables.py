@@ -85,7 +85,7 @@ class HostResults:
             (
                 plan.model.id + " (seeded)" * plan.model.seeded,
                 str(entry.batch),
-                entry.math,
+                entry.math + " (cold cache)" * (entry.fingerprint.get("cache") == "cold"),
                 entry.choice + " (stale)" * ((plan.model.id, entry.batch, entry.math) in stale),
                 figure(entry.median_ms),
                 figure(entry.default_ms),
@@ -122,7 +122,7 @@ class HostResults:
             (
                 row["boundary"] + (f" x{row['uses']}" if row["uses"] > 1 else ""),
                 str(row["batch"]),
-                row["math"],
+                row["math"] + " (cold cache)" * (row["cache"] == "cold"),
                 row["backend"],
                 row["candidate"],
                 figure(row["median_ms"]),

@@ -62,6 +62,8 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
         if array.shape != (count * port.rows, *port.shape):
             rows = "batch" if port is ports[0] else count * port.rows
             expected = ", ".join(map(str, (rows, *port.shape)))
+            if tensor.name == "pixels" and array.shape[1:2] != port.shape[:1]:
+                expected = f"batch, {port.shape[0]}, height, width"
             raise InputError(f"{tensor.name} has shape {list(array.shape)}, expected [{expected}].")
         if tensor.content == "tokens":
             _check_tokens(array, port, on_host=xp is np)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from tunebench.devices.cards import Card
 from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
+from tunebench.files import user_plan_folder
 from tunebench.host.identity import GpuInfo, identify
 from tunebench.models.network import Network, Workload
 from tunebench.tuning.plan import Plan
@@ -16,19 +15,22 @@ from tunebench.tuning.plan import Plan
 PLAN_VARIABLE = "TUNEBENCH_PLAN"
 
 
-def user_plan_folder() -> Path:
-    return platformdirs.user_config_path("tunebench") / "plans"
-
-
 def _plans_in(place: Path) -> list[Plan]:
     """From a file, a results folder, one host's folder, or a folder that `--output` filled."""
     if not place.is_dir():
         return [Plan.read(place)]
     tuned = [*place.glob("tuned/*.json"), *place.glob("*/tuned/*.json")]
-    # Other JSON files may lie here too, so only those that call themselves plans are read.
     loose = {*place.glob("*.json"), *place.glob("*/*.json")} - set(tuned)
-    exported = [path for path in loose if b'"format_version"' in path.read_bytes()]
-    return [Plan.read(path) for path in sorted(tuned + exported)]
+    return [Plan.read(path) for path in sorted([*tuned, *filter(_resembles_a_plan, loose)])]
+
+
+def _resembles_a_plan(path: Path) -> bool:
+    """Other JSON files may lie beside exported plans."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return all(key in content for key in (b'"format_version"', b'"model"', b'"host"'))
 
 
 @dataclass(frozen=True)
@@ -80,10 +82,10 @@ class Seeker:
                 f"{place} has no plan for the model {wanted}, only for another model: {others}. "
                 "Tune this one."
             )
+        # Plans for other GPUs must not let a GPU host slip silently onto the CPU.
+        use_cpu = self.cpu_allowed and not (self.cards and any(plan.host.gpu for plan in matching))
         runnable = [
-            plan
-            for plan in matching
-            if (self.card_for(plan) if plan.host.gpu else self.cpu_allowed)
+            plan for plan in matching if (self.card_for(plan) if plan.host.gpu else use_cpu)
         ]
         if not runnable:
             theirs = ", ".join(
@@ -107,10 +109,12 @@ class Seeker:
         if named := os.environ.get(PLAN_VARIABLE):
             return self.choose(Path(named).expanduser())
         folder = user_plan_folder()
-        stored = _plans_in(folder) if folder.is_dir() else []
+        stored = _plans_in(folder) if folder.exists() else []
         fitting = [p for p in stored if self.model_id in (None, p.model.id) and self._same_model(p)]
         usable = any(
             self.card_for(plan) if plan.host.gpu else self.cpu_allowed and not self.cards
             for plan in fitting
         )
+        if self.model_id and not usable:
+            raise PlanError(f"No plan with id {self.model_id!r} fits in {folder}. Pass plan= too.")
         return self.choose(folder) if usable else None

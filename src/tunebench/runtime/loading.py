@@ -97,7 +97,7 @@ class _Request:
     def _toolbox(self, card: Card | None, tier: str, math: Math, driver_only: bool) -> Toolbox:
         if reason := missing_math(card.target(tier).tier if card else None).get(math):
             raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
-        device = open_device(card, tier)
+        device = open_device(card, tier, guest=True)
         return Toolbox(device, backends_on(device.kind, driver_only))
 
     def untuned(self, network: Network, card: Card | None) -> Recipe:

@@ -69,9 +69,11 @@ class Model:
         self._graph = recipe.network.graph(self._workload)
         if recipe.math == "fp16":
             self._graph.check_fp16_range()
-        self._tuned = {
-            size: self._build(self._graph, size, each.steps) for size, each in recipe.tuned.items()
-        }
+        with self._device.in_use():
+            self._tuned = {
+                size: self._build(self._graph, size, each.steps)
+                for size, each in recipe.tuned.items()
+            }
         self._untuned: dict[tuple[Workload, int], Executable] = {}
 
     @property
@@ -89,8 +91,9 @@ class Model:
 
     def candidates(self, batch: int) -> dict[str, str]:
         """What runs each boundary at this batch size, as `backend:candidate`."""
-        with self._lock:
-            self._device.activate()
+        if batch < 1:
+            raise InputError(f"A batch size is at least 1, not {batch}.")
+        with self._lock, self._device.in_use():
             steps = self._executable(self._workload, self._graph, batch).steps
         return {
             name: f"{step.backend}:{step.candidate}" for step in steps for name in step.boundaries
@@ -108,13 +111,12 @@ class Model:
 
         The result is the only allocation, and `out` spares that too.
         """
-        with self._lock:
-            self._device.activate()
+        with self._lock, self._device.in_use():
             arrays, xp = gather(self._graph.inputs, inputs, named)
             workload, graph = self._graph_for(arrays)
             items = as_items(graph.inputs, arrays, xp)
             result = self._result(graph, len(items[0]), out, xp)
-            with self._in_order_with(xp, items):
+            with self._in_order_with(xp, [*items, result]):
                 self._run(
                     workload,
                     graph,
@@ -160,7 +162,7 @@ class Model:
         gpu = cast("Gpu", self._device)
         if strays := [item.device.id for item in items if item.device.id != gpu.card.ordinal]:
             raise InputError(
-                f"This model runs on device {gpu.card.ordinal}, and an input is on device "
+                f"This model runs on device {gpu.card.ordinal}, and an array is on device "
                 f"{strays[0]}."
             )
         return gpu.following(xp.cuda.get_current_stream().ptr)
