@@ -1,3 +1,4 @@
+import pickle
 import sys
 from dataclasses import replace
 from itertools import combinations
@@ -243,3 +244,10 @@ def test_a_gpu_without_a_library_is_an_error_and_not_a_reason_to_use_the_cpu(
         monkeypatch.setattr("tunebench.backends.library.cublas_version", str)
     with pytest.raises(errors.LibraryMissingError, match=message):
         plan_run(tiny_config(tmp_path, backends="auto"), None)
+
+
+def test_a_failed_call_keeps_its_code_and_drops_the_bindings_prose():
+    prose = "an unsupported value was passed (CUBLAS_STATUS_INVALID_VALUE). You can set a level."
+    error = pickle.loads(pickle.dumps(errors.CallError("cublasLtMatmul", prose)))
+    assert (error.call, error.code) == ("cublasLtMatmul", "CUBLAS_STATUS_INVALID_VALUE")
+    assert str(error).startswith("cublasLtMatmul failed with CUBLAS_STATUS_INVALID_VALUE. Run")

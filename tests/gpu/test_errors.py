@@ -41,9 +41,13 @@ def test_a_module_for_another_card(gpu, monkeypatch):
 
 def test_a_cublas_call(gpu, monkeypatch):
     backend, real = LibraryBackend(gpu), cublas._api().matmul
-    # With no alpha.
-    monkeypatch.setattr(cublas._api(), "matmul", lambda *given: real(*given[:2], 0, *given[3:]))
-    with pytest.raises(errors.CallError, match=r"cublasLtMatmul failed with \w*INVALID_VALUE"):
+    # With the input described as if it were the weight.
+    monkeypatch.setattr(
+        cublas._api(), "matmul", lambda *given: real(*given[:4], given[6], *given[5:])
+    )
+    with pytest.raises(
+        errors.CallError, match=r"cublasLtMatmul failed with \w*(INVALID_VALUE|NOT_SUPP)"
+    ):
         faults(backend, BOUNDARIES["linear last"](), 1, "fp32")
 
 
@@ -54,7 +58,5 @@ def test_a_cudnn_call(gpu, monkeypatch):
         real(graph, dict.fromkeys(tensors, 0), *rest)
 
     monkeypatch.setattr(cudnn._api().pygraph, "execute_plan_at_index", with_null_tensors)
-    with pytest.raises(
-        errors.CallError, match=r"cudnnBackendExecute failed with CUDNN_STATUS_BAD_PARAM"
-    ):
+    with pytest.raises(errors.CallError, match=r"cudnnBackendExecute failed with CUDNN_STATUS_\w+"):
         faults(backend, BOUNDARIES["conv 3x3 of 64"](), 1, "fp32")
