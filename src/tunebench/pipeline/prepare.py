@@ -24,7 +24,7 @@ from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Run, RunFolder, Station, say
-from tunebench.pipeline.survey import read_survey, survey, why_due
+from tunebench.pipeline.survey import read_survey, skip_absent, survey, why_due
 
 
 def _wait_for_a_quiet_host(run: Run, hosts: tuple[str, ...]) -> None:
@@ -59,11 +59,7 @@ def fetch_step(folder: RunFolder, model_id: str) -> None:
     try:
         found = survey(model, run, download=True)
     except SourceMissingError as error:
-        if not run.settings.skip_missing:
-            raise SourceMissingError(
-                f"Model {model.id}: {error} To tune the others, pass --skip-missing."
-            ) from error
-        say(f"Skipping {model.id}: {error}")
+        skip_absent(model, run, error)
         write_json(output, None)
         return
     for host in {request.job.host for request in found.requests}:

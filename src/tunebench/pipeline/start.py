@@ -17,9 +17,9 @@ from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import new_run_id
 from tunebench.models.sources import HUB
 from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
-from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.run import Run, Station, say
 from tunebench.pipeline.stations import find_stations
-from tunebench.pipeline.survey import jobs_of, survey, why_due
+from tunebench.pipeline.survey import jobs_of, skip_absent, survey, why_due
 from tunebench.settings import ModelSettings
 
 RUNS = Path(".tunebench")
@@ -56,27 +56,19 @@ def _due_jobs(model: ModelSettings, run: Run) -> dict[Job, str] | None:
         requests = survey(model, run, download=False).requests
     except SourceMissingError as error:
         if model.source.startswith(HUB):
-            jobs = (
-                pair for station in run.stations for pair in jobs_of(model, station, run.settings)
-            )
-            return {job: "not downloaded yet" for job, impossible in jobs if not impossible}
-        if not run.settings.skip_missing:
-            raise SourceMissingError(
-                f"Model {model.id}: {error} To tune the others, pass --skip-missing."
-            ) from error
-        say(f"Skipping {model.id}: {error}")
+            return {job: "not downloaded yet" for job, lacks in _all_jobs(model, run) if not lacks}
+        skip_absent(model, run, error)
         return None
     due = {r.job: why for r in requests if not r.impossible and (why := why_due(r, run))}
     return {replace(job, backend=PLAN_BACKEND): why for job, why in due.items()} | due
 
 
+def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
+    return [pair for station in run.stations for pair in jobs_of(model, station, run.settings)]
+
+
 def _check_maths(run: Run) -> None:
-    pairs = [
-        p
-        for model in run.settings.models
-        for s in run.stations
-        for p in jobs_of(model, s, run.settings)
-    ]
+    pairs = [pair for model in run.settings.models for pair in _all_jobs(model, run)]
     skipped = list(dict.fromkeys(f"{job.math} on {job.host}: {why}" for job, why in pairs if why))
     if all(why for _, why in pairs):
         raise MathUnsupportedError(
@@ -84,6 +76,22 @@ def _check_maths(run: Run) -> None:
         )
     for reason in skipped:
         say(f"Skipping {reason}.")
+
+
+def _check_destinations(run: Run) -> None:
+    results, output = run.settings.results, run.settings.output
+    if Path(results).is_file():
+        raise ConfigError(f"The results folder {results} is a file. Choose another.")
+    if output and len(run.settings.models) * len(run.stations) > 1 and Path(output).is_file():
+        raise ConfigError(f"For several plans, output must be a folder, and {output} is a file.")
+
+
+def _describe(station: Station) -> str:
+    details = [f"backends {' + '.join(station.environments)}"]
+    if station.target:
+        ordinals = ", ".join(str(card.ordinal) for card in station.cards)
+        details = [f"device {ordinals}", f"tier sm{station.target.tier}", *details]
+    return f"{station.host.title} ({', '.join(details)})"
 
 
 def _published(run: Run, models: list[str]) -> bool:
@@ -104,49 +112,27 @@ def _published(run: Run, models: list[str]) -> bool:
 def plan_run(config: Mapping[str, Any], base: Path | None) -> Schedule:
     settings, run_id = settings_from(config, base), new_run_id()
     if settings.dry_run:
-        settings = replace(
-            settings, results=str((RUNS / run_id / "results").absolute()), output=None
-        )
+        scratch = (RUNS / run_id / "results").absolute()
+        settings = replace(settings, results=str(scratch), output=None)
     run = Run(run_id, settings, tuple(find_stations(settings)), os.getpid())
     for station in run.stations:
-        where = f"device {', '.join(str(card.ordinal) for card in station.cards)}, " * bool(
-            station.cards
-        )
-        tier = f"tier sm{station.target.tier}, " if station.target else ""
-        say(
-            f"Host: {station.host.title} ({where}{tier}backends {' + '.join(station.environments)})"
-        )
+        say(f"Host: {_describe(station)}")
     _check_maths(run)
-    if Path(settings.results).is_file():
-        raise ConfigError(f"The results folder {settings.results} is a file. Choose another.")
-    if (
-        settings.output
-        and len(settings.models) * len(run.stations) > 1
-        and Path(settings.output).is_file()
-    ):
-        raise ConfigError(
-            f"For several plans, output must be a folder, and {settings.output} is a file."
-        )
+    _check_destinations(run)
 
-    found = {
-        model.id: due for model in settings.models if (due := _due_jobs(model, run)) is not None
-    }
+    found = {each.id: due for each in settings.models if (due := _due_jobs(each, run)) is not None}
     if not found:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
     due = {job: why for jobs in found.values() for job, why in jobs.items()}
-    return Schedule(
-        replace(run, models=tuple(found), due_jobs=len(due)),
-        due,
-        bool(due or settings.output) or not _published(run, list(found)),
-    )
+    publish = bool(due or settings.output) or not _published(run, list(found))
+    return Schedule(replace(run, models=tuple(found), due_jobs=len(due)), due, publish)
 
 
 def start(config: Mapping[str, Any], config_files: Sequence[str | Path] | None) -> Schedule:
     drop_tf32_overrides()
+    base = Path(config_files[-1]).absolute().parent if config_files else None
     try:
-        schedule = plan_run(
-            config, Path(config_files[-1]).absolute().parent if config_files else None
-        )
+        schedule = plan_run(config, base)
     except TunebenchError as error:
         record_failure(RUNS, error)
         print(f"Error: {error}", file=sys.stderr)

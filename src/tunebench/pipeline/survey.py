@@ -7,6 +7,7 @@ import msgspec
 
 from tunebench.backends import backends_on
 from tunebench.devices.tiers import missing_math
+from tunebench.errors import SourceMissingError
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, changes, kernel_field
@@ -15,7 +16,7 @@ from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import History
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import public_name
-from tunebench.pipeline.run import Run, RunFolder, Station
+from tunebench.pipeline.run import Run, RunFolder, Station, say
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.settings import ModelSettings, Settings
 from tunebench.tuning.plan import ModelInfo
@@ -60,17 +61,13 @@ def read_survey(folder: RunFolder, model: str) -> Survey | None:
 
 
 def _maths(model: ModelSettings, station: Station, settings: Settings) -> tuple[Math, ...]:
-    if model.math or settings.math != "auto":
-        return model.math or tuple(settings.math)  # type: ignore[arg-type]
-    if station.target is None:
+    if model.math:
+        return model.math
+    if settings.math != "auto":
+        return settings.math
+    if station.target is None or model.usual_math in missing_math(station.target.tier):
         return ("fp32",)
-    if model.usual_math:
-        return (
-            ("fp32",)
-            if model.usual_math in missing_math(station.target.tier)
-            else (model.usual_math,)
-        )
-    return GPU_MATHS
+    return (model.usual_math,) if model.usual_math else GPU_MATHS
 
 
 def jobs_of(
@@ -86,12 +83,9 @@ def jobs_of(
 
 
 def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
-    weights = sum(
-        weight.nbytes for boundary in graph.boundaries for weight in boundary.weights.values()
-    )
-    ports = sum(
-        port.tensor.layout(job.batch, job.math).nbytes for port in (*graph.inputs, graph.output)
-    )
+    weights = sum(w.nbytes for boundary in graph.boundaries for w in boundary.weights.values())
+    ends = *graph.inputs, graph.output
+    ports = sum(port.tensor.layout(job.batch, job.math).nbytes for port in ends)
     # Weights come in several forms at once, and checks and NumPy's temporaries need room too.
     device = 3 * (weights + block_bytes(place_tensors(graph, job.batch, job.math))) + ports
     if on_gpu:
@@ -99,50 +93,58 @@ def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     return Footprint(CPU_JOB_RAM + device, 0)
 
 
+def _requests(
+    model: ModelSettings, graph: Graph, weights: str, station: Station, settings: Settings
+) -> Iterator[Request]:
+    shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
+    shared["candidates"] = str(settings.candidates)
+    if station.target is None:
+        shared["threads"] = str(settings.threads)
+    policy = "driver-only" if settings.driver_only and station.target else "any backend"
+
+    # A confirmation follows the jobs that it confirms, and takes over their fields.
+    confirmed: Fingerprint = {"weights": weights, "policy": policy}
+    for job, impossible in jobs_of(model, station, settings):
+        if job.backend == PLAN_BACKEND:
+            yield Request(job, {} if impossible else dict(confirmed), impossible)
+        elif not impossible:
+            kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
+            fingerprint = station.environments[job.backend] | shared | kernels
+            confirmed |= fingerprint
+            yield Request(job, fingerprint)
+
+
 def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     """This reads and checks every tensor."""
-    settings, (network, workload, graph) = run.settings, open_graph(model, download)
-    requests, footprints = [], {}
-    for station in run.stations:
-        shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
-        if station.target is None:
-            shared["threads"] = str(settings.threads)
-        of_backends: Fingerprint = {}
-        for job, impossible in jobs_of(model, station, settings):
-            if impossible:
-                requests += [Request(job, {}, impossible)] * (job.backend == PLAN_BACKEND)
-                continue
-            if job.backend == PLAN_BACKEND:  # It follows the jobs that it confirms.
-                policy = "driver-only" if settings.driver_only and station.target else "any backend"
-                fingerprint = of_backends | {
-                    "weights": network.checkpoint.identity,
-                    "policy": policy,
-                }
-            else:
-                kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
-                fingerprint = (
-                    station.environments[job.backend]
-                    | shared
-                    | kernels
-                    | {"candidates": str(settings.candidates)}
-                )
-                of_backends |= fingerprint
-            requests.append(Request(job, fingerprint))
-            footprints[job.key] = _footprint(graph, job, on_gpu=station.target is not None)
-    if any(request.job.math == "fp16" and not request.impossible for request in requests):
-        graph.check_fp16_range()
+    network, workload, graph = open_graph(model, download)
     checkpoint = network.checkpoint
+    requests = [
+        request
+        for station in run.stations
+        for request in _requests(model, graph, checkpoint.identity, station, run.settings)
+    ]
+    jobs = [request.job for request in requests if not request.impossible]
+    if any(job.math == "fp16" for job in jobs):
+        graph.check_fp16_range()
     info = ModelInfo(
-        model.id,
-        public_name(model.source),
-        checkpoint.seeded,
-        network.architecture.name,
-        workload.label,
-        graph.structure,
+        id=model.id,
+        source=public_name(model.source),
+        seeded=checkpoint.seeded,
+        architecture=network.architecture.name,
+        workload=workload.label,
+        structure=graph.structure,
     )
-    return Survey(
-        info, requests, footprints, len(graph.groups), replace(model, source=checkpoint.origin)
-    )
+    footprints = {j.key: _footprint(graph, j, bool(run.station(j.host).cards)) for j in jobs}
+    local = replace(model, source=checkpoint.origin)
+    return Survey(info, requests, footprints, len(graph.groups), local)
+
+
+def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError) -> None:
+    """Say that the model is skipped, or refuse to go on where that was not allowed."""
+    if not run.settings.skip_missing:
+        advice = "To tune the others, pass --skip-missing."
+        raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
+    say(f"Skipping {model.id}: {error}")
 
 
 def evidence_for(request: Request, run: Run) -> dict[str, History]:
