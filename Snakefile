@@ -10,8 +10,8 @@ include: "workflow/rules/choose.smk"
 include: "workflow/rules/report.smk"
 
 
+# Measures whatever is due, chooses the plans and writes the reports.
 rule tune:
     default_target: True
-    """Measure whatever is due, choose the plans and write the reports."""
     input:
         final_targets,
