@@ -8,9 +8,8 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
-    built = run(
-        sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT
-    )
+    # By way of the source archive, so that both must be whole.
+    built = run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
     assert built.returncode == 0, built.stderr
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
