@@ -58,5 +58,7 @@ def test_a_cudnn_call(gpu, monkeypatch):
         real(graph, dict.fromkeys(tensors, 0), *rest)
 
     monkeypatch.setattr(cudnn._api().pygraph, "execute_plan_at_index", with_null_tensors)
-    with pytest.raises(errors.CallError, match=r"cudnnBackendExecute failed with CUDNN_STATUS_\w+"):
+    with pytest.raises(
+        errors.CallError, match=r"cudnnBackendExecute failed with CUDNN_STATUS_INTERNAL_ERROR"
+    ):
         faults(backend, BOUNDARIES["conv 3x3 of 64"](), 1, "fp32")

@@ -1,5 +1,6 @@
 """One job's rows."""
 
+import json
 from dataclasses import dataclass
 
 from tunebench.backends import BACKENDS
@@ -11,6 +12,11 @@ from tunebench.ledger.rows import PLAN_BACKEND, Header, Row
 class Shard:
     header: Header
     rows: list[Row]
+
+    @property
+    def fingerprint(self) -> dict[str, str | None]:
+        fields: dict[str, str | None] = json.loads(self.header.fingerprint)
+        return fields
 
     def check_labels(self, name: str) -> None:
         """Refuse timings that are filed under another backend or device than the one that ran."""

@@ -1,6 +1,5 @@
 """The results folder. Shards are only ever added, each in one atomic step."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -31,7 +30,7 @@ class History:
 
     @property
     def fingerprint(self) -> dict[str, str | None]:
-        return json.loads(self.good.header.fingerprint) if self.good else {}
+        return self.good.fingerprint if self.good else {}
 
     @property
     def setback_reason(self) -> str | None:
@@ -100,7 +99,7 @@ class Store:
         paths = (self.root / host / "shards" / model).glob("*/*/*.parquet")
         for path in sorted(paths, key=lambda path: path.name, reverse=True):
             if (shard := self._read(path)).header.outcome == "ok":
-                return History(shard, None).fingerprint["model"]
+                return shard.fingerprint["model"]
         return None
 
     @staticmethod

@@ -1,5 +1,6 @@
 """Carries an expected failure out of Snakemake, which knows only that a job did not exit with 0."""
 
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -13,7 +14,7 @@ from tunebench.files import write_json
 
 FILE = "failure.json"
 KEEP_LOGS_S = 7 * 24 * 3600
-CRASH_SIGNS = b"Traceback", b"The worker failed"
+CRASH_SIGN = re.compile(b"Traceback|The worker failed")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def read_failure(folder: Path) -> Failure | None:
 def crash_logs(folder: Path) -> list[Path]:
     """The logs of jobs that met an error that nobody expected."""
     logs = folder.glob("**/logs/**/*.log")
-    return [path for path in logs if any(sign in path.read_bytes() for sign in CRASH_SIGNS)]
+    return [path for path in logs if CRASH_SIGN.search(path.read_bytes())]
 
 
 def prune_runs(parent: Path) -> None:

@@ -1,6 +1,5 @@
 """What goes into a confirmation, and the plan entry that comes of it."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -83,7 +82,7 @@ def entry_of(shard: Shard) -> Entry | None:
         default_ms=whole[DEFAULT].median_ms,
         rel_error=kept.rel_error,
         run_id=header.run_id,
-        fingerprint=json.loads(header.fingerprint),
+        fingerprint=shard.fingerprint,
         steps=_steps(kept),
         driver_only_steps=_steps(own) if own and own.status == "ok" else None,
         driver_only_ms=own.median_ms if own else None,
