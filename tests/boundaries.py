@@ -69,6 +69,10 @@ BOUNDARIES = {
     "conv strided, wide": lambda: product(ops.Conv(136, (3, 2), (2, 1), (1, 0)), (9, 6, 40)),
     "conv 1x1 strided": lambda: product(ops.Conv(40, (1, 1), (2, 2)), (7, 8, 32)),
     "conv stem": lambda: product(ops.Conv(24, (7, 7), (2, 2), (3, 3), "relu"), (13, 14, 4)),
+    "conv stem of 64": lambda: product(ops.Conv(64, (7, 7), (2, 2), (3, 3), "relu"), (21, 36, 4)),
+    "conv 3x3 strided": lambda: product(
+        ops.Conv(64, (3, 3), (2, 2), (1, 1), "relu"), (19, 20, 32), residual=True
+    ),
     "conv of one channel": lambda: product(
         ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 10, 1)
     ),
@@ -126,6 +130,15 @@ def faults(backend, under_test, batch, math, choose=list):
         fault = case.fault(case.deviation_of(launch)) or case.fault(case.deviation_of(launch))
         found[candidate.name] = fault or (None if case.intact() else "it wrote out of bounds")
     return found
+
+
+def one_of_each_technique(candidates):
+    """For checks that are too slow for every variant."""
+    chosen = {}
+    for each in candidates:
+        key = each.kernels[0].source, "split_k" in each.name, "cluster" in each.name
+        chosen.setdefault(key, each)
+    return chosen.values()
 
 
 def assert_all_right(found):

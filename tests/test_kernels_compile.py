@@ -1,5 +1,7 @@
 """NVRTC compiles for every tier with no GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,12 +9,13 @@ from boundaries import BOUNDARIES
 
 import tunebench
 from tunebench.backends.cuda import own_candidates
-from tunebench.devices.compiler import Kernel, compile_all, compile_kernel, nvrtc_version
+from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
 from tunebench.graph.precision import MATHS
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
+from tunebench.measure.timers import PAUSE
 
 HOPPER_ONLY = {"conv_wgmma.cu", "conv_halo.cu"}
 
@@ -39,10 +42,10 @@ def test_every_kernel_compiles_in_every_math(tier):
         for candidate in own_candidates(make().problem(2, math), target)
         for kernel in candidate.kernels
     }
-    chosen = [*kernels.values(), CHECKSUM, compare_kernel("float16")]
+    chosen = [*kernels.values(), CHECKSUM, PAUSE, compare_kernel("float16")]
 
-    errors = [str(error) for error in compile_all(chosen, target, threads=2) if error]
-    assert not errors, "\n".join(errors[:3])
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
     everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
     assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
-from boundaries import BOUNDARIES, assert_all_right, faults
+from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
 from doubles.emulator import EmulatedGpu, compiler_works
 from doubles.records import shard
 from tiny import tiny_config
@@ -18,20 +18,13 @@ from tunebench.measure.supervisor import Link, Progress
 from tunebench.models.configured import open_graph
 from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.measuring import measure
+from tunebench.pipeline.preparation import Preparation, Task
 from tunebench.pipeline.start import plan_run
-from tunebench.pipeline.workshop import Task, Workshop
+from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.program import Toolbox
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of
 
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
-
-
-def one_of_each_technique(candidates):
-    """Each variant costs a second to build."""
-    chosen = {}
-    for candidate in candidates:
-        chosen.setdefault((candidate.kernels[0].source, "split_k" in candidate.name), candidate)
-    return chosen.values()
 
 
 @pytest.mark.parametrize("math", ["fp32", "fp16"])
@@ -63,11 +56,9 @@ def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
 
     def rows_of(backend, work):
         gpu, link = EmulatedGpu(), Link(Progress(), send=lambda _: None)
-        task, graph = (
-            Task(run, Job("host", "tiny", backend, 1, "fp16"), None, model),
-            open_graph(model)[2],
-        )
-        work(Workshop(task, link, gpu, Toolbox(gpu, ["cuda"]), Sensors(None), graph))
+        task = Task(run, Job("host", "tiny", backend, 1, "fp16"), model)
+        ready = Preparation(task, open_graph(model)[2])
+        work(Workshop(ready, link, gpu, Toolbox(gpu, ["cuda"]), Sensors(None)))
         return link.progress.rows
 
     finalists = defaultdict(list)

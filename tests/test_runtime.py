@@ -2,6 +2,7 @@ import pickle
 import sys
 from dataclasses import replace
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -246,8 +247,10 @@ def test_a_gpu_without_a_library_is_an_error_and_not_a_reason_to_use_the_cpu(
         plan_run(tiny_config(tmp_path, backends="auto"), None)
 
 
-def test_a_failed_call_keeps_its_code_and_drops_the_bindings_prose():
-    prose = "an unsupported value was passed (CUBLAS_STATUS_INVALID_VALUE). You can set a level."
-    error = pickle.loads(pickle.dumps(errors.CallError("cublasLtMatmul", prose)))
+def test_a_failed_call_keeps_its_code_across_processes_and_drops_the_bindings_prose(monkeypatch):
+    monkeypatch.setattr(cublas, "_api", lambda: SimpleNamespace(cuBLASLtError=KeyError))
+    with pytest.raises(errors.CallError) as raised, cublas._calling("cublasLtMatmul"):
+        raise KeyError("an unsupported value (CUBLAS_STATUS_INVALID_VALUE). You can set a level.")
+    error = pickle.loads(pickle.dumps(raised.value))
     assert (error.call, error.code) == ("cublasLtMatmul", "CUBLAS_STATUS_INVALID_VALUE")
     assert str(error).startswith("cublasLtMatmul failed with CUBLAS_STATUS_INVALID_VALUE. Run")

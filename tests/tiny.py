@@ -12,8 +12,9 @@ from safetensors.numpy import save_file
 
 from tunebench.ledger.rows import Job
 from tunebench.measure.supervisor import supervise
+from tunebench.pipeline.preparation import Task
 from tunebench.pipeline.start import plan_run
-from tunebench.pipeline.workshop import Task, in_workshop
+from tunebench.pipeline.workshop import in_workshop
 
 IMAGE = 32
 
@@ -82,5 +83,5 @@ def supervised(do, folder, backend, math="fp32", batch=2, **settings):
     planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
     (station,) = planned.stations
     job = Job(station.host.name, "tiny", backend, batch, math)
-    task = Task(planned, job, next(iter(station.cards), None), planned.settings.model("tiny"))
-    return supervise(partial(in_workshop, do, task), planned.settings.timeout)
+    task, card = Task(planned, job, planned.settings.model("tiny")), next(iter(station.cards), None)
+    return supervise(partial(in_workshop, do, task), lambda: card, planned.settings.timeout)

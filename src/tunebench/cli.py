@@ -50,7 +50,13 @@ def tune(
         list[str] | None, _option(WHAT, "fp32, tf32, fp16 or bf16; repeat for several.")
     ] = None,
     backends: Annotated[
-        list[str] | None, _option(WHAT, "cpu, cuda or library; repeat for several.", "--backend")
+        list[str] | None,
+        _option(
+            WHAT, "cpu, cuda, library, torch or torch-compile; repeat for several.", "--backend"
+        ),
+    ] = None,
+    max_autotune: Annotated[
+        bool | None, _option(WHAT, "Have torch-compile try max-autotune too.", "--max-autotune")
     ] = None,
     id: Annotated[list[str] | None, _option(WHAT, "Tune only the model with this id.")] = None,
     sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
@@ -105,6 +111,9 @@ def tune(
     ] = None,
     candidates: Annotated[
         int | None, _option(GUARDS, "How many to measure for each backend and boundary.")
+    ] = None,
+    time_budget: Annotated[
+        float | None, _option(GUARDS, "Seconds that the run may spend searching.")
     ] = None,
     timeout: Annotated[
         float | None, _option(GUARDS, "Seconds after which a candidate counts as hung.")

@@ -34,11 +34,20 @@ NUMBER_KEYS = {
     "device",
     "threads",
     "candidates",
+    "time_budget",
     "timeout",
     "max_load",
     "max_wait",
 }
-FLAG_KEYS = {"driver_only", "include_library", "fit_host", "skip_missing", "remeasure", "dry_run"}
+FLAG_KEYS = {
+    "driver_only",
+    "include_library",
+    "fit_host",
+    "skip_missing",
+    "remeasure",
+    "dry_run",
+    "max_autotune",
+}
 POLICY_KEYS = {"driver_only", "include_library"}
 NAME_RULE = "may hold only letters, digits, '.', '_' and '-', and must start with a letter or digit"
 

@@ -1,7 +1,5 @@
 """Every expected failure. Each message names the cause and the next step."""
 
-import re
-
 
 class TunebenchError(Exception):
     """The base of every expected failure."""
@@ -111,8 +109,7 @@ class CallError(ExecutionError):
     """A driver, cuBLAS or cuDNN call failed."""
 
     def __init__(self, call: str, code: str, advice: str = "") -> None:
-        status = re.search(r"\w+_STATUS_\w+", code)  # A binding may wrap it in prose.
-        self.call, self.code = call, status[0] if status else code
+        self.call, self.code = call, code
         self.advice = advice or "Run `tunebench doctor` to check the installation."
         super().__init__(f"{call} failed with {self.code}. {self.advice}")
 

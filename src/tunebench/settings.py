@@ -32,6 +32,8 @@ class Settings:
     label: str | None
     threads: int
     candidates: int
+    time_budget: float | None
+    max_autotune: bool
     cache: Literal["hot", "cold"]
     timeout: float
     max_load: float

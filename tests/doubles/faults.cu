@@ -15,3 +15,10 @@ extern "C" __global__ void clear(char* target, int count) {
 extern "C" __global__ void copy(char* target, const char* source, int count) {
   for (int i = threadIdx.x; i < count; i += blockDim.x) target[i] = source[i];
 }
+
+// Reads what another warp writes, with no barrier between them.
+extern "C" __global__ void race(int* y) {
+  __shared__ int values[64];
+  values[threadIdx.x] = threadIdx.x;
+  y[threadIdx.x] = values[63 - threadIdx.x];
+}

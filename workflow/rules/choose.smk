@@ -41,8 +41,11 @@ rule confirm:
         f"{RUN}/logs/confirm/{{host}}/{{model}}/b{{batch}}-{{math}}.log",
     conda:
         "../envs/jobs.yaml"
+    threads: device_threads
+    resources:
+        gpu_queue=queue_places,
     params:
-        step=STEP,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"

@@ -8,8 +8,11 @@ rule measure:
         f"{RUN}/logs/measure/{{host}}/{{model}}/{{backend}}/b{{batch}}-{{math}}.log",
     conda:
         "../envs/jobs.yaml"
+    threads: device_threads
+    resources:
+        gpu_queue=queue_places,
     params:
-        step=STEP,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"

@@ -3,6 +3,7 @@ rule report:
     input:
         f"{RUN}/run.json",
         confirmed,
+        compared,
     output:
         f"{RUN}/report.json",
     log:

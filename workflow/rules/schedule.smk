@@ -11,6 +11,14 @@ schedule = start(config, workflow.overwrite_configfiles)
 
 RUN = f".tunebench/{schedule.run.id}"
 STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]
+# Snakemake sets these to a rule's threads, and OpenMP complains of zero.
+DEVICE_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
+
+# A GPU job mostly waits: for its card, or for the card's work. So here it counts for a place in
+# a short queue and for no core, which lets the next jobs get ready while one holds the card.
+queued = workflow.local_exec and any(station.cards for station in schedule.run.stations)
+if queued and "gpu_queue" not in workflow.global_resources:
+    workflow.register_resource("gpu_queue", schedule.queue_length)
 
 
 wildcard_constraints:
@@ -24,6 +32,14 @@ onerror:
     announce_failure(RUN)
 
 
+def queue_places(wildcards):
+    return int(queued and bool(schedule.run.station(wildcards.host).cards))
+
+
+def device_threads(wildcards):
+    return 1 - queue_places(wildcards)
+
+
 def fetched(wildcards):
     return [f"{RUN}/fetch/{model}.json" for model in schedule.models]
 
@@ -35,6 +51,10 @@ def compiled(wildcards):
 def measured(wildcards):
     jobs = [job for job in schedule.measurements if job.host == wildcards.host]
     return [f"{RUN}/measure/{job.key}.json" for job in jobs]
+
+
+def compared(wildcards):
+    return [f"{RUN}/measure/{job.key}.json" for job in schedule.comparisons]
 
 
 def confirmed(wildcards):

@@ -44,8 +44,8 @@ properties:
     items: {type: string}
     default: []
   backends:
-    description: "`auto` is cuda and library with a usable GPU, else cpu."
-    anyOf: [{type: array, minItems: 1, items: {enum: [cpu, cuda, library]}}, {const: auto}]
+    description: "`auto` is cuda and library with a usable GPU, else cpu. The PyTorch peers run only when named."
+    anyOf: [{type: array, minItems: 1, items: {enum: [cpu, cuda, library, torch, torch-compile]}}, {const: auto}]
     default: auto
   batches:
     description: "`auto` is 1, 8 and 32 on a GPU, and 1 on the CPU."
@@ -83,6 +83,15 @@ properties:
     description: How many of a backend's best guesses are measured for each boundary.
     $ref: "#/$defs/count"
     default: 12
+  time_budget:
+    description: Seconds that a run may spend searching. Each boundary's first guess is always measured.
+    type: [number, "null"]
+    exclusiveMinimum: 0
+    default: null
+  max_autotune:
+    description: Have the torch-compile backend try max-autotune too, which compiles for minutes.
+    type: boolean
+    default: false
   cache:
     description: Whether the L2 cache is left as it is, or emptied before each timed launch.
     enum: [hot, cold]

@@ -31,6 +31,25 @@ class Storage:
         return self.slots[slot].part(0, nbytes)
 
 
+@dataclass
+class Claims:
+    """What one step has taken from its storage, in bytes."""
+
+    constants: dict[Hashable, int] = field(default_factory=dict)
+    scratch: list[int] = field(default_factory=list)
+
+    @staticmethod
+    def total(steps: Iterable["Claims"]) -> int:
+        """What an empty storage holds once these steps are bound."""
+        constants, largest, scratch = dict[Hashable, int](), dict[int, int](), 0
+        for step in steps:
+            constants |= step.constants
+            for slot, nbytes in enumerate(step.scratch):
+                if nbytes > largest.get(slot, 0):  # Earlier steps keep the slot's old memory.
+                    largest[slot], scratch = nbytes, scratch + nbytes
+        return sum(constants.values()) + scratch
+
+
 @dataclass(frozen=True)
 class Site:
     """Where a candidate is to run: one boundary's buffers and weights."""
@@ -41,7 +60,7 @@ class Site:
     output: Buffer
     weights: Weights
     storage: Storage
-    _scratch_taken: list[Buffer] = field(default_factory=list)
+    claims: Claims = field(default_factory=Claims)
 
     def __post_init__(self) -> None:
         layouts = (*self.problem.inputs, self.problem.output)
@@ -66,6 +85,7 @@ class Site:
         key = self.name, self.problem.math, label
         if key not in self.storage.constants:
             self.storage.constants[key] = self.device.upload(make())
+        self.claims.constants[key] = self.storage.constants[key].nbytes
         return self.storage.constants[key]
 
     def weight(self, name: str) -> Buffer:
@@ -74,8 +94,8 @@ class Site:
 
     def scratch(self, nbytes: int) -> Buffer:
         """Memory that is this step's while it runs, and holds anything before."""
-        self._scratch_taken.append(self.storage.scratch(len(self._scratch_taken), nbytes))
-        return self._scratch_taken[-1]
+        self.claims.scratch.append(nbytes)
+        return self.storage.scratch(len(self.claims.scratch) - 1, nbytes)
 
     def part(
         self,
@@ -105,6 +125,8 @@ class Candidate:
     """Does all the set-up. It may still decline, with `UnimplementedError`."""
     kernels: tuple[Kernel, ...] = ()
     """What it needs compiled, so that this can be done ahead and in parallel."""
+    effort: int = 1
+    """What it counts for in a search's width. One that is slow to build counts for several."""
 
 
 class Backend(ABC):

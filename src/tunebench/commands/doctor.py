@@ -63,7 +63,7 @@ def _try_backend(name: str, card: Card | None) -> str:
     graph, device = _small_model(), open_device(card)
     case = Case(Question.of_model(graph), device, 1, "fp32", ERROR_LIMITS["fp32"].model)
     tools = Toolbox(device, [name]), Storage(device)
-    program = Assembler(graph, 1, "fp32", *tools, case.inputs, case.output).assemble(())
+    program = Assembler(graph, 1, "fp32", *tools, case.inputs, case.output).assemble({})
     if fault := case.fault(case.deviation_of(program.launch)):
         raise ExecutionError(
             f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the "

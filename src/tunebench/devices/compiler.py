@@ -1,8 +1,6 @@
 """Compiles kernels with NVRTC into a cache that many processes can share. It needs no GPU."""
 
 import re
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -105,20 +103,3 @@ def _compile(kernel: Kernel, options: list[str], target: Target) -> bytes:
         return bytes(cubin)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def compile_all(
-    kernels: Iterable[Kernel], target: Target, threads: int
-) -> Iterator[CompileError | None]:
-    """Fill the cache in parallel, and yield each kernel's error if it has one."""
-
-    def attempt(kernel: Kernel) -> CompileError | None:
-        try:
-            compile_kernel(kernel, target)
-        except CompileError as error:
-            return error
-        return None
-
-    nvrtc_version()
-    with ThreadPoolExecutor(threads) as pool:
-        yield from pool.map(attempt, dict.fromkeys(kernels))

@@ -26,24 +26,26 @@ def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
     ]
 
 
-def _encode(kind: str, arguments: list[Any], steps: Sequence[int], row_bytes: int) -> bytes:
+def _encode(kind: str, arguments: list[Any], steps: Sequence[int], swizzle: str) -> bytes:
     descriptor = call(
         f"cuTensorMapEncode{kind}",
         *arguments,
         [api.cuuint32_t(step) for step in steps],
         api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+        getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(descriptor.getPtr(), DESCRIPTOR_BYTES)
 
 
-def tiled(buffer: Buffer, shape: Sequence[int], box: Sequence[int], math: Math) -> bytes:
+def tiled(
+    buffer: Buffer, shape: Sequence[int], box: Sequence[int], math: Math, swizzled: bool = True
+) -> bytes:
     """Copies one `box` of the tensor at a time."""
     extents = [api.cuuint32_t(extent) for extent in reversed(box)]
-    row_bytes = box[-1] * ELEMENT_BYTES[ACTIVATION_TYPE[math]]
-    return _encode("Tiled", [*_tensor(buffer, shape, math), extents], [1] * len(shape), row_bytes)
+    swizzle = f"{box[-1] * ELEMENT_BYTES[ACTIVATION_TYPE[math]]}B" if swizzled else "NONE"
+    return _encode("Tiled", [*_tensor(buffer, shape, math), extents], [1] * len(shape), swizzle)
 
 
 def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Math) -> bytes:
@@ -52,4 +54,4 @@ def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Ma
     corners = [-left, -top], [left - width + 1, top - height + 1]
     channels = 128 // ELEMENT_BYTES[ACTIVATION_TYPE[math]]
     arguments = [*_tensor(buffer, shape, math), *corners, channels, pixels]
-    return _encode("Im2col", arguments, [1, across, down, 1], row_bytes=128)
+    return _encode("Im2col", arguments, [1, across, down, 1], swizzle="128B")

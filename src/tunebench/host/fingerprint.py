@@ -41,6 +41,10 @@ def kernel_field(
     sources: set[Path] = set()
     for first, *_ in graph.groups:
         sources.update(backend_class(backend).sources(first.problem(batch, math), target))
+    return source_field(backend, sources)
+
+
+def source_field(backend: str, sources: Iterable[Path]) -> Fingerprint:
     return {f"{backend}_kernels": digest(sorted(path.read_bytes() for path in sources))}
 
 

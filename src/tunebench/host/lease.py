@@ -17,7 +17,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from tunebench.devices.cards import Card
 from tunebench.errors import StorageError
 
-POLL_S, PATIENT_POLLS = 0.05, 600
+POLL_S, PATIENT_POLLS = 0.02, 3000
 
 
 def lock_folder() -> Path:

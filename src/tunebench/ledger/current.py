@@ -107,10 +107,11 @@ class Ledger:
             for shard in (history.good, history.setback)
             if shard
         ]
-        if not frames:
-            empty = pl.DataFrame(SCHEMA.empty_table()).drop("samples_ms")
-            frames = [empty.lazy().with_columns(stale_reason=pl.lit(None, pl.String))]
-        return pl.concat(frames).with_columns(stale=pl.col("stale_reason").is_not_null()).collect()
+        columns = pl.DataFrame(SCHEMA.empty_table()).lazy().drop("samples_ms")
+        empty = columns.with_columns(stale_reason=pl.lit(None, pl.String))
+        # A shard from before a column was added lacks it.
+        table = pl.concat([empty, *frames], how="diagonal_relaxed")
+        return table.with_columns(stale=pl.col("stale_reason").is_not_null()).collect()
 
     def current_rows(self) -> pl.DataFrame:
         """One row for each candidate of each boundary. A finalist's is its time in `confirm`."""

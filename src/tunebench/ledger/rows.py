@@ -111,6 +111,8 @@ class Row:
     throttle_reasons: list[str] | None = None
     throttled: bool | None = None
     peak_memory_bytes: int | None = None
+    model_memory_bytes: int | None = None
+    """Of a whole-model row on a GPU: its weights, activations, workspaces and output."""
 
     steps: str | None = None
     """Of a whole-model row: its plan steps, as JSON."""

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from tunebench.errors import StorageError
 from tunebench.files import cache_folder, digest, write_atomically
 from tunebench.graph import reference, samples
 from tunebench.graph.graph import Boundary, Graph, Tensor
-from tunebench.graph.precision import Array
+from tunebench.graph.precision import Array, Math, numpy_type
 
 DISTINCT_ITEMS = 3
 """Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
@@ -27,11 +27,25 @@ def item_order(batch: int) -> Array:
 
 
 @dataclass(frozen=True)
+class Examples:
+    """The distinct items of a batch."""
+
+    inputs: Sequence[Sequence[Array]]
+    """Those of each item, in the types that they are stored in."""
+    answers: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.answers.nbytes + sum(x.nbytes for item in self.inputs for x in item)
+
+
+@dataclass(frozen=True)
 class Question:
     inputs: Sequence[Tensor]
     output: Tensor
     boundaries: Sequence[Boundary]
     solve: Callable[[Sequence[Array]], Array]
+    _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
     def of_boundary(cls, boundary: Boundary) -> "Question":
@@ -44,6 +58,16 @@ class Question:
         return cls(
             inputs, graph.output.tensor, graph.boundaries, partial(reference.exact_model, graph)
         )
+
+    def examples(self, batch: int, math: Math) -> Examples:
+        """Made once, so that a job can have them ready before it takes its device."""
+        if (batch, math) not in self._examples:
+            items = range(min(batch, DISTINCT_ITEMS))
+            types = [numpy_type(tensor.layout(1, math).element) for tensor in self.inputs]
+            inputs = [list(map(np.asarray, self.given(item), types)) for item in items]
+            answers = np.stack([self.answer(item) for item in items])
+            self._examples[batch, math] = Examples(inputs, answers)
+        return self._examples[batch, math]
 
     def given(self, item: int) -> list[Array]:
         rng = np.random.default_rng(item)

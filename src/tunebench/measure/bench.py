@@ -1,13 +1,15 @@
 """Admits the candidates of one case, races those that are right, and makes their rows."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from math import inf
 
 from tunebench.devices.base import Device, Launch
 from tunebench.errors import (
+    CallError,
     CompileError,
     IndexOverflowError,
     InvalidGeometryError,
@@ -18,12 +20,13 @@ from tunebench.errors import (
     UnimplementedError,
 )
 from tunebench.host.sensors import Sensors
-from tunebench.ledger.rows import PLAN_BACKEND, Row, Status
+from tunebench.ledger.rows import Row, Status
 from tunebench.measure.case import Case
+from tunebench.measure.contenders import Contender
 from tunebench.measure.race import Lane, StoppingRule, race, warm_up
 from tunebench.measure.statistics import Summary
 from tunebench.measure.supervisor import Link, SpoiledError, Suspect
-from tunebench.measure.timers import GraphTimer, Timer, timer_for
+from tunebench.measure.timers import Timer
 
 REJECTIONS: dict[type[Exception], Status] = {
     UnimplementedError: "unsupported",
@@ -40,11 +43,22 @@ FIRST_WARM_UP_S, LATER_WARM_UP_S = 0.5, 0.05
 class Entrant:
     row: Row
     """Names it, and holds whatever is known before it runs."""
-    bind: Callable[[], Launch]
+    bind: Callable[[], Launch | Contender]
+    effort: int = 1
 
     @property
     def suspect(self) -> Suspect:
         return Suspect(self.row.boundary, self.row.backend, self.row.candidate or "")
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far down a list of entrants to go. One that is right is always sought."""
+
+    width: float = inf
+    """The most effort to spend on those that do not decline."""
+    deadline: float = inf
+    """By `time.monotonic`."""
 
 
 @dataclass
@@ -56,22 +70,47 @@ class Bench:
     _warm_up_s: float = FIRST_WARM_UP_S
 
     def measure(
-        self, case: Case, entrants: Iterable[Entrant], rule: StoppingRule, width: int | None = None
+        self, case: Case, entrants: Iterable[Entrant], rule: StoppingRule, reach: Reach = Reach()
     ) -> list[Row]:
-        """A row for each entrant, up to the first `width` that do not decline."""
-        rejected, admitted, tried = [], [], 0
+        """A row for each entrant within reach."""
+        admitted: list[tuple[Entrant, Timer]] = []
+        rejected, spent = [], 0
         for entrant in entrants:
+            if spent and spent + entrant.effort > reach.width:
+                continue
+            if admitted and time.monotonic() > reach.deadline:
+                break
             row, timer = self._admit(case, entrant)
             if timer:
                 admitted.append((replace(entrant, row=row), timer))
             else:
                 rejected.append(row)
-            tried += row.status != "unsupported"
-            if tried == width:
-                break
+            spent += entrant.effort * (row.status != "unsupported")
         timed = self._race(admitted, rule) if admitted else []
         self.link.working_on(None)
         return timed + rejected
+
+    def compare(
+        self, case: Case, entrants: Sequence[Entrant], rule: StoppingRule
+    ) -> list[Summary | None]:
+        """A quick race of whole models whose steps have each passed. None for one that fails."""
+        timers = {i: timer for i, each in enumerate(entrants) if (timer := self._try(case, each))}
+        draws = [partial(self._draw, entrants[i], timer) for i, timer in timers.items()]
+        lanes = dict(zip(timers, race(draws, rule), strict=True))
+        self.link.working_on(None)
+        return [Summary.of(lanes[i].samples) if i in lanes else None for i in range(len(entrants))]
+
+    def _try(self, case: Case, entrant: Entrant) -> Timer | None:
+        if entrant.suspect in self.link.progress.banned:
+            return None
+        with suppress(*REJECTIONS, CallError), self._blaming(entrant):
+            timer = self._contender(entrant).timer(self.evict)
+            return None if case.fault(case.deviation_of(timer.run)) else timer
+        return None
+
+    def _contender(self, entrant: Entrant) -> Contender:
+        bound = entrant.bind()
+        return bound if isinstance(bound, Contender) else Contender(self.device, bound)
 
     def _admit(self, case: Case, entrant: Entrant) -> tuple[Row, Timer | None]:
         if verdict := self.link.progress.banned.get(entrant.suspect):
@@ -89,13 +128,13 @@ class Bench:
 
     def _check(self, case: Case, entrant: Entrant) -> tuple[Row, Timer | None]:
         start = time.perf_counter()
-        launch = entrant.bind()
+        contender = self._contender(entrant)
         setup_ms = 1e3 * (time.perf_counter() - start)
 
-        deviation, timer = case.deviation_of(launch), None
+        deviation, timer = case.deviation_of(contender.into_output(contender.launch)), None
         if not case.fault(deviation):
-            timer = timer_for(self.device, launch, self.evict)
-            deviation = case.deviation_of(timer.run)
+            timer = contender.timer(self.evict)
+            deviation = case.deviation_of(contender.into_output(timer.run))
         if not case.intact():
             raise SpoiledError("wrong", "it altered its input, or wrote outside its output")
 
@@ -108,23 +147,9 @@ class Bench:
         if fault := case.fault(deviation):
             return replace(row, status="wrong", reason=fault), None
         assert timer
-        return replace(
-            row,
-            device_active=self.device.kind,
-            backend_active=self._observe(entrant, launch, timer),
-        ), timer
-
-    def _observe(self, entrant: Entrant, launch: Launch, timer: Timer) -> str:
-        """Whose code ran, going by the kernels that reached the device."""
-        if entrant.row.backend == PLAN_BACKEND:
-            return PLAN_BACKEND
-        if self.device.kind == "cpu":
-            return "cpu"
-        if isinstance(timer, GraphTimer):
-            return "library" if timer.once.foreign_nodes else "cuda"
-        before = self.device.kernels_launched
-        launch()
-        return "cuda" if self.device.kernels_launched > before else "library"
+        backend, device = contender.observe(timer)
+        seen = replace(row, backend_active=backend, device_active=device)
+        return replace(seen, model_memory_bytes=contender.memory_bytes), timer
 
     @contextmanager
     def _blaming(self, entrant: Entrant) -> Iterator[None]:

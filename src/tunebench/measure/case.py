@@ -3,9 +3,8 @@
 import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
-from tunebench.graph.precision import Array, Math, numpy_type
-from tunebench.graph.problem import Layout
-from tunebench.measure.answers import DISTINCT_ITEMS, Question, item_order
+from tunebench.graph.precision import Array, Math
+from tunebench.measure.answers import Question, item_order
 from tunebench.measure.inspection import Deviation, Reference, inspector_for
 
 GUARD_BYTES = 4096
@@ -29,15 +28,12 @@ class Case:
         self.output = guarded.part(GUARD_BYTES, result.nbytes)
         device.fill(guarded, NAN_BYTE)
 
-        items, order = range(min(batch, DISTINCT_ITEMS)), item_order(batch)
-        for item in items:
-            for buffer, layout, values in zip(
-                self.inputs, layouts, question.given(item), strict=True
-            ):
-                self._place(values, buffer, layout, np.flatnonzero(order == item))
+        examples, order = question.examples(batch, math), item_order(batch)
+        for item, given in enumerate(examples.inputs):
+            for buffer, values in zip(self.inputs, given, strict=True):
+                self._place(values, buffer, np.flatnonzero(order == item))
 
-        inspector = inspector_for(device)
-        reference = Reference(np.stack([question.answer(item) for item in items]), order)
+        inspector, reference = inspector_for(device), Reference(examples.answers, order)
         self._compare = inspector.comparer(self.output, result, reference)
         guards = (
             guarded.part(0, GUARD_BYTES),
@@ -46,10 +42,9 @@ class Case:
         self._hash_surroundings = inspector.hasher([*self.inputs, *guards])
         self._untouched = self._hash_surroundings()
 
-    def _place(self, values: Array, buffer: Buffer, layout: Layout, places: Array) -> None:
-        size = layout.nbytes // layout.shape[0]
-        first, *others = (buffer.part(int(place) * size, size) for place in places)
-        self.device.write(first, values.astype(numpy_type(layout.element), copy=False))
+    def _place(self, values: Array, buffer: Buffer, places: Array) -> None:
+        first, *others = (buffer.part(int(at) * values.nbytes, values.nbytes) for at in places)
+        self.device.write(first, values)
         for other in others:
             self.device.copy(other, first)
 

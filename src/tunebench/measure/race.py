@@ -13,7 +13,6 @@ Draw = Callable[[], Sequence[float]]
 Clock = Callable[[], float]
 Stop = Literal["precise", "slower", "time cap"]
 
-OUTCLASSED, BEHIND = 1.5, 1.05
 SETTLED_WITHIN, SETTLED_WINDOW_S = 0.005, 0.001
 FULL_CLOCK = 0.8
 
@@ -25,7 +24,10 @@ class StoppingRule:
     cap_s: float
     """The time that one contender may take, once it has `fewest` samples."""
     fewest: int = 6
-    drops_losers: bool = True
+    behind: float = 1.05
+    """With `fewest` samples, a contender this far above the best is dropped."""
+    outclassed: float = 1.5
+    """The same, with as few as three."""
 
     def satisfied(self, summary: Summary) -> bool:
         return summary.half_width_ms <= self.precision * summary.median_ms
@@ -81,8 +83,8 @@ def _review(running: list[Lane], rule: StoppingRule) -> list[Lane]:
     best = min(summary.ci_high_ms for summary in summaries)
     finalists = []
     for lane, summary in zip(running, summaries, strict=True):
-        lead = BEHIND if len(lane.samples) >= rule.fewest else OUTCLASSED
-        if rule.drops_losers and len(lane.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
+        lead = rule.behind if len(lane.samples) >= rule.fewest else rule.outclassed
+        if len(lane.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
             lane.stop = "slower"
         else:
             finalists.append((lane, summary))

@@ -5,11 +5,13 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
+from tunebench.devices.cards import Card
 from tunebench.errors import ExecutionError, TunebenchError
 from tunebench.ledger.rows import Row, Status
 
@@ -53,6 +55,12 @@ class Link:
 
     progress: Progress
     send: Callable[[object], None]
+    receive: Callable[[], Card | None] = lambda: None
+
+    def await_turn(self) -> Card | None:
+        """Returns once the job has a device to itself, with its card unless that is the CPU."""
+        self.send(_READY)
+        return self.receive()
 
     def working_on(self, suspect: Suspect | None) -> None:
         self.send(suspect)
@@ -66,7 +74,9 @@ class Link:
 
 
 Work = Callable[[Link], None]
-_FINISHED = "finished"
+Turn = Callable[[], Card | None]
+"""Waits for a device. It is called again for each new worker."""
+_READY, _FINISHED = "ready", "finished"
 
 
 def _die_with(parent: BaseProcess) -> None:
@@ -77,7 +87,7 @@ def _die_with(parent: BaseProcess) -> None:
 def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
     threading.Thread(target=_die_with, args=[multiprocessing.parent_process()], daemon=True).start()
     try:
-        work(Link(progress, pipe.send))
+        work(Link(progress, pipe.send, pipe.recv))
         pipe.send(_FINISHED)
     except SpoiledError as error:
         pipe.send(error.verdict)
@@ -87,16 +97,16 @@ def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
 
 
 def supervise(
-    work: Work, timeout_s: float, on_rows: Callable[[list[Row]], None] = lambda _: None
+    work: Work, turn: Turn, timeout_s: float, on_rows: Callable[[list[Row]], None] = lambda _: None
 ) -> list[Row]:
     progress, spawn = Progress(), multiprocessing.get_context("spawn")
     while True:
-        ours, theirs = spawn.Pipe(duplex=False)
+        ours, theirs = spawn.Pipe()
         worker = spawn.Process(target=_serve, args=(work, progress, theirs))
         worker.start()
         theirs.close()
         try:
-            if _follow(worker, ours, progress, timeout_s, on_rows):
+            if _follow(worker, ours, progress, turn, timeout_s, on_rows):
                 return progress.rows
         finally:
             worker.kill()
@@ -108,6 +118,7 @@ def _follow(
     worker: BaseProcess,
     pipe: Connection,
     progress: Progress,
+    turn: Turn,
     timeout_s: float,
     on_rows: Callable[[list[Row]], None],
 ) -> bool:
@@ -118,6 +129,10 @@ def _follow(
         match message:
             case Suspect() | None:
                 suspect = message
+            case str() if message == _READY:
+                card = turn()
+                with suppress(BrokenPipeError):  # Its death is noticed at the next message.
+                    pipe.send(card)
             case list():
                 progress.rows += message
                 on_rows(message)
@@ -139,7 +154,7 @@ def _receive(worker: BaseProcess, pipe: Connection, timeout_s: float) -> object:
         return Verdict("timeout", f"it did not return within {timeout_s:g} s")
     try:
         return pipe.recv()
-    except EOFError:
+    except (EOFError, ConnectionResetError):
         worker.join(timeout_s)
         code = worker.exitcode or 0
         how = signal.Signals(-code).name if code < 0 else f"exit status {code}"

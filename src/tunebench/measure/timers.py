@@ -2,11 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
+from functools import cache
 from math import ceil
+from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING, Literal, cast
 
 from tunebench.devices.base import Device, Launch, in_order
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.launches import Geometry
 from tunebench.errors import CaptureError
 
 if TYPE_CHECKING:
@@ -18,8 +22,9 @@ SAMPLE_MS = 0.25
 """Short launches are repeated to fill this, so that the events' own cost is under 1%."""
 MOST_REPEATS, MOST_COLD_REPEATS = 64, 8
 SAMPLES_A_DRAW = 3
-LONG_MS = 20
+LONG_MS, LONG_WALL_MS = 1, 20
 """A launch this long needs no lead-in, and one of it is a whole draw."""
+PAUSE, PAUSE_CYCLES = Kernel.of(Path(__file__).with_name("kernels") / "pause.cu"), 150_000
 
 
 class Timer(ABC):
@@ -40,6 +45,35 @@ def _wall_ms(launch: Launch) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
+@cache
+def _pause(gpu: "Gpu") -> Launch:
+    """Keeps the GPU busy, and its cache as it is, while the host queues what is to be timed."""
+    return gpu.launcher(PAUSE, Geometry((1,), 32, overlap=False), PAUSE_CYCLES)
+
+
+class ReplayTimer(Timer):
+    """CUDA events around replays of one graph, queued behind one another.
+
+    This is how a loaded model runs, so whole models are timed with it, ours and the peers'.
+    """
+
+    method, repeats = "graph", 1
+
+    def __init__(self, gpu: "Gpu", replay: Launch, evict: Launch | None) -> None:
+        self._gpu, self.run, self._evict = gpu, replay, evict
+        self._latest_ms = 0.0
+
+    def draw(self) -> list[float]:
+        long = self._latest_ms > LONG_MS
+        count = 1 if long else SAMPLES_A_DRAW
+        if self._evict:
+            times = self._gpu.time_each(self._evict, [self.run, self._evict] * count)[::2]
+        else:
+            times = self._gpu.time_each(_pause(self._gpu) if long else self.run, [self.run] * count)
+        self._latest_ms = times[-1]
+        return times
+
+
 class GraphTimer(Timer):
     """CUDA events around replays of a graph of repeated launches, queued behind one another.
 
@@ -51,19 +85,20 @@ class GraphTimer(Timer):
     def __init__(self, gpu: "Gpu", launch: Launch, evict: Launch | None) -> None:
         self._gpu, self.once = gpu, gpu.record(launch, 1)
         (estimate,) = gpu.time_each(self.once, [self.once])
-        self._samples = 1 if estimate > LONG_MS else SAMPLES_A_DRAW
+        long = estimate > LONG_MS
         self.repeats = min(ceil(SAMPLE_MS / estimate), MOST_COLD_REPEATS if evict else MOST_REPEATS)
         self._evictions = gpu.record(evict, self.repeats) if evict else None
         if evict:
             self.run = gpu.record(in_order([evict, launch]), self.repeats)
         else:
             self.run = gpu.record(launch, self.repeats) if self.repeats > 1 else self.once
+        self._samples, self._lead_in = (1, _pause(gpu)) if long else (SAMPLES_A_DRAW, self.run)
         calls = [_wall_ms(launch) for _ in range(3 if self.repeats > 1 else 1)]
         self.host_overhead_ms = median(calls)
 
     def draw(self) -> list[float]:
         if self._evictions is None:
-            times = self._gpu.time_each(self.run, [self.run] * self._samples)
+            times = self._gpu.time_each(self._lead_in, [self.run] * self._samples)
             return [total / self.repeats for total in times]
         times = self._gpu.time_each(self._evictions, [self.run, self._evictions] * self._samples)
         return [
@@ -81,7 +116,7 @@ class WallTimer(Timer):
         self._device, self._evict = device, evict
         device.synchronize()
         estimate = _wall_ms(in_order([launch, device.synchronize]))
-        self._long = estimate > LONG_MS
+        self._long = estimate > LONG_WALL_MS
         self.repeats = 1 if evict else min(ceil(SAMPLE_MS / estimate), MOST_REPEATS)
         self.run = in_order([*[launch] * self.repeats, device.synchronize])
 
@@ -97,11 +132,16 @@ class WallTimer(Timer):
         return _wall_ms(self.run) / self.repeats
 
 
-def timer_for(device: Device, launch: Launch, evict: Launch | None = None) -> Timer:
-    """The truest timer that can hold `launch`, which must have run once already."""
+def timer_for(
+    device: Device, launch: Launch, evict: Launch | None = None, whole_model: bool = False
+) -> Timer:
+    """The truest timer that can hold `launch`, whose kernels must have run once already."""
     if device.kind == "cuda":
+        gpu = cast("Gpu", device)
         try:
-            return GraphTimer(cast("Gpu", device), launch, evict)
+            if whole_model:
+                return ReplayTimer(gpu, gpu.record(launch, 1), evict)
+            return GraphTimer(gpu, launch, evict)
         except CaptureError:
             device.synchronize()  # A real fault surfaces here, and is not mistaken for a refusal.
     return WallTimer(device, launch, evict)

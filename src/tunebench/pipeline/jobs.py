@@ -3,10 +3,11 @@
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 
 from tunebench.devices.cards import Card
 from tunebench.errors import DoesNotFitError, HostBusyError, OutOfMemoryError, TunebenchError
@@ -20,13 +21,15 @@ from tunebench.ledger.records import Request
 from tunebench.ledger.rows import PLAN_BACKEND, Header, Job, Outcome, Row, Status
 from tunebench.ledger.shard import Shard
 from tunebench.measure.supervisor import supervise
+from tunebench.peers import PEERS
 from tunebench.pipeline.confirming import confirm
-from tunebench.pipeline.measuring import measure
+from tunebench.pipeline.measuring import measure, measure_peer
+from tunebench.pipeline.preparation import Task
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
-from tunebench.pipeline.survey import Survey, full_fingerprint, read_survey, why_due
-from tunebench.pipeline.workshop import Task, Workshop, in_workshop
+from tunebench.pipeline.survey import Footprint, Survey, full_fingerprint, read_survey, why_due
+from tunebench.pipeline.workshop import Workshop, in_workshop
 from tunebench.tuning.confirmation import Shortlist
 
 Work = Callable[[Workshop], None]
@@ -35,36 +38,65 @@ SETBACKS: dict[type[Exception], tuple[Outcome, Status]] = {
     DoesNotFitError: ("skipped", "skipped"),
     OutOfMemoryError: ("failed", "out_of_memory"),
 }
+PEER_PATIENCE = 10
+"""A peer may compile for this many timeouts."""
 
 
 @dataclass(frozen=True)
+class Turn:
+    card: Card | None
+    advance: Callable[[], None]
+
+
+@dataclass
 class Attempt:
     run: Run
     survey: Survey
     request: Request
+    held_s: float = 0
 
-    def _guard(self, card: Card | None) -> None:
-        sensors, guard = Sensors(card), guard_of(self.run)
-        guard.wait(partial(guard.disturbance, sensors), say)
-        if self.run.settings.fit_host:
-            footprint = self.survey.footprints[self.request.job.key]
-            check_fit(footprint.ram_bytes, memory_limits())
-            if card:
-                check_fit(
-                    footprint.gpu_bytes,
-                    {"the GPU": card.memory_bytes, "free GPU memory": sensors.free_bytes()},
-                )
+    @property
+    def _footprint(self) -> Footprint:
+        return self.survey.footprints[self.request.job.key]
+
+    @contextmanager
+    def _turn(self) -> Iterator[Turn]:
+        """The job's time alone on a quiet device."""
+        job, guard = self.request.job, guard_of(self.run)
+        cards = self.run.station(job.host).cards
+        waiting = partial(say, f"{job} is waiting for another job to leave the device.")
+        with lease(cards, waiting) as card:
+            sensors, began = Sensors(card), time.monotonic()
+            guard.wait(partial(guard.disturbance, sensors), say)
+            if card and self.run.settings.fit_host:
+                limits = {"the GPU": card.memory_bytes, "free GPU memory": sensors.free_bytes()}
+                check_fit(self._footprint.gpu_bytes, limits)
+            with progress_bar(str(job), self.survey.distinct_boundaries) as advance:
+                yield Turn(card, advance)
+            self.held_s = time.monotonic() - began
+
+    def _supervise(self, work: Work) -> list[Row]:
+        run, job = self.run, self.request.job
+        if run.settings.fit_host:
+            check_fit(self._footprint.ram_bytes, memory_limits())
+        task = Task(run, job, self.survey.local, run.job_seconds)
+        timeout = run.settings.timeout * (PEER_PATIENCE if job.backend in PEERS else 1)
+        with ExitStack() as held:
+            turn = cache(lambda: held.enter_context(self._turn()))
+            if not run.station(job.host).cards:
+                turn()  # Even getting ready would disturb another job on the CPU.
+            return supervise(
+                partial(in_workshop, work, task),
+                lambda: turn().card,
+                timeout,
+                lambda _: turn().advance(),
+            )
 
     def _rows(self, work: Work) -> tuple[Outcome, list[Row]]:
         job = self.request.job
         whole = Row(WHOLE_MODEL, job.backend)
         try:
-            waiting = partial(say, f"{job} is waiting for another job to leave the device.")
-            with lease(self.run.station(job.host).cards, waiting) as card:
-                self._guard(card)
-                with progress_bar(str(job), self.survey.distinct_boundaries) as advance:
-                    task = partial(in_workshop, work, Task(self.run, job, card, self.survey.local))
-                    rows = supervise(task, self.run.settings.timeout, lambda _: advance())
+            rows = self._supervise(work)
         except TunebenchError as error:
             print(error, file=sys.stderr)  # To the job's log.
             outcome, status = SETBACKS.get(type(error), ("failed", "failed"))
@@ -81,7 +113,7 @@ class Attempt:
         return "failed", [replace(whole, status="failed", reason=reason), *rows]
 
     def make(self, work: Work) -> Receipt:
-        run, job, model, start = self.run, self.request.job, self.survey.model, time.monotonic()
+        run, job, model = self.run, self.request.job, self.survey.model
         fingerprint = full_fingerprint(self.request, run)
         outcome, rows = self._rows(work)
         header = Header(
@@ -108,7 +140,7 @@ class Attempt:
         timed = sum(row.status == "ok" for row in rows)
         rejected = sum(row.status not in ("ok", "unsupported") for row in rows)
         counts = f"{timed} timed" + f", {rejected} rejected" * bool(rejected)
-        return Receipt("ok", f"{counts} in {time.monotonic() - start:.1f} s")
+        return Receipt("ok", f"{counts} in {self.held_s:.1f} s")
 
 
 def _step(folder: RunFolder, job: Job, work: Work) -> None:
@@ -130,7 +162,8 @@ def _step(folder: RunFolder, job: Job, work: Work) -> None:
 def measure_step(
     folder: RunFolder, host: str, model: str, backend: str, batch: str, math: str
 ) -> None:
-    _step(folder, Job(host, model, backend, int(batch), parse_math(math)), measure)
+    job = Job(host, model, backend, int(batch), parse_math(math))
+    _step(folder, job, measure_peer if backend in PEERS else measure)
 
 
 def confirm_step(folder: RunFolder, host: str, model: str, batch: str, math: str) -> None:

@@ -2,28 +2,51 @@
 
 import time
 from dataclasses import replace
+from math import inf
 
 from tunebench.errors import ExecutionError
 from tunebench.ledger.rows import Row
+from tunebench.measure.bench import Entrant, Reach
+from tunebench.measure.contenders import PeerContender
 from tunebench.measure.race import StoppingRule
+from tunebench.peers.base import Commission
 from tunebench.pipeline.workshop import Workshop
 
 SEARCH = {"cuda": StoppingRule(0.01, cap_s=0.02), "cpu": StoppingRule(0.03, cap_s=0.05)}
+WHOLE = {
+    "cuda": StoppingRule(0.002, cap_s=0.1, fewest=15, behind=inf, outclassed=inf),
+    "cpu": StoppingRule(0.02, cap_s=1.5, behind=inf, outclassed=inf),
+}
+
+
+def measure_peer(shop: Workshop) -> None:
+    job, peer, case = shop.task.job, shop.ready.peer, shop.case(None)
+    assert peer
+    variants = peer.variants(
+        Commission(shop.graph, job.batch, job.math, shop.device, case.inputs, case.output)
+    )
+
+    def entrant(rank: int, name: str) -> Entrant:
+        row = replace(shop.whole_row(), candidate=name, rank=rank)
+        return Entrant(row, lambda: PeerContender(shop.device, variants[name]()))
+
+    entrants = [entrant(*pair) for pair in enumerate(variants)]
+    shop.deliver(shop.bench.measure(case, entrants, WHOLE[shop.device.kind]))
 
 
 def measure(shop: Workshop) -> None:
-    backend, width, start = (
-        shop.task.job.backend,
-        shop.task.run.settings.candidates,
-        time.perf_counter(),
-    )
+    backend, start = shop.task.job.backend, time.perf_counter()
     shop.toolbox.backend(backend)
-    opening_ms = 1e3 * (time.perf_counter() - start)
-    for group in shop.unfinished():
+    opening_ms = shop.ready.loading_ms + 1e3 * (time.perf_counter() - start)
+    groups = shop.unfinished()
+    for done, group in enumerate(groups):
         first, names = group[0], [boundary.name for boundary in group]
+        # Half of a boundary's time goes to admitting candidates, and half to racing them.
+        share_s = (shop.deadline - time.monotonic()) / (len(groups) - done) / 2
+        reach = Reach(shop.task.run.settings.candidates, time.monotonic() + share_s)
         try:
             if field := shop.offers(backend, first):
-                rows = shop.race(group, field, SEARCH[shop.device.kind], width)
+                rows = shop.race(group, field, SEARCH[shop.device.kind], reach)
             else:
                 reason = f"the {backend} backend has no candidate for {type(first.op).__name__}"
                 rows = [Row(first.name, backend, None, "unsupported", reason, names)]

@@ -1,14 +1,19 @@
 """The steps before any measurement: probe, fetch and compile."""
 
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import product, zip_longest
 
 import msgspec
 from threadpoolctl import threadpool_limits
 
 from tunebench.backends import backend_class
-from tunebench.devices.compiler import Kernel, compile_all
-from tunebench.errors import SourceMissingError
+from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
+from tunebench.devices.tiers import Target
+from tunebench.errors import CompileError, SourceMissingError
 from tunebench.files import write_atomically, write_json
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import ACTIVATION_TYPE
@@ -18,13 +23,17 @@ from tunebench.ledger.records import write_host, write_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
+from tunebench.measure.timers import PAUSE
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
+from tunebench.peers import PEERS
 from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
-from tunebench.pipeline.run import Run, RunFolder, Station, say
+from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import read_survey, skip_absent, survey, why_due
+
+Work = dict[Graph, list[Job]]
 
 
 def _wait_for_a_quiet_host(run: Run, hosts: tuple[str, ...]) -> None:
@@ -67,65 +76,70 @@ def fetch_step(folder: RunFolder, model_id: str) -> None:
     write_json(output, found)
 
 
-def _kernels(run: Run, station: Station, work: dict[Graph, list[Job]]) -> list[Kernel]:
-    assert station.target
-    kernels = [CHECKSUM, compare_kernel("float32")]
-    for graph, jobs in work.items():
-        for job in jobs:
-            kernels.append(compare_kernel(ACTIVATION_TYPE[job.math]))
-            # The cuda backend's first guess fills whatever another backend has no candidate for.
-            backend, width = (
-                ("cuda", 1)
-                if job.backend == PLAN_BACKEND
-                else (job.backend, run.settings.candidates)
-            )
-            for first, *_ in graph.groups:
-                kernels += backend_class(backend).kernels(
-                    first.problem(job.batch, job.math), station.target, width
-                )
-    return list(dict.fromkeys(kernels))
+def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
+    """The likeliest first, in case the time budget ends before the list does."""
+    problems = [
+        (job, first.problem(job.batch, job.math))
+        for graph, jobs in work.items()
+        for job in jobs
+        for first, *_ in graph.groups
+        if job.backend not in PEERS
+    ]
+    elements = {ACTIVATION_TYPE[job.math] for job, _ in problems}
+    lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
+    for job, problem in problems:
+        # The cuda backend's first guess fills whatever another backend has no candidate for.
+        confirms = job.backend == PLAN_BACKEND
+        backend, width = ("cuda", 1) if confirms else (job.backend, run.settings.candidates)
+        lists.append(list(backend_class(backend).kernels(problem, target, width)))
+    return list(dict.fromkeys(k for rank in zip_longest(*lists) for k in rank if k))
 
 
-def _solve(work: dict[Graph, list[Job]], threads: int) -> None:
-    tasks = []
+def _references(work: Work) -> list[Callable[[], object]]:
+    """The whole models first, since they take the longest."""
+    wholes: list[tuple[Question, int]] = []
+    parts = wholes.copy()
     for graph, jobs in work.items():
-        questions = [
-            Question.of_model(graph),
-            *(Question.of_boundary(first) for first, *_ in graph.groups),
-        ]
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
-        tasks += [partial(question.answer, item) for question in questions for item in items]
-    say(f"Computing {len(tasks)} float64 references, or finding them cached")
-    with (
-        threadpool_limits(1),
-        ThreadPoolExecutor(threads) as pool,
-        progress_bar("References", len(tasks)) as advance,
-    ):
-        for _ in pool.map(lambda task: task().size, tasks):
-            advance()
+        wholes += product([Question.of_model(graph)], items)
+        if any(job.backend not in PEERS for job in jobs):
+            parts += product([Question.of_boundary(first) for first, *_ in graph.groups], items)
+    return [partial(question.answer, item) for question, item in wholes + parts]
+
+
+def _compile(kernel: Kernel, target: Target, deadline: float) -> None:
+    """A job compiles what is left, and records a failure as that candidate's fault."""
+    if time.monotonic() < deadline:
+        with suppress(CompileError):
+            compile_kernel(kernel, target)
+
+
+def _due_work(folder: RunFolder, host: str) -> Work:
+    work = {}
+    for path in sorted((folder.root / "fetch").glob("*.json")):
+        if found := read_survey(folder, path.stem):
+            requests = [r for r in found.requests if r.job.host == host and not r.impossible]
+            if jobs := [request.job for request in requests if why_due(request, folder.run)]:
+                work[open_graph(found.local)[2]] = jobs
+    return work
 
 
 def compile_step(folder: RunFolder, host: str) -> None:
-    run, work = folder.run, {}
-    for path in sorted((folder.root / "fetch").glob("*.json")):
-        found = read_survey(folder, path.stem)
-        requests = (
-            [r for r in found.requests if r.job.host == host and not r.impossible] if found else []
-        )
-        if found and (jobs := [request.job for request in requests if why_due(request, run)]):
-            work[open_graph(found.local)[2]] = jobs
-
-    station, errors = run.station(host), []
-    if station.target and work:
-        kernels = _kernels(run, station, work)
-        say(
-            f"Compiling {len(kernels)} kernels for {station.target.architecture}, or finding "
-            "them cached"
-        )
-        with progress_bar("Kernels", len(kernels)) as advance:
-            # One that fails is tried again by its job, which records it as that candidate's fault.
-            for error in compile_all(kernels, station.target, run.settings.threads):
-                errors += [str(error)] if error else []
-                advance()
-    _solve(work, run.settings.threads)
-    write_json(folder.output("compile", host), {"errors": errors})
+    run, work = folder.run, _due_work(folder, host)
+    target, tasks = run.station(host).target, _references(work)
+    doing = f"Computing {len(tasks)} float64 references"
+    if target and work:
+        kernels, deadline = _kernels(run, target, work), time.monotonic() + run.compile_seconds
+        doing += f" and compiling {len(kernels)} kernels for {target.architecture}"
+        builds = [partial(_compile, kernel, target, deadline) for kernel in kernels]
+        nvrtc_version()  # Loads it once, before the threads do.
+        tasks = [task for pair in zip_longest(tasks, builds) for task in pair if task]
+    say(f"{doing}, or finding them cached")
+    with (
+        threadpool_limits(1),
+        ThreadPoolExecutor(run.settings.threads) as pool,
+        progress_bar("Preparing", len(tasks)) as advance,
+    ):
+        for _ in pool.map(lambda task: task() is None, tasks):
+            advance()
+    write_json(folder.output("compile", host), Receipt("ok"))

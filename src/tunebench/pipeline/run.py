@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -13,9 +14,11 @@ from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
+from tunebench.peers import PEERS
 from tunebench.settings import Settings
 
 T = TypeVar("T")
+COMPILING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Station:
     environments: dict[str, Fingerprint]
     """The device and the libraries, for each backend that is to run here."""
 
+    @property
+    def confirms(self) -> bool:
+        """Whether plans are made here, which they are not if only peers run."""
+        return bool(self.environments.keys() - PEERS.keys())
+
 
 @dataclass(frozen=True)
 class Run:
@@ -40,6 +48,16 @@ class Run:
     models: tuple[str, ...] = ()
     """The ids of those that were not skipped from the start."""
     due_jobs: int = 0
+
+    @property
+    def compile_seconds(self) -> float:
+        """The part of the time budget that goes to compiling ahead."""
+        return (self.settings.time_budget or inf) * COMPILING_SHARE
+
+    @property
+    def job_seconds(self) -> float:
+        """Each job's part of the time budget."""
+        return (self.settings.time_budget or inf) * (1 - COMPILING_SHARE) / max(1, self.due_jobs)
 
     @property
     def store(self) -> Store:

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tunebench.backends import BACKENDS
 from tunebench.config import settings_from
 from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingError, TunebenchError
 from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import new_run_id
 from tunebench.models.sources import HUB
+from tunebench.peers import PEERS
 from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
 from tunebench.pipeline.run import Run, Station, say
 from tunebench.pipeline.stations import find_stations
@@ -23,6 +25,7 @@ from tunebench.pipeline.survey import jobs_of, skip_absent, survey, why_due
 from tunebench.settings import ModelSettings
 
 RUNS = Path(".tunebench")
+JOBS_GETTING_READY = 3
 CHATTER = re.compile(r"Select jobs|Execute \d+ jobs|Finished jobid|Conda environments")
 
 
@@ -35,11 +38,21 @@ class Schedule:
 
     @property
     def measurements(self) -> list[Job]:
-        return [job for job in self.due if job.backend != PLAN_BACKEND]
+        return [job for job in self.due if job.backend in BACKENDS]
+
+    @property
+    def comparisons(self) -> list[Job]:
+        return [job for job in self.due if job.backend in PEERS]
 
     @property
     def confirmations(self) -> list[Job]:
         return [job for job in self.due if job.backend == PLAN_BACKEND]
+
+    @property
+    def queue_length(self) -> int:
+        """How many GPU jobs may be under way: those that hold a card, and those that get ready."""
+        cards = sum(len(station.cards) for station in self.run.stations)
+        return cards + min(JOBS_GETTING_READY, self.run.settings.threads - 1)
 
     @property
     def hosts(self) -> list[str]:
@@ -60,7 +73,8 @@ def _due_jobs(model: ModelSettings, run: Run) -> dict[Job, str] | None:
         skip_absent(model, run, error)
         return None
     due = {r.job: why for r in requests if not r.impossible and (why := why_due(r, run))}
-    return {replace(job, backend=PLAN_BACKEND): why for job, why in due.items()} | due
+    ours = {job: why for job, why in due.items() if job.backend not in PEERS}
+    return {replace(job, backend=PLAN_BACKEND): why for job, why in ours.items()} | due
 
 
 def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
@@ -97,10 +111,12 @@ def _describe(station: Station) -> str:
 def _published(run: Run, models: list[str]) -> bool:
     """Whether the plans and reports are there, and newer than every shard."""
     store = run.store
-    for host in (station.host.name for station in run.stations):
+    for station in run.stations:
+        host = station.host.name
         folder = store.root / host
         files = [store.root / "RESULTS.md", folder / "report.md", folder / "timings.parquet"]
-        files += [store.plan_path(host, model) for model in models]
+        if station.confirms:
+            files += [store.plan_path(host, model) for model in models]
         newest = max(
             (path.stat().st_mtime for path in folder.glob("shards/**/*.parquet")), default=0
         )

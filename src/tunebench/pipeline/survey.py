@@ -10,18 +10,19 @@ from tunebench.devices.tiers import missing_math
 from tunebench.errors import SourceMissingError
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
-from tunebench.host.fingerprint import Fingerprint, changes, kernel_field
+from tunebench.host.fingerprint import Fingerprint, changes, kernel_field, source_field
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.store import History
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import public_name
+from tunebench.peers import PEERS, peer_class
 from tunebench.pipeline.run import Run, RunFolder, Station, say
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.settings import ModelSettings, Settings
 from tunebench.tuning.plan import ModelInfo
 
-METHOD = "1"
+METHOD = "2"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
@@ -76,9 +77,10 @@ def jobs_of(
     """Each job, with the reason if the host lacks its math."""
     lacking = missing_math(station.target.tier if station.target else None)
     usual = GPU_BATCHES if station.target else CPU_BATCHES
+    confirms = [PLAN_BACKEND] if station.confirms else []
     for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
         for math in _maths(model, station, settings):
-            for backend in (*station.environments, PLAN_BACKEND):
+            for backend in (*station.environments, *confirms):
                 yield Job(station.host.name, model.id, backend, batch, math), lacking.get(math)
 
 
@@ -97,7 +99,9 @@ def _requests(
     model: ModelSettings, graph: Graph, weights: str, station: Station, settings: Settings
 ) -> Iterator[Request]:
     shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
-    shared["candidates"] = str(settings.candidates)
+    search: Fingerprint = {"candidates": str(settings.candidates)}
+    if settings.time_budget:
+        search["time_budget"] = f"{settings.time_budget:g} s"
     if station.target is None:
         shared["threads"] = str(settings.threads)
     policy = "driver-only" if settings.driver_only and station.target else "any backend"
@@ -107,9 +111,16 @@ def _requests(
     for job, impossible in jobs_of(model, station, settings):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
-        elif not impossible:
+        elif impossible:
+            continue
+        elif job.backend in PEERS:
+            own = {"weights": weights} | source_field(
+                job.backend, peer_class(job.backend).sources()
+            )
+            yield Request(job, station.environments[job.backend] | shared | own)
+        else:
             kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
-            fingerprint = station.environments[job.backend] | shared | kernels
+            fingerprint = station.environments[job.backend] | shared | search | kernels
             confirmed |= fingerprint
             yield Request(job, fingerprint)
 

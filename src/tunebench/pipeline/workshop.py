@@ -1,65 +1,76 @@
 """What a job's child process works with: its device, its model and its bench."""
 
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-
-from threadpoolctl import threadpool_limits
+from math import inf
 
 from tunebench.backends import backends_on
 from tunebench.backends.base import Candidate, Site, Storage
 from tunebench.devices.base import Device
-from tunebench.devices.cards import Card
 from tunebench.devices.opening import open_device
 from tunebench.errors import HostBusyError
-from tunebench.graph.graph import Boundary, Graph
+from tunebench.graph.graph import WHOLE_MODEL, Boundary, Graph
 from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.host.guards import ADVICE
 from tunebench.host.sensors import Sensors
-from tunebench.ledger.rows import Job, Row
+from tunebench.ledger.rows import Row
 from tunebench.measure.answers import Question
-from tunebench.measure.bench import Bench, Entrant
+from tunebench.measure.bench import Bench, Entrant, Reach
 from tunebench.measure.case import Case
 from tunebench.measure.inspection import inspector_for
 from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import Link
-from tunebench.models.configured import open_graph
+from tunebench.pipeline.preparation import Preparation, Task
 from tunebench.pipeline.quiet import guard_of
-from tunebench.pipeline.run import Run
 from tunebench.runtime.program import Toolbox
-from tunebench.settings import ModelSettings
 from tunebench.tuning.confirmation import Finalist
-
-
-@dataclass(frozen=True)
-class Task:
-    run: Run
-    job: Job
-    card: Card | None
-    model: ModelSettings
 
 
 @dataclass
 class Workshop:
     """A job's device and model, opened."""
 
-    task: Task
+    ready: Preparation
     link: Link
     device: Device
     toolbox: Toolbox
     sensors: Sensors
-    graph: Graph
+    deadline: float = inf
 
     @classmethod
     def open(cls, task: Task, link: Link) -> "Workshop":
-        settings = task.run.settings
-        drop_tf32_overrides()
-        threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
-        _, _, graph = open_graph(task.model)
-        device = open_device(task.card, settings.tier)
+        settings, ready = task.run.settings, Preparation.of(task)
+        card = link.await_turn()
+        deadline = time.monotonic() + task.seconds
+        device = open_device(card, settings.tier)
         toolbox = Toolbox(device, backends_on(device.kind, settings.driver_only))
-        return cls(task, link, device, toolbox, Sensors(task.card), graph)
+        return cls(ready, link, device, toolbox, Sensors(card), deadline)
+
+    @property
+    def task(self) -> Task:
+        return self.ready.task
+
+    @property
+    def graph(self) -> Graph:
+        return self.ready.graph
+
+    def case(self, boundary: Boundary | None) -> Case:
+        """Of one boundary, or else of the whole model."""
+        job, limits = self.task.job, ERROR_LIMITS[self.task.job.math]
+        question = self.ready.questions.pop(boundary.name if boundary else WHOLE_MODEL, None) or (
+            Question.of_boundary(boundary) if boundary else Question.of_model(self.graph)
+        )
+        limit = limits.boundary if boundary else limits.model
+        return Case(question, self.device, job.batch, job.math, limit)
+
+    def whole_row(self) -> Row:
+        """What is known of the whole model before it runs."""
+        job, boundaries = self.task.job, self.graph.boundaries
+        flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
+        traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
+        return Row(WHOLE_MODEL, job.backend, flops=flops, bytes=traffic)
 
     @cached_property
     def bench(self) -> Bench:
@@ -71,8 +82,8 @@ class Workshop:
             inspector_for(self.device).evictor() if cold else None,
         )
 
-    def unfinished(self) -> Iterator[list[Boundary]]:
-        return (group for group in self.graph.groups if not self.link.has_delivered(group[0].name))
+    def unfinished(self) -> list[list[Boundary]]:
+        return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
 
     def deliver(self, rows: list[Row]) -> None:
         if intruders := guard_of(self.task.run).intruders(self.sensors, own=1):
@@ -84,27 +95,20 @@ class Workshop:
         group: list[Boundary],
         field: Iterable[tuple[Finalist, Candidate]],
         rule: StoppingRule,
-        width: int | None = None,
+        reach: Reach,
     ) -> list[Row]:
         """Check and time candidates on the first boundary of a group."""
         job, boundary, storage = self.task.job, group[0], Storage(self.device)
-        problem = boundary.problem(job.batch, job.math)
-        case = Case(
-            Question.of_boundary(boundary),
-            self.device,
-            job.batch,
-            job.math,
-            ERROR_LIMITS[job.math].boundary,
-        )
+        problem, case = boundary.problem(job.batch, job.math), self.case(boundary)
         traffic, names = boundary.traffic(job.batch, job.math), [each.name for each in group]
         work = Row(boundary.name, job.backend, same_work=names, flops=problem.flops, bytes=traffic)
 
         def entrant(who: Finalist, candidate: Candidate) -> Entrant:
             row = replace(work, backend=who.backend, candidate=who.candidate, rank=who.rank)
             site = Site(boundary.name, problem, case.inputs, case.output, boundary.weights, storage)
-            return Entrant(row, partial(candidate.bind, site))
+            return Entrant(row, partial(candidate.bind, site), candidate.effort)
 
-        return self.bench.measure(case, (entrant(*pair) for pair in field), rule, width)
+        return self.bench.measure(case, (entrant(*pair) for pair in field), rule, reach)
 
     def offers(self, backend: str, boundary: Boundary) -> list[tuple[Finalist, Candidate]]:
         candidates = self.toolbox.candidates(

@@ -10,6 +10,10 @@ SUMMARY_CAPTION = (
     "what runs with no measurement, and the driver-only plan uses tunebench's own kernels alone. "
     "The error is the relative L2 distance from a float64 reference."
 )
+PEERS_CAPTION = (
+    "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
+    "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on the GPU."
+)
 ENVIRONMENT_FIELDS = (
     "driver",
     "power_limit",
@@ -17,10 +21,12 @@ ENVIRONMENT_FIELDS = (
     "nvrtc",
     "cudnn",
     "cublas",
+    "torch",
     "numpy",
     "blas",
     "threads",
     "cache",
+    "time_budget",
 )
 
 
@@ -65,6 +71,9 @@ def host_report(results: HostResults) -> str:
         if entry.choice != "tuned" or entry.default_ms is None
     ]
     blocks += _section(
+        "Against PyTorch", PEERS_CAPTION, results.against_peers(results.ledger.structures)
+    )
+    blocks += _section(
         "Stale or missing", "The next run tries these again where it can.", results.shortfalls()
     )
     blocks += _section(
@@ -98,4 +107,6 @@ def index(hosts: Sequence[HostResults]) -> str:
         blocks.append(
             _table(results.summary(results.plans)) if results.plans else "No plan is confirmed yet."
         )
+        if (standings := results.against_peers(results.ledger.structures)).rows:
+            blocks += [PEERS_CAPTION, _table(standings)]
     return "\n\n".join(blocks) + "\n"

@@ -1,6 +1,6 @@
 """The tables of a host's report, as plain text cells for either renderer."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import plans_of, with_selection
+from tunebench.tuning.standings import standings
 
 SELECTED, TIED = "*", "*="
 LEGEND = f"{SELECTED} selected; {TIED} selected, and tied with another"
@@ -41,6 +42,14 @@ def figure(value: float | None, digits: int = 4) -> str:
 
 def error_figure(value: float | None) -> str:
     return "" if value is None else f"{value:.1e}"
+
+
+def ratio_figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}x"
+
+
+def memory_figure(nbytes: int | None) -> str:
+    return figure(nbytes and nbytes / 2**20, 3)
 
 
 def model_title(plan: Plan) -> str:
@@ -89,7 +98,7 @@ class HostResults:
                 entry.choice + " (stale)" * ((plan.model.id, entry.batch, entry.math) in stale),
                 figure(entry.median_ms),
                 figure(entry.default_ms),
-                f"{entry.default_ms / entry.median_ms:.2f}x" if entry.default_ms else "",
+                ratio_figure(entry.default_ms and entry.default_ms / entry.median_ms),
                 figure(entry.driver_only_ms),
                 error_figure(entry.rel_error),
             )
@@ -111,13 +120,34 @@ class HostResults:
             rows,
         )
 
+    def against_peers(self, models: Collection[str]) -> Table:
+        rows = [
+            (
+                each.job.model,
+                str(each.job.batch),
+                each.job.math,
+                f"{each.peer.backend} {each.peer.candidate}",
+                figure(each.peer.median_ms),
+                figure(each.plan.median_ms),
+                ratio_figure(each.speed_up(each.plan)),
+                ratio_figure(each.speed_up(each.driver_only)),
+                memory_figure(each.peer.model_memory_bytes),
+                memory_figure(each.plan.model_memory_bytes),
+                each.winner,
+            )
+            for each in standings(self.ledger)
+            if each.job.model in models
+        ]
+        columns = "model", "batch", "math", "fastest peer", "peer ms", "plan ms", "gain"
+        return Table((*columns, "driver-only gain", "peer MiB", "plan MiB", "winner"), rows)
+
     def candidates(self, model: str, everything: bool = False) -> Table:
         """For each boundary: the selected candidate, the two fastest, and each backend's best."""
         timed = self._measured.filter(model=model, status="ok")
         if not everything:
             place = pl.col("median_ms").rank("ordinal")
             leads = (place.over(BOUNDARY_KEY) <= 2) | (place.over(*BOUNDARY_KEY, "backend") == 1)
-            timed = timed.filter(pl.col("selected") | leads | (pl.col("backend") == PLAN_BACKEND))
+            timed = timed.filter(pl.col("selected") | leads | (pl.col("boundary") == WHOLE_MODEL))
         rows = [
             (
                 row["boundary"] + (f" x{row['uses']}" if row["uses"] > 1 else ""),

@@ -71,3 +71,4 @@ def print_results(
         results.summary([p for p in results.plans if p.model.id in shown]),
         results.host.title,
     )
+    print_table(console, results.against_peers(shown), "Against PyTorch")

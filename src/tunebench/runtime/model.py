@@ -18,7 +18,7 @@ from tunebench.graph.precision import Math
 from tunebench.models.network import Network, Workload
 from tunebench.runtime.arguments import as_items, gather
 from tunebench.runtime.batching import split_batch
-from tunebench.runtime.program import Assembler, Toolbox
+from tunebench.runtime.program import Assembler, BoundStep, Toolbox
 from tunebench.tuning.plan import Step
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Executable:
     inputs: Sequence[Buffer]
     output: Buffer
     run: Launch
-    steps: Sequence[Step]
+    steps: Mapping[str, BoundStep]
 
 
 class Model:
@@ -95,9 +95,7 @@ class Model:
             raise InputError(f"A batch size is at least 1, not {batch}.")
         with self._lock, self._device.in_use():
             steps = self._executable(self._workload, self._graph, batch).steps
-        return {
-            name: f"{step.backend}:{step.candidate}" for step in steps for name in step.boundaries
-        }
+        return {name: f"{step.backend}:{step.candidate}" for name, step in steps.items()}
 
     def __repr__(self) -> str:
         tuning = f"tuned for batches {list(self.tuned_batches)}" if self._tuned else "untuned"
@@ -215,11 +213,9 @@ class Model:
         assembler = Assembler(
             graph, size, recipe.math, recipe.toolbox, self._storage, inputs, output
         )
-        program = assembler.assemble(steps)
+        program = assembler.assemble({name: step for step in steps for name in step.boundaries})
         if program.gone:
-            names = ", ".join(
-                f"{step.candidate} at {step.boundaries[0]}" for step in program.gone[:3]
-            )
+            names = ", ".join([f"{lost} at {name}" for name, lost in program.gone.items()][:3])
             problem = (
                 f"At batch {size}, {len(program.gone)} of the plan's candidates no longer exist "
                 f"({names})."

@@ -1,17 +1,17 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from tunebench.backends import DEFAULT_ORDER, backend_class
-from tunebench.backends.base import Backend, Candidate, Site, Storage
+from tunebench.backends.base import Backend, Candidate, Claims, Site, Storage
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
 from tunebench.graph.graph import Boundary, Graph
 from tunebench.graph.precision import Math
 from tunebench.graph.problem import Problem
-from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.memory import Placement, block_bytes, place_tensors
 from tunebench.tuning.plan import Step
 
 
@@ -51,12 +51,23 @@ class Toolbox:
 
 
 @dataclass(frozen=True)
+class BoundStep:
+    backend: str
+    candidate: str
+    math: Math
+    launch: Launch
+    claims: Claims
+
+
+@dataclass(frozen=True)
 class Program:
     launch: Launch
-    steps: tuple[Step, ...]
-    """What was really bound."""
-    gone: tuple[Step, ...]
-    """The steps whose candidates no longer exist, and which run on defaults instead."""
+    steps: Mapping[str, BoundStep]
+    """What was really bound, by boundary."""
+    gone: Mapping[str, str]
+    """The planned candidates that no longer exist, by boundary. Defaults run instead."""
+    memory_bytes: int
+    """What it would hold alone: all but its inputs."""
 
 
 @dataclass
@@ -70,65 +81,65 @@ class Assembler:
     storage: Storage
     inputs: Sequence[Buffer]
     output: Buffer
-    _bound: dict[tuple[str, str, str, Math], Launch] = field(default_factory=dict)
+    _bound: dict[tuple[str, str, str, Math], BoundStep] = field(default_factory=dict)
+
+    @cached_property
+    def _placements(self) -> dict[str, Placement]:
+        return place_tensors(self.graph, self.batch, self.math)
 
     @cached_property
     def _buffers(self) -> dict[str, Buffer]:
-        placements = place_tensors(self.graph, self.batch, self.math)
-        block = self.toolbox.device.allocate(block_bytes(placements))
+        block = self.toolbox.device.allocate(block_bytes(self._placements))
         ports = zip(
             (*self.graph.inputs, self.graph.output), (*self.inputs, self.output), strict=True
         )
-        inner = {name: block.part(at.offset, at.nbytes) for name, at in placements.items()}
+        inner = {name: block.part(at.offset, at.nbytes) for name, at in self._placements.items()}
         return inner | {port.tensor.name: buffer for port, buffer in ports}
 
-    def assemble(self, steps: Sequence[Step]) -> Program:
-        """Boundaries with no step get their default."""
-        planned = {name: step for step in steps for name in step.boundaries}
-        bound = {
-            each.name: self._bind(each, planned.get(each.name)) for each in self.graph.boundaries
-        }
-        launches = [launch for _, launch in bound.values()]
+    def assemble(self, planned: Mapping[str, Step]) -> Program:
+        """`planned` is by boundary. One with no step gets its default."""
+        bound = [self._bind(each, planned.get(each.name)) for each in self.graph.boundaries]
 
         # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
         def launch(_memory: Assembler = self) -> None:
-            for each in launches:
-                each()
+            for each in bound:
+                each.launch()
 
-        gone = [
-            planned[name]
-            for name, (step, _) in bound.items()
-            if planned.get(name, step) is not step
-        ]
-        return Program(launch, tuple(step for step, _ in bound.values()), tuple(gone))
+        steps = {each.name: step for each, step in zip(self.graph.boundaries, bound, strict=True)}
+        gone = {
+            name: asked.candidate
+            for name, step in steps.items()
+            if (asked := planned.get(name))
+            and (asked.backend, asked.candidate) != (step.backend, step.candidate)
+        }
+        tensors = block_bytes(self._placements) + self.output.nbytes
+        return Program(launch, steps, gone, tensors + Claims.total(each.claims for each in bound))
 
-    def _launch(
+    def _place(
         self, boundary: Boundary, problem: Problem, backend: str, candidate: Candidate
-    ) -> Launch:
+    ) -> BoundStep:
         key = boundary.name, backend, candidate.name, problem.math
         if key not in self._bound:
-            ports = (
-                tuple(self._buffers[x.name] for x in boundary.inputs),
-                self._buffers[boundary.name],
-            )
-            self._bound[key] = candidate.bind(
-                Site(boundary.name, problem, *ports, boundary.weights, self.storage)
-            )
+            inputs = tuple(self._buffers[x.name] for x in boundary.inputs)
+            output = self._buffers[boundary.name]
+            site = Site(boundary.name, problem, inputs, output, boundary.weights, self.storage)
+            self._bound[key] = BoundStep(*key[1:], candidate.bind(site), site.claims)
         return self._bound[key]
 
-    def _bind(self, boundary: Boundary, step: Step | None) -> tuple[Step, Launch]:
+    def _bind(self, boundary: Boundary, step: Step | None) -> BoundStep:
+        if (
+            step
+            and (key := (boundary.name, step.backend, step.candidate, step.math)) in self._bound
+        ):
+            return self._bound[key]
         problem, declined = boundary.problem(self.batch, step.math if step else self.math), ""
         where = self.toolbox.where(boundary.name, self.batch, problem.math)
         try:
             for backend, candidate in self.toolbox.options(problem, step):
                 try:
-                    launch = self._launch(boundary, problem, backend, candidate)
+                    return self._place(boundary, problem, backend, candidate)
                 except UnimplementedError as error:
                     declined = f" The last to decline: {error}."
-                    continue
-                if step is None or (step.backend, step.candidate) != (backend, candidate.name):
-                    step = Step((boundary.name,), backend, candidate.name, problem.math)
-                return step, launch
         except ExecutionError as error:
             error.where = where
             raise

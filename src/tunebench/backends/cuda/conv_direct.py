@@ -24,7 +24,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     if op.pool > 1 or not isinstance(product.problem.op, ops.Conv):
         return
     vector, (out_height, out_width) = vector_width(product.problem, op.channels), product.out_size
-    depth = prod(op.window) * channels
+    run, depth = op.window[1] * channels, prod(op.window) * channels
 
     def arguments(count: int, strips: int, site: Site) -> tuple[Argument, ...]:
         filters = site.constant("columns last", lambda: product.filters(site).transpose(1, 2, 3, 0))
@@ -33,7 +33,7 @@ def propose(product: Product) -> Iterator[Proposal]:
             height,
             width,
             channels,
-            *op.window,
+            op.window[0],
             *op.stride,
             *op.padding,
             out_width,
@@ -47,7 +47,7 @@ def propose(product: Product) -> Iterator[Proposal]:
         count = batch * out_height * strips * op.channels // vector
         candidate = one_launch(
             f"direct_p{pixels}",
-            kernel_for("conv_direct", product.problem, VECTOR=vector, PIXELS=pixels),
+            kernel_for("conv_direct", product.problem, VECTOR=vector, PIXELS=pixels, RUN=run),
             partial(covering, count, THREADS),
             partial(arguments, count, strips),
         )

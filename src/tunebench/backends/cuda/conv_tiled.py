@@ -30,6 +30,7 @@ FMA_TILES = (
     (64, 32, 2, 2, 3),
     (32, 32, 2, 2, 3),
 )
+WIDEST_TILE = max(tile_n for _, tile_n, *_ in (*MMA_TILES, *FMA_TILES))
 MOST_ROWS_A_THREAD = 16
 """Each row that a thread copies costs it three registers."""
 
@@ -52,7 +53,8 @@ class Runs:
     def pack(self, product: Product, site: Site) -> Array:
         filters = product.filters(site).reshape(product.op.channels, product.op.window[0], -1)
         zeros = self.lead, self.length - self.lead - filters.shape[2]
-        return product.as_tiles(np.pad(filters, ((0, 0), (0, 0), zeros)).reshape(len(filters), -1))
+        runs = np.pad(filters, ((0, 0), (0, 0), zeros)).reshape(len(filters), -1)
+        return product.as_tiles(runs, WIDEST_TILE)
 
 
 def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:

@@ -11,13 +11,12 @@ from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import (
     SLAB_BYTES,
     SPLITS,
-    WIDEST_TILE,
     Product,
     Proposal,
     Tiling,
 )
-from tunebench.devices.launches import Argument, ceil_div, divisor, round_up
-from tunebench.graph.precision import Array
+from tunebench.devices.launches import Argument, ceil_div, divisor
+from tunebench.graph.precision import Array, as_operand
 
 # Tile height and width, stages, and blocks that share a multiprocessor.
 TILES = (
@@ -49,10 +48,10 @@ def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
 
     def pack() -> Array:
         whole_slabs = np.pad(product.filters(site), ((0, 0), (0, 0), (0, 0), (0, -channels % slab)))
-        return product.as_tiles(whole_slabs.reshape(op.channels, -1))
+        return as_operand(whole_slabs, math)
 
     filters = site.constant("slabs by tap", pack)
-    matrix = round_up(op.channels, WIDEST_TILE), tiling.slabs * slab
+    matrix = op.channels, tiling.slabs * slab
     if product.is_matrix:
         x = tensor_maps.tiled(site.x, (product.rows, channels), (tiling.tile_m, slab), math)
     else:

@@ -19,6 +19,7 @@ from tunebench.graph.precision import Array, Math
 from tunebench.graph.problem import Layout, Problem
 
 Projections = Callable[[Problem], Iterable[Candidate]]
+BARRIER_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,15 @@ class Recurrence:
     lanes: int
     in_registers: int
     """Groups of four weights."""
+    cluster: int = 1
+
+    @property
+    def label(self) -> str:
+        return f"l{self.lanes}_s{self.in_shared}" + f"_cluster{self.cluster}" * (self.cluster > 1)
 
     @property
     def threads(self) -> int:
-        return self.hidden * self.lanes
+        return self.hidden * self.lanes // self.cluster
 
     @property
     def in_shared(self) -> int:
@@ -38,7 +44,7 @@ class Recurrence:
 
     @property
     def shared_bytes(self) -> int:
-        return 8 * self.hidden + 16 * self.in_shared * self.threads
+        return 8 * self.hidden + BARRIER_BYTES + 16 * self.in_shared * self.threads
 
     def fits(self, target: Target) -> bool:
         tiles = self.hidden % (4 * self.lanes) == 0 and self.threads % 32 == 0
@@ -46,13 +52,24 @@ class Recurrence:
 
     def kernel(self, output: Layout) -> Kernel:
         sizes = {"HIDDEN": self.hidden, "LANES": self.lanes, "IN_SHARED": self.in_shared}
-        return Kernel.of(KERNELS / "lstm.cu", OUT=C_TYPES[output.element], **sizes)
+        return Kernel.of(
+            KERNELS / "lstm.cu", OUT=C_TYPES[output.element], CLUSTER=self.cluster, **sizes
+        )
 
     def pack(self, recurrent: Array) -> Array:
         """[2, 4 * hidden, hidden] in the order that the kernel describes."""
         split = recurrent.reshape(2, 4, self.hidden, -1, self.lanes, 4)  # way, gate, unit, j, lane
         by_slot = [split[:, np.arange(4) ^ lane, :, :, lane] for lane in range(self.lanes)]
         return np.stack(by_slot).transpose(2, 4, 1, 3, 0, 5)  # way, j, slot, unit, lane
+
+
+def _recurrences(hidden: int, batch: int, target: Target) -> list[Recurrence]:
+    """A cluster shortens each frame, but pays only while there are multiprocessors to spare."""
+    clusters = [n for n in (4, 2) if target.tier == 90 and 2 * batch * n <= target.multiprocessors]
+    shapes = [Recurrence(hidden, 4, 54, cluster) for cluster in clusters]
+    alone = ((2, 54),) if clusters else ((2, 54), (4, 24), (2, 50))
+    shapes += [Recurrence(hidden, *sizes) for sizes in alone]
+    return list({each.label: each for each in shapes if each.fits(target)}.values())
 
 
 def with_projections(
@@ -77,7 +94,8 @@ def with_projections(
         if problem.x.element != "float32":
             x = site.scratch(widen.output.nbytes)
             launches.append(widening.bind(site.part("widen", widen, [site.x], x)))
-        geometry = Geometry((batch, 2), recurrence.threads, recurrence.shared_bytes)
+        blocks = recurrence.cluster
+        geometry = Geometry((batch, 2, blocks), recurrence.threads, recurrence.shared_bytes, blocks)
         for layer in range(op.layers):
             product, candidate = steps[min(layer, 1)]
             weights = {name: site.weights[f"{layer}.{name}"] for name in ("weight", "bias")}
@@ -93,8 +111,7 @@ def with_projections(
             )
         return in_order(launches)
 
-    shapes = [Recurrence(op.hidden, *sizes) for sizes in ((2, 54), (4, 24), (2, 50))]
-    recurrences = {(r.lanes, r.in_shared): r for r in shapes if r.fits(target)}.values()
+    recurrences = _recurrences(op.hidden, batch, target)
     maths: list[Math] = ["fp32"] if problem.math == "fp32" or target.tier < 80 else ["tf32", "fp32"]
     for rank in range(ranks):
         for math in maths:
@@ -107,7 +124,7 @@ def with_projections(
             shared = [*widening.kernels, *(k for _, candidate in steps for k in candidate.kernels)]
             for each in recurrences:
                 yield Candidate(
-                    f"persistent_l{each.lanes}_s{each.in_shared}+{math}_{names}",
+                    f"persistent_{each.label}+{math}_{names}",
                     partial(bind, each, steps),
                     (each.kernel(states), each.kernel(problem.output), *shared),
                 )

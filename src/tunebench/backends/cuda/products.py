@@ -7,6 +7,7 @@ from tunebench.backends.base import Candidate
 from tunebench.backends.cuda import (
     conv_direct,
     conv_halo,
+    conv_strip,
     conv_tiled,
     conv_wgmma,
     linear_rows,
@@ -17,7 +18,7 @@ from tunebench.devices.tiers import Target
 from tunebench.graph import ops
 from tunebench.graph.problem import Problem
 
-TECHNIQUES = (conv_halo, conv_wgmma, conv_tiled, conv_direct, linear_rows)
+TECHNIQUES = (conv_halo, conv_wgmma, conv_tiled, conv_strip, conv_direct, linear_rows)
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu", "leaky_relu", "abs", "gelu")
 PLAUSIBLE = 4
 """A technique gets an early try if its best estimate is within this factor of the lowest."""

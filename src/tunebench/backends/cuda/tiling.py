@@ -78,10 +78,10 @@ class Product:
     def filters(self, site: Site) -> Array:
         return site.weights["weight"].reshape(self.op.channels, *self.op.window, self.shape[-1])
 
-    def as_tiles(self, matrix: Array) -> Array:
+    def as_tiles(self, matrix: Array, tile_n: int) -> Array:
         """Filters [columns, depth] in the operand type, zero-padded to whole tiles and slabs."""
         columns, depth = matrix.shape
-        padding = (0, -columns % WIDEST_TILE), (0, -depth % (SLAB_BYTES // self.element_bytes))
+        padding = (0, -columns % tile_n), (0, -depth % (SLAB_BYTES // self.element_bytes))
         return as_operand(np.pad(matrix, padding), self.problem.math)
 
 

@@ -63,7 +63,9 @@ def completed(
     kernels = tuple(kernel for _, candidate in tail for kernel in candidate.kernels)
     for first in cores(core):
         yield (
-            Candidate(first.name + suffix, partial(bind, first), first.kernels + kernels)
+            Candidate(
+                first.name + suffix, partial(bind, first), first.kernels + kernels, first.effort
+            )
             if tail
             else first
         )

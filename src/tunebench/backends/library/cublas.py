@@ -54,7 +54,8 @@ def _calling(name: str) -> Iterator[None]:
     try:
         yield
     except _api().cuBLASLtError as error:
-        raise CallError(name, re.split(r"[:\n]", str(error))[0]) from error
+        code = re.search(r"CUBLAS_STATUS_\w+", str(error))
+        raise CallError(name, code[0] if code else re.split(r"[:\n]", str(error))[0]) from error
 
 
 def cublas_version() -> str:

@@ -25,6 +25,7 @@ DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 WORKSPACE_LIMIT = 1 << 30
 EARLY_COMPILED_PLANS = 1
 """Plans that cuDNN compiles at run time take a second each. Past this many, they go last."""
+COMPILED_PLAN_EFFORT = 8
 
 Binding = Callable[[Site], Buffer | np.ndarray[Any, Any]]
 
@@ -131,7 +132,11 @@ class _Graph:
             if compiled in graph.get_behavior_notes_for_plan_at_index(i)
         ]
         for name in sorted(plans, key=lambda name: name in slow[EARLY_COMPILED_PLANS:]):
-            yield Candidate(f"cudnn_{name.replace('=', '.')}", partial(self._bind, plans[name]))
+            yield Candidate(
+                f"cudnn_{name.replace('=', '.')}",
+                partial(self._bind, plans[name]),
+                effort=COMPILED_PLAN_EFFORT if name in slow else 1,
+            )
 
     def _bind(self, index: int, site: Site) -> Launch:
         with _calling("cudnnBackendFinalize"):

@@ -50,6 +50,18 @@ struct Barrier {
   }
 };
 
+// Stores to the same place in block `rank` of the cluster, whose barrier `done` counts the bytes.
+DEVICE void send(float value, float* local, Barrier& done, int rank) {
+  asm volatile(
+      "{\n.reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %3;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [target], %1, "
+      "[barrier];\n}" ::"r"(shared_address(local)),
+      "f"(value), "r"(shared_address(&done)), "r"(rank)
+      : "memory");
+}
+
 #define BULK_COPY(RANK, MODE) \
   "cp.async.bulk.tensor." RANK ".shared::cluster.global" MODE ".mbarrier::complete_tx::bytes "
 #define BULK_OPERANDS "r"(shared_address(target)), "l"(&map), "r"(shared_address(&done))
@@ -81,12 +93,14 @@ DEVICE void copy_im2col(void* target, const TensorMap& map, Barrier& done, Posit
       : "memory");
 }
 
-// Describes to wgmma a swizzled operand with rows of ROW_BYTES, in groups of 8 rows.
-// Adding n to the descriptor moves it by 16 n bytes.
+// Describes to wgmma an operand with rows of ROW_BYTES, in groups of 8 rows. Adding n to the
+// descriptor moves it by 16 n bytes. Rows of 16 bytes have no swizzle, and since wgmma reads 32,
+// each runs on into the next.
 template <int ROW_BYTES = 128>
 DEVICE unsigned long long describe(const void* tile, int group_bytes = 8 * ROW_BYTES) {
-  static_assert(ROW_BYTES == 128 || ROW_BYTES == 64);
-  const unsigned long long swizzle = ROW_BYTES == 128 ? 1 : 2, pitch = group_bytes / 16;
+  static_assert(ROW_BYTES == 128 || ROW_BYTES == 64 || ROW_BYTES == 32 || ROW_BYTES == 16);
+  constexpr unsigned long long swizzle = ROW_BYTES == 16 ? 0 : 3 - ROW_BYTES / 64;
+  const unsigned long long pitch = group_bytes / 16;
   return (shared_address(tile) & 0x3ffff) / 16 | 1 << 16 | pitch << 32 | swizzle << 62;
 }
 
@@ -110,10 +124,10 @@ DEVICE void pin(float (&d)[N]) {
 #define REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define REGISTERS_64 \
   REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_128                                                                    \
-  REGISTERS_64                                                                           \
-      ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_128                                                                \
+  REGISTERS_64                                                                       \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define SUMS_32 SIXTEEN(0)

@@ -3,10 +3,13 @@
 // IN, OUT   element types
 // VECTOR    output channels of a thread
 // PIXELS    neighbouring output pixels of a thread
+// RUN       input elements under one row of a filter
 #include "numbers.cuh"
 
+constexpr int UNROLLED = RUN < 8 ? RUN : 1;
+
 struct Window {
-  int height, width, channels, filter_height, filter_width;
+  int height, width, channels, filter_height;
   int down, across, top, left, out_width;
   Divisor vectors, strips, out_height;
 };
@@ -28,9 +31,9 @@ extern "C" __global__ void conv_direct(const IN* x, const IN* residual,
     const int row = p * w.down - w.top + r;
     if (row < 0 || row >= w.height) continue;
     const IN* line = x + (item * w.height + row) * w.width * w.channels;
-    const int run = w.filter_width * w.channels;
-    for (int j = 0; j < run; ++j) {
-      const Floats<VECTOR> weight = load<VECTOR>(filters + (r * run + j) * columns + column);
+#pragma unroll UNROLLED
+    for (int j = 0; j < RUN; ++j) {
+      const Floats<VECTOR> weight = load<VECTOR>(filters + (r * RUN + j) * columns + column);
 #pragma unroll
       for (int i = 0; i < PIXELS; ++i) {
         const int at = ((q + i) * w.across - w.left) * w.channels + j;

@@ -1,32 +1,38 @@
-// 3 x 3 convolution of few channels on Hopper, with stride 1 and padding 1.
+// Convolution of few channels on Hopper.
 //
-// An im2col kernel would read each pixel nine times. Here the filters stay in shared memory, an
-// 8 x 8 patch is copied once with its halo, and the nine taps are nine shifted views of it.
+// An im2col kernel would read each pixel once for every tap. Here the filters stay in shared
+// memory, the input of an 8 x 8 patch is copied once, and the taps are shifted views of it. As many
+// pixels as the stride skips count as one cell, so that neighbouring outputs lie one cell apart.
 // Blocks persist; each warpgroup takes its own patches, so one's stores hide behind another's math.
 //
-// IN               element type
-// CHANNELS         input channels
-// COLUMNS          output channels: 32 or 64
-// GROUPS, STAGES   warpgroups, and patches in flight for each
+// IN                      element type
+// CELL_BYTES              16, 32, 64 or a multiple of 128
+// FIRST_BYTE, RUN_BYTES   what a filter's row covers, counted from the start of its first cell
+// FILTER_ROWS, DOWN       the filter's height, and the stride along it
+// COLUMNS                 output channels: 32 or 64
+// GROUPS, STAGES          warpgroups, and patches in flight for each
 #include "hopper.cuh"
 #include "numbers.cuh"
 
-constexpr int PATCH = 8, HALO = PATCH + 2;
-constexpr int PIXEL_BYTES = CHANNELS * sizeof(IN);
-constexpr int ROW_BYTES = PIXEL_BYTES < 128 ? PIXEL_BYTES : 128;  // Wider pixels come in slabs.
-constexpr int SLABS = PIXEL_BYTES / ROW_BYTES, SLAB = ROW_BYTES / sizeof(IN);
-constexpr int FILTER_BYTES = COLUMNS * ROW_BYTES;                            // a tap's slab
-constexpr int PATCH_BYTES = (HALO * HALO * ROW_BYTES + 1023) / 1024 * 1024;  // a patch's slab
-constexpr int RUN =
-    16 / sizeof(IN);  // The filters are ordered so that a thread gets runs of channels.
+constexpr int PATCH = 8;
+constexpr int HALO_ROWS = (PATCH - 1) * DOWN + FILTER_ROWS;
+constexpr int HALO_CELLS = PATCH + (FIRST_BYTE + RUN_BYTES - 1) / CELL_BYTES;
+constexpr int ROW_BYTES = CELL_BYTES < 128 ? CELL_BYTES : 128;  // Wider cells come in slabs.
+constexpr int SLABS = CELL_BYTES / ROW_BYTES, SLAB = ROW_BYTES / sizeof(IN);
+constexpr int PATCH_BYTES = (HALO_ROWS * HALO_CELLS * ROW_BYTES + 1023) / 1024 * 1024;  // a slab
+constexpr int FILTER_SLABS = (FILTER_ROWS * RUN_BYTES + 127) / 128, FILTER_BYTES = COLUMNS * 128;
+// The filters are ordered so that a thread gets runs of channels.
+constexpr int RUN = 16 / sizeof(IN);
 constexpr int RUNS = COLUMNS / 4 / RUN;
-static_assert(PIXEL_BYTES % ROW_BYTES == 0 && COLUMNS % 32 == 0);
+static_assert(CELL_BYTES % ROW_BYTES == 0 && FIRST_BYTE % 32 == 0 && RUN_BYTES % 32 == 0);
+static_assert(COLUMNS % 32 == 0);
 
 struct Image {
   IN* y;               // [batch, height, width, COLUMNS]
   const IN* residual;  // the same, or null
   const float* bias;
   int height, width, patches;
+  int top, left;  // The padding, in rows and cells.
   Divisor across, down;
   Activation activation;
 
@@ -46,18 +52,22 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
   const int group = threadIdx.x / 128, lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
   const bool leads = threadIdx.x % 128 == 0;
   Pipeline& pipeline = *reinterpret_cast<Pipeline*>(dynamic_shared());
-  char* const filters = dynamic_shared() + 1024;  // [9, SLABS, COLUMNS, ROW_BYTES]
-  char* const patches = filters + 9 * SLABS * FILTER_BYTES + group * STAGES * SLABS * PATCH_BYTES;
+  char* const filters = dynamic_shared() + 1024;  // [FILTER_SLABS, COLUMNS, 128]
+  char* const patches =
+      filters + FILTER_SLABS * FILTER_BYTES + group * STAGES * SLABS * PATCH_BYTES;
 
   const auto patch_at = [&](int step) { return (step * GROUPS + group) * gridDim.x + blockIdx.x; };
   const auto copy_patch = [&](int step) {
     if (!leads || patch_at(step) >= image.patches) return;
     const Position corner = image.corner(patch_at(step));
     Barrier& filled = pipeline.filled[group][step % STAGES];
-    filled.arrive_expecting(HALO * HALO * PIXEL_BYTES);
+    filled.arrive_expecting(HALO_ROWS * HALO_CELLS * CELL_BYTES);
+    const int cell = corner.column - image.left, row = corner.row * DOWN - image.top;
+    // The narrowest cells need no swizzle, so a whole row of them copies as one.
     for (int slab = 0; slab < SLABS; ++slab)
       copy_tile(patches + (step % STAGES * SLABS + slab) * PATCH_BYTES, x, filled,
-                {slab * SLAB, corner.column - 1, corner.row - 1, corner.item});
+                CELL_BYTES == 16 ? Position{cell * SLAB, 0, row, corner.item}
+                                 : Position{slab * SLAB, cell, row, corner.item});
   };
 
   if (leads)
@@ -65,9 +75,9 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
   if (threadIdx.x == 0) {
     prefetch(x);
     pipeline.filters.init(1);
-    pipeline.filters.arrive_expecting(9 * SLABS * FILTER_BYTES);
-    for (int i = 0; i < 9 * SLABS; ++i)
-      copy_tile(filters + i * FILTER_BYTES, weights, pipeline.filters, i * SLAB, 0);
+    pipeline.filters.arrive_expecting(FILTER_SLABS * FILTER_BYTES);
+    for (int i = 0; i < FILTER_SLABS; ++i)
+      copy_tile(filters + i * FILTER_BYTES, weights, pipeline.filters, i * 128 / sizeof(IN), 0);
   }
   Floats<RUN> bias[RUNS];
 #pragma unroll
@@ -103,20 +113,19 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, 1)
       const int own = i / 4 * 2 + i % 2;
       d[i] = bias[own / RUN].at[own % RUN];
     }
-    const auto a =
-        describe<ROW_BYTES>(patches + step % STAGES * SLABS * PATCH_BYTES, HALO * ROW_BYTES);
-    const auto b = describe<ROW_BYTES>(filters);
+    const auto a = describe<ROW_BYTES>(patches + step % STAGES * SLABS * PATCH_BYTES,
+                                       DOWN * HALO_CELLS * ROW_BYTES);
+    const auto b = describe(filters);
     pipeline.filled[group][step % STAGES].await(step / STAGES);
     pin(d);
     wgmma_begin();
 #pragma unroll
-    for (int tap = 0; tap < 9; ++tap)
-#pragma unroll
-      for (int byte = 0; byte < PIXEL_BYTES; byte += 32) {
-        const int slab = byte / ROW_BYTES, shift = (tap / 3 * HALO + tap % 3) * ROW_BYTES;
-        wgmma(IN{}, d, a + (slab * PATCH_BYTES + shift + byte % ROW_BYTES) / 16,
-              b + ((tap * SLABS + slab) * FILTER_BYTES + byte % ROW_BYTES) / 16);
-      }
+    for (int depth = 0; depth < FILTER_ROWS * RUN_BYTES; depth += 32) {
+      const int byte = FIRST_BYTE + depth % RUN_BYTES, slab = byte % CELL_BYTES / ROW_BYTES;
+      const int cell = depth / RUN_BYTES * HALO_CELLS + byte / CELL_BYTES;
+      wgmma(IN{}, d, a + (slab * PATCH_BYTES + cell * ROW_BYTES + byte % ROW_BYTES) / 16,
+            b + (depth / 128 * FILTER_BYTES + depth % 128) / 16);
+    }
     wgmma_commit();
     wgmma_await<0>();
     pin(d);

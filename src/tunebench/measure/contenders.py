@@ -1,0 +1,64 @@
+"""What the bench checks and times: one candidate, one of our plans, or a peer's whole model."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from tunebench.devices.base import Device, Launch
+from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.measure.timers import GraphTimer, ReplayTimer, Timer, WallTimer, timer_for
+from tunebench.peers.base import Runner
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+
+@dataclass
+class Contender:
+    """A candidate for one boundary, bound to its buffers."""
+
+    device: Device
+    launch: Launch
+    memory_bytes: int | None = None
+
+    def timer(self, evict: Launch | None) -> Timer:
+        return timer_for(self.device, self.launch, evict)
+
+    def into_output(self, run: Launch) -> Launch:
+        """`run`, with whatever it takes to leave its result in the output buffer."""
+        return run
+
+    def observe(self, timer: Timer) -> tuple[str, str]:
+        """The backend and the device that ran, going by the kernels that reached the device."""
+        if self.device.kind == "cpu":
+            return "cpu", "cpu"
+        if isinstance(timer, GraphTimer):
+            return "library" if timer.once.foreign_nodes else "cuda", "cuda"
+        before = self.device.kernels_launched
+        self.launch()
+        return "cuda" if self.device.kernels_launched > before else "library", "cuda"
+
+
+class PlanContender(Contender):
+    def timer(self, evict: Launch | None) -> Timer:
+        return timer_for(self.device, self.launch, evict, whole_model=True)
+
+    def observe(self, timer: Timer) -> tuple[str, str]:
+        return PLAN_BACKEND, self.device.kind
+
+
+class PeerContender(Contender):
+    def __init__(self, device: Device, runner: Runner) -> None:
+        super().__init__(device, runner.launch, runner.memory_bytes)
+        self._runner = runner
+
+    def timer(self, evict: Launch | None) -> Timer:
+        if self._runner.replays_a_graph:
+            return ReplayTimer(cast("Gpu", self.device), self.launch, evict)
+        return WallTimer(self.device, self.launch, evict)
+
+    def into_output(self, run: Launch) -> Launch:
+        return partial(self._runner.collect, run)
+
+    def observe(self, timer: Timer) -> tuple[str, str]:
+        return self._runner.backend_active, self._runner.device_active

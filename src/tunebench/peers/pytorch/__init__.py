@@ -1,0 +1,70 @@
+"""PyTorch as a peer, eager and compiled. Importing it takes seconds, so only a job does that."""
+
+import importlib
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+from tunebench.errors import LibraryMissingError
+from tunebench.peers.base import Commission, Peer, Runner
+from tunebench.settings import Settings
+
+MISSING = "The {} backend needs PyTorch, which {}. Run `pip install torch`, or drop that backend."
+
+
+class Eager(Peer):
+    name = "torch"
+    modules: tuple[str, ...] = ("tunebench.peers.pytorch.engine",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        try:
+            for module in self.modules:
+                importlib.import_module(module)
+        except (ImportError, OSError) as error:
+            problem = f"does not load ({error})"
+            raise LibraryMissingError(MISSING.format(self.name, problem)) from error
+
+    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+        from tunebench.peers.pytorch.engine import Engine
+
+        engine = Engine(commission, self.settings.threads)
+        variants: dict[str, Callable[[], Runner]] = {"eager": engine.eager}
+        if engine.on_gpu:
+            variants["eager_graph"] = partial(engine.eager, graphed=True)
+        if engine.can_fuse:
+            variants["eager_fused_graph"] = partial(engine.eager, graphed=True, fused=True)
+        return variants
+
+    @classmethod
+    def conditions(cls, settings: Settings) -> dict[str, str]:
+        try:
+            return {"torch": metadata.version("torch")}
+        except metadata.PackageNotFoundError as error:
+            raise LibraryMissingError(MISSING.format(cls.name, "is not installed")) from error
+
+    @classmethod
+    def sources(cls) -> Iterable[Path]:
+        return Path(__file__).parent.glob("*.py")
+
+
+class Compiled(Eager):
+    name = "torch-compile"
+    modules = (*Eager.modules, "torch._inductor.compile_fx")
+
+    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+        from tunebench.peers.pytorch.engine import Engine
+
+        engine = Engine(commission, self.settings.threads)
+        modes = {"inductor": "default"}
+        if self.settings.max_autotune:
+            modes["max_autotune"] = "max-autotune-no-cudagraphs"
+        return {
+            name + "_graph" * engine.on_gpu: partial(engine.compiled, mode)
+            for name, mode in modes.items()
+        }
+
+    @classmethod
+    def conditions(cls, settings: Settings) -> dict[str, str]:
+        return super().conditions(settings) | {"max_autotune": str(settings.max_autotune).lower()}

@@ -1,0 +1,77 @@
+"""The part of a job that needs no device, and so is done while another job still holds it."""
+
+import importlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+
+from threadpoolctl import threadpool_limits
+
+from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.devices.cards import visible_cards
+from tunebench.errors import LibraryMissingError
+from tunebench.graph.graph import WHOLE_MODEL, Graph
+from tunebench.host.fingerprint import drop_tf32_overrides
+from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.measure.answers import Question
+from tunebench.models.configured import open_graph
+from tunebench.peers import PEERS, peer_class
+from tunebench.peers.base import Peer
+from tunebench.pipeline.run import Run
+from tunebench.settings import ModelSettings
+
+READY_EXAMPLES_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Run
+    job: Job
+    model: ModelSettings
+    seconds: float = inf
+    """Its share of the time budget."""
+
+
+@dataclass
+class Preparation:
+    task: Task
+    graph: Graph
+    questions: dict[str, Question] = field(default_factory=dict)
+    peer: Peer | None = None
+    loading_ms: float = 0
+    """What it took to load the libraries."""
+
+    @classmethod
+    def of(cls, task: Task) -> "Preparation":
+        job, settings = task.job, task.run.settings
+        drop_tf32_overrides()
+        ready = cls(task, open_graph(task.model)[2])
+        if job.backend in PEERS:
+            ready.peer = peer_class(job.backend)(settings)
+        if task.run.station(job.host).cards:
+            ready._load_libraries()
+            ready._work_examples()
+        threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
+        return ready
+
+    def _load_libraries(self) -> None:
+        job, settings = self.task.job, self.task.run.settings
+        importlib.import_module("tunebench.devices.tensor_maps")
+        visible_cards()  # Starts the driver, and opens no context.
+        start = time.perf_counter()
+        for name in backends_on("cuda", settings.driver_only):
+            if job.backend in (name, PLAN_BACKEND):
+                with suppress(LibraryMissingError):  # It is raised again if it is needed.
+                    backend_class(name).versions()
+        self.loading_ms = 1e3 * (time.perf_counter() - start)
+
+    def _work_examples(self) -> None:
+        job, room = self.task.job, READY_EXAMPLES_BYTES
+        if job.backend not in BACKENDS:
+            self.questions[WHOLE_MODEL] = Question.of_model(self.graph)
+        if job.backend not in PEERS:
+            self.questions |= {g[0].name: Question.of_boundary(g[0]) for g in self.graph.groups}
+        for question in self.questions.values():
+            if room > 0:
+                room -= question.examples(job.batch, job.math).nbytes

@@ -1,0 +1,59 @@
+"""How each plan stands against the fastest peer on the same work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.ledger.current import Ledger
+from tunebench.ledger.rows import Job, Row
+from tunebench.ledger.shard import Shard
+from tunebench.peers import PEERS
+from tunebench.tuning.confirmation import DRIVER_ONLY, entry_of
+from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Result
+
+SAME_WORK = ("model", "weights", "cache", "driver", "power_limit")
+"""The fields of a fingerprint that two timings must share to be compared."""
+
+
+@dataclass(frozen=True)
+class Standing:
+    job: Job
+    plan: Row
+    driver_only: Row | None
+    peer: Row
+    """The fastest variant of any peer."""
+
+    def speed_up(self, ours: Row | None) -> float | None:
+        if ours and ours.median_ms and self.peer.median_ms:
+            return self.peer.median_ms / ours.median_ms
+        return None
+
+    @property
+    def winner(self) -> str:
+        """By more than the noise and a margin, since the two ran in different processes."""
+        plan, peer = Result.of([self.plan, self.peer])
+        if plan.beats(peer, MARGIN_OVER_DEFAULT):
+            return "tunebench"
+        return peer.backend if peer.beats(plan, MARGIN_OVER_DEFAULT) else "a tie"
+
+
+def _peer_rows(ledger: Ledger, confirmation: Shard) -> Iterator[Row]:
+    ours = confirmation.fingerprint
+    for name in PEERS:
+        history = ledger.histories.get(replace(confirmation.header.job, backend=name))
+        if history and history.good:
+            theirs = history.fingerprint
+            if all(theirs.get(field) == ours.get(field) for field in SAME_WORK):
+                yield from (row for row in history.good.rows if row.status == "ok")
+
+
+def standings(ledger: Ledger) -> Iterator[Standing]:
+    for model in ledger.structures:
+        for shard in ledger.confirmations(model):
+            entry, rivals = entry_of(shard), list(_peer_rows(ledger, shard))
+            if entry and rivals:
+                whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
+                fastest = min(rivals, key=lambda row: row.median_ms or 0)
+                yield Standing(
+                    shard.header.job, whole[entry.choice], whole.get(DRIVER_ONLY), fastest
+                )

@@ -1,0 +1,67 @@
+"""compute-sanitizer over every kernel family. It watches this same file, run as a program."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
+from doubles.saboteur import FAULTS
+from tiny import run
+
+from tunebench.backends.cuda import CudaBackend
+from tunebench.devices.cards import usable_cards
+from tunebench.devices.launches import Geometry
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+TOOLS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
+FOUND = 9
+
+
+def sanitized(tool, *arguments):
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    options = "--tool", tool, "--error-exitcode", FOUND, "--report-api-errors", "no"
+    return run("compute-sanitizer", *options, sys.executable, __file__, *arguments, PYTHONPATH=path)
+
+
+@pytest.mark.parametrize(
+    ("tier", "math"), [("auto", "fp32"), ("auto", "tf32"), ("auto", "fp16"), ("sm75", "fp16")]
+)
+@pytest.mark.parametrize("tool", TOOLS)
+def test_every_family_is_clean(tool, tier, math):
+    if reason := missing_math(usable_cards()[0].target(tier).tier).get(math):
+        pytest.skip(reason)
+    done = sanitized(tool, tier, math)
+    assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]
+    assert done.stdout.count("checked") == len(BOUNDARIES)
+
+
+@pytest.mark.parametrize("tool", TOOLS)
+def test_a_planted_fault_is_found(tool):
+    done = sanitized(tool, "auto")
+    assert done.returncode != 0
+    assert TOOLS[tool] in done.stdout
+
+
+def launch_kernels(tier, math=None):
+    gpu = open_device(usable_cards()[0], tier)
+    if math is None:
+        for nbytes in (256, 252):
+            gpu.launcher(
+                FAULTS, Geometry((1,), 64, overlap=False), gpu.allocate(nbytes), entry="race"
+            )()
+            gpu.synchronize()
+        return
+    for name, make in BOUNDARIES.items():
+        assert_all_right(faults(CudaBackend(gpu), make(), 2, math, one_of_each_technique))
+        print("checked", name, flush=True)
+
+
+if __name__ == "__main__":
+    launch_kernels(*sys.argv[1:])
