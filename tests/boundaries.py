@@ -136,7 +136,12 @@ def one_of_each_technique(candidates):
     """For checks that are too slow for every variant."""
     chosen = {}
     for each in candidates:
-        key = each.kernels[0].source, "split_k" in each.name, "cluster" in each.name
+        key = (
+            each.kernels[0].source,
+            "split_k" in each.name,
+            "cluster4" in each.name,
+            "cluster2" in each.name,
+        )
         chosen.setdefault(key, each)
     return chosen.values()
 

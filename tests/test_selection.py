@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from tunebench.measure.race import StoppingRule, race
 from tunebench.measure.statistics import Summary
-from tunebench.tuning.assembly import Assembly, names_of
+from tunebench.tuning.assembly import Assembly
 from tunebench.tuning.confirmation import Shortlist, entry_of
+from tunebench.tuning.descent import Descent, names_of
+from tunebench.tuning.plan import Step
 from tunebench.tuning.selection import Interval, Result, default_of, finalists, pick
 
 
@@ -82,23 +84,59 @@ def test_finalists_include_the_fastest_the_default_and_the_last_pick(results):
     assert {default_of(results), results[-1]} <= set(chosen)
 
 
-def assemble(in_place, last=None):
+def contest_by(cost):
+    def contest(plans, careful):
+        totals = [cost([step.candidate for step in picks.values()]) for picks in plans]
+        return [Interval(ms, ms, ms) if np.isfinite(ms) else None for ms in totals]
+
+    return contest
+
+
+def assemble(in_place, last=None, library_ms=0.0042, slow_to_load=()):
     """Two boundaries of 4 µs. `in_place` gives what each candidate really costs in the model."""
     results = {
         "a": [
             result("a1", 0.004),
             result("a2", 0.0041, 1),
-            result("a_lib", 0.0042, backend="library"),
+            result("a_lib", library_ms, backend="library"),
         ],
         "b": [result("b1", 0.004), result("b_far", 0.05, 1)],
     }
-
-    def contest(plans):
-        totals = [sum(in_place[step.candidate] for step in picks.values()) for picks in plans]
-        return [Interval(ms, ms, ms) if np.isfinite(ms) else None for ms in totals]
-
+    descent = Descent("ab", contest_by(lambda names: sum(map(in_place.get, names))))
     held = {"a": ("cuda", last), "b": ("cuda", "b1")} if last else {}
-    return Assembly(results, {"a": 1, "b": 1}, "fp16", contest).plans(Shortlist({}, held, held))
+    return Assembly(results, "fp16", descent, slow_to_load).plans(Shortlist({}, held, held))
+
+
+@pytest.mark.parametrize(("library_ms", "kept"), [(0.00395, "a1"), (0.003, "a_lib")])
+def test_a_candidate_that_compiles_at_every_load_must_be_worth_it(library_ms, kept):
+    in_place = {"a1": 4, "a2": 4.1, "a_lib": 1000 * library_ms, "b1": 4}
+    plans = assemble(in_place, None, library_ms, slow_to_load={("a", ("library", "a_lib"))})
+    assert (plans["default"]["a"].candidate, plans["tuned"]["a"].candidate) == ("a_lib", kept)
+
+
+def settled(cost, first_guess, **options):
+    """Three groups of four candidates that tie alone, in a block that is run six times."""
+    steps = {g: [Step((), "cuda", f"{g}{n}", "fp16", 0.003) for n in range(4)] for g in "abc"}
+    descent = Descent(list("abc" * 6), contest_by(cost), **options)
+    return descent.settle({g: each[first_guess] for g, each in steps.items()}, steps)
+
+
+def trap(names):
+    """No single change improves on a0 b0 c0, and yet a1 b1 c1 is far better."""
+    return 120 if names == ["a0", "b0", "c0"] else 150 - 13 * sum(n[1] == "1" for n in names)
+
+
+@pytest.mark.parametrize("first_guess", range(4))
+def test_picks_that_pay_only_together_are_found_from_any_start(first_guess):
+    picks = settled(trap, first_guess)
+    assert [step.candidate for step in picks.values()] == ["a1", "b1", "c1"]
+    if first_guess == 0:
+        assert picks["a"].why == "one of 3 changes with which the whole model takes 7.5% less time"
+
+
+def test_nothing_is_tried_in_place_once_the_time_budget_is_spent():
+    picks = settled(pytest.fail, first_guess=2, out_of_time=lambda: True)
+    assert [step.candidate for step in picks.values()] == ["a2", "b2", "c2"]
 
 
 def test_a_close_call_is_settled_inside_the_whole_model():

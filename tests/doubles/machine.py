@@ -56,6 +56,12 @@ class FakeDriver:
     def cuDeviceGet(self, device, ordinal):
         return self._give(device, ordinal)
 
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        return 0
+
+    def cuDevicePrimaryCtxRelease_v2(self, device):
+        return 0
+
     def cuDeviceGetName(self, name, length, device):
         name.value = self.visible[device].name.encode()
 

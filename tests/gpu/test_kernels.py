@@ -1,11 +1,21 @@
 """Every candidate of both GPU backends against the float64 reference."""
 
+import random
 from functools import cache
 from itertools import islice
 
 import numpy as np
 import pytest
-from boundaries import BOUNDARIES, assert_all_right, faults, product
+from boundaries import (
+    BOUNDARIES,
+    assert_all_right,
+    attention,
+    boundary,
+    faults,
+    lstm,
+    one_of_each_technique,
+    product,
+)
 
 from tunebench.backends import backend_class
 from tunebench.devices.cards import usable_cards
@@ -82,3 +92,57 @@ def test_random_convolutions(seed):
             backend_at("cuda", "auto", math), under_test, batch, math, lambda all: islice(all, 12)
         )
         assert_all_right({(op, shape, name): fault for name, fault in found.items()})
+
+
+def halo_shape(draw, math):
+    """A convolution whose cells have a size that conv_halo takes."""
+    window, stride = (draw(2, 7), draw(2, 7)), (draw(1, 3), draw(1, 2))
+    channels = 2 ** draw(4, 6) // stride[1] // (4 if math == "tf32" else 2)
+    padding = draw(0, window[0] // 2), draw(0, window[1] // 2)
+    op = ops.Conv(32 * draw(1, 2), window, stride, padding, "relu")
+    return product(op, (draw(7, 40), stride[1] * draw(7, 30), channels), residual=draw(0, 1))
+
+
+def strip_shape(draw, math):
+    op = ops.Conv(4 * draw(1, 20), (1, draw(24, 90)), (1, draw(1, 5)), (0, 0), "abs", draw(1, 4))
+    return product(op, (draw(1, 3), draw(200, 4000), draw(1, 3)))
+
+
+def linear_shape(draw, math):
+    op, depth = ops.Linear(draw(1, 300), "gelu"), draw(1, 80) * 2 ** draw(0, 3)
+    return product(op, (draw(1, 150), depth), residual=draw(0, 1))
+
+
+def layer_norm_shape(draw, math):
+    width = draw(4, 1100)
+    return boundary(ops.LayerNorm(1e-5), (draw(1, 50), width), scale=(width,), shift=(width,))
+
+
+def attention_shape(draw, math):
+    return attention(draw(1, 300), heads=draw(1, 4), head=16 * draw(1, 8), masked=draw(0, 1))
+
+
+def lstm_shape(draw, math):
+    return lstm(draw(1, 30), width=4 * draw(1, 20), hidden=32 * draw(1, 4), layers=draw(1, 2))
+
+
+@pytest.mark.parametrize(
+    ("make", "math"),
+    [
+        (halo_shape, "tf32"),
+        (halo_shape, "fp16"),
+        (strip_shape, "fp32"),
+        (linear_shape, "tf32"),
+        (linear_shape, "fp16"),
+        (layer_norm_shape, "fp16"),
+        (attention_shape, "fp32"),
+        (attention_shape, "fp16"),
+        (lstm_shape, "fp32"),
+    ],
+)
+def test_random_shapes_of_each_family(make, math):
+    draw = random.Random(f"{make.__name__} {math}").randint
+    for _ in range(6):
+        under_test, backend = make(draw, math), backend_at("cuda", "auto", math)
+        found = faults(backend, under_test, draw(1, 5), math, one_of_each_technique)
+        assert_all_right({(under_test.signature, name): fault for name, fault in found.items()})

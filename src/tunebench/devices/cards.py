@@ -1,12 +1,14 @@
 """Finds the visible GPUs.
 
 This asks the driver's library directly and needs no CUDA package, so that a machine without a GPU
-can be told from one whose installation is broken. It opens no context.
+can be told from one whose installation is broken. Finding opens no context.
 """
 
 import ctypes
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from tunebench.devices.tiers import SHARED_BYTES, Target, choose_tier
 from tunebench.errors import (
@@ -90,6 +92,14 @@ class _Driver:
             shared_bytes=shared_bytes,
             cuda_version=f"{version // 1000}.{version % 1000 // 10}",
         )
+
+
+def open_context(card: Card) -> Callable[[], None]:
+    """Does the slow part of opening a card, and gives the function that lets go of it."""
+    driver = _Driver()
+    device = driver.number("cuDeviceGet", card.ordinal)
+    driver.call("cuDevicePrimaryCtxRetain", ctypes.byref(ctypes.c_void_p()), device)
+    return partial(driver.call, "cuDevicePrimaryCtxRelease_v2", device)
 
 
 def _no_device() -> NoUsableGpuError:

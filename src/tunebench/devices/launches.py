@@ -2,6 +2,7 @@
 
 import ctypes
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Any, TypeAlias
 
@@ -59,6 +60,12 @@ def check_indexable(what: str, shape: tuple[int, ...]) -> None:
         )
 
 
+@cache
+def _struct_of(*members: type) -> type:
+    fields = [(f"m{i}", member) for i, member in enumerate(members)]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+
+
 def to_c(argument: Argument) -> Any:
     match argument:
         case None:
@@ -77,8 +84,7 @@ def to_c(argument: Argument) -> Any:
             return (ctypes.c_ubyte * len(argument)).from_buffer_copy(argument)
         case tuple():
             members = [to_c(member) for member in argument]
-            fields = [(f"m{i}", type(member)) for i, member in enumerate(members)]
-            return type("Struct", (ctypes.Structure,), {"_fields_": fields})(*members)
+            return _struct_of(*map(type, members))(*members)
 
 
 class Parameters:

@@ -1,5 +1,7 @@
 """Finds the weights file that a source names."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from tunebench.errors import SourceError, SourceMissingError, WeightsFileError
@@ -50,11 +52,26 @@ def _in_folder(folder: Path) -> Path:
     raise SourceMissingError(f"{folder} holds no .safetensors file. Put the weights there.")
 
 
+def _in_hub_cache(repository: str, revision: str) -> Path | None:
+    """The usual case, read off the cache's layout: the Hub's client takes 0.3 s to import."""
+    from huggingface_hub import constants
+
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]* \w[\w.-]*", f"{repository} {revision}"):
+        return None
+    cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    with suppress(OSError):  # A commit has no file there.
+        revision = (cache / "refs" / revision).read_text().strip()
+    weights = cache / "snapshots" / revision / USUAL_FILE
+    return weights if weights.is_file() and weights.with_name("config.json").is_file() else None
+
+
 def _from_hub(source: str, download: bool) -> Path:
     """Prefers the local Hub cache, so that a model is fetched once and then needs no network."""
+    repository, _, revision = source.removeprefix(HUB).partition("@")
+    if cached := _in_hub_cache(repository, revision or "main"):
+        return cached
     from huggingface_hub import errors, try_to_load_from_cache
 
-    repository, _, revision = source.removeprefix(HUB).partition("@")
     try:
         weights, config = (
             try_to_load_from_cache(repository, name, revision=revision or None)

@@ -1,8 +1,10 @@
 """What the worker of a `confirm` job does: the finalists side by side, then the whole model."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 import msgspec
 
@@ -17,13 +19,15 @@ from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.measuring import WHOLE
 from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.program import Assembler
-from tunebench.tuning.assembly import Assembly, Picks, names_of, steps_of
+from tunebench.tuning.assembly import Assembly, steps_of
 from tunebench.tuning.confirmation import Finalist, Shortlist
+from tunebench.tuning.descent import Descent, Picks, names_of
 from tunebench.tuning.selection import Interval, Result
 
-FINAL = {"cuda": StoppingRule(0.003, cap_s=0.05, fewest=12), "cpu": StoppingRule(0.02, cap_s=0.15)}
-TRIAL = {
-    "cuda": StoppingRule(0.002, cap_s=0.01, behind=1.005, outclassed=1.01),
+FINAL = {"cuda": StoppingRule(0.003, cap_s=0.015, fewest=9), "cpu": StoppingRule(0.02, cap_s=0.15)}
+GLANCE = StoppingRule(precision=inf, cap_s=0, fewest=3)
+DUEL = {
+    "cuda": StoppingRule(0.001, cap_s=0.008, fewest=9, behind=1.005),
     "cpu": StoppingRule(0.02, cap_s=0.15),
 }
 
@@ -33,9 +37,18 @@ def confirm(shortlist: Shortlist, shop: Workshop) -> None:
         shop.deliver(_final(shop, group, shortlist.finalists.get(group[0].name, [])))
 
     rows, whole = shop.link.progress.rows, WholeModel(shop)
-    uses = {group[0].name: len(group) for group in shop.graph.groups}
-    results = {first: Result.of([row for row in rows if row.boundary == first]) for first in uses}
-    plans = Assembly(results, uses, shop.task.job.math, whole.contest).plans(shortlist)
+    firsts = [group[0] for group in shop.graph.groups]
+    results = {f.name: Result.of([row for row in rows if row.boundary == f.name]) for f in firsts}
+    slow_to_load = {
+        (first.name, (backend, candidate.name))
+        for first in firsts
+        for backend in {result.backend for result in results[first.name]}
+        for _, candidate in shop.offers(backend, first)
+        if candidate.effort > 1
+    }
+    order = list(whole.first_of.values())
+    descent = Descent(order, whole.contest, lambda: time.monotonic() > shop.deadline)
+    plans = Assembly(results, shop.task.job.math, descent, slow_to_load).plans(shortlist)
     timed = whole.time(list(plans.values()))
     shop.deliver(
         [
@@ -104,8 +117,9 @@ class WholeModel:
         rows = {row.candidate: row for row in self._shop.bench.measure(self._case, distinct, rule)}
         return [rows[entrant.row.candidate] for entrant in entrants]
 
-    def contest(self, plans: Sequence[Picks]) -> list[Interval | None]:
-        entrants, rule = list(map(self._entrant, plans)), TRIAL[self._shop.device.kind]
+    def contest(self, plans: Sequence[Picks], careful: bool) -> list[Interval | None]:
+        entrants = list(map(self._entrant, plans))
+        rule = DUEL[self._shop.device.kind] if careful else GLANCE
         return [
             Interval(each.median_ms, each.ci_low_ms, each.ci_high_ms) if each else None
             for each in self._shop.bench.compare(self._case, entrants, rule)

@@ -9,10 +9,12 @@ from math import inf
 from threadpoolctl import threadpool_limits
 
 from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.backends.cuda import own_candidates
 from tunebench.devices.cards import visible_cards
 from tunebench.errors import LibraryMissingError
 from tunebench.graph.graph import WHOLE_MODEL, Graph
 from tunebench.host.fingerprint import drop_tf32_overrides
+from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.measure.answers import Question
 from tunebench.models.configured import open_graph
@@ -51,6 +53,7 @@ class Preparation:
             ready.peer = peer_class(job.backend)(settings)
         if task.run.station(job.host).cards:
             ready._load_libraries()
+            ready._list_candidates()
             ready._work_examples()
         threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
         return ready
@@ -58,13 +61,19 @@ class Preparation:
     def _load_libraries(self) -> None:
         job, settings = self.task.job, self.task.run.settings
         importlib.import_module("tunebench.devices.tensor_maps")
-        visible_cards()  # Starts the driver, and opens no context.
+        Sensors(visible_cards()[0])  # Starts the driver and NVML, and opens no context.
         start = time.perf_counter()
         for name in backends_on("cuda", settings.driver_only):
             if job.backend in (name, PLAN_BACKEND):
                 with suppress(LibraryMissingError):  # It is raised again if it is needed.
                     backend_class(name).versions()
         self.loading_ms = 1e3 * (time.perf_counter() - start)
+
+    def _list_candidates(self) -> None:
+        job, target = self.task.job, self.task.run.station(self.task.job.host).target
+        if target and job.backend in ("cuda", PLAN_BACKEND):
+            for first, *_ in self.graph.groups:  # The backend keeps the lists.
+                next(own_candidates(first.problem(job.batch, job.math), target), None)
 
     def _work_examples(self) -> None:
         job, room = self.task.job, READY_EXAMPLES_BYTES

@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from tunebench.backends import BACKENDS, backend_class, backends_on
-from tunebench.devices.cards import Card, usable_cards
+from tunebench.devices.cards import Card, open_context, usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
 from tunebench.errors import (
@@ -61,21 +63,29 @@ def load(
             "backend='library' needs cuDNN and cuBLAS, which driver_only=True forbids. Drop one."
         )
     chosen = backend in BACKENDS
-    cards = _cards(device, required=chosen) if backend != "cpu" else []
-    network = open_network(os.fspath(source))
     cpu_allowed = backend == "cpu" or (not chosen and device is None)
-    seeker = Seeker(network, public_name(os.fspath(source)), id, cards, cpu_allowed)
+    # The driver takes as long to start as the weights take to read, so the two run side by side.
+    with ExitStack() as opened, ThreadPoolExecutor(3) as pool:
+        cards = pool.submit(lambda: [] if backend == "cpu" else _cards(device, required=chosen))
+        pool.submit(lambda: [opened.callback(open_context(card)) for card in _sole(cards.result())])
+        network = open_network(os.fspath(source))
+        if plan is not None:
+            pool.submit(lambda: network.checkpoint.identity)
+        network.graph()
 
-    found = (
-        seeker.choose(Path(plan).expanduser())
-        if plan is not None
-        else None
-        if chosen
-        else seeker.discover()
-    )
-    if found:
-        return Model(request.tuned(network, found, seeker.card_for(found)))
-    return Model(request.untuned(network, cards[0] if cards else None))
+        seeker = Seeker(network, public_name(os.fspath(source)), id, cards.result(), cpu_allowed)
+        if plan is not None:
+            found: Plan | None = seeker.choose(Path(plan).expanduser())
+        else:
+            found = None if chosen else seeker.discover()
+        if found:
+            return Model(request.tuned(network, found, seeker.card_for(found)))
+        return Model(request.untuned(network, next(iter(cards.result()), None)))
+
+
+def _sole(cards: list[Card]) -> list[Card]:
+    """Of several cards, it is the plan that says which to open."""
+    return cards if len(cards) == 1 else []
 
 
 def _cards(device: int | None, required: bool) -> list[Card]:

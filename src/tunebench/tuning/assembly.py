@@ -1,135 +1,85 @@
-"""From the finalists' times to whole plans, with close calls settled inside the whole model.
+"""From the finalists' times to whole plans: the default, the tuned and the driver-only one."""
 
-A kernel of a few microseconds overlaps with its neighbours, so two that tie alone can differ by a
-tenth of the model's time once they run in place.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 
 from tunebench.graph.precision import Math
 from tunebench.tuning.confirmation import DEFAULT, DRIVER_ONLY, TUNED, Shortlist
+from tunebench.tuning.descent import MARGIN_IN_PLACE, Descent, Options, Picks, names_of
 from tunebench.tuning.plan import Step
-from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Interval, Name, Result, default_of, pick
+from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Name, Result, default_of, pick
 
-NEIGHBOUR_EFFECT_MS = 0.003
-"""The most that its neighbours change a kernel's cost."""
-WORTH_A_TRIAL = 0.005
-MARGIN_IN_PLACE = 0.003
-PASSES = 2
+WORTH_A_SLOW_LOAD = 0.02
+"""The share of the model's time that a candidate must save if it compiles at every load."""
 
-Picks = dict[str, Step]
-"""By the first boundary of each group of equal work."""
-Contest = Callable[[Sequence[Picks]], Sequence[Interval | None]]
-"""Times whole models side by side. None stands for one that is wrong."""
-
-
-def names_of(picks: Picks) -> dict[str, Name]:
-    return {first: (step.backend, step.candidate) for first, step in picks.items()}
+Field = Mapping[str, Sequence[Result]]
 
 
 @dataclass(frozen=True)
 class Assembly:
-    results: Mapping[str, Sequence[Result]]
-    uses: Mapping[str, int]
-    """How many boundaries each group has."""
+    results: Field
     math: Math
-    contest: Contest
+    descent: Descent
+    slow_to_load: Collection[tuple[str, Name]] = ()
+    """Each with its group."""
 
     def plans(self, shortlist: Shortlist) -> dict[str, Picks]:
         """There is a driver-only plan only where our own kernels were measured throughout."""
-        plans = {
-            DEFAULT: {
-                first: self._step(default_of(each), "the default")
-                for first, each in self.results.items()
-            }
+        default = {
+            f: self._step(default_of(each), "the default") for f, each in self.results.items()
         }
-        own = {
-            first: [r for r in each if r.backend == "cuda"] for first, each in self.results.items()
-        }
-        tuned = self._pick_each(self.results, shortlist.last_picks)
+        field, settle = self._worth_loading(), self.descent.settle
+        own = {first: [r for r in each if r.backend == "cuda"] for first, each in field.items()}
+        tuned = self._pick_each(field, shortlist.last_picks)
         if not all(own.values()):
-            return plans | {
-                TUNED: self._hold_on(shortlist.last_picks, self._settle(tuned, self.results))
-            }
+            tuned = settle(tuned, self._options(field))
+            return {DEFAULT: default, TUNED: self._hold_on(shortlist.last_picks, tuned)}
 
         alone = self._pick_each(own, shortlist.last_driver_only_picks)
-        driver_only = self._settle(alone, own)
+        driver_only = settle(alone, self._options(own))
         # Our kernels are settled among themselves, which leaves their best against the library's.
         tuned |= {
             first: driver_only[first]
             for first, step in tuned.items()
-            if step.backend == "cuda" and driver_only[first] is not alone[first]
+            if step.backend == "cuda"
+            and (step.candidate != alone[first].candidate or driver_only[first] is not alone[first])
         }
         rivals = {
             first: [
                 *(r for r in own[first] if r.candidate == driver_only[first].candidate),
                 *sorted((r for r in each if r.backend != "cuda"), key=lambda r: r.median_ms)[:1],
             ]
-            for first, each in self.results.items()
+            for first, each in field.items()
         }
-        tuned = self._settle(tuned, rivals)
-        if self._beats(driver_only, tuned, MARGIN_IN_PLACE):
+        tuned = settle(tuned, self._options(rivals), restarts=0)
+        if self.descent.gain(driver_only, tuned, MARGIN_IN_PLACE):
             tuned = driver_only
-        return plans | {
+        return {
+            DEFAULT: default,
             TUNED: self._hold_on(shortlist.last_picks, tuned),
             DRIVER_ONLY: self._hold_on(shortlist.last_driver_only_picks, driver_only),
         }
 
+    def _worth_loading(self) -> Field:
+        order, field = self.descent.order, {}
+        total_ms = sum(min(r.median_ms for r in self.results[first]) for first in order)
+        for first, each in self.results.items():
+            quick = [r for r in each if (first, r.name) not in self.slow_to_load]
+            bar = min((r.median_ms for r in quick), default=inf)
+            bar -= WORTH_A_SLOW_LOAD * total_ms / order.count(first)
+            field[first] = [r for r in each if r in quick or r.median_ms < bar]
+        return field
+
+    def _options(self, field: Field) -> Options:
+        return {first: [self._step(r, "") for r in each] for first, each in field.items()}
+
     def _step(self, result: Result, why: str, tie: bool = False) -> Step:
         return Step((), result.backend, result.candidate, self.math, result.median_ms, tie, why)
 
-    def _pick_each(
-        self, results: Mapping[str, Sequence[Result]], last: Mapping[str, Name]
-    ) -> Picks:
+    def _pick_each(self, results: Field, last: Mapping[str, Name]) -> Picks:
         picks = {first: pick(each, last.get(first)) for first, each in results.items()}
         return {first: self._step(each.result, each.why, each.tie) for first, each in picks.items()}
-
-    def _settle(self, picks: Picks, rivals: Mapping[str, Sequence[Result]]) -> Picks:
-        total = sum((step.median_ms or 0) * self.uses[first] for first, step in picks.items())
-        close = [
-            first
-            for first in picks
-            if NEIGHBOUR_EFFECT_MS * self.uses[first] >= WORTH_A_TRIAL * total
-        ]
-        for _ in range(PASSES):
-            before = picks
-            for first in close:
-                picks = self._try_in_place(picks, first, rivals[first])
-            if picks is before:
-                break
-        return picks
-
-    def _try_in_place(self, picks: Picks, first: str, rivals: Sequence[Result]) -> Picks:
-        held = picks[first]
-        reach = (held.median_ms or 0) + NEIGHBOUR_EFFECT_MS
-        rivals = [
-            r for r in rivals if r.median_ms <= reach and r.name != (held.backend, held.candidate)
-        ]
-        if not rivals:
-            return picks
-        current, *trials = self.contest(
-            [picks, *(picks | {first: self._step(r, "")} for r in rivals)]
-        )
-        better = [
-            (t, r)
-            for t, r in zip(trials, rivals, strict=True)
-            if t and current and t.beats(current, MARGIN_IN_PLACE)
-        ]
-        if not better or not current:
-            return picks
-        timing, winner = min(better, key=lambda pair: pair[0].median_ms)
-        why = (
-            f"with it the whole model takes {timing.gain_over(current)} less time than with "
-            f"{held.candidate}"
-        )
-        return picks | {first: self._step(winner, why)}
-
-    def _beats(self, challenger: Picks, incumbent: Picks, margin: float) -> bool:
-        if names_of(challenger) == names_of(incumbent):
-            return False
-        new, old = self.contest([challenger, incumbent])
-        return new is not None and (old is None or new.beats(old, margin))
 
     def _hold_on(self, last: Mapping[str, Name], picks: Picks) -> Picks:
         """The last plan stays as a whole, unless the new picks together clearly beat it."""
@@ -143,7 +93,7 @@ class Assembly:
             for r in each
             if r.name == last.get(first)
         }
-        if len(held) < len(picks) or self._beats(picks, held, MARGIN_OVER_DEFAULT):
+        if len(held) < len(picks) or self.descent.gain(picks, held, MARGIN_OVER_DEFAULT):
             return picks
         same = {first for first, name in names_of(picks).items() if name == last[first]}
         return {first: picks[first] if first in same else held[first] for first in picks}

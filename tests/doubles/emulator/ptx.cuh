@@ -174,6 +174,8 @@ inline unsigned round_to_tf32(unsigned bits) { return (bits + 0x1000) & ~0x1fffu
 inline char* dynamic_shared() { return emulator::shared; }
 inline void await_predecessor() {}
 inline void admit_successor() {}
+inline float quick_exp2(float x) { return exp2f(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
 inline void prefetch_line(const void*) {}
 
 template <int BYTES>

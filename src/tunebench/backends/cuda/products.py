@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 
 from tunebench.backends.base import Candidate
 from tunebench.backends.cuda import (
@@ -39,6 +40,7 @@ def _ordered(proposals: list[Proposal]) -> list[Candidate]:
     return [proposal.candidate for proposal in sorted(proposals, key=wave)]
 
 
+@lru_cache(maxsize=1024)
 def _fused(problem: Problem, target: Target) -> list[Candidate]:
     product = Product(problem, target)
     return _ordered([proposal for each in TECHNIQUES for proposal in each.propose(product)])

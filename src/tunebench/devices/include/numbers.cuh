@@ -69,6 +69,19 @@ DEVICE Floats<N> larger(Floats<N> a, const Floats<N>& b) {
   return a;
 }
 
+constexpr float LOG2_E = 1.44269504f;
+
+// The normal distribution function, by Abramowitz and Stegun 26.2.17. It is good to 7.5e-8, as
+// erff is, in half the instructions.
+DEVICE float normal_below(float x) {
+  const float t = quick_reciprocal(1 + 0.2316419f * fabsf(x));
+  const float series =
+      0.127414796f +
+      t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f)));
+  const float tail = t * series * quick_exp2(-0.5f * LOG2_E * x * x);
+  return x < 0 ? tail : 1 - tail;
+}
+
 // GELU, or else x times `slope` below zero: 1 is none, 0 ReLU, 0.01 leaky ReLU and -1 abs.
 struct Activation {
   float slope;
@@ -78,7 +91,7 @@ struct Activation {
   DEVICE Floats<N> operator()(Floats<N> x) const {
     if (gelu) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) x.at[i] *= 0.5f + 0.5f * erff(x.at[i] * 0.70710678f);
+      for (int i = 0; i < N; ++i) x.at[i] *= normal_below(x.at[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) x.at[i] *= x.at[i] < 0 ? slope : 1.0f;

@@ -28,6 +28,17 @@ DEVICE unsigned round_to_tf32(unsigned bits) {
 }
 #endif
 
+// One instruction each, good to two units in the last place. Tiny results become zero.
+DEVICE float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float quick_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 DEVICE char* dynamic_shared() {
   extern __shared__ __align__(1024) char memory[];
   return memory;

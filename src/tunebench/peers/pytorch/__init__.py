@@ -57,13 +57,16 @@ class Compiled(Eager):
         from tunebench.peers.pytorch.engine import Engine
 
         engine = Engine(commission, self.settings.threads)
-        modes = {"inductor": "default"}
-        if self.settings.max_autotune:
-            modes["max_autotune"] = "max-autotune-no-cudagraphs"
-        return {
-            name + "_graph" * engine.on_gpu: partial(engine.compiled, mode)
-            for name, mode in modes.items()
+        suffix = "_graph" * engine.on_gpu
+        variants: dict[str, Callable[[], Runner]] = {
+            f"inductor{suffix}": partial(engine.compiled, "default")
         }
+        if engine.can_fuse:
+            variants["inductor_fused_graph"] = partial(engine.compiled, "default", fused=True)
+        if self.settings.max_autotune:
+            mode = "max-autotune-no-cudagraphs"  # The graph is captured around it instead.
+            variants[f"max_autotune{suffix}"] = partial(engine.compiled, mode)
+        return variants
 
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Runs a graph in PyTorch, on the stream and the input buffers that our own plans use."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from math import nan
@@ -17,7 +18,7 @@ from tunebench.graph.graph import Boundary
 from tunebench.graph.precision import ACTIVATION_TYPE, numpy_type
 from tunebench.graph.problem import Layout
 from tunebench.peers.base import Commission, Runner
-from tunebench.peers.pytorch.layers import LAYERS, Conv, attention_bias
+from tunebench.peers.pytorch.layers import LAYERS, Conv, Layer, attention_bias
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
@@ -29,17 +30,14 @@ WARM_UP_CALLS = 3
 class Stage(nn.Module):
     """Consecutive boundaries, from the tensors that are alive before them to those alive after."""
 
-    def __init__(
-        self, boundaries: Sequence[Boundary], last_reader: dict[str, str], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, layers: dict[Boundary, Layer], last_reader: dict[str, str]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(LAYERS[type(each.op)](each, dtype) for each in boundaries)
+        self.layers, boundaries = nn.ModuleList(layers.values()), list(layers)
         self.wiring = [(each.name, [x.name for x in each.inputs]) for each in boundaries]
         self.masks = sorted(
             {x.name for each in boundaries for x in each.inputs if x.content == "padding_mask"}
         )
-        self.last_reader, self.dtype = last_reader, dtype
-        self.compilable = not isinstance(boundaries[0].op, ops.Lstm)
+        self.last_reader, self.dtype = last_reader, self.layers[0].dtype
 
     def forward(self, given: Values) -> tuple[Values, bool]:
         """Also says whether this ran compiled."""
@@ -80,14 +78,13 @@ class Engine:
         }
         self._output = self._wrap(commission.output, graph.output.tensor.layout(batch, math))
 
-        # The compiler cannot trace an LSTM, so each is a stage of its own and stays with cuDNN.
-        last_reader = {x.name: each.name for each in graph.boundaries for x in each.inputs}
         dtype = getattr(torch, ACTIVATION_TYPE[math])
-        self._stages = [
-            Stage(list(run), last_reader, dtype).to(self._place).eval()
-            for _, run in groupby(graph.boundaries, lambda each: isinstance(each.op, ops.Lstm))
-        ]
-        self._convs = [x for stage in self._stages for x in stage.layers if isinstance(x, Conv)]
+        self._layers = {
+            each: LAYERS[type(each.op)](each, dtype).to(self._place).eval()
+            for each in graph.boundaries
+        }
+        self._last_reader = {x.name: each.name for each in graph.boundaries for x in each.inputs}
+        self._convs = [layer for layer in self._layers.values() if isinstance(layer, Conv)]
         self._result_name = graph.output.tensor.name
         self._earlier_bytes = 0
 
@@ -111,23 +108,32 @@ class Engine:
         memory = _DeviceArray(buffer, layout) if self.on_gpu else view(buffer, layout)
         return torch.as_tensor(memory, device=self._place)
 
-    def eager(self, graphed: bool = False, fused: bool = False) -> Runner:
-        for conv in self._convs:
-            conv.fused = fused
-        runner = self._runner(self._stages, graphed)
-        for conv in self._convs:  # Only a captured graph is fused, and it is past changing.
-            conv.fused = False
-        return runner
+    @contextmanager
+    def _fusing(self, fused: bool) -> Iterator[None]:
+        """Only a captured graph is fused, and afterwards that is past changing."""
+        try:
+            for conv in self._convs:
+                conv.fused = fused
+            yield
+        finally:
+            for conv in self._convs:
+                conv.fused = False
 
-    def compiled(self, mode: str) -> Runner:
+    def eager(self, graphed: bool = False, fused: bool = False) -> Runner:
+        with self._fusing(fused):
+            return self._runner([Stage(self._layers, self._last_reader)], graphed)
+
+    def compiled(self, mode: str, fused: bool = False) -> Runner:
+        """The compiler can trace neither an LSTM nor a fused convolution, so it goes round them."""
         torch._inductor.config.freezing = True  # Read while tracing, so no option of one call.
-        stages = [
-            torch.compile(stage, mode=mode, fullgraph=True, dynamic=False)
-            if stage.compilable
-            else stage
-            for stage in self._stages
-        ]
-        runner = self._runner(stages, graphed=self.on_gpu)
+        untraceable, stages = (ops.Lstm, ops.Conv) if fused else ops.Lstm, []
+        for eager, run in groupby(self._layers, lambda each: isinstance(each.op, untraceable)):
+            stage = Stage({each: self._layers[each] for each in run}, self._last_reader)
+            stages.append(
+                stage if eager else torch.compile(stage, mode=mode, fullgraph=True, dynamic=False)
+            )
+        with self._fusing(fused):
+            runner = self._runner(stages, graphed=self.on_gpu)
         if runner.backend_active != "torch-compile":
             raise ExecutionError("PyTorch ran the model uncompiled. Unset TORCH_COMPILE_DISABLE.")
         return runner

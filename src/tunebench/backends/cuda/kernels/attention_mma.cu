@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
         highest = fmaxf(highest, score);
       }
       highest = lanes_max<4>(highest);
-      const float fade = exp2f(peak[half] - highest);
+      const float fade = quick_exp2(peak[half] - highest);
       peak[half] = highest;
       total[half] *= fade;
 #pragma unroll
@@ -106,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        total[half] += score = exp2f(score - highest);
+        total[half] += score = quick_exp2(score - highest);
       }
     }
     mix(mixed, scores, tile.values);

@@ -58,12 +58,10 @@ struct Shared {
   Floats<4> weights[IN_SHARED ? IN_SHARED : 1][THREADS];
 };
 
-DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
-
 // Gates come in the order i, f, g, o. Gate g takes tanh(x) = 2 sigmoid(2x) - 1.
 DEVICE float open_gate(int gate, float x) {
   const float stretch = gate == 2 ? 2.0f : 1.0f;
-  return stretch * sigmoid(stretch * x) - (stretch - 1.0f);
+  return stretch * quick_reciprocal(1.0f + quick_exp2(-LOG2_E * stretch * x)) - (stretch - 1.0f);
 }
 
 // drive:   [batch, frames, 2, 4, HIDDEN], the input's share of each gate

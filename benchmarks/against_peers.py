@@ -1,0 +1,131 @@
+"""The tuned plans against the fastest PyTorch and against the floor, with memory and load time.
+
+    tunebench tune --config config/peers.yaml && python benchmarks/against_peers.py [RESULTS]
+
+A model's floor is the sum over its boundaries of the longer of two times: FLOPs over this card's
+measured rate, and bytes over its measured bandwidth. Needs that card, and PyTorch. Exits with 1
+on a miss.
+"""
+
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import polars as pl
+import torch
+
+import tunebench
+from tunebench.config import read_config_file, settings_from
+from tunebench.devices.cards import usable_cards
+from tunebench.host.identity import identify
+from tunebench.ledger.store import Store
+from tunebench.report.tables import HostResults
+from tunebench.tuning.standings import standings
+
+CASES = 16
+SIDE, COPY_BYTES = 8192, 1 << 30
+NARROW_CONVOLUTION = {"model": "embedding", "boundary": "resnet.layer1.0.conv1", "batch": 32}
+LOAD = """
+import sys, time, numpy
+start = time.perf_counter()
+import tunebench
+tunebench.load(sys.argv[1], sys.argv[2], math=sys.argv[3], strict=True)
+print(time.perf_counter() - start)
+"""
+
+
+def ceilings():
+    """Bytes a millisecond of a copy, and FLOPs a millisecond of a large product in each math."""
+    source, target = torch.randn(2, COPY_BYTES // 4, device="cuda")
+    bandwidth, rates = 2 * COPY_BYTES / tunebench.time(partial(target.copy_, source)).median_ms, {}
+    for math in ("fp32", "tf32", "fp16"):
+        torch.backends.cuda.matmul.allow_tf32 = math == "tf32"
+        dtype = torch.float16 if math == "fp16" else torch.float32
+        a, b, c = torch.randn(3, SIDE, SIDE, device="cuda", dtype=dtype)
+        rates[math] = 2 * SIDE**3 / tunebench.time(partial(torch.mm, a, b.T, out=c)).median_ms
+    return bandwidth, rates
+
+
+def floor_ms(timings, job, bandwidth, rate):
+    steps = timings.filter(
+        pl.col("boundary") != "model", "selected", model=job.model, batch=job.batch, math=job.math
+    )
+    longer = pl.max_horizontal(pl.col("flops") / rate, pl.col("bytes") / bandwidth)
+    return steps.select(longer.sum()).item()
+
+
+def load_s(source, results, math):
+    command = [sys.executable, "-c", LOAD, source, results, math]
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def narrow_convolution_gain(timings, math):
+    rows = timings.filter(**NARROW_CONVOLUTION, math=math, status="ok")
+    ours, theirs = (rows.filter(backend=name)["median_ms"].min() for name in ("cuda", "library"))
+    return theirs / ours
+
+
+def print_cases(cases, timings):
+    bandwidth, rates = ceilings()
+    speeds = ", ".join(f"{rate / 1e9:.0f} TFLOP/s in {math}" for math, rate in rates.items())
+    print(f"Ceilings: {bandwidth / 1e9:.2f} TB/s; {speeds}.\n")
+    print(
+        "| model | batch | math | fastest peer | peer ms | plan ms | gain | driver-only gain |",
+        end="",
+    )
+    print(" over the floor | memory over the peer's |\n|---|--:|---|---|" + "--:|" * 6)
+    for case in cases:
+        job, plan, peer = case.job, case.plan, case.peer
+        ratios = (
+            case.speed_up(plan),
+            case.speed_up(case.driver_only),
+            plan.median_ms / floor_ms(timings, job, bandwidth, rates[job.math]),
+            plan.model_memory_bytes / peer.model_memory_bytes,
+        )
+        cells = job.model, job.batch, job.math, peer.candidate
+        cells += f"{peer.median_ms:#.3g}", f"{plan.median_ms:#.3g}", *(f"{r:.2f}" for r in ratios)
+        print("|", " | ".join(map(str, cells)), "|")
+
+
+def main(folder="results"):
+    results = HostResults.read(Store(Path(folder)), identify(usable_cards()[0]).name)
+    cases, timings = list(standings(results.ledger)), results.timings
+    if len(cases) != CASES:
+        sys.exit(f"{folder} has a peer for {len(cases)} cases on this card, not {CASES}.")
+    settings = settings_from(read_config_file(Path(__file__).parents[1] / "config/peers.yaml"))
+    plans = {(settings.model(case.job.model).source, case.job.math) for case in cases}
+    slowest_load = max(load_s(source, folder, math) for source, math in plans)
+    print_cases(cases, timings)
+
+    twelve = [case for case in cases if case.job.model != "segmentation"]
+    gains = [case.speed_up(case.plan) for case in twelve]
+    own_gains = [case.speed_up(case.driver_only) for case in twelve]
+    speech_gains = [case.speed_up(case.plan) for case in cases if case not in twelve]
+    at_least = {
+        "gain, geometric mean of the 12 cases without segmentation": (geometric_mean(gains), 1.4),
+        "gain, the least of those 12": (min(gains), 1),
+        "gain on segmentation, the least of 4": (min(speech_gains), 3),
+        "driver-only gain, geometric mean of the 12": (geometric_mean(own_gains), 1),
+    } | {
+        f"32-channel 3x3 convolution at batch 32 against cuDNN's best, {math}": (
+            narrow_convolution_gain(timings, math),
+            1.4,
+        )
+        for math in ("tf32", "fp16")
+    }
+    memory = max(case.plan.model_memory_bytes / case.peer.model_memory_bytes for case in cases)
+    at_most = {
+        "memory over the peer's, the most of 16": (memory, 1),
+        "seconds to load a plan in a new process, the most": (slowest_load, 2),
+    }
+    print("\n| | measured | target |\n|---|--:|--:|")
+    for sign, targets in (("≥", at_least), ("≤", at_most)):
+        for what, (measured, target) in targets.items():
+            print(f"| {what} | {measured:.2f} | {sign} {target} |")
+    return any(a < b for a, b in at_least.values()) or any(a > b for a, b in at_most.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from tiny import timings, tune
+
+from tunebench.graph.precision import ERROR_LIMITS
+
+pytestmark = pytest.mark.gpu
+
+
+def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path):
+    pytest.importorskip("torch")
+    backends = ["cuda", "torch", "torch-compile"]
+    done = tune(
+        tmp_path, "--max-autotune", backends=backends, math=["fp16"], batches=[2], threads=4
+    )
+    rows = timings(tmp_path).filter(boundary="model")
+
+    assert dict(rows.filter(job_backend="torch").select("candidate", "method").rows()) == {
+        "eager": "wall",
+        "eager_graph": "graph",
+        "eager_fused_graph": "graph",
+    }
+    assert set(rows.filter(job_backend="torch-compile")["candidate"]) == {
+        "inductor_graph",
+        "inductor_fused_graph",
+        "max_autotune_graph",
+    }
+    assert set(rows["status"]) == {"ok"}, rows["reason"].to_list()
+    assert set(rows["device_active"]) == {"cuda"}
+    assert 0 < rows["rel_error"].min() <= rows["rel_error"].max() < ERROR_LIMITS["fp16"].model
+    assert rows["model_memory_bytes"].min() > 0
+    assert "Against PyTorch" in done.stdout
+
+
+def test_a_tight_time_budget_still_gives_a_confirmed_plan(tmp_path):
+    tune(tmp_path, "--time-budget", "0.001", backends="auto", math=["fp16"], batches=[2], threads=4)
+    rows = timings(tmp_path).filter(status="ok")
+
+    assert rows.filter(backend="cuda").group_by("boundary").len()["len"].max() == 1
+    assert rows.filter(boundary="model", selected=True).height == 1
+    assert json.loads(rows["fingerprint"][0])["time_budget"] == "0.001 s"
