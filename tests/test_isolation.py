@@ -8,6 +8,7 @@ from doubles.saboteur import VICTIM, measure_with
 from tiny import supervised
 
 from tunebench.errors import InvalidGeometryError
+from tunebench.pipeline.measuring import measure
 
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -79,3 +80,14 @@ def test_a_slow_launcher_shows_as_host_overhead_and_not_as_device_time(tmp_path)
 
     assert slow.median_ms == pytest.approx(plain.median_ms, rel=0.1)
     assert slow.host_overhead_ms >= 2 > 10 * plain.host_overhead_ms
+
+
+def measure_in_no_time(shop):
+    shop.deadline = 0
+    measure(shop)
+
+
+def test_with_the_time_budget_spent_only_each_first_guess_is_measured(tmp_path):
+    rows = supervised(measure_in_no_time, tmp_path, "cpu")
+    assert {(row.rank, row.status) for row in rows} == {(0, "ok")}
+    assert len(rows) == 7

@@ -4,14 +4,17 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import save_file
 from tiny import images, tiny_tensors
 
 import tunebench
 from tunebench import errors
+from tunebench.files import write_atomically
 from tunebench.graph import ops, reference
 from tunebench.models import open_network
 from tunebench.models.network import Workload
+from tunebench.models.sources import locate
 
 CONV = "layer1.0.conv1.weight"
 
@@ -188,3 +191,20 @@ def test_an_empty_mask_or_one_of_a_single_frame_pools_without_nan():
     masks[0, 1, 3] = 0.7
     pooled = reference.exact(ops.StatsPool(2), {}, [x, masks])[0]
     assert pooled == pytest.approx(np.array([[0, 0, 1e-5, 1e-5], [*x[0, 3, 0], 1e-5, 1e-5]]))
+
+
+@pytest.mark.parametrize("revision", ["", "@v2", f"@{'b' * 40}"])
+def test_a_cached_hub_model_is_found_where_the_hubs_own_client_finds_it(
+    tmp_path, monkeypatch, revision
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    for ref, commit in (("main", "a" * 40), ("v2", "b" * 40)):
+        files = {
+            f"snapshots/{commit}/{name}": "{}" for name in ("model.safetensors", "config.json")
+        }
+        for name, text in (files | {f"refs/{ref}": commit}).items():
+            write_atomically(tmp_path / "models--some--model" / name, text.encode())
+    theirs = try_to_load_from_cache(
+        "some/model", "model.safetensors", tmp_path, revision[1:] or None
+    )
+    assert str(locate(f"hf://some/model{revision}", download=False)) == theirs

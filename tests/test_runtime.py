@@ -174,7 +174,7 @@ def assemble(only, batch):
     )
     return Assembler(
         graph, batch, "fp16", Toolbox(gpu, ["cuda"]), Storage(gpu), inputs, output
-    ).assemble(())
+    ).assemble({})
 
 
 def test_a_boundary_with_no_kernel_is_named_with_its_batch_math_and_tier():

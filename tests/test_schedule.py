@@ -104,6 +104,9 @@ def test_new_shapes_are_measured_again_but_new_weights_are_only_confirmed_again(
 
 def test_a_new_method_or_batch_is_due(lab):
     assert lab.due(cache="cold") == dict.fromkeys(EVERYTHING, "cache changed from hot to cold")
+    assert lab.due(time_budget=60) == dict.fromkeys(
+        EVERYTHING, "time_budget changed from none to 60 s"
+    )
     assert {job.batch for job in lab.schedule(batches=[1, 4]).due} == {4}
 
 

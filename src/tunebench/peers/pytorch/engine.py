@@ -135,7 +135,9 @@ class Engine:
         with self._fusing(fused):
             runner = self._runner(stages, graphed=self.on_gpu)
         if runner.backend_active != "torch-compile":
-            raise ExecutionError("PyTorch ran the model uncompiled. Unset TORCH_COMPILE_DISABLE.")
+            raise ExecutionError(
+                "PyTorch ran the model uncompiled. Unset TORCHDYNAMO_DISABLE and its like."
+            )
         return runner
 
     def _runner(self, stages: Sequence[Callable[..., Any]], graphed: bool) -> Runner:

@@ -153,7 +153,7 @@ class ClassToken(Layer):
 
 class FirstToken(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return x[:, 0]
+        return x[:, 0].clone()
 
 
 class Lstm(Layer):

@@ -1,0 +1,49 @@
+"""The PyTorch peers on the CPU. tests/gpu has their graphs."""
+
+import numpy as np
+import pytest
+from boundaries import BOUNDARIES
+from tiny import cli, timings, tune, write_config
+
+from tunebench.devices.cpu import Cpu
+from tunebench.graph.graph import Graph, Port
+from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.measure.answers import Question
+from tunebench.measure.case import Case
+from tunebench.peers.base import Commission
+
+
+@pytest.mark.parametrize("name", BOUNDARIES)
+def test_each_operation_matches_the_reference(name):
+    from tunebench.peers.pytorch.engine import Engine
+
+    only = BOUNDARIES[name]()
+    inputs = tuple(Port(x, x.shape) for x in only.inputs)
+    graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
+    case = Case(Question.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].boundary)
+    runner = Engine(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
+
+    assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
+    assert case.intact()
+    assert np.isnan(case.deviation_of(lambda: runner.collect(lambda: None)).relative)
+
+
+def test_both_peers_are_measured_beside_the_plan(tmp_path):
+    done = tune(tmp_path, backends=["cpu", "torch", "torch-compile"])
+    rows = timings(tmp_path).filter(boundary="model", status="ok")
+
+    assert set(rows.select("backend", "backend_active", "device_active", "candidate").rows()) == {
+        ("torch", "torch", "cpu", "eager"),
+        ("torch-compile", "torch-compile", "cpu", "inductor"),
+        ("plan", "plan", "cpu", "default"),
+        ("plan", "plan", "cpu", "tuned"),
+    }
+    assert "Against PyTorch" in done.stdout
+    assert "Up to date" in tune(tmp_path, backends=["cpu", "torch", "torch-compile"]).stdout
+
+
+def test_a_model_that_ran_uncompiled_is_not_filed_as_compiled(tmp_path):
+    config = write_config(tmp_path, backends=["torch-compile"])
+    done = cli("tune", "--config", config, TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1
+    assert "ran the model uncompiled" in done.stderr
