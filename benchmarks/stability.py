@@ -2,7 +2,7 @@
 
     python benchmarks/stability.py [FLAG...]
 
-Tunes ResNet-18 and MiniLM five times into empty folders, then once more over the last. The flags
+Tunes ResNet-18 and MiniLM five times into empty folders, then once more over the first. The flags
 go to `tunebench tune`; without any it takes batches 1 and 32 in fp16. Exits with 1 on a miss.
 """
 
@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 RUNS = 5
@@ -33,8 +34,12 @@ def picks(entries):
 
 def main(flags):
     with tempfile.TemporaryDirectory() as folder:
-        runs = [tune(Path(folder, str(run)), flags) for run in range(RUNS)]
-        again = tune(Path(folder, str(RUNS - 1)), [*flags, "--remeasure"])
+        folders = [Path(folder, str(run)) for run in range(RUNS)]
+        with ThreadPoolExecutor(2) as pool:  # They take turns on the card.
+            started = [pool.submit(tune, results, flags) for results in folders]
+            started[0].result()
+            again = pool.submit(tune, folders[0], [*flags, "--remeasure"]).result()
+        runs = [each.result() for each in started]
 
     print(
         "| model | batch | math | tuned ms in each run | slowest over fastest "
@@ -49,7 +54,7 @@ def main(flags):
             *(f"{ms:.4f}" for ms in times),
             f"| {spreads[-1]:.1%} |",
         )
-    changed = [old != new for old, new in zip(picks(runs[-1]), picks(again), strict=True)]
+    changed = [old != new for old, new in zip(picks(runs[0]), picks(again), strict=True)]
     print(f"\nTuning again changed {sum(changed)} of {len(changed)} picks.")
     return int(max(spreads) > LATENCY_SPREAD or sum(changed) / len(changed) >= CHANGED_PICKS)
 

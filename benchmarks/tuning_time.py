@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tunebench.config import settings_from
@@ -21,37 +22,50 @@ CACHES = "TUNEBENCH_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITO
 
 # Its clock starts once PyTorch is imported and the model is on the GPU. Ours starts at the shell.
 MAX_AUTOTUNE = """
-import time, timm, torch, torch._inductor.config
+import timm, torch, torch._inductor.config
 torch._inductor.config.freezing = torch.backends.cudnn.benchmark = True
 form = {"device": "cuda", "dtype": torch.float16, "memory_format": torch.channels_last}
 model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval().to(**form)
 images = torch.randn(32, 3, 224, 224).to(**form)
 with torch.no_grad():
-    start = time.perf_counter()
+    print("started", flush=True)
     torch.compile(model, mode="max-autotune")(images)
-    torch.cuda.synchronize()
-    print(time.perf_counter() - start)
+    print("finished", flush=True)
 """
 
 
+@contextmanager
 def from_nothing(*arguments, **options):
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         empty = os.environ | {name: str(Path(folder, name)) for name in CACHES}
-        return subprocess.run([sys.executable, *arguments], env=empty, check=True, **options)
+        with subprocess.Popen([sys.executable, *arguments], env=empty, **options) as process:
+            yield process
 
 
 def tuning_s(results, *flags):
-    start = time.perf_counter()
-    from_nothing("-m", "tunebench", "tune", "--results", results, *flags, stdout=sys.stderr)
+    start, command = time.perf_counter(), ("-m", "tunebench", "tune", "--results", results, *flags)
+    with from_nothing(*command, stdout=sys.stderr) as tuning:
+        if tuning.wait():
+            sys.exit("The tune failed.")
     return time.perf_counter() - start
 
 
 def resnet():
+    """Max-autotune is stopped once it has taken so long that the target is met."""
     with tempfile.TemporaryDirectory() as results:
         ours = tuning_s(results, "--id", "resnet18", "--batch", "32", "--math", "fp16")
-    theirs = float(from_nothing("-c", MAX_AUTOTUNE, stdout=subprocess.PIPE).stdout.split()[-1])
-    print(f"tunebench {ours:.1f} s, max-autotune {theirs:.1f} s: a share of {ours / theirs:.2f}")
-    return ours <= SHARE_OF_MAX_AUTOTUNE * theirs
+    print(f"tunebench took {ours:.1f} s.", flush=True)
+    with from_nothing("-c", MAX_AUTOTUNE, stdout=subprocess.PIPE) as compiling:
+        compiling.stdout.readline()
+        start = time.perf_counter()
+        with suppress(subprocess.TimeoutExpired):
+            compiling.wait(ours / SHARE_OF_MAX_AUTOTUNE)
+        theirs = time.perf_counter() - start
+        compiling.kill()
+        finished = bool(compiling.stdout.readline())
+    met = not finished and theirs >= ours / SHARE_OF_MAX_AUTOTUNE
+    print(f"Max-autotune {'was still compiling' if met else 'ended'} after {theirs:.1f} s.")
+    return met
 
 
 def suite(results):

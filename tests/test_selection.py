@@ -131,7 +131,21 @@ def test_picks_that_pay_only_together_are_found_from_any_start(first_guess):
     picks = settled(trap, first_guess)
     assert [step.candidate for step in picks.values()] == ["a1", "b1", "c1"]
     if first_guess == 0:
-        assert picks["a"].why == "one of 3 changes with which the whole model takes 7.5% less time"
+        assert (
+            picks["a"].why
+            == "with it and 2 other changes the whole model takes 7.5% less time than with a0"
+        )
+
+
+def test_neighbours_that_pay_only_as_a_pair_are_found_without_a_restart():
+    steps = {g: [Step((), "cuda", f"{g}{n}", "fp16", 0.02) for n in range(4)] for g in "abcd"}
+
+    def cost(names):
+        return 78 if names == ["a0", "b3", "c2", "d0"] else 80 + sum(n[1] != "0" for n in names)
+
+    first_guesses = {group: each[0] for group, each in steps.items()}
+    picks = Descent("abcd", contest_by(cost)).settle(first_guesses, steps)
+    assert [step.candidate for step in picks.values()] == ["a0", "b3", "c2", "d0"]
 
 
 def test_nothing_is_tried_in_place_once_the_time_budget_is_spent():

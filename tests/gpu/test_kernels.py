@@ -60,7 +60,6 @@ def test_own_kernels(tier, math):
         "linear gelu",
         "linear with residual",
         "linear last",
-        "layer norm",
         "lstm",
     ],
 )

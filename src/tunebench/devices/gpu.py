@@ -7,6 +7,7 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 from tunebench.devices.base import Buffer, Device, Launch
@@ -16,6 +17,9 @@ from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.launches import Argument, Geometry, Parameters
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.graph.precision import Array
+
+SMALL_GRID = 256
+"""Threads for each multiprocessor. With more, a kernel needs its L1 cache for loads in flight."""
 
 
 class _Allocation:
@@ -57,7 +61,7 @@ class Gpu(Device):
         with self.in_use():
             kind = flags.CU_STREAM_NON_BLOCKING if guest else flags.CU_STREAM_DEFAULT
             self.stream = call("cuStreamCreate", kind)
-        self._modules: dict[Kernel, Any] = {}
+        self._modules: dict[tuple[Kernel, bool], Any] = {}
         self._events: list[Any] = []
 
     @contextmanager
@@ -113,9 +117,15 @@ class Gpu(Device):
         self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None
     ) -> Launch:
         """Bind a kernel to its arguments, so that each launch costs one driver call."""
-        function = call(
-            "cuModuleGetFunction", self._module(kernel), (entry or kernel.source.stem).encode()
-        )
+        # A multiprocessor cannot resize its shared memory while a block is on it. Unless a small
+        # kernel leaves it all, its successor crowds onto the others, differently in each process.
+        small = prod(geometry.grid) * geometry.threads <= SMALL_GRID * self.target.multiprocessors
+        roomy = geometry.roomy and small and self.target.tier >= 90
+        name = (entry or kernel.source.stem).encode()
+        function = call("cuModuleGetFunction", self._module(kernel, roomy), name)
+        if roomy:
+            share = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            call("cuFuncSetAttribute", function, share, 100)
         if geometry.shared_bytes > 32 << 10:  # Static shared memory counts towards the 48 KiB.
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             if call("cuFuncGetAttribute", limit, function) < geometry.shared_bytes:
@@ -177,12 +187,12 @@ class Gpu(Device):
         call("cuEventRecord", self._event(0), stream)
         return self._event(0)
 
-    def _module(self, kernel: Kernel) -> Any:
-        if kernel not in self._modules:
+    def _module(self, kernel: Kernel, roomy: bool) -> Any:
+        """Roomy launches have a copy of their own, since that is an attribute of a function."""
+        if (kernel, roomy) not in self._modules:
             try:
-                self._modules[kernel] = call(
-                    "cuModuleLoadData", compile_kernel(kernel, self.target)
-                )
+                cubin = compile_kernel(kernel, self.target)
+                self._modules[kernel, roomy] = call("cuModuleLoadData", cubin)
             except CallError as error:
                 raise ModuleLoadError(
                     f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed "
@@ -191,7 +201,7 @@ class Gpu(Device):
                     f"CUDA {self.card.cuda_version}; install the CUDA extra that matches the "
                     "driver."
                 ) from error
-        return self._modules[kernel]
+        return self._modules[kernel, roomy]
 
     def _launch_config(self, geometry: Geometry) -> Any:
         config, attributes = api.CUlaunchConfig(), []

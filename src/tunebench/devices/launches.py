@@ -25,6 +25,8 @@ class Geometry:
     """Blocks along z that share their memory. Tier sm90 only."""
     overlap: bool = True
     """Whether it may start while its predecessor ends. It must then call `await_predecessor`."""
+    roomy: bool = False
+    """Whether it can spare the L1 cache, so that its successor's blocks fit beside its own."""
 
     def __post_init__(self) -> None:
         if min(self.grid) < 1 or not 1 <= self.threads <= 1024 or self.blocks[2] % self.cluster:

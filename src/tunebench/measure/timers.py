@@ -22,7 +22,7 @@ SAMPLE_MS = 0.25
 """Short launches are repeated to fill this, so that the events' own cost is under 1%."""
 MOST_REPEATS, MOST_COLD_REPEATS = 64, 8
 SAMPLES_A_DRAW = 3
-LONG_MS, LONG_WALL_MS = 1, 20
+LONG_MS, LONG_WALL_MS = 1.5, 20
 """A launch this long needs no lead-in, and one of it is a whole draw."""
 PAUSE, PAUSE_CYCLES = Kernel.of(Path(__file__).with_name("kernels") / "pause.cu"), 150_000
 

@@ -52,7 +52,7 @@ class Assembly:
             ]
             for first, each in field.items()
         }
-        tuned = settle(tuned, self._options(rivals), restarts=0)
+        tuned = settle(tuned, self._options(rivals), thorough=False)
         if self.descent.gain(driver_only, tuned, MARGIN_IN_PLACE):
             tuned = driver_only
         return {

@@ -4,9 +4,10 @@ A kernel of a few microseconds overlaps with its neighbours, so two that tie alo
 tenth of the model's time once they run in place, and some pay only together.
 """
 
-from collections import deque
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise, product
 from typing import Protocol
 
 from tunebench.files import digest
@@ -15,14 +16,16 @@ from tunebench.tuning.selection import Interval, Name
 
 NEIGHBOUR_EFFECT_MS, NEIGHBOUR_REACH = 0.003, 2
 """The most that its neighbours change a kernel's cost, and how many steps away they can be."""
-WORTH_A_TRIAL, WORTH_A_RESTART = 0.005, 0.05
-"""The share of the model's time that this effect must be, over all of a group's uses."""
+WORTH_A_TRIAL, WORTH_PAIRS, WORTH_A_RESTART = 0.005, 0.02, 0.1
+"""The share of the model's time that this effect must be, over all the places where it acts."""
 MARGIN_IN_PLACE = 0.003
 RESTARTS, MOST_VISITS, DUELLISTS = 3, 3, 2
 
 Picks = dict[str, Step]
 """By the first boundary of each group of equal work."""
 Options = Mapping[str, Sequence[Step]]
+Spot = tuple[str, ...]
+"""Groups that are changed together."""
 
 
 class Contest(Protocol):
@@ -57,71 +60,83 @@ class Descent:
             return new.gain_over(old) if new.beats(old, margin) else None
         return "100%" if new else None
 
-    def settle(self, picks: Picks, options: Options, restarts: int = RESTARTS) -> Picks:
+    def settle(self, picks: Picks, options: Options, thorough: bool = True) -> Picks:
         """A step that is not replaced stays the same object."""
         close = {
             first: [s for s in options[first] if _ms(s) <= _ms(held) + NEIGHBOUR_EFFECT_MS]
             for first, held in picks.items()
         }
 
-        def worth(share: float) -> list[str]:
-            least_uses = share * self.total_ms(picks) / NEIGHBOUR_EFFECT_MS
-            return [f for f in picks if self.order.count(f) >= least_uses and close[f][1:]]
+        singles = Counter[Spot]((first,) for first in self.order)
+        pairs = Counter[Spot](pair for pair in pairwise(self.order) if pair[0] != pair[1])
 
-        heavy, tried = worth(WORTH_A_RESTART), worth(WORTH_A_TRIAL)
-        if restarts and len(heavy) > 1:
+        def worth(share: float, spots: Counter[Spot]) -> list[Spot]:
+            fewest = share * self.total_ms(picks) / NEIGHBOUR_EFFECT_MS
+            return [
+                s for s, uses in spots.items() if uses >= fewest and all(close[f][1:] for f in s)
+            ]
+
+        spots, heavy = worth(WORTH_A_TRIAL, singles), worth(WORTH_A_RESTART, singles)
+        if thorough:
+            spots += worth(WORTH_PAIRS, pairs)
+        if thorough and len(heavy) > 1:
             picks = self._descend(picks, heavy, close)
-            for seed in range(restarts):
-                start = picks | {first: _drawn(close[first], seed, first) for first in heavy}
+            for seed in range(RESTARTS):
+                start = picks | {first: _drawn(close[first], seed, first) for (first,) in heavy}
                 picks = self._better(picks, self._descend(start, heavy, close))
-        return self._descend(picks, tried, close)
+        return self._descend(picks, spots, close)
 
     def _better(self, held: Picks, other: Picks) -> Picks:
         gain = None if self.out_of_time() else self.gain(other, held, MARGIN_IN_PLACE)
         if gain is None:
             return held
-        changed = [first for first in held if name_of(held[first]) != name_of(other[first])]
-        why = f"one of {len(changed)} changes with which the whole model takes {gain} less time"
-        return held | {first: replace(other[first], why=why) for first in changed}
+        changes = {f: step for f, step in other.items() if name_of(step) != name_of(held[f])}
+        return held | _explained(changes, held, gain)
 
-    def _descend(self, picks: Picks, groups: Sequence[str], options: Options) -> Picks:
-        """Improve one group at a time. A change calls for another look at its neighbours."""
-        pending = deque(groups)
-        for _ in range(MOST_VISITS * len(groups)):
+    def _descend(self, picks: Picks, spots: Sequence[Spot], options: Options) -> Picks:
+        """Improve one spot at a time. A change calls for another look at its neighbours."""
+        pending = set(spots)
+        for _ in range(MOST_VISITS * len(spots)):
             if not pending or self.out_of_time():
                 break
-            first = pending.popleft()
-            if step := self._improve(picks, first, options[first]):
-                picks, near = picks | {first: step}, self._near(first)
-                pending += [each for each in groups if each in near and each not in pending]
+            spot = min(pending, key=spots.index)
+            if changes := self._improve(picks, spot, options):
+                picks, near = picks | changes, self._near(spot)
+                pending |= {each for each in spots if near.intersection(each)}
+            pending.remove(spot)
         return picks
 
-    def _near(self, first: str) -> set[str]:
-        places = [place for place, each in enumerate(self.order) if each == first]
+    def _near(self, spot: Spot) -> set[str]:
+        places = [place for place, each in enumerate(self.order) if each in spot]
         spans = (self.order[max(0, p - NEIGHBOUR_REACH) : p + NEIGHBOUR_REACH + 1] for p in places)
-        return {each for span in spans for each in span} - {first}
+        return {each for span in spans for each in span}
 
-    def _improve(self, picks: Picks, first: str, options: Sequence[Step]) -> Step | None:
-        """A glance at every rival, and then a careful look at the most promising."""
-        held = picks[first]
-        rivals = [step for step in options if name_of(step) != name_of(held)]
+    def _improve(self, picks: Picks, spot: Spot, options: Options) -> Picks | None:
+        """A glance at every way to change all of `spot`, then a careful look at the best."""
+        rivals = ([s for s in options[f] if name_of(s) != name_of(picks[f])] for f in spot)
+        moves = [dict(zip(spot, steps, strict=True)) for steps in product(*rivals)]
         for careful in (False, True):
-            plans = [picks, *(picks | {first: step} for step in rivals)]
-            current, *times = self.contest(plans, careful)
+            current, *times = self.contest([picks, *(picks | move for move in moves)], careful)
             if current is None:
                 return None
             ahead = sorted(
-                ((t, step) for t, step in zip(times, rivals, strict=True) if t),
+                ((timing, move) for timing, move in zip(times, moves, strict=True) if timing),
                 key=lambda pair: pair[0].median_ms,
             )
             bar = (1 - MARGIN_IN_PLACE / 2) * current.median_ms
-            rivals = [step for timing, step in ahead[:DUELLISTS] if timing.median_ms < bar]
-            if not rivals:
+            moves = [move for timing, move in ahead[:DUELLISTS] if timing.median_ms < bar]
+            if not moves:
                 return None
             if careful and (best := ahead[0][0]).beats(current, MARGIN_IN_PLACE):
-                why = f"with it the whole model takes {best.gain_over(current)} less time than with"
-                return replace(rivals[0], why=f"{why} {held.candidate}")
+                return _explained(moves[0], picks, best.gain_over(current))
         return None
+
+
+def _explained(changes: Picks, before: Picks, gain: str) -> Picks:
+    others = len(changes) - 1
+    company = f" and {others} other change{'s' * (others > 1)}" * bool(others)
+    why = f"with it{company} the whole model takes {gain} less time than with"
+    return {f: replace(step, why=f"{why} {before[f].candidate}") for f, step in changes.items()}
 
 
 def _ms(step: Step) -> float:

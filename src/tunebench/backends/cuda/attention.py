@@ -28,7 +28,9 @@ def candidates(op: ops.Attention, problem: Problem, target: Target) -> Iterator[
         return keys * (2 * (head_bytes + 16) + 4)
 
     def geometry(keys: int, queries: int, threads: int) -> Geometry:
-        return Geometry((ceil_div(length, queries), op.heads, batch), threads, shared_bytes(keys))
+        return Geometry(
+            (ceil_div(length, queries), op.heads, batch), threads, shared_bytes(keys), roomy=True
+        )
 
     if problem.math != "fp32" and head % 16 == 0:
         crowded = batch * op.heads * ceil_div(length, 64) >= target.multiprocessors

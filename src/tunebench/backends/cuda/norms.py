@@ -6,7 +6,6 @@ from functools import partial
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import (
     activation_argument,
-    covering,
     gpu_of,
     kernel_for,
     one_launch,
@@ -31,7 +30,7 @@ def layer_norm(op: ops.LayerNorm, problem: Problem, target: Target) -> Iterator[
     for lanes in (32, 16):
         kernel = kernel_for("layer_norm", problem, WIDTH=width, VECTOR=vector, LANES=lanes)
         for threads in (128, 32, 256):
-            geometry = partial(covering, rows * lanes, threads)
+            geometry = partial(Geometry, (ceil_div(rows * lanes, threads),), threads, roomy=True)
             yield one_launch(f"in_registers_l{lanes}_t{threads}", kernel, geometry, arguments)
 
 

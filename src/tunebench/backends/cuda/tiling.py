@@ -141,7 +141,11 @@ class Tiling:
     def geometry(self, threads: int, extra_shared: int = 0) -> Geometry:
         cluster = self.splits if self.product.target.tier == 90 else 1
         return Geometry(
-            (self.tiles, 1, self.splits), threads, self.shared_bytes + extra_shared, cluster
+            (self.tiles, 1, self.splits),
+            threads,
+            self.shared_bytes + extra_shared,
+            cluster,
+            roomy=True,
         )
 
     def epilogue(self, site: Site) -> Argument:

@@ -40,8 +40,6 @@ class LibraryBackend(Backend):
                 return unfused.completed(op, problem, target, FUSABLE, self._cublas.linears)
             case ops.Lstm():
                 return lstm.with_projections(op, problem, target, self._cublas.linears, ranks=1)
-            case ops.LayerNorm():
-                return self._cudnn.layer_norms(op, problem)
             case ops.Attention():
                 return self._cudnn.attentions(op, problem)
         return ()

@@ -1,14 +1,15 @@
-"""Convolution, layer norm and attention as cuDNN graphs."""
+"""Convolution and attention as cuDNN graphs.
+
+Layer norm is left out: cuDNN compiles it for up to a second in every process, and is no faster.
+"""
 
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from math import prod, sqrt
+from math import sqrt
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.devices.base import Buffer, Launch
@@ -27,7 +28,7 @@ EARLY_COMPILED_PLANS = 1
 """Plans that cuDNN compiles at run time take a second each. Past this many, they go last."""
 COMPILED_PLAN_EFFORT = 8
 
-Binding = Callable[[Site], Buffer | np.ndarray[Any, Any]]
+Binding = Callable[[Site], Buffer]
 
 
 @cache
@@ -87,21 +88,19 @@ class _Graph:
     def _type(element: ElementType) -> Any:
         return getattr(_api().data_type, DATA_TYPES[element])
 
-    def input(
-        self, axes: "_Axes", binding: Binding, element: ElementType | None = None, **options: bool
-    ) -> Any:
-        kind = self._type(element or self.problem.x.element)
-        tensor = self.nodes.tensor(dim=axes[0], stride=axes[1], data_type=kind, **options)
+    def input(self, axes: "_Axes", binding: Binding) -> Any:
+        kind = self._type(self.problem.x.element)
+        tensor = self.nodes.tensor(dim=axes[0], stride=axes[1], data_type=kind)
         self._bindings.append((tensor, binding))
         return tensor
 
-    def weight(self, name: str, axes: "_Axes", element: ElementType) -> Any:
-        def upload(site: Site) -> Buffer:
-            return site.constant(
-                f"library {name}", lambda: site.weights[name].astype(numpy_type(element))
-            )
+    def weight(self, name: str, axes: "_Axes") -> Any:
+        stored = numpy_type(self.problem.x.element)
 
-        return self.input(axes, upload, element)
+        def upload(site: Site) -> Buffer:
+            return site.constant(f"library {name}", lambda: site.weights[name].astype(stored))
+
+        return self.input(axes, upload)
 
     def candidates(self, result: Any, axes: "_Axes") -> Iterator[Candidate]:
         api, graph = _api(), self.nodes
@@ -148,10 +147,7 @@ class _Graph:
         places = {tensor.get_uid(): binding(site) for tensor, binding in self._bindings}
 
         def launch() -> None:
-            addresses = {
-                uid: at.address if isinstance(at, Buffer) else at.ctypes.data
-                for uid, at in places.items()
-            }
+            addresses = {uid: buffer.address for uid, buffer in places.items()}
             with _calling("cudnnBackendExecute"):
                 self.nodes.execute_plan_at_index(addresses, workspace.address, index, self.handle)
 
@@ -180,12 +176,12 @@ class Cudnn:
             _api().set_stream(self._handle, int(gpu.stream))
 
     def convolutions(self, problem: Problem) -> Iterator[Candidate]:
-        op, graph, element = problem.op, _Graph(self._handle, problem), problem.x.element
+        op, graph = problem.op, _Graph(self._handle, problem)
         assert isinstance(op, ops.Conv)
         output = _channels_last(problem.output.shape)
         x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
         filters = graph.weight(
-            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3])), element
+            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3]))
         )
         y = graph.nodes.conv_fprop(
             x, filters, padding=list(op.padding), stride=list(op.stride), dilation=[1, 1]
@@ -193,28 +189,8 @@ class Cudnn:
         # The residual comes before the bias: that is the pattern of cuDNN's precompiled kernels.
         if problem.inputs[1:]:
             y = graph.nodes.add(y, graph.input(output, lambda site: site.inputs[1]))
-        y = graph.nodes.bias(
-            y, graph.weight("bias", _channels_last((1, 1, 1, op.channels)), element)
-        )
+        y = graph.nodes.bias(y, graph.weight("bias", _channels_last((1, 1, 1, op.channels))))
         return graph.candidates(graph.nodes.relu(y) if op.activation == "relu" else y, output)
-
-    def layer_norms(self, op: ops.LayerNorm, problem: Problem) -> Iterator[Candidate]:
-        graph, width = _Graph(self._handle, problem), problem.x.shape[-1]
-        rows, row = (
-            _channels_last((prod(problem.x.shape[:-1]), 1, 1, width)),
-            _channels_last((1, 1, 1, width)),
-        )
-        eps = np.full(1, op.eps, np.float32)
-        y, _, _ = graph.nodes.layernorm(
-            _api().norm_forward_phase.INFERENCE,
-            graph.input(rows, lambda site: site.x),
-            graph.weight("scale", row, "float32"),
-            graph.weight("shift", row, "float32"),
-            graph.input(
-                _channels_last((1, 1, 1, 1)), lambda _: eps, "float32", is_pass_by_value=True
-            ),
-        )
-        return graph.candidates(y, rows)
 
     def attentions(self, op: ops.Attention, problem: Problem) -> Iterator[Candidate]:
         if problem.inputs[1:] or problem.x.element == "float32":
