@@ -6,6 +6,18 @@ from typing import Literal
 from tunebench.graph.precision import Math
 
 Auto = Literal["auto"]
+Objective = Literal["throughput", "latency", "energy"]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a recommendation is to aim for, and its limits."""
+
+    objective: Objective | None = None
+    """Throughput, if none was asked for."""
+    max_latency_ms: float | None = None
+    max_memory_mib: float | None = None
+    max_error: float | None = None
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ import msgspec
 
 from tunebench.errors import ShardError
 from tunebench.files import write_json
+from tunebench.graph.precision import Math
 from tunebench.host.identity import Host
 from tunebench.ledger.rows import Job
 from tunebench.ledger.store import Store
+from tunebench.settings import Budget
 
 T = TypeVar("T")
 
@@ -23,6 +25,16 @@ class Request:
     fingerprint: dict[str, str | None]
     impossible: str | None = None
     """Why this host cannot run it at all."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The most that a host was seen to do: on a large copy, and on a large matrix product."""
+
+    gib_per_s: float
+    tflop_per_s: dict[Math, float]
+    measured_at: str
+    fingerprint: dict[str, str | None]
 
 
 def _read(path: Path, kind: type[T]) -> T:
@@ -40,6 +52,25 @@ def write_host(store: Store, host: Host) -> None:
 
 def read_host(store: Store, name: str) -> Host:
     return _read(store.root / name / "host.json", Host)
+
+
+def write_ceilings(store: Store, host: str, ceilings: Ceilings) -> None:
+    write_json(store.root / host / "ceilings.json", ceilings)
+
+
+def read_ceilings(store: Store, host: str) -> Ceilings | None:
+    path = store.root / host / "ceilings.json"
+    return _read(path, Ceilings) if path.exists() else None
+
+
+def write_budget(store: Store, host: str, model: str, budget: Budget) -> None:
+    write_json(store.root / host / "budgets" / f"{model}.json", budget)
+
+
+def read_budget(store: Store, host: str, model: str) -> Budget:
+    """What the config asked of this model when it was last tuned."""
+    path = store.root / host / "budgets" / f"{model}.json"
+    return _read(path, Budget) if path.exists() else Budget()
 
 
 def write_requests(store: Store, host: str, model: str, requests: list[Request]) -> None:

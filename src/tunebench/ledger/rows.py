@@ -7,6 +7,8 @@ from tunebench.graph.precision import Math
 
 FORMAT_VERSION = 1
 PLAN_BACKEND = "plan"
+MIXED_BACKEND = "mixed"
+"""Of the job that finds a precision for each boundary under an error limit, and of its rows."""
 
 Status = Literal[
     "ok",
@@ -113,6 +115,18 @@ class Row:
     peak_memory_bytes: int | None = None
     model_memory_bytes: int | None = None
     """Of a whole-model row on a GPU: its weights, activations, workspaces and output."""
+
+    # Of the plan that was kept: whole calls of the loaded model on NumPy arrays, and their phases.
+    end_to_end_ms: float | None = None
+    end_to_end_p95_ms: float | None = None
+    plan_ms: float | None = None
+    pack_ms: float | None = None
+    upload_ms: float | None = None
+    gpu_ms: float | None = None
+    readback_ms: float | None = None
+    decode_ms: float | None = None
+    cpu_ms: float | None = None
+    joules_per_item: float | None = None
 
     steps: str | None = None
     """Of a whole-model row: its plan steps, as JSON."""

@@ -65,6 +65,13 @@ def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
     return None
 
 
+def kept_row(rows: Sequence[Row]) -> Row | None:
+    """Of a confirmation's rows, that of the whole model under the plan that is kept."""
+    whole = {row.candidate: row for row in rows if row.boundary == WHOLE_MODEL}
+    decision = _decide(whole)
+    return whole[decision[0]] if decision else None
+
+
 def entry_of(shard: Shard) -> Entry | None:
     whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
     decision = _decide(whole)

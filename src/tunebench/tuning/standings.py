@@ -37,7 +37,7 @@ class Standing:
         return peer.backend if peer.beats(plan, MARGIN_OVER_DEFAULT) else "a tie"
 
 
-def _peer_rows(ledger: Ledger, confirmation: Shard) -> Iterator[Row]:
+def peer_rows(ledger: Ledger, confirmation: Shard) -> Iterator[Row]:
     ours = confirmation.fingerprint
     for name in PEERS:
         history = ledger.histories.get(replace(confirmation.header.job, backend=name))
@@ -50,7 +50,7 @@ def _peer_rows(ledger: Ledger, confirmation: Shard) -> Iterator[Row]:
 def standings(ledger: Ledger) -> Iterator[Standing]:
     for model in ledger.structures:
         for shard in ledger.confirmations(model):
-            entry, rivals = entry_of(shard), list(_peer_rows(ledger, shard))
+            entry, rivals = entry_of(shard), list(peer_rows(ledger, shard))
             if entry and rivals:
                 whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
                 fastest = min(rivals, key=lambda row: row.median_ms or 0)

@@ -1,0 +1,161 @@
+"""What to deploy: the best way to run a model on a host, within a budget."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from math import inf
+
+from tunebench.graph.precision import MATHS, Math
+from tunebench.ledger.current import Ledger
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Row
+from tunebench.ledger.shard import Shard
+from tunebench.peers import PEERS
+from tunebench.settings import Budget, Objective
+from tunebench.tuning.confirmation import kept_row
+from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
+from tunebench.tuning.standings import peer_rows
+
+OWN_BACKENDS = PLAN_BACKEND, MIXED_BACKEND
+
+
+@dataclass(frozen=True)
+class Option:
+    """One measured way to run the whole model."""
+
+    batch: int
+    math: Math
+    row: Row
+    memory_mib: float | None
+
+    @classmethod
+    def of(cls, shard: Shard, row: Row) -> "Option":
+        on_cpu = shard.header.device == "cpu"
+        nbytes = row.peak_memory_bytes if on_cpu else row.model_memory_bytes
+        return cls(shard.header.batch, shard.header.math, row, nbytes and nbytes / 2**20)
+
+    @property
+    def backend(self) -> str:
+        return self.row.backend
+
+    @property
+    def items_per_s(self) -> float:
+        return 1e3 * self.batch / (self.row.median_ms or inf)
+
+    def __str__(self) -> str:
+        if self.backend == MIXED_BACKEND:
+            return f"the mixed tf32 and fp32 plan at batch {self.batch}"
+        what = f"{self.backend} {self.row.candidate}"
+        if self.backend == PLAN_BACKEND:
+            what = f"the {self.row.candidate} plan"
+        return f"{what} at batch {self.batch} in {self.math}"
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    unit: str
+    allowed: float
+    read: Callable[[Option], float | None]
+
+    def load(self, option: Option) -> float:
+        """Over 1 breaks the limit, and so does a figure that was not measured."""
+        value = self.read(option)
+        return inf if value is None else value / self.allowed
+
+    def breach(self, option: Option) -> str:
+        if (value := self.read(option)) is None:
+            return f"its {self.name} was not measured"
+        return f"its {self.name} is {value:.3g}{self.unit}, over {self.allowed:g}{self.unit}"
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    budget: Budget
+    best: Option | None
+    """None if nothing fits."""
+    runner_up: Option | None
+    """The next best that fits. If nothing fits, what comes closest."""
+    binding: tuple[str, ...]
+    """The limits that rule out something better."""
+    why: str
+    """One sentence on those limits, or on why nothing fits."""
+
+
+COSTS: dict[Objective, Callable[[Option], float | None]] = {
+    "throughput": lambda option: 1 / option.items_per_s,
+    "latency": lambda option: option.row.p95_ms,
+    "energy": lambda option: option.row.joules_per_item,
+}
+
+
+def _limits(budget: Budget) -> list[Limit]:
+    known: list[tuple[str, str, float | None, Callable[[Option], float | None]]] = [
+        ("p95 latency", " ms", budget.max_latency_ms, lambda option: option.row.p95_ms),
+        ("memory", " MiB", budget.max_memory_mib, lambda option: option.memory_mib),
+        ("error", "", budget.max_error, lambda option: option.row.rel_error),
+    ]
+    return [Limit(name, unit, allowed, read) for name, unit, allowed, read in known if allowed]
+
+
+def _modest(option: Option) -> tuple[bool, int, bool, int]:
+    """Breaks ties: our own plans first, then the most precise, then the smallest batch."""
+    plain = option.backend != MIXED_BACKEND
+    return option.backend in PEERS, MATHS.index(option.math), plain, option.batch
+
+
+def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
+    """Options that ran in different processes tie within a margin."""
+    bar = min(costs.values()) * (1 + MARGIN_OVER_DEFAULT)
+    return min((i for i in costs if costs[i] <= bar), key=lambda i: _modest(options[i]))
+
+
+def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
+    objective, limits = budget.objective or "throughput", _limits(budget)
+    costs = {i: cost for i, each in enumerate(options) if (cost := COSTS[objective](each))}
+    if not costs:
+        why = f"Nothing can be chosen, since {objective} was not measured on this host."
+        return Recommendation(budget, None, None, (), why)
+
+    def broken(i: int) -> list[Limit]:
+        return [limit for limit in limits if limit.load(options[i]) > 1]
+
+    def breaches(i: int) -> str:
+        return ", and ".join(limit.breach(options[i]) for limit in broken(i))
+
+    fitting = {i: cost for i, cost in costs.items() if not broken(i)}
+    if not fitting:
+        near = min(costs, key=lambda i: (max(each.load(options[i]) for each in limits), costs[i]))
+        why = f"Nothing fits. The closest is {options[near]}: {breaches(near)}."
+        return Recommendation(budget, None, options[near], tuple(x.name for x in broken(near)), why)
+
+    best = _best(fitting, options)
+    others = {i: cost for i, cost in fitting.items() if i != best}
+    runner_up = options[_best(others, options)] if others else None
+    better = [i for i in costs if broken(i) and costs[i] * (1 + MARGIN_OVER_DEFAULT) < costs[best]]
+    if not better:
+        why = "No limit binds." if limits else "No limit was set."
+        return Recommendation(budget, options[best], runner_up, (), why)
+    # Of those that would do better, the one that is easiest to allow.
+    rival = min(better, key=lambda i: (len(broken(i)), costs[i]))
+    binding = tuple(limit.name for limit in broken(rival))
+    why = (
+        f"The limit on {' and '.join(binding)} binds: {options[rival]} is "
+        f"{costs[best] / costs[rival]:.2f} times as good, but {breaches(rival)}."
+    )
+    return Recommendation(budget, options[best], runner_up, binding, why)
+
+
+def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
+    """Each confirmed plan, and the fastest variant of each peer on the same work."""
+    for shard in ledger.confirmations(model):
+        if kept := kept_row(shard.rows):
+            yield Option.of(shard, kept)
+        rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
+        yield from (Option.of(shard, row) for row in {r.backend: r for r in rivals}.values())
+        history = ledger.histories.get(replace(shard.header.job, backend=MIXED_BACKEND))
+        if history and history.good and history.good.header.run_id >= shard.header.run_id:
+            mixes = (row for row in history.good.rows if row.candidate == MIXED_BACKEND)
+            yield from (Option.of(history.good, row) for row in mixes if row.status == "ok")
+
+
+def recommendation_for(ledger: Ledger, model: str, budget: Budget) -> Recommendation:
+    return recommend(list(options_of(ledger, model)), budget)
