@@ -9,11 +9,13 @@ import polars as pl
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.records import read_host
+from tunebench.ledger.records import read_budget, read_host
 from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
+from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import plans_of, with_selection
+from tunebench.tuning.recommendation import Recommendation, recommendation_for
 from tunebench.tuning.standings import standings
 
 SELECTED, TIED = "*", "*="
@@ -32,6 +34,10 @@ class Table:
     def keeping(self, *columns: str) -> "Table":
         places = [self.columns.index(column) for column in columns]
         return Table(columns, [tuple(row[place] for place in places) for row in self.rows])
+
+    def without_blank_columns(self) -> "Table":
+        filled = (name for i, name in enumerate(self.columns) if any(row[i] for row in self.rows))
+        return self.keeping(*filled) if self.rows else self
 
 
 def figure(value: float | None, digits: int = 4) -> str:
@@ -85,6 +91,33 @@ class HostResults:
         return self.timings.with_columns(uses=uses).filter(
             pl.col("boundary") == pl.col("measured_as")
         )
+
+    def recommendation(self, model: str, budget: Budget | None = None) -> Recommendation:
+        """With no budget, under the one that the model was last tuned with."""
+        budget = budget or read_budget(self.ledger.store, self.ledger.host, model)
+        return recommendation_for(self.ledger, model, budget)
+
+    def recommendations(self, models: Collection[str], budget: Budget | None = None) -> Table:
+        rows = []
+        for model in (model for model in self.ledger.structures if model in models):
+            advice = self.recommendation(model, budget)
+            choice = ("nothing", "", "", "", "", "")
+            if best := advice.best:
+                joules = best.row.joules_per_item
+                choice = (
+                    str(best),
+                    figure(best.row.p95_ms),
+                    figure(best.items_per_s),
+                    figure(joules and 1e3 * joules, 3),
+                    figure(best.memory_mib, 3),
+                    error_figure(best.row.rel_error),
+                )
+            aim = advice.budget.objective or "throughput"
+            runner_up = str(advice.runner_up) if advice.best and advice.runner_up else ""
+            rows.append((model, aim, *choice, runner_up, advice.why))
+        figures = "p95 ms", "items/s", "mJ/item", "MiB", "error"
+        columns = "model", "for", "deploy", *figures, "runner-up", "why"
+        return Table(columns, rows).without_blank_columns()
 
     def summary(self, plans: list[Plan]) -> Table:
         stale = {

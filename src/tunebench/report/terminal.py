@@ -11,6 +11,7 @@ from tunebench.report.tables import LEGEND, HostResults, Table, model_title
 
 PIPED_WIDTH = 200
 MOST_NOTES = 10
+BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s"
 
 
 def open_console() -> Console:
@@ -49,6 +50,17 @@ def _print_notes(console: Console, table: Table, title: str) -> None:
     )
 
 
+def _print_recommendations(console: Console, table: Table) -> None:
+    """Narrow enough for any terminal: the reasons go below."""
+    brief = (name for name in table.columns if name in BRIEF_RECOMMENDATION)
+    reasons = table.keeping("model", "why").rows
+    if len({why for _, why in reasons}) == 1:
+        caption = reasons[0][1]
+    else:
+        caption = "\n".join(f"{model}: {why}" for model, why in reasons)
+    print_table(console, table.keeping(*brief), "What to deploy", caption)
+
+
 def print_results(
     results: HostResults, models: Collection[str] | None = None, everything: bool = False
 ) -> None:
@@ -72,3 +84,4 @@ def print_results(
         results.host.title,
     )
     print_table(console, results.against_peers(shown), "Against PyTorch")
+    _print_recommendations(console, results.recommendations(shown))
