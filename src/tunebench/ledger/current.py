@@ -1,11 +1,12 @@
 """What a host's shards say today: the current rows, and what is stale or missing."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
 import polars as pl
 
 from tunebench.backends import BACKENDS
+from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.parquet import SCHEMA
 from tunebench.ledger.records import Request, read_requests
@@ -14,6 +15,7 @@ from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History, Store
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")
+SHARD_KEY = ("host", "model", "job_backend", "batch", "math", "outcome")
 
 
 @dataclass(frozen=True)
@@ -34,25 +36,69 @@ class Ledger:
         return {request.job: request for request in read_requests(self.store, self.host)}
 
     @cached_property
+    def _record(self) -> tuple[dict[Job, History], list[pl.DataFrame]]:
+        """Reads every job's newest shard, and goes further back for those that did not finish."""
+        jobs = sorted({*self.store.jobs(self.host), *self.requests})
+        histories = dict.fromkeys(jobs, History(None, None))
+        unread = {job: self.store.paths(job) for job in jobs}
+        tables, newest = [], True
+        while places := [(job, paths.pop(0)) for job, paths in unread.items() if paths]:
+            for shards, table in self.store.read_many(places):
+                tables.append(table if newest else table.filter(outcome="ok"))
+                for shard in shards:
+                    job = shard.header.job
+                    if shard.header.outcome == "ok":
+                        histories[job] = replace(histories[job], good=shard)
+                        del unread[job]
+                    elif newest:
+                        histories[job] = History(None, shard)
+            newest = False
+        return histories, tables
+
+    @property
     def histories(self) -> dict[Job, History]:
-        return {
-            job: self.store.history(job)
-            for job in sorted({*self.store.jobs(self.host), *self.requests})
-        }
+        """Their shards are abridged: of the rows, only the whole model's are sure to be there."""
+        return self._record[0]
+
+    @cached_property
+    def _finished(self) -> dict[str, list[Shard]]:
+        by_model: dict[str, list[Shard]] = {}
+        for job, history in self.histories.items():
+            if history.good:
+                by_model.setdefault(job.model, []).append(history.good)
+        return by_model
 
     @cached_property
     def structures(self) -> dict[str, str | None]:
-        measured = {job.model for job, history in self.histories.items() if history.good}
-        return {model: self.store.latest_structure(self.host, model) for model in sorted(measured)}
+        """Each model's shapes when it was last measured."""
+        return {
+            model: max(shards, key=lambda shard: shard.header.run_id).fingerprint["model"]
+            for model, shards in self._finished.items()
+        }
 
     def confirmations(self, model: str) -> list[Shard]:
         return [
-            history.good
-            for job, history in self.histories.items()
-            if (job.model, job.backend) == (model, PLAN_BACKEND)
-            and history.good
-            and history.fingerprint["model"] == self.structures[model]
+            shard
+            for shard in self._finished.get(model, [])
+            if shard.header.job_backend == PLAN_BACKEND
+            and shard.fingerprint["model"] == self.structures[model]
         ]
+
+    @cached_property
+    def past_confirmations(self) -> dict[Job, list[Shard]]:
+        """Every finished confirmation of each job, abridged, the oldest first."""
+        latest = {s.header.job: s for model in self.structures for s in self.confirmations(model)}
+        places = [
+            (job, path)
+            for job, shard in latest.items()
+            for path in reversed(self.store.paths(job))
+            if path.stem < shard.header.run_id
+        ]
+        earlier: dict[Job, list[Shard]] = {job: [] for job in latest}
+        for shards, _ in self.store.read_many(places):
+            for shard in (shard for shard in shards if shard.header.outcome == "ok"):
+                earlier[shard.header.job].append(shard)
+        return {job: [*earlier[job], shard] for job, shard in latest.items()}
 
     def _evidence(self, job: Job) -> list[History]:
         """The measurements that a confirmation draws on."""
@@ -96,40 +142,40 @@ class Ledger:
 
     def rows(self) -> pl.DataFrame:
         """Each job's latest finished shard and any setback since, less the samples."""
-        stale = {each.job: each.reason for each in self.shortfalls if each.measured_at}
-        frames = [
-            pl.scan_parquet(self.store.path_of(shard), glob=False)
-            .drop("samples_ms")
-            .with_columns(
-                stale_reason=pl.lit(stale.get(job) if shard is history.good else None, pl.String)
-            )
-            for job, history in self.histories.items()
-            for shard in (history.good, history.setback)
-            if shard
-        ]
-        columns = pl.DataFrame(SCHEMA.empty_table()).lazy().drop("samples_ms")
-        empty = columns.with_columns(stale_reason=pl.lit(None, pl.String))
-        # A shard from before a column was added lacks it.
-        table = pl.concat([empty, *frames], how="diagonal_relaxed")
-        return table.with_columns(stale=pl.col("stale_reason").is_not_null()).collect()
+        empty = pl.DataFrame(SCHEMA.empty_table()).drop("samples_ms")
+        table = pl.concat([empty, *self._record[1]])
+        stale = pl.DataFrame(
+            [
+                (*astuple(each.job), "ok", each.reason)
+                for each in self.shortfalls
+                if each.measured_at
+            ],
+            {name: empty.schema[name] for name in SHARD_KEY} | {"stale_reason": pl.String()},
+            orient="row",
+        )
+        reasons = table.select(SHARD_KEY).join(stale, SHARD_KEY, "left", maintain_order="left")
+        reason = reasons["stale_reason"]
+        return table.with_columns(reason, stale=reason.is_not_null())
 
     def current_rows(self) -> pl.DataFrame:
         """One row for each candidate of each boundary. A finalist's is its time in `confirm`."""
-        rows = self.rows().with_row_index("order").with_columns(measured_as=pl.col("boundary"))
-        rows = rows.with_columns(
-            boundary=pl.col("same_work").fill_null(pl.concat_list("boundary"))
-        ).drop("same_work")
-        # A finalist keeps its boundary's place in the model's order.
-        return (
-            rows.explode("boundary", empty_as_null=False)
-            .with_columns(pl.col("order").min().over("model", "batch", "math", "boundary"))
-            .sort("run_id", pl.col("job_backend") == PLAN_BACKEND)
+        rows, case = self.rows(), ("model", "batch", "math")
+        # Only the keys are sorted, since every step would copy the wide table.
+        keys = (
+            rows.select(*CANDIDATE_KEY, "run_id", "job_backend", "median_ms", "same_work")
+            .with_row_index("row")
+            .sort(*case, "job_backend", maintain_order=True)
+            .with_row_index("order")
+            .with_columns(boundary=pl.col("same_work").fill_null(pl.concat_list("boundary")))
+            .drop("same_work")
+            .explode("boundary", empty_as_null=False)
+            # A finalist keeps its boundary's place in the model's order.
+            .with_columns(pl.col("order").min().over(*case, "boundary"))
+            .sort("run_id", pl.col("job_backend") == PLAN_BACKEND, maintain_order=True)
             .unique(CANDIDATE_KEY, keep="last")
             .sort(
-                "model",
-                "batch",
-                "math",
-                pl.col("boundary") == "model",
+                *case,
+                pl.col("boundary") == WHOLE_MODEL,
                 "order",
                 "boundary",
                 "median_ms",
@@ -137,5 +183,6 @@ class Ledger:
                 "candidate",
                 nulls_last=True,
             )
-            .drop("order")
         )
+        current = rows.drop("same_work")[keys["row"]]
+        return current.with_columns(keys["boundary"], measured_as=pl.col("boundary"))

@@ -2,9 +2,11 @@
 
 import re
 import types
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, Union, get_args, get_origin
 
 import msgspec
 import pyarrow as pa
@@ -12,11 +14,16 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from tunebench.errors import FormatVersionError, ShardError
+from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.ledger.rows import FORMAT_VERSION, Header, Row
 from tunebench.ledger.shard import Shard
 
+if TYPE_CHECKING:
+    import polars as pl
+
 FOLDERS = re.compile(r"(?<![\w.:/])~?/(?:[^/\n:'\"]+/)+")
 SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+LABELS = "format_version", "backend", "status", "backend_active", "device_active"
 UNREADABLE = pa.ArrowException, OSError, KeyError, TypeError, ValueError, msgspec.ValidationError
 
 
@@ -56,3 +63,50 @@ def read(path: Path) -> Shard:
         raise ShardError(
             f"{path} is not a readable shard ({error}). Move it away and run again."
         ) from error
+
+
+def _scan(sources: list[Path] | list[bytes]) -> "pl.DataFrame":
+    import polars as pl  # Measuring jobs write shards, and are spared it.
+
+    # A shard from before a column was added lacks it.
+    return pl.scan_parquet(
+        sources,
+        schema=pl.DataFrame(SCHEMA.empty_table()).schema,
+        missing_columns="insert",
+        extra_columns="ignore",
+        include_file_paths="file",
+        glob=False,
+        hive_partitioning=False,
+    ).collect()
+
+
+def _abridge(table: "pl.DataFrame") -> list[Shard]:
+    import polars as pl
+
+    telling = pl.struct("file", *LABELS).is_first_distinct() | (pl.col("boundary") == WHOLE_MODEL)
+    files: dict[str, list[dict[str, Any]]] = {}
+    for record in table.filter(telling).iter_rows(named=True):
+        if record["format_version"] > FORMAT_VERSION:
+            raise ValueError("a newer format")
+        files.setdefault(record["file"], []).append(record)
+    return [
+        Shard(msgspec.convert(records[0], Header), msgspec.convert(records, list[Row]))
+        for records in files.values()
+    ]
+
+
+def read_many(paths: Sequence[Path]) -> tuple[list[Shard], "pl.DataFrame"]:
+    """Each shard abridged, and all rows as one table without the samples.
+
+    An abridged shard has its whole-model rows, and the first row with each set of labels. That is
+    enough to check it and to judge its job, at a tenth of the cost of `read`.
+    """
+    import polars as pl
+
+    with suppress(*UNREADABLE, pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        table = _scan(list(paths))
+        if len(shards := _abridge(table)) == len(paths):
+            return shards, table.drop("samples_ms", "file").rechunk()
+    # Only the slow reader can name the file at fault, or take a column of a narrower type.
+    shards = [read(path) for path in paths]
+    return shards, _scan([encode(shard) for shard in shards]).drop("samples_ms", "file")

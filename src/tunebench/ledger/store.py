@@ -1,9 +1,10 @@
 """The results folder. Shards are only ever added, each in one atomic step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -13,10 +14,23 @@ from tunebench.graph.precision import MATHS
 from tunebench.ledger.rows import Job
 from tunebench.ledger.shard import Shard
 
+if TYPE_CHECKING:
+    import polars as pl
+
+SHARDS_AT_ONCE = 250
+
 
 def new_run_id() -> str:
     """Run ids sort by time."""
     return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+
+
+def _check_place(shard: Shard, job: Job, path: Path) -> None:
+    if shard.header.job != job:
+        raise ShardError(
+            f"Shard {path} is refused: it lies under {job.key} but holds "
+            f"{shard.header.job.key}. Move it away and run again."
+        )
 
 
 @dataclass(frozen=True)
@@ -83,16 +97,31 @@ class Store:
             jobs.append(msgspec.convert(named | {"batch": int(batch), "math": math}, Job))
         return sorted(jobs)
 
+    def paths(self, job: Job) -> list[Path]:
+        """Of its shards, the newest first."""
+        return sorted(self._folder(job).glob("*.parquet"), reverse=True)
+
     def shards(self, job: Job) -> Iterator[Shard]:
         """The newest first."""
-        for path in sorted(self._folder(job).glob("*.parquet"), reverse=True):
+        for path in self.paths(job):
             shard = self._read(path)
-            if shard.header.job != job:
-                raise ShardError(
-                    f"Shard {path} is refused: it lies under {job.key} but holds "
-                    f"{shard.header.job.key}. Move it away and run again."
-                )
+            _check_place(shard, job, path)
             yield shard
+
+    @staticmethod
+    def read_many(
+        places: Sequence[tuple[Job, Path]],
+    ) -> Iterator[tuple[list[Shard], "pl.DataFrame"]]:
+        """`parquet.read_many`, checked, and in portions that keep the memory low."""
+        from tunebench.ledger import parquet
+
+        for start in range(0, len(places), SHARDS_AT_ONCE):
+            portion = places[start : start + SHARDS_AT_ONCE]
+            shards, table = parquet.read_many([path for _, path in portion])
+            for (job, path), shard in zip(portion, shards, strict=True):
+                shard.check_labels(str(path))
+                _check_place(shard, job, path)
+            yield shards, table
 
     def latest_structure(self, host: str, model: str) -> str | None:
         """The model's shapes when it was last measured. Its plan holds only entries for those."""
