@@ -1,1 +1,1 @@
-"""Shows results: in the terminal and as Markdown."""
+"""Shows results: in the terminal, as Markdown and as HTML."""

@@ -1,112 +1,74 @@
 """A host's report.md, and RESULTS.md across hosts."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from urllib.parse import quote
 
-from tunebench.report.tables import LEGEND, HostResults, Table, model_title
+from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, Section
+from tunebench.report.tables import HostResults, Table, model_title
 
-SUMMARY_CAPTION = (
-    "Median time of the whole model, with its inputs already on the device. The default plan is "
-    "what runs with no measurement, and the driver-only plan uses tunebench's own kernels alone. "
-    "The error is the relative L2 distance from a float64 reference."
-)
-PEERS_CAPTION = (
-    "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
-    "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on the GPU."
-)
-ENVIRONMENT_FIELDS = (
-    "driver",
-    "power_limit",
-    "tier",
-    "nvrtc",
-    "cudnn",
-    "cublas",
-    "torch",
-    "numpy",
-    "blas",
-    "threads",
-    "cache",
-    "time_budget",
-)
+MARKUP = re.compile(r"[\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_])")
+LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?=[- ]|$)")
 
 
+@lru_cache(maxsize=2**14)
 def _text(value: str) -> str:
     """Keeps names and messages from being read as markup."""
-    return re.sub(r"([\\`*|<>\[\]&]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(value.split()))
+    return MARKUP.sub(r"\\\g<0>", " ".join(value.split()))
+
+
+def _bullets(items: Iterable[str]) -> str:
+    return "\n".join("- " + LIST_MARKER.sub(r"\1\\\2", _text(item)) for item in items)
 
 
 def _table(table: Table) -> str:
     rule = ["--:" if table.is_numeric(column) else "---" for column in range(len(table.columns))]
-    lines = [table.columns, rule, *([_text(cell) for cell in row] for row in table.rows)]
+    lines = [map(_text, table.columns), rule, *(map(_text, row) for row in table.rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def _section(title: str, caption: str, table: Table) -> Iterator[str]:
-    if table.rows:
-        yield from (f"## {title}", caption, _table(table))
+def _answers(outline: Outline) -> Iterator[str]:
+    if not outline.answers:
+        yield NOTHING_CONFIRMED
+    for answer in outline.answers:
+        yield from (f"### {_text(model_title(answer.plan))}", f"**{_text(answer.verdict)}.**")
+        if facts := answer.facts:
+            values = tuple(f.value + f.unit if f.value else "not measured" for f in facts)
+            yield _table(Table(tuple(fact.label for fact in facts), [values]))
+        yield _bullets([*answer.warnings, *answer.remarks])
 
 
-def _environment(results: HostResults) -> Table:
-    prints = [history.fingerprint for history in results.ledger.histories.values()]
-    values = {
-        name: sorted({value for each in prints if (value := each.get(name))})
-        for name in ENVIRONMENT_FIELDS
-    }
-    dates = sorted(
-        {h.good.header.measured_at[:10] for h in results.ledger.histories.values() if h.good}
-    )
-    return Table(
-        ("field", "value"),
-        [(n, ", ".join(v)) for n, v in {**values, "measured": dates}.items() if v],
-    )
+def _section(section: Section) -> Iterator[str]:
+    yield f"### {_text(section.title)}"
+    if not section.table.rows:
+        yield section.if_empty
+        return
+    yield from (_text(section.caption), _table(section.table))
+    if section.notes:
+        yield _bullets(section.notes)
 
 
-def host_report(results: HostResults) -> str:
-    blocks = [f"# {_text(results.host.title)}"]
-    blocks += _section("Plans", SUMMARY_CAPTION, results.summary(results.plans))
-    blocks += [
-        f"- {_text(plan.model.id)}, batch {entry.batch}, {entry.math}: {_text(entry.why)}."
-        for plan in results.plans
-        for entry in plan.entries
-        if entry.choice != "tuned" or entry.default_ms is None
+def host_report(results: HostResults, outline: Outline | None = None) -> str:
+    """Takes the outline where the caller has one, since it is costly to make."""
+    outline = outline or Outline(results)
+    blocks = [
+        f"# {_text(results.host.title)}",
+        f"{_text(outline.subtitle)} [report.html](report.html) has the same with plots.",
+        "## What to deploy",
+        *_answers(outline),
     ]
-    blocks += _section(
-        "Against PyTorch", PEERS_CAPTION, results.against_peers(results.ledger.structures)
-    )
-    blocks += _section(
-        "Stale or missing", "The next run tries these again where it can.", results.shortfalls()
-    )
-    blocks += _section(
-        "Rejected candidates",
-        "None of these was timed. `--remeasure` tries them again.",
-        results.rejections(),
-    )
-    blocks += _section("Unstable or throttled", "Quote these rows with care.", results.doubts())
-    blocks += _section("Environment", "What the timings were taken with.", _environment(results))
-    blocks += _section(
-        "Set-up costs",
-        "Paid once in a process, and left out of every timing.",
-        results.set_up_costs(),
-    )
-    titles = {plan.model.id: model_title(plan) for plan in results.plans}
-    for model in sorted(results.ledger.structures):
-        caption = (
-            f"The leading candidates; timings.parquet has all. {_text(LEGEND)}. `x3` stands for "
-            "three boundaries of "
-            "equal work. `± ms` is half the median's 95% interval, and `host ms` the cost of a "
-            "launch outside a CUDA graph."
-        )
-        blocks += _section(_text(titles.get(model, model)), caption, results.candidates(model))
+    for title, sections in outline.chapters.items():
+        blocks += [f"## {title}", *(block for each in sections for block in _section(each))]
     return "\n\n".join(blocks) + "\n"
 
 
-def index(hosts: Sequence[HostResults]) -> str:
-    blocks = ["# Results", f"Each host stands alone: timings are never pooled. {SUMMARY_CAPTION}"]
-    for results in hosts:
-        blocks.append(f"## [{_text(results.host.title)}]({results.host.name}/report.md)")
-        blocks.append(
-            _table(results.summary(results.plans)) if results.plans else "No plan is confirmed yet."
-        )
-        if (standings := results.against_peers(results.ledger.structures)).rows:
-            blocks += [PEERS_CAPTION, _table(standings)]
+def index(outlines: Sequence[Outline]) -> str:
+    blocks = ["# Results", NEVER_POOLED]
+    for outline in outlines:
+        results = outline.results
+        link = f"{quote(results.ledger.host)}/report.md"
+        blocks += [f"## [{_text(results.host.title)}]({link})", _text(outline.subtitle)]
+        blocks += _answers(outline)
+        blocks += (block for each in outline.headline for block in _section(each))
     return "\n\n".join(blocks) + "\n"

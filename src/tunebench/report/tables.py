@@ -1,4 +1,4 @@
-"""The tables of a host's report, as plain text cells for either renderer."""
+"""The tables of a host's report, as plain text cells for any renderer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,18 +9,25 @@ import polars as pl
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.records import read_budget, read_host
+from tunebench.ledger.records import Ceilings, read_budget, read_ceilings, read_host
 from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import plans_of, with_selection
 from tunebench.tuning.recommendation import Recommendation, recommendation_for
-from tunebench.tuning.standings import standings
+from tunebench.tuning.standings import Standing, standings
 
 SELECTED, TIED = "*", "*="
 LEGEND = f"{SELECTED} selected; {TIED} selected, and tied with another"
 BOUNDARY_KEY = ("model", "batch", "math", "boundary")
+SHOWN_COLUMNS = (
+    *("backend", "candidate", "status", "reason", "selected", "tie", "cache", "rel_error"),
+    *("median_ms", "ci_low_ms", "ci_high_ms", "host_overhead_ms", "gib_per_s", "tflop_per_s"),
+    *("flops", "bytes", "warning", "throttled", "throttle_reasons", "sm_clock_mhz"),
+)
+IN_USE = pl.col("selected") | (pl.col("boundary") == WHOLE_MODEL)
+THROTTLE_REASONS = pl.col("throttle_reasons").list.join(", ").fill_null("").replace("", "low clock")
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,10 @@ def memory_figure(nbytes: int | None) -> str:
     return figure(nbytes and nbytes / 2**20, 3)
 
 
+def energy_figure(joules: float | None) -> str:
+    return figure(joules and 1e3 * joules, 3)
+
+
 def model_title(plan: Plan) -> str:
     details = [
         plan.model.source,
@@ -85,12 +96,26 @@ class HostResults:
         return with_selection(self.ledger.current_rows(), self.plans)
 
     @cached_property
-    def _measured(self) -> pl.DataFrame:
+    def measured(self) -> pl.DataFrame:
         """Each measurement once, with the number of boundaries that it stands for."""
         uses = pl.col("boundary").n_unique().over("model", "batch", "math", "measured_as")
-        return self.timings.with_columns(uses=uses).filter(
-            pl.col("boundary") == pl.col("measured_as")
-        )
+        shown = self.timings.select(*BOUNDARY_KEY, *SHOWN_COLUMNS, uses=uses)
+        return shown.filter(self.timings["boundary"] == self.timings["measured_as"])
+
+    @cached_property
+    def _timed(self) -> dict[tuple[str, ...], pl.DataFrame]:
+        return self.measured.filter(status="ok").partition_by("model", as_dict=True)
+
+    def timed(self, model: str) -> pl.DataFrame:
+        return self._timed.get((model,), self.measured.clear())
+
+    @cached_property
+    def standings(self) -> list[Standing]:
+        return list(standings(self.ledger))
+
+    @cached_property
+    def ceilings(self) -> Ceilings | None:
+        return read_ceilings(self.ledger.store, self.ledger.host)
 
     def recommendation(self, model: str, budget: Budget | None = None) -> Recommendation:
         """With no budget, under the one that the model was last tuned with."""
@@ -103,12 +128,11 @@ class HostResults:
             advice = self.recommendation(model, budget)
             choice = ("nothing", "", "", "", "", "")
             if best := advice.best:
-                joules = best.row.joules_per_item
                 choice = (
                     str(best),
                     figure(best.row.p95_ms),
                     figure(best.items_per_s),
-                    figure(joules and 1e3 * joules, 3),
+                    energy_figure(best.row.joules_per_item),
                     figure(best.memory_mib, 3),
                     error_figure(best.row.rel_error),
                 )
@@ -168,7 +192,7 @@ class HostResults:
                 memory_figure(each.plan.model_memory_bytes),
                 each.winner,
             )
-            for each in standings(self.ledger)
+            for each in self.standings
             if each.job.model in models
         ]
         columns = "model", "batch", "math", "fastest peer", "peer ms", "plan ms", "gain"
@@ -176,11 +200,11 @@ class HostResults:
 
     def candidates(self, model: str, everything: bool = False) -> Table:
         """For each boundary: the selected candidate, the two fastest, and each backend's best."""
-        timed = self._measured.filter(model=model, status="ok")
+        timed = self.timed(model)
         if not everything:
             place = pl.col("median_ms").rank("ordinal")
             leads = (place.over(BOUNDARY_KEY) <= 2) | (place.over(*BOUNDARY_KEY, "backend") == 1)
-            timed = timed.filter(pl.col("selected") | leads | (pl.col("boundary") == WHOLE_MODEL))
+            timed = timed.filter(IN_USE | leads)
         rows = [
             (
                 row["boundary"] + (f" x{row['uses']}" if row["uses"] > 1 else ""),
@@ -233,19 +257,18 @@ class HostResults:
         )
 
     def rejections(self) -> Table:
-        rejected = self._measured.filter(
+        rejected = self.measured.filter(
             ~pl.col("status").is_in(["ok", "unsupported"]), pl.col("candidate").is_not_null()
         )
         return self._notes(rejected, pl.format("{}: {}", "status", "reason"))
 
     def doubts(self) -> Table:
         """Selected and whole-model rows that were unstable or throttled."""
-        used = self._measured.filter(pl.col("selected") | (pl.col("boundary") == WHOLE_MODEL))
-        reasons = pl.col("throttle_reasons").list.join(", ").fill_null("").replace("", "low clock")
+        used = self.measured.filter(IN_USE)
         throttle = pl.when("throttled").then(
             pl.format(
                 "throttled ({}) at {} MHz",
-                reasons,
+                THROTTLE_REASONS,
                 pl.col("sm_clock_mhz").cast(pl.String).fill_null("unknown"),
             )
         )
@@ -259,6 +282,7 @@ class HostResults:
     def set_up_costs(self) -> Table:
         per_backend = (
             self.ledger.rows()
+            .select("job_backend", "status", "backend", "backend_setup_ms", "setup_ms")
             .filter(pl.col("job_backend") != PLAN_BACKEND, status="ok")
             .group_by("backend")
             .agg(

@@ -1,5 +1,6 @@
 """Prints results."""
 
+import re
 from collections.abc import Collection
 
 from rich import box
@@ -21,6 +22,11 @@ def open_console() -> Console:
     return console
 
 
+def _printable(text: str) -> str:
+    """A name or a reason must not send escape codes to the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
 def print_table(console: Console, table: Table, title: str = "", caption: str = "") -> None:
     if not table.rows:
         return
@@ -31,13 +37,13 @@ def print_table(console: Console, table: Table, title: str = "", caption: str = 
         )
     for row in table.rows:
         picked = "pick" in table.columns and row[table.columns.index("pick")]
-        drawn.add_row(*map(Text, row), style="bold" if picked else None)
+        drawn.add_row(*(Text(_printable(cell)) for cell in row), style="bold" if picked else None)
     console.print()
     if title:
-        console.print(title, style="bold")
+        console.print(_printable(title), style="bold")
     console.print(drawn)
     if caption:
-        console.print(caption, style="dim")
+        console.print(_printable(caption), style="dim")
 
 
 def _print_notes(console: Console, table: Table, title: str) -> None:

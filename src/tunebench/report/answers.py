@@ -1,0 +1,118 @@
+"""What a report opens with: for each model, what to deploy and what that gains."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tunebench.ledger.rows import MIXED_BACKEND, Job
+from tunebench.peers import PEERS
+from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
+from tunebench.settings import Budget
+from tunebench.tuning.plan import Entry, Plan
+from tunebench.tuning.recommendation import Option, Recommendation
+from tunebench.tuning.standings import Standing
+
+
+@dataclass(frozen=True)
+class Fact:
+    label: str
+    value: str
+    """Empty if it was not measured."""
+    unit: str = ""
+
+
+@dataclass(frozen=True)
+class Answer:
+    plan: Plan
+    advice: Recommendation
+    facts: list[Fact]
+    remarks: list[str]
+    warnings: list[str]
+
+    @property
+    def verdict(self) -> str:
+        return f"Deploy {self.advice.best}" if self.advice.best else "Nothing to recommend"
+
+
+def _aim(budget: Budget) -> str:
+    limits = [
+        f"{name} {value:g}{unit}"
+        for name, value, unit in (
+            ("p95 latency", budget.max_latency_ms, " ms"),
+            ("memory", budget.max_memory_mib, " MiB"),
+            ("error", budget.max_error, ""),
+        )
+        if value
+    ]
+    within = f", within {' and '.join(limits)}" if limits else ""
+    return f"The aim is {budget.objective or 'throughput'}{within}."
+
+
+def _rate(option: Option) -> str:
+    rate = option.items_per_s
+    return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3)
+
+
+def _facts(best: Option, entry: Entry | None, standing: Standing | None) -> list[Fact]:
+    def gain(over_ms: float | None) -> str:
+        return ratio_figure(over_ms and best.row.median_ms and over_ms / best.row.median_ms)
+
+    # A mix has no default and no peer of its own, so the math of those is named.
+    math = f" in {best.math}" * (best.backend == MIXED_BACKEND)
+    if best.backend in PEERS:
+        rival = Fact("over tunebench's plan", gain(entry.median_ms if entry else None))
+    elif standing:
+        rival = Fact(f"over {standing.peer.backend}{math}", gain(standing.peer.median_ms))
+    else:
+        rival = Fact("over PyTorch", "")
+    return [
+        Fact("throughput", _rate(best), " items/s"),
+        Fact(f"over the default{math}", gain(entry.default_ms if entry else None)),
+        rival,
+        Fact("device time", figure(best.row.median_ms, 3), " ms"),
+        Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
+        Fact("energy an item", energy_figure(best.row.joules_per_item), " mJ"),
+    ]
+
+
+def _span(gains: Sequence[float], over: str) -> str:
+    ends = dict.fromkeys(map(ratio_figure, (min(gains), max(gains))))
+    return f"{' to '.join(ends)} over {over} ({len(gains)} case{'s' * (len(gains) > 1)})"
+
+
+def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> Iterator[str]:
+    yield f"{_aim(advice.budget)} {advice.why}"
+    if advice.best and (second := advice.runner_up):
+        yield (
+            f"The runner-up is {second}: {figure(second.row.median_ms, 3)} ms, "
+            f"{_rate(second)} items/s."
+        )
+    gains = {
+        "the default": [e.default_ms / e.median_ms for e in plan.entries if e.default_ms],
+        "the fastest peer": [gain for each in standings if (gain := each.speed_up(each.plan))],
+    }
+    if spans := [_span(values, over) for over, values in gains.items() if values]:
+        yield f"Across batches and maths, the plans gain {', and '.join(spans)}."
+
+
+def answers(results: HostResults) -> Iterator[Answer]:
+    standing_of = {each.job: each for each in results.standings}
+    stale = {each.job: each.reason for each in results.ledger.shortfalls if each.measured_at}
+    for plan in results.plans:
+        model = plan.model.id
+        advice = results.recommendation(model)
+        jobs = [shard.header.job for shard in results.ledger.confirmations(model)]
+        standings = [standing_of[job] for job in jobs if job in standing_of]
+        facts, warnings = [], []
+        if best := advice.best:
+            case = best.batch, best.math
+            entry = next((e for e in plan.entries if (e.batch, e.math) == case), None)
+            standing = next((s for s in standings if (s.job.batch, s.job.math) == case), None)
+            facts = _facts(best, entry, standing)
+            if reason := stale.get(Job(results.ledger.host, model, best.backend, *case)):
+                warnings.append(f"This measurement is stale: {reason}")
+            if best.row.warning:
+                warnings.append(f"This measurement is unstable: {best.row.warning}")
+            if best.row.throttled:
+                cause = ", ".join(best.row.throttle_reasons or ["low clock"])
+                warnings.append(f"The GPU was throttled during this measurement: {cause}.")
+        yield Answer(plan, advice, facts, list(_remarks(plan, advice, standings)), warnings)

@@ -1,0 +1,252 @@
+"""The plots of one model. Each is a chart, or a sentence that says why there is none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import ceil
+
+import polars as pl
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.graph.precision import MATHS
+from tunebench.ledger.records import Ceilings
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
+from tunebench.peers import PEERS
+from tunebench.report.answers import Answer
+from tunebench.report.drawing import Axis, Chart, Point
+from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
+from tunebench.report.tables import HostResults, figure
+from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
+from tunebench.tuning.plan import Entry, Step
+from tunebench.tuning.recommendation import Option, Recommendation, options_of
+
+MOST_BARS, MOST_SAMPLES, MOST_DATES = 11, 100, 5
+Plot = Chart | str
+
+
+@dataclass(frozen=True)
+class Case:
+    """The plots of one batch and math."""
+
+    name: str
+    shown_first: bool
+    plots: list[Plot]
+
+
+@dataclass(frozen=True)
+class ModelPlots:
+    overall: list[Plot]
+    cases: list[Case]
+
+
+def _spot(option: Option) -> Point:
+    return option.row.p95_ms or option.row.median_ms or 0, option.items_per_s
+
+
+def latency_against_throughput(options: Sequence[Option], advice: Recommendation) -> Chart:
+    limit = advice.budget.max_latency_ms
+    latencies, rates = zip(*map(_spot, options), strict=True)
+    chart = Chart(
+        "Latency against throughput",
+        "Up and to the left is better. A line joins one math's plans from batch to batch.",
+        Axis.log("p95 latency on the device, ms", [*latencies, *filter(None, [limit])]),
+        Axis.log("items a second", rates),
+    )
+    for batch in sorted({option.batch for option in options}):
+        spots = sorted(_spot(option) for option in options if option.batch == batch)
+        chart.line(spots, "guide")
+        chart.label(spots[0], f"batch {batch}", "middle")
+    for math in MATHS:
+        if spots := [_spot(o) for o in options if (o.backend, o.math) == (PLAN_BACKEND, math)]:
+            chart.line(spots, math)
+            chart.legend[math] = math
+    for option in options:
+        style = MIXED_BACKEND if option.backend == MIXED_BACKEND else option.math
+        chart.legend[style] = style
+        if option.backend in PEERS:
+            style, chart.legend["PyTorch"] = f"{style} hollow", "hollow"
+        ms, rate = _spot(option)
+        chart.dot((ms, rate), style, f"{option}: {figure(ms)} ms, {figure(rate)} items/s")
+    if limit:
+        chart.line([(limit, chart.y.low), (limit, chart.y.high)], "limit", f"{limit:g} ms")
+        chart.legend["latency limit"] = "limit"
+    if advice.best:
+        chart.dot(_spot(advice.best), "ring", radius=9)
+        chart.legend["recommended"] = "ring"
+    return chart
+
+
+def roofline(timed: pl.DataFrame, ceilings: Ceilings | None) -> Plot:
+    rows = timed.filter(
+        "selected",
+        pl.col("boundary") != WHOLE_MODEL,
+        pl.all_horizontal(pl.col("flops", "bytes", "tflop_per_s") > 0),
+    ).select("boundary", "batch", "math", pl.col("flops") / pl.col("bytes"), "tflop_per_s")
+    if rows.is_empty():
+        return "There is no roofline, since no selected boundary has a count of its arithmetic."
+    maths = [math for math in MATHS if math in rows["math"]]
+    peaks = {m: peak for m in maths if ceilings and (peak := ceilings.tflop_per_s.get(m))}
+    slope = ceilings.gib_per_s * 2**30 / 1e12 if ceilings else 0
+    ridges = {math: peak / slope for math, peak in peaks.items() if slope}
+    roofs = (
+        "The roofs are this host's measured ceilings. Cached data can pass the slope."
+        if ridges
+        else NO_CEILINGS
+    )
+    chart = Chart(
+        "Roofline",
+        f"The selected kernel of each boundary, at every batch. {roofs}",
+        Axis.log("FLOPs a byte", [*rows["flops"], *ridges.values()]),
+        Axis.log("TFLOP/s", [*rows["tflop_per_s"], *peaks.values()]),
+        legend={math: math for math in maths},
+    )
+    for math, ridge in ridges.items():
+        start, peak = max(chart.x.low, chart.y.low / slope), peaks[math]
+        corners = [(start, start * slope), (ridge, peak), (chart.x.high, peak)]
+        chart.line(corners, f"roof {math}", f"{math}: {figure(peak, 3)} TFLOP/s")
+    for boundary, batch, math, intensity, rate in rows.iter_rows():
+        tip = f"{boundary}, batch {batch}: {figure(rate, 3)} TFLOP/s"
+        chart.dot((intensity, rate), f"{math} faint", tip, radius=3)
+    return chart
+
+
+def time_by_phase(options: Sequence[Option]) -> Plot:
+    calls = [o for o in options if o.backend == PLAN_BACKEND and any(phases_ms(o.row).values())]
+    if not calls:
+        return NO_PHASES
+    chart = Chart.of_rows(
+        "Where the time goes, by phase",
+        "A call on NumPy arrays. The figure is its median time from end to end.",
+        Axis.linear("share of the time in all phases", [100], "%"),
+        [f"batch {call.batch}, {call.math}" for call in calls],
+    )
+    seen: set[str] = set()
+    for row, call in enumerate(calls):
+        phases = {phase: ms for phase, ms in phases_ms(call.row).items() if ms}
+        start, total = 0.0, sum(phases.values())
+        for phase, ms in phases.items():
+            end = start + 100 * ms / total
+            chart.bar(row, start, end, phase.lower(), f"{phase}: {figure(ms, 3)} ms")
+            start = end
+        seen.update(phases)
+        if call.row.end_to_end_ms:
+            chart.label((100, row), f"{figure(call.row.end_to_end_ms, 3)} ms")
+    chart.legend = {phase: phase.lower() for phase in PHASES if phase in seen}
+    return chart
+
+
+def time_by_boundary(entry: Entry, case: str) -> Plot:
+    alike: dict[tuple[str, float], list[Step]] = {}
+    for step in entry.steps:
+        if step.median_ms:
+            alike.setdefault((step.candidate, step.median_ms), []).append(step)
+    if not alike:
+        return f"The steps at {case} have no times of their own."
+    bars = [
+        (
+            " + ".join(steps[0].boundaries) + f" x{len(steps)}" * (len(steps) > 1),
+            ms * len(steps),
+            steps[0].backend,
+            f"{candidate}, {figure(ms, 3)} ms each",
+        )
+        for (candidate, ms), steps in alike.items()
+    ]
+    bars.sort(key=lambda bar: -bar[1])
+    total = sum(bar[1] for bar in bars)
+    if len(bars) > MOST_BARS:
+        bars, rest = bars[: MOST_BARS - 1], bars[MOST_BARS - 1 :]
+        bars.append(("all the others", sum(bar[1] for bar in rest), "others", ""))
+    chart = Chart.of_rows(
+        f"Where the time goes, by boundary: {case}",
+        f"Timed one by one, the steps add up to {figure(total, 3)} ms. "
+        f"Together they take {figure(entry.median_ms, 3)} ms.",
+        Axis.linear("ms", [bar[1] for bar in bars]),
+        [bar[0] for bar in bars],
+    )
+    for row, (_, ms, backend, tip) in enumerate(bars):
+        chart.bar(row, 0, ms, backend, tip)
+        chart.label((ms, row), f"{ms / total:.0%}")
+    chart.legend = {name: name for name in sorted({bar[2] for bar in bars} - {"others"})}
+    return chart
+
+
+def _deviations(samples: Sequence[float], median: float) -> list[tuple[int, float]]:
+    """Each with its place in time. Of very many, evenly spaced ranks with both extremes."""
+    ranked = sorted(enumerate(samples), key=lambda pair: pair[1])
+    kept = {*ranked[:: ceil(len(ranked) / MOST_SAMPLES)], ranked[-1]}
+    return [(place, 100 * (ms / median - 1)) for place, ms in sorted(kept)]
+
+
+def sample_distributions(rows: Sequence[Row], case: str) -> Plot:
+    sampled = [
+        (row, _deviations(row.samples_ms, row.median_ms))
+        for row in rows
+        if row.samples_ms and row.median_ms
+    ]
+    if not sampled:
+        return f"No samples were kept at {case}."
+    spread = [percent for _, deviations in sampled for _, percent in deviations]
+    chart = Chart.of_rows(
+        f"Samples of the whole model: {case}",
+        "A dot is a sample, and the later it was taken the lower it lies in its row. "
+        "The figure is the row's median.",
+        Axis.linear("distance from the row's median", [-1, 1, *spread], "%"),
+        [str(row.candidate if row.backend == PLAN_BACKEND else row.backend) for row, _ in sampled],
+    )
+    for index, (row, deviations) in enumerate(sampled):
+        count = len(row.samples_ms or ())
+        points = [(x, index + 0.6 * ((place + 0.5) / count - 0.5)) for place, x in deviations]
+        style = "others" if row.backend in PEERS else "ours"
+        chart.cloud(points, style, f"{row.candidate}: {count} samples")
+        chart.label((chart.x.high, index), f"{figure(row.median_ms, 3)} ms")
+    return chart
+
+
+def history(runs: Sequence[PastRun], case: str) -> Plot:
+    if len(runs) < 2:
+        return NO_HISTORY
+    dates = [run.measured_at[5:16].replace("T", " ") for run in runs]
+    chart = Chart(
+        f"History: {case}",
+        "The whole model in each run. A ring marks a run whose fingerprint had changed.",
+        Axis.slots("run, by its date in UTC", dates, every=ceil(len(runs) / MOST_DATES)),
+        Axis.linear("median ms", [max(run.ms, run.default_ms or 0) for run in runs]),
+        legend={"kept plan": "ours", "default plan": "others"},
+    )
+    series: dict[str, list[float | None]] = {
+        "others": [run.default_ms for run in runs],
+        "ours": [run.ms for run in runs],
+    }
+    for style, times in series.items():
+        if points := [(index, ms) for index, ms in enumerate(times) if ms]:
+            chart.line(points, style)
+            for index, ms in points:
+                chart.dot((index, ms), style, f"{runs[index].run_id}: {figure(ms)} ms")
+    for index, run in enumerate(runs):
+        if run.changed:
+            chart.dot((index, run.ms), "ring", run.changed, radius=9)
+    return chart
+
+
+def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
+    ledger, model, advice = results.ledger, answer.plan.model.id, answer.advice
+    options = sorted(options_of(ledger, model), key=lambda o: (o.batch, MATHS.index(o.math)))
+    shards = {shard.header.job: shard for shard in ledger.confirmations(model)}
+    favourite = advice.best or advice.runner_up or options[0]
+    cases = []
+    for entry in answer.plan.entries:
+        case, name = (entry.batch, entry.math), f"batch {entry.batch}, {entry.math}"
+        job = Job(ledger.host, model, PLAN_BACKEND, *case)
+        rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]
+        rows += [o.row for o in options if (o.batch, o.math) == case and o.backend != PLAN_BACKEND]
+        plots = [
+            time_by_boundary(entry, name),
+            sample_distributions(rows, name),
+            history(past_runs(ledger, job), name),
+        ]
+        cases.append(Case(name, case == (favourite.batch, favourite.math), plots))
+    overall = [
+        latency_against_throughput(options, advice),
+        roofline(results.timed(model), results.ceilings),
+        time_by_phase(options),
+    ]
+    return ModelPlots(overall, cases)
