@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-import polars as pl
 import torch
 
 import tunebench
@@ -21,9 +20,11 @@ from tunebench.config import read_config_file, settings_from
 from tunebench.devices.cards import usable_cards
 from tunebench.host.identity import identify
 from tunebench.ledger.store import Store
+from tunebench.models.configured import open_graph
 from tunebench.report.tables import HostResults
 from tunebench.tuning.standings import standings
 
+SETTINGS = settings_from(read_config_file(Path(__file__).parents[1] / "config/peers.yaml"))
 CASES = 16
 SIDE, COPY_BYTES = 8192, 1 << 30
 NARROW_CONVOLUTION = {"model": "embedding", "boundary": "resnet.layer1.0.conv1", "batch": 32}
@@ -39,7 +40,9 @@ print(time.perf_counter() - start)
 def ceilings():
     """Bytes a millisecond of a copy, and FLOPs a millisecond of a large product in each math."""
     source, target = torch.randn(2, COPY_BYTES // 4, device="cuda")
-    bandwidth, rates = 2 * COPY_BYTES / tunebench.time(partial(target.copy_, source)).median_ms, {}
+    # By a kernel, since within a graph a plain copy goes to the slower copy engine.
+    copy_ms = tunebench.time(partial(torch.neg, source, out=target)).median_ms
+    bandwidth, rates = 2 * COPY_BYTES / copy_ms, {}
     for math in ("fp32", "tf32", "fp16"):
         torch.backends.cuda.matmul.allow_tf32 = math == "tf32"
         dtype = torch.float16 if math == "fp16" else torch.float32
@@ -48,17 +51,20 @@ def ceilings():
     return bandwidth, rates
 
 
-def floor_ms(timings, job, bandwidth, rate):
-    steps = timings.filter(
-        pl.col("boundary") != "model", "selected", model=job.model, batch=job.batch, math=job.math
+def floor_ms(job, bandwidth, rate):
+    _, _, graph = open_graph(SETTINGS.model(job.model))
+    work = job.batch, job.math
+    return sum(
+        max(each.problem(*work).flops / rate, each.traffic(*work) / bandwidth)
+        for each in graph.boundaries
     )
-    longer = pl.max_horizontal(pl.col("flops") / rate, pl.col("bytes") / bandwidth)
-    return steps.select(longer.sum()).item()
 
 
 def load_s(source, results, math):
+    """The second of two, so that the cache is warm."""
     command = [sys.executable, "-c", LOAD, source, results, math]
-    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    runs = [subprocess.run(command, check=True, stdout=subprocess.PIPE) for _ in range(2)]
+    return float(runs[-1].stdout)
 
 
 def narrow_convolution_gain(timings, math):
@@ -67,7 +73,7 @@ def narrow_convolution_gain(timings, math):
     return theirs / ours
 
 
-def print_cases(cases, timings):
+def print_cases(cases):
     bandwidth, rates = ceilings()
     speeds = ", ".join(f"{rate / 1e9:.0f} TFLOP/s in {math}" for math, rate in rates.items())
     print(f"Ceilings: {bandwidth / 1e9:.2f} TB/s; {speeds}.\n")
@@ -81,7 +87,7 @@ def print_cases(cases, timings):
         ratios = (
             case.speed_up(plan),
             case.speed_up(case.driver_only),
-            plan.median_ms / floor_ms(timings, job, bandwidth, rates[job.math]),
+            plan.median_ms / floor_ms(job, bandwidth, rates[job.math]),
             plan.model_memory_bytes / peer.model_memory_bytes,
         )
         cells = job.model, job.batch, job.math, peer.candidate
@@ -94,10 +100,9 @@ def main(folder="results"):
     cases, timings = list(standings(results.ledger)), results.timings
     if len(cases) != CASES:
         sys.exit(f"{folder} has a peer for {len(cases)} cases on this card, not {CASES}.")
-    settings = settings_from(read_config_file(Path(__file__).parents[1] / "config/peers.yaml"))
-    plans = {(settings.model(case.job.model).source, case.job.math) for case in cases}
+    plans = {(SETTINGS.model(case.job.model).source, case.job.math) for case in cases}
     slowest_load = max(load_s(source, folder, math) for source, math in plans)
-    print_cases(cases, timings)
+    print_cases(cases)
 
     twelve = [case for case in cases if case.job.model != "segmentation"]
     gains = [case.speed_up(case.plan) for case in twelve]

@@ -20,6 +20,7 @@ LATENCY_SPREAD, CHANGED_PICKS = 0.02, 0.02
 def tune(results, flags):
     """Each entry of the plans, by model, batch and math."""
     command = [sys.executable, "-m", "tunebench", "tune", "--id", "resnet18", "--id", "minilm"]
+    command += ["--energy-seconds", "0", "--no-ceilings"]  # Neither bears on the picks.
     subprocess.run([*command, "--results", results, *flags], check=True, stdout=subprocess.DEVNULL)
     return {
         (path.stem, entry["batch"], entry["math"]): entry

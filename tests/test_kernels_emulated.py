@@ -1,16 +1,19 @@
 """The kernels' own source, run on the CPU. tests/gpu runs every candidate on a real card."""
 
+import json
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
 from doubles.emulator import EmulatedGpu, compiler_works
 from doubles.records import shard
-from tiny import tiny_config
+from tiny import images, tiny_config
 
-from tunebench.backends.cuda import CudaBackend
+from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import Job
@@ -18,11 +21,13 @@ from tunebench.measure.supervisor import Link, Progress
 from tunebench.models.configured import open_graph
 from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.measuring import measure
+from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Preparation, Task
 from tunebench.pipeline.start import plan_run
 from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.program import Toolbox
-from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of
+from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
+from tunebench.tuning.plan import Step
 
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
@@ -50,22 +55,52 @@ def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():
     assert any(name.startswith("persistent_l2") for name in found)
 
 
-def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
-    run = plan_run(tiny_config(tmp_path, candidates=2), None).run
+def emulated_job(run, backend, math, work):
+    """The rows of one job on the tiny model."""
     model = replace(run.settings.model("tiny"), image_size=8)
+    gpu, link = EmulatedGpu(), Link(Progress(), send=lambda _: None)
+    ready = Preparation(Task(run, Job("host", "tiny", backend, 1, math), model), *open_graph(model))
+    work(Workshop(ready, link, gpu, Toolbox(gpu, ["cuda"]), Sensors(None)))
+    return link.progress.rows
 
-    def rows_of(backend, work):
-        gpu, link = EmulatedGpu(), Link(Progress(), send=lambda _: None)
-        task = Task(run, Job("host", "tiny", backend, 1, "fp16"), model)
-        ready = Preparation(task, open_graph(model)[2])
-        work(Workshop(ready, link, gpu, Toolbox(gpu, ["cuda"]), Sensors(None)))
-        return link.progress.rows
 
-    finalists = defaultdict(list)
-    for row in rows_of("cuda", measure):
+def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
+    run, finalists = plan_run(tiny_config(tmp_path, candidates=2), None).run, defaultdict(list)
+    for row in emulated_job(run, "cuda", "fp16", measure):
         assert (row.status, row.backend_active) == ("ok", "cuda")
         finalists[row.boundary].append(Finalist("cuda", row.candidate, row.rank))
-    entry = entry_of(shard(rows_of("plan", partial(confirm, Shortlist(finalists, {}, {})))))
+    rows = emulated_job(run, "plan", "fp16", partial(confirm, Shortlist(finalists, {}, {})))
+    entry, kept = entry_of(shard(rows)), kept_row(rows)
 
     assert [step.boundaries[0] for step in entry.driver_only_steps] == list(finalists)
     assert 0 < entry.rel_error < ERROR_LIMITS["fp16"].model
+    assert kept.end_to_end_ms > kept.gpu_ms > kept.cpu_ms == 0
+
+
+def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_path):
+    np.save(tmp_path / "samples.npy", images(2, 8))
+    config = tiny_config(tmp_path, max_error=1.0)
+    config["models"][0] |= {"image_size": 8, "samples": str(tmp_path / "samples.npy")}
+    graph = open_graph(plan_run(config, None).run.settings.model("tiny"))[2]
+
+    def first_guesses(math, ms):
+        def step(each):
+            guess, *_ = own_candidates(each.problem(1, math), EmulatedGpu().target)
+            return Step((each.name,), "cuda", guess.name, math, ms)
+
+        return SimpleNamespace(steps=list(map(step, graph.boundaries)))
+
+    def rows_under(limit):
+        run = plan_run(config | {"max_error": limit}, None).run
+        pure = first_guesses("fp32", 2), first_guesses("tf32", 1)
+        return {
+            row.candidate: row for row in emulated_job(run, "mixed", "tf32", partial(mix, pure))
+        }
+
+    loose = rows_under(1.0)
+    assert list(loose) == ["fp32", "tf32"]
+    limit = loose["tf32"].sample_error / 2
+    mixed = rows_under(limit)["mixed"]
+    assert (mixed.status, mixed.backend_active) == ("ok", "mixed")
+    assert loose["fp32"].sample_error < mixed.sample_error <= limit
+    assert {step["math"] for step in json.loads(mixed.steps)} == {"fp32", "tf32"}

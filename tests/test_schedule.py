@@ -119,6 +119,12 @@ def test_driver_only_confirms_again_without_measuring_again(lab):
     assert set(lab.due(driver_only=True)) == {"tiny plan", "speech plan"}
 
 
+def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_fp32_and_tf32_are_tuned(lab):
+    assert lab.due(max_error=1e-4) == lab.due(max_latency_ms=1, objective="energy") == {}
+    mixes = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").mixes
+    assert [(job.batch, job.math) for job in mixes] == [(1, "tf32"), (4, "tf32")]
+
+
 def test_a_skipped_job_is_due_again(lab):
     skipped = Row("model", "cuda", status="skipped", reason="busy")
     lab.run.store.add(shard([skipped], lab.job, device="cuda", outcome="skipped"))

@@ -137,15 +137,18 @@ def test_picks_that_pay_only_together_are_found_from_any_start(first_guess):
         )
 
 
-def test_neighbours_that_pay_only_as_a_pair_are_found_without_a_restart():
+@pytest.mark.parametrize(
+    "costs", [{"a0 b3 c2 d0": 78}, {"a0 b3 c2 d0": 80.5, "a0 b3 c2 d1": 78}], ids=["pair", "three"]
+)
+def test_neighbours_that_pay_only_together_are_found_without_a_restart(costs):
     steps = {g: [Step((), "cuda", f"{g}{n}", "fp16", 0.02) for n in range(4)] for g in "abcd"}
 
     def cost(names):
-        return 78 if names == ["a0", "b3", "c2", "d0"] else 80 + sum(n[1] != "0" for n in names)
+        return costs.get(" ".join(names), 80 + sum(name[1] != "0" for name in names))
 
     first_guesses = {group: each[0] for group, each in steps.items()}
     picks = Descent("abcd", contest_by(cost)).settle(first_guesses, steps)
-    assert [step.candidate for step in picks.values()] == ["a0", "b3", "c2", "d0"]
+    assert cost([step.candidate for step in picks.values()]) == 78
 
 
 def test_nothing_is_tried_in_place_once_the_time_budget_is_spent():

@@ -12,6 +12,7 @@ from test_hosts import busy_cores
 from tiny import cli, images, run, timings, tune, write_config, write_tiny
 
 import tunebench
+from tunebench.ledger.records import read_ceilings
 from tunebench.ledger.store import Store
 
 ROOT = Path(__file__).parents[1]
@@ -46,7 +47,7 @@ SHARDS, PUBLISHED = (
 @pytest.fixture(scope="module")
 def first_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("première fois")
-    write_config(folder, backends="auto", batches=[1, 2], threads=2)
+    write_config(folder, backends="auto", batches=[1, 2], threads=2, ceilings=True)
     done = snakemake(folder, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stdout + done.stderr
     return folder, done
@@ -106,6 +107,28 @@ def test_the_plan_runs_what_was_selected(first_run):
         tunebench.load(folder / "tiny.safetensors", backend="cpu")(images(5)),
         atol=1e-5,
     )
+
+
+def test_the_kept_plan_is_timed_end_to_end_and_the_hosts_ceilings_are_measured(first_run):
+    folder, _ = first_run
+    for row in timings(folder).filter(boundary="model", selected=True).iter_rows(named=True):
+        assert row["end_to_end_p95_ms"] >= row["end_to_end_ms"] > row["cpu_ms"] > 0
+        assert (row["gpu_ms"], row["joules_per_item"]) == (0, None)
+    store = Store(folder / "results")
+    ceilings = read_ceilings(store, *store.hosts())
+    assert (ceilings.gib_per_s > 0, list(ceilings.tflop_per_s)) == (True, ["fp32"])
+
+
+def test_a_budget_measures_nothing_again_and_decides_what_load_runs(tuned):
+    before = contents(tuned, *SHARDS)
+    for budget, batches in (({"max_memory_mib": 1e-3}, (1, 2)), ({"objective": "latency"}, None)):
+        done = tune(tuned, batches=[1, 2], threads=2, **budget)
+        (path,) = tuned.glob("results/*/tuned/tiny.json")
+        advice = json.loads(path.read_text())["recommended"]
+        assert ("Nothing fits" in done.stdout) == (advice is None) == bool(batches)
+        model = tunebench.load(tuned / "tiny.safetensors", tuned / "results")
+        assert model.tuned_batches == (batches or (1, 2)[: advice["batch"]])
+    assert contents(tuned, *SHARDS) == before
 
 
 def test_a_second_run_does_nothing(first_run):

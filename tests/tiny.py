@@ -48,7 +48,7 @@ def tiny_config(folder, **settings):
     if not weights.exists():
         write_tiny(weights)
     model = {"id": "tiny", "source": str(weights), "image_size": IMAGE}
-    usual = {"models": [model], "backends": ["cpu"], "max_load": 0, "threads": 1}
+    usual = {"models": [model], "backends": ["cpu"], "max_load": 0, "threads": 1, "ceilings": False}
     return usual | {"results": str(folder / "results")} | settings
 
 

@@ -9,14 +9,27 @@ if TYPE_CHECKING:
     from tunebench.measure.stopwatch import Timing, time
     from tunebench.runtime.loading import load
     from tunebench.runtime.model import Model
+    from tunebench.runtime.telemetry import Collector, Telemetry
 
 __version__ = "0.1.0"
-__all__ = ["Model", "PlanWarning", "Timing", "TunebenchError", "__version__", "load", "time"]
+__all__ = [
+    "Collector",
+    "Model",
+    "PlanWarning",
+    "Telemetry",
+    "Timing",
+    "TunebenchError",
+    "__version__",
+    "load",
+    "time",
+]
 
 # Imported on first use, since every job of a run imports this package.
 _HOMES = {
     "load": "runtime.loading",
     "Model": "runtime.model",
+    "Collector": "runtime.telemetry",
+    "Telemetry": "runtime.telemetry",
     "time": "measure.stopwatch",
     "Timing": "measure.stopwatch",
 }

@@ -8,11 +8,12 @@ import typer
 from typer import Argument, Option
 
 from tunebench import __version__
-from tunebench.errors import ConfigError, TunebenchError
+from tunebench.errors import TunebenchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 WHAT, WHERE, GUARDS = "What to tune", "Where the results go", "Guards and method"
+BUDGET = "What to recommend"
 SOURCE_HELP = "hf://repo, builtin://name, a folder or a .safetensors file."
 
 
@@ -33,6 +34,12 @@ def _root(
 
 def _option(panel: str, text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel=panel, show_default=False)
+
+
+Objective = Annotated[str | None, _option(BUDGET, "throughput (the default), latency or energy.")]
+MaxLatency = Annotated[float | None, _option(BUDGET, "The most p95 device time of one batch.")]
+MaxMemory = Annotated[float | None, _option(BUDGET, "The most memory.")]
+MaxError = Annotated[float | None, _option(BUDGET, "The most relative error of the whole model.")]
 
 
 @app.command()
@@ -82,6 +89,14 @@ def tune(
     tier: Annotated[
         str | None, _option(WHAT, "Force a kernel tier: sm75, sm80, sm90 or sm120.")
     ] = None,
+    objective: Objective = None,
+    max_latency_ms: MaxLatency = None,
+    max_memory_mib: MaxMemory = None,
+    max_error: MaxError = None,
+    samples: Annotated[
+        str | None,
+        _option(BUDGET, "Inputs for each SOURCE to judge errors on: .npy or .safetensors."),
+    ] = None,
     results: Annotated[
         str | None, _option(WHERE, "The results folder; ./results by default.")
     ] = None,
@@ -115,6 +130,13 @@ def tune(
     time_budget: Annotated[
         float | None, _option(GUARDS, "Seconds that the run may spend searching.")
     ] = None,
+    energy_seconds: Annotated[
+        float | None, _option(GUARDS, "How long to run each plan for its energy; 0 for not at all.")
+    ] = None,
+    ceilings: Annotated[
+        bool | None,
+        _option(GUARDS, "Measure the host's ceilings, or not.", "--ceilings/--no-ceilings"),
+    ] = None,
     timeout: Annotated[
         float | None, _option(GUARDS, "Seconds after which a candidate counts as hung.")
     ] = None,
@@ -129,9 +151,10 @@ def tune(
     from tunebench.pipeline.launcher import run_workflow
 
     # The other parameters are named as their config keys are.
-    own = ("sources", "config", "sequence_length", "cores", "profile")
+    own = ("sources", "config", "sequence_length", "samples", "cores", "profile")
     flags = {key: value for key, value in context.params.items() if key not in own}
-    run_workflow(config_from_flags(config, sources or [], sequence_length, flags), profile, cores)
+    of_sources = {"sequence_length": sequence_length, "samples": samples}
+    run_workflow(config_from_flags(config, sources or [], of_sources, flags), profile, cores)
 
 
 @app.command()
@@ -140,15 +163,42 @@ def report(
     everything: Annotated[bool, Option("--all", help="Print every candidate and column.")] = False,
 ) -> None:
     """Write the plans and reports again from the shards, and print them."""
-    from tunebench.ledger.store import Store
+    from tunebench.commands.results import open_results
     from tunebench.report.publish import publish
     from tunebench.report.terminal import print_results
 
-    store = Store(results.expanduser())
-    if not store.hosts():
-        raise ConfigError(f"{results} holds no results. Run `tunebench tune`, or pass --results.")
+    store = open_results(results)
     for host in publish(store, store.hosts()):
         print_results(host, everything=everything)
+
+
+@app.command()
+def recommend(
+    context: typer.Context,
+    results: Annotated[Path, Option(help="The results folder.")] = Path("results"),
+    id: Annotated[list[str] | None, Option(help="Only the model with this id.")] = None,
+    objective: Objective = None,
+    max_latency_ms: MaxLatency = None,
+    max_memory_mib: MaxMemory = None,
+    max_error: MaxError = None,
+) -> None:
+    """Say what to deploy for each model and host. With no limits here, those of the tune hold."""
+    from tunebench.commands.recommend import print_recommendations
+
+    limits = {k: v for k, v in context.params.items() if k not in ("results", "id")}
+    print_recommendations(results, id or [], limits)
+
+
+@app.command()
+def compare(
+    before: Annotated[str, Argument(metavar="A", help="A results folder, or FOLDER@RUN_ID.")],
+    after: Annotated[str, Argument(metavar="B", help="Another, to be judged against A.")],
+    everything: Annotated[bool, Option("--all", help="Print the unchanged rows too.")] = False,
+) -> None:
+    """Say what became faster or slower, and what changed around it. Exits with 1 if slower."""
+    from tunebench.commands.compare import print_comparison
+
+    raise typer.Exit(print_comparison(before, after, everything))
 
 
 @app.command()

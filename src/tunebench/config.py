@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,13 @@ from tunebench.graph.precision import MATH_ALIASES
 from tunebench.host.identity import usable_cores
 from tunebench.models.sources import is_path
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
-from tunebench.settings import Settings
+from tunebench.settings import Budget, Settings
 
 Config = dict[str, Any]
 
 MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
 LIST_KEYS = {"models", "id", "backends", "batches", *MATH_KEYS}
-WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", *MATH_KEYS}
+WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
 NUMBER_KEYS = {
     "batches",
     "sequence_length",
@@ -35,6 +36,10 @@ NUMBER_KEYS = {
     "threads",
     "candidates",
     "time_budget",
+    "energy_seconds",
+    "max_latency_ms",
+    "max_memory_mib",
+    "max_error",
     "timeout",
     "max_load",
     "max_wait",
@@ -47,6 +52,7 @@ FLAG_KEYS = {
     "remeasure",
     "dry_run",
     "max_autotune",
+    "ceilings",
 }
 POLICY_KEYS = {"driver_only", "include_library"}
 NAME_RULE = "may hold only letters, digits, '.', '_' and '-', and must start with a letter or digit"
@@ -145,6 +151,8 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
     for model in config.get("models", ()):
         if is_path(model["source"]):
             model["source"] = _locate(model["source"], base)
+        if "samples" in model:
+            model["samples"] = _locate(model["samples"], base)
     for key, folder in (("models_dir", base), ("results", None), ("output", None)):
         if config.get(key):
             # A trailing slash says that the output is a folder.
@@ -215,6 +223,7 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
     config |= {
         "models": _models(config),
         "driver_only": _driver_only(given),
+        "budget": {field.name: config[field.name] for field in fields(Budget)},
         "threads": usable_cores() if config["threads"] == "auto" else config["threads"],
         "results": _locate(config["results"], None),
     }

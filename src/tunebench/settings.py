@@ -28,6 +28,7 @@ class ModelSettings:
     batches: tuple[int, ...] | None = None
     sequence_length: int | None = None
     image_size: int | None = None
+    samples: str | None = None
     usual_math: Math | None = None
     """Taken when no math is asked for, if the device has it."""
 
@@ -46,6 +47,9 @@ class Settings:
     candidates: int
     time_budget: float | None
     max_autotune: bool
+    energy_seconds: float
+    ceilings: bool
+    budget: Budget
     cache: Literal["hot", "cold"]
     timeout: float
     max_load: float

@@ -49,3 +49,23 @@ rule confirm:
     shell:
         "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
+
+
+rule mix:
+    """Find the boundaries that can take tf32 within the limit on the error, and confirm that."""
+    input:
+        compiled,
+        confirmed_for_mixing,
+    output:
+        f"{RUN}/mix/{{host}}/{{model}}/mixed/b{{batch}}-tf32.json",
+    log:
+        f"{RUN}/logs/mix/{{host}}/{{model}}/b{{batch}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    threads: device_threads
+    resources:
+        gpu_queue=queue_places,
+    params:
+        step=DEVICE_STEP,
+    shell:
+        "{params.step:q} mix {wildcards.host:q} {wildcards.model:q} {wildcards.batch} 2> {log:q}"

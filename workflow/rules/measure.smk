@@ -16,3 +16,22 @@ rule measure:
     shell:
         "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
+
+
+rule ceilings:
+    """Measure the host's bandwidth and arithmetic rates."""
+    input:
+        compiled,
+    output:
+        f"{RUN}/ceilings/{{host}}.json",
+    log:
+        f"{RUN}/logs/ceilings/{{host}}.log",
+    conda:
+        "../envs/jobs.yaml"
+    threads: device_threads
+    resources:
+        gpu_queue=queue_places,
+    params:
+        step=DEVICE_STEP,
+    shell:
+        "{params.step:q} ceilings {wildcards.host:q} 2> {log:q}"

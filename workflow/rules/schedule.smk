@@ -54,7 +54,18 @@ def measured(wildcards):
 
 
 def compared(wildcards):
-    return [f"{RUN}/measure/{job.key}.json" for job in schedule.comparisons]
+    """All else that the report waits for: the peers, the mixed plans and the ceilings."""
+    return [
+        *(f"{RUN}/measure/{job.key}.json" for job in schedule.comparisons),
+        *(f"{RUN}/mix/{job.key}.json" for job in schedule.mixes),
+        *(f"{RUN}/ceilings/{host}.json" for host in schedule.without_ceilings),
+    ]
+
+
+def confirmed_for_mixing(wildcards):
+    place = wildcards.host, wildcards.model, int(wildcards.batch)
+    jobs = [job for job in schedule.confirmations if (job.host, job.model, job.batch) == place]
+    return [f"{RUN}/confirm/{job.key}.json" for job in jobs]
 
 
 def confirmed(wildcards):

@@ -7,6 +7,7 @@ $defs:
   name: {type: string, pattern: '^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$(?!\n)'}
   count: {type: integer, minimum: 1}
   math: {enum: [fp32, tf32, fp16, bf16]}
+  limit: {type: [number, "null"], exclusiveMinimum: 0}
   maths: {type: array, minItems: 1, items: {$ref: "#/$defs/math"}}
   batches: {type: array, minItems: 1, items: {$ref: "#/$defs/count"}}
 
@@ -26,6 +27,7 @@ properties:
         batches: {$ref: "#/$defs/batches", description: Replaces the top-level list for this model.}
         sequence_length: {$ref: "#/$defs/count", description: Tokens of a text encoder; 128 by default.}
         image_size: {$ref: "#/$defs/count", description: Pixels along each side for a ResNet; 224 by default.}
+        samples: {type: string, minLength: 1, description: Your own inputs as .npy or .safetensors. Errors are then judged on them.}
   models_dir:
     description: A folder with the two speaker models, which then replace the default models.
     type: [string, "null"]
@@ -85,8 +87,33 @@ properties:
     default: 12
   time_budget:
     description: Seconds that a run may spend searching. Each boundary's first guess is always measured.
-    type: [number, "null"]
-    exclusiveMinimum: 0
+    $ref: "#/$defs/limit"
+    default: null
+  energy_seconds:
+    description: How long each plan and peer runs to measure its energy on a GPU. 0 leaves that out.
+    type: number
+    minimum: 0
+    maximum: 60
+    default: 1
+  ceilings:
+    description: Measure each host's bandwidth and arithmetic rates, for the report's roofline.
+    type: boolean
+    default: true
+  objective:
+    description: What the recommendation is to be best at. With none, it is throughput.
+    enum: [throughput, latency, energy, null]
+    default: null
+  max_latency_ms:
+    description: The recommendation's limit on the p95 device time of one batch.
+    $ref: "#/$defs/limit"
+    default: null
+  max_memory_mib:
+    description: The recommendation's limit on memory.
+    $ref: "#/$defs/limit"
+    default: null
+  max_error:
+    description: The recommendation's limit on the whole model's relative error. With fp32 and tf32, it also has a mixed plan made.
+    $ref: "#/$defs/limit"
     default: null
   max_autotune:
     description: Have the torch-compile backend try max-autotune too, which compiles for minutes.

@@ -9,20 +9,22 @@ from tunebench.errors import ConfigError
 
 
 def config_from_flags(
-    file: Path | None, sources: Sequence[str], sequence_length: int | None, flags: Mapping[str, Any]
+    file: Path | None,
+    sources: Sequence[str],
+    of_sources: Mapping[str, Any],
+    flags: Mapping[str, Any],
 ) -> Config:
     given = {
         key: list(v) if isinstance(v, tuple) else v
         for key, v in flags.items()
         if v is not None and v not in ((), [])
     }
+    each = {key: value for key, value in of_sources.items() if value is not None}
     if sources:
-        length = {"sequence_length": sequence_length} if sequence_length is not None else {}
-        given["models"] = [{"source": source, **length} for source in sources]
-    elif sequence_length is not None:
-        raise ConfigError(
-            "--sequence-length goes with a SOURCE. In a config file, set it on the model."
-        )
+        given["models"] = [{"source": source, **each} for source in sources]
+    elif each:
+        flag = "--" + next(iter(each)).replace("_", "-")
+        raise ConfigError(f"{flag} goes with a SOURCE. In a config file, set it on the model.")
 
     stored = (
         with_absolute_paths(read_config_file(file.expanduser()), file.expanduser().parent)

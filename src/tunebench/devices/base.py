@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from tunebench.devices.queues import Queue
 from tunebench.errors import BufferLengthError
 from tunebench.graph.precision import Array, numpy_type
 from tunebench.graph.problem import Layout
@@ -58,6 +59,9 @@ class Device(ABC):
         """The memory in use: on a GPU by everyone, on the CPU by this process at its peak."""
 
     @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
     def allocate(self, nbytes: int) -> Buffer: ...
 
     @abstractmethod
@@ -84,6 +88,17 @@ class Device(ABC):
     def record(self, launch: Launch) -> Launch:
         """The cheapest way to repeat `launch`: on a GPU, one CUDA graph."""
         return launch
+
+    def main_queue(self) -> Queue:
+        """The one that launches and copies go to."""
+        return Queue(self)
+
+    def new_queue(self) -> Queue:
+        return Queue(self)
+
+    def allocate_host(self, nbytes: int) -> Array:
+        """Bytes on the host that a queue can transfer while launches run."""
+        return np.empty(nbytes, np.uint8)
 
     def upload(self, values: Array) -> Buffer:
         buffer = self.allocate(values.nbytes)

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 import numpy as np
+import psutil
 
 from tunebench.devices.base import ALIGNMENT, Buffer, Device
 from tunebench.errors import OutOfMemoryError
@@ -31,6 +32,9 @@ class Cpu(Device):
     def used_bytes(self) -> int:
         unit = 1 if sys.platform == "darwin" else 1024
         return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+    def free_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
 
     def allocate(self, nbytes: int) -> Buffer:
         try:

@@ -15,6 +15,7 @@ from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.launches import Argument, Geometry, Parameters
+from tunebench.devices.streams import Stream, pinned
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.graph.precision import Array
 
@@ -97,6 +98,9 @@ class Gpu(Device):
         free, total = call("cuMemGetInfo")
         return int(total - free)
 
+    def free_bytes(self) -> int:
+        return int(call("cuMemGetInfo")[0])
+
     def fill(self, buffer: Buffer, byte: int) -> None:
         call("cuMemsetD8Async", buffer.address, byte, buffer.nbytes, self.stream)
 
@@ -105,13 +109,20 @@ class Gpu(Device):
         call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, self.stream)
 
     def write(self, target: Buffer, values: Array) -> None:
-        target.expect(values.nbytes, f"An array of shape {list(values.shape)}")
-        call("cuMemcpyHtoDAsync", target.address, values.ctypes.data, values.nbytes, self.stream)
+        self.main_queue().upload(target, values)
 
     def read_into(self, values: Array, source: Buffer) -> None:
-        source.expect(values.nbytes, f"An array of shape {list(values.shape)}")
-        call("cuMemcpyDtoHAsync", values.ctypes.data, source.address, values.nbytes, self.stream)
+        self.main_queue().download(values, source)
         call("cuStreamSynchronize", self.stream)
+
+    def main_queue(self) -> Stream:
+        return Stream(self, self.stream)
+
+    def new_queue(self) -> Stream:
+        return Stream(self)
+
+    def allocate_host(self, nbytes: int) -> Array:
+        return pinned(self, nbytes)
 
     def launcher(
         self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import Literal
 
 import numpy as np
@@ -64,6 +65,9 @@ class Boundary:
             return 2 * problem.output.nbytes  # These read only the rows that they select.
         weights = sum(weight.size for weight in self.weights.values())
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
+        if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
+            sides = zip(self.op.window, self.op.stride, strict=True)
+            tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
         return tensors + Layout((weights,), ACTIVATION_TYPE[math]).nbytes
 
     @property

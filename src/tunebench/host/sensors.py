@@ -68,6 +68,11 @@ class Sensors:
     def power_limit_w(self) -> float | None:
         return self._watts("EnforcedPowerLimit")
 
+    def joules(self) -> float | None:
+        """Since the driver was loaded."""
+        millijoules = self._device("TotalEnergyConsumption")
+        return None if millijoules is None else millijoules / 1e3
+
     def free_bytes(self) -> int | None:
         memory = self._device("MemoryInfo")
         return None if memory is None else int(memory.free)

@@ -64,7 +64,8 @@ def read_ceilings(store: Store, host: str) -> Ceilings | None:
 
 
 def write_budget(store: Store, host: str, model: str, budget: Budget) -> None:
-    write_json(store.root / host / "budgets" / f"{model}.json", budget)
+    if budget != read_budget(store, host, model):
+        write_json(store.root / host / "budgets" / f"{model}.json", budget)
 
 
 def read_budget(store: Store, host: str, model: str) -> Budget:

@@ -105,6 +105,8 @@ class Row:
     tflop_per_s: float | None = None
     rel_error: float | None = None
     worst_error: float | None = None
+    sample_error: float | None = None
+    """Of a whole-model row: the relative error on the user's own inputs."""
 
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None

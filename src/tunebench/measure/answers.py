@@ -45,6 +45,8 @@ class Question:
     output: Tensor
     boundaries: Sequence[Boundary]
     solve: Callable[[Sequence[Array]], Array]
+    samples: Sequence[Array] = ()
+    """For each input, the items to ask about. Without them, items are random."""
     _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
@@ -53,16 +55,23 @@ class Question:
         return cls(boundary.inputs, boundary.output, [boundary], solve)
 
     @classmethod
-    def of_model(cls, graph: Graph) -> "Question":
+    def of_model(cls, graph: Graph, samples: Sequence[Array] = ()) -> "Question":
         inputs = [port.tensor for port in graph.inputs]
         return cls(
-            inputs, graph.output.tensor, graph.boundaries, partial(reference.exact_model, graph)
+            inputs,
+            graph.output.tensor,
+            graph.boundaries,
+            partial(reference.exact_model, graph),
+            samples,
         )
+
+    def items(self, batch: int) -> range:
+        return range(len(self.samples[0]) if self.samples else min(batch, DISTINCT_ITEMS))
 
     def examples(self, batch: int, math: Math) -> Examples:
         """Made once, so that a job can have them ready before it takes its device."""
         if (batch, math) not in self._examples:
-            items = range(min(batch, DISTINCT_ITEMS))
+            items = self.items(batch)
             types = [numpy_type(tensor.layout(1, math).element) for tensor in self.inputs]
             inputs = [list(map(np.asarray, self.given(item), types)) for item in items]
             answers = np.stack([self.answer(item) for item in items])
@@ -70,6 +79,8 @@ class Question:
         return self._examples[batch, math]
 
     def given(self, item: int) -> list[Array]:
+        if self.samples:
+            return [values[item] for values in self.samples]
         rng = np.random.default_rng(item)
         return [samples.sample_item(tensor, rng) for tensor in self.inputs]
 
@@ -96,4 +107,4 @@ class Question:
         for boundary in self.boundaries:
             parts.append(f"{boundary.signature} {boundary.inputs}".encode())
             parts += [weight.data for weight in boundary.weights.values()]
-        return digest(parts)
+        return digest([*parts, *(values.data for values in self.samples)])

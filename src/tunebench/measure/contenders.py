@@ -39,12 +39,15 @@ class Contender:
         return "cuda" if self.device.kernels_launched > before else "library", "cuda"
 
 
+@dataclass
 class PlanContender(Contender):
+    backend: str = PLAN_BACKEND
+
     def timer(self, evict: Launch | None) -> Timer:
         return timer_for(self.device, self.launch, evict, whole_model=True)
 
     def observe(self, timer: Timer) -> tuple[str, str]:
-        return PLAN_BACKEND, self.device.kind
+        return self.backend, self.device.kind
 
 
 class PeerContender(Contender):

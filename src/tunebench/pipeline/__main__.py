@@ -15,6 +15,8 @@ STEPS = {
     "compile": "prepare",
     "measure": "jobs",
     "confirm": "jobs",
+    "mix": "jobs",
+    "ceilings": "ceilings",
     "aggregate": "choose",
     "select": "choose",
     "report": "finish",

@@ -1,10 +1,12 @@
 """The last step: judge the run, publish its results, and say where they went."""
 
 import shutil
+from itertools import product
 from pathlib import Path
 
 from tunebench.errors import NothingSucceededError
 from tunebench.files import user_plan_folder, write_json
+from tunebench.ledger.records import write_budget
 from tunebench.pipeline.run import Receipt, RunFolder, say
 from tunebench.pipeline.survey import read_survey
 from tunebench.report.publish import publish
@@ -45,6 +47,8 @@ def report_step(folder: RunFolder) -> None:
                 "Every due job was skipped or failed, so the plans and reports are unchanged. "
                 f"The first: {setback}"
             )
+        for station, model in product(run.stations, run.models):
+            write_budget(run.store, station.host.name, model, settings.budget)
         for results in publish(run.store, [station.host.name for station in run.stations]):
             print_results(results, models)
             say("")
@@ -55,7 +59,7 @@ def report_step(folder: RunFolder) -> None:
                 say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
                 if settings.output:
                     say(f"Plan: {_export(plan, settings, len(run.stations))}")
-            say(f"Report: {run.store.root / results.host.name / 'report.md'}")
+            say(f"Report: {run.store.root / results.host.name / 'report.html'}")
     finally:
         if settings.dry_run:
             shutil.rmtree(run.store.root, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from math import inf
 
 from tunebench.errors import ExecutionError
@@ -9,7 +10,7 @@ from tunebench.ledger.rows import Row
 from tunebench.measure.bench import Entrant, Reach
 from tunebench.measure.contenders import PeerContender
 from tunebench.measure.race import StoppingRule
-from tunebench.peers.base import Commission
+from tunebench.peers.base import Commission, Runner
 from tunebench.pipeline.workshop import Workshop
 
 SEARCH = {"cuda": StoppingRule(0.01, cap_s=0.02), "cpu": StoppingRule(0.03, cap_s=0.05)}
@@ -20,18 +21,30 @@ WHOLE = {
 
 
 def measure_peer(shop: Workshop) -> None:
-    job, peer, case = shop.task.job, shop.ready.peer, shop.case(None)
+    job, peer, case = shop.task.job, shop.ready.peer, shop.case(shop.question(None))
     assert peer
     variants = peer.variants(
         Commission(shop.graph, job.batch, job.math, shop.device, case.inputs, case.output)
     )
 
-    def entrant(rank: int, name: str) -> Entrant:
-        row = replace(shop.whole_row(), candidate=name, rank=rank)
-        return Entrant(row, lambda: PeerContender(shop.device, variants[name]()))
+    runners: dict[str | None, Runner] = {}
 
-    entrants = [entrant(*pair) for pair in enumerate(variants)]
-    shop.deliver(shop.bench.measure(case, entrants, WHOLE[shop.device.kind]))
+    def bind(name: str) -> PeerContender:
+        runners[name] = variants[name]()
+        return PeerContender(shop.device, runners[name])
+
+    entrants = [
+        Entrant(replace(shop.whole_row(), candidate=name, rank=rank), partial(bind, name))
+        for rank, name in enumerate(variants)
+    ]
+    best, *others = sorted(
+        shop.bench.measure(case, entrants, WHOLE[shop.device.kind]),
+        key=lambda row: row.median_ms or inf,
+    )
+    if best.status == "ok":
+        joules = shop.joules_per_item(runners[best.candidate].launch, best.median_ms)
+        best = replace(best, joules_per_item=joules)
+    shop.deliver([best, *others])
 
 
 def measure(shop: Workshop) -> None:

@@ -4,6 +4,7 @@ import importlib
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import inf
 
 from threadpoolctl import threadpool_limits
@@ -15,12 +16,14 @@ from tunebench.errors import LibraryMissingError
 from tunebench.graph.graph import WHOLE_MODEL, Graph
 from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.host.sensors import Sensors
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.measure.answers import Question
 from tunebench.models.configured import open_graph
+from tunebench.models.network import Network, Workload
 from tunebench.peers import PEERS, peer_class
 from tunebench.peers.base import Peer
 from tunebench.pipeline.run import Run
+from tunebench.runtime.samples import read_samples
 from tunebench.settings import ModelSettings
 
 READY_EXAMPLES_BYTES = 512 << 20
@@ -38,6 +41,8 @@ class Task:
 @dataclass
 class Preparation:
     task: Task
+    network: Network
+    workload: Workload
     graph: Graph
     questions: dict[str, Question] = field(default_factory=dict)
     peer: Peer | None = None
@@ -48,7 +53,7 @@ class Preparation:
     def of(cls, task: Task) -> "Preparation":
         job, settings = task.job, task.run.settings
         drop_tf32_overrides()
-        ready = cls(task, open_graph(task.model)[2])
+        ready = cls(task, *open_graph(task.model))
         if job.backend in PEERS:
             ready.peer = peer_class(job.backend)(settings)
         if task.run.station(job.host).cards:
@@ -58,13 +63,18 @@ class Preparation:
         threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
         return ready
 
+    @cached_property
+    def on_samples(self) -> Question | None:
+        file = self.task.model.samples
+        return Question.of_model(self.graph, read_samples(file, self.graph)) if file else None
+
     def _load_libraries(self) -> None:
         job, settings = self.task.job, self.task.run.settings
         importlib.import_module("tunebench.devices.tensor_maps")
         Sensors(visible_cards()[0])  # Starts the driver and NVML, and opens no context.
         start = time.perf_counter()
         for name in backends_on("cuda", settings.driver_only):
-            if job.backend in (name, PLAN_BACKEND):
+            if job.backend in (name, PLAN_BACKEND, MIXED_BACKEND):
                 with suppress(LibraryMissingError):  # It is raised again if it is needed.
                     backend_class(name).versions()
         self.loading_ms = 1e3 * (time.perf_counter() - start)
@@ -79,7 +89,7 @@ class Preparation:
         job, room = self.task.job, READY_EXAMPLES_BYTES
         if job.backend not in BACKENDS:
             self.questions[WHOLE_MODEL] = Question.of_model(self.graph)
-        if job.backend not in PEERS:
+        if job.backend in (*BACKENDS, PLAN_BACKEND):
             self.questions |= {g[0].name: Question.of_boundary(g[0]) for g in self.graph.groups}
         for question in self.questions.values():
             if room > 0:

@@ -20,7 +20,7 @@ from tunebench.graph.precision import ACTIVATION_TYPE
 from tunebench.host.lease import is_leased
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.records import write_host, write_requests
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
@@ -32,6 +32,7 @@ from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import read_survey, skip_absent, survey, why_due
+from tunebench.runtime.samples import read_samples
 
 Work = dict[Graph, list[Job]]
 
@@ -83,7 +84,7 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
         for graph, jobs in work.items()
         for job in jobs
         for first, *_ in graph.groups
-        if job.backend not in PEERS
+        if job.backend not in (*PEERS, MIXED_BACKEND)
     ]
     elements = {ACTIVATION_TYPE[job.math] for job, _ in problems}
     lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
@@ -95,13 +96,16 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
     return list(dict.fromkeys(k for rank in zip_longest(*lists) for k in rank if k))
 
 
-def _references(work: Work) -> list[Callable[[], object]]:
+def _references(run: Run, work: Work) -> list[Callable[[], object]]:
     """The whole models first, since they take the longest."""
     wholes: list[tuple[Question, int]] = []
     parts = wholes.copy()
     for graph, jobs in work.items():
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
         wholes += product([Question.of_model(graph)], items)
+        if file := run.settings.model(jobs[0].model).samples:
+            on_samples = Question.of_model(graph, read_samples(file, graph))
+            wholes += product([on_samples], on_samples.items(batch=1))
         if any(job.backend not in PEERS for job in jobs):
             parts += product([Question.of_boundary(first) for first, *_ in graph.groups], items)
     return [partial(question.answer, item) for question, item in wholes + parts]
@@ -126,7 +130,7 @@ def _due_work(folder: RunFolder, host: str) -> Work:
 
 def compile_step(folder: RunFolder, host: str) -> None:
     run, work = folder.run, _due_work(folder, host)
-    target, tasks = run.station(host).target, _references(work)
+    target, tasks = run.station(host).target, _references(run, work)
     doing = f"Computing {len(tasks)} float64 references"
     if target and work:
         kernels, deadline = _kernels(run, target, work), time.monotonic() + run.compile_seconds

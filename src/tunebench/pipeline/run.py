@@ -12,13 +12,14 @@ from tunebench.devices.cards import Card
 from tunebench.devices.tiers import Target
 from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
 from tunebench.peers import PEERS
 from tunebench.settings import Settings
 
 T = TypeVar("T")
 COMPILING_SHARE = 0.25
+RULES = {PLAN_BACKEND: "confirm", MIXED_BACKEND: "mix"}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,12 @@ class Station:
     def confirms(self) -> bool:
         """Whether plans are made here, which they are not if only peers run."""
         return bool(self.environments.keys() - PEERS.keys())
+
+    def conditions(self, settings: Settings) -> Fingerprint:
+        """What its ceilings depend on."""
+        ours = (fields for name, fields in self.environments.items() if name not in PEERS)
+        merged = {name: value for fields in ours for name, value in fields.items()}
+        return merged if self.cards else merged | {"threads": str(settings.threads)}
 
 
 @dataclass(frozen=True)
@@ -90,10 +97,10 @@ class RunFolder:
         return self.root / rule / f"{name}.{suffix}"
 
     def receipt(self, job: Job) -> Path:
-        return self.output("confirm" if job.backend == PLAN_BACKEND else "measure", job.key)
+        return self.output(RULES.get(job.backend, "measure"), job.key)
 
     def receipts(self) -> list[Path]:
-        folders = self.root / "measure", self.root / "confirm"
+        folders = [self.root / rule for rule in ("measure", *RULES.values())]
         return [path for folder in folders for path in sorted(folder.rglob("*.json"))]
 
     @staticmethod

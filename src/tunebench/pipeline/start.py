@@ -13,15 +13,16 @@ from typing import Any
 from tunebench.backends import BACKENDS
 from tunebench.config import settings_from
 from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingError, TunebenchError
-from tunebench.host.fingerprint import drop_tf32_overrides
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.host.fingerprint import changes, drop_tf32_overrides
+from tunebench.ledger.records import read_budget, read_ceilings
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import new_run_id
 from tunebench.models.sources import HUB
 from tunebench.peers import PEERS
 from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
 from tunebench.pipeline.run import Run, Station, say
 from tunebench.pipeline.stations import find_stations
-from tunebench.pipeline.survey import jobs_of, skip_absent, survey, why_due
+from tunebench.pipeline.survey import PURE_MATHS, jobs_of, skip_absent, survey, why_due
 from tunebench.settings import ModelSettings
 
 RUNS = Path(".tunebench")
@@ -49,6 +50,21 @@ class Schedule:
         return [job for job in self.due if job.backend == PLAN_BACKEND]
 
     @property
+    def mixes(self) -> list[Job]:
+        return [job for job in self.due if job.backend == MIXED_BACKEND]
+
+    @property
+    def without_ceilings(self) -> list[str]:
+        """Of the hosts that are being tuned, those whose ceilings are absent or out of date."""
+        run, tuned = self.run, {job.host for job in self.confirmations}
+
+        def is_due(host: str) -> bool:
+            known, now = read_ceilings(run.store, host), run.station(host).conditions(run.settings)
+            return known is None or bool(changes(known.fingerprint, now, now))
+
+        return [host for host in sorted(tuned) if run.settings.ceilings and is_due(host)]
+
+    @property
     def queue_length(self) -> int:
         """How many GPU jobs may be under way: those that hold a card, and those that get ready."""
         cards = sum(len(station.cards) for station in self.run.stations)
@@ -73,8 +89,14 @@ def _due_jobs(model: ModelSettings, run: Run) -> dict[Job, str] | None:
         skip_absent(model, run, error)
         return None
     due = {r.job: why for r in requests if not r.impossible and (why := why_due(r, run))}
-    ours = {job: why for job, why in due.items() if job.backend not in PEERS}
-    return {replace(job, backend=PLAN_BACKEND): why for job, why in ours.items()} | due
+    followers = {}
+    for job, why in due.items():
+        if job.backend not in (*PEERS, MIXED_BACKEND):
+            followers[replace(job, backend=PLAN_BACKEND)] = why
+            mixed = replace(job, backend=MIXED_BACKEND, math="tf32")
+            if job.math in PURE_MATHS and any(request.job == mixed for request in requests):
+                followers[mixed] = why
+    return followers | due
 
 
 def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
@@ -114,9 +136,12 @@ def _published(run: Run, models: list[str]) -> bool:
     for station in run.stations:
         host = station.host.name
         folder = store.root / host
-        files = [store.root / "RESULTS.md", folder / "report.md", folder / "timings.parquet"]
+        files = [store.root / "RESULTS.md", store.root / "index.html"]
+        files += [folder / name for name in ("report.md", "report.html", "timings.parquet")]
         if station.confirms:
             files += [store.plan_path(host, model) for model in models]
+        if any(read_budget(store, host, model) != run.settings.budget for model in models):
+            return False
         newest = max(
             (path.stat().st_mtime for path in folder.glob("shards/**/*.parquet")), default=0
         )

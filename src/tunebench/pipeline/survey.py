@@ -8,17 +8,20 @@ import msgspec
 from tunebench.backends import backends_on
 from tunebench.devices.tiers import missing_math
 from tunebench.errors import SourceMissingError
+from tunebench.files import digest
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, changes, kernel_field, source_field
 from tunebench.ledger.records import Request
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import public_name
 from tunebench.peers import PEERS, peer_class
 from tunebench.pipeline.run import Run, RunFolder, Station, say
 from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.samples import read_samples
 from tunebench.settings import ModelSettings, Settings
 from tunebench.tuning.plan import ModelInfo
 
@@ -28,6 +31,7 @@ GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
 GPU_OVERHEAD = 1536 << 20
 """A context, and the libraries' workspaces."""
+PURE_MATHS: tuple[Math, ...] = ("fp32", "tf32")
 GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
 
 
@@ -77,11 +81,15 @@ def jobs_of(
     """Each job, with the reason if the host lacks its math."""
     lacking = missing_math(station.target.tier if station.target else None)
     usual = GPU_BATCHES if station.target else CPU_BATCHES
+    maths = _maths(model, station, settings)
+    mixes = station.confirms and set(PURE_MATHS) <= set(maths) - lacking.keys()
     confirms = [PLAN_BACKEND] if station.confirms else []
     for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
-        for math in _maths(model, station, settings):
+        for math in maths:
             for backend in (*station.environments, *confirms):
                 yield Job(station.host.name, model.id, backend, batch, math), lacking.get(math)
+        if mixes and settings.budget.max_error:
+            yield Job(station.host.name, model.id, MIXED_BACKEND, batch, "tf32"), None
 
 
 def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
@@ -107,16 +115,21 @@ def _requests(
     policy = "driver-only" if settings.driver_only and station.target else "any backend"
 
     # A confirmation follows the jobs that it confirms, and takes over their fields.
-    confirmed: Fingerprint = {"weights": weights, "policy": policy}
+    whole: Fingerprint = {"weights": weights}
+    if station.target and settings.energy_seconds:
+        whole["energy"] = f"{settings.energy_seconds:g} s"
+    if model.samples:
+        whole["samples"] = digest(values.data for values in read_samples(model.samples, graph))
+    confirmed = whole | {"policy": policy}
     for job, impossible in jobs_of(model, station, settings):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
         elif impossible:
             continue
+        elif job.backend == MIXED_BACKEND:
+            yield Request(job, shared | whole | {"max_error": f"{settings.budget.max_error:g}"})
         elif job.backend in PEERS:
-            own = {"weights": weights} | source_field(
-                job.backend, peer_class(job.backend).sources()
-            )
+            own = whole | source_field(job.backend, peer_class(job.backend).sources())
             yield Request(job, station.environments[job.backend] | shared | own)
         else:
             kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
@@ -174,8 +187,19 @@ def evidence_for(request: Request, run: Run) -> dict[str, History]:
     }
 
 
+def pure_plans(job: Job, run: Run) -> list[Shard]:
+    """The confirmations in fp32 and tf32 that a mixed plan draws on. Both, or none."""
+    jobs = (replace(job, backend=PLAN_BACKEND, math=math) for math in PURE_MATHS)
+    shards = [shard for each in jobs if (shard := run.store.history(each).good)]
+    return shards if len({shard.fingerprint["model"] for shard in shards}) < len(shards) else []
+
+
 def full_fingerprint(request: Request, run: Run) -> Fingerprint:
     """A confirmation's fingerprint also covers its evidence, so it changes as that comes in."""
+    if request.job.backend == MIXED_BACKEND:
+        pure = pure_plans(request.job, run)
+        runs = ", ".join(f"{shard.header.math} {shard.header.run_id}" for shard in pure)
+        return (pure[-1].fingerprint if pure else {}) | request.fingerprint | {"measurements": runs}
     if request.job.backend != PLAN_BACKEND:
         return request.fingerprint
     evidence, inherited = evidence_for(request, run), Fingerprint()

@@ -8,7 +8,7 @@ from math import inf
 
 from tunebench.backends import backends_on
 from tunebench.backends.base import Candidate, Site, Storage
-from tunebench.devices.base import Device
+from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
 from tunebench.errors import HostBusyError
 from tunebench.graph.graph import WHOLE_MODEL, Boundary, Graph
@@ -19,6 +19,7 @@ from tunebench.ledger.rows import Row
 from tunebench.measure.answers import Question
 from tunebench.measure.bench import Bench, Entrant, Reach
 from tunebench.measure.case import Case
+from tunebench.measure.energy import joules_per_launch
 from tunebench.measure.inspection import inspector_for
 from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import Link
@@ -56,14 +57,25 @@ class Workshop:
     def graph(self) -> Graph:
         return self.ready.graph
 
-    def case(self, boundary: Boundary | None) -> Case:
-        """Of one boundary, or else of the whole model."""
-        job, limits = self.task.job, ERROR_LIMITS[self.task.job.math]
-        question = self.ready.questions.pop(boundary.name if boundary else WHOLE_MODEL, None) or (
+    def question(self, boundary: Boundary | None) -> Question:
+        """About one boundary, or else the whole model."""
+        ready = self.ready.questions.pop(boundary.name if boundary else WHOLE_MODEL, None)
+        return ready or (
             Question.of_boundary(boundary) if boundary else Question.of_model(self.graph)
         )
-        limit = limits.boundary if boundary else limits.model
+
+    def case(self, question: Question, whole: bool = True) -> Case:
+        job, limits = self.task.job, ERROR_LIMITS[self.task.job.math]
+        limit = limits.model if whole else limits.boundary
         return Case(question, self.device, job.batch, job.math, limit)
+
+    def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:
+        """In a pass of its own, after all timing."""
+        seconds, wait = self.task.run.settings.energy_seconds, self.device.synchronize
+        if not seconds or not launch_ms:
+            return None
+        joules = joules_per_launch(launch, launch_ms, wait, self.sensors.joules, seconds)
+        return joules and joules / self.task.job.batch
 
     def whole_row(self) -> Row:
         """What is known of the whole model before it runs."""
@@ -99,7 +111,10 @@ class Workshop:
     ) -> list[Row]:
         """Check and time candidates on the first boundary of a group."""
         job, boundary, storage = self.task.job, group[0], Storage(self.device)
-        problem, case = boundary.problem(job.batch, job.math), self.case(boundary)
+        problem, case = (
+            boundary.problem(job.batch, job.math),
+            self.case(self.question(boundary), whole=False),
+        )
         traffic, names = boundary.traffic(job.batch, job.math), [each.name for each in group]
         work = Row(boundary.name, job.backend, same_work=names, flops=problem.flops, bytes=traffic)
 

@@ -34,7 +34,8 @@ def gather(
     if types is not None and _as_array("token_type_ids", types, xp).any():
         raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
     if "input_ids" in arrays:
-        arrays.setdefault("attention_mask", xp.ones_like(arrays["input_ids"]))
+        everything = xp.broadcast_to(xp.ones(1, np.int64), arrays["input_ids"].shape or 1)
+        arrays.setdefault("attention_mask", everything)
     if missing := [name for name in names if name not in arrays]:
         raise InputError(f"The model takes ({', '.join(names)}), and {missing[0]} is missing.")
     return [arrays[name] for name in names], xp
@@ -55,7 +56,10 @@ def _as_array(name: str, value: Any, xp: Any) -> Any:
 
 
 def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]:
-    """Each input as a contiguous array [items, ...] of the type that the model reads."""
+    """Each input with the items along its first axis.
+
+    Device arrays become contiguous and of the model's type. Host arrays do so batch by batch.
+    """
     count, items = arrays[0].shape[0] if arrays[0].ndim else 0, []
     for port, array in zip(ports, arrays, strict=True):
         tensor = port.tensor
@@ -69,7 +73,8 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
             _check_tokens(array, port, on_host=xp is np)
         if tensor.content == "padding_mask" and array.dtype.kind == "f":
             array = array != 0  # noqa: PLW2901
-        items.append(xp.ascontiguousarray(array, tensor.element).reshape(count, *tensor.shape))
+        ready = array if xp is np else xp.ascontiguousarray(array, tensor.element)
+        items.append(ready.reshape(count, port.rows, *port.shape))
     return items
 
 
@@ -78,8 +83,9 @@ def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:
     if ids.dtype.kind not in "iu":
         raise InputError(f"{tensor.name} has type {ids.dtype}, expected integers.")
     # Looking at a device array would stall its stream. There an unknown id gives NaN instead.
-    if on_host and (unknown := ids[(ids < 0) | (ids >= tensor.vocabulary)]).size:
+    if on_host and ids.size and not 0 <= ids.min() <= ids.max() < tensor.vocabulary:
+        unknown = ids.min() if ids.min() < 0 else ids.max()
         raise InputError(
-            f"{tensor.name} holds {unknown[0]}, outside the vocabulary of {tensor.vocabulary}. "
+            f"{tensor.name} holds {unknown}, outside the vocabulary of {tensor.vocabulary}. "
             "Use the model's own tokenizer."
         )

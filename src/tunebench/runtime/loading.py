@@ -22,12 +22,14 @@ from tunebench.errors import (
 )
 from tunebench.graph.precision import MATHS, Math, parse_math
 from tunebench.host.fingerprint import changes, device_fields, kernel_field
+from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.models import open_network
 from tunebench.models.network import Network, Workload
 from tunebench.models.sources import public_name
 from tunebench.runtime.finding import Seeker
-from tunebench.runtime.model import Model, Recipe, Tuned
+from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.program import Toolbox
+from tunebench.runtime.telemetry import Sink, listener_for
 from tunebench.tuning.plan import Entry, Plan
 
 
@@ -41,18 +43,37 @@ def load(
     driver_only: bool = False,
     strict: bool = False,
     device: int | None = None,
+    batch_bytes: int | None = None,
+    fill_ratio: float = 0.5,
+    cpu_fallback: bool = False,
+    telemetry: "Sink | None" = None,
+    label: str | None = None,
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
 
     `plan` is a plan file or a results folder. Without it or a `backend`, the plan is sought at
     $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
-    `math` defaults to the most precise one that was tuned, and `id` chooses among several plans.
+    `math` defaults to the plan's recommendation where the config set a budget, and else to the most
+    precise one that was tuned. `id` chooses among several plans.
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
     with another driver, libraries, kernels or weights, where otherwise it warns.
+
+    A batch takes at most `batch_bytes`, or else `fill_ratio` of the memory that is free now. With
+    `cpu_fallback`, one that fails on the GPU runs on the CPU. Each call's record goes under `label`
+    to `telemetry`, which is a logger, a queue or a callable.
     """
+    if not 0 < fill_ratio <= 1:
+        raise ConfigError(f"fill_ratio is over 0 and at most 1, not {fill_ratio}.")
+    if batch_bytes is not None and batch_bytes < 1:
+        raise ConfigError(f"batch_bytes is at least 1, not {batch_bytes}.")
+    name = public_name(os.fspath(source))
+    listener = None if telemetry is None else listener_for(telemetry)
+    serving = Serving(
+        label or name, batch_bytes and int(batch_bytes), fill_ratio, cpu_fallback, listener
+    )
     request = _Request(
         backend,
-        None if math is None else parse_math(math),
+        math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
     )
@@ -73,14 +94,14 @@ def load(
             pool.submit(lambda: network.checkpoint.identity)
         network.graph()
 
-        seeker = Seeker(network, public_name(os.fspath(source)), id, cards.result(), cpu_allowed)
+        seeker = Seeker(network, name, id, cards.result(), cpu_allowed)
         if plan is not None:
             found: Plan | None = seeker.choose(Path(plan).expanduser())
         else:
             found = None if chosen else seeker.discover()
         if found:
-            return Model(request.tuned(network, found, seeker.card_for(found)))
-        return Model(request.untuned(network, next(iter(cards.result()), None)))
+            return Model(request.tuned(network, found, seeker.card_for(found)), serving)
+        return Model(request.untuned(network, next(iter(cards.result()), None)), serving)
 
 
 def _sole(cards: list[Card]) -> list[Card]:
@@ -100,7 +121,8 @@ def _cards(device: int | None, required: bool) -> list[Card]:
 @dataclass(frozen=True)
 class _Request:
     backend: str | None
-    math: Math | None
+    math: str | None
+    """A math mode, or `mixed`."""
     driver_only: bool
     strict: bool
 
@@ -111,7 +133,9 @@ class _Request:
         return Toolbox(device, backends_on(device.kind, driver_only))
 
     def untuned(self, network: Network, card: Card | None) -> Recipe:
-        math = self.math or "fp32"
+        if self.math == MIXED_BACKEND:
+            raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
+        math = parse_math(self.math or "fp32")
         toolbox = self._toolbox(card, "auto", math, self.driver_only)
         for name in toolbox.allowed:
             backend_class(
@@ -119,10 +143,24 @@ class _Request:
             ).versions()  # A broken installation shows now, not at the first call.
         return Recipe(network, toolbox, math)
 
+    def _entries(self, plan: Plan, most_precise: Math) -> tuple[Math, list[Entry]]:
+        """The math of default steps, and the entries to run."""
+        advice = None if self.math else plan.recommended
+        asked = advice.math if advice else self.math or most_precise
+        if asked != MIXED_BACKEND:
+            math, entries = parse_math(asked), [e for e in plan.entries if e.math == asked]
+        elif plan.mixed:
+            math, entries = "fp32", list(plan.mixed)
+        else:
+            raise PlanError(
+                f"The plan for {plan.model.id} has no mixed steps. Tune fp32 and tf32 with a "
+                "max_error that tf32 alone does not meet."
+            )
+        return math, [entry for entry in entries if not advice or entry.batch <= advice.batch]
+
     def tuned(self, network: Network, plan: Plan, card: Card | None) -> Recipe:
         maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)
-        math = self.math or maths[0]
-        entries = [entry for entry in plan.entries if entry.math == math]
+        math, entries = self._entries(plan, maths[0])
         basis = (entries or plan.entries)[0].fingerprint
         driver_only, tier = (
             self.driver_only or basis.get("policy") == "driver-only",

@@ -1,31 +1,42 @@
 """A loaded model: call it with arrays."""
 
 import threading
-import warnings
+import time
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from tunebench.backends.base import Storage
 from tunebench.devices import interop
-from tunebench.devices.base import Buffer, Device, Launch
-from tunebench.errors import ConfigError, InputError, InvalidGeometryError, PlanError, PlanWarning
+from tunebench.devices.base import Device
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import (
+    CallError,
+    ConfigError,
+    InputError,
+    InvalidGeometryError,
+    OutOfMemoryError,
+)
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.models.network import Network, Workload
 from tunebench.runtime.arguments import as_items, gather
-from tunebench.runtime.batching import split_batch
-from tunebench.runtime.program import Assembler, BoundStep, Toolbox
+from tunebench.runtime.batching import ByteBudget, split_batch, split_evenly
+from tunebench.runtime.conveyor import Batch, Conveyor, Phases, run_on_cpu
+from tunebench.runtime.executable import Executable, Shelf
+from tunebench.runtime.program import Toolbox
+from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
 from tunebench.tuning.plan import Step
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 LARGEST_UNTUNED_BATCH = {"cuda": 32, "cpu": 8}
-KEPT_UNTUNED = 8
 
 
 @dataclass(frozen=True)
@@ -38,47 +49,65 @@ class Tuned:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that `load` has decided."""
+    """What runs, as `load` has decided it."""
 
     network: Network
     toolbox: Toolbox
     math: Math
+    """Of the activations and of default steps. A tuned step has its own."""
     workload: Workload = field(default_factory=Workload)
     tuned: Mapping[int, Tuned] = field(default_factory=dict)
     strict: bool = False
 
 
 @dataclass(frozen=True)
-class Executable:
-    """One batch size, bound to memory of its own and recorded as one CUDA graph."""
+class Serving:
+    """How calls are run."""
 
-    inputs: Sequence[Buffer]
-    output: Buffer
-    run: Launch
-    steps: Mapping[str, BoundStep]
+    label: str = "model"
+    batch_bytes: int | None = None
+    fill_ratio: float = 0.5
+    cpu_fallback: bool = False
+    listener: Listener | None = None
+
+
+@dataclass
+class _Call:
+    graph: Graph
+    phases: Phases
+    batches: Sequence[Batch]
+    failures: list[CallError] = field(default_factory=list)
 
 
 class Model:
     """What `tunebench.load` returns. Calls from several threads take turns."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._lock = recipe, threading.Lock()
+    def __init__(
+        self, recipe: Recipe, serving: Serving = Serving(), storage: Storage | None = None
+    ) -> None:
+        self._recipe, self._serving, self._lock = recipe, serving, threading.Lock()
         self._device: Device = recipe.toolbox.device
-        self._storage = Storage(self._device)
+        storage = storage or Storage(self._device)
+        self._shelf = Shelf(recipe.toolbox, storage, recipe.math, recipe.strict)
         self._workload = recipe.network.complete(recipe.workload)
         self._graph = recipe.network.graph(self._workload)
+        self.last_call: Telemetry | None = None
         if recipe.math == "fp16":
             self._graph.check_fp16_range()
         with self._device.in_use():
-            self._tuned = {
-                size: self._build(self._graph, size, each.steps)
-                for size, each in recipe.tuned.items()
-            }
-        self._untuned: dict[tuple[Workload, int], Executable] = {}
+            nbytes = serving.batch_bytes or int(serving.fill_ratio * self._device.free_bytes())
+            self._budget = ByteBudget(nbytes, recipe.math)
+            most = self._budget.most_items(self._graph)
+            self._tuned = {size: each for size, each in recipe.tuned.items() if size <= most}
+            for size in self._tuned:
+                with suppress(*[OutOfMemoryError] * serving.cpu_fallback):  # A call tries again.
+                    self._executable(self._graph, size)
 
     @property
     def math(self) -> str:
-        return self._recipe.math
+        """`mixed` where each boundary has a precision of its own."""
+        steps = (step for each in self._recipe.tuned.values() for step in each.steps)
+        return "mixed" if any(s.math != self._recipe.math for s in steps) else self._recipe.math
 
     @property
     def device(self) -> str:
@@ -87,6 +116,7 @@ class Model:
 
     @property
     def tuned_batches(self) -> tuple[int, ...]:
+        """Those that are within the byte budget."""
         return tuple(sorted(self._tuned))
 
     def candidates(self, batch: int) -> dict[str, str]:
@@ -94,7 +124,7 @@ class Model:
         if batch < 1:
             raise InputError(f"A batch size is at least 1, not {batch}.")
         with self._lock, self._device.in_use():
-            steps = self._executable(self._workload, self._graph, batch).steps
+            steps = self._executable(self._graph, batch).steps
         return {name: f"{step.backend}:{step.candidate}" for name, step in steps.items()}
 
     def __repr__(self) -> str:
@@ -104,30 +134,59 @@ class Model:
             f"{self.math}, {tuning}>"
         )
 
-    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+    def __call__(
+        self, *inputs: Any, out: Any = None, label: str | None = None, **named: Any
+    ) -> Any:
         """NumPy in, NumPy out; device arrays give a CuPy array. The result is float32.
 
-        The result is the only allocation, and `out` spares that too.
+        The result is the only allocation that grows with the items, and `out` spares that too.
         """
         with self._lock, self._device.in_use():
-            arrays, xp = gather(self._graph.inputs, inputs, named)
-            workload, graph = self._graph_for(arrays)
-            items = as_items(graph.inputs, arrays, xp)
-            result = self._result(graph, len(items[0]), out, xp)
-            with self._in_order_with(xp, [*items, result]):
-                self._run(
-                    workload,
-                    graph,
-                    items,
-                    result.reshape(len(items[0]), *graph.output.tensor.shape),
-                )
-            return result if out is None else out
+            start, phases = time.perf_counter(), Phases()
+            with phases.timing("plan_ms"):
+                arrays, xp = gather(self._graph.inputs, inputs, named)
+                graph = self._graph_for(arrays)
+                items = as_items(graph.inputs, arrays, xp)
+                result = self._result(graph, len(items[0]), out, xp)
+                rows = result.reshape(len(items[0]), *graph.output.tensor.shape)
+                call = _Call(graph, phases, self._batches(graph, items, rows))
+            if xp is not np:
+                self._run_in_place(call, xp, [*items, result])
+            elif self._device.kind == "cuda":
+                self._run_through_gpu(call)
+            else:
+                for batch in call.batches:
+                    with phases.timing("plan_ms"):
+                        executable = batch.executable()
+                    run_on_cpu(batch, executable, phases)
+            times: dict[str, Any] = {phase: phases[phase] for phase in PHASES}
+            times["gpu_ms"] = times["gpu_ms"] if xp is np else None
+            record = self.last_call = Telemetry(
+                label=self._serving.label if label is None else str(label),
+                mode=self._mode(call),
+                calls=1,
+                items=len(rows),
+                batches=len(call.batches),
+                bytes_in=sum(p.tensor.layout(len(rows), "fp32").nbytes for p in graph.inputs),
+                bytes_out=result.nbytes,
+                wall_ms=1e3 * (time.perf_counter() - start),
+                fallback=str(call.failures[0]) if call.failures else None,
+                **times,
+            )
+        if self._serving.listener:
+            self._serving.listener(record)
+        return result if out is None else out
 
-    def _graph_for(self, arrays: Sequence[Any]) -> tuple[Workload, Graph]:
+    def _mode(self, call: _Call) -> Mode:
+        if self._device.kind == "cpu" or 0 < len(call.failures) == len(call.batches):
+            return "cpu"
+        return "mixed" if call.failures else "gpu"
+
+    def _graph_for(self, arrays: Sequence[Any]) -> Graph:
         network = self._recipe.network
         workload = network.workload_of([array.shape for array in arrays])
         try:
-            return workload, self._graph if workload == self._workload else network.graph(workload)
+            return self._graph if workload == self._workload else network.graph(workload)
         except (ConfigError, InvalidGeometryError) as error:
             raise InputError(
                 f"An input of shape {list(arrays[0].shape)} does not fit. {error}"
@@ -150,83 +209,70 @@ class Model:
             )
         return result
 
-    def _in_order_with(self, xp: Any, items: Sequence[Any]) -> AbstractContextManager[None]:
-        if xp is np:
-            return nullcontext()
+    def _batches(self, graph: Graph, items: Sequence[Any], result: Any) -> list[Batch]:
+        if self._tuned and graph is self._graph:
+            sizes = split_batch(len(result), {n: each.median_ms for n, each in self._tuned.items()})
+        else:
+            most = min(self._budget.require_one(graph), LARGEST_UNTUNED_BATCH[self._device.kind])
+            sizes = split_evenly(len(result), most)
+        return [
+            Batch(
+                [x[end - size : end] for x in items],
+                result[end - size : end],
+                partial(self._executable, graph, size),
+            )
+            for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
+
+    def _executable(self, graph: Graph, size: int) -> Executable:
+        if graph is self._graph and size in self._tuned:
+            return self._shelf.tuned(graph, size, self._tuned[size].steps)
+        return self._shelf.untuned(graph, size)
+
+    @cached_property
+    def _conveyor(self) -> Conveyor:
+        return Conveyor(self._device)
+
+    @cached_property
+    def _cpu_shelf(self) -> Shelf:
+        cpu = Cpu()
+        return Shelf(Toolbox(cpu, ["cpu"]), Storage(cpu), "fp32")
+
+    def _run_through_gpu(self, call: _Call) -> None:
+        def rescue(batch: Batch, error: CallError) -> None:
+            if not self._serving.cpu_fallback:
+                raise error
+            call.failures.append(error)
+            for start in range(len(batch.result)):
+                one = slice(start, start + 1)  # The CPU gains nothing from a batch.
+                item = Batch([x[one] for x in batch.inputs], batch.result[one], batch.executable)
+                run_on_cpu(item, self._cpu_shelf.untuned(call.graph, 1), call.phases)
+
+        try:
+            conveyor = self._conveyor
+        except CallError as error:
+            for batch in call.batches:
+                rescue(batch, error)
+        else:
+            conveyor.run(call.batches, call.phases, rescue)
+
+    def _run_in_place(self, call: _Call, xp: Any, arrays: Sequence[Any]) -> None:
+        """Device arrays. The work is ordered on the caller's stream, and nothing waits for it."""
         if self._device.kind != "cuda":
             raise InputError(
                 "This model runs on the CPU, and got device arrays. Pass NumPy arrays."
             )
         gpu = cast("Gpu", self._device)
-        if strays := [item.device.id for item in items if item.device.id != gpu.card.ordinal]:
+        if strays := [each.device.id for each in arrays if each.device.id != gpu.card.ordinal]:
             raise InputError(
                 f"This model runs on device {gpu.card.ordinal}, and an array is on device "
                 f"{strays[0]}."
             )
-        return gpu.following(xp.cuda.get_current_stream().ptr)
-
-    def _sizes(self, workload: Workload, count: int) -> list[int]:
-        if self._tuned and workload == self._workload:
-            return split_batch(
-                count, {size: each.median_ms for size, each in self._recipe.tuned.items()}
-            )
-        largest = LARGEST_UNTUNED_BATCH[self._device.kind]
-        return [min(largest, count - start) for start in range(0, count, largest)]
-
-    def _run(self, workload: Workload, graph: Graph, items: Sequence[Any], result: Any) -> None:
-        device, start = self._device, 0
-        for size in self._sizes(workload, len(result)):
-            # In a partly empty batch the spare places keep older items, which harms no other item.
-            executable, chunk = self._executable(workload, graph, size), slice(start, start + size)
-            for buffer, array in zip(executable.inputs, items, strict=True):
-                target = buffer.part(0, array[chunk].nbytes)
-                if isinstance(array, np.ndarray):
-                    device.write(target, array[chunk])
-                else:
-                    device.copy(target, interop.buffer_of(array[chunk]))
-            executable.run()
-            source = executable.output.part(0, result[chunk].nbytes)
-            if isinstance(result, np.ndarray):
-                device.read_into(result[chunk], source)
-            else:
-                device.copy(interop.buffer_of(result[chunk]), source)
-            start += size
-
-    def _executable(self, workload: Workload, graph: Graph, size: int) -> Executable:
-        if workload == self._workload and size in self._tuned:
-            return self._tuned[size]
-        executable = self._untuned.pop((workload, size), None) or self._build(graph, size, ())
-        self._untuned[workload, size] = executable  # The most recently used comes last.
-        if len(self._untuned) > KEPT_UNTUNED:
-            self._device.synchronize()
-            del self._untuned[next(iter(self._untuned))]
-        return executable
-
-    def _build(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
-        device, recipe = self._device, self._recipe
-        *inputs, output = (
-            device.allocate(p.tensor.layout(size, recipe.math).nbytes)
-            for p in (*graph.inputs, graph.output)
-        )
-        for buffer in inputs:
-            device.fill(buffer, 0)
-        assembler = Assembler(
-            graph, size, recipe.math, recipe.toolbox, self._storage, inputs, output
-        )
-        program = assembler.assemble({name: step for step in steps for name in step.boundaries})
-        if program.gone:
-            names = ", ".join([f"{lost} at {name}" for name, lost in program.gone.items()][:3])
-            problem = (
-                f"At batch {size}, {len(program.gone)} of the plan's candidates no longer exist "
-                f"({names})."
-            )
-            if recipe.strict:
-                raise PlanError(f"{problem} Tune again, or drop strict=True.")
-            warnings.warn(
-                f"{problem} Defaults take their place; tune again for full speed.",
-                PlanWarning,
-                stacklevel=5,
-            )
-        if device.kind == "cuda":
-            program.launch()  # Libraries finish loading now, which a capture would forbid.
-        return Executable(inputs, output, device.record(program.launch), program.steps)
+        with gpu.following(xp.cuda.get_current_stream().ptr):
+            for batch in call.batches:
+                executable = batch.executable()
+                *inputs, (output, _) = executable.ports
+                for (buffer, _), array in zip(inputs, batch.inputs, strict=True):
+                    gpu.copy(buffer.part(0, array.nbytes), interop.buffer_of(array))
+                executable.run()
+                gpu.copy(interop.buffer_of(batch.result), output.part(0, batch.result.nbytes))

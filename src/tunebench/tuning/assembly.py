@@ -1,7 +1,7 @@
 """From the finalists' times to whole plans: the default, the tuned and the driver-only one."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 
 from tunebench.graph.precision import Math
@@ -97,8 +97,3 @@ class Assembly:
             return picks
         same = {first for first, name in names_of(picks).items() if name == last[first]}
         return {first: picks[first] if first in same else held[first] for first in picks}
-
-
-def steps_of(picks: Picks, first_of: Mapping[str, str]) -> list[Step]:
-    """A step for each boundary. `first_of` gives its group, in the model's order."""
-    return [replace(picks[first], boundaries=(name,)) for name, first in first_of.items()]

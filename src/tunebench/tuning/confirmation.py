@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import msgspec
 
 from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.ledger.rows import Row
+from tunebench.ledger.rows import MIXED_BACKEND, Row
 from tunebench.ledger.shard import Shard
 from tunebench.tuning.plan import Entry, Step
 from tunebench.tuning.selection import Name
@@ -77,16 +77,32 @@ def entry_of(shard: Shard) -> Entry | None:
     decision = _decide(whole)
     if decision is None:
         return None
-    (choice, why), header = decision, shard.header
-    kept, own = whole[choice], whole.get(DRIVER_ONLY)
+    return _entry(shard, whole[decision[0]], decision[1], whole[DEFAULT], whole.get(DRIVER_ONLY))
+
+
+def mixed_entry_of(shard: Shard) -> Entry | None:
+    """Its `default_ms` is that of the fp32 plan, which is what else would meet the limit."""
+    rows = {row.candidate: row for row in shard.rows if row.status == "ok"}
+    if not {MIXED_BACKEND, "fp32"} <= rows.keys():
+        return None
+    maths = [step.math for step in _steps(rows[MIXED_BACKEND])]
+    why = (
+        f"{maths.count('tf32')} of {len(maths)} boundaries can take tf32 within an error of "
+        f"{shard.fingerprint['max_error']}"
+    )
+    return _entry(shard, rows[MIXED_BACKEND], why, rows["fp32"], None)
+
+
+def _entry(shard: Shard, kept: Row, why: str, default: Row, own: Row | None) -> Entry:
+    header = shard.header
     assert kept.median_ms is not None
     return Entry(
         batch=header.batch,
         math=header.math,
-        choice=choice,
+        choice=kept.candidate or "",
         why=why,
         median_ms=kept.median_ms,
-        default_ms=whole[DEFAULT].median_ms,
+        default_ms=default.median_ms,
         rel_error=kept.rel_error,
         run_id=header.run_id,
         fingerprint=shard.fingerprint,

@@ -5,7 +5,7 @@ tenth of the model's time once they run in place, and some pay only together.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import Protocol
@@ -19,7 +19,7 @@ NEIGHBOUR_EFFECT_MS, NEIGHBOUR_REACH = 0.003, 2
 WORTH_A_TRIAL, WORTH_PAIRS, WORTH_A_RESTART = 0.005, 0.02, 0.1
 """The share of the model's time that this effect must be, over all the places where it acts."""
 MARGIN_IN_PLACE = 0.003
-RESTARTS, MOST_VISITS, DUELLISTS = 3, 3, 2
+RESTARTS, MOST_VISITS, FOLLOWED_PAIRS, DUELLISTS = 3, 3, 2, 2
 
 Picks = dict[str, Step]
 """By the first boundary of each group of equal work."""
@@ -39,6 +39,13 @@ def name_of(step: Step) -> Name:
 
 def names_of(picks: Picks) -> dict[str, Name]:
     return {first: name_of(step) for first, step in picks.items()}
+
+
+@dataclass(frozen=True)
+class _Trial:
+    move: Picks
+    timing: Interval
+    before: Interval
 
 
 @dataclass(frozen=True)
@@ -101,35 +108,49 @@ class Descent:
                 break
             spot = min(pending, key=spots.index)
             if changes := self._improve(picks, spot, options):
-                picks, near = picks | changes, self._near(spot)
+                picks, near = picks | changes, self._near(changes, NEIGHBOUR_REACH)
                 pending |= {each for each in spots if near.intersection(each)}
             pending.remove(spot)
         return picks
 
-    def _near(self, spot: Spot) -> set[str]:
+    def _near(self, spot: Collection[str], reach: int) -> set[str]:
         places = [place for place, each in enumerate(self.order) if each in spot]
-        spans = (self.order[max(0, p - NEIGHBOUR_REACH) : p + NEIGHBOUR_REACH + 1] for p in places)
+        spans = (self.order[max(0, p - reach) : p + reach + 1] for p in places)
         return {each for span in spans for each in span}
 
     def _improve(self, picks: Picks, spot: Spot, options: Options) -> Picks | None:
         """A glance at every way to change all of `spot`, then a careful look at the best."""
-        rivals = ([s for s in options[f] if name_of(s) != name_of(picks[f])] for f in spot)
-        moves = [dict(zip(spot, steps, strict=True)) for steps in product(*rivals)]
-        for careful in (False, True):
-            current, *times = self.contest([picks, *(picks | move for move in moves)], careful)
-            if current is None:
-                return None
-            ahead = sorted(
-                ((timing, move) for timing, move in zip(times, moves, strict=True) if timing),
-                key=lambda pair: pair[0].median_ms,
-            )
-            bar = (1 - MARGIN_IN_PLACE / 2) * current.median_ms
-            moves = [move for timing, move in ahead[:DUELLISTS] if timing.median_ms < bar]
-            if not moves:
-                return None
-            if careful and (best := ahead[0][0]).beats(current, MARGIN_IN_PLACE):
-                return _explained(moves[0], picks, best.gain_over(current))
+        glanced = self._rank(picks, _moves(picks, spot, options), careful=False)
+        if len(spot) > 1:  # The best pairs may lose alone, and gain once a neighbour follows.
+            followers = [(first,) for first in picks if first in self._near(spot, 1) - set(spot)]
+            longer = [
+                trial.move | step
+                for trial in glanced[:FOLLOWED_PAIRS]
+                for follower in followers
+                for step in _moves(picks, follower, options)
+            ]
+            glanced = sorted(glanced + self._rank(picks, longer, careful=False), key=_share)
+        promising = [t.move for t in glanced[:DUELLISTS] if _share(t) < 1 - MARGIN_IN_PLACE / 2]
+        for best in self._rank(picks, promising, careful=True)[:1]:
+            if best.timing.beats(best.before, MARGIN_IN_PLACE):
+                return _explained(best.move, picks, best.timing.gain_over(best.before))
         return None
+
+    def _rank(self, picks: Picks, moves: Sequence[Picks], careful: bool) -> list[_Trial]:
+        if not moves:
+            return []
+        before, *times = self.contest([picks, *(picks | move for move in moves)], careful)
+        pairs = zip(moves, times, strict=True)
+        return sorted((_Trial(move, t, before) for move, t in pairs if t and before), key=_share)
+
+
+def _moves(picks: Picks, spot: Spot, options: Options) -> list[Picks]:
+    rivals = ([s for s in options[f] if name_of(s) != name_of(picks[f])] for f in spot)
+    return [dict(zip(spot, steps, strict=True)) for steps in product(*rivals)]
+
+
+def _share(trial: _Trial) -> float:
+    return trial.timing.median_ms / trial.before.median_ms
 
 
 def _explained(changes: Picks, before: Picks, gain: str) -> Picks:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -30,7 +31,7 @@ class Entry:
     batch: int
     math: Math
     choice: str
-    """The whole-model candidate that was kept: `tuned`, `default` or `driver-only`."""
+    """The whole-model candidate that was kept: `tuned`, `default`, `driver-only` or `mixed`."""
     why: str
     median_ms: float
     default_ms: float | None
@@ -53,11 +54,24 @@ class ModelInfo:
 
 
 @dataclass(frozen=True)
+class Recommended:
+    """What `load` runs unasked. It uses no larger batch than this one."""
+
+    batch: int
+    math: Math | Literal["mixed"]
+    why: str
+
+
+@dataclass(frozen=True)
 class Plan:
     format_version: int
     model: ModelInfo
     host: Host
     entries: tuple[Entry, ...]
+    mixed: tuple[Entry, ...] = ()
+    """Those whose steps are partly in tf32 and partly in fp32, to meet a limit on the error."""
+    recommended: Recommended | None = None
+    """The best of these under the config's budget, if it set one and anything fits."""
 
     @classmethod
     def read(cls, path: Path) -> "Plan":

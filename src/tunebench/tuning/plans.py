@@ -6,9 +6,12 @@ from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.graph.precision import MATHS
 from tunebench.host.identity import Host
 from tunebench.ledger.current import CANDIDATE_KEY, Ledger
-from tunebench.ledger.rows import PLAN_BACKEND
-from tunebench.tuning.confirmation import entry_of
-from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan
+from tunebench.ledger.records import read_budget
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
+from tunebench.settings import Budget
+from tunebench.tuning.confirmation import entry_of, mixed_entry_of
+from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan, Recommended
+from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, recommend
 
 
 def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
@@ -28,8 +31,22 @@ def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
                 latest.workload,
                 structure or "",
             )
-            plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries)))
+            mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(ledger, model))))
+            advice = _recommended(ledger, model)
+            plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice))
     return plans
+
+
+def _recommended(ledger: Ledger, model: str) -> Recommended | None:
+    """Among our own plans, since `load` runs no peer."""
+    budget = read_budget(ledger.store, ledger.host, model)
+    if budget == Budget():
+        return None
+    found = recommend([x for x in options_of(ledger, model) if x.backend in OWN_BACKENDS], budget)
+    if found.best is None:
+        return None
+    mixed = found.best.backend == MIXED_BACKEND
+    return Recommended(found.best.batch, "mixed" if mixed else found.best.math, found.why)
 
 
 def with_selection(rows: pl.DataFrame, plans: list[Plan]) -> pl.DataFrame:

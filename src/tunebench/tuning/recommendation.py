@@ -1,7 +1,7 @@
 """What to deploy: the best way to run a model on a host, within a budget."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 
 from tunebench.graph.precision import MATHS, Math
@@ -25,12 +25,15 @@ class Option:
     math: Math
     row: Row
     memory_mib: float | None
+    error: float | None
+    """On the user's samples, where the model has any."""
 
     @classmethod
     def of(cls, shard: Shard, row: Row) -> "Option":
         on_cpu = shard.header.device == "cpu"
         nbytes = row.peak_memory_bytes if on_cpu else row.model_memory_bytes
-        return cls(shard.header.batch, shard.header.math, row, nbytes and nbytes / 2**20)
+        error = row.sample_error if shard.fingerprint.get("samples") else row.rel_error
+        return cls(shard.header.batch, shard.header.math, row, nbytes and nbytes / 2**20, error)
 
     @property
     def backend(self) -> str:
@@ -91,7 +94,7 @@ def _limits(budget: Budget) -> list[Limit]:
     known: list[tuple[str, str, float | None, Callable[[Option], float | None]]] = [
         ("p95 latency", " ms", budget.max_latency_ms, lambda option: option.row.p95_ms),
         ("memory", " MiB", budget.max_memory_mib, lambda option: option.memory_mib),
-        ("error", "", budget.max_error, lambda option: option.row.rel_error),
+        ("error", "", budget.max_error, lambda option: option.error),
     ]
     return [Limit(name, unit, allowed, read) for name, unit, allowed, read in known if allowed]
 
@@ -151,10 +154,21 @@ def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
             yield Option.of(shard, kept)
         rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
         yield from (Option.of(shard, row) for row in {r.backend: r for r in rivals}.values())
-        history = ledger.histories.get(replace(shard.header.job, backend=MIXED_BACKEND))
-        if history and history.good and history.good.header.run_id >= shard.header.run_id:
-            mixes = (row for row in history.good.rows if row.candidate == MIXED_BACKEND)
-            yield from (Option.of(history.good, row) for row in mixes if row.status == "ok")
+    for shard in mixes_of(ledger, model):
+        mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
+        yield from (Option.of(shard, row) for row in mixed)
+
+
+def mixes_of(ledger: Ledger, model: str) -> Iterator[Shard]:
+    """The mixed plans that were made from the present confirmations."""
+    confirmed = {
+        f"{s.header.batch} {s.header.math} {s.header.run_id}" for s in ledger.confirmations(model)
+    }
+    for job, history in ledger.histories.items():
+        if (job.model, job.backend) == (model, MIXED_BACKEND) and history.good:
+            sources = (history.fingerprint["measurements"] or "").split(", ")
+            if {f"{job.batch} {source}" for source in sources} <= confirmed:
+                yield history.good
 
 
 def recommendation_for(ledger: Ledger, model: str, budget: Budget) -> Recommendation:

@@ -1,0 +1,27 @@
+"""`tunebench recommend`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tunebench.commands.results import open_results
+from tunebench.config import with_absolute_paths
+from tunebench.errors import ConfigError
+from tunebench.report.tables import HostResults
+from tunebench.report.terminal import open_console, print_table
+from tunebench.settings import Budget
+
+
+def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, Any]) -> None:
+    given = with_absolute_paths({key: v for key, v in flags.items() if v is not None}, None)
+    budget, store = msgspec.convert(given, Budget) if given else None, open_results(folder)
+    hosts = [HostResults.read(store, name) for name in store.hosts()]
+    known = sorted({model for host in hosts for model in host.ledger.structures})
+    if unknown := [name for name in ids if name not in known]:
+        raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
+    if not any(host.plans for host in hosts):
+        raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
+    for host in hosts:
+        print_table(open_console(), host.recommendations(ids or known, budget), host.host.title)

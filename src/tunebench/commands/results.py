@@ -1,0 +1,13 @@
+"""Opens the results folder that a command names."""
+
+from pathlib import Path
+
+from tunebench.errors import ConfigError
+from tunebench.ledger.store import Store
+
+
+def open_results(folder: Path) -> Store:
+    store = Store(folder.expanduser())
+    if not store.hosts():
+        raise ConfigError(f"{folder} holds no results. Run `tunebench tune`, or pass --results.")
+    return store

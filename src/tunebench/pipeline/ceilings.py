@@ -1,0 +1,95 @@
+"""The most that a host can do: the bandwidth of a copy, and the rate of a matrix product."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from tunebench.backends import backends_on
+from tunebench.backends.base import Site, Storage
+from tunebench.devices.base import DeviceKind
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+from tunebench.errors import TunebenchError
+from tunebench.files import write_json
+from tunebench.graph import ops
+from tunebench.graph.graph import Boundary, Tensor
+from tunebench.graph.precision import ERROR_LIMITS, MATHS, Math
+from tunebench.host.sensors import Sensors
+from tunebench.ledger.records import Ceilings, write_ceilings
+from tunebench.ledger.rows import Row
+from tunebench.measure.answers import Question
+from tunebench.measure.bench import Bench, Entrant
+from tunebench.measure.case import Case
+from tunebench.measure.supervisor import Link
+from tunebench.models.checkpoint import SeededCheckpoint
+from tunebench.models.layers import Layers
+from tunebench.pipeline.measuring import SEARCH
+from tunebench.pipeline.run import Receipt, Run, RunFolder, Station, say
+from tunebench.pipeline.survey import Footprint
+from tunebench.pipeline.turns import Turn
+from tunebench.runtime.program import Toolbox
+
+COPY, COPY_ITEM, PRODUCT_ROWS = "copy", 1 << 20, 32
+# The copy's items, far past any cache; then the product's items, and its depth and width.
+SIZES: dict[DeviceKind, tuple[int, int, int]] = {"cuda": (128, 256, 4096), "cpu": (64, 32, 1024)}
+CANDIDATES = 3
+FOOTPRINT = Footprint(ram_bytes=1 << 30, gpu_bytes=2 << 30)
+
+
+def _trials(station: Station) -> Iterator[tuple[str, Boundary, int, Math]]:
+    copies, products, side = SIZES["cuda" if station.cards else "cpu"]
+    layers = Layers(SeededCheckpoint("ceilings", {}))
+    layers.graph.add(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
+    layers.linear("product", ops.Linear(side), Tensor("x", (PRODUCT_ROWS, side)))
+    copy, product = layers.graph.boundaries
+    yield COPY, copy, copies, "fp32"
+    lacking = missing_math(station.target.tier if station.target else None)
+    yield from ((math, product, products, math) for math in MATHS if math not in lacking)
+
+
+def _measure(run: Run, host: str, link: Link) -> None:
+    settings, trials = run.settings, list(_trials(run.station(host)))
+    threadpool_limits(settings.threads)
+    questions = {boundary: Question.of_boundary(boundary) for _, boundary, _, _ in trials}
+    for _, boundary, batch, math in trials:
+        questions[boundary].examples(batch, math)
+    card = link.await_turn()
+    device = open_device(card, settings.tier)
+    ours = [name for name in backends_on(device.kind) if name in run.station(host).environments]
+    toolbox, bench = Toolbox(device, ours), Bench(device, link, Sensors(card))
+    for name, boundary, batch, math in trials:
+        if link.has_delivered(name):
+            continue
+        problem, storage = boundary.problem(batch, math), Storage(device)
+        case = Case(questions[boundary], device, batch, math, ERROR_LIMITS[math].boundary)
+        site = partial(Site, name, problem, case.inputs, case.output, boundary.weights, storage)
+        work = Row(name, "", flops=problem.flops, bytes=boundary.traffic(batch, math))
+        entrants = [
+            Entrant(replace(work, backend=backend, candidate=each.name), partial(each.bind, site()))
+            for backend in ours
+            for each in toolbox.candidates(backend, problem)[:CANDIDATES]
+        ]
+        link.deliver(bench.measure(case, entrants, SEARCH[device.kind]))
+
+
+def ceilings_step(folder: RunFolder, host: str) -> None:
+    """A failure costs only the roofline, so it does not count against the run."""
+    run, station = folder.run, folder.run.station(host)
+    try:
+        turn = Turn(run, host, "The host's ceilings", len(MATHS) + 1, FOOTPRINT)
+        rows = turn.take(partial(_measure, run, host), run.settings.timeout)
+    except TunebenchError as error:
+        say(f"The host's ceilings were not measured: {error}")
+        rows = []
+    timed = sorted((row for row in rows if row.status == "ok"), key=lambda r: -(r.median_ms or 0))
+    best = {row.boundary: row for row in timed}
+    if COPY in best and (bandwidth := best[COPY].gib_per_s):
+        rates = {math: best[math].tflop_per_s or 0 for math in MATHS if math in best}
+        today = datetime.now(UTC).isoformat(timespec="seconds")
+        write_ceilings(
+            run.store, host, Ceilings(bandwidth, rates, today, station.conditions(run.settings))
+        )
+    write_json(folder.output("ceilings", host), Receipt("ok" if COPY in best else "failed"))

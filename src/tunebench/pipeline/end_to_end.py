@@ -1,0 +1,39 @@
+"""Whole calls of a loaded model on NumPy arrays: their latency, and where it goes."""
+
+import time
+from dataclasses import replace
+from statistics import median
+
+import numpy as np
+
+from tunebench.errors import ExecutionError
+from tunebench.graph.graph import Graph
+from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.ledger.rows import Job, Row
+from tunebench.measure.answers import Examples, item_order
+from tunebench.measure.statistics import Summary
+from tunebench.runtime.model import Model
+from tunebench.runtime.telemetry import PHASES, Telemetry
+
+FEWEST_CALLS, MOST_CALLS, CAP_S = 3, 40, 0.1
+
+
+def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Job) -> Row:
+    order = item_order(job.batch)
+    arrays = [
+        np.stack([examples.inputs[item][place] for item in order]).reshape(-1, *port.shape)
+        for place, port in enumerate(graph.inputs)
+    ]
+    result, wanted = model(*arrays), examples.answers[order].ravel()
+    error = np.linalg.norm(result.ravel() - wanted) / np.linalg.norm(wanted)
+    if not error <= ERROR_LIMITS[job.math].model:
+        raise ExecutionError(f"a call of the loaded model had an error of {error:.2g}")
+
+    calls: list[Telemetry] = []
+    end = time.monotonic() + CAP_S
+    while len(calls) < FEWEST_CALLS or (len(calls) < MOST_CALLS and time.monotonic() < end):
+        model(*arrays, out=result)
+        calls += filter(None, [model.last_call])
+    wall = Summary.of([call.wall_ms for call in calls])
+    phases = {phase: median(getattr(call, phase) for call in calls) for phase in PHASES}
+    return replace(row, end_to_end_ms=wall.median_ms, end_to_end_p95_ms=wall.p95_ms, **phases)

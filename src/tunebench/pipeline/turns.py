@@ -1,0 +1,51 @@
+"""Runs a worker with a quiet device to itself."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+
+from tunebench.devices.cards import Card
+from tunebench.host.guards import check_fit, memory_limits
+from tunebench.host.lease import lease
+from tunebench.host.sensors import Sensors
+from tunebench.ledger.rows import Row
+from tunebench.measure.supervisor import Work, supervise
+from tunebench.pipeline.progress import progress_bar
+from tunebench.pipeline.quiet import guard_of
+from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.survey import Footprint
+
+
+@dataclass
+class Turn:
+    run: Run
+    host: str
+    title: str
+    deliveries: int
+    footprint: Footprint
+    held_s: float = 0
+
+    def take(self, work: Work, timeout_s: float) -> list[Row]:
+        if self.run.settings.fit_host:
+            check_fit(self.footprint.ram_bytes, memory_limits())
+        with ExitStack() as stack:
+            held = cache(lambda: stack.enter_context(self._holding()))
+            if not self.run.station(self.host).cards:
+                held()  # Even getting ready would disturb another job on the CPU.
+            return supervise(work, lambda: held()[0], timeout_s, lambda _: held()[1]())
+
+    @contextmanager
+    def _holding(self) -> Iterator[tuple[Card | None, Callable[[], None]]]:
+        """Gives the card, and the function that shows progress."""
+        waiting = partial(say, f"{self.title} is waiting for another job to leave the device.")
+        with lease(self.run.station(self.host).cards, waiting) as card:
+            guard, sensors, began = guard_of(self.run), Sensors(card), time.monotonic()
+            guard.wait(partial(guard.disturbance, sensors), say)
+            if card and self.run.settings.fit_host:
+                limits = {"the GPU": card.memory_bytes, "free GPU memory": sensors.free_bytes()}
+                check_fit(self.footprint.gpu_bytes, limits)
+            with progress_bar(self.title, self.deliveries) as advance:
+                yield card, advance
+            self.held_s = time.monotonic() - began

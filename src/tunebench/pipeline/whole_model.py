@@ -1,0 +1,105 @@
+"""Checks and times plans within a job, as the very programs that `load` would run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import msgspec
+
+from tunebench.backends.base import Storage
+from tunebench.errors import ExecutionError, NoKernelError
+from tunebench.files import digest
+from tunebench.ledger.rows import Row
+from tunebench.measure.assay import Assay
+from tunebench.measure.bench import Entrant
+from tunebench.measure.case import Case
+from tunebench.measure.contenders import PlanContender
+from tunebench.measure.race import StoppingRule
+from tunebench.pipeline.end_to_end import end_to_end
+from tunebench.pipeline.measuring import WHOLE
+from tunebench.pipeline.workshop import Workshop
+from tunebench.runtime.model import Model, Recipe, Tuned
+from tunebench.runtime.program import Assembler
+from tunebench.tuning.descent import name_of
+from tunebench.tuning.plan import Step
+from tunebench.tuning.selection import Interval
+
+Steps = Mapping[str, Step]
+"""By boundary, in the model's order."""
+
+
+def _as_stored(steps: Steps) -> list[Step]:
+    return [replace(step, boundaries=(name,)) for name, step in steps.items()]
+
+
+class WholeModel:
+    def __init__(self, shop: Workshop) -> None:
+        self._shop, self._storage, self._row = shop, Storage(shop.device), shop.whole_row()
+        self._question = shop.question(None)
+        self._case = shop.case(self._question)
+        self._assembler = self._assembler_on(self._case)
+
+    def _assembler_on(self, ports: Case | Assay) -> Assembler:
+        job, shop = self._shop.task.job, self._shop
+        tools = shop.toolbox, self._storage
+        return Assembler(shop.graph, job.batch, job.math, *tools, ports.inputs, ports.output)
+
+    def _bind(self, steps: Steps) -> PlanContender:
+        device, program = self._shop.device, self._assembler.assemble(steps)
+        for name, candidate in program.gone.items():
+            raise NoKernelError(f"{candidate} no longer binds at {name}.")
+        memory_bytes = program.memory_bytes if device.kind == "cuda" else None
+        return PlanContender(device, program.launch, memory_bytes, self._row.backend)
+
+    def _entrant(self, steps: Steps) -> Entrant:
+        key = digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
+        return Entrant(replace(self._row, candidate=key), partial(self._bind, steps))
+
+    def time(self, plans: Mapping[str, Steps]) -> list[Row]:
+        """A row for each plan. Plans with the same steps are one program, which is timed once."""
+        entrants = {name: self._entrant(steps) for name, steps in plans.items()}
+        distinct = {entrant.row.candidate: entrant for entrant in entrants.values()}.values()
+        measured = self._shop.bench.measure(self._case, distinct, WHOLE[self._shop.device.kind])
+        rows = {row.candidate: row for row in measured}
+        return [
+            replace(
+                rows[entrant.row.candidate],
+                candidate=name,
+                steps=msgspec.json.encode(_as_stored(plans[name])).decode(),
+            )
+            for name, entrant in entrants.items()
+        ]
+
+    def compare(self, plans: Sequence[Steps], rule: StoppingRule) -> list[Interval | None]:
+        return [
+            Interval(each.median_ms, each.ci_low_ms, each.ci_high_ms) if each else None
+            for each in self._shop.bench.compare(self._case, list(map(self._entrant, plans)), rule)
+        ]
+
+    @cached_property
+    def _assay(self) -> tuple[Assay, Assembler]:
+        shop, job = self._shop, self._shop.task.job
+        assay = Assay(shop.ready.on_samples or self._question, shop.device, job.batch, job.math)
+        return assay, self._assembler_on(assay)
+
+    def error_of(self, steps: Steps) -> float:
+        """On the user's samples, or else on the random items of every check."""
+        assay, assembler = self._assay
+        return assay.error_of(assembler.assemble(steps).launch)
+
+    def served(self, row: Row, steps: Steps) -> Row:
+        """Adds what is asked only of a plan to deploy: whole calls, energy, the user's samples."""
+        shop, job = self._shop, self._shop.task.job
+        tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
+        recipe = Recipe(shop.ready.network, shop.toolbox, job.math, shop.ready.workload, tuned)
+        try:
+            if shop.ready.on_samples:
+                row = replace(row, sample_error=self.error_of(steps))
+            model = Model(recipe, storage=self._storage)
+            row = end_to_end(
+                row, model, shop.graph, self._question.examples(job.batch, job.math), job
+            )
+            replay = shop.device.record(self._assembler.assemble(steps).launch)
+            return replace(row, joules_per_item=shop.joules_per_item(replay, row.median_ms))
+        except ExecutionError as error:  # The plan itself is confirmed, so it stands.
+            return replace(row, warning=f"not all of it was measured end to end: {error}")

@@ -1,0 +1,78 @@
+"""A model's batch sizes, each bound to memory of its own and recorded as one CUDA graph."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tunebench.backends.base import Storage
+from tunebench.devices.base import Buffer, Launch
+from tunebench.errors import PlanError, PlanWarning
+from tunebench.graph.graph import Graph
+from tunebench.graph.precision import Math
+from tunebench.graph.problem import Layout
+from tunebench.runtime.program import Assembler, BoundStep, Toolbox
+from tunebench.tuning.plan import Step
+
+KEPT_UNTUNED = 8
+
+
+@dataclass(frozen=True)
+class Executable:
+    ports: Sequence[tuple[Buffer, Layout]]
+    """The inputs, and then the output."""
+    run: Launch
+    steps: Mapping[str, BoundStep]
+
+
+@dataclass
+class Shelf:
+    """Builds executables as they are needed. It keeps the tuned ones, and the latest others."""
+
+    toolbox: Toolbox
+    storage: Storage
+    math: Math
+    strict: bool = False
+    _tuned: dict[int, Executable] = field(default_factory=dict)
+    _untuned: dict[tuple[str, int], Executable] = field(default_factory=dict)
+
+    def tuned(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
+        if size not in self._tuned:
+            self._tuned[size] = self._build(graph, size, steps)
+        return self._tuned[size]
+
+    def untuned(self, graph: Graph, size: int) -> Executable:
+        key = graph.structure, size
+        executable = self._untuned.pop(key, None) or self._build(graph, size, ())
+        self._untuned[key] = executable  # The most recently used comes last.
+        if len(self._untuned) > KEPT_UNTUNED:
+            self.toolbox.device.synchronize()
+            del self._untuned[next(iter(self._untuned))]
+        return executable
+
+    def _build(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
+        device = self.toolbox.device
+        layouts = [port.tensor.layout(size, self.math) for port in (*graph.inputs, graph.output)]
+        *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
+        for buffer in inputs:
+            device.fill(buffer, 0)
+        assembler = Assembler(graph, size, self.math, self.toolbox, self.storage, inputs, output)
+        program = assembler.assemble({name: step for step in steps for name in step.boundaries})
+        if program.gone:
+            self._report(program.gone, size)
+        if device.kind == "cuda":
+            program.launch()  # Libraries finish loading now, which a capture would forbid.
+        ports = list(zip(buffers, layouts, strict=True))
+        return Executable(ports, device.record(program.launch), program.steps)
+
+    def _report(self, gone: Mapping[str, str], size: int) -> None:
+        names = ", ".join([f"{lost} at {name}" for name, lost in gone.items()][:3])
+        problem = (
+            f"At batch {size}, {len(gone)} of the plan's candidates no longer exist ({names})."
+        )
+        if self.strict:
+            raise PlanError(f"{problem} Tune again, or drop strict=True.")
+        warnings.warn(
+            f"{problem} Defaults take their place; tune again for full speed.",
+            PlanWarning,
+            stacklevel=7,
+        )

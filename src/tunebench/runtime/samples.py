@@ -1,0 +1,42 @@
+"""Reads a user's own inputs for a model, from .npy or safetensors."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from tunebench.errors import InputError
+from tunebench.graph.graph import Graph
+from tunebench.graph.precision import Array
+from tunebench.runtime.arguments import as_items, gather
+
+MOST_SAMPLES = 32
+"""Each needs a float64 reference."""
+
+
+def _arrays(path: Path, graph: Graph) -> tuple[list[Array], dict[str, Array]]:
+    if path.suffix == ".npy":
+        return [np.load(path, mmap_mode="r", allow_pickle=False)], {}
+    named = load_file(path)
+    return (list(named.values()), {}) if len(named) == len(graph.inputs) == 1 else ([], named)
+
+
+def read_samples(file: str, graph: Graph) -> list[Array]:
+    """For each input, the first items as the graph reads them. They are shaped as for a call."""
+    try:
+        arrays, _ = gather(graph.inputs, *_arrays(Path(file), graph))
+        items = as_items(graph.inputs, arrays, np)
+    except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read the samples {file} ({error}). Save them as .npy or .safetensors."
+        ) from error
+    except InputError as error:
+        raise InputError(f"The samples {file} do not fit the model. {error}") from error
+    samples = [
+        np.array(x[:MOST_SAMPLES], port.tensor.element).reshape(-1, *port.tensor.shape)
+        for port, x in zip(graph.inputs, items, strict=True)
+    ]
+    if not len(samples[0]) or not all(np.isfinite(x).all() for x in samples):
+        raise InputError(f"The samples {file} are empty, or hold NaN or infinity. Mend the file.")
+    return samples

@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+from tiny import IMAGE, images, timings, tiny_config, tune
+
+import tunebench
+from tunebench.errors import OutOfMemoryError
+from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.ledger.records import read_ceilings
+from tunebench.ledger.store import Store
+
+pytestmark = pytest.mark.gpu
+SETTINGS = {"backends": "auto", "batches": [1, 8], "math": ["fp32", "tf32"], "threads": "auto"}
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tuned")
+    tune(folder, ceilings=True, **SETTINGS)
+    return folder
+
+
+def loaded(folder, **options):
+    return tunebench.load(folder / "tiny.safetensors", folder / "results", **options)
+
+
+def error_of(found, folder, x):
+    wanted = tunebench.load(folder / "tiny.safetensors", backend="cpu")(x)
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+def test_many_batches_pass_through_pinned_buffers_in_flat_memory(tuned):
+    model, used = loaded(tuned), []
+    for count in (1, 100, 1000):
+        assert error_of(model(images(count)), tuned, images(count)) < ERROR_LIMITS["fp32"].model
+        record = model.last_call
+        assert record.mode == "gpu"
+        assert min(record.upload_ms, record.gpu_ms, record.readback_ms) > 0
+        with model._device.in_use():
+            used.append(model._device.used_bytes())
+    assert used[2] <= used[1]
+
+
+def test_a_batch_that_finds_no_memory_falls_back_only_where_allowed(tuned):
+    x, hoard = images(2, 16 * IMAGE), []
+    strict, lenient = loaded(tuned), loaded(tuned, cpu_fallback=True)
+    with strict._device.in_use():
+        for nbytes in (1 << 30, 1 << 21):
+            with pytest.raises(OutOfMemoryError):
+                while True:
+                    hoard.append(strict._device.allocate(nbytes))
+    with pytest.raises(OutOfMemoryError):
+        strict(x)
+    assert error_of(lenient(x), tuned, x) < ERROR_LIMITS["fp32"].model
+    assert (lenient.last_call.mode, "OUT_OF_MEMORY" in lenient.last_call.fallback) == ("cpu", True)
+    hoard.clear()
+    lenient(x)
+    assert lenient.last_call.mode == "gpu"
+
+
+def test_phases_energy_and_ceilings_are_stored(tuned):
+    for row in timings(tuned).filter(boundary="model", selected=True).iter_rows(named=True):
+        assert row["end_to_end_ms"] > row["median_ms"], row["warning"]
+        watts = row["joules_per_item"] * row["batch"] / (row["median_ms"] / 1e3)
+        assert 5 < watts < 1500
+    store = Store(tuned / "results")
+    rates = read_ceilings(store, *store.hosts()).tflop_per_s
+    assert rates["fp16"] > rates["fp32"] > 0
+
+
+def test_a_mixed_plan_is_found_stored_and_loaded(tuned):
+    np.save(tuned / "samples.npy", images(5))
+    limit = error_of(loaded(tuned, math="tf32")(images(5)), tuned, images(5)) * 0.8
+    (model,) = tiny_config(tuned)["models"]
+    tune(
+        tuned,
+        models=[model | {"samples": str(tuned / "samples.npy")}],
+        max_error=float(limit),
+        **SETTINGS,
+    )
+
+    plan = json.loads(next(tuned.glob("results/*/tuned/tiny.json")).read_text())
+    assert plan["recommended"]
+    assert error_of(loaded(tuned)(images(5)), tuned, images(5)) <= limit
+    assert set(timings(tuned).filter(job_backend="mixed")["status"]) == {"ok"}
