@@ -1,0 +1,123 @@
+"""Lines up the rows of two snapshots that did the same work, and accounts for the rest."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from tunebench.errors import ConfigError
+from tunebench.host.fingerprint import Fingerprint, changes
+from tunebench.ledger.rows import Job, Row
+from tunebench.ledger.shard import Shard
+from tunebench.ledger.snapshot import Snapshot
+from tunebench.ledger.store import History
+
+BOOKKEEPING = {"measurements"}
+"""Fingerprint fields that differ between any two runs."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A candidate at one boundary, in one job of each side. One of the two may lack it."""
+
+    job: Job
+    before: Row | None
+    after: Row | None
+
+    @property
+    def row(self) -> Row:
+        either = self.after or self.before
+        assert either
+        return either
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A job that could not be compared, or whose last attempt could not."""
+
+    job: Job
+    reason: str
+    broken: bool = False
+
+
+@dataclass
+class Pairing:
+    """Of one host on each side."""
+
+    before_host: str
+    after_host: str
+    pairs: list[Pair] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
+    shared_jobs: int = 0
+    """Those for which both sides hold the very same shard, which is evidence of nothing."""
+    changed_fields: dict[str, list[tuple[str | None, str | None]]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
+    """The two values of a fingerprint field, for each job in which they differ."""
+
+    def add(self, job: Job, before: History, after: History) -> None:
+        if after.setback and after.setback != before.setback:
+            worked = before.good is not None and before.setback is None
+            broken = worked and after.setback.header.outcome == "failed"
+            self.gaps.append(Gap(job, f"in B it {_setback(after)}", broken))
+        if before.good and after.good:
+            self._add_shards(job, before.good, after.good)
+        elif after.good:
+            why = f"; in A it {_setback(before)}" if before.setback else ""
+            self.gaps.append(Gap(job, f"only in B{why}"))
+        elif before.good and not after.setback:
+            self.gaps.append(Gap(job, "only in A"))
+
+    def _add_shards(self, job: Job, before: Shard, after: Shard) -> None:
+        if before == after:
+            self.shared_jobs += 1
+            return
+        if unlike := changes(_work(before), _work(after)):
+            self.gaps.append(Gap(job, f"unlike work: {'; '.join(unlike)}"))
+            return
+        old, new = before.fingerprint, after.fingerprint
+        for name in sorted({*old, *new} - BOOKKEEPING):
+            if old.get(name) != new.get(name):
+                self.changed_fields[name].append((old.get(name), new.get(name)))
+        earlier, later = _by_candidate(before), _by_candidate(after)
+        self.pairs += (Pair(job, earlier.get(key), later.get(key)) for key in earlier | later)
+
+
+def _setback(history: History) -> str:
+    reason = history.setback_reason or ""
+    return f"was {reason}" if reason.startswith("skipped") else reason
+
+
+def _work(shard: Shard) -> Fingerprint:
+    header = shard.header
+    return {
+        "workload": header.workload,
+        "shapes": shard.fingerprint.get("model"),
+        "cache": header.cache,
+    }
+
+
+def _by_candidate(shard: Shard) -> dict[tuple[str, str, str | None], Row]:
+    """Without the samples, which are most of a shard's memory."""
+    return {
+        (row.boundary, row.backend, row.candidate): replace(row, samples_ms=None)
+        for row in shard.rows
+    }
+
+
+def match_hosts(before: Snapshot, after: Snapshot) -> list[tuple[str, str]]:
+    earlier, later = before.hosts(), after.hosts()
+    if len(earlier) == len(later) == 1:
+        return [(earlier[0], later[0])]
+    if shared := [(host, host) for host in earlier if host in later]:
+        return shared
+    raise ConfigError(
+        f"There is no host in common: {before} has {', '.join(earlier)}, and {after} has "
+        f"{', '.join(later)}. To compare unlike hosts, copy each into a folder of its own."
+    )
+
+
+def pair_up(before: Snapshot, after: Snapshot, before_host: str, after_host: str) -> Pairing:
+    pairing = Pairing(before_host, after_host)
+    jobs = {replace(job, host=after_host) for job in before.store.jobs(before_host)}
+    for job in sorted(jobs.union(after.store.jobs(after_host))):
+        pairing.add(job, before.history(replace(job, host=before_host)), after.history(job))
+    return pairing

@@ -1,0 +1,69 @@
+"""A results folder as it stands, or as it stood when one of its runs ended."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tunebench.errors import ConfigError
+from tunebench.ledger.rows import Job
+from tunebench.ledger.store import History, Store
+
+MOST_RUNS_NAMED = 20
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    store: Store
+    until: str | None = None
+    """The id of the last run that counts."""
+
+    @classmethod
+    def named(cls, name: str) -> "Snapshot":
+        """From `FOLDER` or `FOLDER@RUN_ID`. A folder's own name may hold an `@`."""
+        folder, _, run_id = name.rpartition("@")
+        whole = not folder or Path(name).is_dir()
+        root = Path(name if whole else folder)
+        if not name or not root.is_dir():
+            tried = repr(name) if whole else f"{name!r} or {folder!r}"
+            raise ConfigError(
+                f"There is no folder {tried}. Name a results folder, or FOLDER@RUN_ID."
+            )
+        snapshot = cls(Store(root), None if whole else run_id)
+        runs = sorted({run for each in snapshot._runs.values() for run in each})
+        if not runs:
+            raise ConfigError(
+                f"{root} holds no measurements. Name the folder that has RESULTS.md in it, "
+                "or run `tunebench tune` first."
+            )
+        if not whole and run_id not in runs:
+            earlier = len(runs) - MOST_RUNS_NAMED
+            raise ConfigError(
+                f"{root} has no run {run_id!r}. Name one of {', '.join(runs[-MOST_RUNS_NAMED:])}"
+                + (f", or of the {earlier} before them." if earlier > 0 else ".")
+            )
+        return snapshot
+
+    def __str__(self) -> str:
+        return f"{self.store.root}@{self.until}" if self.until else str(self.store.root)
+
+    @cached_property
+    def _runs(self) -> dict[str, set[str]]:
+        return {
+            host: {path.stem for path in (self.store.root / host).glob("shards/*/*/*/*.parquet")}
+            for host in self.store.hosts()
+        }
+
+    def _counts(self, run_id: str) -> bool:
+        return self.until is None or run_id <= self.until
+
+    def hosts(self) -> list[str]:
+        return [host for host, runs in self._runs.items() if any(map(self._counts, runs))]
+
+    def history(self, job: Job) -> History:
+        setback = None
+        for shard in self.store.shards(job):
+            if self._counts(shard.header.run_id):
+                if shard.header.outcome == "ok":
+                    return History(shard, setback)
+                setback = setback or shard
+        return History(None, setback)
