@@ -76,13 +76,13 @@ class Ledger:
             for model, shards in self._finished.items()
         }
 
+    def finished(self, model: str, backend: str) -> list[Shard]:
+        """The latest finished shard of each such job."""
+        return [s for s in self._finished.get(model, []) if s.header.job_backend == backend]
+
     def confirmations(self, model: str) -> list[Shard]:
-        return [
-            shard
-            for shard in self._finished.get(model, [])
-            if shard.header.job_backend == PLAN_BACKEND
-            and shard.fingerprint["model"] == self.structures[model]
-        ]
+        shards = self.finished(model, PLAN_BACKEND)
+        return [s for s in shards if s.fingerprint["model"] == self.structures[model]]
 
     @cached_property
     def past_confirmations(self) -> dict[Job, list[Shard]]:
@@ -162,7 +162,8 @@ class Ledger:
         rows, case = self.rows(), ("model", "batch", "math")
         # Only the keys are sorted, since every step would copy the wide table.
         keys = (
-            rows.select(*CANDIDATE_KEY, "run_id", "job_backend", "median_ms", "same_work")
+            rows.lazy()
+            .select(*CANDIDATE_KEY, "run_id", "job_backend", "median_ms", "same_work")
             .with_row_index("row")
             .sort(*case, "job_backend", maintain_order=True)
             .with_row_index("order")
@@ -183,6 +184,8 @@ class Ledger:
                 "candidate",
                 nulls_last=True,
             )
+            .select("row", "boundary")
+            .collect(engine="in-memory")
         )
         current = rows.drop("same_work")[keys["row"]]
         return current.with_columns(keys["boundary"], measured_as=pl.col("boundary"))

@@ -7,7 +7,7 @@ from tunebench.ledger.rows import MIXED_BACKEND, Job
 from tunebench.peers import PEERS
 from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
 from tunebench.settings import Budget
-from tunebench.tuning.plan import Entry, Plan
+from tunebench.tuning.plan import Plan
 from tunebench.tuning.recommendation import Option, Recommendation
 from tunebench.tuning.standings import Standing
 
@@ -52,21 +52,29 @@ def _rate(option: Option) -> str:
     return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3)
 
 
-def _facts(best: Option, entry: Entry | None, standing: Standing | None) -> list[Fact]:
+def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
     def gain(over_ms: float | None) -> str:
         return ratio_figure(over_ms and best.row.median_ms and over_ms / best.row.median_ms)
 
-    # A mix has no default and no peer of its own, so the math of those is named.
-    math = f" in {best.math}" * (best.backend == MIXED_BACKEND)
+    # A mix has no default and no peer of its own. What else would meet its limit is fp32.
+    mixed = best.backend == MIXED_BACKEND
+    entries, math = (plan.mixed, "fp32") if mixed else (plan.entries, best.math)
+    entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
+    standing = next((s for s in standings if (s.job.batch, s.job.math) == (best.batch, math)), None)
     if best.backend in PEERS:
         rival = Fact("over tunebench's plan", gain(entry.median_ms if entry else None))
     elif standing:
-        rival = Fact(f"over {standing.peer.backend}{math}", gain(standing.peer.median_ms))
+        rival = Fact(
+            f"over {standing.peer.backend}" + " in fp32" * mixed, gain(standing.peer.median_ms)
+        )
     else:
         rival = Fact("over PyTorch", "")
     return [
         Fact("throughput", _rate(best), " items/s"),
-        Fact(f"over the default{math}", gain(entry.default_ms if entry else None)),
+        Fact(
+            "over the fp32 plan" if mixed else "over the default",
+            gain(entry.default_ms if entry else None),
+        ),
         rival,
         Fact("device time", figure(best.row.median_ms, 3), " ms"),
         Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
@@ -104,10 +112,7 @@ def answers(results: HostResults) -> Iterator[Answer]:
         standings = [standing_of[job] for job in jobs if job in standing_of]
         facts, warnings = [], []
         if best := advice.best:
-            case = best.batch, best.math
-            entry = next((e for e in plan.entries if (e.batch, e.math) == case), None)
-            standing = next((s for s in standings if (s.job.batch, s.job.math) == case), None)
-            facts = _facts(best, entry, standing)
+            facts, case = _facts(best, plan, standings), (best.batch, best.math)
             if reason := stale.get(Job(results.ledger.host, model, best.backend, *case)):
                 warnings.append(f"This measurement is stale: {reason}")
             if best.row.warning:

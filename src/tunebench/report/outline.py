@@ -81,7 +81,7 @@ def _peers(results: HostResults) -> Section:
 
 
 def _whole_models(results: HostResults) -> list[Section]:
-    options = whole_model.options_table(results.ledger)
+    options = whole_model.options_table(results)
     optional = {"end-to-end ms": "End-to-end latency", "mJ/item": "Energy"}
     return [
         Section(
@@ -101,13 +101,14 @@ def _whole_models(results: HostResults) -> list[Section]:
             "Phases of a call",
             "Where a call of the loaded model spends its time. Phases can overlap, so they need "
             "not add up to the call.",
-            whole_model.phases_table(results.ledger),
+            whole_model.phases_table(results),
             NO_PHASES,
         ),
         Section(
             "Mixed precision",
             "The plan that gives each boundary its own math under the error limit, beside the two "
-            "pure plans on the same inputs.",
+            "pure plans on the same inputs. There is none where tf32 alone meets the limit, or "
+            "where no boundary can take it.",
             whole_model.mixed_table(results.ledger),
             "No mixed plan was measured.",
         ),

@@ -2,9 +2,10 @@
 
 import base64
 import hashlib
+import html
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import jinja2
@@ -27,6 +28,17 @@ def _number_columns(table: Table) -> list[int]:
     ]
 
 
+@lru_cache(maxsize=2**14)
+def _cell(text: str) -> str:
+    """It needs no end tag, and the page is much smaller without."""
+    return f"<td>{html.escape(text)}"
+
+
+def _body(table: Table) -> str:
+    """A loop in the template would take most of a large page's time."""
+    return "".join(f"<tr>{''.join(map(_cell, row))}</tr>\n" for row in table.rows)
+
+
 def _file_name(text: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", text.lower()))[:120]
 
@@ -45,7 +57,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        number_columns=_number_columns, file_name=_file_name, content_hash=_content_hash
+        body=_body, number_columns=_number_columns, file_name=_file_name, content_hash=_content_hash
     )
     environment.globals.update(
         style=(TEMPLATES / "page.css").read_text("utf-8"),

@@ -17,7 +17,7 @@ from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
 from tunebench.report.tables import HostResults, figure
 from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
 from tunebench.tuning.plan import Entry, Step
-from tunebench.tuning.recommendation import Option, Recommendation, options_of
+from tunebench.tuning.recommendation import Option, Recommendation
 
 MOST_BARS, MOST_SAMPLES, MOST_DATES = 11, 100, 5
 Plot = Chart | str
@@ -36,6 +36,10 @@ class Case:
 class ModelPlots:
     overall: list[Plot]
     cases: list[Case]
+
+
+def _precision(option: Option) -> str:
+    return MIXED_BACKEND if option.backend == MIXED_BACKEND else option.math
 
 
 def _spot(option: Option) -> Point:
@@ -60,7 +64,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
             chart.line(spots, math)
             chart.legend[math] = math
     for option in options:
-        style = MIXED_BACKEND if option.backend == MIXED_BACKEND else option.math
+        style = _precision(option)
         chart.legend[style] = style
         if option.backend in PEERS:
             style, chart.legend["PyTorch"] = f"{style} hollow", "hollow"
@@ -110,14 +114,14 @@ def roofline(timed: pl.DataFrame, ceilings: Ceilings | None) -> Plot:
 
 
 def time_by_phase(options: Sequence[Option]) -> Plot:
-    calls = [o for o in options if o.backend == PLAN_BACKEND and any(phases_ms(o.row).values())]
+    calls = [o for o in options if any(phases_ms(o.row).values())]
     if not calls:
         return NO_PHASES
     chart = Chart.of_rows(
         "Where the time goes, by phase",
         "A call on NumPy arrays. The figure is its median time from end to end.",
         Axis.linear("share of the time in all phases", [100], "%"),
-        [f"batch {call.batch}, {call.math}" for call in calls],
+        [f"batch {call.batch}, {_precision(call)}" for call in calls],
     )
     seen: set[str] = set()
     for row, call in enumerate(calls):
@@ -202,7 +206,7 @@ def sample_distributions(rows: Sequence[Row], case: str) -> Plot:
 
 
 def history(runs: Sequence[PastRun], case: str) -> Plot:
-    if len(runs) < 2:
+    if not runs:
         return NO_HISTORY
     dates = [run.measured_at[5:16].replace("T", " ") for run in runs]
     chart = Chart(
@@ -229,7 +233,7 @@ def history(runs: Sequence[PastRun], case: str) -> Plot:
 
 def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
     ledger, model, advice = results.ledger, answer.plan.model.id, answer.advice
-    options = sorted(options_of(ledger, model), key=lambda o: (o.batch, MATHS.index(o.math)))
+    options = sorted(results.options[model], key=lambda o: (o.batch, MATHS.index(o.math)))
     shards = {shard.header.job: shard for shard in ledger.confirmations(model)}
     favourite = advice.best or advice.runner_up or options[0]
     cases = []

@@ -3,7 +3,7 @@
 from tunebench.ledger.shard import Shard
 from tunebench.report.tables import HostResults, Table, figure
 
-OF_ONE_MODEL = "model", "weights", "measurements"
+OF_ONE_MODEL = "model", "weights", "samples", "measurements"
 """Fields of a fingerprint that say nothing of the environment, like the hashes of kernels."""
 
 

@@ -8,14 +8,14 @@ import polars as pl
 
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
-from tunebench.ledger.current import Ledger
+from tunebench.ledger.current import CANDIDATE_KEY, Ledger
 from tunebench.ledger.records import Ceilings, read_budget, read_ceilings, read_host
 from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import plans_of, with_selection
-from tunebench.tuning.recommendation import Recommendation, recommendation_for
+from tunebench.tuning.recommendation import Option, Recommendation, options_of, recommend
 from tunebench.tuning.standings import Standing, standings
 
 SELECTED, TIED = "*", "*="
@@ -93,7 +93,9 @@ class HostResults:
 
     @cached_property
     def timings(self) -> pl.DataFrame:
-        return with_selection(self.ledger.current_rows(), self.plans)
+        rows = self.ledger.current_rows()
+        # Of the keys alone, since a join would copy the wide table.
+        return rows.with_columns(with_selection(rows.select(CANDIDATE_KEY), self.plans))
 
     @cached_property
     def measured(self) -> pl.DataFrame:
@@ -110,6 +112,10 @@ class HostResults:
         return self._timed.get((model,), self.measured.clear())
 
     @cached_property
+    def options(self) -> dict[str, list[Option]]:
+        return {model: list(options_of(self.ledger, model)) for model in self.ledger.structures}
+
+    @cached_property
     def standings(self) -> list[Standing]:
         return list(standings(self.ledger))
 
@@ -120,7 +126,7 @@ class HostResults:
     def recommendation(self, model: str, budget: Budget | None = None) -> Recommendation:
         """With no budget, under the one that the model was last tuned with."""
         budget = budget or read_budget(self.ledger.store, self.ledger.host, model)
-        return recommendation_for(self.ledger, model, budget)
+        return recommend(self.options[model], budget)
 
     def recommendations(self, models: Collection[str], budget: Budget | None = None) -> Table:
         rows = []
@@ -134,7 +140,7 @@ class HostResults:
                     figure(best.items_per_s),
                     energy_figure(best.row.joules_per_item),
                     figure(best.memory_mib, 3),
-                    error_figure(best.row.rel_error),
+                    error_figure(best.error),
                 )
             aim = advice.budget.objective or "throughput"
             runner_up = str(advice.runner_up) if advice.best and advice.runner_up else ""

@@ -9,11 +9,18 @@ import msgspec
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import changes
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
-from tunebench.report.tables import Table, energy_figure, error_figure, figure, ratio_figure
+from tunebench.ledger.rows import Job, Row
+from tunebench.report.tables import (
+    HostResults,
+    Table,
+    energy_figure,
+    error_figure,
+    figure,
+    ratio_figure,
+)
 from tunebench.tuning.confirmation import DEFAULT, kept_row
 from tunebench.tuning.plan import Step
-from tunebench.tuning.recommendation import Option, options_of
+from tunebench.tuning.recommendation import Option, mixes_of
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
 CASE = "model", "batch", "math"
@@ -35,10 +42,12 @@ def phases_ms(row: Row) -> dict[str, float | None]:
 
 
 def past_runs(ledger: Ledger, job: Job) -> list[PastRun]:
-    """The oldest first. A run of other shapes did other work, and is left out."""
+    """The oldest first, or none if there is just one. A run of other shapes is left out."""
+    if len(shards := ledger.past_confirmations[job]) < 2:
+        return []
     runs: list[PastRun] = []
     before = None
-    for shard in ledger.past_confirmations[job]:
+    for shard in shards:
         now, kept = shard.fingerprint, kept_row(shard.rows)
         if kept and kept.median_ms and now["model"] == ledger.structures[job.model]:
             now.pop("measurements", None)  # Their run ids, which always differ.
@@ -48,16 +57,16 @@ def past_runs(ledger: Ledger, job: Job) -> list[PastRun]:
                 PastRun(header.run_id, header.measured_at, kept.median_ms, whole[DEFAULT], changed)
             )
             before = now
-    return runs
+    return runs if len(runs) > 1 else []
 
 
-def _options(ledger: Ledger) -> Iterator[tuple[tuple[str, str, str], Option]]:
-    for model in ledger.structures:
-        for option in options_of(ledger, model):
+def _options(results: HostResults) -> Iterator[tuple[tuple[str, str, str], Option]]:
+    for model, options in results.options.items():
+        for option in options:
             yield (model, str(option.batch), option.math), option
 
 
-def options_table(ledger: Ledger) -> Table:
+def options_table(results: HostResults) -> Table:
     rows = [
         (
             *case,
@@ -69,22 +78,27 @@ def options_table(ledger: Ledger) -> Table:
             energy_figure(option.row.joules_per_item),
             figure(option.items_per_s),
             figure(option.memory_mib, 3),
-            error_figure(option.row.rel_error),
+            error_figure(option.error),
         )
-        for case, option in _options(ledger)
+        for case, option in _options(results)
     ]
     times = "device ms", "p95 ms", "end-to-end ms", "end-to-end p95 ms"
     columns = *CASE, "option", *times, "mJ/item", "items/s", "MiB", "error"
     return Table(columns, rows).without_blank_columns()
 
 
-def phases_table(ledger: Ledger) -> Table:
+def phases_table(results: HostResults) -> Table:
     rows = [
-        (*case, figure(option.row.end_to_end_ms), *(figure(ms, 3) for ms in phases.values()))
-        for case, option in _options(ledger)
-        if option.backend == PLAN_BACKEND and any((phases := phases_ms(option.row)).values())
+        (
+            *case,
+            option.row.candidate or "",
+            figure(option.row.end_to_end_ms),
+            *(figure(ms, 3) for ms in phases.values()),
+        )
+        for case, option in _options(results)
+        if any((phases := phases_ms(option.row)).values())
     ]
-    columns = *CASE, "end-to-end ms", *(f"{phase} ms" for phase in PHASES)
+    columns = *CASE, "plan", "end-to-end ms", *(f"{phase} ms" for phase in PHASES)
     return Table(columns, rows).without_blank_columns()
 
 
@@ -100,27 +114,29 @@ def _precisions(row: Row) -> tuple[str, str]:
 def mixed_table(ledger: Ledger) -> Table:
     rows = [
         (
-            job.model,
-            str(job.batch),
+            model,
+            str(shard.header.batch),
+            shard.fingerprint.get("max_error") or "",
             row.candidate or "",
             figure(row.median_ms),
             error_figure(row.rel_error),
+            error_figure(row.sample_error),
             *_precisions(row),
             row.reason or "",
         )
-        for job, history in ledger.histories.items()
-        if job.backend == MIXED_BACKEND and history.good
-        for row in history.good.rows
+        for model in ledger.structures
+        for shard in mixes_of(ledger, model)
+        for row in shard.rows
         if row.boundary == WHOLE_MODEL
     ]
-    columns = "model", "batch", "plan", "ms", "error", "boundaries", "kept in fp32", "note"
-    return Table(columns, rows).without_blank_columns()
+    columns = "model", "batch", "error limit", "plan", "ms", "error", "error on samples"
+    return Table((*columns, "boundaries", "kept in fp32", "note"), rows).without_blank_columns()
 
 
 def history_table(ledger: Ledger) -> Table:
     rows: list[tuple[str, ...]] = []
     for job in ledger.past_confirmations:
-        if len(runs := past_runs(ledger, job)) > 1:
+        if runs := past_runs(ledger, job):
             rows += [
                 (
                     job.model,
