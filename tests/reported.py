@@ -46,7 +46,7 @@ def confirmation(job, ms, boundary="fc", driver="2", why="ties with plain", **co
 
 def _mix(job, pure):
     maths = {"fc": "tf32", "pool": "fp32"}
-    mixed = steps(*(Step((name,), "cpu", "fast", math) for name, math in maths.items()))
+    mixed = steps(*(Step((name,), "cpu", name, math, 1.25) for name, math in maths.items()))
     rows = [
         timed("model", "mixed", name, ms, device_active="cpu", rel_error=error, p95_ms=ms)
         for name, ms, error in (("fp32", 4.0, 1e-6), ("tf32", 2.0, 1e-3), ("mixed", 2.5, 5e-5))

@@ -109,6 +109,13 @@ def test_the_mix_names_the_boundaries_that_stay_precise(store):
     assert rows[-1] == ("mixed", "1 in fp32, 1 in tf32", "pool")
 
 
+def test_a_recommended_mix_is_the_case_that_is_plotted_first(store):
+    write_budget(store, JOB.host, JOB.model, Budget(max_error=1e-4))
+    outline = outline_of(store)
+    (case,) = (c for c in plots_of(outline.results, outline.answers[0]).cases if c.shown_first)
+    assert (case.name, list(case.plots[0].legend)) == ("batch 8, mixed", ["fp32", "tf32"])
+
+
 def test_history_says_what_changed_and_leaves_out_other_shapes(store):
     other = confirmation(replace(JOB, batch=8, math="tf32"), 9.0, run_id="20190101-000000-000000")
     store.add(replace(other, header=replace(other.header, fingerprint='{"model": "4567"}')))

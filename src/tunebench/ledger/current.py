@@ -1,5 +1,6 @@
 """What a host's shards say today: the current rows, and what is stale or missing."""
 
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 
@@ -24,6 +25,31 @@ class Shortfall:
     reason: str
     measured_at: str | None
     """Of the earlier measurement that still stands, if there is one."""
+
+
+def _current_places(keys: pl.DataFrame) -> pl.DataFrame:
+    """Of one model: which row stands for each candidate of each boundary, in the order to show."""
+    case = "batch", "math"
+    return (
+        keys.lazy()
+        .sort(*case, "job_backend", maintain_order=True)
+        .with_row_index("order")
+        .with_columns(boundary=pl.col("same_work").fill_null(pl.concat_list("boundary")))
+        .drop("same_work")
+        .explode("boundary", empty_as_null=False)
+        # A finalist keeps its boundary's place in the model's order.
+        .with_columns(pl.col("order").min().over(*case, "boundary"))
+        .sort("run_id", pl.col("job_backend") == PLAN_BACKEND, maintain_order=True)
+        .unique(CANDIDATE_KEY, keep="last")
+        .sort(
+            *case,
+            pl.col("boundary") == WHOLE_MODEL,
+            *("order", "boundary", "median_ms", "backend", "candidate"),
+            nulls_last=True,
+        )
+        .select("row", "boundary")
+        .collect(engine="in-memory")
+    )
 
 
 @dataclass(frozen=True)
@@ -157,35 +183,21 @@ class Ledger:
         reason = reasons["stale_reason"]
         return table.with_columns(reason, stale=reason.is_not_null())
 
+    @cached_property
+    def _places(self) -> list[pl.DataFrame]:
+        keys = self.rows().select(*CANDIDATE_KEY, "run_id", "job_backend", "median_ms", "same_work")
+        keys = keys.with_row_index("row").sort("model", maintain_order=True)
+        return [_current_places(each) for each in keys.partition_by("model") or [keys]]
+
+    def current_rows_by_model(self) -> Iterator[pl.DataFrame]:
+        """`current_rows` in pieces, since at once they would double the memory that is in use."""
+        rows = self.rows().drop("same_work")
+        for places in self._places:
+            # A gather is only quick on the few chunks that hold this model.
+            first, last = places.select(first=pl.min("row"), last=pl.max("row")).fill_null(0).row(0)
+            current = rows[first : last + 1][places["row"] - first]
+            yield current.with_columns(places["boundary"], measured_as=pl.col("boundary"))
+
     def current_rows(self) -> pl.DataFrame:
         """One row for each candidate of each boundary. A finalist's is its time in `confirm`."""
-        rows, case = self.rows(), ("model", "batch", "math")
-        # Only the keys are sorted, since every step would copy the wide table.
-        keys = (
-            rows.lazy()
-            .select(*CANDIDATE_KEY, "run_id", "job_backend", "median_ms", "same_work")
-            .with_row_index("row")
-            .sort(*case, "job_backend", maintain_order=True)
-            .with_row_index("order")
-            .with_columns(boundary=pl.col("same_work").fill_null(pl.concat_list("boundary")))
-            .drop("same_work")
-            .explode("boundary", empty_as_null=False)
-            # A finalist keeps its boundary's place in the model's order.
-            .with_columns(pl.col("order").min().over(*case, "boundary"))
-            .sort("run_id", pl.col("job_backend") == PLAN_BACKEND, maintain_order=True)
-            .unique(CANDIDATE_KEY, keep="last")
-            .sort(
-                *case,
-                pl.col("boundary") == WHOLE_MODEL,
-                "order",
-                "boundary",
-                "median_ms",
-                "backend",
-                "candidate",
-                nulls_last=True,
-            )
-            .select("row", "boundary")
-            .collect(engine="in-memory")
-        )
-        current = rows.drop("same_work")[keys["row"]]
-        return current.with_columns(keys["boundary"], measured_as=pl.col("boundary"))
+        return pl.concat(self.current_rows_by_model())

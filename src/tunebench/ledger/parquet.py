@@ -69,21 +69,27 @@ def _scan(sources: list[Path] | list[bytes]) -> "pl.DataFrame":
     import polars as pl  # Measuring jobs write shards, and are spared it.
 
     # A shard from before a column was added lacks it.
-    return pl.scan_parquet(
-        sources,
-        schema=pl.DataFrame(SCHEMA.empty_table()).schema,
-        missing_columns="insert",
-        extra_columns="ignore",
-        include_file_paths="file",
-        glob=False,
-        hive_partitioning=False,
-    ).collect()
+    return (
+        pl.scan_parquet(
+            sources,
+            schema=pl.DataFrame(SCHEMA.empty_table()).schema,
+            missing_columns="insert",
+            extra_columns="ignore",
+            include_file_paths="file",
+            glob=False,
+            hive_partitioning=False,
+            use_statistics=False,
+        )
+        .collect()
+        .rechunk()
+    )
 
 
 def _abridge(table: "pl.DataFrame") -> list[Shard]:
     import polars as pl
 
-    telling = pl.struct("file", *LABELS).is_first_distinct() | (pl.col("boundary") == WHOLE_MODEL)
+    first_of_its_kind = pl.struct(pl.col("file").rle_id(), *LABELS).is_first_distinct()
+    telling = first_of_its_kind | (pl.col("boundary") == WHOLE_MODEL)
     files: dict[str, list[dict[str, Any]]] = {}
     for record in table.filter(telling).iter_rows(named=True):
         if record["format_version"] > FORMAT_VERSION:
@@ -106,7 +112,7 @@ def read_many(paths: Sequence[Path]) -> tuple[list[Shard], "pl.DataFrame"]:
     with suppress(*UNREADABLE, pl.exceptions.PolarsError, pl.exceptions.PanicException):
         table = _scan(list(paths))
         if len(shards := _abridge(table)) == len(paths):
-            return shards, table.drop("samples_ms", "file").rechunk()
+            return shards, table.drop("samples_ms", "file")
     # Only the slow reader can name the file at fault, or take a column of a narrower type.
     shards = [read(path) for path in paths]
     return shards, _scan([encode(shard) for shard in shards]).drop("samples_ms", "file")

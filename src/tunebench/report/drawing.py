@@ -9,7 +9,13 @@ WIDTH, HEIGHT = 560, 300
 TOP, BELOW = 12, 44
 BAND = 22
 """The height of one row of a chart with rows."""
-LONGEST_NAME = 27
+LONGEST_NAME = 34
+LOG_TICKS: dict[float, tuple[float, ...]] = {
+    12: (1, 1.5, 2, 3, 5, 7),
+    500: (1, 2, 5),
+    math.inf: (1,),
+}
+"""The ticks in each decade, by the most that the axis's ends may differ as a ratio."""
 
 Point = tuple[float, float]
 Anchor = Literal["start", "middle", "end"]
@@ -40,7 +46,7 @@ class Axis:
         low, high = min(values), max(values)
         margin = max(1.6 if high < 3 * low else 1, (high / low) ** 0.08)
         low, high = low / margin, high * margin
-        multiples = (1, 2, 5) if high < 500 * low else (1,)
+        multiples = next(each for ratio, each in LOG_TICKS.items() if high < ratio * low)
         powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
         rounded = (n * 10.0**power for power in powers for n in multiples)
         return cls(title, low, high, {t: _number(t) for t in rounded if low <= t <= high}, True)
@@ -107,7 +113,7 @@ class Chart:
         short = [n if len(n) <= LONGEST_NAME else "…" + n[1 - LONGEST_NAME :] for n in names]
         y = Axis("", len(names) - 0.5, -0.5, Axis.slots("", short).ticks)
         band = min(2 * BAND, max(BAND, (HEIGHT - TOP - BELOW) // len(names)))
-        left = 16 + round(6.5 * max(map(len, short)))
+        left = 16 + round(6.3 * max(map(len, short)))
         return cls(title, caption, x, y, left, WIDTH - 70, TOP + band * len(names) + BELOW)
 
     def __post_init__(self) -> None:

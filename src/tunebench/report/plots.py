@@ -16,8 +16,9 @@ from tunebench.report.drawing import Axis, Chart, Point
 from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
 from tunebench.report.tables import HostResults, figure
 from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
+from tunebench.tuning.confirmation import mixed_entry_of
 from tunebench.tuning.plan import Entry, Step
-from tunebench.tuning.recommendation import Option, Recommendation
+from tunebench.tuning.recommendation import Option, Recommendation, mixes_of
 
 MOST_BARS, MOST_SAMPLES, MOST_DATES = 11, 100, 5
 Plot = Chart | str
@@ -149,7 +150,7 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
         (
             " + ".join(steps[0].boundaries) + f" x{len(steps)}" * (len(steps) > 1),
             ms * len(steps),
-            steps[0].backend,
+            steps[0].math if entry.choice == MIXED_BACKEND else steps[0].backend,
             f"{candidate}, {figure(ms, 3)} ms each",
         )
         for (candidate, ms), steps in alike.items()
@@ -158,7 +159,7 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
     total = sum(bar[1] for bar in bars)
     if len(bars) > MOST_BARS:
         bars, rest = bars[: MOST_BARS - 1], bars[MOST_BARS - 1 :]
-        bars.append(("all the others", sum(bar[1] for bar in rest), "others", ""))
+        bars.append(("all the others", sum(bar[1] for bar in rest), "others", f"{len(rest)} kinds"))
     chart = Chart.of_rows(
         f"Where the time goes, by boundary: {case}",
         f"Timed one by one, the steps add up to {figure(total, 3)} ms. "
@@ -166,8 +167,8 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
         Axis.linear("ms", [bar[1] for bar in bars]),
         [bar[0] for bar in bars],
     )
-    for row, (_, ms, backend, tip) in enumerate(bars):
-        chart.bar(row, 0, ms, backend, tip)
+    for row, (name, ms, style, tip) in enumerate(bars):
+        chart.bar(row, 0, ms, style, f"{name}: {tip}")
         chart.label((ms, row), f"{ms / total:.0%}")
     chart.legend = {name: name for name in sorted({bar[2] for bar in bars} - {"others"})}
     return chart
@@ -194,7 +195,7 @@ def sample_distributions(rows: Sequence[Row], case: str) -> Plot:
         "A dot is a sample, and the later it was taken the lower it lies in its row. "
         "The figure is the row's median.",
         Axis.linear("distance from the row's median", [-1, 1, *spread], "%"),
-        [str(row.candidate if row.backend == PLAN_BACKEND else row.backend) for row, _ in sampled],
+        [str(row.backend if row.backend in PEERS else row.candidate) for row, _ in sampled],
     )
     for index, (row, deviations) in enumerate(sampled):
         count = len(row.samples_ms or ())
@@ -236,18 +237,24 @@ def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
     options = sorted(results.options[model], key=lambda o: (o.batch, MATHS.index(o.math)))
     shards = {shard.header.job: shard for shard in ledger.confirmations(model)}
     favourite = advice.best or advice.runner_up or options[0]
+    first = favourite.batch, _precision(favourite)
     cases = []
     for entry in answer.plan.entries:
         case, name = (entry.batch, entry.math), f"batch {entry.batch}, {entry.math}"
         job = Job(ledger.host, model, PLAN_BACKEND, *case)
         rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]
-        rows += [o.row for o in options if (o.batch, o.math) == case and o.backend != PLAN_BACKEND]
+        rows += [o.row for o in options if (o.batch, o.math) == case and o.backend in PEERS]
         plots = [
             time_by_boundary(entry, name),
             sample_distributions(rows, name),
             history(past_runs(ledger, job), name),
         ]
-        cases.append(Case(name, case == (favourite.batch, favourite.math), plots))
+        cases.append(Case(name, case == first, plots))
+    for shard in mixes_of(ledger, model):
+        if mix := mixed_entry_of(shard):
+            name = f"batch {mix.batch}, {MIXED_BACKEND}"
+            plots = [time_by_boundary(mix, name), sample_distributions(shard.rows, name)]
+            cases.append(Case(name, (mix.batch, MIXED_BACKEND) == first, plots))
     overall = [
         latency_against_throughput(options, advice),
         roofline(results.timed(model), results.ceilings),

@@ -2,6 +2,9 @@
 
 import io
 from collections.abc import Collection
+from itertools import chain
+
+import pyarrow.parquet as pq
 
 from tunebench.files import write_atomically, write_json
 from tunebench.ledger.store import Store
@@ -9,14 +12,26 @@ from tunebench.report import markdown, pages
 from tunebench.report.outline import Outline
 from tunebench.report.tables import HostResults
 
+PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 3, "use_dictionary": False}
+
+
+def _timings_file(results: HostResults) -> bytes:
+    tables, sink = (
+        (rows.drop("steps").to_arrow() for rows in results.timings_by_model()),
+        io.BytesIO(),
+    )
+    first = next(tables)
+    with pq.ParquetWriter(sink, first.schema, **PARQUET_OPTIONS) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)
+    return sink.getvalue()
+
 
 def _publish_host(store: Store, outline: Outline) -> None:
-    results, table = outline.results, io.BytesIO()
-    host = results.ledger.host
+    results, host = outline.results, outline.results.ledger.host
     for plan in results.plans:
         write_json(store.plan_path(host, plan.model.id), plan)
-    results.timings.drop("steps").write_parquet(table)
-    write_atomically(store.root / host / "timings.parquet", table.getvalue())
+    write_atomically(store.root / host / "timings.parquet", _timings_file(results))
     write_atomically(
         store.root / host / "report.md", markdown.host_report(results, outline).encode()
     )

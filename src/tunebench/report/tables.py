@@ -1,6 +1,6 @@
 """The tables of a host's report, as plain text cells for any renderer."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,7 +8,7 @@ import polars as pl
 
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
-from tunebench.ledger.current import CANDIDATE_KEY, Ledger
+from tunebench.ledger.current import Ledger
 from tunebench.ledger.records import Ceilings, read_budget, read_ceilings, read_host
 from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
@@ -91,18 +91,25 @@ class HostResults:
     def plans(self) -> list[Plan]:
         return plans_of(self.ledger, self.host)
 
+    def timings_by_model(self) -> Iterator[pl.DataFrame]:
+        plans = {plan.model.id: [plan] for plan in self.plans}
+        for rows in self.ledger.current_rows_by_model():
+            yield with_selection(rows, plans.get(next(iter(rows["model"]), ""), []))
+
     @cached_property
     def timings(self) -> pl.DataFrame:
-        rows = self.ledger.current_rows()
-        # Of the keys alone, since a join would copy the wide table.
-        return rows.with_columns(with_selection(rows.select(CANDIDATE_KEY), self.plans))
+        return pl.concat(self.timings_by_model())
 
     @cached_property
     def measured(self) -> pl.DataFrame:
         """Each measurement once, with the number of boundaries that it stands for."""
-        uses = pl.col("boundary").n_unique().over("model", "batch", "math", "measured_as")
-        shown = self.timings.select(*BOUNDARY_KEY, *SHOWN_COLUMNS, uses=uses)
-        return shown.filter(self.timings["boundary"] == self.timings["measured_as"])
+        uses = pl.col("boundary").n_unique().over("batch", "math", "measured_as")
+        return pl.concat(
+            rows.select(*BOUNDARY_KEY, *SHOWN_COLUMNS, uses=uses).filter(
+                rows["boundary"] == rows["measured_as"]
+            )
+            for rows in self.timings_by_model()
+        )
 
     @cached_property
     def _timed(self) -> dict[tuple[str, ...], pl.DataFrame]:
