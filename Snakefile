@@ -7,6 +7,8 @@ report: "workflow/report/workflow.rst"
 
 
 include: "workflow/rules/schedule.smk"
+include: "workflow/rules/resources.smk"
+include: "workflow/rules/targets.smk"
 include: "workflow/rules/prepare.smk"
 include: "workflow/rules/measure.smk"
 include: "workflow/rules/choose.smk"

@@ -121,7 +121,9 @@ def test_driver_only_confirms_again_without_measuring_again(lab):
 
 def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_fp32_and_tf32_are_tuned(lab):
     assert lab.due(max_error=1e-4) == lab.due(max_latency_ms=1, objective="energy") == {}
-    mixes = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").mixes
+    mixes = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").jobs(
+        ["mixed"]
+    )
     assert [(job.batch, job.math) for job in mixes] == [(1, "tf32"), (4, "tf32")]
 
 

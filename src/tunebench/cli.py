@@ -144,7 +144,10 @@ def tune(
         int | None, _option(GUARDS, "For the cpu backend and for compiling.")
     ] = None,
     cores: Annotated[int | None, Option(min=1, help="Jobs that Snakemake may run at once.")] = None,
-    profile: Annotated[str | None, Option(help="A Snakemake profile.")] = None,
+    profile: Annotated[
+        str | None,
+        Option(help="slurm, cluster-generic, workstation, or a Snakemake profile of your own."),
+    ] = None,
 ) -> None:
     """Measure what is due, and write the plans and the report."""
     from tunebench.commands.tune import config_from_flags
@@ -170,6 +173,17 @@ def report(
     store = open_results(results)
     for host in publish(store, store.hosts()):
         print_results(host, everything=everything)
+
+
+@app.command()
+def merge(
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Results from other machines.")],
+    results: Annotated[Path, Option(help="The results folder to add them to.")] = Path("results"),
+) -> None:
+    """Bring in other machines' results. If any shard is refused, nothing is added."""
+    from tunebench.commands.merge import merge_and_publish
+
+    merge_and_publish(folders, results)
 
 
 @app.command()

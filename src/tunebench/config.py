@@ -26,7 +26,7 @@ from tunebench.settings import Budget, Settings
 Config = dict[str, Any]
 
 MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
-LIST_KEYS = {"models", "id", "backends", "batches", *MATH_KEYS}
+LIST_KEYS = {"models", "targets", "id", "backends", "batches", *MATH_KEYS}
 WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
 NUMBER_KEYS = {
     "batches",
@@ -36,6 +36,10 @@ NUMBER_KEYS = {
     "threads",
     "candidates",
     "time_budget",
+    "cpus",
+    "max_memory_mb",
+    "max_minutes",
+    "jobs_per_submission",
     "energy_seconds",
     "max_latency_ms",
     "max_memory_mib",
@@ -86,7 +90,12 @@ def _tidy_value(key: str, value: Any) -> Any:
     if key == "models":
         entry = {"source": value} if isinstance(value, str) else value
         return _tidy(entry, LIST_KEYS - {"id"}) if isinstance(entry, Mapping) else entry
-    if key in ("id", "label") and type(value) is int:
+    if key == "targets":
+        return _tidy(value) if isinstance(value, Mapping) else value
+    if (
+        key in ("id", "label", "name", "partition", "account", "constraint", "gpu_type")
+        and type(value) is int
+    ):
         return str(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # Which the schema then refuses.
@@ -107,7 +116,9 @@ def _tidy(config: Mapping[Any, Any], list_keys: set[str] = LIST_KEYS) -> Config:
         if key in list_keys and isinstance(value, list):
             items = [_tidy_value(key, item) for item in value]
             tidy[key] = (
-                items if key == "models" else [x for i, x in enumerate(items) if x not in items[:i]]
+                items
+                if key in ("models", "targets")
+                else [x for i, x in enumerate(items) if x not in items[:i]]
             )
         else:
             tidy[key] = _tidy_value(key, value)
@@ -191,11 +202,18 @@ def _models(config: Config) -> list[Config]:
     return [model for model in models if model["id"] in (config["id"] or ids)]
 
 
+def _check_targets(targets: list[Config]) -> None:
+    names = [target["name"].lower() for target in targets]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ConfigError(f"Two targets have the name {twice[0]!r}. Give each its own.")
+
+
 def _driver_only(given: Config) -> bool:
     driver_only: bool = given.get("driver_only", not given.get("include_library", True))
     if driver_only == given.get("include_library"):
         raise ConfigError("driver_only and include_library contradict each other. Set only one.")
-    if driver_only and "library" in given.get("backends", ()):
+    lists = (each.get("backends", ()) for each in (given, *given.get("targets", ())))
+    if driver_only and any("library" in backends for backends in lists):
         raise LibraryForbiddenError(
             "The library backend was asked for under driver-only, which forbids cuDNN and cuBLAS. "
             "Drop that backend, or pass --include-library."
@@ -218,6 +236,7 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
     config = {
         key: rule.get("default") for key, rule in schema()["properties"].items() if key != "models"
     } | given
+    _check_targets(config["targets"])
     if config["tier"] != "auto":
         parse_tier(config["tier"])
     config |= {

@@ -149,6 +149,10 @@ class HostBusyError(ExecutionError):
     """The host is too busy for timings to mean anything."""
 
 
+class WrongHostError(ExecutionError):
+    """A cluster job landed on other hardware, or other libraries, than its target's probe found."""
+
+
 class DoesNotFitError(ExecutionError):
     """A job needs more memory than the host has."""
 

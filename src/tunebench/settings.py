@@ -34,6 +34,23 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class NodeKind:
+    """One of the config's `targets`: a kind of node of a cluster."""
+
+    name: str
+    partition: str | None = None
+    constraint: str | None = None
+    gpu_type: str | None = None
+    account: str | None = None
+    label: str | None = None
+    backends: tuple[str, ...] | None = None
+    cpus: int = 4
+    max_memory_mb: int | None = None
+    max_minutes: int | None = None
+    jobs_per_submission: int = 1
+
+
+@dataclass(frozen=True)
 class Settings:
     models: tuple[ModelSettings, ...]
     backends: tuple[str, ...] | Auto
@@ -50,6 +67,7 @@ class Settings:
     energy_seconds: float
     ceilings: bool
     budget: Budget
+    targets: tuple[NodeKind, ...]
     cache: Literal["hot", "cold"]
     timeout: float
     max_load: float

@@ -2,15 +2,16 @@ rule aggregate:
     """Gather the current row of every candidate."""
     input:
         compiled,
-        measured,
+        done("measure"),
     output:
         f"{RUN}/aggregate/{{host}}.parquet",
     log:
         f"{RUN}/logs/aggregate/{{host}}.log",
+    localrule: True
     conda:
         "../envs/jobs.yaml"
     params:
-        step=STEP,
+        step=step,
     shell:
         "{params.step:q} aggregate {wildcards.host:q} 2> {log:q}"
 
@@ -23,10 +24,11 @@ rule select:
         f"{RUN}/select/{{host}}.json",
     log:
         f"{RUN}/logs/select/{{host}}.log",
+    localrule: True
     conda:
         "../envs/jobs.yaml"
     params:
-        step=STEP,
+        step=step,
     shell:
         "{params.step:q} select {wildcards.host:q} 2> {log:q}"
 
@@ -43,9 +45,10 @@ rule confirm:
         "../envs/jobs.yaml"
     threads: device_threads
     resources:
+        **on_a_node(its_job("plan")),
         gpu_queue=queue_places,
     params:
-        step=DEVICE_STEP,
+        step=device_step,
     shell:
         "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -55,7 +58,7 @@ rule mix:
     """Find the boundaries that can take tf32 within the limit on the error, and confirm that."""
     input:
         compiled,
-        confirmed_for_mixing,
+        done("confirm"),
     output:
         f"{RUN}/mix/{{host}}/{{model}}/mixed/b{{batch}}-tf32.json",
     log:
@@ -64,8 +67,9 @@ rule mix:
         "../envs/jobs.yaml"
     threads: device_threads
     resources:
+        **on_a_node(its_job("mixed", "tf32")),
         gpu_queue=queue_places,
     params:
-        step=DEVICE_STEP,
+        step=device_step,
     shell:
         "{params.step:q} mix {wildcards.host:q} {wildcards.model:q} {wildcards.batch} 2> {log:q}"

@@ -10,9 +10,10 @@ rule measure:
         "../envs/jobs.yaml"
     threads: device_threads
     resources:
+        **on_a_node(its_job()),
         gpu_queue=queue_places,
     params:
-        step=DEVICE_STEP,
+        step=device_step,
     shell:
         "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -30,8 +31,9 @@ rule ceilings:
         "../envs/jobs.yaml"
     threads: device_threads
     resources:
+        **on_a_node(),
         gpu_queue=queue_places,
     params:
-        step=DEVICE_STEP,
+        step=device_step,
     shell:
         "{params.step:q} ceilings {wildcards.host:q} 2> {log:q}"

@@ -8,9 +8,9 @@ rule probe:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=STEP,
-        run=lambda wildcards: schedule.run.encode(),
-        hosts=schedule.hosts,
+        step=step,
+        run=lambda wildcards: schedule_of(wildcards.target).run.encode(),
+        hosts=lambda wildcards: schedule_of(wildcards.target).hosts,
     shell:
         "{params.step:q} probe {params.run:q} {params.hosts:q} 2> {log:q}"
 
@@ -27,7 +27,7 @@ rule fetch:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=STEP,
+        step=step,
     shell:
         "{params.step:q} fetch {wildcards.model:q} 2> {log:q}"
 
@@ -42,7 +42,9 @@ rule compile:
         f"{RUN}/logs/compile/{{host}}.log",
     conda:
         "../envs/jobs.yaml"
+    resources:
+        **on_a_node(every_model, gpu=False),
     params:
-        step=STEP,
+        step=step,
     shell:
         "{params.step:q} compile {wildcards.host:q} 2> {log:q}"

@@ -2,8 +2,10 @@ rule report:
     """Write the plans, the timings and the reports, unless every due job came to nothing."""
     input:
         f"{RUN}/run.json",
-        confirmed,
-        compared,
+        done("confirm"),
+        done("peers"),
+        done("mix"),
+        ceilings_known,
     output:
         f"{RUN}/report.json",
     log:
@@ -12,6 +14,6 @@ rule report:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=STEP,
+        step=step,
     shell:
         "{params.step:q} report 2> {log:q}"

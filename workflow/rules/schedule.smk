@@ -1,27 +1,27 @@
 # Measurements live in the results folder, which is no rule's output, since Snakemake deletes
 # outputs before a job starts. Each start compares that folder with the config, and only the jobs
-# that are due enter the DAG. Their outputs are small receipts in a folder of this run's own.
+# that are due enter the DAG. Their outputs are small receipts in a folder of this start's own.
+#
+# A target is this machine, or one kind of node of a cluster. Each has a DAG that waits for no other.
 
 import sys
 
-from tunebench.pipeline.start import announce_failure, is_news, start
+from tunebench.pipeline.run import RunFolder
+from tunebench.pipeline.start import RUN_VARIABLE, announce_failure, is_news, start
+from tunebench.pipeline.submissions import receipts
 
 logger.addFilter(is_news)
-schedule = start(config, workflow.overwrite_configfiles)
+begun = start(config, workflow.overwrite_configfiles, not workflow.local_exec, workflow.remote_exec)
 
-RUN = f".tunebench/{schedule.run.id}"
-STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]
-# Snakemake sets these to a rule's threads, and OpenMP complains of zero.
-DEVICE_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
+RUN = f"{begun.folder}/{{target}}"
 
-# A GPU job mostly waits: for its card, or for the card's work. So here it counts for a place in
-# a short queue and for no core, which lets the next jobs get ready while one holds the card.
-queued = workflow.local_exec and any(station.cards for station in schedule.run.stations)
-if queued and "gpu_queue" not in workflow.global_resources:
-    workflow.register_resource("gpu_queue", schedule.queue_length)
+
+envvars:
+    RUN_VARIABLE,
 
 
 wildcard_constraints:
+    target="[^/]+",
     host="[^/]+",
     model="[^/]+",
     backend="[^/]+",
@@ -29,49 +29,67 @@ wildcard_constraints:
 
 
 onerror:
-    announce_failure(RUN)
+    announce_failure(begun.folder)
 
 
-def queue_places(wildcards):
-    return int(queued and bool(schedule.run.station(wildcards.host).cards))
+def schedule_of(target):
+    # A submitted job comes after its target's plan, and does not have that in its DAG.
+    return begun.schedule(
+        target, lambda: workflow.remote_exec or checkpoints.plan.get(target=target)
+    )
 
 
-def device_threads(wildcards):
-    return 1 - queue_places(wildcards)
+def step(wildcards):
+    return [sys.executable, "-m", "tunebench.pipeline", RUN.format(**wildcards)]
+
+
+def device_step(wildcards):
+    """Snakemake sets these to a rule's threads, and OpenMP complains of zero."""
+    return ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *step(wildcards)]
 
 
 def fetched(wildcards):
-    return [f"{RUN}/fetch/{model}.json" for model in schedule.models]
+    models = schedule_of(wildcards.target).models
+    return [f"{RUN.format(**wildcards)}/fetch/{model}.json" for model in models]
 
 
 def compiled(wildcards):
-    return [f"{RUN}/compile/{host}.json" for host in schedule.hosts]
+    """For every host, so that no compiler runs beside a measurement."""
+    hosts = schedule_of(wildcards.target).hosts
+    return [f"{RUN.format(**wildcards)}/compile/{host}.json" for host in hosts]
 
 
-def measured(wildcards):
-    jobs = [job for job in schedule.measurements if job.host == wildcards.host]
-    return [f"{RUN}/measure/{job.key}.json" for job in jobs]
+def done(stage):
+    """The due jobs of one stage: on the rule's host if it has one, and else on every host."""
+
+    def inputs(wildcards):
+        target, schedule = wildcards.target, schedule_of(wildcards.target)
+        hosts = [wildcards.host] if "host" in wildcards.keys() else schedule.hosts
+        folder = RunFolder(begun.folder / target)
+        return receipts(schedule, begun.kind(target), folder, stage, hosts)
+
+    return inputs
 
 
-def compared(wildcards):
-    """All else that the report waits for: the peers, the mixed plans and the ceilings."""
-    return [
-        *(f"{RUN}/measure/{job.key}.json" for job in schedule.comparisons),
-        *(f"{RUN}/mix/{job.key}.json" for job in schedule.mixes),
-        *(f"{RUN}/ceilings/{host}.json" for host in schedule.without_ceilings),
-    ]
-
-
-def confirmed_for_mixing(wildcards):
-    place = wildcards.host, wildcards.model, int(wildcards.batch)
-    jobs = [job for job in schedule.confirmations if (job.host, job.model, job.batch) == place]
-    return [f"{RUN}/confirm/{job.key}.json" for job in jobs]
-
-
-def confirmed(wildcards):
-    return [f"{RUN}/confirm/{job.key}.json" for job in schedule.confirmations]
+def ceilings_known(wildcards):
+    hosts = schedule_of(wildcards.target).without_ceilings
+    return [f"{RUN.format(**wildcards)}/ceilings/{host}.json" for host in hosts]
 
 
 def final_targets(wildcards):
+    if begun.settings.targets:
+        return [f"{begun.folder}/{target}/finished" for target in begun.targets]
+    ((target, schedule),) = begun.schedules.items()
     published = schedule.run.store.root / "RESULTS.md"
-    return f"{RUN}/report.json" if schedule.publish else str(published)
+    return f"{begun.folder}/{target}/report.json" if schedule.publish else str(published)
+
+
+def before_its_stage(wildcards):
+    if wildcards.stage == "confirm":
+        return f"{RUN.format(**wildcards)}/select/{wildcards.host}.json"
+    return compiled(wildcards) + (done("confirm")(wildcards) if wildcards.stage == "mix" else [])
+
+
+def its_report(wildcards):
+    publish = schedule_of(wildcards.target).publish
+    return [f"{RUN.format(**wildcards)}/report.json"] if publish else []

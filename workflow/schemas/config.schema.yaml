@@ -8,6 +8,7 @@ $defs:
   count: {type: integer, minimum: 1}
   math: {enum: [fp32, tf32, fp16, bf16]}
   limit: {type: [number, "null"], exclusiveMinimum: 0}
+  backends: {type: array, minItems: 1, items: {enum: [cpu, cuda, library, torch, torch-compile]}}
   maths: {type: array, minItems: 1, items: {$ref: "#/$defs/math"}}
   batches: {type: array, minItems: 1, items: {$ref: "#/$defs/count"}}
 
@@ -28,6 +29,26 @@ properties:
         sequence_length: {$ref: "#/$defs/count", description: Tokens of a text encoder; 128 by default.}
         image_size: {$ref: "#/$defs/count", description: Pixels along each side for a ResNet; 224 by default.}
         samples: {type: string, minLength: 1, description: Your own inputs as .npy or .safetensors. Errors are then judged on them.}
+  targets:
+    description: The kinds of node to tune on a cluster. With none, this machine is tuned.
+    type: array
+    default: []
+    items:
+      type: object
+      additionalProperties: false
+      required: [name]
+      properties:
+        name: {$ref: "#/$defs/name", description: Its name in the logs.}
+        partition: {$ref: "#/$defs/name", description: The partition or queue.}
+        constraint: {type: string, minLength: 1, description: Slurm's expression of node features.}
+        gpu_type: {$ref: "#/$defs/name", description: The scheduler's name for the kind of card.}
+        account: {$ref: "#/$defs/name", description: The account to charge.}
+        label: {$ref: "#/$defs/name", description: Added to the host's name to keep it apart from like targets.}
+        backends: {$ref: "#/$defs/backends", description: Replaces the top-level list. With cpu alone no GPU is asked for.}
+        cpus: {$ref: "#/$defs/count", description: The cores of each job; 4 by default.}
+        max_memory_mb: {$ref: "#/$defs/count", description: The most memory that a job may ask for.}
+        max_minutes: {$ref: "#/$defs/count", description: The most time that a job may ask for.}
+        jobs_per_submission: {$ref: "#/$defs/count", description: How many jobs share one wait in the queue; 1 by default.}
   models_dir:
     description: A folder with the two speaker models, which then replace the default models.
     type: [string, "null"]
@@ -47,7 +68,7 @@ properties:
     default: []
   backends:
     description: "`auto` is cuda and library with a usable GPU, else cpu. The PyTorch peers run only when named."
-    anyOf: [{type: array, minItems: 1, items: {enum: [cpu, cuda, library, torch, torch-compile]}}, {const: auto}]
+    anyOf: [{$ref: "#/$defs/backends"}, {const: auto}]
     default: auto
   batches:
     description: "`auto` is 1, 8 and 32 on a GPU, and 1 on the CPU."

@@ -3,7 +3,7 @@
 import os
 import platform
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunebench.devices.cards import Card
@@ -34,6 +34,15 @@ class Host:
     label: str | None = None
 
     @property
+    def name_from_parts(self) -> str:
+        parts = [_slug(self.cpu)]
+        if gpu := self.gpu:
+            # Cards of one name can differ in memory. A MIG slice has its profile in its name.
+            size = "" if re.search(r"\dgb", gpu.name.lower()) else f"-{gpu.memory_gib}gib"
+            parts.insert(0, _slug(gpu.name) + size)
+        return "_".join([*parts, self.label] if self.label else parts)
+
+    @property
     def title(self) -> str:
         hardware = f"{self.gpu.name} with {self.cpu}" if self.gpu else self.cpu
         return f"{hardware} ({self.label})" if self.label else hardware
@@ -55,13 +64,8 @@ def cpu_name() -> str:
 
 def identify(card: Card | None, label: str | None = None) -> Host:
     """The host of work on `card`. Work on the CPU belongs to the CPU alone."""
-    cpu, gpu = cpu_name(), GpuInfo.of(card) if card else None
-    parts = [_slug(cpu)]
-    if gpu:
-        # Cards of one name can differ in memory. A MIG slice has its profile in its name.
-        size = "" if re.search(r"\dgb", gpu.name.lower()) else f"-{gpu.memory_gib}gib"
-        parts.insert(0, _slug(gpu.name) + size)
-    return Host("_".join([*parts, label] if label else parts), cpu, gpu, label)
+    unnamed = Host("", cpu_name(), GpuInfo.of(card) if card else None, label)
+    return replace(unnamed, name=unnamed.name_from_parts)
 
 
 def usable_cores() -> int:

@@ -63,6 +63,16 @@ class Store:
     def plan_path(self, host: str, model: str) -> Path:
         return self.root / host / "tuned" / f"{model}.json"
 
+    def is_published(self, host: str, models: Sequence[str] = ()) -> bool:
+        """Whether its reports, and these models' plans, are there and newer than every shard."""
+        folder = self.root / host
+        files = [self.root / "RESULTS.md", self.root / "index.html"]
+        files += [folder / name for name in ("report.md", "report.html", "timings.parquet")]
+        files += [self.plan_path(host, model) for model in models]
+        shards = folder.glob("shards/*/*/*/*.parquet")
+        newest = max((path.stat().st_mtime for path in shards), default=0)
+        return all(path.exists() and path.stat().st_mtime >= newest for path in files)
+
     def _folder(self, job: Job) -> Path:
         return (
             self.root / job.host / "shards" / job.model / job.backend / f"b{job.batch}-{job.math}"

@@ -10,6 +10,9 @@ from tunebench.pipeline.run import RunFolder
 
 # Each is imported only by the job that needs it.
 STEPS = {
+    "identify": "targets",
+    "plan": "targets",
+    "bundle": "submissions",
     "probe": "prepare",
     "fetch": "prepare",
     "compile": "prepare",

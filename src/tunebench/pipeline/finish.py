@@ -4,6 +4,8 @@ import shutil
 from itertools import product
 from pathlib import Path
 
+from filelock import FileLock
+
 from tunebench.errors import NothingSucceededError
 from tunebench.files import user_plan_folder, write_json
 from tunebench.ledger.records import write_budget
@@ -49,7 +51,10 @@ def report_step(folder: RunFolder) -> None:
             )
         for station, model in product(run.stations, run.models):
             write_budget(run.store, station.host.name, model, settings.budget)
-        for results in publish(run.store, [station.host.name for station in run.stations]):
+        # Targets finish at different times, and each rewrites the index of all.
+        with FileLock(folder.root.parent / ".publishing"):
+            published = publish(run.store, [station.host.name for station in run.stations])
+        for results in published:
             print_results(results, models)
             say("")
             if settings.dry_run:
@@ -58,7 +63,7 @@ def report_step(folder: RunFolder) -> None:
             for plan in (plan for plan in results.plans if plan.model.id in models):
                 say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
                 if settings.output:
-                    say(f"Plan: {_export(plan, settings, len(run.stations))}")
+                    say(f"Plan: {_export(plan, settings, run.hosts_at_most)}")
             say(f"Report: {run.store.root / results.host.name / 'report.html'}")
     finally:
         if settings.dry_run:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
+from pathlib import Path
 
 from tunebench.errors import DoesNotFitError, HostBusyError, OutOfMemoryError, TunebenchError
 from tunebench.files import write_json
@@ -33,6 +34,13 @@ SETBACKS: dict[type[Exception], tuple[Outcome, Status]] = {
 }
 PEER_PATIENCE = 10
 """A peer may compile for this many timeouts."""
+
+
+def _ask_for_more_memory(job: Job, marker: Path) -> None:
+    """A kill on a cluster is most likely the memory limit, so it gets one more attempt."""
+    if not marker.exists():
+        write_json(marker, None)
+        raise DoesNotFitError(f"A worker of {job} was killed. Run again, or raise max_memory_mb.")
 
 
 @dataclass
@@ -72,10 +80,12 @@ class Attempt:
         )
         return "failed", [replace(whole, status="failed", reason=reason), *rows]
 
-    def make(self, work: Work) -> Receipt:
+    def make(self, work: Work, killed_before: Path) -> Receipt:
         run, job, model = self.run, self.request.job, self.survey.model
         fingerprint = full_fingerprint(self.request, run)
         outcome, rows = self._rows(work)
+        if run.on_a_cluster and any("SIGKILL" in (row.reason or "") for row in rows):
+            _ask_for_more_memory(job, killed_before)
         header = Header(
             run_id=run.id,
             host=job.host,
@@ -113,7 +123,7 @@ def _step(folder: RunFolder, job: Job, work: Work) -> None:
     elif full_fingerprint(request, folder.run).get("measurements") == "":
         receipt = Receipt("skipped", "there is no measurement to confirm")
     else:
-        receipt = Attempt(folder.run, found, request).make(work)
+        receipt = Attempt(folder.run, found, request).make(work, folder.output("killed", job.key))
     write_json(folder.receipt(job), receipt)
     setback = f"{receipt.outcome}. " * (receipt.outcome in ("skipped", "failed"))
     say(f"[{len(folder.receipts())}/{folder.run.due_jobs}] {job}: {setback}{receipt.reason}")

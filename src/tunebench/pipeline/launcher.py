@@ -17,7 +17,7 @@ from tunebench.errors import ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, workflow_folder, write_json
 from tunebench.pipeline.failure import crash_logs, prune_runs, read_failure
 
-LOG_LINES = 40
+LOG_LINES, CANCELLING_S = 40, 30
 
 
 def _working_folder() -> Path:
@@ -30,6 +30,13 @@ def _working_folder() -> Path:
         raise StorageError(
             f"Cannot write {parent}: {error.strerror}. Set TUNEBENCH_CACHE to another folder."
         ) from error
+
+
+def _locate_profile(name: str) -> str:
+    """A folder of the user's, one of ours, or else a name that Snakemake looks up itself."""
+    shipped = workflow_folder() / "workflow/profiles" / name
+    places = [shipped] if name == "default" else [Path(name).expanduser(), shipped]
+    return next((str(place.absolute()) for place in places if place.is_dir()), name)
 
 
 def _stop(pid: int) -> None:
@@ -45,7 +52,6 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
     """`config` must hold absolute paths, since Snakemake works in a folder of its own."""
     folder = _working_folder()
     write_json(folder / "config.json", config)
-    usual_profile = workflow_folder() / "workflow/profiles/default"
     command = [
         sys.executable,
         "-m",
@@ -55,7 +61,8 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
         str(workflow_folder() / "Snakefile"),
     ]
     command += ["--directory", str(folder), "--configfile", str(folder / "config.json")]
-    command += ["--profile", profile] if profile else ["--workflow-profile", str(usual_profile)]
+    command += ["--profile", _locate_profile(profile)] if profile else []
+    command += ["--workflow-profile", "none" if profile else _locate_profile("default")]
     command += ["--cores", str(cores)] if cores else []
     environment = dict(os.environ)
     if "PYTHONPATH" in environment:  # It may be relative, and the jobs run elsewhere.
@@ -71,6 +78,10 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
         try:
             status = snakemake.wait()
         except KeyboardInterrupt:
+            if profile:  # Only Snakemake can take its jobs off a cluster's queue.
+                snakemake.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    snakemake.wait(CANCELLING_S)
             _stop(snakemake.pid)
             shutil.rmtree(folder, ignore_errors=True)
             print(
@@ -78,7 +89,7 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
             )
             raise
 
-    failure = read_failure(folder)
+    failure = read_failure(folder) if status else None  # A cluster job may fail and then succeed.
     if status and failure is None:
         tail = "\n".join(log.read_text().splitlines()[-LOG_LINES:])
         raise ExecutionError(

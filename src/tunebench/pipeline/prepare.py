@@ -54,8 +54,9 @@ def _wait_for_a_quiet_host(run: Run, hosts: tuple[str, ...]) -> None:
 
 def probe_step(folder: RunFolder, encoded: str, *due_hosts: str) -> None:
     run = msgspec.json.decode(encoded, type=Run)
-    prune_runs(folder.root.parent)
-    _wait_for_a_quiet_host(run, due_hosts)
+    prune_runs(folder.root.parents[1])
+    if not run.on_a_cluster:
+        _wait_for_a_quiet_host(run, due_hosts)
     for station in run.stations:
         write_host(run.store, station.host)
     write_atomically(folder.root / "run.json", encoded.encode())

@@ -1,5 +1,6 @@
 """The quiet-host guard of a run."""
 
+import os
 from functools import partial
 
 from tunebench.host.guards import QuietGuard, foreign_load
@@ -7,4 +8,5 @@ from tunebench.pipeline.run import Run
 
 
 def guard_of(run: Run) -> QuietGuard:
-    return QuietGuard(run.settings.max_load, run.settings.max_wait, partial(foreign_load, run.pid))
+    load = partial(foreign_load, run.pid or os.getpid())
+    return QuietGuard(run.settings.max_load, run.settings.max_wait, load)

@@ -50,11 +50,20 @@ class Run:
     id: str
     settings: Settings
     stations: tuple[Station, ...]
-    pid: int
-    """Snakemake's. The load of its descendants is the run's own."""
+    pid: int | None
+    """Snakemake's: the load of its descendants is the run's own. None for a cluster's target."""
     models: tuple[str, ...] = ()
     """The ids of those that were not skipped from the start."""
     due_jobs: int = 0
+
+    @property
+    def on_a_cluster(self) -> bool:
+        return self.pid is None
+
+    @property
+    def hosts_at_most(self) -> int:
+        """Of the whole start, in which this run may be one target's."""
+        return max(len(self.stations), len(self.settings.targets))
 
     @property
     def compile_seconds(self) -> float:
@@ -85,7 +94,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """The paths that the rules declare."""
+    """The paths that the rules declare. Each target has a folder, and a run, of its own."""
 
     root: Path
 

@@ -2,8 +2,8 @@
 
 from tunebench.backends import backend_class, backends_on
 from tunebench.devices.cards import Card, usable_cards
-from tunebench.errors import NoUsableGpuError
-from tunebench.host.fingerprint import device_fields
+from tunebench.errors import NoUsableGpuError, TunebenchError, WrongHostError
+from tunebench.host.fingerprint import changes, device_fields
 from tunebench.host.identity import Host, identify
 from tunebench.peers import PEERS, peer_class
 from tunebench.pipeline.run import Station, say
@@ -49,3 +49,24 @@ def find_stations(settings: Settings) -> list[Station]:
     if on_cpu or not stations:
         stations.append(_station(identify(None, settings.label), [], on_cpu + peers, settings))
     return stations
+
+
+def cards_here(expected: Station, settings: Settings) -> tuple[Card, ...]:
+    """This node's cards of the expected host. Refuses a node that is not what the probe found."""
+    advice = "Narrow the target with a constraint or a gpu_type, so that its nodes are alike."
+    try:
+        found = find_stations(settings)
+    except TunebenchError as error:
+        raise WrongHostError(f"This job was meant for {expected.host.title}. {error}") from error
+    here = next((station for station in found if station.host == expected.host), None)
+    if here is None:
+        titles = " and ".join(station.host.title for station in found)
+        raise WrongHostError(
+            f"This job was meant for {expected.host.title}, and landed on {titles}. {advice}"
+        )
+    for name, fields in expected.environments.items():
+        if differences := changes(fields, here.environments[name]):
+            raise WrongHostError(
+                f"This node is unlike the one that was probed: {'; '.join(differences)}. {advice}"
+            )
+    return here.cards

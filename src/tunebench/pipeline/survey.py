@@ -31,6 +31,9 @@ GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
 GPU_OVERHEAD = 1536 << 20
 """A context, and the libraries' workspaces."""
+PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
+GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
+"""Of one pass of the model. A job makes about a hundred, and the device may be a slow one."""
 PURE_MATHS: tuple[Math, ...] = ("fp32", "tf32")
 GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
 
@@ -41,6 +44,7 @@ class Footprint:
 
     ram_bytes: int
     gpu_bytes: int
+    seconds: float = 60
 
 
 @dataclass(frozen=True)
@@ -98,9 +102,12 @@ def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     ports = sum(port.tensor.layout(job.batch, job.math).nbytes for port in ends)
     # Weights come in several forms at once, and checks and NumPy's temporaries need room too.
     device = 3 * (weights + block_bytes(place_tensors(graph, job.batch, job.math))) + ports
+    flops = job.batch * sum(each.op.flops(each.inputs[0].shape) for each in graph.boundaries)
+    ram, seconds = (PEER_RAM, PEER_S) if job.backend in PEERS else (0, JOB_S)
     if on_gpu:
-        return Footprint(GPU_JOB_RAM + 3 * weights, GPU_OVERHEAD + device)
-    return Footprint(CPU_JOB_RAM + device, 0)
+        ram, seconds = ram + GPU_JOB_RAM + 3 * weights, seconds + flops / GPU_FLOPS_A_SECOND
+        return Footprint(ram, GPU_OVERHEAD + device, seconds)
+    return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)
 
 
 def _requests(
@@ -213,6 +220,8 @@ def full_fingerprint(request: Request, run: Run) -> Fingerprint:
 
 def why_due(request: Request, run: Run) -> str | None:
     history = run.store.history(request.job)
+    if any(each and each.header.run_id == run.id for each in (history.good, history.setback)):
+        return None  # A cluster is running the job again, after it had done its work.
     if history.setback:
         return (
             "its last attempt "

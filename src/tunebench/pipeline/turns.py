@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 from tunebench.devices.cards import Card
 from tunebench.host.guards import check_fit, memory_limits
@@ -15,6 +15,7 @@ from tunebench.measure.supervisor import Work, supervise
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.stations import cards_here
 from tunebench.pipeline.survey import Footprint
 
 
@@ -27,12 +28,17 @@ class Turn:
     footprint: Footprint
     held_s: float = 0
 
+    @cached_property
+    def _cards(self) -> tuple[Card, ...]:
+        station = self.run.station(self.host)
+        return cards_here(station, self.run.settings) if self.run.on_a_cluster else station.cards
+
     def take(self, work: Work, timeout_s: float) -> list[Row]:
         if self.run.settings.fit_host:
             check_fit(self.footprint.ram_bytes, memory_limits())
         with ExitStack() as stack:
             held = cache(lambda: stack.enter_context(self._holding()))
-            if not self.run.station(self.host).cards:
+            if not self._cards:
                 held()  # Even getting ready would disturb another job on the CPU.
             return supervise(work, lambda: held()[0], timeout_s, lambda _: held()[1]())
 
@@ -40,7 +46,7 @@ class Turn:
     def _holding(self) -> Iterator[tuple[Card | None, Callable[[], None]]]:
         """Gives the card, and the function that shows progress."""
         waiting = partial(say, f"{self.title} is waiting for another job to leave the device.")
-        with lease(self.run.station(self.host).cards, waiting) as card:
+        with lease(self._cards, waiting) as card:
             guard, sensors, began = guard_of(self.run), Sensors(card), time.monotonic()
             guard.wait(partial(guard.disturbance, sensors), say)
             if card and self.run.settings.fit_host:

@@ -1,0 +1,31 @@
+"""`tunebench merge`."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunebench.errors import ConfigError
+from tunebench.ledger.merging import merge
+from tunebench.ledger.store import Store
+from tunebench.report.publish import publish
+
+
+def _hosts_in(folder: Path) -> Iterator[tuple[Store, str]]:
+    """Of a results folder, or of one host's folder within it."""
+    if (folder / "host.json").is_file():
+        yield Store(folder.parent), folder.name
+    elif names := Store(folder).hosts():
+        yield from ((Store(folder), name) for name in names)
+    else:
+        raise ConfigError(f"{folder} holds no results. Name a results folder, or a host's in one.")
+
+
+def merge_and_publish(folders: Sequence[Path], results: Path) -> None:
+    store = Store(results.expanduser())
+    sources = [host for folder in folders for host in _hosts_in(folder.expanduser().resolve())]
+    added = merge(sources, store)
+    for host, count in added.items():
+        print(f"{host}: {count} new shard{'s' * (count != 1)}")
+    # A merge that was stopped before its reports has nothing new to add, and still owes them.
+    if due := [host for host, count in added.items() if count or not store.is_published(host)]:
+        publish(store, due)
+        print(f"Report: {store.root / 'index.html'}")

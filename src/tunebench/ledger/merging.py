@@ -1,0 +1,92 @@
+"""Checks the results of another machine, and adds them to a store."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunebench.backends import BACKENDS
+from tunebench.errors import ShardError
+from tunebench.files import write_atomically
+from tunebench.host.identity import Host
+from tunebench.ledger.records import read_budget, read_ceilings, read_host, read_requests
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
+from tunebench.ledger.shard import Shard
+from tunebench.ledger.store import Store
+from tunebench.peers import PEERS
+
+KNOWN_BACKENDS = {*BACKENDS, *PEERS, PLAN_BACKEND, MIXED_BACKEND}
+
+
+def _mismatch(shard: Shard, host: Host, path: Path) -> str | None:
+    header, hardware = shard.header, host.gpu.name if host.gpu else host.cpu
+    measured_on = shard.fingerprint.get("device", hardware)
+    if header.job_backend not in KNOWN_BACKENDS:
+        return f"its backend {header.job_backend!r} is unknown"
+    if header.run_id != path.stem:
+        return f"it is named for run {path.stem} but holds run {header.run_id}"
+    if (header.device == "cuda", measured_on) != (host.gpu is not None, hardware):
+        return f"it lies under {host.title}, but ran as {header.device} on {measured_on}"
+    return None
+
+
+def checked_shards(store: Store, name: str) -> Iterator[Path]:
+    """Each of a host's shards, once its format, its host and its backend are found to be right."""
+    host = read_host(store, name)
+    if not host.name == name == host.name_from_parts:
+        raise ShardError(
+            f"{store.root / name} is refused: its host.json describes {host.name_from_parts}. "
+            "Give the folder its own name back; a `label` keeps like machines apart."
+        )
+    for job in store.jobs(name):
+        for path, shard in zip(store.paths(job), store.shards(job), strict=True):
+            if problem := _mismatch(shard, host, path):
+                raise ShardError(f"Shard {path} is refused: {problem}. Move it away and try again.")
+            yield path
+
+
+def _latest_run(folder: Path) -> str:
+    return max((path.stem for path in folder.glob("*/*/*.parquet")), default="")
+
+
+def _records(source: Store, target: Store, host: str) -> Iterator[Path]:
+    """What was last asked of a model goes with its latest shards, and ceilings with their date."""
+    theirs, ours = source.root / host, target.root / host
+    read_requests(source, host)
+    for model in (folder.name for folder in theirs.glob("shards/*")):
+        read_budget(source, host, model)
+        if _latest_run(theirs / "shards" / model) > _latest_run(ours / "shards" / model):
+            files = (theirs / kind / f"{model}.json" for kind in ("requested", "budgets"))
+            yield from filter(Path.exists, files)
+    new, old = read_ceilings(source, host), read_ceilings(target, host)
+    if new and (old is None or new.measured_at > old.measured_at):
+        yield theirs / "ceilings.json"
+
+
+def merge(sources: Sequence[tuple[Store, str]], target: Store) -> dict[str, int]:
+    """Everything is checked before anything is written. Gives the count of new shards, by host."""
+    shards: dict[Path, Path] = {}
+    hosts = {name: read_host(target, name) for name in target.hosts()}
+    for source, name in sources:
+        if hosts.setdefault(name, read_host(source, name)) != read_host(source, name):
+            raise ShardError(
+                f"{source.root / name} is refused: another host has that name already. Tune one of "
+                "them again with a `label`."
+            )
+        for path in checked_shards(source, name):
+            place = path.relative_to(source.root)
+            twin = target.root / place if (target.root / place).exists() else shards.get(place)
+            if twin is None:
+                shards[place] = path
+            elif twin.read_bytes() != path.read_bytes():
+                raise ShardError(
+                    f"Shard {path} is refused: {twin} has its name and other contents, and "
+                    "measurements are never replaced. Move one of them away."
+                )
+        list(_records(source, target, name))
+
+    for source, name in sources:
+        folder = source.root / name
+        described = [] if name in target.hosts() else [folder / "host.json"]
+        own = [path for path in shards.values() if folder in path.parents]
+        for path in (*described, *_records(source, target, name), *own):
+            write_atomically(target.root / path.relative_to(source.root), path.read_bytes())
+    return {name: sum(place.parts[0] == name for place in shards) for _, name in sources}

@@ -1,0 +1,142 @@
+"""Finds the jobs that are due on the hosts of one target."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingError
+from tunebench.host.fingerprint import changes
+from tunebench.ledger.records import Request, read_budget, read_ceilings
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.models.sources import HUB
+from tunebench.peers import PEERS
+from tunebench.pipeline.run import Run, Station, say
+from tunebench.pipeline.survey import PURE_MATHS, Footprint, jobs_of, skip_absent, survey, why_due
+from tunebench.settings import ModelSettings
+
+JOBS_GETTING_READY = 3
+
+
+@dataclass
+class Schedule:
+    run: Run
+    reasons: list[tuple[Job, str]] = field(default_factory=list)
+    """The jobs that are due, and why."""
+    publish: bool = False
+    without_ceilings: list[str] = field(default_factory=list)
+    footprints: dict[str, Footprint] = field(default_factory=dict)
+
+    @cached_property
+    def due(self) -> dict[Job, str]:
+        return dict(self.reasons)
+
+    def jobs(self, backends: Collection[str], host: str | None = None) -> list[Job]:
+        return [job for job in self.due if job.backend in backends and host in (None, job.host)]
+
+    @property
+    def queue_length(self) -> int:
+        """How many GPU jobs may be under way: those that hold a card, and those that get ready."""
+        cards = sum(len(station.cards) for station in self.run.stations)
+        return cards + min(JOBS_GETTING_READY, self.run.settings.threads - 1)
+
+    @cached_property
+    def hosts(self) -> list[str]:
+        return list(dict.fromkeys(job.host for job in self.due))
+
+    @cached_property
+    def models(self) -> list[str]:
+        return list(dict.fromkeys(job.model for job in self.due))
+
+
+def _lacks_ceilings(run: Run, host: str) -> bool:
+    known, now = read_ceilings(run.store, host), run.station(host).conditions(run.settings)
+    return known is None or bool(changes(known.fingerprint, now, now))
+
+
+def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
+    """With the jobs that draw on them."""
+    asked = {request.job for request in requests}
+    due = {r.job: why for r in requests if not r.impossible and (why := why_due(r, run))}
+    followers = {}
+    for job, why in due.items():
+        if job.backend not in (*PEERS, MIXED_BACKEND):
+            followers[replace(job, backend=PLAN_BACKEND)] = why
+            mixed = replace(job, backend=MIXED_BACKEND, math="tf32")
+            if job.math in PURE_MATHS and mixed in asked:
+                followers[mixed] = why
+    return followers | due
+
+
+def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
+    return [pair for station in run.stations for pair in jobs_of(model, station, run.settings)]
+
+
+def _check_maths(run: Run) -> None:
+    pairs = [pair for model in run.settings.models for pair in _all_jobs(model, run)]
+    skipped = list(dict.fromkeys(f"{job.math} on {job.host}: {why}" for job, why in pairs if why))
+    if all(why for _, why in pairs):
+        raise MathUnsupportedError(
+            f"Nothing can run. There is no {'; no '.join(skipped)}. Ask for fp32 instead."
+        )
+    for reason in skipped:
+        say(f"Skipping {reason}.")
+
+
+def _check_destinations(run: Run) -> None:
+    results, output = run.settings.results, run.settings.output
+    if Path(results).is_file():
+        raise ConfigError(f"The results folder {results} is a file. Choose another.")
+    if output and len(run.settings.models) * run.hosts_at_most > 1 and Path(output).is_file():
+        raise ConfigError(f"For several plans, output must be a folder, and {output} is a file.")
+
+
+def _describe(station: Station) -> str:
+    details = [f"backends {' + '.join(station.environments)}"]
+    if station.target:
+        ordinals = ", ".join(str(card.ordinal) for card in station.cards)
+        details = [f"device {ordinals}", f"tier sm{station.target.tier}", *details]
+    return f"{station.host.title} ({', '.join(details)})"
+
+
+def _published(run: Run, models: list[str]) -> bool:
+    return all(
+        run.store.is_published(station.host.name, models if station.confirms else ())
+        and all(read_budget(run.store, station.host.name, m) == run.settings.budget for m in models)
+        for station in run.stations
+    )
+
+
+def schedule_for(run: Run, download: bool = False) -> Schedule:
+    for station in run.stations:
+        say(f"Host: {_describe(station)}")
+    _check_maths(run)
+    _check_destinations(run)
+
+    due: dict[Job, str] = {}
+    footprints: dict[str, Footprint] = {}
+    present = []
+    for model in run.settings.models:
+        try:
+            found = survey(model, run, download)
+        except SourceMissingError as error:
+            if download or not model.source.startswith(HUB):
+                skip_absent(model, run, error)
+                continue
+            due |= {job: "not downloaded yet" for job, lacks in _all_jobs(model, run) if not lacks}
+        else:
+            due, footprints = due | _due_jobs(found.requests, run), footprints | found.footprints
+        present.append(model.id)
+    if not present:
+        raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
+
+    for why, count in Counter(due.values()).items():
+        say(f"{count} job{'s' * (count > 1)} due: {why}.")
+    if not due:
+        say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
+    publish = bool(due or run.settings.output) or not _published(run, present)
+    tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
+    ceilings = [host for host in tuned if run.settings.ceilings and _lacks_ceilings(run, host)]
+    run = replace(run, models=tuple(present), due_jobs=len(due))
+    return Schedule(run, list(due.items()), publish, ceilings, footprints)

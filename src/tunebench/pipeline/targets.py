@@ -1,0 +1,53 @@
+"""A cluster target's first steps: find its host on one of its nodes, and plan its jobs."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import msgspec
+
+from tunebench.backends import backends_on
+from tunebench.errors import TunebenchError
+from tunebench.files import write_json
+from tunebench.pipeline.run import Run, RunFolder, Station, say
+from tunebench.pipeline.schedule import Schedule, schedule_for
+from tunebench.pipeline.stations import find_stations
+from tunebench.settings import NodeKind, Settings
+
+
+def run_for(kind: NodeKind, run_id: str, settings: Settings) -> Run:
+    """`auto` means a GPU here, so that a node without one is an error and not a CPU's results."""
+    on_a_gpu = tuple(backends_on("cuda", settings.driver_only))
+    backends = kind.backends or (on_a_gpu if settings.backends == "auto" else settings.backends)
+    own = replace(
+        settings, backends=backends, label=kind.label or settings.label, threads=kind.cpus
+    )
+    return Run(run_id, own, (), pid=None)
+
+
+def identify_step(folder: RunFolder, encoded: str) -> None:
+    run = msgspec.json.decode(encoded, type=Run)
+    try:
+        stations = find_stations(run.settings)
+    except TunebenchError as error:
+        raise TunebenchError(f"On target {folder.root.name}: {error}") from error
+    write_json(folder.root / "identity.json", replace(run, stations=tuple(stations)))
+
+
+def _claim(folder: RunFolder, station: Station) -> bool:
+    """The first target to find a host measures it. None waits for another, which may be dead."""
+    claim = folder.root.parent / f".{station.host.name}"
+    with suppress(FileExistsError):
+        claim.symlink_to(folder.root.name)
+    if (owner := claim.readlink().name) != folder.root.name:
+        say(
+            f"Targets {folder.root.name} and {owner} are both {station.host.title}, so it is "
+            "measured once. Give them labels to keep them apart."
+        )
+    return owner == folder.root.name
+
+
+def plan_step(folder: RunFolder) -> None:
+    run = folder.read(folder.root / "identity.json", Run)
+    run = replace(run, stations=tuple(each for each in run.stations if _claim(folder, each)))
+    schedule = schedule_for(run, download=True) if run.stations else Schedule(run)
+    write_json(folder.root / "schedule.json", schedule)
