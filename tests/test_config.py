@@ -94,7 +94,9 @@ def test_flags_override_the_file(tmp_path):
     (tmp_path / "config.yaml").write_text(CLEAN + "include_library: true\n")
     flags = {"batches": (2, 4), "math": (), "driver_only": True, "max_load": 0.0, "device": None}
     settings = settings_from(
-        config_from_flags(tmp_path / "config.yaml", ["builtin://minilm"], 64, flags)
+        config_from_flags(
+            tmp_path / "config.yaml", ["builtin://minilm"], {"sequence_length": 64}, flags
+        )
     )
     assert (settings.batches, settings.math, settings.driver_only, settings.max_load) == (
         (2, 4),

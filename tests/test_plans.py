@@ -14,6 +14,7 @@ from tiny import images, run, tune, write_tiny
 import tunebench
 from tunebench import PlanWarning
 from tunebench.errors import FormatVersionError, PlanError
+from tunebench.files import write_json
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +41,30 @@ def edited(tuned, tmp_path):
 def test_a_plan_is_found_in_a_file_or_any_folder_that_holds_it(tuned, place):
     found = next(tuned.glob(place)) if "*" in place else tuned / place
     assert tunebench.load(tuned / "tiny.safetensors", found).tuned_batches == (2,)
+
+
+def test_of_several_hosts_it_takes_the_one_that_it_runs_on_whatever_the_label(tuned, tmp_path):
+    plan = json.loads((tuned / "plan.json").read_text())
+    for batch, cpu in ((3, plan["host"]["cpu"]), (5, "Another CPU")):
+        entry = plan["entries"][0] | {"batch": batch, "run_id": f"3000000{batch}"}
+        host = plan["host"] | {"name": f"host{batch}", "cpu": cpu, "label": "rack"}
+        write_json(
+            tmp_path / f"host{batch}/tuned/tiny.json", plan | {"host": host, "entries": [entry]}
+        )
+    assert tunebench.load(tuned / "tiny.safetensors", tmp_path).tuned_batches == (3,)
+
+
+def test_mixed_steps_run_where_there_are_any_and_fp32_at_the_other_sizes(edited):
+    def add_a_mix(plan):
+        (entry,) = plan["entries"]
+        plan["mixed"] = [entry | {"batch": 4, "math": "tf32", "choice": "mixed"}]
+        plan["recommended"] = {"batch": 4, "math": "mixed", "why": "", "sizes": {"4": "mixed"}}
+
+    assert edited(add_a_mix).tuned_batches == (4,)
+    assert edited(add_a_mix, math="mixed").tuned_batches == (2, 4)
+    assert edited(add_a_mix, math="fp32").tuned_batches == (2,)
+    with pytest.raises(PlanError, match="has no mixed steps"):
+        edited(lambda plan: None, math="mixed")
 
 
 def test_a_plan_is_found_without_a_path(tuned, tmp_path, monkeypatch):

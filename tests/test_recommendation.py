@@ -2,23 +2,29 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-from doubles.records import timed
+from doubles.records import JOB, shard, timed, whole
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 from tiny import cli
 
 from tunebench.errors import InputError
+from tunebench.host.identity import identify
+from tunebench.ledger.current import Ledger
+from tunebench.ledger.records import write_budget
+from tunebench.ledger.store import Store
 from tunebench.measure.energy import joules_per_launch
 from tunebench.models import open_network
 from tunebench.models.network import Workload
 from tunebench.runtime.samples import MOST_SAMPLES, read_samples
 from tunebench.settings import Budget
 from tunebench.tuning.mixing import lowerable
+from tunebench.tuning.plans import plans_of
 from tunebench.tuning.recommendation import Option, recommend
 
 RESULTS = Path(__file__).parents[1] / "results"
@@ -62,6 +68,30 @@ def test_a_tie_goes_to_our_own_and_more_precise_plan_but_a_faster_peer_wins():
     for peer_ms, backend in ((0.995, "plan"), (0.9, "torch")):
         best = recommend([option(1, "tf32", peer_ms, backend="torch"), *ours], Budget()).best
         assert (best.backend, best.math) == (backend, "tf32")
+
+
+def plan_under(folder, budget, samples=(None, None)):
+    """tf32 is the faster, and within 1e-3 at batch 8 only."""
+    store, errors = Store(folder), {(1, "tf32"): 2e-3, (8, "tf32"): 5e-4}
+    for batch, digest in zip((8, 1), samples, strict=True):
+        for precision, ms in (("fp32", 2.0), ("tf32", 1.0)):
+            error = errors.get((batch, precision), 1e-7)
+            figures = {"rel_error": error, "sample_error": digest and error, "p95_ms": ms}
+            rows = [whole("default", 3.0, "plain"), whole("tuned", ms, "fast", **figures)]
+            job = replace(JOB, backend="plan", batch=batch, math=precision)
+            store.add(shard(rows, job, {"model": "0123", "samples": digest}))
+    write_budget(store, JOB.host, JOB.model, budget)
+    return plans_of(Ledger(store, JOB.host), identify(None))[0]
+
+
+def test_every_size_that_load_may_run_is_within_the_limits(tmp_path):
+    advice = plan_under(tmp_path, Budget(max_error=1e-3)).recommended
+    assert (advice.batch, advice.math, advice.sizes) == (8, "tf32", {1: "fp32", 8: "tf32"})
+
+
+def test_once_a_model_has_samples_an_error_on_other_inputs_does_not_count(tmp_path):
+    advice = plan_under(tmp_path, Budget(max_error=1e-3), samples=(None, "mine")).recommended
+    assert advice.sizes == {1: "fp32"}
 
 
 def test_the_command_answers_from_the_committed_results_within_its_limits():

@@ -4,6 +4,8 @@ import logging
 import queue
 import shlex
 import tracemalloc
+import weakref
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -19,6 +21,11 @@ from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.program import Toolbox
 
 SIZE = Workload(image_size=(IMAGE, IMAGE))
+
+
+@dataclass(eq=False)
+class Held:
+    buffer: object
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +118,24 @@ def test_a_batch_with_no_room_falls_back_until_there_is_room(weights):
     assert (model.last_call.fallback, model.last_call.cpu_ms) == (None, 0)
 
 
+def test_sizes_that_were_not_tuned_are_together_kept_within_the_budget(weights, monkeypatch):
+    alive, allocate = weakref.WeakSet(), LazyGpu.allocate
+
+    def counted(gpu, nbytes):
+        buffer = allocate(gpu, nbytes)
+        alive.add(held := Held(buffer))
+        peak.append(sum(each.buffer.nbytes for each in alive))
+        return replace(buffer, owner=held)
+
+    peak, budget = [], 20 * item_bytes(weights)
+    monkeypatch.setattr(LazyGpu, "allocate", counted)
+    recipe = Recipe(open_network(weights), Toolbox(LazyGpu(), ["cpu"]), "fp32", SIZE)
+    model = Model(recipe, Serving(batch_bytes=budget))
+    for count in range(20, 12, -1):
+        model(images(count))
+    assert budget / 3 < max(peak) <= budget
+
+
 def test_a_record_has_the_calls_counts_and_phases(weights):
     model = on(LazyGpu(), weights)
     model(images(5).astype(np.float64), label="five")
@@ -154,7 +179,16 @@ def test_a_sink_that_fails_does_not_cost_the_result(weights):
         assert model(images(1)).shape == (1, 10)
 
 
-@pytest.mark.parametrize("bad", [{"fill_ratio": 0}, {"batch_bytes": -1}, {"telemetry": "log.txt"}])
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"fill_ratio": 0},
+        {"fill_ratio": None},
+        {"batch_bytes": -1},
+        {"batch_bytes": "1GB"},
+        {"telemetry": "log.txt"},
+    ],
+)
 def test_bad_options_are_named(weights, bad):
     with pytest.raises(errors.ConfigError, match=next(iter(bad))):
         tunebench.load(weights, backend="cpu", **bad)

@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from tiny import IMAGE, images, timings, tiny_config, tune
+from tiny import IMAGE, images, timings, tune
 
 import tunebench
 from tunebench.errors import OutOfMemoryError
@@ -69,18 +69,25 @@ def test_phases_energy_and_ceilings_are_stored(tuned):
     assert rates["fp16"] > rates["fp32"] > 0
 
 
-def test_a_mixed_plan_is_found_stored_and_loaded(tuned):
-    np.save(tuned / "samples.npy", images(5))
-    limit = error_of(loaded(tuned, math="tf32")(images(5)), tuned, images(5)) * 0.8
-    (model,) = tiny_config(tuned)["models"]
-    tune(
-        tuned,
-        models=[model | {"samples": str(tuned / "samples.npy")}],
-        max_error=float(limit),
-        **SETTINGS,
-    )
+def test_a_mixed_plan_is_found_stored_and_loaded(tmp_path):
+    source, x = "builtin://resnet18", images(5, 64)
+    np.save(tmp_path / "samples.npy", x)
+    model = {
+        "id": "net",
+        "source": source,
+        "image_size": 64,
+        "samples": str(tmp_path / "samples.npy"),
+    }
+    settings = SETTINGS | {"models": [model], "batches": [8], "energy_seconds": 0}
+    tune(tmp_path, **settings)
+    limit = timings(tmp_path).filter(boundary="model", math="tf32")["sample_error"].max() / 2
+    tune(tmp_path, max_error=limit, **settings)
 
-    plan = json.loads(next(tuned.glob("results/*/tuned/tiny.json")).read_text())
-    assert plan["recommended"]
-    assert error_of(loaded(tuned)(images(5)), tuned, images(5)) <= limit
-    assert set(timings(tuned).filter(job_backend="mixed")["status"]) == {"ok"}
+    (entry,) = json.loads(next(tmp_path.glob("results/*/tuned/net.json")).read_text())["mixed"]
+    assert entry["median_ms"] < entry["default_ms"]
+    mixed, wanted = (
+        tunebench.load(source, tmp_path / "results"),
+        tunebench.load(source, backend="cpu")(x),
+    )
+    assert mixed.math == "mixed"
+    assert np.linalg.norm(mixed(x) - wanted) <= limit * np.linalg.norm(wanted)

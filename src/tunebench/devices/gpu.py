@@ -4,6 +4,7 @@ This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only pl
 """
 
 import gc
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -19,6 +20,7 @@ from tunebench.devices.streams import Stream, pinned
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.graph.precision import Array
 
+UNFIT_MODULE = re.compile("BINARY|IMAGE|PTX|SOURCE|SHARED_OBJECT|NOT_SUPPORTED")
 SMALL_GRID = 256
 """Threads for each multiprocessor. With more, a kernel needs its L1 cache for loads in flight."""
 
@@ -67,14 +69,15 @@ class Gpu(Device):
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        earlier = call("cuCtxGetCurrent")
-        call("cuCtxSetCurrent", self.context)
+        # Unchecked: a lost device shows in the enclosed work, where a caller can recover from it.
+        _, earlier = api.cuCtxGetCurrent()
+        api.cuCtxSetCurrent(self.context)
         try:
             yield
         finally:
             # A thread with no context is on device 0 anyway, and CuPy may by now rely on one.
-            if int(earlier) or self.card.ordinal:
-                call("cuCtxSetCurrent", earlier)
+            if earlier is not None and (int(earlier) or self.card.ordinal):
+                api.cuCtxSetCurrent(earlier)
 
     def synchronize(self) -> None:
         if self._guest:
@@ -205,6 +208,8 @@ class Gpu(Device):
                 cubin = compile_kernel(kernel, self.target)
                 self._modules[kernel, roomy] = call("cuModuleLoadData", cubin)
             except CallError as error:
+                if not UNFIT_MODULE.search(error.code):
+                    raise
                 raise ModuleLoadError(
                     f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed "
                     "with "

@@ -58,6 +58,11 @@ class QuietGuard:
         others = (sensors.processes() or 0) - own if self.max_load else 0
         return f"{others} other process{'es' * (others > 1)} on the GPU" if others > 0 else None
 
+    def require_no_intruder(self, sensors: Sensors) -> None:
+        """For a job that holds a context, after it has timed something."""
+        if intruders := self.intruders(sensors, own=1):
+            raise HostBusyError(f"While measuring, there came {intruders}. {ADVICE}")
+
     def disturbance(self, sensors: Sensors) -> str | None:
         """Call this before opening a context, while every process on the GPU is someone else's."""
         if not self.max_load:

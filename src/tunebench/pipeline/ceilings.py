@@ -27,6 +27,7 @@ from tunebench.measure.supervisor import Link
 from tunebench.models.checkpoint import SeededCheckpoint
 from tunebench.models.layers import Layers
 from tunebench.pipeline.measuring import SEARCH
+from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Receipt, Run, RunFolder, Station, say
 from tunebench.pipeline.survey import Footprint
 from tunebench.pipeline.turns import Turn
@@ -58,8 +59,11 @@ def _measure(run: Run, host: str, link: Link) -> None:
         questions[boundary].examples(batch, math)
     card = link.await_turn()
     device = open_device(card, settings.tier)
-    ours = [name for name in backends_on(device.kind) if name in run.station(host).environments]
-    toolbox, bench = Toolbox(device, ours), Bench(device, link, Sensors(card))
+    ours, sensors = (
+        backends_on(device.kind, "library" not in run.station(host).environments),
+        Sensors(card),
+    )
+    toolbox, bench = Toolbox(device, ours), Bench(device, link, sensors)
     for name, boundary, batch, math in trials:
         if link.has_delivered(name):
             continue
@@ -72,7 +76,9 @@ def _measure(run: Run, host: str, link: Link) -> None:
             for backend in ours
             for each in toolbox.candidates(backend, problem)[:CANDIDATES]
         ]
-        link.deliver(bench.measure(case, entrants, SEARCH[device.kind]))
+        rows = bench.measure(case, entrants, SEARCH[device.kind])
+        guard_of(run).require_no_intruder(sensors)
+        link.deliver(rows)
 
 
 def ceilings_step(folder: RunFolder, host: str) -> None:

@@ -27,7 +27,10 @@ def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Jo
     result, wanted = model(*arrays), examples.answers[order].ravel()
     error = np.linalg.norm(result.ravel() - wanted) / np.linalg.norm(wanted)
     if not error <= ERROR_LIMITS[job.math].model:
-        raise ExecutionError(f"a call of the loaded model had an error of {error:.2g}")
+        raise ExecutionError(
+            f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
+            "This is a bug in tunebench."
+        )
 
     calls: list[Telemetry] = []
     end = time.monotonic() + CAP_S

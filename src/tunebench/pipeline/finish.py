@@ -8,12 +8,12 @@ from filelock import FileLock
 
 from tunebench.errors import NothingSucceededError
 from tunebench.files import user_plan_folder, write_json
-from tunebench.ledger.records import write_budget
-from tunebench.pipeline.run import Receipt, RunFolder, say
+from tunebench.ledger.records import read_budget, write_budget
+from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import read_survey
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
-from tunebench.settings import Settings
+from tunebench.settings import Budget, Settings
 from tunebench.tuning.plan import Plan
 
 
@@ -40,6 +40,14 @@ def _export(plan: Plan, settings: Settings, hosts: int) -> Path:
     return path
 
 
+def _store_budget(run: Run) -> None:
+    """A run of peers alone makes no plan, and leaves the plans' budget as it is."""
+    for station, model in product((each for each in run.stations if each.confirms), run.models):
+        if read_budget(run.store, station.host.name, model) != run.settings.budget == Budget():
+            say(f"{model} was last tuned under a budget. This run has none, so that is dropped.")
+        write_budget(run.store, station.host.name, model, run.settings.budget)
+
+
 def report_step(folder: RunFolder) -> None:
     run, settings = folder.run, folder.run.settings
     models = [model.id for model in settings.models]
@@ -49,8 +57,7 @@ def report_step(folder: RunFolder) -> None:
                 "Every due job was skipped or failed, so the plans and reports are unchanged. "
                 f"The first: {setback}"
             )
-        for station, model in product(run.stations, run.models):
-            write_budget(run.store, station.host.name, model, settings.budget)
+        _store_budget(run)
         # Targets finish at different times, and each rewrites the index of all.
         with FileLock(folder.root.parent / ".publishing"):
             published = publish(run.store, [station.host.name for station in run.stations])

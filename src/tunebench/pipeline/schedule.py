@@ -52,7 +52,7 @@ class Schedule:
 
 def _lacks_ceilings(run: Run, host: str) -> bool:
     known, now = read_ceilings(run.store, host), run.station(host).conditions(run.settings)
-    return known is None or bool(changes(known.fingerprint, now, now))
+    return run.settings.remeasure or known is None or bool(changes(known.fingerprint, now, now))
 
 
 def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
@@ -100,12 +100,10 @@ def _describe(station: Station) -> str:
     return f"{station.host.title} ({', '.join(details)})"
 
 
-def _published(run: Run, models: list[str]) -> bool:
-    return all(
-        run.store.is_published(station.host.name, models if station.confirms else ())
-        and all(read_budget(run.store, station.host.name, m) == run.settings.budget for m in models)
-        for station in run.stations
-    )
+def _published(run: Run, station: Station, models: list[str]) -> bool:
+    host, planned = station.host.name, models if station.confirms else []
+    budgets = {read_budget(run.store, host, model) for model in planned}
+    return run.store.is_published(host, planned) and budgets <= {run.settings.budget}
 
 
 def schedule_for(run: Run, download: bool = False) -> Schedule:
@@ -135,7 +133,8 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
         say(f"{count} job{'s' * (count > 1)} due: {why}.")
     if not due:
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
-    publish = bool(due or run.settings.output) or not _published(run, present)
+    published = all(_published(run, station, present) for station in run.stations)
+    publish = bool(due or run.settings.output) or not published
     tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
     ceilings = [host for host in tuned if run.settings.ceilings and _lacks_ceilings(run, host)]
     run = replace(run, models=tuple(present), due_jobs=len(due))

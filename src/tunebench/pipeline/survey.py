@@ -125,6 +125,7 @@ def _requests(
     whole: Fingerprint = {"weights": weights}
     if station.target and settings.energy_seconds:
         whole["energy"] = f"{settings.energy_seconds:g} s"
+    rivalled = dict(whole)
     if model.samples:
         whole["samples"] = digest(values.data for values in read_samples(model.samples, graph))
     confirmed = whole | {"policy": policy}
@@ -136,7 +137,7 @@ def _requests(
         elif job.backend == MIXED_BACKEND:
             yield Request(job, shared | whole | {"max_error": f"{settings.budget.max_error:g}"})
         elif job.backend in PEERS:
-            own = whole | source_field(job.backend, peer_class(job.backend).sources())
+            own = rivalled | source_field(job.backend, peer_class(job.backend).sources())
             yield Request(job, station.environments[job.backend] | shared | own)
         else:
             kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)

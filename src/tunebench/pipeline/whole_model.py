@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import msgspec
 
 from tunebench.backends.base import Storage
-from tunebench.errors import ExecutionError, NoKernelError
+from tunebench.errors import DoesNotFitError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
 from tunebench.ledger.rows import Row
 from tunebench.measure.assay import Assay
@@ -101,5 +101,5 @@ class WholeModel:
             )
             replay = shop.device.record(self._assembler.assemble(steps).launch)
             return replace(row, joules_per_item=shop.joules_per_item(replay, row.median_ms))
-        except ExecutionError as error:  # The plan itself is confirmed, so it stands.
+        except (OutOfMemoryError, DoesNotFitError) as error:  # The plan is confirmed, and stands.
             return replace(row, warning=f"not all of it was measured end to end: {error}")

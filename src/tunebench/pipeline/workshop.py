@@ -10,10 +10,8 @@ from tunebench.backends import backends_on
 from tunebench.backends.base import Candidate, Site, Storage
 from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
-from tunebench.errors import HostBusyError
 from tunebench.graph.graph import WHOLE_MODEL, Boundary, Graph
 from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.host.guards import ADVICE
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import Row
 from tunebench.measure.answers import Question
@@ -98,8 +96,7 @@ class Workshop:
         return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
 
     def deliver(self, rows: list[Row]) -> None:
-        if intruders := guard_of(self.task.run).intruders(self.sensors, own=1):
-            raise HostBusyError(f"While measuring, there came {intruders}. {ADVICE}")
+        guard_of(self.task.run).require_no_intruder(self.sensors)
         self.link.deliver(rows)
 
     def race(

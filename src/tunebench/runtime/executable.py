@@ -8,8 +8,8 @@ from tunebench.backends.base import Storage
 from tunebench.devices.base import Buffer, Launch
 from tunebench.errors import PlanError, PlanWarning
 from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Math
 from tunebench.graph.problem import Layout
+from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.program import Assembler, BoundStep, Toolbox
 from tunebench.tuning.plan import Step
 
@@ -30,10 +30,10 @@ class Shelf:
 
     toolbox: Toolbox
     storage: Storage
-    math: Math
+    budget: ByteBudget
     strict: bool = False
     _tuned: dict[int, Executable] = field(default_factory=dict)
-    _untuned: dict[tuple[str, int], Executable] = field(default_factory=dict)
+    _untuned: dict[tuple[str, int], tuple[Executable, int]] = field(default_factory=dict)
 
     def tuned(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
         if size not in self._tuned:
@@ -41,21 +41,27 @@ class Shelf:
         return self._tuned[size]
 
     def untuned(self, graph: Graph, size: int) -> Executable:
-        key = graph.structure, size
-        executable = self._untuned.pop(key, None) or self._build(graph, size, ())
-        self._untuned[key] = executable  # The most recently used comes last.
-        if len(self._untuned) > KEPT_UNTUNED:
+        """Together they stay within the budget, so room is made before one is built."""
+        key, nbytes = (graph.structure, size), size * self.budget.item_bytes(graph)
+        if key in self._untuned:
+            self._untuned[key] = self._untuned.pop(key)  # The most recently used comes last.
+            return self._untuned[key][0]
+        while self._untuned and (
+            len(self._untuned) >= KEPT_UNTUNED
+            or nbytes + sum(held for _, held in self._untuned.values()) > self.budget.nbytes
+        ):
             self.toolbox.device.synchronize()
             del self._untuned[next(iter(self._untuned))]
-        return executable
+        self._untuned[key] = self._build(graph, size, ()), nbytes
+        return self._untuned[key][0]
 
     def _build(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
-        device = self.toolbox.device
-        layouts = [port.tensor.layout(size, self.math) for port in (*graph.inputs, graph.output)]
+        device, math = self.toolbox.device, self.budget.math
+        layouts = [port.tensor.layout(size, math) for port in (*graph.inputs, graph.output)]
         *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
         for buffer in inputs:
             device.fill(buffer, 0)
-        assembler = Assembler(graph, size, self.math, self.toolbox, self.storage, inputs, output)
+        assembler = Assembler(graph, size, math, self.toolbox, self.storage, inputs, output)
         program = assembler.assemble({name: step for step in steps for name in step.boundaries})
         if program.gone:
             self._report(program.gone, size)

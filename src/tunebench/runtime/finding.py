@@ -8,7 +8,7 @@ from pathlib import Path
 from tunebench.devices.cards import Card
 from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
 from tunebench.files import user_plan_folder
-from tunebench.host.identity import GpuInfo, identify
+from tunebench.host.identity import GpuInfo, cpu_name
 from tunebench.models.network import Network, Workload
 from tunebench.tuning.plan import Plan
 
@@ -59,12 +59,12 @@ class Seeker:
 
     def _affinity(self, plan: Plan) -> tuple[bool, ...]:
         weights = plan.entries[0].fingerprint.get("weights")
-        here = plan.host == identify(self.card_for(plan))
         return (
             plan.host.gpu is not None,
             weights == self.network.checkpoint.identity,
             plan.model.source == self.source,
-            here,
+            plan.host.cpu == cpu_name(),
+            plan.host.label is None,
         )
 
     def choose(self, place: Path) -> Plan:

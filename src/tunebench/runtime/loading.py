@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from math import inf
+from numbers import Real
 from pathlib import Path
 
 from tunebench.backends import BACKENDS, backend_class, backends_on
@@ -62,14 +64,14 @@ def load(
     `cpu_fallback`, one that fails on the GPU runs on the CPU. Each call's record goes under `label`
     to `telemetry`, which is a logger, a queue or a callable.
     """
-    if not 0 < fill_ratio <= 1:
-        raise ConfigError(f"fill_ratio is over 0 and at most 1, not {fill_ratio}.")
-    if batch_bytes is not None and batch_bytes < 1:
-        raise ConfigError(f"batch_bytes is at least 1, not {batch_bytes}.")
+    if not (isinstance(fill_ratio, Real) and 0 < fill_ratio <= 1):
+        raise ConfigError(f"fill_ratio is over 0 and at most 1, not {fill_ratio!r}.")
+    if batch_bytes is not None and not (isinstance(batch_bytes, Real) and 1 <= batch_bytes < inf):
+        raise ConfigError(f"batch_bytes is a number, at least 1, not {batch_bytes!r}.")
     name = public_name(os.fspath(source))
     listener = None if telemetry is None else listener_for(telemetry)
     serving = Serving(
-        label or name, batch_bytes and int(batch_bytes), fill_ratio, cpu_fallback, listener
+        label or name, batch_bytes and int(batch_bytes), fill_ratio, bool(cpu_fallback), listener
     )
     request = _Request(
         backend,
@@ -145,18 +147,22 @@ class _Request:
 
     def _entries(self, plan: Plan, most_precise: Math) -> tuple[Math, list[Entry]]:
         """The math of default steps, and the entries to run."""
-        advice = None if self.math else plan.recommended
-        asked = advice.math if advice else self.math or most_precise
-        if asked != MIXED_BACKEND:
-            math, entries = parse_math(asked), [e for e in plan.entries if e.math == asked]
-        elif plan.mixed:
-            math, entries = "fp32", list(plan.mixed)
-        else:
+        stored = {(entry.batch, entry.math): entry for entry in plan.entries}
+        mixed = {entry.batch: entry for entry in plan.mixed}
+        if advice := None if self.math else plan.recommended:
+            sizes = advice.sizes.items()
+            entries = [mixed.get(n) if p == "mixed" else stored.get((n, p)) for n, p in sizes]
+            return "fp32" if advice.math == "mixed" else advice.math, list(filter(None, entries))
+        if self.math != MIXED_BACKEND:
+            math = parse_math(self.math or most_precise)
+            return math, [entry for entry in plan.entries if entry.math == math]
+        if not mixed:
             raise PlanError(
                 f"The plan for {plan.model.id} has no mixed steps. Tune fp32 and tf32 with a "
                 "max_error that tf32 alone does not meet."
             )
-        return math, [entry for entry in entries if not advice or entry.batch <= advice.batch]
+        precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
+        return "fp32", list((precise | mixed).values())
 
     def tuned(self, network: Network, plan: Plan, card: Card | None) -> Recipe:
         maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)

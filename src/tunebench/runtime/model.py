@@ -76,7 +76,8 @@ class _Call:
     graph: Graph
     phases: Phases
     batches: Sequence[Batch]
-    failures: list[CallError] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+    """Not the errors themselves, whose tracebacks would hold on to device memory."""
 
 
 class Model:
@@ -88,7 +89,6 @@ class Model:
         self._recipe, self._serving, self._lock = recipe, serving, threading.Lock()
         self._device: Device = recipe.toolbox.device
         storage = storage or Storage(self._device)
-        self._shelf = Shelf(recipe.toolbox, storage, recipe.math, recipe.strict)
         self._workload = recipe.network.complete(recipe.workload)
         self._graph = recipe.network.graph(self._workload)
         self.last_call: Telemetry | None = None
@@ -97,6 +97,7 @@ class Model:
         with self._device.in_use():
             nbytes = serving.batch_bytes or int(serving.fill_ratio * self._device.free_bytes())
             self._budget = ByteBudget(nbytes, recipe.math)
+            self._shelf = Shelf(recipe.toolbox, storage, self._budget, recipe.strict)
             most = self._budget.most_items(self._graph)
             self._tuned = {size: each for size, each in recipe.tuned.items() if size <= most}
             for size in self._tuned:
@@ -170,7 +171,7 @@ class Model:
                 bytes_in=sum(p.tensor.layout(len(rows), "fp32").nbytes for p in graph.inputs),
                 bytes_out=result.nbytes,
                 wall_ms=1e3 * (time.perf_counter() - start),
-                fallback=str(call.failures[0]) if call.failures else None,
+                fallback=call.failures[0] if call.failures else None,
                 **times,
             )
         if self._serving.listener:
@@ -236,13 +237,13 @@ class Model:
     @cached_property
     def _cpu_shelf(self) -> Shelf:
         cpu = Cpu()
-        return Shelf(Toolbox(cpu, ["cpu"]), Storage(cpu), "fp32")
+        return Shelf(Toolbox(cpu, ["cpu"]), Storage(cpu), ByteBudget(self._budget.nbytes, "fp32"))
 
     def _run_through_gpu(self, call: _Call) -> None:
         def rescue(batch: Batch, error: CallError) -> None:
             if not self._serving.cpu_fallback:
                 raise error
-            call.failures.append(error)
+            call.failures.append(str(error))
             for start in range(len(batch.result)):
                 one = slice(start, start + 1)  # The CPU gains nothing from a batch.
                 item = Batch([x[one] for x in batch.inputs], batch.result[one], batch.executable)

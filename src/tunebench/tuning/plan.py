@@ -11,6 +11,7 @@ from tunebench.graph.precision import Math
 from tunebench.host.identity import Host
 
 FORMAT_VERSION = 1
+Precision = Math | Literal["mixed"]
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,13 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Recommended:
-    """What `load` runs unasked. It uses no larger batch than this one."""
+    """What `load` runs unasked."""
 
     batch: int
-    math: Math | Literal["mixed"]
+    math: Precision
     why: str
+    sizes: dict[int, Precision]
+    """That batch, and the smaller ones that are within the limits too, for calls of few items."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Plan:
             version = content.get("format_version")
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise FormatVersionError(path, version, FORMAT_VERSION)
-            plan = msgspec.convert(content, cls)
+            plan = msgspec.convert(content, cls, str_keys=True)
         except OSError as error:
             raise PlanError(
                 f"Cannot read the plan {path}: {error.strerror}. Check the path."

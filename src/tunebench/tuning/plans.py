@@ -3,11 +3,11 @@
 import polars as pl
 
 from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.graph.precision import MATHS
+from tunebench.graph.precision import ACTIVATION_TYPE, MATHS
 from tunebench.host.identity import Host
 from tunebench.ledger.current import CANDIDATE_KEY, Ledger
 from tunebench.ledger.records import read_budget
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
+from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.settings import Budget
 from tunebench.tuning.confirmation import entry_of, mixed_entry_of
 from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan, Recommended
@@ -42,11 +42,17 @@ def _recommended(ledger: Ledger, model: str) -> Recommended | None:
     budget = read_budget(ledger.store, ledger.host, model)
     if budget == Budget():
         return None
-    found = recommend([x for x in options_of(ledger, model) if x.backend in OWN_BACKENDS], budget)
-    if found.best is None:
+    ours = [option for option in options_of(ledger, model) if option.backend in OWN_BACKENDS]
+    found = recommend(ours, budget)
+    if (best := found.best) is None:
         return None
-    mixed = found.best.backend == MIXED_BACKEND
-    return Recommended(found.best.batch, "mixed" if mixed else found.best.math, found.why)
+    # One loaded model has one type of activations.
+    alike = [x for x in ours if ACTIVATION_TYPE[x.math] == ACTIVATION_TYPE[best.math]]
+    sizes = {}
+    for batch in sorted({option.batch for option in alike if option.batch < best.batch}):
+        if fitting := recommend([x for x in alike if x.batch == batch], budget).best:
+            sizes[batch] = fitting.precision
+    return Recommended(best.batch, best.precision, found.why, sizes | {best.batch: best.precision})
 
 
 def with_selection(rows: pl.DataFrame, plans: list[Plan]) -> pl.DataFrame:

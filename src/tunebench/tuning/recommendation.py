@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 
 from tunebench.graph.precision import MATHS, Math
@@ -11,6 +12,7 @@ from tunebench.ledger.shard import Shard
 from tunebench.peers import PEERS
 from tunebench.settings import Budget, Objective
 from tunebench.tuning.confirmation import kept_row
+from tunebench.tuning.plan import Precision
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
 from tunebench.tuning.standings import peer_rows
 
@@ -29,15 +31,21 @@ class Option:
     """On the user's samples, where the model has any."""
 
     @classmethod
-    def of(cls, shard: Shard, row: Row) -> "Option":
+    def of(cls, shard: Shard, row: Row, samples: str | None) -> "Option":
+        """`samples` is the hash of those that the model has now."""
         on_cpu = shard.header.device == "cpu"
         nbytes = row.peak_memory_bytes if on_cpu else row.model_memory_bytes
-        error = row.sample_error if shard.fingerprint.get("samples") else row.rel_error
+        on_samples = row.sample_error if shard.fingerprint.get("samples") == samples else None
+        error = on_samples if samples else row.rel_error
         return cls(shard.header.batch, shard.header.math, row, nbytes and nbytes / 2**20, error)
 
     @property
     def backend(self) -> str:
         return self.row.backend
+
+    @property
+    def precision(self) -> Precision:
+        return "mixed" if self.backend == MIXED_BACKEND else self.math
 
     @property
     def items_per_s(self) -> float:
@@ -149,14 +157,17 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
 
 def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
     """Each confirmed plan, and the fastest variant of each peer on the same work."""
-    for shard in ledger.confirmations(model):
+    confirmations = ledger.confirmations(model)
+    latest = sorted(confirmations, key=lambda shard: shard.header.run_id)[-1:]
+    option = partial(Option.of, samples=latest[0].fingerprint.get("samples") if latest else None)
+    for shard in confirmations:
         if kept := kept_row(shard.rows):
-            yield Option.of(shard, kept)
+            yield option(shard, kept)
         rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
-        yield from (Option.of(shard, row) for row in {r.backend: r for r in rivals}.values())
+        yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
     for shard in mixes_of(ledger, model):
         mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
-        yield from (Option.of(shard, row) for row in mixed)
+        yield from (option(shard, row) for row in mixed)
 
 
 def mixes_of(ledger: Ledger, model: str) -> Iterator[Shard]:
