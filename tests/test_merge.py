@@ -44,6 +44,8 @@ def test_like_machines_join_and_labelled_ones_stay_apart_and_a_second_merge_chan
     assert done.stdout.startswith(f"{plain}: 4 new shards\n{labelled}: 2 new shards\n"), done.stderr
     assert all(Store(tmp_path / "all").is_published(host, ["tiny"]) for host in (plain, labelled))
 
+    assert "| tiny |  | 1 | fp32 | 1.000 | 1.000 |" in (tmp_path / "all/RESULTS.md").read_text()
+
     before = contents(tmp_path / "all")
     assert (
         cli(*command, cwd=tmp_path).stdout == f"{plain}: 0 new shards\n{labelled}: 0 new shards\n"

@@ -164,15 +164,14 @@ def tune(
 def report(
     results: Annotated[Path, Option(help="The results folder.")] = Path("results"),
     everything: Annotated[bool, Option("--all", help="Print every candidate and column.")] = False,
+    exports: Annotated[
+        list[Path] | None, Option("--export", help="Also write every row to this .csv or .json.")
+    ] = None,
 ) -> None:
     """Write the plans and reports again from the shards, and print them."""
-    from tunebench.commands.results import open_results
-    from tunebench.report.publish import publish
-    from tunebench.report.terminal import print_results
+    from tunebench.commands.report import write_reports
 
-    store = open_results(results)
-    for host in publish(store, store.hosts()):
-        print_results(host, everything=everything)
+    write_reports(results, everything, exports or [])
 
 
 @app.command()

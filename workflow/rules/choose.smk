@@ -11,7 +11,7 @@ rule aggregate:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} aggregate {wildcards.host:q} 2> {log:q}"
 
@@ -28,7 +28,7 @@ rule select:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} select {wildcards.host:q} 2> {log:q}"
 
@@ -43,12 +43,12 @@ rule confirm:
         f"{RUN}/logs/confirm/{{host}}/{{model}}/b{{batch}}-{{math}}.log",
     conda:
         "../envs/jobs.yaml"
-    threads: device_threads
+    threads: 1 - QUEUED
     resources:
         **on_a_node(its_job("plan")),
-        gpu_queue=queue_places,
+        gpu_queue=QUEUED,
     params:
-        step=device_step,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -65,11 +65,11 @@ rule mix:
         f"{RUN}/logs/mix/{{host}}/{{model}}/b{{batch}}.log",
     conda:
         "../envs/jobs.yaml"
-    threads: device_threads
+    threads: 1 - QUEUED
     resources:
         **on_a_node(its_job("mixed", "tf32")),
-        gpu_queue=queue_places,
+        gpu_queue=QUEUED,
     params:
-        step=device_step,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} mix {wildcards.host:q} {wildcards.model:q} {wildcards.batch} 2> {log:q}"

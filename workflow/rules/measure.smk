@@ -8,12 +8,12 @@ rule measure:
         f"{RUN}/logs/measure/{{host}}/{{model}}/{{backend}}/b{{batch}}-{{math}}.log",
     conda:
         "../envs/jobs.yaml"
-    threads: device_threads
+    threads: 1 - QUEUED
     resources:
         **on_a_node(its_job()),
-        gpu_queue=queue_places,
+        gpu_queue=QUEUED,
     params:
-        step=device_step,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -29,11 +29,11 @@ rule ceilings:
         f"{RUN}/logs/ceilings/{{host}}.log",
     conda:
         "../envs/jobs.yaml"
-    threads: device_threads
+    threads: 1 - QUEUED
     resources:
         **on_a_node(),
-        gpu_queue=queue_places,
+        gpu_queue=QUEUED,
     params:
-        step=device_step,
+        step=DEVICE_STEP,
     shell:
         "{params.step:q} ceilings {wildcards.host:q} 2> {log:q}"

@@ -8,7 +8,7 @@ rule probe:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
         run=lambda wildcards: schedule_of(wildcards.target).run.encode(),
         hosts=lambda wildcards: schedule_of(wildcards.target).hosts,
     shell:
@@ -27,7 +27,7 @@ rule fetch:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} fetch {wildcards.model:q} 2> {log:q}"
 
@@ -45,6 +45,6 @@ rule compile:
     resources:
         **on_a_node(every_model, gpu=False),
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} compile {wildcards.host:q} 2> {log:q}"

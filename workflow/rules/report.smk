@@ -14,6 +14,6 @@ rule report:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} report 2> {log:q}"

@@ -5,19 +5,10 @@ from tunebench.pipeline.submissions import RESOURCES, bundles, needs_a_gpu, reso
 
 # A GPU job mostly waits: for its card, or for the card's work. So on this machine it counts for a
 # place in a short queue and for no core, which lets the next jobs get ready while one holds the card.
-for schedule in begun.schedules.values():
-    if "gpu_queue" not in workflow.global_resources:
-        workflow.register_resource("gpu_queue", max(1, schedule.queue_length))
-
-
-def queue_places(wildcards):
-    if begun.settings.targets:
-        return 0
-    return int(bool(schedule_of(wildcards.target).run.station(wildcards.host).cards))
-
-
-def device_threads(wildcards):
-    return 1 - queue_places(wildcards)
+queue_length = sum(schedule.queue_length for schedule in begun.schedules.values())
+QUEUED = int(queue_length > 0)
+if QUEUED and "gpu_queue" not in workflow.global_resources:
+    workflow.register_resource("gpu_queue", queue_length)
 
 
 def its_job(backend=None, math=None):

@@ -14,6 +14,9 @@ logger.addFilter(is_news)
 begun = start(config, workflow.overwrite_configfiles, not workflow.local_exec, workflow.remote_exec)
 
 RUN = f"{begun.folder}/{{target}}"
+STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]
+# Snakemake sets these to a rule's threads, and OpenMP complains of zero.
+DEVICE_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
 
 
 envvars:
@@ -37,15 +40,6 @@ def schedule_of(target):
     return begun.schedule(
         target, lambda: workflow.remote_exec or checkpoints.plan.get(target=target)
     )
-
-
-def step(wildcards):
-    return [sys.executable, "-m", "tunebench.pipeline", RUN.format(**wildcards)]
-
-
-def device_step(wildcards):
-    """Snakemake sets these to a rule's threads, and OpenMP complains of zero."""
-    return ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *step(wildcards)]
 
 
 def fetched(wildcards):
@@ -81,7 +75,9 @@ def final_targets(wildcards):
         return [f"{begun.folder}/{target}/finished" for target in begun.targets]
     ((target, schedule),) = begun.schedules.items()
     published = schedule.run.store.root / "RESULTS.md"
-    return f"{begun.folder}/{target}/report.json" if schedule.publish else str(published)
+    if schedule.publish:
+        return f"{begun.folder}/{target}/report.json"
+    return [] if "{" in str(published) else str(published)  # A brace would be read as a wildcard.
 
 
 def before_its_stage(wildcards):

@@ -12,7 +12,7 @@ rule identify:
     resources:
         **on_a_node(),
     params:
-        step=step,
+        step=STEP,
         run=lambda wildcards: begun.run_of(wildcards.target).encode(),
     shell:
         "{params.step:q} identify {params.run:q} 2> {log:q}"
@@ -30,7 +30,7 @@ checkpoint plan:
     conda:
         "../envs/jobs.yaml"
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} plan 2> {log:q}"
 
@@ -48,7 +48,7 @@ rule bundle:
     resources:
         **on_a_node(its_bundle),
     params:
-        step=step,
+        step=STEP,
     shell:
         "{params.step:q} bundle {wildcards.host:q} {wildcards.stage} {wildcards.index} 2> {log:q}"
 

@@ -37,7 +37,12 @@ class Schedule:
 
     @property
     def queue_length(self) -> int:
-        """How many GPU jobs may be under way: those that hold a card, and those that get ready."""
+        """How many GPU jobs may be under way: those that hold a card, and those that get ready.
+
+        It is zero if the CPU is tuned too, since getting ready would disturb its timings.
+        """
+        if not all(station.cards for station in self.run.stations):
+            return 0
         cards = sum(len(station.cards) for station in self.run.stations)
         return cards + min(JOBS_GETTING_READY, self.run.settings.threads - 1)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 
 import msgspec
 
@@ -10,7 +11,7 @@ from tunebench.devices.tiers import missing_math
 from tunebench.errors import SourceMissingError
 from tunebench.files import digest
 from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Math
+from tunebench.graph.precision import MATHS, Math
 from tunebench.host.fingerprint import Fingerprint, changes, kernel_field, source_field
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
@@ -31,6 +32,8 @@ GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
 GPU_OVERHEAD = 1536 << 20
 """A context, and the libraries' workspaces."""
+COPIES = 3
+"""Weights come in several forms at once, and checks and NumPy's temporaries need room too."""
 PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
 GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
 """Of one pass of the model. A job makes about a hundred, and the device may be a slow one."""
@@ -96,16 +99,21 @@ def jobs_of(
             yield Job(station.host.name, model.id, MIXED_BACKEND, batch, "tf32"), None
 
 
-def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
+@lru_cache(maxsize=len(MATHS))
+def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
+    """The bytes of the weights, and for one item those of a job's tensors, and the FLOPs."""
     weights = sum(w.nbytes for boundary in graph.boundaries for w in boundary.weights.values())
-    ends = *graph.inputs, graph.output
-    ports = sum(port.tensor.layout(job.batch, job.math).nbytes for port in ends)
-    # Weights come in several forms at once, and checks and NumPy's temporaries need room too.
-    device = 3 * (weights + block_bytes(place_tensors(graph, job.batch, job.math))) + ports
-    flops = job.batch * sum(each.op.flops(each.inputs[0].shape) for each in graph.boundaries)
+    ports = sum(port.tensor.layout(1, math).nbytes for port in (*graph.inputs, graph.output))
+    flops = sum(each.problem(1, math).flops for each in graph.boundaries)
+    return weights, COPIES * block_bytes(place_tensors(graph, 1, math)) + ports, flops
+
+
+def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
+    weights, item_bytes, item_flops = _size(graph, job.math)
+    device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
     ram, seconds = (PEER_RAM, PEER_S) if job.backend in PEERS else (0, JOB_S)
     if on_gpu:
-        ram, seconds = ram + GPU_JOB_RAM + 3 * weights, seconds + flops / GPU_FLOPS_A_SECOND
+        ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)
     return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)
 
@@ -129,6 +137,11 @@ def _requests(
     if model.samples:
         whole["samples"] = digest(values.data for values in read_samples(model.samples, graph))
     confirmed = whole | {"policy": policy}
+
+    @cache
+    def kernels_of(backend: str, batch: int, math: Math) -> Fingerprint:
+        return kernel_field(backend, graph, batch, math, station.target)
+
     for job, impossible in jobs_of(model, station, settings):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
@@ -140,7 +153,8 @@ def _requests(
             own = rivalled | source_field(job.backend, peer_class(job.backend).sources())
             yield Request(job, station.environments[job.backend] | shared | own)
         else:
-            kernels = kernel_field(job.backend, graph, job.batch, job.math, station.target)
+            # Only a GPU's kernels vary with the batch.
+            kernels = kernels_of(job.backend, job.batch if station.target else 1, job.math)
             fingerprint = station.environments[job.backend] | shared | search | kernels
             confirmed |= fingerprint
             yield Request(job, fingerprint)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, Section
+from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, Section, side_by_side
 from tunebench.report.tables import HostResults, Table, model_title
 
 MARKUP = re.compile(r"[\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -65,6 +65,7 @@ def host_report(results: HostResults, outline: Outline | None = None) -> str:
 
 def index(outlines: Sequence[Outline]) -> str:
     blocks = ["# Results", NEVER_POOLED]
+    blocks += (block for each in side_by_side(outlines) for block in _section(each))
     for outline in outlines:
         results = outline.results
         link = f"{quote(results.ledger.host)}/report.md"

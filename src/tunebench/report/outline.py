@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tunebench.report import caveats, provenance, whole_model
 from tunebench.report.answers import Answer, answers
-from tunebench.report.tables import LEGEND, HostResults, Table
+from tunebench.report.tables import LEGEND, HostResults, Table, figure
 
 NOTHING_CONFIRMED = "No plan is confirmed yet."
 NEVER_POOLED = "Each host stands alone: timings are never pooled."
@@ -189,3 +189,24 @@ def _candidates(results: HostResults) -> list[Section]:
         Section(f"Candidates of {model}", caption, results.candidates(model))
         for model in results.ledger.structures
     ]
+
+
+def side_by_side(outlines: Sequence[Outline]) -> list[Section]:
+    """A column for each host, where there are several. A row is one model's shapes and work."""
+    times: dict[tuple[str, str, int, str, str], dict[str, str]] = {}
+    for outline in outlines:
+        host = outline.results.host.name
+        for plan in outline.results.plans:
+            for entry in plan.entries:
+                model, cold = plan.model, entry.fingerprint.get("cache") == "cold"
+                math = entry.math + " (cold cache)" * cold
+                work = model.id, model.workload or "", entry.batch, math, model.structure
+                times.setdefault(work, {})[host] = figure(entry.median_ms)
+    hosts = [outline.results.host.name for outline in outlines]
+    rows = [
+        (model, workload, str(batch), math, *(by_host.get(host, "") for host in hosts))
+        for (model, workload, batch, math, _), by_host in sorted(times.items())
+    ]
+    caption = "Each host's plan, in ms of device time. A blank was not measured there."
+    table = Table(("model", "workload", "batch", "math", *hosts), rows)
+    return [Section("Side by side", caption, table, NOTHING_CONFIRMED)] if hosts[1:] else []

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jinja2
 
-from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline
+from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, side_by_side
 from tunebench.report.plots import plots_of
 from tunebench.report.tables import Table
 
@@ -74,4 +74,8 @@ def host_page(outline: Outline) -> str:
 
 
 def index_page(outlines: Sequence[Outline]) -> str:
-    return _environment().get_template("index.html").render(outlines=outlines, note=NEVER_POOLED)
+    return (
+        _environment()
+        .get_template("index.html")
+        .render(outlines=outlines, note=NEVER_POOLED, comparisons=side_by_side(outlines))
+    )

@@ -175,12 +175,7 @@ def mixes_of(ledger: Ledger, model: str) -> Iterator[Shard]:
     confirmed = {
         f"{s.header.batch} {s.header.math} {s.header.run_id}" for s in ledger.confirmations(model)
     }
-    for job, history in ledger.histories.items():
-        if (job.model, job.backend) == (model, MIXED_BACKEND) and history.good:
-            sources = (history.fingerprint["measurements"] or "").split(", ")
-            if {f"{job.batch} {source}" for source in sources} <= confirmed:
-                yield history.good
-
-
-def recommendation_for(ledger: Ledger, model: str, budget: Budget) -> Recommendation:
-    return recommend(list(options_of(ledger, model)), budget)
+    for shard in ledger.finished(model, MIXED_BACKEND):
+        sources = (shard.fingerprint["measurements"] or "").split(", ")
+        if {f"{shard.header.batch} {source}" for source in sources} <= confirmed:
+            yield shard
