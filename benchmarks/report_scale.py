@@ -2,7 +2,7 @@
 
     python benchmarks/report_scale.py [RESULTS]
 
-It copies the real shards of RESULTS' first host under new model ids into a temporary folder. So
+It copies the real shards of RESULTS' fullest host under new model ids into a temporary folder. So
 every shard is a job of its own with rows to show, which is the costliest case. Needs no GPU, and
 runs on two cores. Exits with 1 on a miss.
 """
@@ -57,7 +57,8 @@ def cost(*arguments):
 
 
 def main(source, scratch):
-    host, store = source.hosts()[0], Store(scratch / "results")
+    host = max(source.hosts(), key=lambda name: len(source.jobs(name)))
+    store = Store(scratch / "results")
     write_host(store, read_host(source, host))
     run = Run("scale", settings_from({"results": str(store.root)}), (), os.getpid())
     (scratch / "run.json").write_text(run.encode())
