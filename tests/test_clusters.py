@@ -11,12 +11,12 @@ from tiny import run, tiny_config
 
 from tunebench.config import settings_from
 from tunebench.errors import ConfigError, TunebenchError, WrongHostError
+from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.schedule import Schedule
 from tunebench.pipeline.start import Start
 from tunebench.pipeline.stations import cards_here
 from tunebench.pipeline.submissions import needs_a_gpu, resources
-from tunebench.pipeline.survey import Footprint
 from tunebench.pipeline.targets import identify_step, plan_step
 from tunebench.settings import NodeKind
 

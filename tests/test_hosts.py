@@ -11,7 +11,7 @@ from dataclasses import astuple
 import psutil
 import pytest
 from doubles.machine import FakeCard, FakeMachine
-from tiny import tiny_config
+from tiny import plan_run, tiny_config
 
 from tunebench import errors
 from tunebench.devices.cards import usable_cards
@@ -19,7 +19,6 @@ from tunebench.host.guards import QuietGuard, check_fit, foreign_load, memory_li
 from tunebench.host.identity import identify
 from tunebench.host.lease import is_leased, lease
 from tunebench.host.sensors import Sensors
-from tunebench.pipeline.start import plan_run
 
 A100 = {"name": "NVIDIA A100-SXM4-40GB", "capability": 80, "memory_gib": 40}
 T4 = {"name": "Tesla T4", "capability": 75, "memory_gib": 15}

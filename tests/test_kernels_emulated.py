@@ -11,7 +11,7 @@ import pytest
 from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
 from doubles.emulator import EmulatedGpu, compiler_works
 from doubles.records import shard
-from tiny import images, tiny_config
+from tiny import images, plan_run, tiny_config
 
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.graph.precision import ERROR_LIMITS
@@ -23,7 +23,6 @@ from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.measuring import measure
 from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Preparation, Task
-from tunebench.pipeline.start import plan_run
 from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.program import Toolbox
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row

@@ -264,7 +264,7 @@ def test_of_several_setbacks_only_the_latest_is_current(tmp_path):
     store.add(shard([timed()]))
     for reason in ("first", "second"):
         store.add(shard([Row("model", "cpu", status="failed", reason=reason)], outcome="failed"))
-    rows = Ledger(store, JOB.host).current_rows()
+    (rows,) = Ledger(store, JOB.host).current_rows_by_model()
     assert rows.select("reason", "stale").rows() == [(None, True), ("second", False)]
 
 

@@ -11,7 +11,7 @@ from doubles.emulator import EmulatedGpu
 from doubles.machine import FakeMachine
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import images, tiny_config, write_tiny
+from tiny import images, plan_run, tiny_config, write_tiny
 
 import tunebench
 from tunebench import errors
@@ -23,7 +23,6 @@ from tunebench.devices.launches import Geometry, divisor
 from tunebench.graph import ops, reference
 from tunebench.graph.graph import Graph, Port
 from tunebench.models import open_network
-from tunebench.pipeline.start import plan_run
 from tunebench.runtime.batching import split_batch
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.program import Assembler, Toolbox

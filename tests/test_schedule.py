@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from doubles.machine import FakeMachine
 from doubles.records import shard, timed
-from tiny import tiny_config, write_tiny
+from tiny import plan_run, tiny_config, write_tiny
 
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.records import write_requests
 from tunebench.ledger.rows import Row
-from tunebench.pipeline.start import plan_run
-from tunebench.pipeline.survey import full_fingerprint, survey
+from tunebench.pipeline.due import full_fingerprint
+from tunebench.pipeline.survey import survey
 
 
 class Lab:

@@ -6,13 +6,12 @@ from importlib import metadata
 import pytest
 from doubles.machine import FakeMachine
 from doubles.records import JOB, shard, timed, whole
-from tiny import tiny_config
+from tiny import plan_run, tiny_config
 
 from tunebench.errors import LibraryMissingError
 from tunebench.host.identity import identify
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.store import Store
-from tunebench.pipeline.start import plan_run
 from tunebench.report.markdown import host_report
 from tunebench.report.tables import HostResults
 

@@ -10,10 +10,11 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import save_file
 
+from tunebench.config import settings_from
 from tunebench.ledger.rows import Job
 from tunebench.measure.supervisor import supervise
 from tunebench.pipeline.preparation import Task
-from tunebench.pipeline.start import plan_run
+from tunebench.pipeline.start import THIS_MACHINE, begin
 from tunebench.pipeline.workshop import in_workshop
 
 IMAGE = 32
@@ -76,6 +77,11 @@ def tune(folder, *flags, **settings):
 def timings(folder):
     (path,) = (folder / "results").glob("*/timings.parquet")
     return pl.read_parquet(path)
+
+
+def plan_run(config, base):
+    """The schedule of this machine."""
+    return begin(settings_from(config, base)).schedules[THIS_MACHINE]
 
 
 def supervised(do, folder, backend, math="fp32", batch=2, **settings):

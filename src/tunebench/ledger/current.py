@@ -190,14 +190,13 @@ class Ledger:
         return [_current_places(each) for each in keys.partition_by("model") or [keys]]
 
     def current_rows_by_model(self) -> Iterator[pl.DataFrame]:
-        """`current_rows` in pieces, since at once they would double the memory that is in use."""
+        """One row for each candidate of each boundary. A finalist's is its time in `confirm`.
+
+        They come in pieces, since at once they would double the memory that is in use.
+        """
         rows = self.rows().drop("same_work")
         for places in self._places:
             # A gather is only quick on the few chunks that hold this model.
             first, last = places.select(first=pl.min("row"), last=pl.max("row")).fill_null(0).row(0)
             current = rows[first : last + 1][places["row"] - first]
             yield current.with_columns(places["boundary"], measured_as=pl.col("boundary"))
-
-    def current_rows(self) -> pl.DataFrame:
-        """One row for each candidate of each boundary. A finalist's is its time in `confirm`."""
-        return pl.concat(self.current_rows_by_model())

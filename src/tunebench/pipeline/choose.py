@@ -7,8 +7,9 @@ import polars as pl
 from tunebench.files import write_atomically, write_json
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.pipeline.due import evidence_for
 from tunebench.pipeline.run import RunFolder
-from tunebench.pipeline.survey import evidence_for, read_survey
+from tunebench.pipeline.survey import read_survey
 from tunebench.tuning.confirmation import entry_of
 from tunebench.tuning.shortlist import shortlist_of
 

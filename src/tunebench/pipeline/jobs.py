@@ -17,11 +17,12 @@ from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Header, Job, Outc
 from tunebench.ledger.shard import Shard
 from tunebench.peers import PEERS
 from tunebench.pipeline.confirming import confirm
+from tunebench.pipeline.due import full_fingerprint, pure_plans, why_due
 from tunebench.pipeline.measuring import measure, measure_peer
 from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Task
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
-from tunebench.pipeline.survey import Survey, full_fingerprint, pure_plans, read_survey, why_due
+from tunebench.pipeline.survey import Survey, read_survey
 from tunebench.pipeline.turns import Turn
 from tunebench.pipeline.workshop import Workshop, in_workshop
 from tunebench.tuning.confirmation import Shortlist, entry_of

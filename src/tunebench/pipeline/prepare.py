@@ -27,11 +27,12 @@ from tunebench.measure.timers import PAUSE
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
 from tunebench.peers import PEERS
+from tunebench.pipeline.due import why_due
 from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
-from tunebench.pipeline.survey import read_survey, skip_absent, survey, why_due
+from tunebench.pipeline.survey import read_survey, skip_absent, survey
 from tunebench.runtime.samples import read_samples
 
 Work = dict[Graph, list[Job]]

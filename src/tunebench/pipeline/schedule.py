@@ -12,8 +12,10 @@ from tunebench.ledger.records import Request, read_budget, read_ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.models.sources import HUB
 from tunebench.peers import PEERS
+from tunebench.pipeline.due import PURE_MATHS, why_due
+from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import Run, Station, say
-from tunebench.pipeline.survey import PURE_MATHS, Footprint, jobs_of, skip_absent, survey, why_due
+from tunebench.pipeline.survey import jobs_of, skip_absent, survey
 from tunebench.settings import ModelSettings
 
 JOBS_GETTING_READY = 3

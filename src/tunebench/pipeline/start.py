@@ -67,16 +67,6 @@ class Start:
         return self.schedules[target]
 
 
-def _local_schedule(begun: Start) -> Schedule:
-    run = begun.run_of(THIS_MACHINE)
-    return schedule_for(replace(run, stations=tuple(find_stations(run.settings))))
-
-
-def plan_run(config: Mapping[str, Any], base: Path | None) -> Schedule:
-    """For this machine."""
-    return _local_schedule(Start(new_run_id(), settings_from(config, base)))
-
-
 def _check_models(run: Run) -> None:
     """A bad file should not have to wait in a queue to be found."""
     for model in run.settings.models:
@@ -87,7 +77,7 @@ def _check_models(run: Run) -> None:
                 skip_absent(model, run, error)
 
 
-def _begin(settings: Settings, submits: bool, submitted: bool) -> Start:
+def begin(settings: Settings, submits: bool = False, submitted: bool = False) -> Start:
     if (submits or submitted) and not settings.targets:
         settings = replace(settings, targets=(NodeKind("cluster"),))
     if submitted:
@@ -97,7 +87,9 @@ def _begin(settings: Settings, submits: bool, submitted: bool) -> Start:
     if settings.targets:
         _check_models(begun.run_of(begun.targets[0]))
     else:
-        begun.schedules[THIS_MACHINE] = _local_schedule(begun)
+        run = begun.run_of(THIS_MACHINE)
+        found = replace(run, stations=tuple(find_stations(run.settings)))
+        begun.schedules[THIS_MACHINE] = schedule_for(found)
     return begun
 
 
@@ -108,7 +100,7 @@ def start(
     drop_tf32_overrides()
     try:
         base = Path(files[-1]).absolute().parent if files else None
-        return _begin(settings_from(config, base), submits, submitted)
+        return begin(settings_from(config, base), submits, submitted)
     except TunebenchError as error:
         record_failure(RUNS, error)
         print(f"Error: {error}", file=sys.stderr)

@@ -10,9 +10,9 @@ from tunebench.errors import ExecutionError
 from tunebench.files import write_json
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.peers import PEERS
+from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import RULES, Receipt, Run, RunFolder
 from tunebench.pipeline.schedule import Schedule
-from tunebench.pipeline.survey import Footprint
 from tunebench.settings import NodeKind
 
 STAGES: dict[str, Collection[str]] = {

@@ -1,27 +1,25 @@
-"""Works out a model's jobs, the fingerprint that each should have, and whether it is due."""
+"""Works out a model's jobs, and the fingerprint that each should have."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache
 
 import msgspec
 
-from tunebench.backends import backends_on
 from tunebench.devices.tiers import missing_math
 from tunebench.errors import SourceMissingError
 from tunebench.files import digest
 from tunebench.graph.graph import Graph
-from tunebench.graph.precision import MATHS, Math
-from tunebench.host.fingerprint import Fingerprint, changes, kernel_field, source_field
+from tunebench.graph.precision import Math
+from tunebench.host.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
-from tunebench.ledger.shard import Shard
-from tunebench.ledger.store import History
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import public_name
 from tunebench.peers import PEERS, peer_class
+from tunebench.pipeline.due import PURE_MATHS
+from tunebench.pipeline.footprints import Footprint, footprint_of
 from tunebench.pipeline.run import Run, RunFolder, Station, say
-from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.samples import read_samples
 from tunebench.settings import ModelSettings, Settings
 from tunebench.tuning.plan import ModelInfo
@@ -29,25 +27,7 @@ from tunebench.tuning.plan import ModelInfo
 METHOD = "2"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
-CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
-GPU_OVERHEAD = 1536 << 20
-"""A context, and the libraries' workspaces."""
-COPIES = 3
-"""Weights come in several forms at once, and checks and NumPy's temporaries need room too."""
-PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
-GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
-"""Of one pass of the model. A job makes about a hundred, and the device may be a slow one."""
-PURE_MATHS: tuple[Math, ...] = ("fp32", "tf32")
 GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """A rough estimate of what a job needs."""
-
-    ram_bytes: int
-    gpu_bytes: int
-    seconds: float = 60
 
 
 @dataclass(frozen=True)
@@ -97,25 +77,6 @@ def jobs_of(
                 yield Job(station.host.name, model.id, backend, batch, math), lacking.get(math)
         if mixes and settings.budget.max_error:
             yield Job(station.host.name, model.id, MIXED_BACKEND, batch, "tf32"), None
-
-
-@lru_cache(maxsize=len(MATHS))
-def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
-    """The bytes of the weights, and for one item those of a job's tensors, and the FLOPs."""
-    weights = sum(w.nbytes for boundary in graph.boundaries for w in boundary.weights.values())
-    ports = sum(port.tensor.layout(1, math).nbytes for port in (*graph.inputs, graph.output))
-    flops = sum(each.problem(1, math).flops for each in graph.boundaries)
-    return weights, COPIES * block_bytes(place_tensors(graph, 1, math)) + ports, flops
-
-
-def _footprint(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
-    weights, item_bytes, item_flops = _size(graph, job.math)
-    device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
-    ram, seconds = (PEER_RAM, PEER_S) if job.backend in PEERS else (0, JOB_S)
-    if on_gpu:
-        ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
-        return Footprint(ram, GPU_OVERHEAD + device, seconds)
-    return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)
 
 
 def _requests(
@@ -180,7 +141,7 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
         workload=workload.label,
         structure=graph.structure,
     )
-    footprints = {j.key: _footprint(graph, j, bool(run.station(j.host).cards)) for j in jobs}
+    footprints = {j.key: footprint_of(graph, j, bool(run.station(j.host).cards)) for j in jobs}
     local = replace(model, source=checkpoint.origin)
     return Survey(info, requests, footprints, len(graph.groups), local)
 
@@ -191,62 +152,3 @@ def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError) -> No
         advice = "To tune the others, pass --skip-missing."
         raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
     say(f"Skipping {model.id}: {error}")
-
-
-def evidence_for(request: Request, run: Run) -> dict[str, History]:
-    """The measurements that a confirmation draws on, by backend.
-
-    They include backends that this run leaves out, so narrowing a run takes nothing from its plans.
-    """
-    backends = backends_on(
-        "cuda" if run.station(request.job.host).cards else "cpu", run.settings.driver_only
-    )
-    histories = {name: run.store.history(replace(request.job, backend=name)) for name in backends}
-    return {
-        name: each
-        for name, each in histories.items()
-        if each.fingerprint.get("model") == request.fingerprint["model"]
-    }
-
-
-def pure_plans(job: Job, run: Run) -> list[Shard]:
-    """The confirmations in fp32 and tf32 that a mixed plan draws on. Both, or none."""
-    jobs = (replace(job, backend=PLAN_BACKEND, math=math) for math in PURE_MATHS)
-    shards = [shard for each in jobs if (shard := run.store.history(each).good)]
-    return shards if len({shard.fingerprint["model"] for shard in shards}) < len(shards) else []
-
-
-def full_fingerprint(request: Request, run: Run) -> Fingerprint:
-    """A confirmation's fingerprint also covers its evidence, so it changes as that comes in."""
-    if request.job.backend == MIXED_BACKEND:
-        pure = pure_plans(request.job, run)
-        runs = ", ".join(f"{shard.header.math} {shard.header.run_id}" for shard in pure)
-        return (pure[-1].fingerprint if pure else {}) | request.fingerprint | {"measurements": runs}
-    if request.job.backend != PLAN_BACKEND:
-        return request.fingerprint
-    evidence, inherited = evidence_for(request, run), Fingerprint()
-    for history in evidence.values():
-        inherited |= history.fingerprint
-    shards = ", ".join(
-        f"{name} {each.good.header.run_id}" for name, each in evidence.items() if each.good
-    )
-    return inherited | request.fingerprint | {"measurements": shards}
-
-
-def why_due(request: Request, run: Run) -> str | None:
-    history = run.store.history(request.job)
-    if any(each and each.header.run_id == run.id for each in (history.good, history.setback)):
-        return None  # A cluster is running the job again, after it had done its work.
-    if history.setback:
-        return (
-            "its last attempt "
-            f"{'was skipped' if history.setback.header.outcome == 'skipped' else 'failed'}"
-        )
-    if history.good is None:
-        return "new"
-    if differences := changes(history.fingerprint, full_fingerprint(request, run)):
-        return "; ".join(differences)
-    job, structure = request.job, request.fingerprint["model"]
-    if job.backend == PLAN_BACKEND and run.store.latest_structure(job.host, job.model) != structure:
-        return "the plan is now for other shapes"
-    return "remeasuring as asked" if run.settings.remeasure else None

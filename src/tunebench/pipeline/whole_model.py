@@ -18,7 +18,7 @@ from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.end_to_end import end_to_end
 from tunebench.pipeline.measuring import WHOLE
 from tunebench.pipeline.workshop import Workshop
-from tunebench.runtime.model import Model, Recipe, Tuned
+from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.program import Assembler
 from tunebench.tuning.descent import name_of
 from tunebench.tuning.plan import Step
@@ -95,7 +95,9 @@ class WholeModel:
         try:
             if shop.ready.on_samples:
                 row = replace(row, sample_error=self.error_of(steps))
-            model = Model(recipe, storage=self._storage)
+            model = Model(recipe, Serving(fill_ratio=1), self._storage)
+            if not model.tuned_batches:  # It would run default steps at a smaller size instead.
+                raise DoesNotFitError("There is no room for a second copy of the batch.")
             row = end_to_end(
                 row, model, shop.graph, self._question.examples(job.batch, job.math), job
             )
