@@ -16,7 +16,7 @@ from tunebench.ledger import drift
 from tunebench.ledger.comparison import judge_host
 from tunebench.ledger.drift import Timing
 from tunebench.ledger.pairing import Pairing
-from tunebench.ledger.records import write_host
+from tunebench.ledger.records import read_host, write_host
 from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.snapshot import Snapshot
 from tunebench.ledger.store import History, Store
@@ -317,7 +317,7 @@ def test_bad_names_are_explained(tmp_path, name, message):
 
 def test_a_slowed_copy_of_real_shards_is_a_regression(tmp_path, printed):
     real = Store(RESULTS)
-    host = real.hosts()[0]
+    host = next(name for name in real.hosts() if read_host(real, name).gpu)
     job = next(job for job in real.jobs(host) if job.backend == "plan")
     shards = [real.history(job).good]
     before = save(tmp_path / "a", shards)
