@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from tiny import cli, timings, write_config
 
 from tunebench.ledger.store import Store
@@ -36,6 +37,7 @@ def shards(folder):
     return {path: path.read_bytes() for path in folder.glob("results/*/shards/**/*.parquet")}
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_or_measured_twice_and_nothing_needs_cleaning(tmp_path):
     batches, rng, kills = [1], random.Random(0), 0
     write_config(tmp_path, batches=batches)
