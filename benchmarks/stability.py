@@ -3,7 +3,7 @@
     python benchmarks/stability.py [FLAG...]
 
 Tunes ResNet-18 and MiniLM five times into empty folders, then once more over the first. The flags
-go to `tunebench tune`; without any it takes batches 1 and 32 in fp16. Exits with 1 on a miss.
+go to `tunebench tune` in place of USUAL_FLAGS. Exits with 1 on a miss.
 """
 
 import json
@@ -15,11 +15,12 @@ from pathlib import Path
 
 RUNS = 5
 LATENCY_SPREAD, CHANGED_PICKS = 0.02, 0.02
+USUAL_FLAGS = "--id resnet18 --id minilm --batch 1 --batch 32 --math fp16"
 
 
 def tune(results, flags):
     """Each entry of the plans, by model, batch and math."""
-    command = [sys.executable, "-m", "tunebench", "tune", "--id", "resnet18", "--id", "minilm"]
+    command = [sys.executable, "-m", "tunebench", "tune"]
     command += ["--energy-seconds", "0", "--no-ceilings"]  # Neither bears on the picks.
     subprocess.run([*command, "--results", results, *flags], check=True, stdout=subprocess.DEVNULL)
     return {
@@ -31,6 +32,12 @@ def tune(results, flags):
 
 def picks(entries):
     return [(step["backend"], step["candidate"]) for e in entries.values() for step in e["steps"]]
+
+
+def print_disagreements(entries):
+    for steps in zip(*(entry["steps"] for entry in entries), strict=True):
+        if len({step["candidate"] for step in steps}) > 1:
+            print(*steps[0]["boundaries"], *(step["candidate"] for step in steps))
 
 
 def main(flags):
@@ -55,10 +62,14 @@ def main(flags):
             *(f"{ms:.4f}" for ms in times),
             f"| {spreads[-1]:.1%} |",
         )
+    for key, spread in zip(runs[0], spreads, strict=True):
+        if spread > LATENCY_SPREAD:
+            print("\nThe picks that differ for {} at batch {} in {}:".format(*key))
+            print_disagreements([run[key] for run in runs])
     changed = [old != new for old, new in zip(picks(runs[0]), picks(again), strict=True)]
     print(f"\nTuning again changed {sum(changed)} of {len(changed)} picks.")
     return int(max(spreads) > LATENCY_SPREAD or sum(changed) / len(changed) >= CHANGED_PICKS)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:] or ["--batch", "1", "--batch", "32", "--math", "fp16"]))
+    sys.exit(main(sys.argv[1:] or USUAL_FLAGS.split()))

@@ -132,6 +132,13 @@ def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tmp_path):
     assert tunebench.load(tmp_path / "tiny.safetensors", tmp_path / "results").tuned_batches == (1,)
 
 
+def test_a_target_is_probed_and_tuned_through_the_workstation_profile(tmp_path):
+    settings = {"backends": "auto", "batches": [1], "math": ["fp16"], "threads": "auto"}
+    tune(tmp_path, "--profile", "workstation", targets=[{"name": "cards"}], **settings)
+    model = tunebench.load(tmp_path / "tiny.safetensors", tmp_path / "results", strict=True)
+    assert (model.device, model.tuned_batches) == ("cuda", (1,))
+
+
 def test_another_process_on_the_gpu_stops_the_run(tmp_path):
     interop.cupy().zeros(1)
     done = cli(

@@ -1,8 +1,10 @@
 import json
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny import IMAGE, images, timings, tune
+from tiny import IMAGE, images, run, timings, tune
 
 import tunebench
 from tunebench.errors import OutOfMemoryError
@@ -12,6 +14,22 @@ from tunebench.ledger.store import Store
 
 pytestmark = pytest.mark.gpu
 SETTINGS = {"backends": "auto", "batches": [1, 8], "math": ["fp32", "tf32"], "threads": "auto"}
+LOSE_THE_DEVICE = """
+import sys, numpy as np, pytest, tunebench
+from pathlib import Path
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.launches import Geometry
+strict, lenient = (tunebench.load(*sys.argv[1:3], cpu_fallback=each) for each in (False, True))
+x = np.random.default_rng(0).standard_normal((20, 3, 32, 32), np.float32)
+before, gpu = lenient(x), lenient._device
+with gpu.in_use():
+    gpu.launcher(Kernel.of(Path(sys.argv[3])), Geometry((1,), 32), None, entry="illegal_access")()
+for _ in range(2):
+    np.testing.assert_allclose(lenient(x), before, atol=1e-4)
+    assert lenient.last_call.mode == "cpu" and "ILLEGAL_ADDRESS" in lenient.last_call.fallback
+with pytest.raises(tunebench.TunebenchError, match="ILLEGAL_ADDRESS"):
+    strict(x)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +75,14 @@ def test_a_batch_that_finds_no_memory_falls_back_only_where_allowed(tuned):
     hoard.clear()
     lenient(x)
     assert lenient.last_call.mode == "gpu"
+
+
+def test_a_lost_device_falls_back_only_where_allowed(tuned):
+    faults = Path(__file__).parents[1] / "doubles/faults.cu"
+    done = run(
+        sys.executable, "-c", LOSE_THE_DEVICE, tuned / "tiny.safetensors", tuned / "results", faults
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_phases_energy_and_ceilings_are_stored(tuned):
