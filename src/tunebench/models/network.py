@@ -17,11 +17,23 @@ class Workload:
 
     sequence_length: int | None = None
     image_size: tuple[int, int] | None = None
+    prompt_tokens: int | None = None
+    """A decoder's prefill: one pass over this many tokens, into an empty cache."""
+    generated_tokens: int | None = None
+    """A decoder's decode: this many steps of one token each, from an empty cache."""
+
+    def __post_init__(self) -> None:
+        if self.prompt_tokens and self.generated_tokens:
+            raise ConfigError("A workload is a prompt or a generation, never both.")
 
     @classmethod
     def from_label(cls, label: str | None) -> "Workload":
         if match := re.fullmatch(r"seq(\d+)", label or ""):
             return cls(sequence_length=int(match[1]))
+        if match := re.fullmatch(r"pp(\d+)", label or ""):
+            return cls(prompt_tokens=int(match[1]))
+        if match := re.fullmatch(r"tg(\d+)", label or ""):
+            return cls(generated_tokens=int(match[1]))
         match = re.fullmatch(r"(\d+)x(\d+)", label or "")
         return cls(image_size=(int(match[1]), int(match[2]))) if match else cls()
 
@@ -29,7 +41,18 @@ class Workload:
     def label(self) -> str | None:
         if self.sequence_length:
             return f"seq{self.sequence_length}"
+        if self.tokens:
+            return f"{'pp' if self.prompt_tokens else 'tg'}{self.tokens}"
         return "{}x{}".format(*self.image_size) if self.image_size else None
+
+    @property
+    def tokens(self) -> int | None:
+        """How many tokens of each sequence a decoder handles in one timed run."""
+        return self.prompt_tokens or self.generated_tokens
+
+
+USUAL_PROMPT = Workload(prompt_tokens=512)
+USUAL_GENERATION = Workload(generated_tokens=128)
 
 
 @dataclass(frozen=True)
@@ -53,15 +76,13 @@ class Network:
     def complete(self, asked: Workload) -> Workload:
         """Fill in the usual sizes, and refuse those that the architecture does not have."""
         usual = self.architecture.usual_workload(self.checkpoint)
-        for option in ("sequence_length", "image_size"):
+        for option in ("sequence_length", "image_size", "tokens"):
             if getattr(asked, option) and not getattr(usual, option):
                 raise ConfigError(
                     f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
                     f"{option} to choose. Remove that setting."
                 )
-        return Workload(
-            asked.sequence_length or usual.sequence_length, asked.image_size or usual.image_size
-        )
+        return usual if asked == Workload() else asked
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))
