@@ -8,13 +8,13 @@ import typer
 from typer import Argument, Option
 
 from tunebench import __version__
-from tunebench.errors import TunebenchError
+from tunebench.errors import ConfigError, TunebenchError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 WHAT, WHERE, GUARDS = "What to tune", "Where the results go", "Guards and method"
 BUDGET = "What to recommend"
-SOURCE_HELP = "hf://repo, builtin://name, a folder or a .safetensors file."
+SOURCE_HELP = "hf://repo, builtin://name, a folder, or a .safetensors, .onnx or .gguf file."
 
 
 def _show_version(asked: bool) -> None:
@@ -36,6 +36,21 @@ def _option(panel: str, text: str, *names: str) -> Any:
     return Option(*names, help=text, rich_help_panel=panel, show_default=False)
 
 
+def _dimensions(flags: list[str] | None) -> dict[str, int] | None:
+    sizes: dict[str, int] = {}
+    for flag in flags or ():
+        name, _, size = (part.strip() for part in flag.rpartition("="))
+        if not (name and size.isdecimal()):
+            raise ConfigError(f"--dimension takes NAME=SIZE, such as height=256, not {flag!r}.")
+        if sizes.setdefault(name, int(size)) != int(size):
+            raise ConfigError(f"--dimension gives {name} two sizes. Keep one.")
+    return sizes or None
+
+
+Dimension = Annotated[
+    list[str] | None,
+    _option(WHAT, "NAME=SIZE for a dynamic dimension of an ONNX SOURCE; repeat for several."),
+]
 Objective = Annotated[str | None, _option(BUDGET, "throughput (the default), latency or energy.")]
 MaxLatency = Annotated[float | None, _option(BUDGET, "The most p95 device time of one batch.")]
 MaxMemory = Annotated[float | None, _option(BUDGET, "The most memory.")]
@@ -67,6 +82,7 @@ def tune(
     ] = None,
     id: Annotated[list[str] | None, _option(WHAT, "Tune only the model with this id.")] = None,
     sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
+    dimension: Dimension = None,
     models_dir: Annotated[
         str | None,
         _option(WHAT, "A folder with the two speaker models.", "--models-dir", "--models"),
@@ -154,9 +170,13 @@ def tune(
     from tunebench.pipeline.launcher import run_workflow
 
     # The other parameters are named as their config keys are.
-    own = ("sources", "config", "sequence_length", "samples", "cores", "profile")
+    own = ("sources", "config", "sequence_length", "dimension", "samples", "cores", "profile")
     flags = {key: value for key, value in context.params.items() if key not in own}
-    of_sources = {"sequence_length": sequence_length, "samples": samples}
+    of_sources = {
+        "sequence_length": sequence_length,
+        "dimensions": _dimensions(dimension),
+        "samples": samples,
+    }
     run_workflow(config_from_flags(config, sources or [], of_sources, flags), profile, cores)
 
 
@@ -220,16 +240,18 @@ def inspect(
     batch: Annotated[int, Option(min=1)] = 1,
     math: str = "fp32",
     sequence_length: Annotated[int | None, Option(min=1, help="Tokens of a text encoder.")] = None,
+    dimension: Dimension = None,
 ) -> None:
     """List a model's boundaries with their shapes (channels last), FLOPs and bytes."""
     from tunebench.commands.inspect import boundary_table
     from tunebench.graph.precision import parse_math
     from tunebench.models import open_network
-    from tunebench.models.network import Workload
+    from tunebench.models.network import Workload, dimensions_from
     from tunebench.report.terminal import open_console, print_table
 
     network = open_network(source)
-    table = boundary_table(network.graph(Workload(sequence_length)), batch, parse_math(math))
+    workload = Workload(sequence_length, dimensions=dimensions_from(_dimensions(dimension)))
+    table = boundary_table(network.graph(workload), batch, parse_math(math))
     seeded = ", seeded weights" * network.checkpoint.seeded
     print_table(
         open_console(),

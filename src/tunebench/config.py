@@ -19,7 +19,7 @@ from tunebench.errors import ConfigError, LibraryForbiddenError
 from tunebench.files import workflow_folder
 from tunebench.graph.precision import MATH_ALIASES
 from tunebench.host.identity import usable_cores
-from tunebench.models.sources import is_path
+from tunebench.models.sources import is_path, short_name
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.settings import Budget, Settings
 
@@ -90,6 +90,8 @@ def _tidy_value(key: str, value: Any) -> Any:
     if key == "models":
         entry = {"source": value} if isinstance(value, str) else value
         return _tidy(entry, LIST_KEYS - {"id"}) if isinstance(entry, Mapping) else entry
+    if key == "dimensions" and isinstance(value, Mapping):
+        return {str(name): _tidy_value("batches", size) for name, size in value.items()}
     if key == "targets":
         return _tidy(value) if isinstance(value, Mapping) else value
     if (
@@ -172,11 +174,7 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
 
 
 def _id_from(source: str) -> str:
-    last = source.partition("://")[2].partition("@")[0] if not is_path(source) else source
-    path = Path(last)
-    if path.suffix == ".safetensors":
-        path = path.parent if path.stem == "model" else path.with_suffix("")
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", path.name).strip("._-")[:100] or "model"
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", short_name(source)).strip("._-")[:100] or "model"
 
 
 def _models(config: Config) -> list[Config]:
@@ -188,6 +186,7 @@ def _models(config: Config) -> list[Config]:
         ]
     for model in models:
         model.setdefault("id", _id_from(model["source"]))
+        model["dimensions"] = sorted(model.get("dimensions", {}).items())
         if model["id"] in SPEAKER_MODELS and config[f"{model['id']}_math"] != "auto":
             model["math"] = config[f"{model['id']}_math"]
 

@@ -15,6 +15,10 @@ class InputError(TunebenchError):
     """The arrays passed to a model do not fit it."""
 
 
+class LimitError(TunebenchError):
+    """A file or a config is larger than tunebench takes."""
+
+
 class SourceError(TunebenchError):
     """A model's source cannot be used."""
 
@@ -24,7 +28,7 @@ class SourceMissingError(SourceError):
 
 
 class WeightsFileError(SourceError):
-    """A weights file is unreadable, or is not safetensors."""
+    """A weights file is unreadable, or is not of the format that it should be."""
 
 
 class UnknownArchitectureError(SourceError):

@@ -31,6 +31,7 @@ class ModelSettings:
     samples: str | None = None
     usual_math: Math | None = None
     """Taken when no math is asked for, if the device has it."""
+    dimensions: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,15 @@ properties:
       required: [source]
       properties:
         id: {$ref: "#/$defs/name", description: Its name in the results. By default it comes from the source.}
-        source: {type: string, minLength: 1, description: "hf://repo[@revision], builtin://name, a folder or a file."}
+        source: {type: string, minLength: 1, description: "hf://repo[@revision][/file], builtin://name, a folder or a file."}
         math: {$ref: "#/$defs/maths", description: Replaces the top-level list for this model.}
         batches: {$ref: "#/$defs/batches", description: Replaces the top-level list for this model.}
         sequence_length: {$ref: "#/$defs/count", description: Tokens of a text encoder; 128 by default.}
         image_size: {$ref: "#/$defs/count", description: Pixels along each side for a ResNet; 224 by default.}
+        dimensions:
+          description: The size of each dynamic dimension of an ONNX model, by its name.
+          type: object
+          additionalProperties: {$ref: "#/$defs/count"}
         samples: {type: string, minLength: 1, description: Your own inputs as .npy or .safetensors. Errors are then judged on them.}
   targets:
     description: The kinds of node to tune on a cluster. With none, this machine is tuned.

@@ -23,7 +23,7 @@ def config_from_flags(
     if sources:
         given["models"] = [{"source": source, **each} for source in sources]
     elif each:
-        flag = "--" + next(iter(each)).replace("_", "-")
+        flag = "--" + next(iter(each)).replace("_", "-").replace("dimensions", "dimension")
         raise ConfigError(f"{flag} goes with a SOURCE. In a config file, set it on the model.")
 
     stored = (

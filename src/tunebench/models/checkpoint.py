@@ -23,13 +23,9 @@ from tunebench.errors import (
 from tunebench.files import digest
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array, numpy_type
+from tunebench.models.formats import check_weights_file
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
-FOREIGN_FILES = {
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
-    b"PK\x03\x04": "a PyTorch pickle, which can run code when it is read. Convert it",
-    b"GGUF": "a GGUF file. Use the model's safetensors weights",
-}
 Setting = TypeVar("Setting", int, float, str, bool)
 
 
@@ -150,14 +146,7 @@ class SeededCheckpoint(Checkpoint):
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    try:
-        with path.open("rb") as raw:
-            head = raw.read(32)
-    except OSError as error:
-        raise WeightsFileError(f"Cannot read {path}: {error.strerror}. Check the file.") from error
-    for magic, what in FOREIGN_FILES.items():
-        if head.startswith(magic):
-            raise WeightsFileError(f"{path} is not safetensors but {what}.")
+    check_weights_file(path, "safetensors")
     try:
         with safe_open(path, "numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118

@@ -9,5 +9,5 @@ from tunebench.settings import ModelSettings
 def open_graph(model: ModelSettings, download: bool = False) -> tuple[Network, Workload, Graph]:
     network = open_network(model.source, download=download)
     size = (model.image_size, model.image_size) if model.image_size else None
-    workload = network.complete(Workload(model.sequence_length, size))
+    workload = network.complete(Workload(model.sequence_length, size, dimensions=model.dimensions))
     return network, workload, network.graph(workload)

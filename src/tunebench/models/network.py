@@ -1,14 +1,28 @@
 """An architecture joined to its weights."""
 
+import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 
 from tunebench.errors import ConfigError, InvalidGeometryError
 from tunebench.graph.graph import Graph
 from tunebench.graph.ops import Shape
 from tunebench.models.checkpoint import Checkpoint
+
+Dimensions = tuple[tuple[str, int], ...]
+
+
+def dimensions_from(sizes: Mapping[str, int] | None) -> Dimensions:
+    if not isinstance(sizes, Mapping | None):
+        raise ConfigError(f"dimensions maps names to sizes, and got {sizes!r}.")
+    for name, size in (sizes or {}).items():
+        if not (isinstance(name, str) and isinstance(size, Integral) and int(size) >= 1):
+            raise ConfigError(f"The dimension {name!r} needs a size of at least 1, not {size!r}.")
+    return tuple(sorted((name, int(size)) for name, size in (sizes or {}).items()))
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,8 @@ class Workload:
     """A decoder's prefill: one pass over this many tokens, into an empty cache."""
     generated_tokens: int | None = None
     """A decoder's decode: this many steps of one token each, from an empty cache."""
+    dimensions: Dimensions = ()
+    """An ONNX model's dynamic dimensions, sorted by name. A usual size of 0 means it has none."""
 
     def __post_init__(self) -> None:
         if self.prompt_tokens and self.generated_tokens:
@@ -28,6 +44,8 @@ class Workload:
 
     @classmethod
     def from_label(cls, label: str | None) -> "Workload":
+        if label and "=" in label:
+            return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
         if match := re.fullmatch(r"seq(\d+)", label or ""):
             return cls(sequence_length=int(match[1]))
         if match := re.fullmatch(r"pp(\d+)", label or ""):
@@ -39,6 +57,8 @@ class Workload:
 
     @property
     def label(self) -> str | None:
+        if self.dimensions:
+            return urlencode(self.dimensions).replace("&", ",")
         if self.sequence_length:
             return f"seq{self.sequence_length}"
         if self.tokens:
@@ -76,13 +96,28 @@ class Network:
     def complete(self, asked: Workload) -> Workload:
         """Fill in the usual sizes, and refuse those that the architecture does not have."""
         usual = self.architecture.usual_workload(self.checkpoint)
-        for option in ("sequence_length", "image_size", "tokens"):
+        for option in ("sequence_length", "image_size", "tokens", "dimensions"):
             if getattr(asked, option) and not getattr(usual, option):
                 raise ConfigError(
                     f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
                     f"{option} to choose. Remove that setting."
                 )
+        if usual.dimensions:
+            return Workload(dimensions=self._sized(dict(usual.dimensions), dict(asked.dimensions)))
         return usual if asked == Workload() else asked
+
+    def _sized(self, usual: dict[str, int], asked: dict[str, int]) -> Dimensions:
+        origin = self.checkpoint.origin
+        if unknown := sorted(asked.keys() - usual.keys()):
+            close = difflib.get_close_matches(unknown[0], usual, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(usual)}."
+            raise ConfigError(f"{origin} has no dimension {unknown[0]!r} to choose. {hint}")
+        if unset := [name for name, size in (usual | asked).items() if not size]:
+            flags = " ".join(f"--dimension {name}=SIZE" for name in unset)
+            raise ConfigError(
+                f"{origin} leaves {', '.join(unset)} open. Pass {flags}, or set `dimensions`."
+            )
+        return dimensions_from(usual | asked)
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))

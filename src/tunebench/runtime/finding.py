@@ -9,7 +9,7 @@ from tunebench.devices.cards import Card
 from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
 from tunebench.files import user_plan_folder
 from tunebench.host.identity import GpuInfo, cpu_name
-from tunebench.models.network import Network, Workload
+from tunebench.models.network import Dimensions, Network, Workload
 from tunebench.tuning.plan import Plan
 
 PLAN_VARIABLE = "TUNEBENCH_PLAN"
@@ -42,6 +42,7 @@ class Seeker:
     cards: Sequence[Card]
     """The GPUs that may be used."""
     cpu_allowed: bool
+    dimensions: Dimensions = ()
 
     def card_for(self, plan: Plan) -> Card | None:
         return next((card for card in self.cards if GpuInfo.of(card) == plan.host.gpu), None)
@@ -49,11 +50,11 @@ class Seeker:
     def _same_model(self, plan: Plan) -> bool:
         if plan.model.architecture != self.network.architecture.name:
             return False
+        workload = Workload.from_label(plan.model.workload)
+        if not set(self.dimensions) <= set(workload.dimensions):
+            return False
         try:
-            return (
-                self.network.graph(Workload.from_label(plan.model.workload)).structure
-                == plan.model.structure
-            )
+            return self.network.graph(workload).structure == plan.model.structure
         except (ConfigError, InvalidGeometryError):
             return False
 
@@ -75,6 +76,7 @@ class Seeker:
         matching = [plan for plan in named if self._same_model(plan)]
         if not matching:
             wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
+            wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
             others = ", ".join(
                 dict.fromkeys(f"{plan.model.id} ({plan.model.source})" for plan in plans)
             )

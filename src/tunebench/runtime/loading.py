@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from math import inf
 from numbers import Real
@@ -26,7 +26,7 @@ from tunebench.graph.precision import MATHS, Math, parse_math
 from tunebench.host.fingerprint import changes, device_fields, kernel_field
 from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.models import open_network
-from tunebench.models.network import Network, Workload
+from tunebench.models.network import Network, Workload, dimensions_from
 from tunebench.models.sources import public_name
 from tunebench.runtime.finding import Seeker
 from tunebench.runtime.model import Model, Recipe, Serving, Tuned
@@ -50,6 +50,7 @@ def load(
     cpu_fallback: bool = False,
     telemetry: "Sink | None" = None,
     label: str | None = None,
+    dimensions: Mapping[str, int] | None = None,
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
 
@@ -58,7 +59,8 @@ def load(
     `math` defaults to the plan's recommendation where the config set a budget, and else to the most
     precise one that was tuned. `id` chooses among several plans.
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
-    with another driver, libraries, kernels or weights, where otherwise it warns.
+    with another driver, libraries, kernels or weights, where otherwise it warns. `dimensions` sizes
+    an ONNX model's dynamic dimensions, and chooses among plans that were tuned at several sizes.
 
     A batch takes at most `batch_bytes`, or else `fill_ratio` of the memory that is free now. With
     `cpu_fallback`, one that fails on the GPU runs on the CPU. Each call's record goes under `label`
@@ -78,6 +80,7 @@ def load(
         math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
+        Workload(dimensions=dimensions_from(dimensions)),
     )
     if backend not in (None, "auto", *BACKENDS):
         raise ConfigError(f"Unknown backend {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
@@ -94,9 +97,10 @@ def load(
         network = open_network(os.fspath(source))
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
-        network.graph()
+        with suppress(*[ConfigError] * (not dimensions)):  # A plan may know the open sizes.
+            network.graph(request.workload)
 
-        seeker = Seeker(network, name, id, cards.result(), cpu_allowed)
+        seeker = Seeker(network, name, id, cards.result(), cpu_allowed, request.workload.dimensions)
         if plan is not None:
             found: Plan | None = seeker.choose(Path(plan).expanduser())
         else:
@@ -127,6 +131,7 @@ class _Request:
     """A math mode, or `mixed`."""
     driver_only: bool
     strict: bool
+    workload: Workload
 
     def _toolbox(self, card: Card | None, tier: str, math: Math, driver_only: bool) -> Toolbox:
         if reason := missing_math(card.target(tier).tier if card else None).get(math):
@@ -143,7 +148,7 @@ class _Request:
             backend_class(
                 name
             ).versions()  # A broken installation shows now, not at the first call.
-        return Recipe(network, toolbox, math)
+        return Recipe(network, toolbox, math, self.workload)
 
     def _entries(self, plan: Plan, most_precise: Math) -> tuple[Math, list[Entry]]:
         """The math of default steps, and the entries to run."""

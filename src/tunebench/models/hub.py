@@ -1,0 +1,166 @@
+"""Models on the Hugging Face Hub. Each is fetched once, and then needs no network."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunebench.errors import (
+    SourceError,
+    SourceMissingError,
+    StorageError,
+    TunebenchError,
+    WeightsFileError,
+)
+from tunebench.files import cache_folder, write_json
+from tunebench.models.companions import CONFIG, parts_of
+from tunebench.models.folders import USUAL_FILE, USUAL_INDEX, choose_weights, entry_for, names_in
+from tunebench.models.formats import PICKLE_ADVICE, PICKLES, SUFFIXES, source_format, suffix_of
+
+HUB = "hf://"
+_WORD = r"\w[\w.-]*"
+_ENDINGS = "|".join(re.escape(suffix) for suffix in (*SUFFIXES, *PICKLES))
+_FILE = rf"(?:/(?P<file>(?:[^/@.][^/@]*/)*[^/@]+(?i:{_ENDINGS})))"
+_REPOSITORY = rf"(?P<repository>{_WORD}(?:/{_WORD})?)"
+_REVISION = rf"(?:@(?P<revision>refs/\w+/{_WORD}|{_WORD}(?:/{_WORD})*?))"
+_SPELLINGS = (f"{_REPOSITORY}{_REVISION}?{_FILE}?/?", f"{_REPOSITORY}{_FILE}{_REVISION}")
+
+
+@dataclass(frozen=True)
+class HubSource:
+    repository: str
+    revision: str | None
+    file: str | None
+
+    @classmethod
+    def parse(cls, source: str) -> "HubSource":
+        for spelling in _SPELLINGS:
+            if match := re.fullmatch(spelling, source.removeprefix(HUB)):
+                return cls(**match.groupdict())
+        raise SourceError(
+            f"{source} is not a Hub name. Write {HUB}owner/name, or {HUB}owner/name/path/to/file "
+            "for one .safetensors, .onnx or .gguf file."
+        )
+
+    def __str__(self) -> str:
+        return HUB + self.repository + (f"@{self.revision}" if self.revision else "")
+
+    @property
+    def snapshot(self) -> Path:
+        """Read off the cache's layout, since the Hub's client takes 0.3 s to import."""
+        from huggingface_hub import constants
+
+        cache = Path(constants.HF_HUB_CACHE, f"models--{self.repository.replace('/', '--')}")
+        commit = self.revision or "main"
+        with suppress(OSError):  # A commit has no file there.
+            commit = (cache / "refs" / commit).read_text().strip()
+        return cache / "snapshots" / commit
+
+    def weights_among(self, names: Collection[str]) -> str:
+        return entry_for(self.file) if self.file else choose_weights(str(self), names)
+
+
+def from_hub(source: str, download: bool) -> Path:
+    place = HubSource.parse(source)
+    if place.file and not suffix_of(place.file):
+        raise WeightsFileError(f"{source} is {PICKLE_ADVICE}.")
+    if cached := _cached(place):
+        return cached
+    if not download:
+        raise SourceMissingError(f"{source} has not been downloaded yet.")
+    try:
+        with _explained(source):
+            return _download(place)
+    except _UnreachableError:
+        # Another tool may have filled the cache, and what it holds is all there is to go by.
+        if (names := names_in(place.snapshot)) or place.file:
+            with suppress(SourceError):
+                if _is_whole(weights := place.snapshot / place.weights_among(names)):
+                    return weights
+        raise
+
+
+def _listing_file(snapshot: Path) -> Path:
+    """Where we note a commit's files. The Hub's cache shows only those that were downloaded."""
+    return cache_folder() / "hub" / snapshot.parents[1].name / f"{snapshot.name}.json"
+
+
+def _config_for(name: str) -> str | None:
+    path = Path(name)
+    return path.with_name(CONFIG).as_posix() if source_format(path) == "safetensors" else None
+
+
+def _is_whole(weights: Path) -> bool:
+    return weights.is_file() and all(part.is_file() for part in parts_of(weights))
+
+
+def _cached(place: HubSource) -> Path | None:
+    snapshot = place.snapshot
+    try:
+        listing = json.loads(_listing_file(snapshot).read_bytes())
+    except (OSError, ValueError):
+        listing = None
+    # Without a listing, only these are sure to be preferred to whatever else the Hub has.
+    names = listing or [name for name in (USUAL_FILE, USUAL_INDEX) if (snapshot / name).is_file()]
+    if not (names or place.file):
+        return None
+    name = place.weights_among(names)
+    if (config := _config_for(name)) and not (snapshot / config).is_file():
+        marker = snapshot.parents[1] / ".no_exist" / snapshot.name / config
+        if config in listing if listing else not marker.exists():
+            return None
+    return snapshot / name if _is_whole(snapshot / name) else None
+
+
+def _download(place: HubSource) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    listing = list_repo_files(place.repository, revision=place.revision)
+    name = place.weights_among(listing)
+    if name not in listing:
+        others = ", ".join([each for each in listing if suffix_of(each)][:12]) or "none"
+        raise SourceMissingError(f"{place} has no {name}. Its weights files are: {others}.")
+    weights = Path(hf_hub_download(place.repository, name, revision=place.revision))
+    snapshot = weights.parents[name.count("/")]
+    parts = [part.relative_to(snapshot).as_posix() for part in parts_of(weights)]
+    if absent := [part for part in parts if part not in listing]:
+        raise SourceMissingError(f"{place} has no {absent[0]}, which {name} needs.")
+    # Convolutional networks are recognised from their tensors, so a config.json may be absent.
+    for other in filter(listing.__contains__, [*parts, _config_for(name) or ""]):
+        hf_hub_download(place.repository, other, revision=snapshot.name)
+    with suppress(StorageError):  # The Hub is then asked again next time.
+        write_json(_listing_file(snapshot), listing)
+    return weights
+
+
+class _UnreachableError(SourceMissingError):
+    """The Hub gave no answer."""
+
+
+@contextmanager
+def _explained(source: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except TunebenchError:
+        raise
+    except errors.HFValidationError as error:
+        raise SourceError(f"{source} is not a Hub name. Write {HUB}owner/name.") from error
+    except errors.GatedRepoError as error:
+        raise SourceMissingError(
+            f"{source} is gated. Accept its terms on the Hub, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise SourceMissingError(
+            f"The Hub has no {source}. Check the name; a private model needs `hf auth login`."
+        ) from error
+    # The client's network errors differ by version and transport, and share no base class.
+    except Exception as error:
+        raise _UnreachableError(
+            f"Cannot download {source} ({type(error).__name__}). Without a network, point "
+            "`source` at a local copy, or tune seeded weights: `tunebench tune builtin://resnet18` "
+            "or `./run tune --configfile config/offline.yaml`."
+        ) from error
