@@ -2,6 +2,7 @@ rule report:
     """Write the plans, the timings and the reports, unless every due job came to nothing."""
     input:
         f"{RUN}/run.json",
+        fetched,
         done("confirm"),
         done("peers"),
         done("mix"),

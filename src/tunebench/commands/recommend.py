@@ -21,7 +21,7 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     known = sorted({model for host in hosts for model in host.ledger.structures})
     if unknown := [name for name in ids if name not in known]:
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
-    if not any(host.plans for host in hosts):
+    if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
     for host in hosts:
         print_table(open_console(), host.recommendations(ids or known, budget), host.host.title)

@@ -14,6 +14,7 @@ from tunebench.ledger.records import Request, read_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History, Store
+from tunebench.peers import is_peer
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")
 SHARD_KEY = ("host", "model", "job_backend", "batch", "math", "outcome")
@@ -106,6 +107,13 @@ class Ledger:
         """The latest finished shard of each such job."""
         return [s for s in self._finished.get(model, []) if s.header.job_backend == backend]
 
+    def latest(self, model: str) -> Shard:
+        return max(self._finished[model], key=lambda shard: shard.header.run_id)
+
+    def peer_shards(self, model: str) -> list[Shard]:
+        """The latest finished shard of each peer's job."""
+        return [s for s in self._finished.get(model, []) if is_peer(s.header.job_backend)]
+
     def confirmations(self, model: str) -> list[Shard]:
         shards = self.finished(model, PLAN_BACKEND)
         return [s for s in shards if s.fingerprint["model"] == self.structures[model]]
@@ -135,7 +143,7 @@ class Ledger:
     def _conditions(self) -> dict[str, Fingerprint]:
         """For each model, what its latest run found that holds for any of its jobs."""
         conditions = {model: {"model": structure} for model, structure in self.structures.items()}
-        for request in self.requests.values():
+        for request in (each for each in self.requests.values() if not each.impossible):
             general = {k: v for k, v in request.fingerprint.items() if not k.endswith("_kernels")}
             conditions.setdefault(request.job.model, {}).update(general)
         return conditions

@@ -19,7 +19,8 @@ KNOWN_BACKENDS = {*BACKENDS, *PEERS, PLAN_BACKEND, MIXED_BACKEND}
 def _mismatch(shard: Shard, host: Host, path: Path) -> str | None:
     header, hardware = shard.header, host.gpu.name if host.gpu else host.cpu
     measured_on = shard.fingerprint.get("device", hardware)
-    if header.job_backend not in KNOWN_BACKENDS:
+    plugged_in = f"{header.job_backend}_kernels" in shard.fingerprint
+    if header.job_backend not in KNOWN_BACKENDS and not plugged_in:
         return f"its backend {header.job_backend!r} is unknown"
     if header.run_id != path.stem:
         return f"it is named for run {path.stem} but holds run {header.run_id}"

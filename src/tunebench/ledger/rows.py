@@ -64,6 +64,8 @@ class Header:
     cache: str
     threads: int
     format_version: int = FORMAT_VERSION
+    why_no_plan: str | None = None
+    """Of a model that only peers can run."""
 
     @property
     def job(self) -> Job:

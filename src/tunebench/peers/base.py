@@ -6,10 +6,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.base import Buffer, Device, DeviceKind, Launch
+from tunebench.devices.tiers import Target, missing_math
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
+from tunebench.models.network import Workload
 from tunebench.settings import Settings
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, as a peer sees it when it decides whether to take it."""
+
+    graph: Graph
+    workload: Workload
+    file: Path | None
+    """None for a built-in model."""
+
+    @property
+    def why_no_plan(self) -> str | None:
+        """Why only peers can run it, if that is so. Its graph then has just the ports."""
+        if self.graph.boundaries:
+            return None
+        if foreign := getattr(self.graph, "foreign", None):
+            return f"tunebench does not implement {'; '.join(foreign.reasons)}"
+        return f"tunebench's own backends do not run {self.file.suffix if self.file else ''} files"
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,8 @@ class Commission:
     device: Device
     inputs: Sequence[Buffer]
     output: Buffer
+    file: Path | None = None
+    """The model's own, unless it is built in."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +62,11 @@ class Runner:
 
 class Peer(ABC):
     name: ClassVar[str]
+    reads: ClassVar[tuple[str, ...]] = ()
+    """The suffixes of the files that it takes. With none, it builds its model from our graph.
+
+    Where it is installed, `backends: auto` runs it on those files.
+    """
 
     def __init__(self, settings: Settings) -> None:
         """Does the imports. The job does not hold its device yet."""
@@ -47,6 +75,26 @@ class Peer(ABC):
     @abstractmethod
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
         """Each way to run the model, by name."""
+
+    @classmethod
+    def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
+        """What this installation of it can run on, found quickly."""
+        return "cuda", "cpu"
+
+    @classmethod
+    def missing_math(cls, target: Target | None) -> dict[Math, str]:
+        """The maths that it lacks, each with the reason. No target means the CPU."""
+        lacking = missing_math(target.tier if target else None)
+        return lacking if target else dict.fromkeys(lacking, "on the CPU only fp32 is timed")
+
+    @classmethod
+    def declines(cls, subject: Subject, batch: int) -> str | None:
+        """Why it does not take a model at this batch size."""
+        if not cls.reads:
+            return None if subject.graph.boundaries else f"{cls.name} needs tunebench's own graph"
+        if subject.file and subject.file.suffix.lower() in cls.reads:
+            return None
+        return f"{cls.name} runs only {' and '.join(cls.reads)} files"
 
     @classmethod
     @abstractmethod

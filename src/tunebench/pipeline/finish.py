@@ -41,8 +41,9 @@ def _export(plan: Plan, settings: Settings, hosts: int) -> Path:
 
 
 def _store_budget(run: Run) -> None:
-    """A run of peers alone makes no plan, and leaves the plans' budget as it is."""
-    for station, model in product((each for each in run.stations if each.confirms), run.models):
+    for station, model in product(run.stations, run.models):
+        if not run.sets_budget(station, model):
+            continue
         if read_budget(run.store, station.host.name, model) != run.settings.budget == Budget():
             say(f"{model} was last tuned under a budget. This run has none, so that is dropped.")
         write_budget(run.store, station.host.name, model, run.settings.budget)

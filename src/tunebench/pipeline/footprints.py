@@ -6,7 +6,7 @@ from functools import lru_cache
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import MATHS, Math
 from tunebench.ledger.rows import Job
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.runtime.memory import block_bytes, place_tensors
 
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
@@ -40,7 +40,7 @@ def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
 def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     weights, item_bytes, item_flops = _size(graph, job.math)
     device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
-    ram, seconds = (PEER_RAM, PEER_S) if job.backend in PEERS else (0, JOB_S)
+    ram, seconds = (PEER_RAM, PEER_S) if is_peer(job.backend) else (0, JOB_S)
     if on_gpu:
         ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)

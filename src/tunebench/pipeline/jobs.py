@@ -1,10 +1,8 @@
 """The steps that hold a device: measure, confirm and mix. Whatever happens, each leaves a shard."""
 
-import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,14 +11,14 @@ from tunebench.files import write_json
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.graph.precision import parse_math
 from tunebench.ledger.records import Request
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Header, Job, Outcome, Row, Status
-from tunebench.ledger.shard import Shard
-from tunebench.peers import PEERS
+from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Outcome, Row, Status
+from tunebench.peers import is_peer
 from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.due import full_fingerprint, pure_plans, why_due
 from tunebench.pipeline.measuring import measure, measure_peer
 from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Task
+from tunebench.pipeline.recording import add_shard
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import Survey, read_survey
 from tunebench.pipeline.turns import Turn
@@ -63,7 +61,7 @@ class Attempt:
             Row(WHOLE_MODEL, job.backend),
             Task(run, job, self.survey.local, run.job_seconds),
         )
-        timeout = run.settings.timeout * (PEER_PATIENCE if job.backend in PEERS else 1)
+        timeout = run.settings.timeout * (PEER_PATIENCE if is_peer(job.backend) else 1)
         try:
             rows = self._turn.take(partial(in_workshop, work, task), timeout)
         except TunebenchError as error:
@@ -82,30 +80,12 @@ class Attempt:
         return "failed", [replace(whole, status="failed", reason=reason), *rows]
 
     def make(self, work: Work, killed_before: Path) -> Receipt:
-        run, job, model = self.run, self.request.job, self.survey.model
+        run, job = self.run, self.request.job
         fingerprint = full_fingerprint(self.request, run)
         outcome, rows = self._rows(work)
         if run.on_a_cluster and any("SIGKILL" in (row.reason or "") for row in rows):
             _ask_for_more_memory(job, killed_before)
-        header = Header(
-            run_id=run.id,
-            host=job.host,
-            model=job.model,
-            job_backend=job.backend,
-            batch=job.batch,
-            math=job.math,
-            device="cuda" if run.station(job.host).cards else "cpu",
-            outcome=outcome,
-            measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
-            fingerprint=json.dumps(fingerprint),
-            source=model.source,
-            seeded=model.seeded,
-            architecture=model.architecture,
-            workload=model.workload,
-            cache=run.settings.cache,
-            threads=run.settings.threads,
-        )
-        run.store.add(Shard(header, rows))
+        add_shard(run, self.survey, job, fingerprint, outcome, rows)
         if outcome != "ok":
             return Receipt(outcome, rows[0].reason)
         timed = sum(row.status == "ok" for row in rows)
@@ -117,8 +97,10 @@ class Attempt:
 def _step(folder: RunFolder, job: Job, work: Work) -> None:
     found = read_survey(folder, job.model)
     request = found.request(job) if found else None
-    if found is None or request is None:
+    if found is None:
         receipt = Receipt("current", "its weights are absent")
+    elif request is None or request.impossible:  # Which showed only once it was downloaded.
+        receipt = Receipt("current", request.impossible if request else "it is not for this model")
     elif why_due(request, folder.run) is None:
         receipt = Receipt("current", "up to date")
     elif full_fingerprint(request, folder.run).get("measurements") == "":
@@ -134,7 +116,7 @@ def measure_step(
     folder: RunFolder, host: str, model: str, backend: str, batch: str, math: str
 ) -> None:
     job = Job(host, model, backend, int(batch), parse_math(math))
-    _step(folder, job, measure_peer if backend in PEERS else measure)
+    _step(folder, job, measure_peer if is_peer(backend) else measure)
 
 
 def confirm_step(folder: RunFolder, host: str, model: str, batch: str, math: str) -> None:

@@ -23,9 +23,8 @@ WHOLE = {
 def measure_peer(shop: Workshop) -> None:
     job, peer, case = shop.task.job, shop.ready.peer, shop.case(shop.question(None))
     assert peer
-    variants = peer.variants(
-        Commission(shop.graph, job.batch, job.math, shop.device, case.inputs, case.output)
-    )
+    ports, file = (case.inputs, case.output), shop.ready.subject.file
+    variants = peer.variants(Commission(shop.graph, job.batch, job.math, shop.device, *ports, file))
 
     runners: dict[str | None, Runner] = {}
 

@@ -20,9 +20,10 @@ from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.measure.answers import Question
 from tunebench.models.configured import open_graph
 from tunebench.models.network import Network, Workload
-from tunebench.peers import PEERS, peer_class
-from tunebench.peers.base import Peer
+from tunebench.peers import is_peer, peer_class
+from tunebench.peers.base import Peer, Subject
 from tunebench.pipeline.run import Run
+from tunebench.pipeline.survey import subject_of
 from tunebench.runtime.samples import read_samples
 from tunebench.settings import ModelSettings
 
@@ -54,7 +55,7 @@ class Preparation:
         job, settings = task.job, task.run.settings
         drop_tf32_overrides()
         ready = cls(task, *open_graph(task.model))
-        if job.backend in PEERS:
+        if is_peer(job.backend):
             ready.peer = peer_class(job.backend)(settings)
         if task.run.station(job.host).cards:
             ready._load_libraries()
@@ -62,6 +63,10 @@ class Preparation:
             ready._work_examples()
         threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
         return ready
+
+    @property
+    def subject(self) -> Subject:
+        return subject_of(self.network, self.workload, self.graph)
 
     @cached_property
     def on_samples(self) -> Question | None:

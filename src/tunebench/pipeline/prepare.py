@@ -19,18 +19,19 @@ from tunebench.graph.graph import Graph
 from tunebench.graph.precision import ACTIVATION_TYPE
 from tunebench.host.lease import is_leased
 from tunebench.host.sensors import Sensors
-from tunebench.ledger.records import write_host, write_requests
+from tunebench.ledger.records import write_host
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.pipeline.due import why_due
 from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
+from tunebench.pipeline.recording import record_requests
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import read_survey, skip_absent, survey
 from tunebench.runtime.samples import read_samples
@@ -74,8 +75,7 @@ def fetch_step(folder: RunFolder, model_id: str) -> None:
         skip_absent(model, run, error)
         write_json(output, None)
         return
-    for host in {request.job.host for request in found.requests}:
-        write_requests(run.store, host, model_id, [r for r in found.requests if r.job.host == host])
+    record_requests(run, found)
     write_json(output, found)
 
 
@@ -86,7 +86,7 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
         for graph, jobs in work.items()
         for job in jobs
         for first, *_ in graph.groups
-        if job.backend not in (*PEERS, MIXED_BACKEND)
+        if job.backend != MIXED_BACKEND and not is_peer(job.backend)
     ]
     elements = {ACTIVATION_TYPE[job.math] for job, _ in problems}
     lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
@@ -108,7 +108,7 @@ def _references(run: Run, work: Work) -> list[Callable[[], object]]:
         if file := run.settings.model(jobs[0].model).samples:
             on_samples = Question.of_model(graph, read_samples(file, graph))
             wholes += product([on_samples], on_samples.items(batch=1))
-        if any(job.backend not in PEERS for job in jobs):
+        if not all(is_peer(job.backend) for job in jobs):
             parts += product([Question.of_boundary(first) for first, *_ in graph.groups], items)
     return [partial(question.answer, item) for question, item in wholes + parts]
 

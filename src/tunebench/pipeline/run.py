@@ -14,7 +14,7 @@ from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.settings import Settings
 
 T = TypeVar("T")
@@ -36,11 +36,11 @@ class Station:
     @property
     def confirms(self) -> bool:
         """Whether plans are made here, which they are not if only peers run."""
-        return bool(self.environments.keys() - PEERS.keys())
+        return not all(map(is_peer, self.environments))
 
     def conditions(self, settings: Settings) -> Fingerprint:
         """What its ceilings depend on."""
-        ours = (fields for name, fields in self.environments.items() if name not in PEERS)
+        ours = (fields for name, fields in self.environments.items() if not is_peer(name))
         merged = {name: value for fields in ours for name, value in fields.items()}
         return merged if self.cards else merged | {"threads": str(settings.threads)}
 
@@ -62,8 +62,8 @@ class Run:
 
     @property
     def hosts_at_most(self) -> int:
-        """Of the whole start, in which this run may be one target's."""
-        return max(len(self.stations), len(self.settings.targets))
+        """Those with plans, of the whole start, in which this run may be one target's."""
+        return max(sum(station.confirms for station in self.stations), len(self.settings.targets))
 
     @property
     def compile_seconds(self) -> float:
@@ -81,6 +81,10 @@ class Run:
 
     def station(self, host: str) -> Station:
         return next(station for station in self.stations if station.host.name == host)
+
+    def sets_budget(self, station: Station, model: str) -> bool:
+        """A run of peers alone makes no plan, and leaves a plan's budget as it is."""
+        return station.confirms or not self.store.plan_path(station.host.name, model).exists()
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()

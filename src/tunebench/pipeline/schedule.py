@@ -11,11 +11,12 @@ from tunebench.host.fingerprint import changes
 from tunebench.ledger.records import Request, read_budget, read_ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.models.sources import HUB
-from tunebench.peers import PEERS
+from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.due import PURE_MATHS, why_due
 from tunebench.pipeline.footprints import Footprint
+from tunebench.pipeline.recording import unrecorded_refusals
 from tunebench.pipeline.run import Run, Station, say
-from tunebench.pipeline.survey import jobs_of, skip_absent, survey
+from tunebench.pipeline.survey import Survey, jobs_of, skip_absent, survey
 from tunebench.settings import ModelSettings
 
 JOBS_GETTING_READY = 3
@@ -29,6 +30,8 @@ class Schedule:
     publish: bool = False
     without_ceilings: list[str] = field(default_factory=list)
     footprints: dict[str, Footprint] = field(default_factory=dict)
+    declined: list[str] = field(default_factory=list)
+    """The models with a job that cannot run, where the results have yet to say so."""
 
     @cached_property
     def due(self) -> dict[Job, str]:
@@ -41,11 +44,11 @@ class Schedule:
     def queue_length(self) -> int:
         """How many GPU jobs may be under way: those that hold a card, and those that get ready.
 
-        It is zero if the CPU is tuned too, since getting ready would disturb its timings.
+        It is zero if a job is due on the CPU, since getting ready would disturb its timings.
         """
-        if not all(station.cards for station in self.run.stations):
-            return 0
         cards = sum(len(station.cards) for station in self.run.stations)
+        if not cards or not all(self.run.station(host).cards for host in self.hosts):
+            return 0
         return cards + min(JOBS_GETTING_READY, self.run.settings.threads - 1)
 
     @cached_property
@@ -54,7 +57,7 @@ class Schedule:
 
     @cached_property
     def models(self) -> list[str]:
-        return list(dict.fromkeys(job.model for job in self.due))
+        return list(dict.fromkeys([*(job.model for job in self.due), *self.declined]))
 
 
 def _lacks_ceilings(run: Run, host: str) -> bool:
@@ -68,7 +71,7 @@ def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
     due = {r.job: why for r in requests if not r.impossible and (why := why_due(r, run))}
     followers = {}
     for job, why in due.items():
-        if job.backend not in (*PEERS, MIXED_BACKEND):
+        if job.backend != MIXED_BACKEND and not is_peer(job.backend):
             followers[replace(job, backend=PLAN_BACKEND)] = why
             mixed = replace(job, backend=MIXED_BACKEND, math="tf32")
             if job.math in PURE_MATHS and mixed in asked:
@@ -82,13 +85,38 @@ def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
 
 def _check_maths(run: Run) -> None:
     pairs = [pair for model in run.settings.models for pair in _all_jobs(model, run)]
-    skipped = list(dict.fromkeys(f"{job.math} on {job.host}: {why}" for job, why in pairs if why))
+    reasons: dict[str, str] = {}
+    for job, why in sorted(pairs, key=lambda pair: is_peer(pair[0].backend)):
+        if why and f"{job.math} on {job.host}" not in reasons:
+            whose = f" for {job.backend}" * is_peer(job.backend)
+            reasons[f"{job.math}{whose} on {job.host}"] = why
+    skipped = [f"{what}: {why}" for what, why in reasons.items()]
     if all(why for _, why in pairs):
         raise MathUnsupportedError(
             f"Nothing can run. There is no {'; no '.join(skipped)}. Ask for fp32 instead."
         )
     for reason in skipped:
         say(f"Skipping {reason}.")
+
+
+def _refusals(found: Survey, run: Run) -> list[str]:
+    """What will not run this model, in words. A lack of math has been told already."""
+    model = run.settings.model(found.model.id)
+    told = set(_all_jobs(model, run))
+    lines = [
+        f"{r.job.backend} skips {model.id}: {r.impossible}."
+        for r in found.requests
+        if is_peer(r.job.backend) and r.impossible and (r.job, r.impossible) not in told
+    ]
+    if found.why_no_plan:
+        suffix = Path(found.local.source).suffix.lower()
+        able = " or ".join(name for name in PEERS if suffix in peer_class(name).reads)
+        advice = f" The backend {able} runs it whole: install that, and ask for it."
+        idle = all(request.impossible for request in found.requests)
+        lines.insert(
+            0, f"{model.id} gets no plan: {found.why_no_plan}.{advice * (idle and bool(able))}"
+        )
+    return list(dict.fromkeys(lines))
 
 
 def _check_destinations(run: Run) -> None:
@@ -107,9 +135,13 @@ def _describe(station: Station) -> str:
     return f"{station.host.title} ({', '.join(details)})"
 
 
-def _published(run: Run, station: Station, models: list[str]) -> bool:
-    host, planned = station.host.name, models if station.confirms else []
-    budgets = {read_budget(run.store, host, model) for model in planned}
+def _published(run: Run, station: Station, planned: list[str]) -> bool:
+    host, planned = station.host.name, planned if station.confirms else []
+    budgets = {
+        read_budget(run.store, host, model)
+        for model in run.models
+        if run.sets_budget(station, model)
+    }
     return run.store.is_published(host, planned) and budgets <= {run.settings.budget}
 
 
@@ -121,7 +153,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
 
     due: dict[Job, str] = {}
     footprints: dict[str, Footprint] = {}
-    present = []
+    present, surveys = [], []
     for model in run.settings.models:
         try:
             found = survey(model, run, download)
@@ -132,17 +164,26 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
             due |= {job: "not downloaded yet" for job, lacks in _all_jobs(model, run) if not lacks}
         else:
             due, footprints = due | _due_jobs(found.requests, run), footprints | found.footprints
+            surveys.append(found)
         present.append(model.id)
     if not present:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
+    refusals = [line for found in surveys for line in _refusals(found, run)]
+    if not due and all(request.impossible for found in surveys for request in found.requests):
+        raise ConfigError(" ".join(["Nothing can run.", *refusals]))
+    for line in refusals:
+        say(line)
 
     for why, count in Counter(due.values()).items():
         say(f"{count} job{'s' * (count > 1)} due: {why}.")
     if not due:
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
-    published = all(_published(run, station, present) for station in run.stations)
-    publish = bool(due or run.settings.output) or not published
+    run = replace(run, models=tuple(present), due_jobs=len(due))
+    unplanned = {found.model.id for found in surveys if found.why_no_plan}
+    planned = [model for model in present if model not in unplanned]
+    published = all(_published(run, station, planned) for station in run.stations)
+    declined = [found.model.id for found in surveys if unrecorded_refusals(run, found)]
+    publish = bool(due or declined or run.settings.output) or not published
     tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
     ceilings = [host for host in tuned if run.settings.ceilings and _lacks_ceilings(run, host)]
-    run = replace(run, models=tuple(present), due_jobs=len(due))
-    return Schedule(run, list(due.items()), publish, ceilings, footprints)
+    return Schedule(run, list(due.items()), publish, ceilings, footprints, declined)

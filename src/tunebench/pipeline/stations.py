@@ -1,11 +1,16 @@
 """Finds the hosts on this machine, and the backends that are to run on each."""
 
+from contextlib import suppress
+from pathlib import Path
+
 from tunebench.backends import backend_class, backends_on
+from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card, usable_cards
-from tunebench.errors import NoUsableGpuError, TunebenchError, WrongHostError
+from tunebench.errors import LibraryMissingError, NoUsableGpuError, TunebenchError, WrongHostError
 from tunebench.host.fingerprint import changes, device_fields
 from tunebench.host.identity import Host, identify
-from tunebench.peers import PEERS, peer_class
+from tunebench.models.sources import locate
+from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.run import Station, say
 from tunebench.settings import Settings
 
@@ -15,7 +20,7 @@ def _station(host: Host, cards: list[Card], backends: list[str], settings: Setti
     device = device_fields(card, settings.tier)
 
     def libraries(name: str) -> dict[str, str]:
-        if name in PEERS:
+        if is_peer(name):
             return peer_class(name).conditions(settings)
         return backend_class(name).versions()
 
@@ -23,31 +28,63 @@ def _station(host: Host, cards: list[Card], backends: list[str], settings: Setti
     return Station(host, tuple(cards), card.target(settings.tier) if card else None, environments)
 
 
+def _suffix_of(source: str) -> str:
+    """Of a model's file, or of its name as long as there is no file."""
+    try:
+        return locate(source, download=False).suffix.lower()
+    except (TunebenchError, OSError):
+        return Path(source.partition("@")[0]).suffix.lower()
+
+
+def _usual_peers(settings: Settings) -> list[str]:
+    """Those that are installed, and read the file of some model."""
+    suffixes, found = {_suffix_of(model.source) for model in settings.models}, []
+    for peer in map(peer_class, PEERS):
+        if suffixes.intersection(peer.reads):
+            with suppress(LibraryMissingError):
+                peer.conditions(settings)
+                found.append(peer.name)
+    return found
+
+
 def find_stations(settings: Settings) -> list[Station]:
-    """Peers run wherever our own backends do. Alone, they take a GPU if there is one."""
-    asked = backends_on("cuda", settings.driver_only)
-    if settings.backends != "auto":
+    """Peers run wherever our own backends do, and alone they take a GPU if there is one.
+
+    One that cannot run on any of those hosts brings in the host that it can run on.
+    """
+    if settings.backends == "auto":
+        asked = backends_on("cuda", settings.driver_only) + _usual_peers(settings)
+    else:
         asked = list(settings.backends)
-    peers = [name for name in asked if name in PEERS]
+    peers = {name: peer_class(name).devices(settings) for name in asked if is_peer(name)}
     on_gpu = [name for name in asked if name in backends_on("cuda")]
     on_cpu = [name for name in asked if name in backends_on("cpu")]
-    alone = asked == peers
+    alone = asked == list(peers)
 
+    def peers_on(device: DeviceKind) -> list[str]:
+        return [name for name, devices in peers.items() if device in devices]
+
+    gpu_only = [name for name in peers if name not in peers_on("cpu")]
     kinds: dict[Host, list[Card]] = {}
     try:
-        if on_gpu or alone:
+        if on_gpu or gpu_only or (alone and peers_on("cuda")):
             for card in usable_cards(None if settings.device == "auto" else settings.device):
                 kinds.setdefault(identify(card, settings.label), []).append(card)
     except NoUsableGpuError as error:
-        if not (settings.backends == "auto" or alone) or settings.device != "auto":
+        optional = settings.backends == "auto" or (alone and not gpu_only)
+        if not optional or settings.device != "auto":
             raise
         what = "timing the peers on the CPU" if alone else "tuning the cpu backend"
         say(f"No usable GPU, so {what}. ({str(error).partition('. ')[0]}.)")
         on_cpu = [] if alone else ["cpu"]
 
-    stations = [_station(host, cards, on_gpu + peers, settings) for host, cards in kinds.items()]
-    if on_cpu or not stations:
-        stations.append(_station(identify(None, settings.label), [], on_cpu + peers, settings))
+    beside_gpu = peers_on("cuda") if kinds else []
+    stations = [
+        _station(host, cards, on_gpu + beside_gpu, settings) for host, cards in kinds.items()
+    ]
+    beside_cpu = [name for name in peers_on("cpu") if on_cpu or name not in beside_gpu]
+    if on_cpu or beside_cpu:
+        stations.append(_station(identify(None, settings.label), [], on_cpu + beside_cpu, settings))
     return stations
 
 

@@ -2,32 +2,32 @@
 
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from math import ceil
 
 from tunebench.backends import BACKENDS
 from tunebench.errors import ExecutionError
 from tunebench.files import write_json
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
-from tunebench.peers import PEERS
+from tunebench.ledger.rows import Job
+from tunebench.peers import is_peer, peer_class
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import RULES, Receipt, Run, RunFolder
 from tunebench.pipeline.schedule import Schedule
 from tunebench.settings import NodeKind
 
-STAGES: dict[str, Collection[str]] = {
-    "measure": BACKENDS,
-    "peers": PEERS,
-    "confirm": [PLAN_BACKEND],
-    "mix": [MIXED_BACKEND],
-}
-"""The backends of the jobs that become ready together."""
 OVERHEAD = Footprint(ram_bytes=1 << 30, gpu_bytes=0, seconds=240)
 """Of Snakemake itself, and of starting Python from a shared file system."""
 
 
+def _jobs(schedule: Schedule, stage: str, host: str) -> list[Job]:
+    """Those of a stage become ready together: `measure`, `peers`, `confirm` or `mix`."""
+    backends = {job.backend for job in schedule.due}
+    stages = {name: "peers" if is_peer(name) else RULES.get(name, "measure") for name in backends}
+    return schedule.jobs([name for name in backends if stages[name] == stage], host)
+
+
 def bundles(schedule: Schedule, kind: NodeKind, stage: str, host: str) -> list[list[Job]]:
-    jobs, size = schedule.jobs(STAGES[stage], host), kind.jobs_per_submission
+    jobs, size = _jobs(schedule, stage, host), kind.jobs_per_submission
     return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
 
@@ -36,7 +36,7 @@ def receipts(
 ) -> list[str]:
     """The outputs to ask Snakemake for, so that a stage's due jobs run."""
     if kind is None or kind.jobs_per_submission == 1:
-        return [str(folder.receipt(job)) for h in hosts for job in schedule.jobs(STAGES[stage], h)]
+        return [str(folder.receipt(job)) for h in hosts for job in _jobs(schedule, stage, h)]
     return [
         str(folder.output("bundle", f"{host}/{stage}-{index}"))
         for host in hosts
@@ -65,8 +65,12 @@ def bundle_step(folder: RunFolder, host: str, stage: str, index: str) -> None:
 
 
 def needs_a_gpu(run: Run) -> bool:
-    ours = [name for name in run.settings.backends if name in BACKENDS]
-    return not ours or any(BACKENDS[name].device == "cuda" for name in ours)
+    settings = run.settings
+    if settings.backends == "auto":
+        return True
+    if ours := [name for name in settings.backends if name in BACKENDS]:
+        return any(BACKENDS[name].device == "cuda" for name in ours)
+    return any("cuda" in peer_class(name).devices(settings) for name in settings.backends)
 
 
 def resources(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import msgspec
 
@@ -15,8 +16,10 @@ from tunebench.host.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.models.configured import open_graph
+from tunebench.models.network import Network, Workload
 from tunebench.models.sources import public_name
-from tunebench.peers import PEERS, peer_class
+from tunebench.peers import is_peer, peer_class
+from tunebench.peers.base import Subject
 from tunebench.pipeline.due import PURE_MATHS
 from tunebench.pipeline.footprints import Footprint, footprint_of
 from tunebench.pipeline.run import Run, RunFolder, Station, say
@@ -39,6 +42,7 @@ class Survey:
     distinct_boundaries: int
     local: ModelSettings
     """With the source as a file, so that every job reads the very weights that were checked."""
+    why_no_plan: str | None = None
 
     def request(self, job: Job) -> Request | None:
         return next((request for request in self.requests if request.job == job), None)
@@ -65,7 +69,7 @@ def _maths(model: ModelSettings, station: Station, settings: Settings) -> tuple[
 def jobs_of(
     model: ModelSettings, station: Station, settings: Settings
 ) -> Iterator[tuple[Job, str | None]]:
-    """Each job, with the reason if the host lacks its math."""
+    """Each job, with the reason if its backend lacks its math on this host."""
     lacking = missing_math(station.target.tier if station.target else None)
     usual = GPU_BATCHES if station.target else CPU_BATCHES
     maths = _maths(model, station, settings)
@@ -74,14 +78,38 @@ def jobs_of(
     for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
         for math in maths:
             for backend in (*station.environments, *confirms):
-                yield Job(station.host.name, model.id, backend, batch, math), lacking.get(math)
+                own = (
+                    peer_class(backend).missing_math(station.target)
+                    if is_peer(backend)
+                    else lacking
+                )
+                yield Job(station.host.name, model.id, backend, batch, math), own.get(math)
         if mixes and settings.budget.max_error:
             yield Job(station.host.name, model.id, MIXED_BACKEND, batch, "tf32"), None
 
 
+def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
+    checkpoint = network.checkpoint
+    return Subject(graph, workload, None if checkpoint.seeded else Path(checkpoint.origin))
+
+
+def _jobs_for(
+    subject: Subject, model: ModelSettings, station: Station, settings: Settings
+) -> Iterator[tuple[Job, str | None]]:
+    """`jobs_of`, once the model is known. A peer that was not asked for declines in silence."""
+    for job, lacks_math in jobs_of(model, station, settings):
+        if not is_peer(job.backend):
+            yield job, subject.why_no_plan or lacks_math
+        elif not (declined := peer_class(job.backend).declines(subject, job.batch)):
+            yield job, lacks_math
+        elif settings.backends != "auto":
+            yield job, declined
+
+
 def _requests(
-    model: ModelSettings, graph: Graph, weights: str, station: Station, settings: Settings
+    model: ModelSettings, subject: Subject, weights: str, station: Station, settings: Settings
 ) -> Iterator[Request]:
+    graph = subject.graph
     shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
     search: Fingerprint = {"candidates": str(settings.candidates)}
     if settings.time_budget:
@@ -103,16 +131,16 @@ def _requests(
     def kernels_of(backend: str, batch: int, math: Math) -> Fingerprint:
         return kernel_field(backend, graph, batch, math, station.target)
 
-    for job, impossible in jobs_of(model, station, settings):
+    for job, impossible in _jobs_for(subject, model, station, settings):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
+        elif is_peer(job.backend):
+            own = rivalled | source_field(job.backend, peer_class(job.backend).sources())
+            yield Request(job, station.environments[job.backend] | shared | own, impossible)
         elif impossible:
             continue
         elif job.backend == MIXED_BACKEND:
             yield Request(job, shared | whole | {"max_error": f"{settings.budget.max_error:g}"})
-        elif job.backend in PEERS:
-            own = rivalled | source_field(job.backend, peer_class(job.backend).sources())
-            yield Request(job, station.environments[job.backend] | shared | own)
         else:
             # Only a GPU's kernels vary with the batch.
             kernels = kernels_of(job.backend, job.batch if station.target else 1, job.math)
@@ -124,11 +152,11 @@ def _requests(
 def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     """This reads and checks every tensor."""
     network, workload, graph = open_graph(model, download)
-    checkpoint = network.checkpoint
+    checkpoint, subject = network.checkpoint, subject_of(network, workload, graph)
     requests = [
         request
         for station in run.stations
-        for request in _requests(model, graph, checkpoint.identity, station, run.settings)
+        for request in _requests(model, subject, checkpoint.identity, station, run.settings)
     ]
     jobs = [request.job for request in requests if not request.impossible]
     if any(job.math == "fp16" for job in jobs):
@@ -143,7 +171,7 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     )
     footprints = {j.key: footprint_of(graph, j, bool(run.station(j.host).cards)) for j in jobs}
     local = replace(model, source=checkpoint.origin)
-    return Survey(info, requests, footprints, len(graph.groups), local)
+    return Survey(info, requests, footprints, len(graph.groups) or 1, local, subject.why_no_plan)
 
 
 def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tunebench.ledger.rows import MIXED_BACKEND, Job
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
@@ -61,7 +61,7 @@ def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
     entries, math = (plan.mixed, "fp32") if mixed else (plan.entries, best.math)
     entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
     standing = next((s for s in standings if (s.job.batch, s.job.math) == (best.batch, math)), None)
-    if best.backend in PEERS:
+    if is_peer(best.backend):
         rival = Fact("over tunebench's plan", gain(entry.median_ms if entry else None))
     elif standing:
         rival = Fact(
@@ -69,13 +69,16 @@ def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
         )
     else:
         rival = Fact("over PyTorch", "")
-    return [
-        Fact("throughput", _rate(best), " items/s"),
+    gains = [
         Fact(
             "over the fp32 plan" if mixed else "over the default",
             gain(entry.default_ms if entry else None),
         ),
         rival,
+    ]
+    return [
+        Fact("throughput", _rate(best), " items/s"),
+        *(gains if plan.entries else []),
         Fact("device time", figure(best.row.median_ms, 3), " ms"),
         Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
         Fact("energy an item", energy_figure(best.row.joules_per_item), " mJ"),
@@ -105,12 +108,14 @@ def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> I
 def answers(results: HostResults) -> Iterator[Answer]:
     standing_of = {each.job: each for each in results.standings}
     stale = {each.job: each.reason for each in results.ledger.shortfalls if each.measured_at}
-    for plan in results.plans:
+    for plan in results.answerable:
         model = plan.model.id
         advice = results.recommendation(model)
         jobs = [shard.header.job for shard in results.ledger.confirmations(model)]
         standings = [standing_of[job] for job in jobs if job in standing_of]
         facts, warnings = [], []
+        if why := results.ledger.latest(model).header.why_no_plan:
+            warnings.append(f"It has no plan, so `load` cannot run it: {why}.")
         if best := advice.best:
             facts, case = _facts(best, plan, standings), (best.batch, best.math)
             if reason := stale.get(Job(results.ledger.host, model, best.backend, *case)):

@@ -71,7 +71,7 @@ def _plans(results: HostResults) -> Section:
 
 def _peers(results: HostResults) -> Section:
     return Section(
-        "Against PyTorch",
+        results.peers_title,
         "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
         "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on "
         "the GPU.",

@@ -10,7 +10,7 @@ from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.graph.precision import MATHS
 from tunebench.ledger.records import Ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.report.answers import Answer
 from tunebench.report.drawing import Axis, Chart, Point
 from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
@@ -67,8 +67,8 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
     for option in options:
         style = _precision(option)
         chart.legend[style] = style
-        if option.backend in PEERS:
-            style, chart.legend["PyTorch"] = f"{style} hollow", "hollow"
+        if is_peer(option.backend):
+            style, chart.legend["a peer"] = f"{style} hollow", "hollow"
         ms, rate = _spot(option)
         chart.dot((ms, rate), style, f"{option}: {figure(ms)} ms, {figure(rate)} items/s")
     if limit:
@@ -195,12 +195,12 @@ def sample_distributions(rows: Sequence[Row], case: str) -> Plot:
         "A dot is a sample, and the later it was taken the lower it lies in its row. "
         "The figure is the row's median.",
         Axis.linear("distance from the row's median", [-1, 1, *spread], "%"),
-        [str(row.backend if row.backend in PEERS else row.candidate) for row, _ in sampled],
+        [str(row.backend if is_peer(row.backend) else row.candidate) for row, _ in sampled],
     )
     for index, (row, deviations) in enumerate(sampled):
         count = len(row.samples_ms or ())
         points = [(x, index + 0.6 * ((place + 0.5) / count - 0.5)) for place, x in deviations]
-        style = "others" if row.backend in PEERS else "ours"
+        style = "others" if is_peer(row.backend) else "ours"
         chart.cloud(points, style, f"{row.candidate}: {count} samples")
         chart.label((chart.x.high, index), f"{figure(row.median_ms, 3)} ms")
     return chart
@@ -243,13 +243,19 @@ def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
         case, name = (entry.batch, entry.math), f"batch {entry.batch}, {entry.math}"
         job = Job(ledger.host, model, PLAN_BACKEND, *case)
         rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]
-        rows += [o.row for o in options if (o.batch, o.math) == case and o.backend in PEERS]
+        rows += [o.row for o in options if (o.batch, o.math) == case and is_peer(o.backend)]
         plots = [
             time_by_boundary(entry, name),
             sample_distributions(rows, name),
             history(past_runs(ledger, job), name),
         ]
         cases.append(Case(name, case == first, plots))
+    planned = {(entry.batch, entry.math) for entry in answer.plan.entries}
+    for case in dict.fromkeys((option.batch, option.math) for option in options):
+        rows = [o.row for o in options if (o.batch, o.math) == case and is_peer(o.backend)]
+        if rows and case not in planned:
+            name = "batch {}, {}".format(*case)
+            cases.append(Case(name, case == first, [sample_distributions(rows, name)]))
     for shard in mixes_of(ledger, model):
         if mix := mixed_entry_of(shard):
             name = f"batch {mix.batch}, {MIXED_BACKEND}"

@@ -35,9 +35,11 @@ def sources(results: HostResults) -> Table:
             plan.model.architecture,
             plan.model.workload or "",
             "seeded" if plan.model.seeded else "from the source",
-            ", ".join(sorted({w for e in plan.entries if (w := e.fingerprint.get("weights"))})),
+            ", ".join(sorted({w for e in plan.entries if (w := e.fingerprint.get("weights"))}))
+            or results.ledger.latest(plan.model.id).fingerprint.get("weights")
+            or "",
         )
-        for plan in results.plans
+        for plan in results.answerable
     ]
     columns = "model", "source", "architecture", "workload", "weights", "hash"
     return Table(columns, rows).without_blank_columns()

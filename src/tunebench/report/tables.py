@@ -14,7 +14,7 @@ from tunebench.ledger.rows import PLAN_BACKEND
 from tunebench.ledger.store import Store
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
-from tunebench.tuning.plans import plans_of, with_selection
+from tunebench.tuning.plans import empty_plan, plans_of, with_selection
 from tunebench.tuning.recommendation import Option, Recommendation, options_of, recommend
 from tunebench.tuning.standings import Standing, standings
 
@@ -90,6 +90,16 @@ class HostResults:
     @cached_property
     def plans(self) -> list[Plan]:
         return plans_of(self.ledger, self.host)
+
+    @cached_property
+    def answerable(self) -> list[Plan]:
+        """The plans, and an empty one for each model that only peers have run."""
+        planned = {plan.model.id: plan for plan in self.plans}
+        return [
+            planned.get(model) or empty_plan(self.ledger, self.host, model)
+            for model in sorted(self.ledger.structures)
+            if model in planned or self.options[model]
+        ]
 
     def timings_by_model(self) -> Iterator[pl.DataFrame]:
         plans = {plan.model.id: [plan] for plan in self.plans}
@@ -189,6 +199,11 @@ class HostResults:
             ),
             rows,
         )
+
+    @property
+    def peers_title(self) -> str:
+        others = any(not each.peer.backend.startswith("torch") for each in self.standings)
+        return "Against the peers" if others else "Against PyTorch"
 
     def against_peers(self, models: Collection[str]) -> Table:
         rows = [

@@ -71,7 +71,7 @@ def print_results(
     results: HostResults, models: Collection[str] | None = None, everything: bool = False
 ) -> None:
     console = open_console()
-    titles = {plan.model.id: model_title(plan) for plan in results.plans}
+    titles = {plan.model.id: model_title(plan) for plan in results.answerable}
     shown = [
         model for model in sorted(results.ledger.structures) if models is None or model in models
     ]
@@ -89,5 +89,5 @@ def print_results(
         results.summary([p for p in results.plans if p.model.id in shown]),
         results.host.title,
     )
-    print_table(console, results.against_peers(shown), "Against PyTorch")
+    print_table(console, results.against_peers(shown), results.peers_title)
     _print_recommendations(console, results.recommendations(shown))

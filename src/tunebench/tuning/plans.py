@@ -7,11 +7,22 @@ from tunebench.graph.precision import ACTIVATION_TYPE, MATHS
 from tunebench.host.identity import Host
 from tunebench.ledger.current import CANDIDATE_KEY, Ledger
 from tunebench.ledger.records import read_budget
-from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.ledger.rows import PLAN_BACKEND, Header
 from tunebench.settings import Budget
 from tunebench.tuning.confirmation import entry_of, mixed_entry_of
 from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan, Recommended
 from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, recommend
+
+
+def _info(header: Header, structure: str | None) -> ModelInfo:
+    described = header.source, header.seeded, header.architecture, header.workload
+    return ModelInfo(header.model, *described, structure or "")
+
+
+def empty_plan(ledger: Ledger, host: Host, model: str) -> Plan:
+    """Describes a model that only peers have run. It is for reports, and is never written."""
+    info = _info(ledger.latest(model).header, ledger.structures[model])
+    return Plan(FORMAT_VERSION, info, host, ())
 
 
 def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
@@ -23,14 +34,7 @@ def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
         )
         if entries:
             latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
-            info = ModelInfo(
-                model,
-                latest.source,
-                latest.seeded,
-                latest.architecture,
-                latest.workload,
-                structure or "",
-            )
+            info = _info(latest, structure)
             mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(ledger, model))))
             advice = _recommended(ledger, model)
             plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice))

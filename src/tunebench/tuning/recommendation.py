@@ -9,12 +9,12 @@ from tunebench.graph.precision import MATHS, Math
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Row
 from tunebench.ledger.shard import Shard
-from tunebench.peers import PEERS
+from tunebench.peers import is_peer
 from tunebench.settings import Budget, Objective
 from tunebench.tuning.confirmation import kept_row
 from tunebench.tuning.plan import Precision
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
-from tunebench.tuning.standings import peer_rows
+from tunebench.tuning.standings import peer_rows, same_work
 
 OWN_BACKENDS = PLAN_BACKEND, MIXED_BACKEND
 
@@ -110,7 +110,7 @@ def _limits(budget: Budget) -> list[Limit]:
 def _modest(option: Option) -> tuple[bool, int, bool, int]:
     """Breaks ties: our own plans first, then the most precise, then the smallest batch."""
     plain = option.backend != MIXED_BACKEND
-    return option.backend in PEERS, MATHS.index(option.math), plain, option.batch
+    return is_peer(option.backend), MATHS.index(option.math), plain, option.batch
 
 
 def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
@@ -156,7 +156,7 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
 
 
 def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
-    """Each confirmed plan, and the fastest variant of each peer on the same work."""
+    """Each confirmed plan, and the fastest variant of each peer on the latest work."""
     confirmations = ledger.confirmations(model)
     latest = sorted(confirmations, key=lambda shard: shard.header.run_id)[-1:]
     option = partial(Option.of, samples=latest[0].fingerprint.get("samples") if latest else None)
@@ -165,6 +165,12 @@ def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
             yield option(shard, kept)
         rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
         yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
+    confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
+    for shard in ledger.peer_shards(model):
+        unrivalled = (shard.header.batch, shard.header.math) not in confirmed
+        if unrivalled and same_work(shard, latest[0] if latest else ledger.latest(model)):
+            timed = sorted((r for r in shard.rows if r.median_ms), key=lambda r: r.median_ms or 0)
+            yield from (option(shard, row) for row in timed[:1])
     for shard in mixes_of(ledger, model):
         mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
         yield from (option(shard, row) for row in mixed)

@@ -7,7 +7,6 @@ from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.shard import Shard
-from tunebench.peers import PEERS
 from tunebench.tuning.confirmation import DRIVER_ONLY, entry_of
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Result
 
@@ -37,14 +36,16 @@ class Standing:
         return peer.backend if peer.beats(plan, MARGIN_OVER_DEFAULT) else "a tie"
 
 
+def same_work(one: Shard, other: Shard) -> bool:
+    ours, theirs = one.fingerprint, other.fingerprint
+    return all(theirs.get(field) == ours.get(field) for field in SAME_WORK)
+
+
 def peer_rows(ledger: Ledger, confirmation: Shard) -> Iterator[Row]:
-    ours = confirmation.fingerprint
-    for name in PEERS:
-        history = ledger.histories.get(replace(confirmation.header.job, backend=name))
-        if history and history.good:
-            theirs = history.fingerprint
-            if all(theirs.get(field) == ours.get(field) for field in SAME_WORK):
-                yield from (row for row in history.good.rows if row.status == "ok")
+    job = confirmation.header.job
+    for shard in ledger.peer_shards(job.model):
+        if replace(shard.header.job, backend=job.backend) == job and same_work(shard, confirmation):
+            yield from (row for row in shard.rows if row.status == "ok")
 
 
 def standings(ledger: Ledger) -> Iterator[Standing]:

@@ -1,0 +1,62 @@
+"""Labels a job's rows, and adds them to the results."""
+
+import json
+from datetime import UTC, datetime
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.host.fingerprint import Fingerprint
+from tunebench.ledger.records import Request, read_requests, write_requests
+from tunebench.ledger.rows import Header, Job, Outcome, Row
+from tunebench.ledger.shard import Shard
+from tunebench.peers import is_peer
+from tunebench.pipeline.run import Run
+from tunebench.pipeline.survey import Survey
+
+
+def add_shard(
+    run: Run, found: Survey, job: Job, fingerprint: Fingerprint, outcome: Outcome, rows: list[Row]
+) -> None:
+    model = found.model
+    header = Header(
+        run_id=run.id,
+        host=job.host,
+        model=job.model,
+        job_backend=job.backend,
+        batch=job.batch,
+        math=job.math,
+        device="cuda" if run.station(job.host).cards else "cpu",
+        outcome=outcome,
+        measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        fingerprint=json.dumps(fingerprint),
+        source=model.source,
+        seeded=model.seeded,
+        architecture=model.architecture,
+        workload=model.workload,
+        cache=run.settings.cache,
+        threads=run.settings.threads,
+        why_no_plan=found.why_no_plan,
+    )
+    run.store.add(Shard(header, rows))
+
+
+def unrecorded_refusals(run: Run, found: Survey) -> list[Request]:
+    """The jobs that cannot run, as far as the results do not say so yet."""
+    refusals = [request for request in found.requests if request.impossible]
+    known = {
+        (request.job, request.impossible)
+        for host in {request.job.host for request in refusals}
+        for request in read_requests(run.store, host)
+    }
+    return [request for request in refusals if (request.job, request.impossible) not in known]
+
+
+def record_requests(run: Run, found: Survey) -> None:
+    """A job that a peer declines gets its skipped row at once, and is never due."""
+    for request in unrecorded_refusals(run, found):
+        job, why = request.job, request.impossible
+        if is_peer(job.backend) and run.store.history(job).setback_reason != f"skipped: {why}":
+            row = Row(WHOLE_MODEL, job.backend, status="skipped", reason=why)
+            add_shard(run, found, job, request.fingerprint, "skipped", [row])
+    for host in {request.job.host for request in found.requests}:
+        own = [request for request in found.requests if request.job.host == host]
+        write_requests(run.store, host, found.model.id, own)
