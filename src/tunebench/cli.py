@@ -13,7 +13,7 @@ from tunebench.errors import ConfigError, TunebenchError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 WHAT, WHERE, GUARDS = "What to tune", "Where the results go", "Guards and method"
-BUDGET = "What to recommend"
+BUDGET, LANGUAGE = "What to recommend", "Language models"
 SOURCE_HELP = "hf://repo, builtin://name, a folder, or a .safetensors, .onnx or .gguf file."
 
 
@@ -104,6 +104,17 @@ def tune(
     ] = None,
     tier: Annotated[
         str | None, _option(WHAT, "Force a kernel tier: sm75, sm80, sm90 or sm120.")
+    ] = None,
+    prompt_tokens: Annotated[
+        list[str] | None,
+        _option(LANGUAGE, "Tokens of each prompt, as 128,512; 0 for none.", "-p", "--n-prompt"),
+    ] = None,
+    generated_tokens: Annotated[
+        list[str] | None,
+        _option(LANGUAGE, "Tokens of each generation, likewise.", "-n", "--n-gen"),
+    ] = None,
+    repetitions: Annotated[
+        int | None, _option(LANGUAGE, "How often to time each workload.", "-r", "--repetitions")
     ] = None,
     objective: Objective = None,
     max_latency_ms: MaxLatency = None,

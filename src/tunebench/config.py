@@ -26,9 +26,12 @@ from tunebench.settings import Budget, Settings
 Config = dict[str, Any]
 
 MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
-LIST_KEYS = {"models", "targets", "id", "backends", "batches", *MATH_KEYS}
+TOKEN_KEYS = {"prompt_tokens", "generated_tokens"}
+LIST_KEYS = {"models", "targets", "id", "backends", "batches", *MATH_KEYS, *TOKEN_KEYS}
 WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
 NUMBER_KEYS = {
+    *TOKEN_KEYS,
+    "repetitions",
     "batches",
     "sequence_length",
     "image_size",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tunebench.graph.precision import Math
+from tunebench.names import full_name
 
 Auto = Literal["auto"]
 Objective = Literal["throughput", "latency", "energy"]
@@ -31,6 +32,15 @@ class ModelSettings:
     samples: str | None = None
     usual_math: Math | None = None
     """Taken when no math is asked for, if the device has it."""
+    prompt_tokens: tuple[int, ...] | None = None
+    generated_tokens: tuple[int, ...] | None = None
+    workload: str | None = None
+    """Of a decoder, once the run has made one of these for each `pp<N>` and `tg<N>`."""
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.id, self.workload)
+
     dimensions: tuple[tuple[str, int], ...] = ()
 
 
@@ -79,6 +89,13 @@ class Settings:
     dry_run: bool
     results: str
     output: str | None
+    prompt_tokens: tuple[int, ...] = ()
+    generated_tokens: tuple[int, ...] = ()
+    repetitions: int | None = None
 
-    def model(self, model_id: str) -> ModelSettings:
-        return next(model for model in self.models if model.id == model_id)
+    @property
+    def ids(self) -> set[str]:
+        return {model.id for model in self.models}
+
+    def model(self, name: str) -> ModelSettings:
+        return next(model for model in self.models if model.full_name == name)

@@ -12,7 +12,7 @@ if QUEUED and "gpu_queue" not in workflow.global_resources:
 
 
 def its_job(backend=None, math=None):
-    return lambda w: [Job(w.host, w.model, backend or w.backend, int(w.batch), math or w.math)]
+    return lambda w: [Job.of(w.host, w.model, backend or w.backend, int(w.batch), math or w.math)]
 
 
 def its_bundle(w):

@@ -11,6 +11,7 @@ $defs:
   backends: {type: array, minItems: 1, items: {enum: [cpu, cuda, library, torch, torch-compile]}}
   maths: {type: array, minItems: 1, items: {$ref: "#/$defs/math"}}
   batches: {type: array, minItems: 1, items: {$ref: "#/$defs/count"}}
+  tokens: {type: array, minItems: 1, items: {type: integer, minimum: 0}}
 
 properties:
   models:
@@ -32,6 +33,8 @@ properties:
           description: The size of each dynamic dimension of an ONNX model, by its name.
           type: object
           additionalProperties: {$ref: "#/$defs/count"}
+        prompt_tokens: {$ref: "#/$defs/tokens", description: Replaces the top-level list for this decoder.}
+        generated_tokens: {$ref: "#/$defs/tokens", description: Replaces the top-level list for this decoder.}
         samples: {type: string, minLength: 1, description: Your own inputs as .npy or .safetensors. Errors are then judged on them.}
   targets:
     description: The kinds of node to tune on a cluster. With none, this machine is tuned.
@@ -82,6 +85,18 @@ properties:
     description: "`auto` is fp32, tf32 and fp16 on a GPU, and fp32 on the CPU."
     anyOf: [{$ref: "#/$defs/maths"}, {const: auto}]
     default: auto
+  prompt_tokens:
+    description: Each N is a decoder's workload ppN, one pass over N tokens. 0 is none.
+    $ref: "#/$defs/tokens"
+    default: [512]
+  generated_tokens:
+    description: Each N is a decoder's workload tgN, N steps of one token. 0 is none.
+    $ref: "#/$defs/tokens"
+    default: [128]
+  repetitions:
+    description: How many times each engine is timed on a decoder's workload. With none, until the median is precise.
+    anyOf: [{$ref: "#/$defs/count"}, {type: "null"}]
+    default: null
   driver_only:
     description: Use our own kernels alone, so that neither cuDNN nor cuBLAS is needed.
     type: boolean

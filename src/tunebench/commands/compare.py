@@ -75,7 +75,7 @@ def _row_table(verdicts: Iterable[RowVerdict], whole: bool) -> Table:
         stage = "confirm" if job.backend == PLAN_BACKEND else "search"
         return (
             each.verdict,
-            f"{job.model} b{job.batch} {job.math}",
+            f"{job.model} b{job.batch} {job.precision}",
             *(() if whole else (row.boundary, stage)),
             f"{row.backend} {row.candidate}",
             *(figure(side.median_ms if side else None) for side in (pair.before, pair.after)),

@@ -9,6 +9,7 @@ import msgspec
 from tunebench.commands.results import open_results
 from tunebench.config import with_absolute_paths
 from tunebench.errors import ConfigError
+from tunebench.names import id_of
 from tunebench.report.tables import HostResults
 from tunebench.report.terminal import open_console, print_table
 from tunebench.settings import Budget
@@ -19,9 +20,10 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     budget, store = msgspec.convert(given, Budget) if given else None, open_results(folder)
     hosts = [HostResults.read(store, name) for name in store.hosts()]
     known = sorted({model for host in hosts for model in host.ledger.structures})
-    if unknown := [name for name in ids if name not in known]:
+    if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
     if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
+    chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
     for host in hosts:
-        print_table(open_console(), host.recommendations(ids or known, budget), host.host.title)
+        print_table(open_console(), host.recommendations(chosen, budget), host.host.title)

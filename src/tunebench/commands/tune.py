@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebench.config import Config, read_config_file, with_absolute_paths
+from tunebench.config import TOKEN_KEYS, Config, read_config_file, with_absolute_paths
 from tunebench.errors import ConfigError
 
 
@@ -19,6 +19,8 @@ def config_from_flags(
         for key, v in flags.items()
         if v is not None and v not in ((), [])
     }
+    for key in TOKEN_KEYS & given.keys():
+        given[key] = [count for counts in given[key] for count in counts.split(",")]
     each = {key: value for key, value in of_sources.items() if value is not None}
     if sources:
         given["models"] = [{"source": source, **each} for source in sources]

@@ -1,7 +1,7 @@
 """What a host's shards say today: the current rows, and what is stale or missing."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import polars as pl
@@ -14,10 +14,15 @@ from tunebench.ledger.records import Request, read_requests
 from tunebench.ledger.rows import PLAN_BACKEND, Job
 from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History, Store
+from tunebench.names import MARK, TOKEN_WORKLOAD
 from tunebench.peers import is_peer
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")
 SHARD_KEY = ("host", "model", "job_backend", "batch", "math", "outcome")
+FULL_NAME = pl.coalesce(
+    pl.concat_str("model", pl.col("workload").str.extract(TOKEN_WORKLOAD, 0), separator=MARK),
+    "model",
+)
 
 
 @dataclass(frozen=True)
@@ -174,15 +179,24 @@ class Ledger:
             if (reason := self._unmet(job, history))
         ]
 
+    @cached_property
+    def stale(self) -> dict[Job, str]:
+        """Why each measurement that still stands is out of date."""
+        return {each.job: each.reason for each in self.shortfalls if each.measured_at}
+
     def rows(self) -> pl.DataFrame:
-        """Each job's latest finished shard and any setback since, less the samples."""
+        """Each job's latest finished shard and any setback since, less the samples.
+
+        Here `model` holds the full name, as it does in a job.
+        """
         empty = pl.DataFrame(SCHEMA.empty_table()).drop("samples_ms")
         table = pl.concat([empty, *self._record[1]])
+        if any(MARK in job.model for job in self.histories):
+            table = table.with_columns(model=FULL_NAME)
         stale = pl.DataFrame(
             [
-                (*astuple(each.job), "ok", each.reason)
-                for each in self.shortfalls
-                if each.measured_at
+                (job.host, job.model, job.backend, job.batch, job.precision, "ok", reason)
+                for job, reason in self.stale.items()
             ],
             {name: empty.schema[name] for name in SHARD_KEY} | {"stale_reason": pl.String()},
             orient="row",

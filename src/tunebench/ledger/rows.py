@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tunebench.graph.precision import Math
+from tunebench.graph.precision import MATHS, Math
+from tunebench.names import full_name
 
 FORMAT_VERSION = 1
 PLAN_BACKEND = "plan"
@@ -30,16 +31,31 @@ class Job:
 
     host: str
     model: str
+    """Its full name, which for a decoder has the workload in it."""
     backend: str
     batch: int
     math: Math
+    quantisation: str = ""
+    """Of a GGUF file's weights. The activations between its kernels are then in fp32."""
+
+    @classmethod
+    def of(cls, host: str, model: str, backend: str, batch: int, precision: str) -> "Job":
+        for math in MATHS:
+            if precision == math:
+                return cls(host, model, backend, batch, math)
+        return cls(host, model, backend, batch, "fp32", precision)
+
+    @property
+    def precision(self) -> str:
+        """What the results call its math."""
+        return self.quantisation or self.math
 
     @property
     def key(self) -> str:
-        return f"{self.host}/{self.model}/{self.backend}/b{self.batch}-{self.math}"
+        return f"{self.host}/{self.model}/{self.backend}/b{self.batch}-{self.precision}"
 
     def __str__(self) -> str:
-        return f"{self.model} {self.backend} batch {self.batch} {self.math}"
+        return f"{self.model} {self.backend} batch {self.batch} {self.precision}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,8 @@ class Header:
     model: str
     job_backend: str
     batch: int
-    math: Math
+    math: str
+    """Or the quantisation of a GGUF file."""
     device: str
     outcome: Outcome
     measured_at: str
@@ -69,7 +86,8 @@ class Header:
 
     @property
     def job(self) -> Job:
-        return Job(self.host, self.model, self.job_backend, self.batch, self.math)
+        name = full_name(self.model, self.workload)
+        return Job.of(self.host, name, self.job_backend, self.batch, self.math)
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,23 @@
 """The results folder. Shards are only ever added, each in one atomic step."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
-from tunebench.graph.precision import MATHS
 from tunebench.ledger.rows import Job
 from tunebench.ledger.shard import Shard
+from tunebench.names import id_of
 
 if TYPE_CHECKING:
     import polars as pl
 
 SHARDS_AT_ONCE = 250
+CASE_FOLDER = re.compile(r"b(\d+)-([a-z][a-z0-9_]*)")
 
 
 def new_run_id() -> str:
@@ -61,7 +61,7 @@ class Store:
         return sorted(path.parent.name for path in self.root.glob("*/host.json"))
 
     def plan_path(self, host: str, model: str) -> Path:
-        return self.root / host / "tuned" / f"{model}.json"
+        return self.root / host / "tuned" / f"{id_of(model)}.json"
 
     def is_published(self, host: str, models: Sequence[str] = ()) -> bool:
         """Whether its reports, and these models' plans, are there and newer than every shard."""
@@ -74,9 +74,8 @@ class Store:
         return all(path.exists() and path.stat().st_mtime >= newest for path in files)
 
     def _folder(self, job: Job) -> Path:
-        return (
-            self.root / job.host / "shards" / job.model / job.backend / f"b{job.batch}-{job.math}"
-        )
+        case = f"b{job.batch}-{job.precision}"
+        return self.root / job.host / "shards" / job.model / job.backend / case
 
     def path_of(self, shard: Shard) -> Path:
         return self._folder(shard.header.job) / f"{shard.header.run_id}.parquet"
@@ -98,13 +97,11 @@ class Store:
         for folder in {
             path.parent for path in (self.root / host / "shards").glob("*/*/*/*.parquet")
         }:
-            batch, _, math = folder.name.removeprefix("b").partition("-")
-            if not batch.isdecimal() or math not in MATHS:
+            if not (case := CASE_FOLDER.fullmatch(folder.name)):
                 raise ShardError(
                     f"{folder} is not the folder of a job. Move it away and run again."
                 )
-            named = {"host": host, "model": folder.parts[-3], "backend": folder.parts[-2]}
-            jobs.append(msgspec.convert(named | {"batch": int(batch), "math": math}, Job))
+            jobs.append(Job.of(host, folder.parts[-3], folder.parts[-2], int(case[1]), case[2]))
         return sorted(jobs)
 
     def paths(self, job: Job) -> list[Path]:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median
 from typing import Literal
 
@@ -11,7 +12,7 @@ from tunebench.measure.statistics import Summary
 Draw = Callable[[], Sequence[float]]
 """Runs a contender for a moment, and gives a few samples in milliseconds."""
 Clock = Callable[[], float]
-Stop = Literal["precise", "slower", "time cap"]
+Stop = Literal["precise", "slower", "time cap", "count"]
 
 SETTLED_WITHIN, SETTLED_WINDOW_S = 0.005, 0.001
 FULL_CLOCK = 0.8
@@ -28,6 +29,12 @@ class StoppingRule:
     """With `fewest` samples, a contender this far above the best is dropped."""
     outclassed: float = 1.5
     """The same, with as few as three."""
+    counted: bool = False
+    """Whether `fewest` is also the most."""
+
+    @classmethod
+    def exactly(cls, count: int) -> "StoppingRule":
+        return cls(precision=0, cap_s=0, fewest=count, behind=inf, outclassed=inf, counted=True)
 
     def satisfied(self, summary: Summary) -> bool:
         return summary.half_width_ms <= self.precision * summary.median_ms
@@ -74,6 +81,10 @@ def race(draws: Sequence[Draw], rule: StoppingRule, now: Clock = time.perf_count
             lane.samples += lane.draw()
             lane.spent_s += now() - start
         running = _review(running[::-1], rule)
+    if rule.counted:
+        return [
+            Lane(each.draw, each.samples[: rule.fewest], each.spent_s, "count") for each in lanes
+        ]
     return lanes
 
 

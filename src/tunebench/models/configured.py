@@ -1,5 +1,7 @@
 """Opens a model as its settings describe it."""
 
+from dataclasses import replace
+
 from tunebench.graph.graph import Graph
 from tunebench.models import open_network
 from tunebench.models.network import Network, Workload
@@ -9,5 +11,11 @@ from tunebench.settings import ModelSettings
 def open_graph(model: ModelSettings, download: bool = False) -> tuple[Network, Workload, Graph]:
     network = open_network(model.source, download=download)
     size = (model.image_size, model.image_size) if model.image_size else None
-    workload = network.complete(Workload(model.sequence_length, size, dimensions=model.dimensions))
+    asked = replace(
+        Workload.from_label(model.workload),
+        sequence_length=model.sequence_length,
+        image_size=size,
+        dimensions=model.dimensions,
+    )
+    workload = network.complete(asked)
     return network, workload, network.graph(workload)

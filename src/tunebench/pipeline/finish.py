@@ -15,6 +15,7 @@ from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
 from tunebench.settings import Budget, Settings
 from tunebench.tuning.plan import Plan
+from tunebench.tuning.plans import plan_files
 
 
 def _setback(folder: RunFolder) -> str | None:
@@ -34,7 +35,7 @@ def _export(plan: Plan, settings: Settings, hosts: int) -> Path:
     is_folder = settings.output.endswith("/") or path.is_dir() or path == user_plan_folder()
     if hosts > 1:
         path = path / plan.host.name / f"{plan.model.id}.json"
-    elif is_folder or len(settings.models) > 1:
+    elif is_folder or len(settings.ids) > 1:
         path /= f"{plan.model.id}.json"
     write_json(path, plan)
     return path
@@ -51,7 +52,7 @@ def _store_budget(run: Run) -> None:
 
 def report_step(folder: RunFolder) -> None:
     run, settings = folder.run, folder.run.settings
-    models = [model.id for model in settings.models]
+    models = [model.full_name for model in settings.models]
     try:
         if setback := _setback(folder):
             raise NothingSucceededError(
@@ -68,7 +69,7 @@ def report_step(folder: RunFolder) -> None:
             if settings.dry_run:
                 say("Dry run: no plan or report was kept.")
                 continue
-            for plan in (plan for plan in results.plans if plan.model.id in models):
+            for plan in plan_files([p for p in results.plans if p.model.id in settings.ids]):
                 say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
                 if settings.output:
                     say(f"Plan: {_export(plan, settings, run.hosts_at_most)}")

@@ -20,6 +20,13 @@ WHOLE = {
 }
 
 
+def whole_rule(shop: Workshop) -> StoppingRule:
+    count = shop.task.run.settings.repetitions
+    if count and shop.task.model.workload:
+        return StoppingRule.exactly(count)
+    return WHOLE[shop.device.kind]
+
+
 def measure_peer(shop: Workshop) -> None:
     job, peer, case = shop.task.job, shop.ready.peer, shop.case(shop.question(None))
     assert peer
@@ -37,7 +44,7 @@ def measure_peer(shop: Workshop) -> None:
         for rank, name in enumerate(variants)
     ]
     best, *others = sorted(
-        shop.bench.measure(case, entrants, WHOLE[shop.device.kind]),
+        shop.bench.measure(case, entrants, whole_rule(shop)),
         key=lambda row: row.median_ms or inf,
     )
     if best.status == "ok":

@@ -20,10 +20,10 @@ def add_shard(
     header = Header(
         run_id=run.id,
         host=job.host,
-        model=job.model,
+        model=model.id,
         job_backend=job.backend,
         batch=job.batch,
-        math=job.math,
+        math=job.precision,
         device="cuda" if run.station(job.host).cards else "cpu",
         outcome=outcome,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -59,4 +59,4 @@ def record_requests(run: Run, found: Survey) -> None:
             add_shard(run, found, job, request.fingerprint, "skipped", [row])
     for host in {request.job.host for request in found.requests}:
         own = [request for request in found.requests if request.job.host == host]
-        write_requests(run.store, host, found.model.id, own)
+        write_requests(run.store, host, found.model.full_name, own)

@@ -17,6 +17,7 @@ from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.recording import unrecorded_refusals
 from tunebench.pipeline.run import Run, Station, say
 from tunebench.pipeline.survey import Survey, jobs_of, skip_absent, survey
+from tunebench.pipeline.workloads import by_workload
 from tunebench.settings import ModelSettings
 
 JOBS_GETTING_READY = 3
@@ -101,7 +102,7 @@ def _check_maths(run: Run) -> None:
 
 def _refusals(found: Survey, run: Run) -> list[str]:
     """What will not run this model, in words. A lack of math has been told already."""
-    model = run.settings.model(found.model.id)
+    model = run.settings.model(found.model.full_name)
     told = set(_all_jobs(model, run))
     lines = [
         f"{r.job.backend} skips {model.id}: {r.impossible}."
@@ -123,7 +124,7 @@ def _check_destinations(run: Run) -> None:
     results, output = run.settings.results, run.settings.output
     if Path(results).is_file():
         raise ConfigError(f"The results folder {results} is a file. Choose another.")
-    if output and len(run.settings.models) * run.hosts_at_most > 1 and Path(output).is_file():
+    if output and len(run.settings.ids) * run.hosts_at_most > 1 and Path(output).is_file():
         raise ConfigError(f"For several plans, output must be a folder, and {output} is a file.")
 
 
@@ -148,6 +149,7 @@ def _published(run: Run, station: Station, planned: list[str]) -> bool:
 def schedule_for(run: Run, download: bool = False) -> Schedule:
     for station in run.stations:
         say(f"Host: {_describe(station)}")
+    run = replace(run, settings=by_workload(run.settings, download))
     _check_maths(run)
     _check_destinations(run)
 
@@ -165,7 +167,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
         else:
             due, footprints = due | _due_jobs(found.requests, run), footprints | found.footprints
             surveys.append(found)
-        present.append(model.id)
+        present.append(model.full_name)
     if not present:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
     refusals = [line for found in surveys for line in _refusals(found, run)]
@@ -179,10 +181,10 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
     if not due:
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
     run = replace(run, models=tuple(present), due_jobs=len(due))
-    unplanned = {found.model.id for found in surveys if found.why_no_plan}
+    unplanned = {found.model.full_name for found in surveys if found.why_no_plan}
     planned = [model for model in present if model not in unplanned]
     published = all(_published(run, station, planned) for station in run.stations)
-    declined = [found.model.id for found in surveys if unrecorded_refusals(run, found)]
+    declined = [found.model.full_name for found in surveys if unrecorded_refusals(run, found)]
     publish = bool(due or declined or run.settings.output) or not published
     tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
     ceilings = [host for host in tuned if run.settings.ceilings and _lacks_ceilings(run, host)]

@@ -46,7 +46,11 @@ def receipts(
 
 def step_arguments(job: Job) -> list[str]:
     step, batch = RULES.get(job.backend, "measure"), str(job.batch)
-    rest = {"measure": [job.backend, batch, job.math], "confirm": [batch, job.math], "mix": [batch]}
+    rest = {
+        "measure": [job.backend, batch, job.precision],
+        "confirm": [batch, job.math],
+        "mix": [batch],
+    }
     return [step, job.host, job.model, *rest[step]]
 
 

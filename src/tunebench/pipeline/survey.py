@@ -83,9 +83,9 @@ def jobs_of(
                     if is_peer(backend)
                     else lacking
                 )
-                yield Job(station.host.name, model.id, backend, batch, math), own.get(math)
+                yield Job(station.host.name, model.full_name, backend, batch, math), own.get(math)
         if mixes and settings.budget.max_error:
-            yield Job(station.host.name, model.id, MIXED_BACKEND, batch, "tf32"), None
+            yield Job(station.host.name, model.full_name, MIXED_BACKEND, batch, "tf32"), None
 
 
 def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
@@ -122,6 +122,8 @@ def _requests(
     whole: Fingerprint = {"weights": weights}
     if station.target and settings.energy_seconds:
         whole["energy"] = f"{settings.energy_seconds:g} s"
+    if model.workload and settings.repetitions:
+        whole["repetitions"] = str(settings.repetitions)
     rivalled = dict(whole)
     if model.samples:
         whole["samples"] = digest(values.data for values in read_samples(model.samples, graph))
@@ -152,6 +154,8 @@ def _requests(
 def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     """This reads and checks every tensor."""
     network, workload, graph = open_graph(model, download)
+    if workload.tokens and not model.workload:
+        raise ConfigError(f"{model.source} is a decoder, which its config did not show. Run again.")
     checkpoint, subject = network.checkpoint, subject_of(network, workload, graph)
     requests = [
         request
@@ -179,4 +183,4 @@ def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError) -> No
     if not run.settings.skip_missing:
         advice = "To tune the others, pass --skip-missing."
         raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
-    say(f"Skipping {model.id}: {error}")
+    say(f"Skipping {model.full_name}: {error}")

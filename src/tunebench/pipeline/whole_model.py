@@ -16,7 +16,7 @@ from tunebench.measure.case import Case
 from tunebench.measure.contenders import PlanContender
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.end_to_end import end_to_end
-from tunebench.pipeline.measuring import WHOLE
+from tunebench.pipeline.measuring import whole_rule
 from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.program import Assembler
@@ -59,7 +59,7 @@ class WholeModel:
         """A row for each plan. Plans with the same steps are one program, which is timed once."""
         entrants = {name: self._entrant(steps) for name, steps in plans.items()}
         distinct = {entrant.row.candidate: entrant for entrant in entrants.values()}.values()
-        measured = self._shop.bench.measure(self._case, distinct, WHOLE[self._shop.device.kind])
+        measured = self._shop.bench.measure(self._case, distinct, whole_rule(self._shop))
         rows = {row.candidate: row for row in measured}
         return [
             replace(

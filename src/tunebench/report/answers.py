@@ -107,9 +107,9 @@ def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> I
 
 def answers(results: HostResults) -> Iterator[Answer]:
     standing_of = {each.job: each for each in results.standings}
-    stale = {each.job: each.reason for each in results.ledger.shortfalls if each.measured_at}
+    stale = results.ledger.stale
     for plan in results.answerable:
-        model = plan.model.id
+        model = plan.model.full_name
         advice = results.recommendation(model)
         jobs = [shard.header.job for shard in results.ledger.confirmations(model)]
         standings = [standing_of[job] for job in jobs if job in standing_of]

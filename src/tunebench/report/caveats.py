@@ -15,7 +15,7 @@ def ties(results: HostResults) -> Table:
     for plan in results.plans:
         for entry in plan.entries:
             for step in (step for step in entry.steps if step.tie):
-                key = plan.model.id, str(entry.batch), entry.math, step.candidate, step.why
+                key = plan.model.full_name, str(entry.batch), entry.math, step.candidate, step.why
                 tied.setdefault(key, []).extend(step.boundaries)
     rows = [(*key[:3], ", ".join(names), *key[3:]) for key, names in tied.items()]
     return Table(("model", "batch", "math", "boundaries", "selected", "why"), rows)

@@ -61,7 +61,7 @@ def _plans(results: HostResults) -> Section:
         results.summary(results.plans).without_blank_columns(),
         NOTHING_CONFIRMED,
         [
-            f"{plan.model.id}, batch {entry.batch}, {entry.math}: {entry.why}."
+            f"{plan.model.full_name}, batch {entry.batch}, {entry.math}: {entry.why}."
             for plan in results.plans
             for entry in plan.entries
             if entry.choice != "tuned" or entry.default_ms is None

@@ -233,7 +233,7 @@ def history(runs: Sequence[PastRun], case: str) -> Plot:
 
 
 def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
-    ledger, model, advice = results.ledger, answer.plan.model.id, answer.advice
+    ledger, model, advice = results.ledger, answer.plan.model.full_name, answer.advice
     options = sorted(results.options[model], key=lambda o: (o.batch, MATHS.index(o.math)))
     shards = {shard.header.job: shard for shard in ledger.confirmations(model)}
     favourite = advice.best or advice.runner_up or options[0]

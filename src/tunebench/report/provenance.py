@@ -36,7 +36,7 @@ def sources(results: HostResults) -> Table:
             plan.model.workload or "",
             "seeded" if plan.model.seeded else "from the source",
             ", ".join(sorted({w for e in plan.entries if (w := e.fingerprint.get("weights"))}))
-            or results.ledger.latest(plan.model.id).fingerprint.get("weights")
+            or results.ledger.latest(plan.model.full_name).fingerprint.get("weights")
             or "",
         )
         for plan in results.answerable

@@ -9,15 +9,17 @@ import pyarrow.parquet as pq
 from tunebench.files import write_atomically, write_json
 from tunebench.ledger.store import Store
 from tunebench.report import markdown, pages
+from tunebench.report.exports import for_others
 from tunebench.report.outline import Outline
 from tunebench.report.tables import HostResults
+from tunebench.tuning.plans import plan_files
 
 PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 3, "use_dictionary": False}
 
 
 def _timings_file(results: HostResults) -> bytes:
     tables, sink = (
-        (rows.drop("steps").to_arrow() for rows in results.timings_by_model()),
+        (for_others(rows).to_arrow() for rows in results.timings_by_model()),
         io.BytesIO(),
     )
     first = next(tables)
@@ -29,7 +31,7 @@ def _timings_file(results: HostResults) -> bytes:
 
 def _publish_host(store: Store, outline: Outline) -> None:
     results, host = outline.results, outline.results.ledger.host
-    for plan in results.plans:
+    for plan in plan_files(results.plans):
         write_json(store.plan_path(host, plan.model.id), plan)
     write_atomically(store.root / host / "timings.parquet", _timings_file(results))
     write_atomically(

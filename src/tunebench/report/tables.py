@@ -94,7 +94,7 @@ class HostResults:
     @cached_property
     def answerable(self) -> list[Plan]:
         """The plans, and an empty one for each model that only peers have run."""
-        planned = {plan.model.id: plan for plan in self.plans}
+        planned = {plan.model.full_name: plan for plan in self.plans}
         return [
             planned.get(model) or empty_plan(self.ledger, self.host, model)
             for model in sorted(self.ledger.structures)
@@ -102,7 +102,7 @@ class HostResults:
         ]
 
     def timings_by_model(self) -> Iterator[pl.DataFrame]:
-        plans = {plan.model.id: [plan] for plan in self.plans}
+        plans = {plan.model.full_name: [plan] for plan in self.plans}
         for rows in self.ledger.current_rows_by_model():
             yield with_selection(rows, plans.get(next(iter(rows["model"]), ""), []))
 
@@ -167,15 +167,14 @@ class HostResults:
         return Table(columns, rows).without_blank_columns()
 
     def summary(self, plans: list[Plan]) -> Table:
-        stale = {
-            (s.job.model, s.job.batch, s.job.math) for s in self.ledger.shortfalls if s.measured_at
-        }
+        stale = {(job.model, job.batch, job.precision) for job in self.ledger.stale}
         rows = [
             (
-                plan.model.id + " (seeded)" * plan.model.seeded,
+                plan.model.full_name + " (seeded)" * plan.model.seeded,
                 str(entry.batch),
                 entry.math + " (cold cache)" * (entry.fingerprint.get("cache") == "cold"),
-                entry.choice + " (stale)" * ((plan.model.id, entry.batch, entry.math) in stale),
+                entry.choice
+                + " (stale)" * ((plan.model.full_name, entry.batch, entry.math) in stale),
                 figure(entry.median_ms),
                 figure(entry.default_ms),
                 ratio_figure(entry.default_ms and entry.default_ms / entry.median_ms),

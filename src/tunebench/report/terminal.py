@@ -71,7 +71,7 @@ def print_results(
     results: HostResults, models: Collection[str] | None = None, everything: bool = False
 ) -> None:
     console = open_console()
-    titles = {plan.model.id: model_title(plan) for plan in results.answerable}
+    titles = {plan.model.full_name: model_title(plan) for plan in results.answerable}
     shown = [
         model for model in sorted(results.ledger.structures) if models is None or model in models
     ]
@@ -86,7 +86,7 @@ def print_results(
     _print_notes(console, results.shortfalls(), "Stale or missing")
     print_table(
         console,
-        results.summary([p for p in results.plans if p.model.id in shown]),
+        results.summary([p for p in results.plans if p.model.full_name in shown]),
         results.host.title,
     )
     print_table(console, results.against_peers(shown), results.peers_title)

@@ -98,7 +98,7 @@ def _entry(shard: Shard, kept: Row, why: str, default: Row, own: Row | None) -> 
     assert kept.median_ms is not None
     return Entry(
         batch=header.batch,
-        math=header.math,
+        math=header.job.math,
         choice=kept.candidate or "",
         why=why,
         median_ms=kept.median_ms,

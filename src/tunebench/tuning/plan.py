@@ -1,6 +1,6 @@
 """The plan file: the tuned settings of one model on one host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -9,6 +9,7 @@ import msgspec
 from tunebench.errors import FormatVersionError, PlanError
 from tunebench.graph.precision import Math
 from tunebench.host.identity import Host
+from tunebench.names import full_name
 
 FORMAT_VERSION = 1
 Precision = Math | Literal["mixed"]
@@ -53,6 +54,10 @@ class ModelInfo:
     workload: str | None
     structure: str
 
+    @property
+    def full_name(self) -> str:
+        return full_name(self.id, self.workload)
+
 
 @dataclass(frozen=True)
 class Recommended:
@@ -75,6 +80,16 @@ class Plan:
     """Those whose steps are partly in tf32 and partly in fp32, to meet a limit on the error."""
     recommended: Recommended | None = None
     """The best of these under the config's budget, if it set one and anything fits."""
+    other_workloads: tuple["Plan", ...] = ()
+    """A decoder's file holds a plan for each of its workloads. The one tuned last leads."""
+
+    @property
+    def workloads(self) -> tuple["Plan", ...]:
+        return replace(self, other_workloads=()), *self.other_workloads
+
+    @property
+    def last_run(self) -> str:
+        return max(entry.run_id for entry in self.entries)
 
     @classmethod
     def read(cls, path: Path) -> "Plan":
@@ -94,6 +109,6 @@ class Plan:
             raise PlanError(
                 f"{path} is not a plan ({error}). `tunebench report` writes it again."
             ) from error
-        if not plan.entries or any(entry.batch < 1 for entry in plan.entries):
+        if any(min((e.batch for e in each.entries), default=0) < 1 for each in plan.workloads):
             raise PlanError(f"{path} holds no usable entry. `tunebench report` writes it again.")
         return plan

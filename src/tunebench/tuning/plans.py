@@ -1,5 +1,7 @@
 """Builds a host's plans from its confirmations, and marks the rows that they use."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from tunebench.graph.graph import WHOLE_MODEL
@@ -26,6 +28,7 @@ def empty_plan(ledger: Ledger, host: Host, model: str) -> Plan:
 
 
 def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
+    """A decoder has one for each workload."""
     plans = []
     for model, structure in sorted(ledger.structures.items()):
         shards = ledger.confirmations(model)
@@ -39,6 +42,16 @@ def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
             advice = _recommended(ledger, model)
             plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice))
     return plans
+
+
+def plan_files(plans: list[Plan]) -> list[Plan]:
+    """One for each model."""
+    by_id: dict[str, list[Plan]] = {}
+    for plan in sorted(plans, key=lambda plan: plan.last_run, reverse=True):
+        by_id.setdefault(plan.model.id, []).append(plan)
+    return [
+        replace(first, other_workloads=tuple(rest)) for _, (first, *rest) in sorted(by_id.items())
+    ]
 
 
 def _recommended(ledger: Ledger, model: str) -> Recommended | None:
@@ -64,7 +77,7 @@ def with_selection(rows: pl.DataFrame, plans: list[Plan]) -> pl.DataFrame:
     chosen = []
     for plan in plans:
         for entry in plan.entries:
-            place = plan.model.id, entry.batch, entry.math
+            place = plan.model.full_name, entry.batch, entry.math
             chosen.append((*place, WHOLE_MODEL, PLAN_BACKEND, entry.choice, False))
             chosen += [
                 (*place, name, s.backend, s.candidate, s.tie)

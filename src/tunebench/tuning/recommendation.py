@@ -37,7 +37,8 @@ class Option:
         nbytes = row.peak_memory_bytes if on_cpu else row.model_memory_bytes
         on_samples = row.sample_error if shard.fingerprint.get("samples") == samples else None
         error = on_samples if samples else row.rel_error
-        return cls(shard.header.batch, shard.header.math, row, nbytes and nbytes / 2**20, error)
+        job = shard.header.job
+        return cls(job.batch, job.math, row, nbytes and nbytes / 2**20, error)
 
     @property
     def backend(self) -> str:

@@ -1,0 +1,19 @@
+"""A model's full name: its id, and for a decoder its workload too, as in `smollm2@tg128`.
+
+Prefill and decode want different kernels, so jobs, budgets and recommendations go by full name.
+Stored rows and plans keep the id, with the workload beside it.
+"""
+
+import re
+
+MARK = "@"
+"""No id can hold it."""
+TOKEN_WORKLOAD = r"^(pp|tg)\d+$"
+
+
+def full_name(model_id: str, workload: str | None) -> str:
+    return f"{model_id}{MARK}{workload}" if re.match(TOKEN_WORKLOAD, workload or "") else model_id
+
+
+def id_of(name: str) -> str:
+    return name.partition(MARK)[0]

@@ -1,0 +1,62 @@
+"""Splits each decoder of a run into one model for each of its workloads."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.models import open_network
+from tunebench.models.network import Workload
+from tunebench.models.sources import HUB
+from tunebench.settings import ModelSettings, Settings
+
+HUB_PATIENCE_S = 3
+
+
+def _hub_says_decoder(source: str) -> bool:
+    """Jobs are listed before any weights are fetched, so this asks for the config alone."""
+    from huggingface_hub import hf_hub_download
+
+    name, _, revision = source.removeprefix(HUB).partition("@")
+    try:
+        file = hf_hub_download(
+            name, "config.json", revision=revision or None, etag_timeout=HUB_PATIENCE_S
+        )
+        return bool(json.loads(Path(file).read_bytes())["model_type"] == "llama")
+    except Exception:  # Whatever it is, the fetch meets it again, and explains it.
+        return False
+
+
+def _is_decoder(model: ModelSettings, download: bool) -> bool:
+    if model.prompt_tokens or model.generated_tokens:
+        return True  # Its survey refuses a model that is not.
+    try:
+        network = open_network(model.source, download=download)
+    except SourceMissingError:
+        return not download and model.source.startswith(HUB) and _hub_says_decoder(model.source)
+    return network.architecture.usual_workload(network.checkpoint).tokens is not None
+
+
+def _workloads(model: ModelSettings, settings: Settings) -> list[Workload]:
+    prompts = model.prompt_tokens or settings.prompt_tokens
+    generations = model.generated_tokens or settings.generated_tokens
+    workloads = [
+        *(Workload(prompt_tokens=count) for count in prompts if count),
+        *(Workload(generated_tokens=count) for count in generations if count),
+    ]
+    if not workloads:
+        raise ConfigError(
+            f"Model {model.id} has no workload: prompt_tokens (-p) and generated_tokens (-n) are "
+            "both 0. Raise one."
+        )
+    return workloads
+
+
+def by_workload(settings: Settings, download: bool) -> Settings:
+    models: list[ModelSettings] = []
+    for model in settings.models:
+        if not (model.workload or model.sequence_length) and _is_decoder(model, download):
+            models += (replace(model, workload=each.label) for each in _workloads(model, settings))
+        else:
+            models.append(model)
+    return replace(settings, models=tuple(models))
