@@ -10,14 +10,19 @@ import numpy as np
 
 from tunebench.errors import Fp16RangeError, InvalidGeometryError
 from tunebench.files import digest
-from tunebench.graph import ops
+from tunebench.graph import decoder_ops, ops
 from tunebench.graph.ops import Op, Shape
 from tunebench.graph.precision import ACTIVATION_TYPE, Array, ElementType, Math
 from tunebench.graph.problem import Layout, Problem
 
 WHOLE_MODEL = "model"
+SELECTIONS = ops.FirstToken, ops.TokenEmbedding, decoder_ops.LastToken, decoder_ops.WordEmbedding
 Weights = Mapping[str, Array]
-Content = Literal["values", "waveform", "tokens", "padding_mask", "frame_weights"]
+Content = Literal[
+    "values", "waveform", "tokens", "padding_mask", "frame_weights", "cache", "position"
+]
+STATE: tuple[Content, ...] = ("cache", "position")
+"""What a decoder keeps between steps. Boundaries take it as input, and callers never see it."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Tensor:
     element: ElementType | None = None
     content: Content = "values"
     vocabulary: int = 0
+    """How many values a token or a position can take."""
 
     def layout(self, batch: int, math: Math) -> Layout:
         return Layout((batch, *self.shape), self.element or ACTIVATION_TYPE[math])
@@ -61,13 +67,15 @@ class Boundary:
     def traffic(self, batch: int, math: Math) -> int:
         """The fewest bytes that it must move: each tensor once."""
         problem = self.problem(batch, math)
-        if isinstance(self.op, ops.FirstToken | ops.TokenEmbedding):
+        if isinstance(self.op, SELECTIONS):
             return 2 * problem.output.nbytes  # These read only the rows that they select.
         weights = sum(weight.size for weight in self.weights.values())
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
         if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
             sides = zip(self.op.window, self.op.stride, strict=True)
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
+        if isinstance(self.op, decoder_ops.CausalAttention) and problem.inputs[2:]:
+            tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
         return tensors + Layout((weights,), ACTIVATION_TYPE[math]).nbytes
 
     @property
@@ -82,6 +90,19 @@ class Graph:
     inputs: tuple[Port, ...]
     boundaries: tuple[Boundary, ...]
     output: Port
+    at_once: "Graph | None" = None
+    """Where the boundaries are one step of many, a graph with the same result in one pass."""
+
+    @cached_property
+    def state(self) -> tuple[Tensor, ...]:
+        """The caches in their order, and then the position."""
+        used = dict.fromkeys(x for boundary in self.boundaries for x in boundary.inputs)
+        return tuple(x for content in STATE for x in used if x.content == content)
+
+    @property
+    def steps(self) -> int:
+        """How many passes over the boundaries make one run. The output is that of the last."""
+        return next((x.vocabulary for x in self.state if x.content == "position"), 1)
 
     @cached_property
     def groups(self) -> list[list[Boundary]]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tunebench.graph import ops
+from tunebench.graph import decoder_formulas, decoder_ops, ops
 from tunebench.graph.graph import Graph, Weights
 from tunebench.graph.precision import Array
 
@@ -25,14 +25,16 @@ def exact(op: ops.Op, weights: Weights, inputs: Sequence[Array]) -> Array:
     widened = [x if x.dtype == np.int64 else x.astype(np.float64, copy=False) for x in inputs]
     if isinstance(op, ops.TokenEmbedding):  # Spares a float64 copy of the whole vocabulary.
         weights = {**weights, "positions": weights["positions"].astype(np.float64)}
-    else:
+    elif not isinstance(op, decoder_ops.WordEmbedding):
         weights = {name: weight.astype(np.float64) for name, weight in weights.items()}
     return np.asarray(formula(op, weights, *widened))
 
 
 def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
     """A whole model in float64."""
+    graph = graph.at_once or graph
     values = {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
+    values |= {x.name: np.zeros((len(inputs[0]), *x.shape)) for x in graph.state}
     last_reader = {x.name: boundary for boundary in graph.boundaries for x in boundary.inputs}
     for boundary in graph.boundaries:
         arguments = [values[x.name] for x in boundary.inputs]
@@ -44,6 +46,10 @@ def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
 @singledispatch
 def formula(op: ops.Op, weights: Weights, /, *inputs: Array) -> Any:
     raise NotImplementedError(op)
+
+
+for _kind, _meaning in decoder_formulas.FORMULAS.items():
+    formula.register(_kind, _meaning)
 
 
 def activate(x: Array, activation: ops.Activation) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tunebench.errors import StorageError
 from tunebench.files import cache_folder, digest, write_atomically
-from tunebench.graph import reference, samples
+from tunebench.graph import decoder_formulas, reference, samples
 from tunebench.graph.graph import Boundary, Graph, Tensor
 from tunebench.graph.precision import Array, Math, numpy_type
 
@@ -101,7 +101,7 @@ class Question:
     @cached_property
     def _key(self) -> str:
         parts: list[bytes | memoryview] = [
-            Path(m.__file__ or "").read_bytes() for m in (reference, samples)
+            Path(m.__file__ or "").read_bytes() for m in (reference, decoder_formulas, samples)
         ]
         parts.append(np.__version__.encode())  # Its generators may change between versions.
         for boundary in self.boundaries:

@@ -39,7 +39,9 @@ class Case:
             guarded.part(0, GUARD_BYTES),
             guarded.part(GUARD_BYTES + result.nbytes, GUARD_BYTES),
         )
-        self._hash_surroundings = inspector.hasher([*self.inputs, *guards])
+        given_as = zip(self.inputs, question.inputs, strict=True)
+        read_only = [buffer for buffer, tensor in given_as if tensor.content != "cache"]
+        self._hash_surroundings = inspector.hasher([*read_only, *guards])
         self._untouched = self._hash_surroundings()
 
     def _place(self, values: Array, buffer: Buffer, places: Array) -> None:

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from tunebench.devices.base import Device, Launch
-from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.devices.base import Device, Launch, in_order
+from tunebench.measure.case import NAN_BYTE
 from tunebench.measure.timers import GraphTimer, ReplayTimer, Timer, WallTimer, timer_for
 from tunebench.peers.base import Runner
+from tunebench.runtime.program import Program
+from tunebench.runtime.stepping import EVERY_STEP
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
@@ -39,12 +41,20 @@ class Contender:
         return "cuda" if self.device.kernels_launched > before else "library", "cuda"
 
 
-@dataclass
 class PlanContender(Contender):
-    backend: str = PLAN_BACKEND
+    def __init__(self, program: Program, backend: str, steps: slice = EVERY_STEP) -> None:
+        self._program, self._run_of = program, partial(program.state.over, steps)
+        self.backend, device = backend, program.state.device
+        memory_bytes = program.memory_bytes if device.kind == "cuda" else None
+        super().__init__(device, self._run_of(program.one_pass), memory_bytes)
 
     def timer(self, evict: Launch | None) -> Timer:
-        return timer_for(self.device, self.launch, evict, whole_model=True)
+        return timer_for(self.device, self._program.one_pass, evict, self._run_of)
+
+    def into_output(self, run: Launch) -> Launch:
+        """What an earlier run left in a cache must not pass for this one's."""
+        caches = self._program.state.caches
+        return in_order([*(partial(self.device.fill, cache, NAN_BYTE) for cache in caches), run])
 
     def observe(self, timer: Timer) -> tuple[str, str]:
         return self.backend, self.device.kind

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache
 from math import ceil
 from pathlib import Path
@@ -133,15 +134,21 @@ class WallTimer(Timer):
 
 
 def timer_for(
-    device: Device, launch: Launch, evict: Launch | None = None, whole_model: bool = False
+    device: Device,
+    launch: Launch,
+    evict: Launch | None = None,
+    whole_model: Callable[[Launch], Launch] | None = None,
 ) -> Timer:
-    """The truest timer that can hold `launch`, whose kernels must have run once already."""
+    """The truest timer that can hold `launch`, whose kernels must have run once already.
+
+    Where `launch` is one pass of a model, `whole_model` makes a whole run of such a pass.
+    """
     if device.kind == "cuda":
         gpu = cast("Gpu", device)
         try:
             if whole_model:
-                return ReplayTimer(gpu, gpu.record(launch, 1), evict)
+                return ReplayTimer(gpu, whole_model(gpu.record(launch, 1)), evict)
             return GraphTimer(gpu, launch, evict)
         except CaptureError:
             device.synchronize()  # A real fault surfaces here, and is not mistaken for a refusal.
-    return WallTimer(device, launch, evict)
+    return WallTimer(device, whole_model(launch) if whole_model else launch, evict)

@@ -1,7 +1,7 @@
 """From a source (the Hub, a path, a built-in name) to a graph with checked weights."""
 
 from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
-from tunebench.models import bert, embedding, resnet, segmentation, vit
+from tunebench.models import bert, embedding, llama, resnet, segmentation, vit
 from tunebench.models.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
 from tunebench.models.network import Architecture, Network
 from tunebench.models.sources import BUILTIN, locate
@@ -10,6 +10,7 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     segmentation.ARCHITECTURE,
     embedding.ARCHITECTURE,
     bert.ARCHITECTURE,
+    llama.ARCHITECTURE,
     vit.ARCHITECTURE,
     resnet.ARCHITECTURE,
 )
@@ -36,7 +37,11 @@ def _recognise(checkpoint: Checkpoint) -> Architecture:
     for architecture in ARCHITECTURES:
         if architecture.recognises(checkpoint):
             return architecture
-    if not checkpoint.config and any("encoder.layer.0." in name for name in checkpoint.names):
+    if not checkpoint.config and any(
+        layer in name
+        for name in checkpoint.names
+        for layer in ("encoder.layer.0.", "layers.0.self_attn")
+    ):
         raise SourceError(
             f"{checkpoint.origin} looks like a transformer, which needs its config.json. "
             "Put that file beside the weights."

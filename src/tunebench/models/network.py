@@ -97,7 +97,8 @@ class Network:
         """Fill in the usual sizes, and refuse those that the architecture does not have."""
         usual = self.architecture.usual_workload(self.checkpoint)
         for option in ("sequence_length", "image_size", "tokens", "dimensions"):
-            if getattr(asked, option) and not getattr(usual, option):
+            offered = getattr(usual, option) or (option == "sequence_length" and usual.tokens)
+            if getattr(asked, option) and not offered:
                 raise ConfigError(
                     f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
                     f"{option} to choose. Remove that setting."

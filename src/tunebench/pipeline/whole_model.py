@@ -20,6 +20,7 @@ from tunebench.pipeline.measuring import whole_rule
 from tunebench.pipeline.workshop import Workshop
 from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.program import Assembler
+from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
 from tunebench.tuning.descent import name_of
 from tunebench.tuning.plan import Step
 from tunebench.tuning.selection import Interval
@@ -38,22 +39,22 @@ class WholeModel:
         self._question = shop.question(None)
         self._case = shop.case(self._question)
         self._assembler = self._assembler_on(self._case)
+        self._caches_filled = False
 
     def _assembler_on(self, ports: Case | Assay) -> Assembler:
         job, shop = self._shop.task.job, self._shop
         tools = shop.toolbox, self._storage
         return Assembler(shop.graph, job.batch, job.math, *tools, ports.inputs, ports.output)
 
-    def _bind(self, steps: Steps) -> PlanContender:
-        device, program = self._shop.device, self._assembler.assemble(steps)
+    def _bind(self, steps: Steps, passes: slice) -> PlanContender:
+        program = self._assembler.assemble(steps)
         for name, candidate in program.gone.items():
             raise NoKernelError(f"{candidate} no longer binds at {name}.")
-        memory_bytes = program.memory_bytes if device.kind == "cuda" else None
-        return PlanContender(device, program.launch, memory_bytes, self._row.backend)
+        return PlanContender(program, self._row.backend, passes)
 
-    def _entrant(self, steps: Steps) -> Entrant:
+    def _entrant(self, steps: Steps, passes: slice = EVERY_STEP) -> Entrant:
         key = digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
-        return Entrant(replace(self._row, candidate=key), partial(self._bind, steps))
+        return Entrant(replace(self._row, candidate=key), partial(self._bind, steps, passes))
 
     def time(self, plans: Mapping[str, Steps]) -> list[Row]:
         """A row for each plan. Plans with the same steps are one program, which is timed once."""
@@ -71,9 +72,14 @@ class WholeModel:
         ]
 
     def compare(self, plans: Sequence[Steps], rule: StoppingRule) -> list[Interval | None]:
+        """A generation is too long to repeat so often, so plans meet on its last token alone."""
+        if self._shop.graph.steps > 1 and not self._caches_filled:
+            self._assembler.assemble(plans[0]).launch()
+            self._caches_filled = True
+        entrants = [self._entrant(steps, LAST_STEP) for steps in plans]
         return [
             Interval(each.median_ms, each.ci_low_ms, each.ci_high_ms) if each else None
-            for each in self._shop.bench.compare(self._case, list(map(self._entrant, plans)), rule)
+            for each in self._shop.bench.compare(self._case, entrants, rule)
         ]
 
     @cached_property
@@ -101,7 +107,7 @@ class WholeModel:
             row = end_to_end(
                 row, model, shop.graph, self._question.examples(job.batch, job.math), job
             )
-            replay = shop.device.record(self._assembler.assemble(steps).launch)
+            replay = self._assembler.assemble(steps).recorded()
             return replace(row, joules_per_item=shop.joules_per_item(replay, row.median_ms))
         except (OutOfMemoryError, DoesNotFitError) as error:  # The plan is confirmed, and stands.
             return replace(row, warning=f"not all of it was measured end to end: {error}")

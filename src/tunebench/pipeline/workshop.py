@@ -77,10 +77,10 @@ class Workshop:
 
     def whole_row(self) -> Row:
         """What is known of the whole model before it runs."""
-        job, boundaries = self.task.job, self.graph.boundaries
+        job, boundaries, steps = self.task.job, self.graph.boundaries, self.graph.steps
         flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
         traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
-        return Row(WHOLE_MODEL, job.backend, flops=flops, bytes=traffic)
+        return Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
 
     @cached_property
     def bench(self) -> Bench:

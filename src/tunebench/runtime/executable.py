@@ -68,7 +68,7 @@ class Shelf:
         if device.kind == "cuda":
             program.launch()  # Libraries finish loading now, which a capture would forbid.
         ports = list(zip(buffers, layouts, strict=True))
-        return Executable(ports, device.record(program.launch), program.steps)
+        return Executable(ports, program.recorded(), program.steps)
 
     def _report(self, gone: Mapping[str, str], size: int) -> None:
         names = ", ".join([f"{lost} at {name}" for name, lost in gone.items()][:3])

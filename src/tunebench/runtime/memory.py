@@ -21,13 +21,19 @@ class Placement:
 
 
 def place_tensors(graph: Graph, batch: int, math: Math) -> dict[str, Placement]:
-    """The largest first, each at the lowest offset that is free for all of its life."""
+    """The largest first, each at the lowest offset that is free for all of its life.
+
+    State goes before them all, so graphs with the same caches have them at the same offsets.
+    """
     last_read = {x.name: step for step, each in enumerate(graph.boundaries) for x in each.inputs}
     lives = [
         (boundary.output.layout(batch, math).nbytes, born, boundary.name)
         for born, boundary in enumerate(graph.boundaries[:-1])
     ]
     placed: dict[str, Placement] = {}
+    for x in graph.state:
+        nbytes = x.layout(batch, math).nbytes
+        placed[x.name] = Placement(block_bytes(placed), nbytes, 0, len(graph.boundaries))
     for nbytes, born, name in sorted(lives, key=lambda life: -life[0]):
         dies, offset = last_read.get(name, born), 0
         living = [

@@ -184,6 +184,8 @@ class Model:
         return "mixed" if call.failures else "gpu"
 
     def _graph_for(self, arrays: Sequence[Any]) -> Graph:
+        if self._graph.state and arrays[0].shape[1:] == self._graph.inputs[0].shape:
+            return self._graph  # A shape cannot tell a decoder's workloads apart.
         network = self._recipe.network
         workload = network.workload_of([array.shape for array in arrays])
         try:

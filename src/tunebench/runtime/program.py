@@ -12,6 +12,7 @@ from tunebench.graph.graph import Boundary, Graph
 from tunebench.graph.precision import Math
 from tunebench.graph.problem import Problem
 from tunebench.runtime.memory import Placement, block_bytes, place_tensors
+from tunebench.runtime.stepping import EVERY_STEP, State
 from tunebench.tuning.plan import Step
 
 
@@ -61,13 +62,23 @@ class BoundStep:
 
 @dataclass(frozen=True)
 class Program:
-    launch: Launch
+    one_pass: Launch
+    """Each boundary once."""
+    state: State
     steps: Mapping[str, BoundStep]
     """What was really bound, by boundary."""
     gone: Mapping[str, str]
     """The planned candidates that no longer exist, by boundary. Defaults run instead."""
     memory_bytes: int
     """What it would hold alone: all but its inputs."""
+
+    @property
+    def launch(self) -> Launch:
+        return self.state.over(EVERY_STEP, self.one_pass)
+
+    def recorded(self) -> Launch:
+        """The cheapest way to repeat `launch`: on a GPU, one CUDA graph for each step."""
+        return self.state.over(EVERY_STEP, self.state.device.record(self.one_pass))
 
 
 @dataclass
@@ -81,6 +92,8 @@ class Assembler:
     storage: Storage
     inputs: Sequence[Buffer]
     output: Buffer
+    block: Buffer | None = None
+    """Memory for the tensors between the ports, if it is not to allocate its own."""
     _bound: dict[tuple[str, str, str, Math], BoundStep] = field(default_factory=dict)
 
     @cached_property
@@ -89,19 +102,23 @@ class Assembler:
 
     @cached_property
     def _buffers(self) -> dict[str, Buffer]:
-        block = self.toolbox.device.allocate(block_bytes(self._placements))
+        block = self.block or self.toolbox.device.allocate(block_bytes(self._placements))
         ports = zip(
             (*self.graph.inputs, self.graph.output), (*self.inputs, self.output), strict=True
         )
         inner = {name: block.part(at.offset, at.nbytes) for name, at in self._placements.items()}
         return inner | {port.tensor.name: buffer for port, buffer in ports}
 
+    @cached_property
+    def _state(self) -> State:
+        return State.of(self.graph, self.batch, self.toolbox.device, self._buffers)
+
     def assemble(self, planned: Mapping[str, Step]) -> Program:
         """`planned` is by boundary. One with no step gets its default."""
         bound = [self._bind(each, planned.get(each.name)) for each in self.graph.boundaries]
 
         # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
-        def launch(_memory: Assembler = self) -> None:
+        def one_pass(_memory: Assembler = self) -> None:
             for each in bound:
                 each.launch()
 
@@ -113,7 +130,8 @@ class Assembler:
             and (asked.backend, asked.candidate) != (step.backend, step.candidate)
         }
         tensors = block_bytes(self._placements) + self.output.nbytes
-        return Program(launch, steps, gone, tensors + Claims.total(each.claims for each in bound))
+        memory_bytes = tensors + Claims.total(each.claims for each in bound)
+        return Program(one_pass, self._state, steps, gone, memory_bytes)
 
     def _place(
         self, boundary: Boundary, problem: Problem, backend: str, candidate: Candidate

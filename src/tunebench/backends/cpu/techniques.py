@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.graph import ops
+from tunebench.graph import decoder_formulas, decoder_ops, ops
 from tunebench.graph import reference as ref
 from tunebench.graph.graph import Weights
 from tunebench.graph.precision import Array
@@ -133,6 +133,14 @@ _TECHNIQUES: dict[type[ops.Op], dict[str, Technique]] = {
     ops.Lstm: {"both_ways_at_once": _lstm_both_ways, **_PLAIN},
     ops.Filterbank: {**_PLAIN, "float64": _filterbank_in_float64},
     ops.StatsPool: {**_PLAIN, "by_mask": _stats_pool_by_mask},
+    decoder_ops.Projection: {
+        **_PLAIN,
+        "transposed_product": partial(decoder_formulas.project, product=lambda x, w: (w @ x.T).T),
+    },
+    decoder_ops.CausalAttention: {
+        **_PLAIN,
+        "by_32_queries": partial(decoder_formulas.causal_attention, queries_at_once=32),
+    },
 }
 
 

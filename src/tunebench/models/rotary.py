@@ -1,0 +1,60 @@
+"""The rotary embedding that a decoder's config.json describes."""
+
+from collections.abc import Iterator, Mapping
+from math import pi
+from typing import Any
+
+import numpy as np
+
+from tunebench.errors import SourceError
+from tunebench.graph.precision import Array
+from tunebench.models.checkpoint import Checkpoint
+
+KINDS = ("default", "linear", "llama3")
+USUAL_THETA = 10000.0
+
+
+def _parameters(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    """transformers 5 keeps them in one place, and earlier versions in several."""
+    config = checkpoint.config
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(nested, Mapping):
+        raise checkpoint.unimplemented(f"rope_scaling: {nested!r}")
+    beside = {"rope_theta": USUAL_THETA, "partial_rotary_factor": 1}
+    beside |= {key: config[key] for key in beside if config.get(key) is not None}
+    return {**beside, "rope_type": nested.get("type", "default"), **nested}
+
+
+def lacking(checkpoint: Checkpoint) -> Iterator[str]:
+    parameters = _parameters(checkpoint)
+    if parameters["rope_type"] not in KINDS:
+        yield f"rope_scaling of type {parameters['rope_type']!r}"
+    if parameters["partial_rotary_factor"] != 1:
+        yield f"partial_rotary_factor: {parameters['partial_rotary_factor']!r}"
+    if checkpoint.config.get("rope_interleaved"):
+        yield "rope_interleaved: True"
+
+
+def frequencies(checkpoint: Checkpoint, head_size: int) -> Array:
+    """The radians a token by which each pair of a head turns."""
+    parameters = _parameters(checkpoint)
+
+    def number(key: str) -> float:
+        value = parameters.get(key)
+        if not isinstance(value, int | float) or not 0 < value < np.inf:
+            raise SourceError(
+                f"The config.json of {checkpoint.origin} needs a positive {key} for its rotary "
+                f"embedding, and has {value!r}. Use the file that was published with the weights."
+            )
+        return float(value)
+
+    plain: Array = number("rope_theta") ** -(np.arange(0, head_size, 2) / head_size)
+    if parameters["rope_type"] == "default":
+        return plain
+    slowed = plain / number("factor")
+    if parameters["rope_type"] == "linear":
+        return slowed
+    # Llama 3 slows only the pairs that turned few times within the original context.
+    turns = plain * number("original_max_position_embeddings") / (2 * pi)
+    kept = np.interp(turns, (number("low_freq_factor"), number("high_freq_factor")), (0, 1))
+    return np.asarray(slowed + kept * (plain - slowed))
