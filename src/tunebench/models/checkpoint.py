@@ -1,15 +1,13 @@
 """Named tensors, handed out only after their type, shape and values are checked."""
 
-import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from math import prod, sqrt
+from math import inf, prod, sqrt
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from tunebench.errors import (
     NonFiniteError,
@@ -18,58 +16,71 @@ from tunebench.errors import (
     TensorShapeError,
     TensorTypeError,
     UnknownArchitectureError,
-    WeightsFileError,
 )
 from tunebench.files import digest
 from tunebench.graph.ops import Shape
-from tunebench.graph.precision import Array, numpy_type
-from tunebench.models.formats import check_weights_file
+from tunebench.graph.precision import Array
+from tunebench.limits import TENSOR_ELEMENTS
+from tunebench.models.companions import CONFIG, beside, read_json_object
+from tunebench.models.stored import StoredTensor, stored_tensors
+from tunebench.models.tensor_names import by_plain_name, plain_name
 
 FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+TOKEN_TABLES = ("word_embeddings.weight", "embed_tokens.weight")
+# The heads that may share a token table, and whether they do where the config does not say.
+TIED_HEADS = {
+    "cls.predictions.decoder.weight": True,
+    "lm_head.decoder.weight": True,
+    "lm_head.weight": False,
+}
 Setting = TypeVar("Setting", int, float, str, bool)
 
 
 class Checkpoint:
-    """The tensors of a safetensors file, and the config.json beside it."""
+    """The tensors of a safetensors file or its shards, and the config.json beside it.
+
+    Tensors go by their plain names, so `module.` and the like matter neither in the file nor in
+    what is asked for.
+    """
 
     seeded = False
 
     def __init__(
-        self, origin: str, config: Mapping[str, Any], index: Mapping[str, tuple[str, Shape]]
+        self, origin: str, config: Mapping[str, Any], index: Mapping[str, StoredTensor]
     ) -> None:
         self.origin, self.config, self._index = origin, config, index
+        self._stored_as = by_plain_name(index)
         self._checked: dict[str, Array] = {}
 
     @property
     def names(self) -> Iterable[str]:
-        return self._index.keys()
+        return self._stored_as.keys()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._index
+        return bool(self._matches(name))
 
     def shape(self, name: str, rank: int) -> Shape:
         """The stored shape, for architectures that read their sizes off the tensors."""
-        shape = self._entry(name)[1]
-        if len(shape) != rank or 0 in shape:
-            raise self._wrong_shape(name, f"{rank} axes, none empty")
-        return shape
+        entry = self._entry(name)
+        if len(entry.shape) != rank or 0 in entry.shape:
+            raise self._wrong_shape(entry, f"{rank} axes, none empty")
+        return entry.shape
 
     def take(self, name: str, *shape: int) -> Array:
-        kind, stored = self._entry(name)
-        if kind not in FLOAT_TYPES:
+        entry = self._entry(name)
+        if entry.kind not in FLOAT_TYPES:
             raise TensorTypeError(
-                f"{self.origin}: tensor {name} has type {kind}, expected one of "
+                f"{self.origin}: tensor {entry.key} has type {entry.kind}, expected one of "
                 f"{', '.join(FLOAT_TYPES)}. Export the model without quantisation."
             )
-        if stored != shape:
-            raise self._wrong_shape(name, str(list(shape)))
-        if name not in self._checked:
-            if kind == "BF16":
-                numpy_type("bfloat16")  # Teaches NumPy, and so safetensors, the type.
-            with safe_open(self.origin, "numpy") as file, np.errstate(over="ignore"):
-                values = file.get_tensor(name).astype(np.float32, copy=False)
-            self._checked[name] = self.finite(name, values)
-        return self._checked[name]
+        if entry.shape != shape:
+            raise self._wrong_shape(entry, str(list(shape)))
+        if entry.key not in self._checked:
+            TENSOR_ELEMENTS.check(prod(shape), f"{self.origin}: tensor {entry.key}")
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = entry.read().astype(np.float32, copy=False)
+            self._checked[entry.key] = self.finite(entry.key, values)
+        return self._checked[entry.key]
 
     def finite(self, name: str, values: Array) -> Array:
         if not np.isfinite(values).all():
@@ -81,8 +92,12 @@ class Checkpoint:
         return values
 
     def setting(self, key: str, kind: type[Setting], default: Setting | None = None) -> Setting:
-        value = self.config.get(key, default)
-        if not isinstance(value, kind) or (kind is int and default is None and value == 0):
+        value: Any = self.config.get(key, default)
+        if kind is float and type(value) is int and abs(value) < 1 << 53:
+            value = float(value)  # JSON has one kind of number.
+        least = 1 if kind is int and default is None else 0
+        out_of_range = type(value) in (int, float) and not least <= value < inf
+        if out_of_range or type(value) is not kind:
             raise SourceError(
                 f"The config.json of {self.origin} needs {key} of type {kind.__name__}, and has "
                 f"{value!r}. Use the file that was published with the weights."
@@ -102,21 +117,40 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """A hash of the weights."""
-        with Path(self.origin).open("rb") as file:
-            return digest(iter(lambda: file.read(1 << 24), b""))
+        files = sorted({entry.file for entry in self._index.values()}) or [Path(self.origin)]
+        return digest(chunk for path in files for chunk in _chunks(path))
 
-    def _entry(self, name: str) -> tuple[str, Shape]:
-        if name not in self._index:
+    def _matches(self, name: str) -> list[str]:
+        name = plain_name(name)
+        if name not in self._stored_as and name.endswith(TOKEN_TABLES):
+            for head, usually in TIED_HEADS.items():
+                if head in self._stored_as and self.config.get("tie_word_embeddings", usually):
+                    return self._stored_as[head]
+        return self._stored_as.get(name, [])
+
+    def _entry(self, name: str) -> StoredTensor:
+        matches = self._matches(name)
+        if not matches:
             raise TensorMissingError(
                 f"{self.origin}: tensor {name} is missing. Check that the file is a whole model."
             )
-        return self._index[name]
+        if len({self._index[each] for each in matches}) > 1:
+            raise SourceError(
+                f"{self.origin} holds both {matches[0]} and {matches[1]}, and either could be "
+                f"{name}. Save one model to a file."
+            )
+        return self._index[matches[0]]
 
-    def _wrong_shape(self, name: str, expected: str) -> TensorShapeError:
+    def _wrong_shape(self, entry: StoredTensor, expected: str) -> TensorShapeError:
         return TensorShapeError(
-            f"{self.origin}: tensor {name} has shape {list(self._index[name][1])}, expected "
+            f"{self.origin}: tensor {entry.key} has shape {list(entry.shape)}, expected "
             f"{expected}. Check that the weights belong to this architecture."
         )
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 24), b"")
 
 
 class SeededCheckpoint(Checkpoint):
@@ -146,25 +180,5 @@ class SeededCheckpoint(Checkpoint):
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    check_weights_file(path, "safetensors")
-    try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            index = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
-    except (SafetensorError, OSError) as error:
-        raise WeightsFileError(
-            f"{path} is not safetensors, or is cut short ({error}). Fetch or export it again."
-        ) from error
-    return Checkpoint(str(path), _read_config(path.with_name("config.json")), index)
-
-
-def _read_config(path: Path) -> Mapping[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise SourceError(f"Cannot read {path}: {error}. Fetch it again.") from error
-    if not isinstance(config, dict):
-        raise SourceError(f"{path} is not a JSON object. Fetch it again.")
-    return config
+    tensors, config = stored_tensors(path), beside(path, CONFIG)
+    return Checkpoint(str(path), read_json_object(config) if config.exists() else {}, tensors)

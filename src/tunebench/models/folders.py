@@ -11,7 +11,7 @@ from tunebench.models.formats import INDEX, PICKLE_ADVICE, PICKLES, SUFFIXES, su
 USUAL_FILE = "model.safetensors"
 USUAL_INDEX = f"model{INDEX}"
 USUAL_NAMES = (USUAL_FILE, USUAL_INDEX, "model.onnx", "onnx/model.onnx")
-SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}\.safetensors")
+SHARD = re.compile(r"(.*?)(?:\.safetensors)?-\d{5}-of-(?!00001)\d{5}\.safetensors")
 _MOST_SHOWN = 6
 
 

@@ -57,7 +57,7 @@ def check_weights_file(path: Path, expected: Format | None = None) -> None:
     GGUF file, is whole only its reader can tell.
     """
     start = _start(path)
-    subject = f"{path} is not {_TITLES[expected] if expected else 'the weights'}"
+    subject = f"{path} is not {_TITLES[expected] if expected else 'the real file'}"
     if not start:
         raise WeightsFileError(f"{subject}: it is empty. {_AGAIN}.")
     found = _format_by_start(start)
@@ -66,6 +66,8 @@ def check_weights_file(path: Path, expected: Format | None = None) -> None:
             # Raw data may start with any few bytes.
             if start.startswith(magic) and (expected or len(magic) > 4):
                 raise WeightsFileError(f"{subject} but {what}.")
+    if expected and found is None and path.name.lower().endswith(PICKLES):
+        raise WeightsFileError(f"{subject}, and by its name is {PICKLE_ADVICE}.")
     if expected and found is None:
         raise WeightsFileError(f"{subject}, or is cut short. {_AGAIN}.")
     if expected and found and found != expected:

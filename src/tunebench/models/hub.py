@@ -20,6 +20,7 @@ from tunebench.models.folders import USUAL_FILE, USUAL_INDEX, choose_weights, en
 from tunebench.models.formats import PICKLE_ADVICE, PICKLES, SUFFIXES, source_format, suffix_of
 
 HUB = "hf://"
+_PATIENCE_S = 30
 _WORD = r"\w[\w.-]*"
 _ENDINGS = "|".join(re.escape(suffix) for suffix in (*SUFFIXES, *PICKLES))
 _FILE = rf"(?:/(?P<file>(?:[^/@.][^/@]*/)*[^/@]+(?i:{_ENDINGS})))"
@@ -115,9 +116,11 @@ def _cached(place: HubSource) -> Path | None:
 
 
 def _download(place: HubSource) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files
+    from huggingface_hub import hf_hub_download, model_info
 
-    listing = list_repo_files(place.repository, revision=place.revision)
+    # Unlike the client's calls that list files, this one gives up at once with no network.
+    info = model_info(place.repository, revision=place.revision, timeout=_PATIENCE_S)
+    listing = [file.rfilename for file in info.siblings or ()]
     name = place.weights_among(listing)
     if name not in listing:
         others = ", ".join([each for each in listing if suffix_of(each)][:12]) or "none"

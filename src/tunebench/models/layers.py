@@ -63,10 +63,9 @@ class Layers:
         return self.graph.add(name, op, *inputs, weights=weights)
 
     def norm(self, name: str, op: ops.LayerNorm | ops.InstanceNorm, x: Tensor) -> Tensor:
-        scale, shift = ("gamma", "beta") if self.has(f"{name}.gamma") else ("weight", "bias")
         weights = {
-            "scale": self.take(f"{name}.{scale}", x.shape[-1]),
-            "shift": self.take(f"{name}.{shift}", x.shape[-1]),
+            "scale": self.take(f"{name}.weight", x.shape[-1]),
+            "shift": self.take(f"{name}.bias", x.shape[-1]),
         }
         return self.graph.add(name, op, x, weights=weights)
 
