@@ -74,8 +74,12 @@ def tune(
     backends: Annotated[
         list[str] | None,
         _option(
-            WHAT, "cpu, cuda, library, torch or torch-compile; repeat for several.", "--backend"
+            WHAT, "cpu, cuda, library, or a peer such as torch; repeat for several.", "--backend"
         ),
+    ] = None,
+    plugins: Annotated[
+        list[str] | None,
+        _option(WHAT, "A plugin's .py file or module; repeat for several.", "--plugin"),
     ] = None,
     max_autotune: Annotated[
         bool | None, _option(WHAT, "Have torch-compile try max-autotune too.", "--max-autotune")

@@ -21,13 +21,14 @@ from tunebench.graph.precision import MATH_ALIASES
 from tunebench.host.identity import usable_cores
 from tunebench.models.sources import is_path, short_name
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
+from tunebench.registry import check_backends, installed_plugins
 from tunebench.settings import Budget, Settings
 
 Config = dict[str, Any]
 
 MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
 TOKEN_KEYS = {"prompt_tokens", "generated_tokens"}
-LIST_KEYS = {"models", "targets", "id", "backends", "batches", *MATH_KEYS, *TOKEN_KEYS}
+LIST_KEYS = {"models", "targets", "plugins", "id", "backends", "batches", *MATH_KEYS, *TOKEN_KEYS}
 WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
 NUMBER_KEYS = {
     *TOKEN_KEYS,
@@ -169,6 +170,10 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
             model["source"] = _locate(model["source"], base)
         if "samples" in model:
             model["samples"] = _locate(model["samples"], base)
+    if "plugins" in config:
+        config["plugins"] = [
+            _locate(spec, base) if spec.endswith(".py") else spec for spec in config["plugins"]
+        ]
     for key, folder in (("models_dir", base), ("results", None), ("output", None)):
         if config.get(key):
             # A trailing slash says that the output is a folder.
@@ -241,7 +246,11 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
     _check_targets(config["targets"])
     if config["tier"] != "auto":
         parse_tier(config["tier"])
+    plugins = list(dict.fromkeys([*config["plugins"], *installed_plugins()]))
+    lists = (each.get("backends", ()) for each in (config, *config["targets"]))
+    check_backends((name for names in lists if names != "auto" for name in names), plugins)
     config |= {
+        "plugins": plugins,
         "models": _models(config),
         "driver_only": _driver_only(given),
         "budget": {field.name: config[field.name] for field in fields(Budget)},

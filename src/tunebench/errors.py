@@ -11,6 +11,10 @@ class ConfigError(TunebenchError):
     """A setting, flag or argument is wrong."""
 
 
+class PluginError(TunebenchError):
+    """A plugin cannot be imported, declares something wrong, or raised an error."""
+
+
 class InputError(TunebenchError):
     """The arrays passed to a model do not fit it."""
 

@@ -89,6 +89,8 @@ class Settings:
     dry_run: bool
     results: str
     output: str | None
+    plugins: tuple[str, ...] = ()
+    """Files and modules: those of the config, and then those of entry points."""
     prompt_tokens: tuple[int, ...] = ()
     generated_tokens: tuple[int, ...] = ()
     repetitions: int | None = None

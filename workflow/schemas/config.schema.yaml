@@ -8,7 +8,7 @@ $defs:
   count: {type: integer, minimum: 1}
   math: {enum: [fp32, tf32, fp16, bf16]}
   limit: {type: [number, "null"], exclusiveMinimum: 0}
-  backends: {type: array, minItems: 1, items: {enum: [cpu, cuda, library, torch, torch-compile]}}
+  backends: {type: array, minItems: 1, items: {type: string}}
   maths: {type: array, minItems: 1, items: {$ref: "#/$defs/math"}}
   batches: {type: array, minItems: 1, items: {$ref: "#/$defs/count"}}
   tokens: {type: array, minItems: 1, items: {type: integer, minimum: 0}}
@@ -74,9 +74,14 @@ properties:
     items: {type: string}
     default: []
   backends:
-    description: "`auto` is cuda and library with a usable GPU, else cpu. The PyTorch peers run only when named."
+    description: "`auto` is cuda and library with a usable GPU, else cpu, and any installed peer that reads a model's file. The PyTorch peers run only when named."
     anyOf: [{$ref: "#/$defs/backends"}, {const: auto}]
     default: auto
+  plugins:
+    description: Kernels and backends of your own, each as a .py file or a module's name.
+    type: array
+    items: {type: string, minLength: 1}
+    default: []
   batches:
     description: "`auto` is 1, 8 and 32 on a GPU, and 1 on the CPU."
     anyOf: [{$ref: "#/$defs/batches"}, {const: auto}]

@@ -1,6 +1,7 @@
 """Sources of candidates. A backend is imported only when it is chosen."""
 
 import importlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,12 +29,29 @@ BACKENDS = {
 DEFAULT_ORDER = ("library", "cuda", "cpu")
 
 
+def plugin_backend(plugin: str) -> str:
+    """Each kernel plugin is a backend of its own, in the cuda backend's family."""
+    return f"cuda.{plugin}"
+
+
+def family_of(backend: str) -> str:
+    return "cuda" if is_plugged(backend) else backend
+
+
+def is_plugged(backend: str) -> bool:
+    return backend.startswith(plugin_backend(""))
+
+
 def backends_on(device: "DeviceKind", driver_only: bool = False) -> list[str]:
     names = [name for name, registration in BACKENDS.items() if registration.device == device]
     return [name for name in names if name != "library" or not driver_only]
 
 
-def backend_class(name: str) -> "type[Backend]":
+def backend_class(name: str, plugins: Sequence[str] = ()) -> "type[Backend]":
+    if is_plugged(name):
+        from tunebench.plugins.finding import find_plugins
+
+        return find_plugins(plugins).kernel(name)
     if name not in BACKENDS:
         raise ConfigError(f"Unknown backend {name!r}. Choose from {', '.join(BACKENDS)}.")
     module, _, attribute = BACKENDS[name].location.partition(":")

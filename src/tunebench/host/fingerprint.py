@@ -1,7 +1,7 @@
 """Everything that a timing depends on, field by field, so that a change can be named."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tunebench.backends import backend_class
@@ -35,12 +35,17 @@ def device_fields(card: Card | None, tier: str) -> Fingerprint:
 
 
 def kernel_field(
-    backend: str, graph: Graph, batch: int, math: Math, target: Target | None
+    backend: str,
+    graph: Graph,
+    batch: int,
+    math: Math,
+    target: Target | None,
+    plugins: Sequence[str] = (),
 ) -> Fingerprint:
     """A hash of just the sources that `backend` uses for this model."""
-    sources: set[Path] = set()
+    sources, kind = set[Path](), backend_class(backend, plugins)
     for first, *_ in graph.groups:
-        sources.update(backend_class(backend).sources(first.problem(batch, math), target))
+        sources.update(kind.sources(first.problem(batch, math), target))
     return source_field(backend, sources)
 
 

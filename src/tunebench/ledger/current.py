@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from tunebench.backends import BACKENDS
+from tunebench.backends import BACKENDS, is_plugged
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.parquet import SCHEMA
@@ -139,9 +139,14 @@ class Ledger:
                 earlier[shard.header.job].append(shard)
         return {job: [*earlier[job], shard] for job, shard in latest.items()}
 
+    @cached_property
+    def _plugged(self) -> set[str]:
+        return {job.backend for job in self.requests if is_plugged(job.backend)}
+
     def _evidence(self, job: Job) -> list[History]:
         """The measurements that a confirmation draws on."""
-        jobs = (replace(job, backend=name) for name in BACKENDS if job.backend == PLAN_BACKEND)
+        names = (*BACKENDS, *self._plugged) if job.backend == PLAN_BACKEND else ()
+        jobs = (replace(job, backend=name) for name in names)
         return [self.histories[each] for each in jobs if each in self.histories]
 
     @cached_property

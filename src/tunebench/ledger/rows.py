@@ -103,6 +103,8 @@ class Row:
     """Its place in the backend's own order of guesses."""
     backend_active: str | None = None
     device_active: str | None = None
+    provider: str | None = None
+    """Of a peer's row: the part of that engine that was seen to run, where it has several."""
 
     median_ms: float | None = None
     ci_low_ms: float | None = None

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from tunebench.backends import BACKENDS
+from tunebench.backends import BACKENDS, family_of
 from tunebench.errors import ShardError
 from tunebench.ledger.rows import PLAN_BACKEND, Header, Row
 
@@ -29,10 +29,11 @@ class Shard:
 
     def _mislabelling(self, row: Row) -> str | None:
         job_backend, device = self.header.job_backend, self.header.device
-        belongs_on = BACKENDS[row.backend].device if row.backend in BACKENDS else device
+        family = family_of(row.backend)
+        belongs_on = BACKENDS[family].device if family in BACKENDS else device
         if job_backend not in (row.backend, PLAN_BACKEND) or belongs_on != device:
             return f"a job of backend {job_backend} on {device} holds a {row.backend} row"
-        if row.status == "ok" and (row.backend_active, row.device_active) != (row.backend, device):
+        if row.status == "ok" and (row.backend_active, row.device_active) != (family, device):
             return (
                 f"{row.candidate} is labelled {row.backend} on {device}, "
                 f"but ran as {row.backend_active} on {row.device_active}"

@@ -1,13 +1,16 @@
 """The protocol between peers and the job that times them."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import ClassVar
 
 from tunebench.devices.base import Buffer, Device, DeviceKind, Launch
 from tunebench.devices.tiers import Target, missing_math
+from tunebench.errors import LibraryMissingError
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.models.network import Workload
@@ -58,6 +61,8 @@ class Runner:
     backend_active: str
     device_active: str
     memory_bytes: int | None
+    provider: str | None = None
+    """The part of the engine that was seen to run the model, where it has several."""
 
 
 class Peer(ABC):
@@ -67,6 +72,8 @@ class Peer(ABC):
 
     Where it is installed, `backends: auto` runs it on those files.
     """
+    packages: ClassVar[tuple[str, ...]] = ()
+    """The distributions that it needs. A new version of one calls for new timings."""
 
     def __init__(self, settings: Settings) -> None:
         """Does the imports. The job does not hold its device yet."""
@@ -97,11 +104,18 @@ class Peer(ABC):
         return f"{cls.name} runs only {' and '.join(cls.reads)} files"
 
     @classmethod
-    @abstractmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
         """Its versions and options, found quickly. Raises `LibraryMissingError` if it is absent."""
+        try:
+            return {package: metadata.version(package) for package in cls.packages}
+        except metadata.PackageNotFoundError as error:
+            raise LibraryMissingError(
+                f"The {cls.name} backend needs {error.name}, which is not installed. Install it, "
+                "or drop that backend."
+            ) from error
 
     @classmethod
-    @abstractmethod
     def sources(cls) -> Iterable[Path]:
         """The files that decide how it runs a model. An edit to one calls for new timings."""
+        bases = cls.__mro__[: cls.__mro__.index(Peer)]
+        return {Path(inspect.getfile(base)) for base in bases if issubclass(base, Peer)}

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tunebench.backends import backends_on
+from tunebench.backends import backends_on, is_plugged
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.records import Request
@@ -18,16 +18,18 @@ def evidence_for(request: Request, run: Run) -> dict[str, History]:
     """The measurements that a confirmation draws on, by backend.
 
     They include backends that this run leaves out, so narrowing a run takes nothing from its plans.
+    A plugin counts only if this run has it, and only as it is now.
     """
-    backends = backends_on(
-        "cuda" if run.station(request.job.host).cards else "cpu", run.settings.driver_only
-    )
+    station = run.station(request.job.host)
+    backends = backends_on("cuda" if station.cards else "cpu", run.settings.driver_only)
+    backends += filter(is_plugged, station.environments)
     histories = {name: run.store.history(replace(request.job, backend=name)) for name in backends}
-    return {
-        name: each
-        for name, each in histories.items()
-        if each.fingerprint.get("model") == request.fingerprint["model"]
-    }
+
+    def applies(name: str, found: Fingerprint) -> bool:
+        fields = ["model", f"{name}_kernels"] if is_plugged(name) else ["model"]
+        return not changes(found, request.fingerprint, fields)
+
+    return {name: each for name, each in histories.items() if applies(name, each.fingerprint)}
 
 
 def pure_plans(job: Job, run: Run) -> list[Shard]:

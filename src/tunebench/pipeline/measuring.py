@@ -36,17 +36,25 @@ def measure_peer(shop: Workshop) -> None:
     runners: dict[str | None, Runner] = {}
 
     def bind(name: str) -> PeerContender:
-        runners[name] = variants[name]()
-        return PeerContender(shop.device, runners[name])
+        runner = runners[name] = variants[name]()
+        if (runner.backend_active, runner.device_active) != (job.backend, shop.device.kind):
+            raise ExecutionError(
+                f"it ran as {runner.provider or runner.backend_active} on {runner.device_active}, "
+                f"and not as {job.backend} on {shop.device.kind}"
+            )
+        return PeerContender(shop.device, runner)
 
     entrants = [
         Entrant(replace(shop.whole_row(), candidate=name, rank=rank), partial(bind, name))
         for rank, name in enumerate(variants)
     ]
-    best, *others = sorted(
-        shop.bench.measure(case, entrants, whole_rule(shop)),
-        key=lambda row: row.median_ms or inf,
-    )
+    if not entrants:
+        raise ExecutionError(f"The {job.backend} backend offers no variant. Give it one.")
+    rows = [
+        replace(row, provider=runners[row.candidate].provider) if row.candidate in runners else row
+        for row in shop.bench.measure(case, entrants, whole_rule(shop))
+    ]
+    best, *others = sorted(rows, key=lambda row: row.median_ms or inf)
     if best.status == "ok":
         joules = shop.joules_per_item(runners[best.candidate].launch, best.median_ms)
         best = replace(best, joules_per_item=joules)

@@ -9,7 +9,7 @@ from math import inf
 
 from threadpoolctl import threadpool_limits
 
-from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.backends import BACKENDS, backend_class, backends_on, family_of
 from tunebench.backends.cuda import own_candidates
 from tunebench.devices.cards import visible_cards
 from tunebench.errors import LibraryMissingError
@@ -56,7 +56,7 @@ class Preparation:
         drop_tf32_overrides()
         ready = cls(task, *open_graph(task.model))
         if is_peer(job.backend):
-            ready.peer = peer_class(job.backend)(settings)
+            ready.peer = peer_class(job.backend, settings.plugins)(settings)
         if task.run.station(job.host).cards:
             ready._load_libraries()
             ready._list_candidates()
@@ -92,9 +92,9 @@ class Preparation:
 
     def _work_examples(self) -> None:
         job, room = self.task.job, READY_EXAMPLES_BYTES
-        if job.backend not in BACKENDS:
+        if family_of(job.backend) not in BACKENDS:
             self.questions[WHOLE_MODEL] = Question.of_model(self.graph)
-        if job.backend in (*BACKENDS, PLAN_BACKEND):
+        if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):
             self.questions |= {g[0].name: Question.of_boundary(g[0]) for g in self.graph.groups}
         for question in self.questions.values():
             if room > 0:

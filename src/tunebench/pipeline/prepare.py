@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import product, zip_longest
 
 import msgspec
@@ -90,11 +90,12 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
     ]
     elements = {ACTIVATION_TYPE[job.math] for job, _ in problems}
     lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
+    kinds = cache(partial(backend_class, plugins=run.settings.plugins))
     for job, problem in problems:
         # The cuda backend's first guess fills whatever another backend has no candidate for.
         confirms = job.backend == PLAN_BACKEND
         backend, width = ("cuda", 1) if confirms else (job.backend, run.settings.candidates)
-        lists.append(list(backend_class(backend).kernels(problem, target, width)))
+        lists.append(list(kinds(backend).kernels(problem, target, width)))
     return list(dict.fromkeys(k for rank in zip_longest(*lists) for k in rank if k))
 
 

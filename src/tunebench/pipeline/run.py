@@ -8,6 +8,7 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card
 from tunebench.devices.tiers import Target
 from tunebench.host.fingerprint import Fingerprint
@@ -40,7 +41,7 @@ class Station:
 
     def conditions(self, settings: Settings) -> Fingerprint:
         """What its ceilings depend on."""
-        ours = (fields for name, fields in self.environments.items() if not is_peer(name))
+        ours = (fields for name, fields in self.environments.items() if name in BACKENDS)
         merged = {name: value for fields in ours for name, value in fields.items()}
         return merged if self.cards else merged | {"threads": str(settings.threads)}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from tunebench.backends import is_plugged
 from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingError
 from tunebench.host.fingerprint import changes
 from tunebench.ledger.records import Request, read_budget, read_ceilings
@@ -109,6 +110,9 @@ def _refusals(found: Survey, run: Run) -> list[str]:
         for r in found.requests
         if is_peer(r.job.backend) and r.impossible and (r.job, r.impossible) not in told
     ]
+    plugged = {job.backend for job, _ in told if is_plugged(job.backend)}
+    unused = sorted(plugged - {request.job.backend for request in found.requests})
+    lines += [f"{name} takes no boundary of {model.id}." for name in unused]
     if found.why_no_plan:
         suffix = Path(found.local.source).suffix.lower()
         able = " or ".join(name for name in PEERS if suffix in peer_class(name).reads)

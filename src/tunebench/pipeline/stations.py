@@ -1,6 +1,5 @@
 """Finds the hosts on this machine, and the backends that are to run on each."""
 
-from contextlib import suppress
 from pathlib import Path
 
 from tunebench.backends import backend_class, backends_on
@@ -12,6 +11,7 @@ from tunebench.host.identity import Host, identify
 from tunebench.models.sources import locate
 from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.run import Station, say
+from tunebench.registry import plugged_kernels, plugged_peers
 from tunebench.settings import Settings
 
 
@@ -21,8 +21,8 @@ def _station(host: Host, cards: list[Card], backends: list[str], settings: Setti
 
     def libraries(name: str) -> dict[str, str]:
         if is_peer(name):
-            return peer_class(name).conditions(settings)
-        return backend_class(name).versions()
+            return peer_class(name, settings.plugins).conditions(settings)
+        return backend_class(name, settings.plugins).versions()
 
     environments = {name: device | libraries(name) for name in backends}
     return Station(host, tuple(cards), card.target(settings.tier) if card else None, environments)
@@ -37,13 +37,16 @@ def _suffix_of(source: str) -> str:
 
 
 def _usual_peers(settings: Settings) -> list[str]:
-    """Those that are installed, and read the file of some model."""
+    """Those that are installed and read the file of some model, and plugins that take graphs."""
     suffixes, found = {_suffix_of(model.source) for model in settings.models}, []
-    for peer in map(peer_class, PEERS):
-        if suffixes.intersection(peer.reads):
-            with suppress(LibraryMissingError):
+    for name in (*PEERS, *plugged_peers(settings.plugins)):
+        peer = peer_class(name, settings.plugins)
+        if suffixes.intersection(peer.reads) or not (peer.reads or name in PEERS):
+            try:
                 peer.conditions(settings)
-                found.append(peer.name)
+                found.append(name)
+            except LibraryMissingError as error:
+                say(f"Leaving out {name}. {error}")
     return found
 
 
@@ -56,7 +59,11 @@ def find_stations(settings: Settings) -> list[Station]:
         asked = backends_on("cuda", settings.driver_only) + _usual_peers(settings)
     else:
         asked = list(settings.backends)
-    peers = {name: peer_class(name).devices(settings) for name in asked if is_peer(name)}
+    peers = {
+        name: peer_class(name, settings.plugins).devices(settings)
+        for name in asked
+        if is_peer(name)
+    }
     on_gpu = [name for name in asked if name in backends_on("cuda")]
     on_cpu = [name for name in asked if name in backends_on("cpu")]
     alone = asked == list(peers)
@@ -78,6 +85,11 @@ def find_stations(settings: Settings) -> list[Station]:
         say(f"No usable GPU, so {what}. ({str(error).partition('. ')[0]}.)")
         on_cpu = [] if alone else ["cpu"]
 
+    plugged = plugged_kernels(settings.plugins)
+    if on_gpu and kinds:
+        on_gpu += plugged
+    elif plugged:
+        say(f"Leaving out {' and '.join(plugged)}: a kernel plugin runs beside cuda or library.")
     beside_gpu = peers_on("cuda") if kinds else []
     stations = [
         _station(host, cards, on_gpu + beside_gpu, settings) for host, cards in kinds.items()

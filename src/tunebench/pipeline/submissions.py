@@ -74,7 +74,9 @@ def needs_a_gpu(run: Run) -> bool:
         return True
     if ours := [name for name in settings.backends if name in BACKENDS]:
         return any(BACKENDS[name].device == "cuda" for name in ours)
-    return any("cuda" in peer_class(name).devices(settings) for name in settings.backends)
+    return any(
+        "cuda" in peer_class(name, settings.plugins).devices(settings) for name in settings.backends
+    )
 
 
 def resources(

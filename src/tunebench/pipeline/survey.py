@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from tunebench.backends import backend_class, is_plugged
 from tunebench.devices.tiers import missing_math
-from tunebench.errors import SourceMissingError
+from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.files import digest
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
@@ -79,7 +80,7 @@ def jobs_of(
         for math in maths:
             for backend in (*station.environments, *confirms):
                 own = (
-                    peer_class(backend).missing_math(station.target)
+                    peer_class(backend, settings.plugins).missing_math(station.target)
                     if is_peer(backend)
                     else lacking
                 )
@@ -93,14 +94,25 @@ def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
     return Subject(graph, workload, None if checkpoint.seeded else Path(checkpoint.origin))
 
 
+def _has_a_candidate(job: Job, subject: Subject, station: Station, settings: Settings) -> bool:
+    assert station.target
+    backend = backend_class(job.backend, settings.plugins)
+    problems = (first.problem(job.batch, job.math) for first, *_ in subject.graph.groups)
+    return any(list(backend.kernels(problem, station.target, 1)) for problem in problems)
+
+
 def _jobs_for(
     subject: Subject, model: ModelSettings, station: Station, settings: Settings
 ) -> Iterator[tuple[Job, str | None]]:
     """`jobs_of`, once the model is known. A peer that was not asked for declines in silence."""
     for job, lacks_math in jobs_of(model, station, settings):
+        if is_plugged(job.backend) and not _has_a_candidate(job, subject, station, settings):
+            continue
         if not is_peer(job.backend):
             yield job, subject.why_no_plan or lacks_math
-        elif not (declined := peer_class(job.backend).declines(subject, job.batch)):
+        elif not (
+            declined := peer_class(job.backend, settings.plugins).declines(subject, job.batch)
+        ):
             yield job, lacks_math
         elif settings.backends != "auto":
             yield job, declined
@@ -131,13 +143,15 @@ def _requests(
 
     @cache
     def kernels_of(backend: str, batch: int, math: Math) -> Fingerprint:
-        return kernel_field(backend, graph, batch, math, station.target)
+        return kernel_field(backend, graph, batch, math, station.target, settings.plugins)
 
     for job, impossible in _jobs_for(subject, model, station, settings):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
         elif is_peer(job.backend):
-            own = rivalled | source_field(job.backend, peer_class(job.backend).sources())
+            own = rivalled | source_field(
+                job.backend, peer_class(job.backend, settings.plugins).sources()
+            )
             yield Request(job, station.environments[job.backend] | shared | own, impossible)
         elif impossible:
             continue

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import inf
 
-from tunebench.backends import backends_on
+from tunebench.backends import backend_class, backends_on, is_plugged
 from tunebench.backends.base import Candidate, Site, Storage
 from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
@@ -23,6 +23,7 @@ from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import Link
 from tunebench.pipeline.preparation import Preparation, Task
 from tunebench.pipeline.quiet import guard_of
+from tunebench.runtime.plugged import equip
 from tunebench.runtime.program import Toolbox
 from tunebench.tuning.confirmation import Finalist
 
@@ -45,6 +46,8 @@ class Workshop:
         deadline = time.monotonic() + task.seconds
         device = open_device(card, settings.tier)
         toolbox = Toolbox(device, backends_on(device.kind, settings.driver_only))
+        for name in filter(is_plugged, task.run.station(task.job.host).environments):
+            equip(toolbox, backend_class(name, settings.plugins))
         return cls(ready, link, device, toolbox, Sensors(card), deadline)
 
     @property

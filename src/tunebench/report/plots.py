@@ -6,6 +6,7 @@ from math import ceil
 
 import polars as pl
 
+from tunebench.backends import is_plugged
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.graph.precision import MATHS
 from tunebench.ledger.records import Ceilings
@@ -139,6 +140,10 @@ def time_by_phase(options: Sequence[Option]) -> Plot:
     return chart
 
 
+def _origin(step: Step) -> str:
+    return "plugin" if is_plugged(step.backend) else step.backend
+
+
 def time_by_boundary(entry: Entry, case: str) -> Plot:
     alike: dict[tuple[str, float], list[Step]] = {}
     for step in entry.steps:
@@ -150,7 +155,7 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
         (
             " + ".join(steps[0].boundaries) + f" x{len(steps)}" * (len(steps) > 1),
             ms * len(steps),
-            steps[0].math if entry.choice == MIXED_BACKEND else steps[0].backend,
+            steps[0].math if entry.choice == MIXED_BACKEND else _origin(steps[0]),
             f"{candidate}, {figure(ms, 3)} ms each",
         )
         for (candidate, ms), steps in alike.items()

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -30,6 +30,7 @@ from tunebench.models.network import Network, Workload, dimensions_from
 from tunebench.models.sources import public_name
 from tunebench.runtime.finding import Seeker
 from tunebench.runtime.model import Model, Recipe, Serving, Tuned
+from tunebench.runtime.plugged import Spec, admit_plugins, plugin_specs
 from tunebench.runtime.program import Toolbox
 from tunebench.runtime.telemetry import Sink, listener_for
 from tunebench.tuning.plan import Entry, Plan
@@ -50,6 +51,7 @@ def load(
     cpu_fallback: bool = False,
     telemetry: "Sink | None" = None,
     label: str | None = None,
+    plugins: Spec | Iterable[Spec] = (),
     dimensions: Mapping[str, int] | None = None,
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
@@ -61,6 +63,7 @@ def load(
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
     with another driver, libraries, kernels or weights, where otherwise it warns. `dimensions` sizes
     an ONNX model's dynamic dimensions, and chooses among plans that were tuned at several sizes.
+    `plugins` are the files or modules of the kernel plugins that a plan picked, unless installed.
 
     A batch takes at most `batch_bytes`, or else `fill_ratio` of the memory that is free now. With
     `cpu_fallback`, one that fails on the GPU runs on the CPU. Each call's record goes under `label`
@@ -80,6 +83,7 @@ def load(
         math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
+        plugin_specs(plugins),
         Workload(dimensions=dimensions_from(dimensions)),
     )
     if backend not in (None, "auto", *BACKENDS):
@@ -131,6 +135,7 @@ class _Request:
     """A math mode, or `mixed`."""
     driver_only: bool
     strict: bool
+    plugins: tuple[str, ...]
     workload: Workload
 
     def _toolbox(self, card: Card | None, tier: str, math: Math, driver_only: bool) -> Toolbox:
@@ -189,6 +194,8 @@ class _Request:
                 steps, median_ms = entry.driver_only_steps or (), entry.driver_only_ms or median_ms
                 doubts += [f"it has no driver-only steps for batch {entry.batch}"] * (not steps)
             tuned[entry.batch] = Tuned(steps, median_ms)
+            plugged = admit_plugins(toolbox, entry, steps, self.plugins)
+            doubts += changes(entry.fingerprint, plugged, plugged)
             doubts += _changes_since(entry, [step.backend for step in steps], network, plan, card)
         if doubts:
             problem = (

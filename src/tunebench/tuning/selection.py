@@ -59,13 +59,18 @@ class Pick:
     why: str
 
 
+def _place(result: Result, order: Sequence[str]) -> int:
+    """Plugins come last: they are never the default, and win no tie."""
+    return order.index(result.backend) if result.backend in order else len(order)
+
+
 def default_of(results: Sequence[Result]) -> Result:
     """What runs with no measurement: the first guess of the first backend that has one."""
-    return min(results, key=lambda result: (DEFAULT_ORDER.index(result.backend), result.rank))
+    return min(results, key=lambda result: (_place(result, DEFAULT_ORDER), result.rank))
 
 
 def _fixed_order(result: Result) -> tuple[int, int, str]:
-    return list(BACKENDS).index(result.backend), result.rank, result.candidate
+    return _place(result, list(BACKENDS)), result.rank, result.candidate
 
 
 def pick(results: Sequence[Result], last: Name | None = None) -> Pick:

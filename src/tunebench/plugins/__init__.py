@@ -1,0 +1,26 @@
+"""What a plugin imports: a kernel of your own, or an engine that runs whole models.
+
+docs/plugins.md shows both.
+"""
+
+from tunebench.backends.base import Site
+from tunebench.devices.launches import Geometry, ceil_div
+from tunebench.graph import ops
+from tunebench.graph.problem import Problem
+from tunebench.peers.arrays import ArrayPeer
+from tunebench.peers.base import Commission, Peer, Runner, Subject
+from tunebench.plugins.kernels import KernelPlugin
+
+__all__ = [
+    "ArrayPeer",
+    "Commission",
+    "Geometry",
+    "KernelPlugin",
+    "Peer",
+    "Problem",
+    "Runner",
+    "Site",
+    "Subject",
+    "ceil_div",
+    "ops",
+]

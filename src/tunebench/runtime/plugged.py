@@ -1,0 +1,51 @@
+"""Finds the kernel plugins that a plan picked. A plan names them, but never where their code is."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tunebench.backends import is_plugged
+from tunebench.backends.base import Backend
+from tunebench.errors import PlanError
+from tunebench.host.fingerprint import Fingerprint, source_field
+from tunebench.registry import installed_plugins, plugins_in
+from tunebench.runtime.program import Toolbox
+from tunebench.tuning.plan import Entry, Step
+
+Spec = str | os.PathLike[str]
+
+
+def plugin_specs(given: Spec | Iterable[Spec]) -> tuple[str, ...]:
+    specs = [str(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
+    return tuple(str(Path(s).expanduser().absolute()) if s.endswith(".py") else s for s in specs)
+
+
+def equip(toolbox: Toolbox, backend: type[Backend]) -> None:
+    if backend.name not in toolbox.allowed:
+        toolbox.allowed = [*toolbox.allowed, backend.name]
+        toolbox.opened[backend.name] = backend(toolbox.device)
+
+
+def admit_plugins(
+    toolbox: Toolbox, entry: Entry, steps: Iterable[Step], specs: Sequence[str]
+) -> Fingerprint:
+    """Gives what they run on now. An edited plugin is refused: nothing has checked its results."""
+    now = Fingerprint()
+    for name in sorted({step.backend for step in steps if is_plugged(step.backend)}):
+        plugin = f"The plan picked the kernel plugin {name.partition('.')[2]}"
+        backend = plugins_in(specs).kernels.get(name)
+        backend = backend or plugins_in(installed_plugins()).kernels.get(name)
+        if backend is None:
+            raise PlanError(
+                f"{plugin}, which is not here. Pass its file as plugins=[...], install its "
+                "package, or tune again without it."
+            )
+        if not source_field(name, backend.own_files()).items() <= entry.fingerprint.items():
+            files = " or ".join(file.name for file in backend.own_files())
+            raise PlanError(
+                f"{plugin}, and {files} has changed since. Tune again, which measures only the "
+                "plugin, or restore the files."
+            )
+        equip(toolbox, backend)
+        now |= backend.versions()
+    return now

@@ -1,0 +1,18 @@
+"""Copies of the example plugins, to be edited."""
+
+import shutil
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+KERNEL = "cuda.warp_linear"
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def kernel_example(folder):
+    """The Python file. The .cu file lies beside it."""
+    return shutil.copytree(EXAMPLES / "kernel_plugin", folder / "mon noyau") / "warp_linear.py"
