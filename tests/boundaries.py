@@ -5,6 +5,7 @@ import numpy as np
 from tunebench.backends.base import Site, Storage
 from tunebench.errors import UnimplementedError
 from tunebench.graph import ops
+from tunebench.graph.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
 from tunebench.graph.graph import GraphBuilder, Tensor
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.measure.answers import Question
@@ -50,6 +51,28 @@ def lstm(frames, width, hidden, layers):
     for n in range(layers):
         made.weights[f"{n}.recurrent"] *= np.sqrt(4 * hidden)
     return made
+
+
+def projection(op, x, residual=False, last=False):
+    inputs = [x, op.output_shape(x)] if residual else [x]
+    bias = {"bias": (op.columns,)} if op.biased else {}
+    return boundary(op, *inputs, last=last, weight=(op.columns, x[-1]), **bias)
+
+
+def position(length):
+    return Tensor("position", (1,), "int64", "position", length)
+
+
+def causal_attention(length, heads, groups, head, step=False):
+    qkv = 1 if step else length, (heads + 2 * groups) * head
+    cache = Tensor("cache", (2, groups, length + 3, head), content="cache")
+    op = CausalAttention(heads, groups, length)
+    return boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,))
+
+
+def word_embedding(step):
+    ids = Tensor("ids", (37,), "int64", "tokens", 50)
+    return boundary(WordEmbedding(50, 24, step), ids, *[position(37)] * step, words=(50, 24))
 
 
 def filterbank(samples):
@@ -109,6 +132,15 @@ BOUNDARIES = {
     "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
     "first token": lambda: boundary(ops.FirstToken(), (7, 24)),
     "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
+    "word embedding": lambda: word_embedding(step=False),
+    "word embedding of a step": lambda: word_embedding(step=True),
+    "last token": lambda: boundary(LastToken(), (7, 24)),
+    "projection gated": lambda: projection(Projection(40, 1e-5, True, True), (3, 72)),
+    "projection deep with residual": lambda: projection(Projection(21), (1, 3272), residual=True),
+    "projection last": lambda: projection(Projection(50, 0.1), (1, 72), last=True),
+    "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
+    "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
+    "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
     "filterbank": lambda: filterbank(2100),
     "stats pool": lambda: boundary(
         ops.StatsPool(3), (13, 2, 20), Tensor("masks", (3, 59), "float32", "frame_weights")

@@ -10,12 +10,23 @@ from types import ModuleType
 from typing import Any
 
 from tunebench.backends.base import Backend, Candidate
-from tunebench.backends.cuda import attention, elementwise, lstm, norms, pooling, products, speech
+from tunebench.backends.cuda import (
+    attention,
+    causal_attention,
+    elementwise,
+    lstm,
+    norms,
+    pooling,
+    products,
+    projection,
+    speech,
+    tokens,
+)
 from tunebench.backends.cuda.launching import gpu_of
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
-from tunebench.graph import ops
+from tunebench.graph import decoder_ops, ops
 from tunebench.graph.problem import Problem
 
 Family = Callable[[Any, Problem, Target], Iterable[Candidate]]
@@ -36,6 +47,10 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.Lstm: lstm.candidates,
     ops.Filterbank: speech.filterbank,
     ops.StatsPool: speech.stats_pool,
+    decoder_ops.WordEmbedding: tokens.word_embedding,
+    decoder_ops.LastToken: tokens.last_token,
+    decoder_ops.Projection: projection.candidates,
+    decoder_ops.CausalAttention: causal_attention.candidates,
 }
 
 

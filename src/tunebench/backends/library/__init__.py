@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunebench.backends.base import Backend, Candidate
-from tunebench.backends.cuda import CudaBackend, lstm, unfused
+from tunebench.backends.cuda import CudaBackend, causal_attention, lstm, projection, unfused
 from tunebench.backends.cuda.launching import gpu_of
 from tunebench.backends.library.cublas import Cublas, cublas_version
 from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
@@ -15,6 +15,7 @@ from tunebench.devices.base import Device
 from tunebench.devices.compiler import Kernel, source_files
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.graph import ops
+from tunebench.graph.decoder_ops import CausalAttention, Projection
 from tunebench.graph.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
@@ -42,6 +43,11 @@ class LibraryBackend(Backend):
                 return lstm.with_projections(op, problem, target, self._cublas.linears, ranks=1)
             case ops.Attention():
                 return self._cudnn.attentions(op, problem)
+            case Projection():
+                return projection.around(op, problem, self._cublas.linears)
+            case CausalAttention() if not problem.inputs[2:]:  # cuDNN has no rotating step.
+                mixes = self._cudnn.causal_attentions(op, causal_attention.rotated(problem))
+                return causal_attention.after_rotation(op, problem, mixes)
         return ()
 
     @classmethod
@@ -60,6 +66,10 @@ class LibraryBackend(Backend):
         if isinstance(problem.op, ops.Conv | ops.Linear):
             _, tail = unfused.split(problem.op, problem, target, FUSABLE)
             yield from (kernel for _, candidate in tail for kernel in candidate.kernels)
+        elif isinstance(problem.op, Projection):
+            yield from projection.small_kernels(problem.op, problem).values()
+        elif isinstance(problem.op, CausalAttention):
+            yield causal_attention.rotation_kernel(problem)
         elif isinstance(problem.op, ops.Lstm):
             own = CudaBackend.kernels(problem, target, width=3)
             yield from (kernel for kernel in own if kernel.source.stem in ("lstm", "activate"))

@@ -12,10 +12,12 @@ from math import sqrt
 from typing import TYPE_CHECKING, Any
 
 from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.causal_attention import cached_operands
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError, UnimplementedError
 from tunebench.graph import ops
+from tunebench.graph.decoder_ops import CausalAttention
 from tunebench.graph.precision import ElementType, numpy_type
 from tunebench.graph.problem import Problem
 
@@ -207,3 +209,21 @@ class Cudnn:
         q, k, v = (graph.input(axes(3 * width), partial(part, index)) for index in range(3))
         y, _ = graph.nodes.sdpa(q, k, v, generate_stats=False, attn_scale=1 / sqrt(head))
         return graph.candidates(y, axes(width))
+
+    def causal_attentions(self, op: CausalAttention, problem: Problem) -> Iterator[Candidate]:
+        """Of rotated queries, over the start of a cache."""
+        (batch, length, width), cache = problem.x.shape, problem.inputs[1]
+        *_, capacity, head = cache.shape
+        if problem.x.element == "float32" or length == 1:
+            return iter(())  # cuDNN takes half types only, and one query to mean a step.
+        graph = _Graph(self._handle, problem)
+        by_token = [batch, op.heads, length, head], [length * width, head, width, 1]
+        cached = [batch, op.groups, length, head], [cache.item_size, capacity * head, head, 1]
+
+        def operand(index: int, site: Site) -> Buffer:
+            return cached_operands(site)[index].start
+
+        q, k, v = (graph.input(cached if i else by_token, partial(operand, i)) for i in range(3))
+        options = {"generate_stats": False, "use_causal_mask": True}
+        y, _ = graph.nodes.sdpa(q, k, v, attn_scale=1 / sqrt(head), **options)
+        return graph.candidates(y, by_token)

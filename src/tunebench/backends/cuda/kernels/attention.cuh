@@ -1,7 +1,7 @@
 // What the two attention kernels share. The grid is (query tiles, heads, batch). Keys and values
 // pass through shared memory KEYS at a time, and the softmax is kept up to date as they come.
 //
-// Needs IN, HEAD (the size of a head) and KEYS.
+// Needs IN, HEAD (the size of a head), KEYS and CAUSAL (whether a query sees no later key).
 #pragma once
 #include "numbers.cuh"
 
@@ -10,16 +10,33 @@ constexpr int PITCH =
 constexpr float MASKED = -1e30f;  // Finite: with every key masked, all count equally.
 static_assert(HEAD * sizeof(IN) % 16 == 0);
 
+// A tensor of heads, with its strides in elements.
+struct Heads {
+  const IN* start;
+  int item, head, token;
+
+  DEVICE const IN* at(int own_head, int own_token) const {
+    return start + (blockIdx.z * item + own_head * head + own_token * token);
+  }
+};
+
 struct Attention {
-  const IN* qkv;          // [batch, length, 3, heads, HEAD]
+  Heads queries, keys, values;
   const long long* mask;  // [batch, length], or null
   OUT* y;                 // [batch, length, heads, HEAD]
   int length;
-  float scale;  // log2(e) / sqrt(HEAD), since the softmax uses exp2
+  Divisor heads_a_group;  // They share their keys and values.
+  float scale;            // log2(e) / sqrt(HEAD), since the softmax uses exp2
 
-  DEVICE const IN* head(int token, int part) const {
-    return qkv + (((blockIdx.z * length + token) * 3 + part) * gridDim.y + blockIdx.y) * HEAD;
+  DEVICE const IN* query(int token) const { return queries.at(blockIdx.y, min(token, length - 1)); }
+
+  // Later queries of a causal attention have more to do, so their blocks start first.
+  DEVICE int first_query(int queries_a_block) const {
+    return (CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * queries_a_block;
   }
+
+  // How many keys the queries before `end` see.
+  DEVICE int keys_for(int end) const { return CAUSAL ? min(end, length) : length; }
 
   DEVICE OUT* output(int token) const {
     return y + ((blockIdx.z * length + token) * gridDim.y + blockIdx.y) * HEAD;
@@ -30,25 +47,32 @@ struct alignas(16) KeyTile {
   IN keys[KEYS][PITCH], values[KEYS][PITCH];
   float forced[KEYS];  // The score that a masked or absent key must get, else zero.
 
-  // Called by the whole block.
-  DEVICE void fetch(const Attention& a, int first) {
+  // Starts the copies. Called by the whole block.
+  DEVICE void request(const Attention& a, int first) {
     constexpr int PIECE = 16 / sizeof(IN), PIECES = HEAD / PIECE;
-    __syncthreads();
+    int group = blockIdx.y;
+    a.heads_a_group.split(group);
     for (int i = threadIdx.x; i < KEYS * PIECES; i += blockDim.x) {
       const int key = i / PIECES, at = i % PIECES * PIECE, token = min(first + key, a.length - 1);
-      copy_async<16>(&keys[key][at], a.head(token, 1) + at, true);
-      copy_async<16>(&values[key][at], a.head(token, 2) + at, true);
+      copy_async<16>(&keys[key][at], a.keys.at(group, token) + at, true);
+      copy_async<16>(&values[key][at], a.values.at(group, token) + at, true);
     }
     commit_copies();
+    if (CAUSAL) return;  // An absent key is later than every query.
     for (int key = threadIdx.x; key < KEYS; key += blockDim.x)
       forced[key] = first + key >= a.length                                  ? -INFINITE
                     : a.mask && !a.mask[blockIdx.z * a.length + first + key] ? MASKED
                                                                              : 0.0f;
-    await_copies<0>();
-    __syncthreads();
   }
 
-  DEVICE float score(int key, float product) const {
+  // `latest` is the query's own place, counted from this tile's first key.
+  DEVICE float score(int key, int latest, float product) const {
+    if (CAUSAL) return key > latest ? -INFINITE : product;
     return forced[key] < 0 ? forced[key] : product;
   }
 };
+
+DEVICE void await_tiles() {
+  await_copies<0>();
+  __syncthreads();
+}

@@ -8,12 +8,12 @@ static_assert(KEYS % (LANES * BURST) == 0 && HEAD % 4 == 0);
 extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
   begin_short_kernel();
   KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
-  const int token = global_thread() / LANES, lane = threadIdx.x % LANES;
+  const int queries = blockDim.x / LANES, seen = a.keys_for(a.first_query(queries) + queries);
+  const int token = a.first_query(queries) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
 
   Floats<4> query[HEAD / 4], mixed[HEAD / 4] = {};
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; ++i)
-    query[i] = load<4>(a.head(min(token, a.length - 1), 0) + 4 * i);
+  for (int i = 0; i < HEAD / 4; ++i) query[i] = load<4>(a.query(token) + 4 * i);
 
   float peak = MASKED, total = 0;
   const auto rescale = [&](float highest) {
@@ -24,8 +24,10 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
     for (int i = 0; i < HEAD; ++i) mixed[i / 4].at[i % 4] *= fade;
   };
 
-  for (int first = 0; first < a.length; first += KEYS) {
-    tile.fetch(a, first);
+  for (int first = 0; first < seen; first += KEYS) {
+    __syncthreads();
+    tile.request(a, first);
+    await_tiles();
 #pragma unroll 1
     for (int base = lane; base < KEYS; base += LANES * BURST) {
       float scores[BURST] = {}, highest = peak;
@@ -37,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 #pragma unroll
           for (int c = 0; c < 4; ++c) scores[j] += query[i].at[c] * k.at[c];
         }
-        scores[j] = tile.score(key, scores[j] * a.scale);
+        scores[j] = tile.score(key, token - first, scores[j] * a.scale);
         highest = fmaxf(highest, scores[j]);
       }
       rescale(highest);

@@ -1,5 +1,8 @@
 // Fused attention on the tensor cores. A warp takes 16 queries, and scores never leave its
 // registers.
+//
+// SPLITS   warps that share their queries, and take a tile of keys each
+// STAGES   with 2, the next tiles arrive while these are used
 #include "attention.cuh"
 
 constexpr int STEP = 32 / sizeof(IN);  // The depth of one mma.
@@ -56,26 +59,64 @@ DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4],
   }
 }
 
+// What a lane has summed for its two queries, with weights of exp2(score - peak).
+struct alignas(16) Sums {
+  float mixed[HEAD / 8][4] = {}, peak[2] = {-INFINITE, -INFINITE}, total[2] = {};
+
+  DEVICE void rescale(int half, float highest) {
+    const float fade = quick_exp2(peak[half] - highest);
+    peak[half] = highest;
+    total[half] *= fade;
+#pragma unroll
+    for (int i = 0; i < HEAD / 4; ++i) mixed[i / 2][2 * half + i % 2] *= fade;
+  }
+
+  DEVICE void absorb(const Sums& other) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      rescale(half, fmaxf(peak[half], other.peak[half]));
+      const float fade = quick_exp2(other.peak[half] - peak[half]);
+      total[half] += fade * other.total[half];
+#pragma unroll
+      for (int i = 0; i < HEAD / 4; ++i)
+        mixed[i / 2][2 * half + i % 2] += fade * other.mixed[i / 2][2 * half + i % 2];
+    }
+  }
+};
+
 extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
   begin_short_kernel();
-  KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
-  const int lane = threadIdx.x % 32;
-  const int query =
-      global_thread() / 32 * 16 + lane / 4;  // A lane holds this row and the one 8 below.
+  const auto tiles = reinterpret_cast<KeyTile(*)[SPLITS]>(dynamic_shared());  // [STAGES]
+  const int lane = threadIdx.x % 32, split = threadIdx.x / 32 % SPLITS;
+  const int team = threadIdx.x / 32 / SPLITS, teams = blockDim.x / 32 / SPLITS;
+  const int top = a.first_query(16 * teams) + 16 * team;
+  const int query = top + lane / 4;  // A lane holds this row and the one 8 below.
+  const int seen = a.keys_for(a.first_query(16 * teams) + 16 * teams);
+  const auto request = [&](int round) {
+#pragma unroll
+    for (int i = 0, first = round * SPLITS * KEYS; i < SPLITS; ++i, first += KEYS)
+      if (first < seen) tiles[round % STAGES][i].request(a, first);
+  };
+  request(0);
 
   unsigned queries[HEAD / STEP][4];
 #pragma unroll
   for (int k = 0; k < HEAD / STEP; ++k)
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto* words =
-          reinterpret_cast<const unsigned*>(a.head(min(query + i % 2 * 8, a.length - 1), 0));
+      const auto* words = reinterpret_cast<const unsigned*>(a.query(query + i % 2 * 8));
       queries[k][i] = as_operand(words[k * 8 + i / 2 * 4 + lane % 4]);
     }
 
-  float mixed[HEAD / 8][4] = {}, peak[2] = {-INFINITE, -INFINITE}, total[2] = {};
-  for (int first = 0; first < a.length; first += KEYS) {
-    tile.fetch(a, first);
+  Sums sums;
+  for (int round = 0; round * SPLITS * KEYS < seen; ++round) {
+    if (STAGES == 1 && round) __syncthreads(), request(round);
+    await_tiles();
+    if (STAGES == 2) request(round + 1);
+    const KeyTile& tile = tiles[round % STAGES][split];
+    const int first = (round * SPLITS + split) * KEYS;
+    if (first >= a.keys_for(top + 16)) continue;
+
     float scores[KEYS / 8][4] = {};
 #pragma unroll
     for (int n = 0; n < KEYS / 8; n += 2)
@@ -90,35 +131,42 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float highest = peak[half];
+      float highest = sums.peak[half];
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, score * a.scale);
+        score =
+            tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, query + 8 * half - first, score * a.scale);
         highest = fmaxf(highest, score);
       }
       highest = lanes_max<4>(highest);
-      const float fade = quick_exp2(peak[half] - highest);
-      peak[half] = highest;
-      total[half] *= fade;
-#pragma unroll
-      for (int i = 0; i < HEAD / 4; ++i) mixed[i / 2][2 * half + i % 2] *= fade;
+      sums.rescale(half, highest);
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        total[half] += score = quick_exp2(score - highest);
+        sums.total[half] += score = quick_exp2(score - highest);
       }
     }
-    mix(mixed, scores, tile.values);
+    mix(sums.mixed, scores, tile.values);
+  }
+
+  if (SPLITS > 1) {  // The sums take the tiles' place, and each team's first warp gathers them.
+    Sums* const everyone = reinterpret_cast<Sums*>(dynamic_shared());
+    __syncthreads();
+    if (split) everyone[threadIdx.x] = sums;
+    __syncthreads();
+    if (split) return;
+#pragma unroll
+    for (int i = 1; i < SPLITS; ++i) sums.absorb(everyone[threadIdx.x + 32 * i]);
   }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float share = 1 / lanes_sum<4>(total[half]);
+    const float share = 1 / lanes_sum<4>(sums.total[half]);
     if (query + 8 * half >= a.length) continue;
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n)
       store(a.output(query + 8 * half) + n * 8 + lane % 4 * 2,
-            Floats<2>{{mixed[n][2 * half] * share, mixed[n][2 * half + 1] * share}});
+            Floats<2>{{sums.mixed[n][2 * half] * share, sums.mixed[n][2 * half + 1] * share}});
   }
 }

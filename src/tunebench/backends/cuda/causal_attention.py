@@ -1,0 +1,119 @@
+"""A decoder's attention with its rotary embedding and its cache, for a prompt and for a step."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.attention import Flash, Heads, Tile, softmax_scale
+from tunebench.backends.cuda.launching import (
+    covering,
+    gpu_of,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.base import Buffer, Launch, in_order
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
+from tunebench.devices.tiers import Target
+from tunebench.graph.decoder_formulas import rotations
+from tunebench.graph.decoder_ops import CausalAttention
+from tunebench.graph.problem import Problem
+
+FEW_QUERIES = (
+    Tile(2, 64, 4),
+    Tile(4, 64, 2, 2),
+    Tile(2, 32, 4, 2),
+    Tile(2, 64, 2, 2),
+    Tile(2, 64, 4, 2),
+)
+MANY_QUERIES = Tile(4, 64, 1, 2), Tile(8, 64, 1, 2), Tile(4, 64)
+# A step's threads, and keys for each seat.
+STEP_BLOCKS = (256, 4), (512, 2), (128, 4), (256, 2), (128, 8), (256, 8), (512, 4)
+
+
+def _turns(site: Site) -> Buffer:
+    capacity, frequencies = site.problem.inputs[1].shape[3], site.weights["frequencies"]
+    return site.constant(
+        ("turns", capacity), lambda: rotations(frequencies, np.arange(capacity)).astype(np.float32)
+    )
+
+
+def cached_operands(site: Site) -> tuple[Heads, Heads, Heads]:
+    """For the site that `after_rotation` gives: the rotated queries, and the cache."""
+    queries, cache = site.problem.inputs
+    (_, _, width), (_, _, groups, capacity, head) = queries.shape, cache.shape
+    keys = Heads(site.inputs[1], cache.item_size, capacity * head, head)
+    offset = groups * capacity * head * cache.element_bytes
+    values = replace(keys, start=keys.start.part(offset, keys.start.nbytes - offset))
+    return Heads(site.x, queries.item_size, head, width), keys, values
+
+
+def rotation_kernel(problem: Problem) -> Kernel:
+    vector = vector_width(problem, problem.inputs[1].shape[-1])
+    return kernel_for("rotate_into_cache", problem, VECTOR=vector)
+
+
+def rotated(problem: Problem) -> Problem:
+    """What is left of a prompt's attention once its queries are rotated and its cache is filled."""
+    return replace(problem, inputs=(problem.output.of(problem.x.element), problem.inputs[1]))
+
+
+def after_rotation(
+    op: CausalAttention, problem: Problem, attentions: Iterable[Candidate]
+) -> Iterator[Candidate]:
+    """Each candidate for the `rotated` problem, behind the kernel that rotates."""
+    (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
+    kernel, vector = rotation_kernel(problem), vector_width(problem, head)
+    count = problem.x.size // vector
+    axes = tuple(map(divisor, (head // vector, op.heads + 2 * op.groups, problem.x.shape[1])))
+
+    def bind(attention: Candidate, site: Site) -> Launch:
+        queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
+        tensors, sizes = (site.x, _turns(site), queries, cache), (count, *axes, op.heads, capacity)
+        geometry = replace(covering(count, 256), roomy=True)
+        rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes)
+        return in_order(
+            [rotate, attention.bind(site.part("mix", rest, (queries, cache), site.output))]
+        )
+
+    for each in attentions:
+        yield replace(each, bind=partial(bind, each), kernels=(*each.kernels, kernel))
+
+
+def _step(op: CausalAttention, problem: Problem, target: Target) -> Iterator[Candidate]:
+    *_, capacity, head = problem.inputs[1].shape
+    vector = vector_width(problem, head)
+    lanes, queries = 1 << (head // vector - 1).bit_length(), problem.batch * op.heads
+    partial_bytes = round_up(4 * (head + 2), 16)
+
+    def arguments(splits: int, site: Site) -> tuple[Argument, ...]:
+        partials, arrivals = None, None
+        if splits > 1:
+            partials = site.scratch(queries * splits * partial_bytes)
+            arrivals = site.device.upload(np.zeros(queries, np.uint32))
+        sizes = op.groups, capacity, divisor(op.heads // op.groups), softmax_scale(head)
+        return ((*site.inputs, _turns(site), site.output, partials, arrivals, *sizes),)
+
+    for threads, rounds in STEP_BLOCKS if lanes <= 32 else ():
+        spans = ceil_div(capacity, threads // lanes * rounds)
+        splits = max(1, min(spans, target.multiprocessors // queries))
+        grid, shared = (op.heads, problem.batch, splits), threads // 32 * partial_bytes
+        shape = {"HEAD": head, "VECTOR": vector, "LANES": lanes, "THREADS": threads}
+        yield one_launch(
+            f"held_cache_t{threads}_r{rounds}",
+            kernel_for("attention_step", problem, **shape, ROUNDS=rounds),
+            partial(Geometry, grid, threads, shared, roomy=True),
+            partial(arguments, splits),
+        )
+
+
+def candidates(op: CausalAttention, problem: Problem, target: Target) -> Iterator[Candidate]:
+    if problem.inputs[2:]:
+        return _step(op, problem, target)
+    flash = Flash(rotated(problem), target, op.heads, op.groups, cached_operands, causal=True)
+    tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
+    return after_rotation(op, problem, flash.candidates(tiles))

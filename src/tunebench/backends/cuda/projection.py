@@ -1,0 +1,118 @@
+"""A decoder's products: fused whole for a few rows, and else any linear between small kernels."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda import products
+from tunebench.backends.cuda.launching import (
+    covering,
+    gpu_of,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.base import Launch, in_order
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
+from tunebench.devices.tiers import Target
+from tunebench.graph import ops
+from tunebench.graph.decoder_ops import Projection
+from tunebench.graph.precision import numpy_type
+from tunebench.graph.problem import Problem
+
+FEW_ROWS, MOST_ROWS = 8, 32
+"""Up to the first, the fused kernel is the best guess. Up to the second, it is worth a try."""
+ROWS_A_WARP = 4
+BLOCKS = (32, 128), (16, 128), (32, 256), (16, 256), (8, 128), (16, 64), (32, 64), (8, 256)
+"""The fused kernel's lanes a column, and its threads."""
+SMALL_KERNEL_THREADS = 256
+
+
+def _fused(op: Projection, problem: Problem) -> Iterator[Candidate]:
+    depth = problem.x.shape[-1]
+    rows = problem.x.size // depth
+    together = min(rows, ROWS_A_WARP)
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        check_indexable("The weight", (op.columns, depth))
+        stored = numpy_type(problem.x.element)
+        weight = site.constant("rows", lambda: site.weights["weight"].astype(stored, copy=False))
+        tensors = site.x, site.second_input, weight, site.weight("bias") if op.biased else None
+        return *tensors, site.output, rows, op.channels, float(op.eps or 0)
+
+    shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
+    options = {"NORM": op.eps is not None, "GATED": op.gated}
+    for lanes, threads in BLOCKS:
+        grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
+        yield one_launch(
+            f"held_weights_l{lanes}_t{threads}",
+            kernel_for("projection_rows", problem, **shape, LANES=lanes, **options),
+            partial(Geometry, grid, threads, roomy=True),
+            arguments,
+        )
+
+
+def small_kernels(op: Projection, problem: Problem) -> dict[str, Kernel]:
+    """Those that a linear needs around it, by name."""
+    depth, kernels = problem.x.shape[-1], {}
+    if op.eps is not None:
+        norm = replace(problem, output=problem.x)
+        kernels["norm"] = kernel_for(
+            "rms_norm", norm, WIDTH=depth, VECTOR=vector_width(norm, depth)
+        )
+    if op.gated:
+        kernels["gate"] = kernel_for("gate", problem, VECTOR=vector_width(problem, op.channels))
+    return kernels
+
+
+def around(
+    op: Projection, problem: Problem, linears: Callable[[Problem], Iterable[Candidate]]
+) -> Iterator[Candidate]:
+    """Each candidate that `linears` has for the bare product, with the norm and the gate."""
+    element = problem.x.element if op.gated else problem.output.element
+    core = Problem.derive(ops.Linear(op.columns), problem.inputs, element, problem.math)
+    rows, kernels = problem.x.size // problem.x.shape[-1], small_kernels(op, problem)
+
+    def bind(linear: Candidate, site: Site) -> Launch:
+        def small(name: str, threads: int, *arguments: Argument) -> Launch:
+            geometry = replace(covering(threads, SMALL_KERNEL_THREADS), roomy=True)
+            return gpu_of(site.device).launcher(kernels[name], geometry, *arguments)
+
+        check_indexable("The ungated output", core.output.shape)
+        x, raw, before, after = site.x, site.output, [], []
+        if op.eps is not None:
+            x = site.scratch(x.nbytes)
+            before.append(small("norm", 32 * rows, site.x, x, rows, float(op.eps)))
+        if op.gated:
+            raw, pieces = (
+                site.scratch(core.output.nbytes),
+                op.channels // vector_width(problem, op.channels),
+            )
+            after.append(
+                small("gate", rows * pieces, raw, site.output, rows * pieces, divisor(pieces))
+            )
+        weights = {"bias": np.zeros(op.columns, np.float32), **site.weights}
+        product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
+        return in_order([*before, product, *after])
+
+    for each in linears(core):
+        yield Candidate(
+            "norm+" * ("norm" in kernels) + each.name + "+gate" * op.gated,
+            partial(bind, each),
+            (*each.kernels, *kernels.values()),
+            each.effort,
+        )
+
+
+def candidates(op: Projection, problem: Problem, target: Target) -> Iterator[Candidate]:
+    rows = problem.x.size // problem.x.shape[-1]
+    fused = list(_fused(op, problem)) if rows <= MOST_ROWS else []
+    tiled = list(
+        around(op, problem, lambda core: products.candidates(ops.Linear(op.columns), core, target))
+    )
+    front = (fused, []) if rows <= FEW_ROWS else (tiled[:4], fused[:2])
+    yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])
