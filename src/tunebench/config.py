@@ -1,10 +1,9 @@
 """Reads a config as people write it, checks it against the schema, and resolves its paths."""
 
 import difflib
-import json
-import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cache
 from pathlib import Path
@@ -12,77 +11,23 @@ from typing import Any
 
 import jsonschema
 import msgspec
-import yaml
 
+from tunebench.config_file import Config, absolute_path, read_config_file
+from tunebench.config_spelling import tidy
 from tunebench.devices.tiers import parse_tier
 from tunebench.errors import ConfigError, LibraryForbiddenError
 from tunebench.files import workflow_folder
-from tunebench.graph.precision import MATH_ALIASES
 from tunebench.host.identity import usable_cores
 from tunebench.models.sources import is_path, short_name
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.registry import check_backends, installed_plugins
 from tunebench.settings import Budget, Settings
 
-Config = dict[str, Any]
+__all__ = ["Config", "read_config_file", "schema", "settings_from", "with_absolute_paths"]
 
-MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
-TOKEN_KEYS = {"prompt_tokens", "generated_tokens"}
-LIST_KEYS = {"models", "targets", "plugins", "id", "backends", "batches", *MATH_KEYS, *TOKEN_KEYS}
-WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
-NUMBER_KEYS = {
-    *TOKEN_KEYS,
-    "repetitions",
-    "batches",
-    "sequence_length",
-    "image_size",
-    "device",
-    "threads",
-    "candidates",
-    "time_budget",
-    "cpus",
-    "max_memory_mb",
-    "max_minutes",
-    "jobs_per_submission",
-    "energy_seconds",
-    "max_latency_ms",
-    "max_memory_mib",
-    "max_error",
-    "timeout",
-    "max_load",
-    "max_wait",
-}
-FLAG_KEYS = {
-    "driver_only",
-    "include_library",
-    "fit_host",
-    "skip_missing",
-    "remeasure",
-    "dry_run",
-    "max_autotune",
-    "ceilings",
-}
+OTHER_TOOLS_KEYS = {"precision": "math", "dtype": "math", "path": "source", "gpu": "device"}
 POLICY_KEYS = {"driver_only", "include_library"}
 NAME_RULE = "may hold only letters, digits, '.', '_' and '-', and must start with a letter or digit"
-
-
-def read_config_file(path: Path) -> Config:
-    """YAML or JSON, in UTF-8 or UTF-16."""
-    try:
-        raw = path.read_bytes()
-        try:
-            content = json.loads(raw)  # First, since YAML forbids the tabs that JSON may have.
-        except ValueError:
-            content = yaml.safe_load(raw)
-    except OSError as error:
-        raise ConfigError(
-            f"Cannot read the config {path}: {error.strerror}. Check the path."
-        ) from error
-    except yaml.YAMLError as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict | None):
-        raise ConfigError(f"{path} must hold `key: value` pairs. config/README.md shows them.")
-    return content or {}
 
 
 @cache
@@ -90,50 +35,13 @@ def schema() -> Config:
     return read_config_file(workflow_folder() / "workflow/schemas/config.schema.yaml")
 
 
-def _tidy_value(key: str, value: Any) -> Any:
-    if key == "models":
-        entry = {"source": value} if isinstance(value, str) else value
-        return _tidy(entry, LIST_KEYS - {"id"}) if isinstance(entry, Mapping) else entry
-    if key == "dimensions" and isinstance(value, Mapping):
-        return {str(name): _tidy_value("batches", size) for name, size in value.items()}
-    if key == "targets":
-        return _tidy(value) if isinstance(value, Mapping) else value
-    if (
-        key in ("id", "label", "name", "partition", "account", "constraint", "gpu_type")
-        and type(value) is int
-    ):
-        return str(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)  # Which the schema then refuses.
-    if not isinstance(value, str):
-        return value
-    value = value.strip().lower() if key in WORD_KEYS else value
-    if key in NUMBER_KEYS and re.fullmatch(r"\s*\d+(\.\d*)?([eE][-+]?\d\d?)?\s*", value):
-        return int(value) if value.strip().isdecimal() else float(value)
-    if key in FLAG_KEYS:
-        return {"true": True, "false": False}.get(value.lower(), value)
-    return MATH_ALIASES.get(value, value) if key in MATH_KEYS else value
-
-
-def _tidy(config: Mapping[Any, Any], list_keys: set[str] = LIST_KEYS) -> Config:
-    """Take `FP16`, `float16`, `"8"` and a lone value for a list as they were meant."""
-    tidy: Config = {}
-    for key, value in config.items():
-        if key in list_keys and isinstance(value, list):
-            items = [_tidy_value(key, item) for item in value]
-            tidy[key] = (
-                items
-                if key in ("models", "targets")
-                else [x for i, x in enumerate(items) if x not in items[:i]]
-            )
-        else:
-            tidy[key] = _tidy_value(key, value)
-            if key in list_keys and tidy[key] is not None and (key == "id" or tidy[key] != "auto"):
-                tidy[key] = [tidy[key]]
-    return {
-        str(key): "auto" if value == ["auto"] and key != "id" else value
-        for key, value in tidy.items()
-    }
+def _hint(unknown: str, known: Iterable[str], place: str) -> str:
+    word = unknown.lower().replace("-", "_")
+    of_a_model = schema()["properties"]["models"]["items"]["properties"]
+    if word not in known and word in (schema()["properties"] if place else of_a_model):
+        return f"It belongs {'at the top level' if place else 'in an entry of `models`'}."
+    close = difflib.get_close_matches(OTHER_TOOLS_KEYS.get(word, word), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else "config/README.md lists the keys."
 
 
 def _validate(config: Config) -> None:
@@ -148,41 +56,42 @@ def _validate(config: Config) -> None:
     if error.validator == "additionalProperties":
         rule: Any = error.schema
         unknown = next(key for key in error.instance if key not in rule["properties"])
-        close = difflib.get_close_matches(unknown, rule["properties"], n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else "config/README.md lists the keys."
+        hint = _hint(unknown, rule["properties"], place)
         raise ConfigError(f"Unknown config key {unknown!r}{place and f' in {place}'}. {hint}")
     problem = f"{error.instance!r} {NAME_RULE}" if error.validator == "pattern" else error.message
     raise ConfigError(f"Config key {place}: {problem}.")
 
 
-def _locate(text: str, base: Path | None) -> str:
-    """Relative to the config file where it exists there, and else to the working folder."""
-    path = Path(text).expanduser()
-    return str((base / path if base and (base / path).exists() else path).absolute())
-
-
 def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
     """The config, tidied and checked. `base` is the folder of its file."""
-    config = _tidy(raw)
+    defaults = {key: rule.get("default") for key, rule in schema()["properties"].items()}
+    # A key with nothing after it is as good as absent, unless null is what it usually is.
+    config = tidy({k: v for k, v in raw.items() if v is not None or defaults.get(k) is None})
     _validate(config)
     for model in config.get("models", ()):
         if is_path(model["source"]):
-            model["source"] = _locate(model["source"], base)
+            model["source"] = absolute_path(model["source"], base)
         if "samples" in model:
-            model["samples"] = _locate(model["samples"], base)
+            model["samples"] = absolute_path(model["samples"], base)
     if "plugins" in config:
         config["plugins"] = [
-            _locate(spec, base) if spec.endswith(".py") else spec for spec in config["plugins"]
+            absolute_path(spec, base) if spec.endswith(".py") else spec
+            for spec in config["plugins"]
         ]
-    for key, folder in (("models_dir", base), ("results", None), ("output", None)):
+    for key in ("models_dir", "results", "output"):
         if config.get(key):
             # A trailing slash says that the output is a folder.
-            config[key] = _locate(config[key], folder) + "/" * config[key].endswith("/")
+            config[key] = absolute_path(config[key], base) + "/" * config[key].endswith("/")
     return config
 
 
 def _id_from(source: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", short_name(source)).strip("._-")[:100] or "model"
+
+
+def _repeated(names: list[str]) -> list[str]:
+    counts = Counter(name.lower() for name in names)  # Some file systems ignore case.
+    return [name for name in names if counts[name.lower()] > 1]
 
 
 def _models(config: Config) -> list[Config]:
@@ -199,10 +108,10 @@ def _models(config: Config) -> list[Config]:
             model["math"] = config[f"{model['id']}_math"]
 
     ids = [model["id"] for model in models]
-    folded = [name.lower() for name in ids]  # Some file systems ignore case.
-    if twice := [name for name in ids if folded.count(name.lower()) > 1]:
+    if twice := _repeated(ids):
         raise ConfigError(
-            f"Two models have the id {twice[0]!r}. Give each its own `id` in a config file."
+            f"Two models have the id {twice[0]!r}, letter case aside. Give each its own `id` in a "
+            "config file."
         )
     if unknown := [name for name in config["id"] if name not in ids]:
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(ids)}.")
@@ -210,8 +119,7 @@ def _models(config: Config) -> list[Config]:
 
 
 def _check_targets(targets: list[Config]) -> None:
-    names = [target["name"].lower() for target in targets]
-    if twice := [name for name in names if names.count(name) > 1]:
+    if twice := _repeated([target["name"] for target in targets]):
         raise ConfigError(f"Two targets have the name {twice[0]!r}. Give each its own.")
 
 
@@ -255,6 +163,6 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
         "driver_only": _driver_only(given),
         "budget": {field.name: config[field.name] for field in fields(Budget)},
         "threads": usable_cores() if config["threads"] == "auto" else config["threads"],
-        "results": _locate(config["results"], None),
+        "results": absolute_path(config["results"], None),
     }
     return msgspec.convert(config, Settings, strict=False)

@@ -11,7 +11,13 @@ from tunebench.pipeline.start import RUN_VARIABLE, announce_failure, is_news, st
 from tunebench.pipeline.submissions import receipts
 
 logger.addFilter(is_news)
-begun = start(config, workflow.overwrite_configfiles, not workflow.local_exec, workflow.remote_exec)
+begun = start(
+    config,
+    [*workflow.configfiles, *workflow.overwrite_configfiles],
+    submits=not workflow.local_exec,
+    submitted=workflow.remote_exec,
+    imported=workflow.modifier.base_snakefile is not None,
+)
 
 RUN = f"{begun.folder}/{{target}}"
 STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]

@@ -5,7 +5,7 @@ additionalProperties: false
 
 $defs:
   name: {type: string, pattern: '^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$(?!\n)'}
-  count: {type: integer, minimum: 1}
+  count: {type: integer, minimum: 1, maximum: 1000000000000000}
   math: {enum: [fp32, tf32, fp16, bf16]}
   limit: {type: [number, "null"], exclusiveMinimum: 0}
   backends: {type: array, minItems: 1, items: {type: string}}
@@ -201,7 +201,7 @@ properties:
     type: boolean
     default: false
   results:
-    description: The results folder, relative to the working folder.
+    description: The results folder. By default it is in the working folder.
     type: string
     minLength: 1
     default: results

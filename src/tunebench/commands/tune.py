@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebench.config import TOKEN_KEYS, Config, read_config_file, with_absolute_paths
+from tunebench.config import with_absolute_paths
+from tunebench.config_file import Config, absolute_path, read_config_file
+from tunebench.config_spelling import TOKEN_KEYS
 from tunebench.errors import ConfigError
 
 
@@ -28,11 +30,8 @@ def config_from_flags(
         flag = "--" + next(iter(each)).replace("_", "-").replace("dimensions", "dimension")
         raise ConfigError(f"{flag} goes with a SOURCE. In a config file, set it on the model.")
 
-    stored = (
-        with_absolute_paths(read_config_file(file.expanduser()), file.expanduser().parent)
-        if file
-        else {}
-    )
+    path = Path(absolute_path(str(file), None)) if file else None
+    stored = with_absolute_paths(read_config_file(path), path.parent) if path else {}
     if "driver_only" in given:
         stored.pop("include_library", None)
     if sources or "models_dir" in given:  # Models on the command line replace the file's.

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from numbers import Integral
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
@@ -11,6 +12,7 @@ from urllib.parse import parse_qsl, urlencode
 from tunebench.errors import ConfigError, InvalidGeometryError
 from tunebench.graph.graph import Graph
 from tunebench.graph.ops import Shape
+from tunebench.limits import TENSOR_ELEMENTS
 from tunebench.models.checkpoint import Checkpoint
 
 Dimensions = tuple[tuple[str, int], ...]
@@ -127,7 +129,11 @@ class Network:
         workload = self.complete(workload)
         if workload not in self._latest:
             try:
-                self._latest = {workload: self.architecture.build(self.checkpoint, workload)}
+                graph = self.architecture.build(self.checkpoint, workload)
             except InvalidGeometryError as error:
                 raise InvalidGeometryError(f"{self.checkpoint.origin}: {error}") from error
+            for tensor in (x for each in graph.boundaries for x in (*each.inputs, each.output)):
+                what = f"{self.checkpoint.origin}: one item of {tensor.name}"
+                TENSOR_ELEMENTS.check(prod(tensor.shape), what)
+            self._latest = {workload: graph}
         return self._latest[workload]

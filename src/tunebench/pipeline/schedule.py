@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 
 from tunebench.backends import is_plugged
@@ -11,6 +12,7 @@ from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingErr
 from tunebench.host.fingerprint import changes
 from tunebench.ledger.records import Request, read_budget, read_ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.limits import JOBS
 from tunebench.models.sources import HUB
 from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.due import PURE_MATHS, why_due
@@ -85,6 +87,11 @@ def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
     return [pair for station in run.stations for pair in jobs_of(model, station, run.settings)]
 
 
+def _check_count(run: Run) -> None:
+    each = (jobs_of(m, s, run.settings) for m in run.settings.models for s in run.stations)
+    JOBS.check_so_far(len(list(islice(chain.from_iterable(each), JOBS.most + 1))), "The run")
+
+
 def _check_maths(run: Run) -> None:
     pairs = [pair for model in run.settings.models for pair in _all_jobs(model, run)]
     reasons: dict[str, str] = {}
@@ -154,6 +161,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
     for station in run.stations:
         say(f"Host: {_describe(station)}")
     run = replace(run, settings=by_workload(run.settings, download))
+    _check_count(run)
     _check_maths(run)
     _check_destinations(run)
 

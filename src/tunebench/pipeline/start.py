@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebench.config import settings_from
+from tunebench.config_origins import anchored
 from tunebench.errors import SourceMissingError, TunebenchError
 from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.ledger.store import new_run_id
@@ -94,13 +95,20 @@ def begin(settings: Settings, submits: bool = False, submitted: bool = False) ->
 
 
 def start(
-    config: Mapping[str, Any], files: Sequence[str | Path] | None, submits: bool, submitted: bool
+    config: Mapping[str, Any],
+    files: Sequence[str | Path] | None,
+    submits: bool,
+    submitted: bool,
+    imported: bool = False,
 ) -> Start:
-    """Snakemake `submits` jobs to a cluster, or is itself one that was `submitted`, or neither."""
+    """Snakemake `submits` jobs to a cluster, or is itself one that was `submitted`, or neither.
+
+    `files` are those that `config` was merged from, with the one that prevails last.
+    """
     drop_tf32_overrides()
     try:
-        base = Path(files[-1]).absolute().parent if files else None
-        return begin(settings_from(config, base), submits, submitted)
+        absolute = anchored(config, [Path(file) for file in files or ()], imported)
+        return begin(settings_from(absolute), submits, submitted)
     except TunebenchError as error:
         record_failure(RUNS, error)
         print(f"Error: {error}", file=sys.stderr)
