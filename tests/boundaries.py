@@ -4,7 +4,9 @@ import numpy as np
 
 from tunebench.backends.base import Site, Storage
 from tunebench.errors import UnimplementedError
-from tunebench.graph import ops
+from tunebench.graph import array_ops, ops
+from tunebench.graph.array_formulas import FUNCTIONS
+from tunebench.graph.array_ops import Access, Call, GroupedConv, Load, Map
 from tunebench.graph.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
 from tunebench.graph.graph import GraphBuilder, Tensor
 from tunebench.graph.precision import ERROR_LIMITS
@@ -82,6 +84,52 @@ def filterbank(samples):
     return builder.boundaries[0]
 
 
+def every_function():
+    """The sum of them all, on values where each is defined."""
+    steps = [Load(0, Access((1,))), Load(1, Access((1,))), Call("less", (0, 1))]
+    for name, function in FUNCTIONS.items():
+        arguments = (2, 0, 1) if name == "where" else (0, 1)[: getattr(function, "nin", 1)]
+        steps += [Call(name, arguments), Call("add", (len(steps) - 1, len(steps)))]
+    inputs = (Tensor(name, (520,), content="positive") for name in "ab")
+    return boundary(Map((520,), tuple(steps)), *inputs)
+
+
+def rearrangement():
+    """Whole vectors with a ragged box, a reversed transpose, and a broadcast weight."""
+    steps = (
+        Load(0, Access((16, 1), 2, box=((1, 5), (2, 13)), fill=-1.5)),
+        Load(1, Access((-1, 6), 5)),
+        Load("w0", Access((0, 1))),
+        Call("multiply", (1, 2)),
+        Call("maximum", (0, 3)),
+    )
+    return boundary(Map((6, 16), steps), (4, 16), (16, 6), w0=(16,))
+
+
+def look_up():
+    """Rows of a weight, and then columns of an input."""
+    steps = (
+        Load(0, Access((1, 0))),
+        Load("w0", Access((0, 1), choices=8, choice_stride=8), index=0),
+        Load(0, Access((0, -1), 7)),
+        Load(1, Access((8, 0), choices=8, choice_stride=1), index=2),
+        Call("add", (1, 3)),
+    )
+    ids = Tensor("ids", (8,), "int64", "integers", 8)
+    return boundary(Map((8, 8), steps), ids, (8, 8), w0=(8, 8))
+
+
+def resample(function):
+    made = boundary(array_ops.Resample(5, 3, function), (7, 24), places=(5, 3), shares=(5, 3))
+    made.weights["places"][:] = np.random.default_rng(0).integers(0, 7, (5, 3))
+    return made
+
+
+def grouped(op, x):
+    weight = op.channels, *op.window, x[-1] // op.groups
+    return boundary(op, x, weight=weight, bias=(op.channels,))
+
+
 BOUNDARIES = {
     "conv 3x3 with residual": lambda: product(
         ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 11, 32), residual=True
@@ -132,6 +180,22 @@ BOUNDARIES = {
     "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
     "first token": lambda: boundary(ops.FirstToken(), (7, 24)),
     "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
+    "map of every function": every_function,
+    "map that rearranges": rearrangement,
+    "map that looks up": look_up,
+    "reduce to a mean": lambda: boundary(array_ops.Reduce("add", averaged=True), (1100, 24)),
+    "reduce to a minimum": lambda: boundary(array_ops.Reduce("minimum"), (37, 1), last=True),
+    "softmax": lambda: boundary(array_ops.Softmax(), (1100, 1)),
+    "softmax down columns": lambda: boundary(array_ops.Softmax(logarithm=True), (9, 37)),
+    "resample": lambda: resample("add"),
+    "matmul": lambda: boundary(array_ops.MatMul(70), (67, 21), (21, 70)),
+    "recurrence": lambda: boundary(array_ops.Recurrence(), (6, 148), recurrent=(148, 37)),
+    "conv depthwise": lambda: grouped(
+        GroupedConv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
+    ),
+    "conv grouped and dilated": lambda: grouped(
+        GroupedConv(32, (3, 3), (1, 1), (1, 2), dilation=(2, 3), groups=2), (8, 11, 16)
+    ),
     "word embedding": lambda: word_embedding(step=False),
     "word embedding of a step": lambda: word_embedding(step=True),
     "last token": lambda: boundary(LastToken(), (7, 24)),

@@ -56,6 +56,8 @@ def test_own_kernels(tier, math):
     [
         "conv 3x3 with residual",
         "conv stem",
+        "conv depthwise",
+        "conv grouped and dilated",
         "conv with pool",
         "linear gelu",
         "linear with residual",

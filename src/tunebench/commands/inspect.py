@@ -7,7 +7,7 @@ from tunebench.report.tables import Table
 
 def boundary_table(graph: Graph, batch: int, math: Math) -> Table:
     def shape(tensor: Tensor) -> str:
-        return "x".join(map(str, (batch, *tensor.shape)))
+        return "x".join(map(str, tensor.layout(batch, math).shape))
 
     first_of = {each.name: group[0].name for group in graph.groups for each in group[1:]}
     work = [

@@ -1,6 +1,6 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -10,7 +10,7 @@ import numpy as np
 
 from tunebench.errors import Fp16RangeError, InvalidGeometryError
 from tunebench.files import digest
-from tunebench.graph import decoder_ops, ops
+from tunebench.graph import array_ops, decoder_ops, ops
 from tunebench.graph.ops import Op, Shape
 from tunebench.graph.precision import ACTIVATION_TYPE, Array, ElementType, Math
 from tunebench.graph.problem import Layout, Problem
@@ -19,7 +19,16 @@ WHOLE_MODEL = "model"
 SELECTIONS = ops.FirstToken, ops.TokenEmbedding, decoder_ops.LastToken, decoder_ops.WordEmbedding
 Weights = Mapping[str, Array]
 Content = Literal[
-    "values", "waveform", "tokens", "padding_mask", "frame_weights", "cache", "position"
+    "values",
+    "waveform",
+    "tokens",
+    "padding_mask",
+    "frame_weights",
+    "cache",
+    "position",
+    "integers",
+    "coarse",
+    "positive",
 ]
 STATE: tuple[Content, ...] = ("cache", "position")
 """What a decoder keeps between steps. Boundaries take it as input, and callers never see it."""
@@ -34,10 +43,16 @@ class Tensor:
     element: ElementType | None = None
     content: Content = "values"
     vocabulary: int = 0
-    """How many values a token or a position can take."""
+    """How many values a token or a position can take, or rows an integer can choose from."""
+    count: int = 1
+    """How many of `shape` an item holds. To an operation, each of them is an item."""
+
+    @property
+    def item_shape(self) -> Shape:
+        return self.shape if self.count == 1 else (self.count, *self.shape)
 
     def layout(self, batch: int, math: Math) -> Layout:
-        return Layout((batch, *self.shape), self.element or ACTIVATION_TYPE[math])
+        return Layout((batch * self.count, *self.shape), self.element or ACTIVATION_TYPE[math])
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,30 @@ class Port:
     tensor: Tensor
     shape: Shape
     rows: int = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output of an imported model: `rows` rows of `shape` an item."""
+
+    name: str
+    shape: Shape
+    rows: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.rows * prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Stands in for the boundaries of a model that we cannot compute."""
+
+    reasons: tuple[str, ...]
+    """Everything in it that is not implemented."""
+    identity: str
+    solve: Callable[[Sequence[Array]], Array]
+    """Its output for a batch, by another engine."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +110,12 @@ class Boundary:
             return 2 * problem.output.nbytes  # These read only the rows that they select.
         weights = sum(weight.size for weight in self.weights.values())
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
+        if isinstance(self.op, array_ops.Map):  # It may read a few rows of a large table.
+            sizes = [
+                *(x.nbytes for x in problem.inputs),
+                *(w.nbytes for w in self.weights.values()),
+            ]
+            return problem.output.nbytes + sum(min(n, 4 * problem.output.size) for n in sizes)
         if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
             sides = zip(self.op.window, self.op.stride, strict=True)
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
@@ -81,7 +126,7 @@ class Boundary:
     @property
     def signature(self) -> str:
         """Equal for boundaries that are the same work."""
-        tensors = [(tensor.shape, tensor.element) for tensor in (*self.inputs, self.output)]
+        tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
         return f"{self.op} {tensors}"
 
 
@@ -92,6 +137,9 @@ class Graph:
     output: Port
     at_once: "Graph | None" = None
     """Where the boundaries are one step of many, a graph with the same result in one pass."""
+    results: tuple[Result, ...] = ()
+    """An imported model's outputs, which lie one after another in each item of `output`."""
+    foreign: Foreign | None = None
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:
@@ -115,6 +163,8 @@ class Graph:
     @cached_property
     def structure(self) -> str:
         """A hash of names, operations, shapes and wiring, but not of the weights' values."""
+        if self.foreign:
+            return digest([f"{self.inputs} {self.results}".encode()])
         return digest(
             f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
             for each in self.boundaries
@@ -123,6 +173,8 @@ class Graph:
     def check_fp16_range(self) -> None:
         largest = float(np.finfo(np.float16).max)
         for boundary in self.boundaries:
+            if isinstance(boundary.op, array_ops.Map):
+                continue  # Its weights stay float32.
             for name, weight in boundary.weights.items():
                 if max(weight.max(), -weight.min()) > largest:
                     index = tuple(int(i) for i in np.argwhere(np.abs(weight) > largest)[0])

@@ -5,19 +5,33 @@ candidate is checked against.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import singledispatch
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tunebench.graph import decoder_formulas, decoder_ops, ops
-from tunebench.graph.graph import Graph, Weights
+from tunebench.graph import (
+    activations,
+    array_formulas,
+    array_ops,
+    decoder_formulas,
+    decoder_ops,
+    ops,
+)
+from tunebench.graph.activations import activate, lstm_step
+from tunebench.graph.graph import Boundary, Graph, Weights
 from tunebench.graph.precision import Array
 
 MASKED_SCORE = -1e30
 """Finite, so that a sequence with every key masked attends evenly instead of giving NaN."""
+FILES = tuple(
+    Path(file or "")
+    for file in (__file__, activations.__file__, array_formulas.__file__, decoder_formulas.__file__)
+)
+"""Those that hold formulas."""
 
 
 def exact(op: ops.Op, weights: Weights, inputs: Sequence[Array]) -> Array:
@@ -25,22 +39,31 @@ def exact(op: ops.Op, weights: Weights, inputs: Sequence[Array]) -> Array:
     widened = [x if x.dtype == np.int64 else x.astype(np.float64, copy=False) for x in inputs]
     if isinstance(op, ops.TokenEmbedding):  # Spares a float64 copy of the whole vocabulary.
         weights = {**weights, "positions": weights["positions"].astype(np.float64)}
-    elif not isinstance(op, decoder_ops.WordEmbedding):
+    elif not isinstance(op, decoder_ops.WordEmbedding | array_ops.Map):
         weights = {name: weight.astype(np.float64) for name, weight in weights.items()}
     return np.asarray(formula(op, weights, *widened))
 
 
+def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:
+    """The items of `inputs` may have any shape, so long as their elements are in order."""
+    shaped = [x.reshape(-1, *each.shape) for x, each in zip(inputs, boundary.inputs, strict=True)]
+    output = exact(boundary.op, boundary.weights, shaped)
+    return output.reshape(len(inputs[0]), *boundary.output.item_shape)
+
+
 def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
     """A whole model in float64."""
+    if graph.foreign:
+        return graph.foreign.solve(inputs)
     graph = graph.at_once or graph
     values = {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
     values |= {x.name: np.zeros((len(inputs[0]), *x.shape)) for x in graph.state}
     last_reader = {x.name: boundary for boundary in graph.boundaries for x in boundary.inputs}
     for boundary in graph.boundaries:
         arguments = [values[x.name] for x in boundary.inputs]
-        values = {name: x for name, x in values.items() if last_reader[name] is not boundary}
-        values[boundary.name] = exact(boundary.op, boundary.weights, arguments)
-    return values[graph.output.tensor.name]
+        values = {name: x for name, x in values.items() if last_reader.get(name) is not boundary}
+        values[boundary.name] = exact_boundary(boundary, arguments)
+    return values[graph.output.tensor.name].reshape(-1, *graph.output.tensor.shape)
 
 
 @singledispatch
@@ -48,37 +71,8 @@ def formula(op: ops.Op, weights: Weights, /, *inputs: Array) -> Any:
     raise NotImplementedError(op)
 
 
-for _kind, _meaning in decoder_formulas.FORMULAS.items():
+for _kind, _meaning in (array_formulas.FORMULAS | decoder_formulas.FORMULAS).items():
     formula.register(_kind, _meaning)
-
-
-def activate(x: Array, activation: ops.Activation) -> Any:
-    match activation:
-        case "none":
-            return x
-        case "relu":
-            return np.maximum(x, 0)
-        case "leaky_relu":
-            return np.maximum(x, x * ops.LEAKY_SLOPE)
-        case "abs":
-            return np.abs(x)
-        case "gelu":
-            return 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))
-        case "log_softmax":
-            shifted = x - x.max(-1, keepdims=True)
-            return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def _erf(x: Array) -> Any:
-    if x.dtype == np.float64:
-        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
-    # NumPy has no erf. Abramowitz and Stegun 7.1.26 is good to 1.5e-7, which is float32's own.
-    t = 1 / (1 + 0.3275911 * np.abs(x))
-    series = 1.061405429 * t
-    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series += coefficient
-        series *= t
-    return np.copysign(1 - series * np.exp(-x * x), x)
 
 
 def windows(x: Array, op: ops.Conv | ops.MaxPool, fill: float = 0) -> Array:
@@ -190,13 +184,11 @@ def _first_token(op: ops.FirstToken, weights: Weights, x: Array) -> Any:
 
 def _recur(drive: Array, recurrent: Array) -> Array:
     """One direction of one LSTM layer: gate inputs [B, T, 4H] to states [B, T, H]."""
-    sigmoid: Callable[[Array], Any] = lambda z: 0.5 + 0.5 * np.tanh(0.5 * z)  # noqa: E731
     states = np.empty((*drive.shape[:2], recurrent.shape[1]), drive.dtype)
     state = cell = np.zeros_like(states[:, 0])
     for t in range(drive.shape[1]):
-        i, f, g, o = np.split(drive[:, t] + state @ recurrent.T, 4, axis=1)
-        cell = sigmoid(f) * cell + sigmoid(i) * np.tanh(g)
-        state = states[:, t] = sigmoid(o) * np.tanh(cell)
+        state, cell = lstm_step(drive[:, t] + state @ recurrent.T, cell)
+        states[:, t] = state
     return states
 
 

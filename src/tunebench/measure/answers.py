@@ -11,7 +11,7 @@ import numpy as np
 
 from tunebench.errors import StorageError
 from tunebench.files import cache_folder, digest, write_atomically
-from tunebench.graph import decoder_formulas, reference, samples
+from tunebench.graph import reference, samples
 from tunebench.graph.graph import Boundary, Graph, Tensor
 from tunebench.graph.precision import Array, Math, numpy_type
 
@@ -47,11 +47,13 @@ class Question:
     solve: Callable[[Sequence[Array]], Array]
     samples: Sequence[Array] = ()
     """For each input, the items to ask about. Without them, items are random."""
+    identity: str = ""
+    """What decides the answers, where there are no boundaries to."""
     _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
     def of_boundary(cls, boundary: Boundary) -> "Question":
-        solve = partial(reference.exact, boundary.op, boundary.weights)
+        solve = partial(reference.exact_boundary, boundary)
         return cls(boundary.inputs, boundary.output, [boundary], solve)
 
     @classmethod
@@ -63,6 +65,7 @@ class Question:
             graph.boundaries,
             partial(reference.exact_model, graph),
             samples,
+            f"{graph.foreign.identity} {graph.structure}" if graph.foreign else "",
         )
 
     def items(self, batch: int) -> range:
@@ -101,9 +104,10 @@ class Question:
     @cached_property
     def _key(self) -> str:
         parts: list[bytes | memoryview] = [
-            Path(m.__file__ or "").read_bytes() for m in (reference, decoder_formulas, samples)
+            path.read_bytes() for path in (*reference.FILES, Path(samples.__file__))
         ]
         parts.append(np.__version__.encode())  # Its generators may change between versions.
+        parts.append(f"{self.identity} {self.inputs}".encode())
         for boundary in self.boundaries:
             parts.append(f"{boundary.signature} {boundary.inputs}".encode())
             parts += [weight.data for weight in boundary.weights.values()]

@@ -25,6 +25,8 @@ CHECKSUM = Kernel.of(KERNELS / "checksum.cu")
 THREADS = 256
 CPU_EVICTION_BYTES = 128 << 20
 TINY = 1e-30
+MASKING = 1e15
+"""A value past this hides a score from a softmax. In a norm, it would hide every error too."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Deviation:
     """The L2 norm of the error over that of the reference. NaN if any output is."""
     worst: float
     """The largest error of one element, over its own size plus the tensor's RMS."""
+
+
+def _unmasked(item: Array) -> Array:
+    masks = max(item.max(), -item.min()) > MASKING
+    return item[~(np.abs(item) > MASKING)] if masks else item.ravel()
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,7 @@ class Reference:
 
     @cached_property
     def squares(self) -> float:
-        each = np.array([np.linalg.norm(item.ravel()) for item in self.items], np.float64) ** 2
+        each = np.array([np.linalg.norm(_unmasked(item)) for item in self.items], np.float64) ** 2
         return max(float(each[self.which].sum()), TINY)
 
     @property
@@ -82,7 +89,8 @@ class HostInspector(Inspector):
         def per_item() -> Iterator[tuple[float, float]]:
             for actual, index in zip(view(buffer, layout), reference.which, strict=True):
                 wanted = reference.items[index]
-                error = np.abs(actual - wanted)
+                error = np.zeros(actual.shape, np.result_type(actual, wanted))
+                np.abs(np.subtract(actual, wanted, error, where=actual != wanted), error)
                 yield np.square(error).sum(), (error / (np.abs(wanted) + reference.typical)).max()
 
         return lambda: reference.deviation(*np.array(list(per_item())).T)

@@ -31,7 +31,7 @@ class Subject:
         """Why only peers can run it, if that is so. Its graph then has just the ports."""
         if self.graph.boundaries:
             return None
-        if foreign := getattr(self.graph, "foreign", None):
+        if foreign := self.graph.foreign:
             return f"tunebench does not implement {'; '.join(foreign.reasons)}"
         return f"tunebench's own backends do not run {self.file.suffix if self.file else ''} files"
 

@@ -25,7 +25,9 @@ def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Jo
         for place, port in enumerate(graph.inputs)
     ]
     result, wanted = model(*arrays), examples.answers[order].ravel()
-    error = np.linalg.norm(result.ravel() - wanted) / np.linalg.norm(wanted)
+    outputs = list(result.values()) if isinstance(result, dict) else [result]
+    found = np.concatenate([each.reshape(job.batch, -1) for each in outputs], axis=1)
+    error = np.linalg.norm(found.ravel() - wanted) / np.linalg.norm(wanted)
     if not error <= ERROR_LIMITS[job.math].model:
         raise ExecutionError(
             f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
@@ -35,7 +37,7 @@ def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Jo
     calls: list[Telemetry] = []
     end = time.monotonic() + CAP_S
     while len(calls) < FEWEST_CALLS or (len(calls) < MOST_CALLS and time.monotonic() < end):
-        model(*arrays, out=result)
+        model(*arrays, out=None if outputs[1:] else result)
         calls += filter(None, [model.last_call])
     wall = Summary.of([call.wall_ms for call in calls])
     phases = {phase: median(getattr(call, phase) for call in calls) for phase in PHASES}

@@ -1,13 +1,17 @@
 """Checks the arrays of a call against the model's inputs, on the host or on the device."""
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from tunebench.devices import interop
 from tunebench.errors import InputError
-from tunebench.graph.graph import Port
+from tunebench.graph.graph import Graph, Port
+
+LARGEST_INTEGER = 1 << 24
+"""Imported models compute on integers in float32, which is exact up to here."""
 
 
 def gather(
@@ -15,7 +19,8 @@ def gather(
 ) -> tuple[list[Any], Any]:
     """The inputs in order, and the module of their kind of array: NumPy or CuPy."""
     names, named = [port.tensor.name for port in ports], dict(named)
-    types = named.pop("token_type_ids", None) if "input_ids" in names else None
+    one_type_only = "input_ids" in names and "token_type_ids" not in names
+    types = named.pop("token_type_ids", None) if one_type_only else None
     if "pixels" in names and "pixel_values" in named:  # Its name in transformers.
         named["pixels"] = named.pop("pixel_values")
     if len(positional) > len(names) or not named.keys() <= set(names[len(positional) :]):
@@ -34,8 +39,10 @@ def gather(
     if types is not None and _as_array("token_type_ids", types, xp).any():
         raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
     if "input_ids" in arrays:
-        everything = xp.broadcast_to(xp.ones(1, np.int64), arrays["input_ids"].shape or 1)
-        arrays.setdefault("attention_mask", everything)
+        for name, usual in (("attention_mask", 1), ("token_type_ids", 0)):
+            if name in names and name not in arrays:
+                one = xp.full(1, usual, np.int64)
+                arrays[name] = xp.broadcast_to(one, arrays["input_ids"].shape or 1)
     if missing := [name for name in names if name not in arrays]:
         raise InputError(f"The model takes ({', '.join(names)}), and {missing[0]} is missing.")
     return [arrays[name] for name in names], xp
@@ -60,22 +67,48 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
 
     Device arrays become contiguous and of the model's type. Host arrays do so batch by batch.
     """
-    count, items = arrays[0].shape[0] if arrays[0].ndim else 0, []
+    arrays = [x if x.ndim or port.shape else x[None] for port, x in zip(ports, arrays, strict=True)]
+    count, items = arrays[0].shape[0] // ports[0].rows if arrays[0].ndim else 0, []
     for port, array in zip(ports, arrays, strict=True):
         tensor = port.tensor
         if array.shape != (count * port.rows, *port.shape):
-            rows = "batch" if port is ports[0] else count * port.rows
+            open_rows = "batch" if port.rows == 1 else f"a multiple of {port.rows}"
+            rows = open_rows if port is ports[0] else count * port.rows
             expected = ", ".join(map(str, (rows, *port.shape)))
             if tensor.name == "pixels" and array.shape[1:2] != port.shape[:1]:
                 expected = f"batch, {port.shape[0]}, height, width"
             raise InputError(f"{tensor.name} has shape {list(array.shape)}, expected [{expected}].")
         if tensor.content == "tokens":
             _check_tokens(array, port, on_host=xp is np)
+        if tensor.content == "integers":
+            _check_integers(array, port, on_host=xp is np)
         if tensor.content == "padding_mask" and array.dtype.kind == "f":
             array = array != 0  # noqa: PLW2901
         ready = array if xp is np else xp.ascontiguousarray(array, tensor.element)
         items.append(ready.reshape(count, port.rows, *port.shape))
     return items
+
+
+def name_outputs(graph: Graph, result: Any, xp: Any) -> Any:
+    """The one output of a model, or a dict of its several."""
+    if not graph.results[1:]:
+        return result
+    ends = accumulate(each.size for each in graph.results)
+    return {
+        each.name: xp.ascontiguousarray(result[:, end - each.size : end]).reshape(-1, *each.shape)
+        for each, end in zip(graph.results, ends, strict=True)
+    }
+
+
+def _check_integers(values: Any, port: Port, on_host: bool) -> None:
+    name, bound = port.tensor.name, port.tensor.vocabulary or LARGEST_INTEGER
+    if values.dtype.kind not in "biu":
+        raise InputError(f"{name} has type {values.dtype}, expected integers.")
+    if on_host and values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:
+        raise InputError(
+            f"{name} holds values from {values.min()} to {values.max()}, and the model takes "
+            f"{-bound} to {bound - 1}."
+        )
 
 
 def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:

@@ -25,7 +25,7 @@ from tunebench.errors import (
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.models.network import Network, Workload
-from tunebench.runtime.arguments import as_items, gather
+from tunebench.runtime.arguments import as_items, gather, name_outputs
 from tunebench.runtime.batching import ByteBudget, split_batch, split_evenly
 from tunebench.runtime.conveyor import Batch, Conveyor, Phases, run_on_cpu
 from tunebench.runtime.executable import Executable, Shelf
@@ -140,6 +140,7 @@ class Model:
     ) -> Any:
         """NumPy in, NumPy out; device arrays give a CuPy array. The result is float32.
 
+        A model with several outputs gives a dict of them.
         The result is the only allocation that grows with the items, and `out` spares that too.
         """
         with self._lock, self._device.in_use():
@@ -176,7 +177,7 @@ class Model:
             )
         if self._serving.listener:
             self._serving.listener(record)
-        return result if out is None else out
+        return name_outputs(graph, result, xp) if out is None else out
 
     def _mode(self, call: _Call) -> Mode:
         if self._device.kind == "cpu" or 0 < len(call.failures) == len(call.batches):
@@ -199,6 +200,8 @@ class Model:
         shape = count * graph.output.rows, *graph.output.shape
         if out is None:
             return xp.empty(shape, np.float32)
+        if graph.results[1:]:
+            raise InputError("out takes one array, and this model has several outputs. Drop it.")
         result = interop.as_cupy(out) if interop.is_device_array(out) else out
         usable = (
             isinstance(result, xp.ndarray)

@@ -12,7 +12,7 @@ from tunebench.backends.cpu import techniques
 from tunebench.devices.base import Launch
 from tunebench.devices.cpu import view
 from tunebench.devices.tiers import Target
-from tunebench.graph import decoder_formulas, reference
+from tunebench.graph import reference
 from tunebench.graph.precision import Array
 from tunebench.graph.problem import Problem
 
@@ -40,6 +40,4 @@ class CpuBackend(Backend):
 
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
-        return map(
-            Path, (__file__, techniques.__file__, reference.__file__, decoder_formulas.__file__)
-        )
+        return Path(__file__), Path(techniques.__file__), *reference.FILES

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunebench.graph import decoder_formulas, decoder_ops, ops
 from tunebench.graph import reference as ref
+from tunebench.graph.activations import activate
 from tunebench.graph.graph import Weights
 from tunebench.graph.precision import Array
 
@@ -65,7 +66,7 @@ def _instance_norm_by_channel(op: ops.InstanceNorm, weights: Weights, x: Array) 
     if op.eps is not None:
         y *= weights["scale"][:, None] / np.sqrt(np.square(y).mean(-1, keepdims=True) + op.eps)
         y += weights["shift"][:, None]
-    return ref.activate(y, op.activation).swapaxes(1, 2).reshape(x.shape)
+    return activate(y, op.activation).swapaxes(1, 2).reshape(x.shape)
 
 
 def _attention_in_place(op: ops.Attention, weights: Weights, x: Array, *mask: Array) -> Any:

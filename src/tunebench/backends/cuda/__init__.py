@@ -11,10 +11,13 @@ from typing import Any
 
 from tunebench.backends.base import Backend, Candidate
 from tunebench.backends.cuda import (
+    arrays,
     attention,
     causal_attention,
+    conv_grouped,
     elementwise,
     lstm,
+    mapping,
     norms,
     pooling,
     products,
@@ -26,7 +29,7 @@ from tunebench.backends.cuda.launching import gpu_of
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
-from tunebench.graph import decoder_ops, ops
+from tunebench.graph import array_ops, decoder_ops, ops
 from tunebench.graph.problem import Problem
 
 Family = Callable[[Any, Problem, Target], Iterable[Candidate]]
@@ -47,6 +50,13 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.Lstm: lstm.candidates,
     ops.Filterbank: speech.filterbank,
     ops.StatsPool: speech.stats_pool,
+    array_ops.Map: mapping.candidates,
+    array_ops.Reduce: arrays.reduce,
+    array_ops.Softmax: arrays.softmax,
+    array_ops.Resample: arrays.resample,
+    array_ops.MatMul: arrays.matmul,
+    array_ops.Recurrence: arrays.recurrence,
+    array_ops.GroupedConv: conv_grouped.candidates,
     decoder_ops.WordEmbedding: tokens.word_embedding,
     decoder_ops.LastToken: tokens.last_token,
     decoder_ops.Projection: projection.candidates,

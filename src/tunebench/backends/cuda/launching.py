@@ -25,7 +25,7 @@ def gpu_of(device: Device) -> "Gpu":
     return cast("Gpu", device)
 
 
-def kernel_for(name: str, problem: Problem, **defines: int) -> Kernel:
+def kernel_for(name: str, problem: Problem, **defines: int | str) -> Kernel:
     """kernels/<name>.cu, with IN and OUT set to the problem's element types."""
     types = {"IN": C_TYPES.get(problem.x.element, "float"), "OUT": C_TYPES[problem.output.element]}
     return Kernel.of(KERNELS / f"{name}.cu", **types, **defines)

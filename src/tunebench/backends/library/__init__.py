@@ -15,6 +15,7 @@ from tunebench.devices.base import Device
 from tunebench.devices.compiler import Kernel, source_files
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.graph import ops
+from tunebench.graph.array_ops import GroupedConv
 from tunebench.graph.decoder_ops import CausalAttention, Projection
 from tunebench.graph.problem import Problem
 
@@ -37,6 +38,8 @@ class LibraryBackend(Backend):
         match op:
             case ops.Conv():
                 return unfused.completed(op, problem, target, FUSABLE, self._cudnn.convolutions)
+            case GroupedConv():
+                return self._cudnn.convolutions(problem)
             case ops.Linear():
                 return unfused.completed(op, problem, target, FUSABLE, self._cublas.linears)
             case ops.Lstm():

@@ -17,6 +17,7 @@ from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError, UnimplementedError
 from tunebench.graph import ops
+from tunebench.graph.array_ops import GroupedConv
 from tunebench.graph.decoder_ops import CausalAttention
 from tunebench.graph.precision import ElementType, numpy_type
 from tunebench.graph.problem import Problem
@@ -179,14 +180,15 @@ class Cudnn:
 
     def convolutions(self, problem: Problem) -> Iterator[Candidate]:
         op, graph = problem.op, _Graph(self._handle, problem)
-        assert isinstance(op, ops.Conv)
+        assert isinstance(op, ops.Conv | GroupedConv)
+        groups, dilation = (op.groups, op.dilation) if isinstance(op, GroupedConv) else (1, (1, 1))
         output = _channels_last(problem.output.shape)
         x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
         filters = graph.weight(
-            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3]))
+            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3] // groups))
         )
         y = graph.nodes.conv_fprop(
-            x, filters, padding=list(op.padding), stride=list(op.stride), dilation=[1, 1]
+            x, filters, padding=list(op.padding), stride=list(op.stride), dilation=list(dilation)
         )
         # The residual comes before the bias: that is the pattern of cuDNN's precompiled kernels.
         if problem.inputs[1:]:

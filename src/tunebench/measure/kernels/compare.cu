@@ -10,9 +10,9 @@ extern "C" __global__ void compare(const IN* actual, const float* expected, cons
   for (unsigned i = global_thread(); i < count; i += gridDim.x * blockDim.x) {
     int item = i;
     const int at = size.split(item);
-    const float wanted = expected[which[item] * size.value + at],
-                error = fabsf(widen(actual[i]) - wanted);
-    squares += error * error;  // A NaN survives in this sum.
+    const float wanted = expected[which[item] * size.value + at], found = widen(actual[i]);
+    const float error = found == wanted ? 0 : fabsf(found - wanted);  // Infinities may be right.
+    squares += error * error;                                         // A NaN survives in this sum.
     worst = fmaxf(worst, error / (fabsf(wanted) + typical));
   }
   const Floats<2> result = {{lanes_sum(squares), lanes_max(worst)}};

@@ -1,0 +1,108 @@
+"""Reductions, softmax, resampling, products of two activations, and the general LSTM."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import inf, log2
+
+import numpy as np
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.launching import (
+    by_block_size,
+    covering,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
+from tunebench.devices.tiers import Target
+from tunebench.graph import array_ops as ops
+from tunebench.graph.problem import Problem
+
+NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -inf, "minimum": inf}
+LANES = (1, 8, 32, 256, 1024)
+BUSY_THREADS = 1024
+"""A multiprocessor with this many has enough loads in flight."""
+
+
+def _lanes(outputs: int, length: int, width: int, target: Target) -> list[int]:
+    """Threads that might share one output: enough to fill the card, and to read side by side."""
+    filling = max(BUSY_THREADS * target.multiprocessors / outputs, 32 / width)
+    wanted = max(1, min(filling, length / 4))
+    return sorted(LANES, key=lambda lanes: abs(log2(lanes / wanted)))[:3]
+
+
+def _sharing(outputs: int, lanes: int) -> Geometry:
+    return covering(outputs * lanes, max(lanes, 128), shared_bytes=lanes // 32 * 4)
+
+
+def reduce(op: ops.Reduce, problem: Problem, target: Target) -> Iterator[Candidate]:
+    _, length, width = problem.x.shape
+    vector = vector_width(problem, width)
+    outputs, scale = problem.output.size // vector, 1 / length if op.averaged else 1.0
+    sizes = outputs, length, divisor(width // vector), NEUTRAL[op.function], scale
+    for lanes in _lanes(outputs, length, width // vector, target):
+        yield one_launch(
+            f"shuffle_l{lanes}",
+            kernel_for("reduce", problem, VECTOR=vector, LANES=lanes, FUNCTION=op.function),
+            partial(_sharing, outputs, lanes),
+            lambda site: (site.x, site.output, *sizes),
+        )
+
+
+def softmax(op: ops.Softmax, problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, length, width = problem.x.shape
+    for lanes in _lanes(batch * width, length, width, target):
+        yield one_launch(
+            f"three_pass_l{lanes}",
+            kernel_for("softmax", problem, LANES=lanes, LOGARITHM=op.logarithm),
+            partial(_sharing, batch * width, lanes),
+            lambda site: (site.x, site.output, batch * width, length, divisor(width)),
+        )
+
+
+def resample(op: ops.Resample, problem: Problem, target: Target) -> list[Candidate]:
+    _, length, width = problem.x.shape
+    vector = vector_width(problem, width)
+    count = problem.output.size // vector
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        places = site.constant("whole places", lambda: site.weights["places"].astype(np.int32))
+        sizes = count, length, divisor(width // vector), divisor(op.length)
+        return site.x, site.output, places, site.weight("shares"), *sizes
+
+    kernel = kernel_for("resample", problem, VECTOR=vector, TAPS=op.taps, FUNCTION=op.function)
+    return by_block_size("row_per_thread", kernel, count, arguments)
+
+
+def matmul(op: ops.MatMul, problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, height, depth = problem.x.shape
+
+    def tiled(patch: int) -> Candidate:
+        tile = 16 * patch
+        down, across = ceil_div(height, tile), ceil_div(op.columns, tile)
+        sizes = height, depth, op.columns, divisor(across), divisor(down)
+        return one_launch(
+            f"tiled_fma_{tile}x{tile}",
+            kernel_for("matmul", problem, PATCH=patch),
+            partial(Geometry, (batch * down * across,), 256, 2 * 16 * (tile + 4) * 4),
+            lambda site: (*site.inputs, site.output, *sizes),
+        )
+
+    crowded = problem.output.size >= 64 * 64 * target.multiprocessors
+    return map(tiled, (4, 2, 1) if crowded else (2, 1, 4))
+
+
+def recurrence(op: ops.Recurrence, problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, rows, hidden = problem.output.shape
+    shared_bytes = 6 * hidden * 4
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        weights = site.constant("gates last", lambda: site.weights["recurrent"].T)
+        return site.x, site.output, weights, rows - 1, hidden
+
+    if shared_bytes <= target.shared_bytes:
+        for threads in dict.fromkeys(min(round_up(4 * hidden, 32), n) for n in (1024, 512)):
+            geometry = partial(Geometry, (batch,), threads, shared_bytes)
+            kernel = kernel_for("recurrence", problem)
+            yield one_launch(f"gate_per_thread_t{threads}", kernel, geometry, arguments)

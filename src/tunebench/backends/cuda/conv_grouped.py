@@ -1,0 +1,51 @@
+"""Launches kernels/conv_grouped.cu, which takes grouped, depthwise and dilated convolutions."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.launching import (
+    activation_argument,
+    covering,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.launches import Argument, ceil_div, divisor
+from tunebench.devices.tiers import Target
+from tunebench.graph.array_ops import GroupedConv
+from tunebench.graph.problem import Problem
+
+THREADS = 128
+
+
+def candidates(op: GroupedConv, problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, height, width, channels = problem.x.shape
+    _, out_height, out_width, _ = problem.output.shape
+    depthwise, group_columns = op.groups == op.channels == channels, op.channels // op.groups
+    vector = vector_width(problem, op.channels if depthwise else group_columns)
+    along_a_row = {"WINDOW_W": op.window[1], "ACROSS": op.stride[1], "SPREAD": op.dilation[1]}
+
+    def arguments(count: int, strips: int, site: Site) -> tuple[Argument, ...]:
+        filters = site.constant(
+            "columns last", lambda: site.weights["weight"].transpose(1, 2, 3, 0)
+        )
+        window: Argument = (
+            *(height, width, channels, channels // op.groups),
+            *(op.window[0], op.stride[0], op.dilation[0], *op.padding, out_width),
+            *map(divisor, (op.channels // vector, strips, out_height, group_columns)),
+        )
+        tensors = site.x, filters, site.weight("bias"), site.output
+        return *tensors, count, window, activation_argument(op.activation)
+
+    crowded = problem.output.size // vector >= 4 * 1024 * target.multiprocessors
+    for pixels in (4, 2, 1) if crowded else (1, 2, 4):
+        strips = ceil_div(out_width, pixels)
+        count = batch * out_height * strips * op.channels // vector
+        sizes = {"VECTOR": vector, "PIXELS": pixels, "DEPTHWISE": depthwise, **along_a_row}
+        yield one_launch(
+            f"{'depthwise' if depthwise else 'grouped'}_p{pixels}",
+            kernel_for("conv_grouped", problem, **sizes),
+            partial(covering, count, THREADS),
+            partial(arguments, count, strips),
+        )
