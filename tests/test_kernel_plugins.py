@@ -17,6 +17,7 @@ from tunebench.backends import backend_class
 from tunebench.backends.base import Site, Storage
 from tunebench.config import settings_from
 from tunebench.devices.compiler import compile_kernel
+from tunebench.devices.cpu import Cpu
 from tunebench.devices.tiers import SHARED_BYTES, Target
 from tunebench.errors import ConfigError, PlanError, PluginError
 from tunebench.files import write_json
@@ -50,7 +51,9 @@ def schedule(tmp_path, plugin, monkeypatch):
     FakeMachine().install(monkeypatch)
     monkeypatch.setattr("tunebench.plugins.kernels.nvrtc_version", lambda: "13.0")
     for module in (workshop, loading):
-        monkeypatch.setattr(module, "open_device", lambda *_, **__: EmulatedGpu())
+        monkeypatch.setattr(
+            module, "open_device", lambda card, *_, **__: EmulatedGpu() if card else Cpu()
+        )
     monkeypatch.setattr(workshop, "Sensors", lambda _: Sensors(None))
     for step in ("_load_libraries", "_list_candidates"):
         monkeypatch.setattr(Preparation, step, lambda _: None)
@@ -66,7 +69,7 @@ def schedule(tmp_path, plugin, monkeypatch):
 
 def rows_of(run, backend, work):
     job = Job(run.stations[0].host.name, "tiny", backend, 1, "fp32")
-    link = Link(Progress(), send=lambda _: None)
+    link = Link(Progress(), send=lambda _: None, receive=lambda: run.stations[0].cards[0])
     workshop.in_workshop(work, Task(run, job, run.settings.model("tiny")), link)
     return link.progress.rows
 
@@ -159,7 +162,7 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
         tmp_path / "plan.json", Plan(FORMAT_VERSION, found.model, run.stations[0].host, (entry,))
     )
     load = partial(tunebench.load, tmp_path / "tiny.safetensors", tmp_path / "plan.json")
-    model, x = load(plugins=plugin, strict=True, driver_only=True), images(1, 8)
+    model, x = load(plugins=plugin, strict=True), images(1, 8)
     assert model.candidates(1)["fc"] == f"{KERNEL}:{finalists['fc'][0].candidate}"
     assert np.allclose(model(x), tunebench.load(found.local.source, backend="cpu")(x), atol=1e-4)
     assert str(tmp_path) not in (tmp_path / "plan.json").read_text()
