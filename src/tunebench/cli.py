@@ -14,6 +14,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 WHAT, WHERE, GUARDS = "What to tune", "Where the results go", "Guards and method"
 BUDGET, LANGUAGE = "What to recommend", "Language models"
+LLAMA_BENCH_HELP = "The llama-bench program, if it is not on the PATH."
 SOURCE_HELP = "hf://repo, builtin://name, a folder, or a .safetensors, .onnx or .gguf file."
 
 
@@ -120,6 +121,10 @@ def tune(
     repetitions: Annotated[
         int | None, _option(LANGUAGE, "How often to time each workload.", "-r", "--repetitions")
     ] = None,
+    gguf: Annotated[
+        list[str] | None, _option(LANGUAGE, "The SOURCE as a GGUF file, for llama-cpp to time.")
+    ] = None,
+    llama_bench: Annotated[str | None, _option(LANGUAGE, LLAMA_BENCH_HELP)] = None,
     objective: Objective = None,
     max_latency_ms: MaxLatency = None,
     max_memory_mib: MaxMemory = None,
@@ -184,14 +189,15 @@ def tune(
     from tunebench.commands.tune import config_from_flags
     from tunebench.pipeline.launcher import run_workflow
 
-    # The other parameters are named as their config keys are.
-    own = ("sources", "config", "sequence_length", "dimension", "samples", "cores", "profile")
-    flags = {key: value for key, value in context.params.items() if key not in own}
     of_sources = {
         "sequence_length": sequence_length,
         "dimensions": _dimensions(dimension),
         "samples": samples,
+        "gguf": gguf or None,
     }
+    # The other parameters are named as their config keys are.
+    own = ("sources", "config", "dimension", "cores", "profile", *of_sources)
+    flags = {key: value for key, value in context.params.items() if key not in own}
     run_workflow(config_from_flags(config, sources or [], of_sources, flags), profile, cores)
 
 
@@ -276,13 +282,15 @@ def inspect(
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    llama_bench: Annotated[str | None, Option(help=LLAMA_BENCH_HELP)] = None,
+) -> None:
     """Say which driver, devices, libraries and backends are usable, and how to mend the others."""
     from tunebench.commands.doctor import findings
     from tunebench.report.tables import Table
     from tunebench.report.terminal import open_console, print_table
 
-    found = list(findings())
+    found = list(findings(llama_bench))
     print_table(
         open_console(),
         Table(("part", "state", "detail"), [(f.subject, f.state, f.detail) for f in found]),

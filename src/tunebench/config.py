@@ -22,6 +22,7 @@ from tunebench.models.sources import is_path, short_name
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.registry import check_backends, installed_plugins
 from tunebench.settings import Budget, Settings
+from tunebench.suite import config_of_suite, is_suite
 
 __all__ = ["Config", "read_config_file", "schema", "settings_from", "with_absolute_paths"]
 
@@ -65,6 +66,7 @@ def _validate(config: Config) -> None:
 def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
     """The config, tidied and checked. `base` is the folder of its file."""
     defaults = {key: rule.get("default") for key, rule in schema()["properties"].items()}
+    raw = config_of_suite(raw, base, defaults) if is_suite(raw) else raw
     # A key with nothing after it is as good as absent, unless null is what it usually is.
     config = tidy({k: v for k, v in raw.items() if v is not None or defaults.get(k) is None})
     _validate(config)
@@ -73,6 +75,10 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
             model["source"] = absolute_path(model["source"], base)
         if "samples" in model:
             model["samples"] = absolute_path(model["samples"], base)
+        if "gguf" in model:
+            model["gguf"] = [absolute_path(x, base) if is_path(x) else x for x in model["gguf"]]
+    if "/" in (config.get("llama_bench") or ""):  # A bare name is sought on the PATH.
+        config["llama_bench"] = absolute_path(config["llama_bench"], base)
     if "plugins" in config:
         config["plugins"] = [
             absolute_path(spec, base) if spec.endswith(".py") else spec

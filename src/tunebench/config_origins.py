@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tunebench.config import with_absolute_paths
+from tunebench.config import schema, with_absolute_paths
 from tunebench.config_file import Config, read_config_file
 from tunebench.errors import TunebenchError
+from tunebench.suite import config_of_suite, is_suite
 
-INPUT_KEYS, OUTPUT_KEYS = ("models", "models_dir", "plugins"), ("results", "output")
+INPUT_KEYS, OUTPUT_KEYS = ("models", "models_dir", "plugins", "llama_bench"), ("results", "output")
 
 
 def anchored(config: Mapping[str, Any], files: Sequence[Path], imported: bool) -> Config:
@@ -23,6 +24,9 @@ def anchored(config: Mapping[str, Any], files: Sequence[Path], imported: bool) -
         except TunebenchError:
             if not imported:  # An importer's files are not ours to judge.
                 raise
+    if is_suite(config):
+        suite = next((path for path, each in contents.items() if is_suite(each)), None)
+        config = config_of_suite(config, suite and suite.parent, schema()["properties"])
     result = dict(config)
     for key in filter(config.get, INPUT_KEYS if imported else INPUT_KEYS + OUTPUT_KEYS):
         origins = [path for path, each in contents.items() if _holds(each, key, config[key])]

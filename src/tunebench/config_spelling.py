@@ -13,8 +13,20 @@ from tunebench.graph.precision import MATH_ALIASES
 MATH_KEYS = {"math", "segmentation_math", "embedding_math"}
 TOKEN_KEYS = {"prompt_tokens", "generated_tokens"}
 LIST_KEYS = {"models", "targets", "plugins", "id", "backends", "batches", *MATH_KEYS, *TOKEN_KEYS}
-WORD_KEYS = {"backends", "tier", "cache", "batches", "threads", "device", "objective", *MATH_KEYS}
+ENTRY_LIST_KEYS = LIST_KEYS - {"id"} | {"gguf", "devices"}
+WORD_KEYS = {
+    "devices",
+    "backends",
+    "tier",
+    "cache",
+    "batches",
+    "threads",
+    "device",
+    "objective",
+    *MATH_KEYS,
+}
 NUMBER_KEYS = {
+    "estimated_ram_gb",
     *TOKEN_KEYS,
     "repetitions",
     "batches",
@@ -80,7 +92,7 @@ def _tidy_value(key: str, value: Any) -> Any:
         entry = {"source": value} if key == "models" and isinstance(value, str) else value
         if not isinstance(entry, Mapping):
             return entry
-        return tidy({k: v for k, v in entry.items() if v is not None}, LIST_KEYS - {"id"})
+        return tidy({k: v for k, v in entry.items() if v is not None}, ENTRY_LIST_KEYS)
     if key == "dimensions" and isinstance(value, Mapping):
         return {str(name): _tidy_value("batches", size) for name, size in value.items()}
     if key in NAME_KEYS | PATH_KEYS and type(value) in (int, datetime.date):

@@ -34,6 +34,13 @@ class ModelSettings:
     """Taken when no math is asked for, if the device has it."""
     prompt_tokens: tuple[int, ...] | None = None
     generated_tokens: tuple[int, ...] | None = None
+    name: str | None = None
+    gguf: tuple[str, ...] = ()
+    """The files that llama-cpp is to time."""
+    devices: tuple[str, ...] = ()
+    estimated_ram_gb: float | None = None
+    gguf_only: bool = False
+    """Whether the source was found to be a GGUF file itself."""
     workload: str | None = None
     """Of a decoder, once the run has made one of these for each `pp<N>` and `tg<N>`."""
 
@@ -94,6 +101,7 @@ class Settings:
     prompt_tokens: tuple[int, ...] = ()
     generated_tokens: tuple[int, ...] = ()
     repetitions: int | None = None
+    llama_bench: str | None = None
 
     @property
     def ids(self) -> set[str]:

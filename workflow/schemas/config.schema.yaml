@@ -35,6 +35,10 @@ properties:
           additionalProperties: {$ref: "#/$defs/count"}
         prompt_tokens: {$ref: "#/$defs/tokens", description: Replaces the top-level list for this decoder.}
         generated_tokens: {$ref: "#/$defs/tokens", description: Replaces the top-level list for this decoder.}
+        name: {type: string, description: A longer name for the ledger.}
+        gguf: {type: array, minItems: 1, items: {type: string, minLength: 1}, description: The same model as GGUF files for llama-cpp to time.}
+        devices: {type: array, minItems: 1, items: {enum: [cpu, cuda, metal]}, description: Where llama-cpp runs it. A device that the host lacks is skipped.}
+        estimated_ram_gb: {$ref: "#/$defs/limit", description: What llama-cpp needs for it. By default that follows from the file's size.}
         samples: {type: string, minLength: 1, description: Your own inputs as .npy or .safetensors. Errors are then judged on them.}
   targets:
     description: The kinds of node to tune on a cluster. With none, this machine is tuned.
@@ -101,6 +105,10 @@ properties:
   repetitions:
     description: How many times each engine is timed on a decoder's workload. With none, until the median is precise.
     anyOf: [{$ref: "#/$defs/count"}, {type: "null"}]
+    default: null
+  llama_bench:
+    description: The llama-bench program, or its folder. With none, it is sought on the PATH.
+    type: [string, "null"]
     default: null
   driver_only:
     description: Use our own kernels alone, so that neither cuDNN nor cuBLAS is needed.

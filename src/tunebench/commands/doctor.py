@@ -1,5 +1,6 @@
 """`tunebench doctor`: what is usable on this machine, and how to mend what is not."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +20,12 @@ from tunebench.graph.graph import Graph, Tensor
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.host.fingerprint import driver_label
 from tunebench.host.identity import cpu_name, usable_cores
+from tunebench.ledger.rows import LLAMA_CPP
 from tunebench.measure.answers import Question
 from tunebench.measure.case import Case
 from tunebench.models.checkpoint import SeededCheckpoint
 from tunebench.models.layers import Layers
+from tunebench.peers.llama_cpp import INSTALL, PROGRAM, find_llama_bench
 from tunebench.runtime.program import Assembler, Toolbox
 
 
@@ -30,7 +33,7 @@ from tunebench.runtime.program import Assembler, Toolbox
 class Finding:
     subject: str
     state: str
-    """`ok`; `absent`, where there is just no usable GPU; or `broken`."""
+    """`ok`; `absent`, where there is just no usable GPU or llama.cpp; or `broken`."""
     detail: str
 
 
@@ -83,7 +86,19 @@ def _describe(card: Card) -> str:
     )
 
 
-def findings() -> Iterator[Finding]:
+def _llama_cpp(program: str | None) -> Finding:
+    """It is optional, so it is broken only if it is there and does not start."""
+    if not (program or shutil.which(PROGRAM)):
+        return Finding(f"backend {LLAMA_CPP}", "absent", f"only GGUF files need it. {INSTALL}")
+
+    def describe() -> str:
+        found = find_llama_bench(program)
+        return f"{found.path} runs on the CPU" + (" and CUDA" if found.sees_cuda else " alone")
+
+    return _examine(f"backend {LLAMA_CPP}", describe)
+
+
+def findings(llama_bench: str | None = None) -> Iterator[Finding]:
     yield Finding("processor", "ok", f"{cpu_name()}, {usable_cores()} cores")
     yield _examine("backend cpu", partial(_try_backend, "cpu", None))
     driver = _examine("driver", lambda: driver_label(visible_cards()[0]))
@@ -116,3 +131,4 @@ def findings() -> Iterator[Finding]:
             yield Finding(
                 f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
             )
+    yield _llama_cpp(llama_bench)

@@ -7,6 +7,7 @@ from tunebench.graph.precision import MATHS, Math
 from tunebench.names import full_name
 
 FORMAT_VERSION = 1
+LLAMA_CPP = "llama-cpp"
 PLAN_BACKEND = "plan"
 MIXED_BACKEND = "mixed"
 """Of the job that finds a precision for each boundary under an error limit, and of its rows."""
@@ -83,6 +84,7 @@ class Header:
     format_version: int = FORMAT_VERSION
     why_no_plan: str | None = None
     """Of a model that only peers can run."""
+    model_name: str | None = None
 
     @property
     def job(self) -> Job:
@@ -103,6 +105,9 @@ class Row:
     """Its place in the backend's own order of guesses."""
     backend_active: str | None = None
     device_active: str | None = None
+    build: str | None = None
+    device_name: str | None = None
+    """These two are as llama-bench gives them."""
     provider: str | None = None
     """Of a peer's row: the part of that engine that was seen to run, where it has several."""
 

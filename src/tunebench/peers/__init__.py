@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tunebench.backends import BACKENDS, family_of
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
+from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND
 
 if TYPE_CHECKING:
     from tunebench.peers.base import Peer
 
 PEERS = {
+    LLAMA_CPP: "tunebench.peers.llama_cpp:LlamaCpp",
     "torch": "tunebench.peers.pytorch:Eager",
     "torch-compile": "tunebench.peers.pytorch:Compiled",
 }

@@ -11,10 +11,12 @@ from tunebench.files import write_json
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.graph.precision import parse_math
 from tunebench.ledger.records import Request
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Outcome, Row, Status
+from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job, Outcome, Row, Status
+from tunebench.measure.supervisor import Link
 from tunebench.peers import is_peer
 from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.due import full_fingerprint, pure_plans, why_due
+from tunebench.pipeline.llama_benching import run_llama_bench
 from tunebench.pipeline.measuring import measure, measure_peer
 from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Task
@@ -22,10 +24,10 @@ from tunebench.pipeline.recording import add_shard
 from tunebench.pipeline.run import Receipt, Run, RunFolder, say
 from tunebench.pipeline.survey import Survey, read_survey
 from tunebench.pipeline.turns import Turn
-from tunebench.pipeline.workshop import Workshop, in_workshop
+from tunebench.pipeline.workshop import in_workshop
 from tunebench.tuning.confirmation import Shortlist, entry_of
 
-Work = Callable[[Workshop], None]
+Work = Callable[[Task, Link], None]
 SETBACKS: dict[type[Exception], tuple[Outcome, Status]] = {
     HostBusyError: ("skipped", "skipped"),
     DoesNotFitError: ("skipped", "skipped"),
@@ -63,7 +65,7 @@ class Attempt:
         )
         timeout = run.settings.timeout * (PEER_PATIENCE if is_peer(job.backend) else 1)
         try:
-            rows = self._turn.take(partial(in_workshop, work, task), timeout)
+            rows = self._turn.take(partial(work, task), timeout)
         except TunebenchError as error:
             print(error, file=sys.stderr)  # To the job's log.
             outcome, status = SETBACKS.get(type(error), ("failed", "failed"))
@@ -89,7 +91,7 @@ class Attempt:
         if outcome != "ok":
             return Receipt(outcome, rows[0].reason)
         timed = sum(row.status == "ok" for row in rows)
-        rejected = sum(row.status not in ("ok", "unsupported") for row in rows)
+        rejected = sum(row.status not in ("ok", "unsupported", "skipped") for row in rows)
         counts = f"{timed} timed" + f", {rejected} rejected" * bool(rejected)
         return Receipt("ok", f"{counts} in {self._turn.held_s:.1f} s")
 
@@ -115,16 +117,19 @@ def _step(folder: RunFolder, job: Job, work: Work) -> None:
 def measure_step(
     folder: RunFolder, host: str, model: str, backend: str, batch: str, math: str
 ) -> None:
-    job = Job(host, model, backend, int(batch), parse_math(math))
-    _step(folder, job, measure_peer if is_peer(backend) else measure)
+    work = partial(in_workshop, measure_peer if is_peer(backend) else measure)
+    job = Job.of(host, model, backend, int(batch), math)
+    _step(folder, job, run_llama_bench if backend == LLAMA_CPP else work)
 
 
 def confirm_step(folder: RunFolder, host: str, model: str, batch: str, math: str) -> None:
     job = Job(host, model, PLAN_BACKEND, int(batch), parse_math(math))
     shortlists = folder.read(folder.output("select", host), dict[str, Shortlist])
-    _step(folder, job, partial(confirm, shortlists.get(job.key, Shortlist({}, {}, {}))))
+    shortlist = shortlists.get(job.key, Shortlist({}, {}, {}))
+    _step(folder, job, partial(in_workshop, partial(confirm, shortlist)))
 
 
 def mix_step(folder: RunFolder, host: str, model: str, batch: str) -> None:
     job = Job(host, model, MIXED_BACKEND, int(batch), "tf32")
-    _step(folder, job, partial(mix, [entry_of(shard) for shard in pure_plans(job, folder.run)]))
+    pure = [entry_of(shard) for shard in pure_plans(job, folder.run)]
+    _step(folder, job, partial(in_workshop, partial(mix, pure)))

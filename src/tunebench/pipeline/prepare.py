@@ -20,7 +20,7 @@ from tunebench.graph.precision import ACTIVATION_TYPE
 from tunebench.host.lease import is_leased
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.records import write_host
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.measure.answers import DISTINCT_ITEMS, Question
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
@@ -32,8 +32,8 @@ from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.recording import record_requests
-from tunebench.pipeline.run import Receipt, Run, RunFolder, say
-from tunebench.pipeline.survey import read_survey, skip_absent, survey
+from tunebench.pipeline.run import Receipt, Run, RunFolder, say, skip_absent
+from tunebench.pipeline.survey import read_survey, survey
 from tunebench.runtime.samples import read_samples
 
 Work = dict[Graph, list[Job]]
@@ -126,6 +126,7 @@ def _due_work(folder: RunFolder, host: str) -> Work:
     for path in sorted((folder.root / "fetch").glob("*.json")):
         if found := read_survey(folder, path.stem):
             requests = [r for r in found.requests if r.job.host == host and not r.impossible]
+            requests = [r for r in requests if r.job.backend != LLAMA_CPP]  # It needs no graph.
             if jobs := [request.job for request in requests if why_due(request, folder.run)]:
                 work[open_graph(found.local)[2]] = jobs
     return work
@@ -141,7 +142,8 @@ def compile_step(folder: RunFolder, host: str) -> None:
         builds = [partial(_compile, kernel, target, deadline) for kernel in kernels]
         nvrtc_version()  # Loads it once, before the threads do.
         tasks = [task for pair in zip_longest(tasks, builds) for task in pair if task]
-    say(f"{doing}, or finding them cached")
+    if tasks:
+        say(f"{doing}, or finding them cached")
     with (
         threadpool_limits(1),
         ThreadPoolExecutor(run.settings.threads) as pool,

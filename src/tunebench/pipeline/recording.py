@@ -24,7 +24,7 @@ def add_shard(
         job_backend=job.backend,
         batch=job.batch,
         math=job.precision,
-        device="cuda" if run.station(job.host).cards else "cpu",
+        device=run.station(job.host).device,
         outcome=outcome,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
         fingerprint=json.dumps(fingerprint),
@@ -32,9 +32,10 @@ def add_shard(
         seeded=model.seeded,
         architecture=model.architecture,
         workload=model.workload,
-        cache=run.settings.cache,
+        cache=fingerprint.get("cache") or run.settings.cache,
         threads=run.settings.threads,
         why_no_plan=found.why_no_plan,
+        model_name=found.local.name,
     )
     run.store.add(Shard(header, rows))
 

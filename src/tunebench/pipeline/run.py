@@ -11,12 +11,13 @@ import msgspec
 from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card
 from tunebench.devices.tiers import Target
+from tunebench.errors import SourceMissingError
 from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
 from tunebench.peers import is_peer
-from tunebench.settings import Settings
+from tunebench.settings import ModelSettings, Settings
 
 T = TypeVar("T")
 COMPILING_SHARE = 0.25
@@ -33,6 +34,10 @@ class Station:
     target: Target | None
     environments: dict[str, Fingerprint]
     """The device and the libraries, for each backend that is to run here."""
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.cards else "cpu"
 
     @property
     def confirms(self) -> bool:
@@ -125,3 +130,11 @@ class RunFolder:
 def say(message: str) -> None:
     """For the user. A job's standard error goes to its log."""
     print(message, flush=True)
+
+
+def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError, part: str = "") -> None:
+    """Say that the model is skipped, or refuse to go on where that was not allowed."""
+    if not run.settings.skip_missing:
+        advice = "To tune the others, pass --skip-missing."
+        raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
+    say(f"Skipping {part}{model.full_name}: {error}")

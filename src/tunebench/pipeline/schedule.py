@@ -17,9 +17,10 @@ from tunebench.models.sources import HUB
 from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.due import PURE_MATHS, why_due
 from tunebench.pipeline.footprints import Footprint
+from tunebench.pipeline.gguf_jobs import gguf_jobs, skipped_devices
 from tunebench.pipeline.recording import unrecorded_refusals
-from tunebench.pipeline.run import Run, Station, say
-from tunebench.pipeline.survey import Survey, jobs_of, skip_absent, survey
+from tunebench.pipeline.run import Run, Station, say, skip_absent
+from tunebench.pipeline.survey import Survey, jobs_of, survey
 from tunebench.pipeline.workloads import by_workload
 from tunebench.settings import ModelSettings
 
@@ -100,7 +101,7 @@ def _check_maths(run: Run) -> None:
             whose = f" for {job.backend}" * is_peer(job.backend)
             reasons[f"{job.math}{whose} on {job.host}"] = why
     skipped = [f"{what}: {why}" for what, why in reasons.items()]
-    if all(why for _, why in pairs):
+    if pairs and all(why for _, why in pairs) and not any(m.gguf for m in run.settings.models):
         raise MathUnsupportedError(
             f"Nothing can run. There is no {'; no '.join(skipped)}. Ask for fp32 instead."
         )
@@ -120,7 +121,9 @@ def _refusals(found: Survey, run: Run) -> list[str]:
     plugged = {job.backend for job, _ in told if is_plugged(job.backend)}
     unused = sorted(plugged - {request.job.backend for request in found.requests})
     lines += [f"{name} takes no boundary of {model.id}." for name in unused]
-    if found.why_no_plan:
+    if model.gguf and (lacking := skipped_devices(model, run)):
+        lines = [f"{model.id}: {lacking}."]
+    if found.why_no_plan and not (model.gguf_only and found.requests):
         suffix = Path(found.local.source).suffix.lower()
         able = " or ".join(name for name in PEERS if suffix in peer_class(name).reads)
         advice = f" The backend {able} runs it whole: install that, and ask for it."
@@ -160,7 +163,7 @@ def _published(run: Run, station: Station, planned: list[str]) -> bool:
 def schedule_for(run: Run, download: bool = False) -> Schedule:
     for station in run.stations:
         say(f"Host: {_describe(station)}")
-    run = replace(run, settings=by_workload(run.settings, download))
+    run = by_workload(run, download)
     _check_count(run)
     _check_maths(run)
     _check_destinations(run)
@@ -176,13 +179,14 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
                 skip_absent(model, run, error)
                 continue
             due |= {job: "not downloaded yet" for job, lacks in _all_jobs(model, run) if not lacks}
+            due |= {job: "not downloaded yet" for job, _, why in gguf_jobs(model, run) if not why}
         else:
             due, footprints = due | _due_jobs(found.requests, run), footprints | found.footprints
             surveys.append(found)
         present.append(model.full_name)
     if not present:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
-    refusals = [line for found in surveys for line in _refusals(found, run)]
+    refusals = dict.fromkeys(line for found in surveys for line in _refusals(found, run))
     if not due and all(request.impossible for found in surveys for request in found.requests):
         raise ConfigError(" ".join(["Nothing can run.", *refusals]))
     for line in refusals:

@@ -15,12 +15,13 @@ from tunebench.errors import SourceMissingError, TunebenchError
 from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.ledger.store import new_run_id
 from tunebench.models.configured import open_graph
-from tunebench.models.sources import HUB
+from tunebench.models.gguf_file import read_gguf
+from tunebench.models.sources import HUB, locate
 from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
-from tunebench.pipeline.run import Run, RunFolder
+from tunebench.pipeline.gguf_jobs import is_gguf
+from tunebench.pipeline.run import Run, RunFolder, skip_absent
 from tunebench.pipeline.schedule import Schedule, schedule_for
 from tunebench.pipeline.stations import find_stations
-from tunebench.pipeline.survey import skip_absent
 from tunebench.pipeline.targets import run_for
 from tunebench.settings import NodeKind, Settings
 
@@ -72,7 +73,10 @@ def _check_models(run: Run) -> None:
     """A bad file should not have to wait in a queue to be found."""
     for model in run.settings.models:
         try:
-            open_graph(model)
+            if is_gguf(model.source):
+                read_gguf(locate(model.source, download=False))
+            else:
+                open_graph(model)
         except SourceMissingError as error:
             if not (model.source.startswith(HUB) or run.settings.skip_missing):
                 skip_absent(model, run, error)

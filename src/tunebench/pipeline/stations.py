@@ -8,6 +8,7 @@ from tunebench.devices.cards import Card, usable_cards
 from tunebench.errors import LibraryMissingError, NoUsableGpuError, TunebenchError, WrongHostError
 from tunebench.host.fingerprint import changes, device_fields
 from tunebench.host.identity import Host, identify
+from tunebench.ledger.rows import LLAMA_CPP
 from tunebench.models.sources import locate
 from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.run import Station, say
@@ -36,9 +37,14 @@ def _suffix_of(source: str) -> str:
         return Path(source.partition("@")[0]).suffix.lower()
 
 
+def only_gguf(settings: Settings) -> bool:
+    return all(_suffix_of(model.source) == ".gguf" for model in settings.models)
+
+
 def _usual_peers(settings: Settings) -> list[str]:
     """Those that are installed and read the file of some model, and plugins that take graphs."""
-    suffixes, found = {_suffix_of(model.source) for model in settings.models}, []
+    sources = (source for model in settings.models for source in (model.source, *model.gguf))
+    suffixes, found = set(map(_suffix_of, sources)), []
     for name in (*PEERS, *plugged_peers(settings.plugins)):
         peer = peer_class(name, settings.plugins)
         if suffixes.intersection(peer.reads) or not (peer.reads or name in PEERS):
@@ -55,7 +61,9 @@ def find_stations(settings: Settings) -> list[Station]:
 
     One that cannot run on any of those hosts brings in the host that it can run on.
     """
-    if settings.backends == "auto":
+    if settings.backends == "auto" and only_gguf(settings):
+        asked = [LLAMA_CPP]
+    elif settings.backends == "auto":
         asked = backends_on("cuda", settings.driver_only) + _usual_peers(settings)
     else:
         asked = list(settings.backends)
@@ -64,6 +72,9 @@ def find_stations(settings: Settings) -> list[Station]:
         for name in asked
         if is_peer(name)
     }
+    listed = {device for model in settings.models for device in model.devices}
+    if LLAMA_CPP in peers and all(model.devices for model in settings.models):
+        peers[LLAMA_CPP] = tuple(x for x in peers[LLAMA_CPP] if x == "cpu" or x in listed)
     on_gpu = [name for name in asked if name in backends_on("cuda")]
     on_cpu = [name for name in asked if name in backends_on("cpu")]
     alone = asked == list(peers)
@@ -94,7 +105,8 @@ def find_stations(settings: Settings) -> list[Station]:
     stations = [
         _station(host, cards, on_gpu + beside_gpu, settings) for host, cards in kinds.items()
     ]
-    beside_cpu = [name for name in peers_on("cpu") if on_cpu or name not in beside_gpu]
+    settled = {name for name in beside_gpu if not (name == LLAMA_CPP and "cpu" in listed)}
+    beside_cpu = [name for name in peers_on("cpu") if on_cpu or name not in settled]
     if on_cpu or beside_cpu:
         stations.append(_station(identify(None, settings.label), [], on_cpu + beside_cpu, settings))
     return stations

@@ -8,7 +8,7 @@ from math import ceil
 from tunebench.backends import BACKENDS
 from tunebench.errors import ExecutionError
 from tunebench.files import write_json
-from tunebench.ledger.rows import Job
+from tunebench.ledger.rows import LLAMA_CPP, Job
 from tunebench.peers import is_peer, peer_class
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import RULES, Receipt, Run, RunFolder
@@ -74,6 +74,8 @@ def needs_a_gpu(run: Run) -> bool:
         return True
     if ours := [name for name in settings.backends if name in BACKENDS]:
         return any(BACKENDS[name].device == "cuda" for name in ours)
+    if LLAMA_CPP in settings.backends:  # Only a node with a GPU could tell if its build uses one.
+        return any("cuda" in (model.devices or ["cuda"]) for model in settings.models)
     return any(
         "cuda" in peer_class(name, settings.plugins).devices(settings) for name in settings.backends
     )

@@ -9,13 +9,13 @@ import msgspec
 
 from tunebench.backends import backend_class, is_plugged
 from tunebench.devices.tiers import missing_math
-from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.errors import ConfigError, SourceError, SourceMissingError
 from tunebench.files import digest
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.ledger.records import Request
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.models.configured import open_graph
 from tunebench.models.network import Network, Workload
 from tunebench.models.sources import public_name
@@ -23,7 +23,14 @@ from tunebench.peers import is_peer, peer_class
 from tunebench.peers.base import Subject
 from tunebench.pipeline.due import PURE_MATHS
 from tunebench.pipeline.footprints import Footprint, footprint_of
-from tunebench.pipeline.run import Run, RunFolder, Station, say
+from tunebench.pipeline.gguf_jobs import (
+    WHY_NO_PLAN,
+    gguf_files,
+    gguf_footprints,
+    gguf_requests,
+    is_gguf,
+)
+from tunebench.pipeline.run import Run, RunFolder, Station
 from tunebench.runtime.samples import read_samples
 from tunebench.settings import ModelSettings, Settings
 from tunebench.tuning.plan import ModelInfo
@@ -71,6 +78,9 @@ def jobs_of(
     model: ModelSettings, station: Station, settings: Settings
 ) -> Iterator[tuple[Job, str | None]]:
     """Each job, with the reason if its backend lacks its math on this host."""
+    if model.gguf_only:
+        return
+    backends = [name for name in station.environments if not (name == LLAMA_CPP and model.gguf)]
     lacking = missing_math(station.target.tier if station.target else None)
     usual = GPU_BATCHES if station.target else CPU_BATCHES
     maths = _maths(model, station, settings)
@@ -78,7 +88,7 @@ def jobs_of(
     confirms = [PLAN_BACKEND] if station.confirms else []
     for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
         for math in maths:
-            for backend in (*station.environments, *confirms):
+            for backend in (*backends, *confirms):
                 own = (
                     peer_class(backend, settings.plugins).missing_math(station.target)
                     if is_peer(backend)
@@ -165,11 +175,30 @@ def _requests(
             yield Request(job, fingerprint)
 
 
+def _survey_of_gguf(model: ModelSettings, run: Run) -> Survey:
+    file = gguf_files(model)[0]
+    source, structure = public_name(model.source), file.structure
+    info = ModelInfo(model.id, source, False, file.architecture, model.workload, structure)
+    requests, local = (
+        list(gguf_requests(model, structure, run)),
+        replace(model, source=model.gguf[0]),
+    )
+    return Survey(info, requests, gguf_footprints(model, run), 1, local, WHY_NO_PLAN)
+
+
 def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     """This reads and checks every tensor."""
-    network, workload, graph = open_graph(model, download)
+    if model.gguf_only:
+        return _survey_of_gguf(model, run)
+    unforeseen = ConfigError(f"Only its download showed {model.source} to be a decoder. Run again.")
+    try:
+        network, workload, graph = open_graph(model, download)
+    except SourceError as error:
+        if not isinstance(error, SourceMissingError) and is_gguf(model.source):
+            raise unforeseen from error
+        raise
     if workload.tokens and not model.workload:
-        raise ConfigError(f"{model.source} is a decoder, which its config did not show. Run again.")
+        raise unforeseen
     checkpoint, subject = network.checkpoint, subject_of(network, workload, graph)
     requests = [
         request
@@ -188,13 +217,9 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
         structure=graph.structure,
     )
     footprints = {j.key: footprint_of(graph, j, bool(run.station(j.host).cards)) for j in jobs}
+    for twin in gguf_files(model):
+        twin.check_twin_of(model.source, checkpoint.config)
+    requests += gguf_requests(model, graph.structure, run)
+    footprints |= gguf_footprints(model, run)
     local = replace(model, source=checkpoint.origin)
     return Survey(info, requests, footprints, len(graph.groups) or 1, local, subject.why_no_plan)
-
-
-def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError) -> None:
-    """Say that the model is skipped, or refuse to go on where that was not allowed."""
-    if not run.settings.skip_missing:
-        advice = "To tune the others, pass --skip-missing."
-        raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
-    say(f"Skipping {model.full_name}: {error}")

@@ -8,16 +8,18 @@ import msgspec
 from tunebench.backends import backends_on
 from tunebench.errors import TunebenchError
 from tunebench.files import write_json
+from tunebench.ledger.rows import LLAMA_CPP
 from tunebench.pipeline.run import Run, RunFolder, Station, say
 from tunebench.pipeline.schedule import Schedule, schedule_for
-from tunebench.pipeline.stations import find_stations
+from tunebench.pipeline.stations import find_stations, only_gguf
 from tunebench.settings import NodeKind, Settings
 
 
 def run_for(kind: NodeKind, run_id: str, settings: Settings) -> Run:
     """`auto` means a GPU here, so that a node without one is an error and not a CPU's results."""
     on_a_gpu = tuple(backends_on("cuda", settings.driver_only))
-    backends = kind.backends or (on_a_gpu if settings.backends == "auto" else settings.backends)
+    usual = (LLAMA_CPP,) if only_gguf(settings) else on_a_gpu
+    backends = kind.backends or (usual if settings.backends == "auto" else settings.backends)
     own = replace(
         settings, backends=backends, label=kind.label or settings.label, threads=kind.cpus
     )

@@ -8,6 +8,8 @@ from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.models import open_network
 from tunebench.models.network import Workload
 from tunebench.models.sources import HUB
+from tunebench.pipeline.gguf_jobs import with_gguf_files
+from tunebench.pipeline.run import Run
 from tunebench.settings import ModelSettings, Settings
 
 HUB_PATIENCE_S = 3
@@ -28,7 +30,7 @@ def _hub_says_decoder(source: str) -> bool:
 
 
 def _is_decoder(model: ModelSettings, download: bool) -> bool:
-    if model.prompt_tokens or model.generated_tokens:
+    if model.prompt_tokens or model.generated_tokens or model.gguf:
         return True  # Its survey refuses a model that is not.
     try:
         network = open_network(model.source, download=download)
@@ -52,11 +54,15 @@ def _workloads(model: ModelSettings, settings: Settings) -> list[Workload]:
     return workloads
 
 
-def by_workload(settings: Settings, download: bool) -> Settings:
-    models: list[ModelSettings] = []
-    for model in settings.models:
-        if not (model.workload or model.sequence_length) and _is_decoder(model, download):
-            models += (replace(model, workload=each.label) for each in _workloads(model, settings))
-        else:
-            models.append(model)
-    return replace(settings, models=tuple(models))
+def _split(model: ModelSettings, run: Run, download: bool) -> list[ModelSettings]:
+    if (found := with_gguf_files(model, run)) is None:
+        return []
+    model = found
+    if (model.sequence_length and not model.gguf) or not _is_decoder(model, download):
+        return [model]
+    return [replace(model, workload=each.label) for each in _workloads(model, run.settings)]
+
+
+def by_workload(run: Run, download: bool) -> Run:
+    models = (each for model in run.settings.models for each in _split(model, run, download))
+    return replace(run, settings=replace(run.settings, models=tuple(models)))

@@ -1,24 +1,30 @@
 """Every current row at full precision, as CSV or JSON."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 
 from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.ledger.current import CANDIDATE_KEY
 from tunebench.names import MARK, TOKEN_WORKLOAD
+from tunebench.report.language import gaps
 from tunebench.report.tables import HostResults
 
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def for_others(rows: pl.DataFrame) -> pl.DataFrame:
-    """The current rows as files hold them: under the model's own id, and with a decoder's rate."""
+def for_others(results: HostResults) -> Iterator[pl.DataFrame]:
+    """Each model's current rows as files hold them: under its id, with the ledger's figures."""
     whole = pl.when(pl.col("boundary") == WHOLE_MODEL).then("workload")
     tokens = whole.str.extract(TOKEN_WORKLOAD, 0).str.slice(2).cast(pl.Int64) * pl.col("batch")
-    return rows.drop("steps").with_columns(
-        model=pl.col("model").str.strip_suffix(MARK + pl.col("workload").fill_null("")),
-        tokens_per_s=1e3 * tokens / pl.col("median_ms"),
-    )
+    known = gaps(results)
+    for rows in results.timings_by_model():
+        yield (
+            rows.drop("steps")
+            .with_columns(tokens_per_s=1e3 * tokens / pl.col("median_ms"))
+            .join(known, CANDIDATE_KEY, "left", maintain_order="left")
+            .with_columns(pl.col("model").str.strip_suffix(MARK + pl.col("workload").fill_null("")))
+        )
 
 
 def _csv(rows: pl.DataFrame) -> str:
@@ -35,4 +41,4 @@ FORMATS: dict[str, Callable[[pl.DataFrame], str]] = {".csv": _csv, ".json": _jso
 
 
 def export(hosts: Sequence[HostResults], suffix: str) -> bytes:
-    return FORMATS[suffix](pl.concat(for_others(each.timings) for each in hosts)).encode()
+    return FORMATS[suffix](pl.concat(rows for each in hosts for rows in for_others(each))).encode()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tunebench.report import caveats, provenance, whole_model
+from tunebench.report import caveats, language, provenance, whole_model
 from tunebench.report.answers import Answer, answers
 from tunebench.report.tables import LEGEND, HostResults, Table, figure
 
@@ -36,6 +36,12 @@ class Outline:
     @cached_property
     def answers(self) -> list[Answer]:
         return list(answers(self.results))
+
+    @cached_property
+    def ledger(self) -> list[Section]:
+        """It leads the report, where the host has run a language model."""
+        table, notes = language.ledger_table(self.results), language.ledger_notes(self.results)
+        return [Section(language.TITLE, language.CAPTION, table, notes=notes)] if table.rows else []
 
     @cached_property
     def headline(self) -> list[Section]:

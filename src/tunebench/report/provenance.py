@@ -3,7 +3,7 @@
 from tunebench.ledger.shard import Shard
 from tunebench.report.tables import HostResults, Table, figure
 
-OF_ONE_MODEL = "model", "weights", "samples", "measurements"
+OF_ONE_MODEL = "model", "weights", "gguf", "samples", "measurements"
 """Fields of a fingerprint that say nothing of the environment, like the hashes of kernels."""
 
 
@@ -40,6 +40,11 @@ def sources(results: HostResults) -> Table:
             or "",
         )
         for plan in results.answerable
+    ]
+    files = (shard for shard in _finished(results) if "gguf" in shard.fingerprint)
+    rows += [
+        (h.model, h.source, h.architecture, h.workload or "", f"GGUF in {h.math}", identity)
+        for h, identity in ((shard.header, shard.fingerprint["gguf"] or "") for shard in files)
     ]
     columns = "model", "source", "architecture", "workload", "weights", "hash"
     return Table(columns, rows).without_blank_columns()

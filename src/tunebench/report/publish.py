@@ -18,10 +18,7 @@ PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 3, "use_dictionar
 
 
 def _timings_file(results: HostResults) -> bytes:
-    tables, sink = (
-        (for_others(rows).to_arrow() for rows in results.timings_by_model()),
-        io.BytesIO(),
-    )
+    tables, sink = ((rows.to_arrow() for rows in for_others(results)), io.BytesIO())
     first = next(tables)
     with pq.ParquetWriter(sink, first.schema, **PARQUET_OPTIONS) as writer:
         for table in chain([first], tables):

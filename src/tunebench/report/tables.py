@@ -10,13 +10,14 @@ from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.records import Ceilings, read_budget, read_ceilings, read_host
-from tunebench.ledger.rows import PLAN_BACKEND
+from tunebench.ledger.rows import LLAMA_CPP, PLAN_BACKEND
 from tunebench.ledger.store import Store
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import empty_plan, plans_of, with_selection
 from tunebench.tuning.recommendation import Option, Recommendation, options_of, recommend
 from tunebench.tuning.standings import Standing, standings
+from tunebench.tuning.token_rates import Rate, token_rates
 
 SELECTED, TIED = "*", "*="
 LEGEND = f"{SELECTED} selected; {TIED} selected, and tied with another"
@@ -137,6 +138,10 @@ class HostResults:
         return list(standings(self.ledger))
 
     @cached_property
+    def token_rates(self) -> list[Rate]:
+        return list(token_rates(self.ledger))
+
+    @cached_property
     def ceilings(self) -> Ceilings | None:
         return read_ceilings(self.ledger.store, self.ledger.host)
 
@@ -148,6 +153,8 @@ class HostResults:
     def recommendations(self, models: Collection[str], budget: Budget | None = None) -> Table:
         rows = []
         for model in (model for model in self.ledger.structures if model in models):
+            if self.ledger.finished(model, LLAMA_CPP) and not self.options[model]:
+                continue
             advice = self.recommendation(model, budget)
             choice = ("nothing", "", "", "", "", "")
             if best := advice.best:

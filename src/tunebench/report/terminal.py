@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from tunebench.report import language
 from tunebench.report.tables import LEGEND, HostResults, Table, model_title
 
 PIPED_WIDTH = 200
@@ -91,3 +92,11 @@ def print_results(
     )
     print_table(console, results.against_peers(shown), results.peers_title)
     _print_recommendations(console, results.recommendations(shown))
+    ledger = language.ledger_table(results, shown)
+    brief = ledger.keeping(*(name for name in ledger.columns if name in language.BRIEF))
+    print_table(
+        console,
+        ledger if everything else brief,
+        f"{language.TITLE} on {results.host.title}",
+        language.GAP * ("gap" in ledger.columns),
+    )

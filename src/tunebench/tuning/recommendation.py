@@ -7,7 +7,7 @@ from math import inf
 
 from tunebench.graph.precision import MATHS, Math
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Row
+from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
 from tunebench.ledger.shard import Shard
 from tunebench.peers import is_peer
 from tunebench.settings import Budget, Objective
@@ -167,9 +167,12 @@ def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
         rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
         yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
     confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
-    for shard in ledger.peer_shards(model):
+    # Nothing checks llama-cpp's output, so it is no option.
+    checked = [s for s in ledger.peer_shards(model) if s.header.job_backend != LLAMA_CPP]
+    basis = latest or sorted(checked, key=lambda shard: shard.header.run_id)[-1:]
+    for shard in checked:
         unrivalled = (shard.header.batch, shard.header.math) not in confirmed
-        if unrivalled and same_work(shard, latest[0] if latest else ledger.latest(model)):
+        if unrivalled and same_work(shard, basis[0]):
             timed = sorted((r for r in shard.rows if r.median_ms), key=lambda r: r.median_ms or 0)
             yield from (option(shard, row) for row in timed[:1])
     for shard in mixes_of(ledger, model):

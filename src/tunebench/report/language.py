@@ -1,0 +1,111 @@
+"""The ledger of a host's language models: tokens a second for each engine, and the gaps."""
+
+from collections.abc import Collection
+from dataclasses import astuple
+
+import polars as pl
+
+from tunebench.graph.graph import WHOLE_MODEL
+from tunebench.graph.precision import MATHS
+from tunebench.ledger.current import CANDIDATE_KEY
+from tunebench.ledger.rows import LLAMA_CPP, PLAN_BACKEND
+from tunebench.names import id_of
+from tunebench.report.tables import HostResults, Table, figure
+from tunebench.tuning.token_rates import Estimate, Rate
+
+TITLE = "Tokens a second"
+GAP = "The gap is tunebench's rate over that engine's, so under 1 tunebench is slower."
+CAPTION = (
+    "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
+    f"{GAP} It is given only at the same math and batch. ± is half the median's 95% interval, or "
+    "of the range under six samples, and the gap's range is the widest that both intervals allow."
+)
+LLAMA_CPP_NOTE = (
+    "llama-cpp is timed by llama-bench's own clock, keeps its cache in fp16 whatever the weights "
+    "are, and has its output unchecked, so it is never the recommendation."
+)
+BRIEF = "model", "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
+
+
+def _order(rate: Rate) -> tuple[object, ...]:
+    job, workload = rate.job, rate.workload
+    math = len(MATHS) if job.quantisation else MATHS.index(job.math)
+    test = bool(workload.generated_tokens), workload.tokens
+    return id_of(job.model), test, job.batch, math, job.precision, job.backend != PLAN_BACKEND
+
+
+def _half_width(rate: Estimate) -> str:
+    return figure((rate.high - rate.low) / 2, 2) if rate.low and rate.high else ""
+
+
+def _gap(gap: Estimate | None) -> tuple[str, str]:
+    if gap is None:
+        return "", ""
+    span = f"{figure(gap.low, 3)} to {figure(gap.high, 3)}" if gap.low else "unknown"
+    return f"{figure(gap.value, 3)}x", span
+
+
+def _cells(rate: Rate, stale: bool) -> tuple[str, ...]:
+    header, row, gap = rate.shard.header, rate.row, rate.gap
+    flags = {
+        rate.why_no_gap: rate.why_no_gap and not header.why_no_plan,
+        "a tie": gap and gap.low and gap.high and gap.low <= 1 <= gap.high,
+        "stale": stale,
+        "unstable": row.warning,
+        "throttled": row.throttled,
+        "cold cache": header.cache == "cold",
+    }
+    return (
+        header.model + " (seeded)" * header.seeded,
+        header.model_name or "",
+        header.workload or "",
+        str(header.batch),
+        header.math,
+        "tunebench" if row.backend == PLAN_BACKEND else row.backend,
+        row.candidate or "",
+        figure(rate.tokens_per_s.value),
+        _half_width(rate.tokens_per_s),
+        *_gap(gap),
+        str(len(row.samples_ms or ())),
+        ", ".join(text for text, holds in flags.items() if holds),
+    )
+
+
+def ledger_table(results: HostResults, models: Collection[str] | None = None) -> Table:
+    rates = [rate for rate in results.token_rates if models is None or rate.job.model in models]
+    rows = [_cells(rate, rate.job in results.ledger.stale) for rate in sorted(rates, key=_order)]
+    case = "model", "name", "test", "batch", "math", "engine", "variant"
+    columns = *case, "tokens/s", "±", "gap", "gap range", "samples", "note"
+    return Table(columns, rows).without_blank_columns()
+
+
+def ledger_notes(results: HostResults) -> list[str]:
+    theirs = [rate for rate in results.token_rates if rate.job.backend == LLAMA_CPP]
+    builds = (f"llama-bench {rate.row.build} ran on {rate.row.device_name}." for rate in theirs)
+    skipped = (
+        f"{rate.shard.header.model}: {row.reason}."
+        for rate in theirs
+        for row in rate.shard.rows
+        if row.status == "skipped"
+    )
+    return list(dict.fromkeys([*builds, *skipped, *[LLAMA_CPP_NOTE] * bool(theirs)]))
+
+
+def gaps(results: HostResults) -> pl.DataFrame:
+    """The ledger's gaps, to be joined to the current rows."""
+    records = [
+        (
+            job.model,
+            job.batch,
+            job.precision,
+            WHOLE_MODEL,
+            job.backend,
+            row.candidate,
+            *astuple(gap),
+        )
+        for job, row, gap in ((rate.job, rate.row, rate.gap) for rate in results.token_rates)
+        if gap
+    ]
+    keys = {name: pl.Int64 if name == "batch" else pl.String for name in CANDIDATE_KEY}
+    figures = dict.fromkeys(("gap", "gap_low", "gap_high"), pl.Float64)
+    return pl.DataFrame(records, {**keys, **figures}, orient="row")

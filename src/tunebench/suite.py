@@ -1,0 +1,54 @@
+"""Reads a `suite.json`, the list of GGUF models that the frink engine benchmarks, as a config."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from tunebench.errors import ConfigError
+
+REQUIRED = "id", "name", "gguf", "backends"
+DEVICES = "cpu", "cuda", "metal"
+SETTINGS = {"n_prompt": "prompt_tokens", "n_gen": "generated_tokens", "reps": "repetitions"}
+
+
+def is_suite(config: Mapping[str, Any]) -> bool:
+    """None of its models has a `source`, and some have a field that only a suite has."""
+    models = config.get("models")
+    entries = [x for x in models if isinstance(x, Mapping)] if isinstance(models, list) else []
+    keys = {key for entry in entries for key in entry}
+    return "source" not in keys and bool(keys & {"name", "gguf", "backends"})
+
+
+def _model(entry: Any, place: int, root: Path) -> dict[str, Any]:
+    fields = entry if isinstance(entry, Mapping) else {}
+    if lacking := [key for key in REQUIRED if fields.get(key) in (None, "", [])]:
+        name = fields.get("id") or fields.get("name")
+        raise ConfigError(
+            f"The suite's entry models[{place}]{f' ({name})' if name else ''} lacks "
+            f"{' and '.join(map(repr, lacking))}. Each needs {', '.join(REQUIRED)}; in tunebench's "
+            "own config, a `source` is enough."
+        )
+    devices = fields["backends"] if isinstance(fields["backends"], list) else [fields["backends"]]
+    if unknown := [device for device in devices if str(device).lower() not in DEVICES]:
+        raise ConfigError(
+            f"The suite's entry {fields['id']} has {unknown[0]!r} in `backends`, which there "
+            f"means devices. Choose from {', '.join(DEVICES)}."
+        )
+    return {
+        "id": fields["id"],
+        "name": fields["name"],
+        "source": str(root / Path(str(fields["gguf"])).expanduser()),
+        "devices": devices,
+        "estimated_ram_gb": fields.get("estimated_ram_gb"),
+    }
+
+
+def config_of_suite(
+    suite: Mapping[str, Any], folder: Path | None, known: Collection[str]
+) -> dict[str, Any]:
+    """`folder` holds the file. Our `known` keys may stand in it, and other keys are remarks."""
+    root = folder.resolve().parent if folder else Path.cwd()
+    config = {key: value for key, value in suite.items() if key in known}
+    given = {ours: suite[theirs] for theirs, ours in SETTINGS.items() if theirs in suite}
+    models = [_model(entry, place, root) for place, entry in enumerate(suite["models"])]
+    return given | config | {"models": models}
