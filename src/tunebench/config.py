@@ -171,4 +171,7 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
         "threads": usable_cores() if config["threads"] == "auto" else config["threads"],
         "results": absolute_path(config["results"], None),
     }
-    return msgspec.convert(config, Settings, strict=False)
+    try:
+        return msgspec.convert(config, Settings, strict=False)
+    except msgspec.ValidationError as error:  # The schema takes 1e300 for an integer.
+        raise ConfigError(f"A number in the config is out of range: {error}.") from error

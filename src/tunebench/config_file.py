@@ -36,7 +36,8 @@ def read_config_file(path: Path) -> Config:
         raise ConfigError(f"{path} is nested too deeply to be a config.") from error
     # PyYAML lets other errors out for a date that does not exist, or a value unlike its tag.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
+        problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
+        raise ConfigError(f"{path} is not valid YAML or JSON: {problem}") from error
     if not isinstance(content, dict | None):
         raise ConfigError(f"{path} must hold `key: value` pairs. config/README.md shows them.")
     return content or {}

@@ -99,7 +99,7 @@ def _format_by_start(start: bytes) -> Format | None:
     if start[_LENGTH_BYTES - 2 :].startswith(b"\0\0{"):
         return "safetensors"
     # Protobuf's tags of a model's first fields: the IR version, or else the producer or graph.
-    return "onnx" if start[:1] in (b"\x08", b"\x12", b"\x3a") else None
+    return "onnx" if len(start) > _LENGTH_BYTES and start[0] in b"\x08\x12\x3a" else None
 
 
 def _safetensors_bytes(path: Path, start: bytes) -> int:
