@@ -170,8 +170,11 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
     with pytest.raises(PlanError, match=r"plugin warp_linear, which is not here.*plugins="):
         load()
     edit(plugin.with_suffix(".cu"), "+ bias", "- bias")
-    with pytest.raises(PlanError, match=r"warp_linear\.cu has changed since"):
-        load(plugins=[plugin])
+    with pytest.raises(PlanError, match=f"{KERNEL}_kernels changed"):
+        load(plugins=[plugin], strict=True)
+    with pytest.warns(tunebench.PlanWarning) as caught:
+        assert np.allclose(load(plugins=[plugin], driver_only=True)(x), model(x), atol=1e-4)
+    assert f"{KERNEL}_kernels changed" in str(caught[0].message)
 
 
 @emulated

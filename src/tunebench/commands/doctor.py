@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 from tunebench.backends import backend_class, backends_on
 from tunebench.backends.base import Storage
@@ -25,7 +26,9 @@ from tunebench.measure.answers import Question
 from tunebench.measure.case import Case
 from tunebench.models.checkpoint import SeededCheckpoint
 from tunebench.models.layers import Layers
+from tunebench.peers import ort
 from tunebench.peers.llama_cpp import INSTALL, PROGRAM, find_llama_bench
+from tunebench.registry import installed_plugins, plugins_in
 from tunebench.runtime.program import Assembler, Toolbox
 
 
@@ -98,6 +101,27 @@ def _llama_cpp(program: str | None) -> Finding:
     return _examine(f"backend {LLAMA_CPP}", describe)
 
 
+def _try_onnxruntime(has_a_gpu: bool) -> str:
+    version, built = ort.runtime().__version__, ort.runtime().get_available_providers()
+    from tunebench.peers.ort.engine import try_provider
+
+    wanted = [name for device, name in ort.PROVIDERS.items() if has_a_gpu or device == "cpu"]
+    working = [try_provider(name) for name in wanted if name in built]
+    advice = "; for the GPU, install onnxruntime-gpu instead" * (working != wanted)
+    return f"version {version} ran a test model correctly on {' and '.join(working)}{advice}"
+
+
+def _onnxruntime(has_a_gpu: bool) -> Finding:
+    if find_spec("onnxruntime") is None:
+        return Finding("backend onnxruntime", "absent", "optional: `pip install onnxruntime`")
+    return _examine("backend onnxruntime", partial(_try_onnxruntime, has_a_gpu))
+
+
+def _try_plugin(spec: str) -> str:
+    found = plugins_in([spec])
+    return f"gives {' and '.join([*found.kernels, *found.peers])}"
+
+
 def findings(llama_bench: str | None = None) -> Iterator[Finding]:
     yield Finding("processor", "ok", f"{cpu_name()}, {usable_cores()} cores")
     yield _examine("backend cpu", partial(_try_backend, "cpu", None))
@@ -131,4 +155,7 @@ def findings(llama_bench: str | None = None) -> Iterator[Finding]:
             yield Finding(
                 f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
             )
+    yield _onnxruntime(bool(usable))
     yield _llama_cpp(llama_bench)
+    for spec in installed_plugins():
+        yield _examine(f"plugin {spec}", partial(_try_plugin, spec))

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 PEERS = {
     LLAMA_CPP: "tunebench.peers.llama_cpp:LlamaCpp",
+    "onnxruntime": "tunebench.peers.ort:OnnxRuntime",
     "torch": "tunebench.peers.pytorch:Eager",
     "torch-compile": "tunebench.peers.pytorch:Compiled",
 }

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,23 +16,26 @@ from tunebench.settings import Settings
 Function = Callable[..., Array | Sequence[Array]]
 
 
-def read_inputs(commission: Commission) -> list[Array]:
-    """Copies on the host, in the shapes that callers pass."""
+def read_calls(commission: Commission) -> list[list[Array]]:
+    """The inputs of each call that a batch takes: copies, in the shapes that callers pass."""
     batch, math, device = commission.batch, commission.math, commission.device
-    return [
-        device.read(buffer, port.tensor.layout(batch, math)).reshape(-1, *port.shape)
+    calls = 1 if commission.batched else batch
+    inputs = [
+        device.read(buffer, port.tensor.layout(batch, math)).reshape(calls, -1, *port.shape)
         for port, buffer in zip(commission.graph.inputs, commission.inputs, strict=True)
     ]
+    return [[x[call] for x in inputs] for call in range(calls)]
 
 
-def write_outputs(commission: Commission, results: Sequence[Array]) -> None:
-    """Each result has the batch first. An item's outputs lie one after another."""
-    wanted = commission.graph.output.tensor.layout(commission.batch, commission.math)
-    if sum(each.size for each in results) != wanted.size:
-        shapes = " and ".join(str(list(each.shape)) for each in results)
-        raise ExecutionError(f"it gave {shapes or 'nothing'}, and not {wanted.size} numbers")
-    items = np.concatenate([each.reshape(commission.batch, -1) for each in results], axis=1)
-    commission.device.write(commission.output, np.ascontiguousarray(items, np.float32))
+def write_results(commission: Commission, calls: Sequence[Sequence[Array]]) -> None:
+    """Takes the outputs of each call. An item's outputs come to lie one after another."""
+    items = commission.batch // len(calls)
+    wanted = commission.graph.output.tensor.layout(items, commission.math).size
+    if sum(y.size for y in calls[0]) != wanted:
+        shapes = " and ".join(str(list(y.shape)) for y in calls[0])
+        raise ExecutionError(f"it gave {shapes or 'nothing'}, and not {wanted} numbers")
+    joined = np.block([[y.reshape(items, -1) for y in outputs] for outputs in calls])
+    commission.device.write(commission.output, np.ascontiguousarray(joined, np.float32))
 
 
 class ArrayPeer(Peer):
@@ -52,19 +55,24 @@ class ArrayPeer(Peer):
         return {name: partial(self._runner, commission, name) for name in self.variant_names}
 
     def _runner(self, commission: Commission, variant: str) -> Runner:
-        function, inputs = self.build(commission, variant), read_inputs(commission)
-        latest: list[Array] = []
+        function, calls = self.build(commission, variant), read_calls(commission)
+        latest: list[Any] = []
 
         def launch() -> None:
-            result = function(*inputs)
-            latest[:] = result if isinstance(result, tuple | list) else [np.asarray(result)]
+            latest[:] = [function(*inputs) for inputs in calls]
 
         def collect(run: Launch) -> None:
-            for stale in latest:  # The engine may hand out the same memory again.
-                own = not any(np.may_share_memory(stale, x) for x in inputs)
-                if own and stale.dtype.kind == "f" and stale.flags.writeable:
-                    stale.fill(np.nan)
+            # The engine may hand out the same memory again.
+            for inputs, result in zip(calls, latest, strict=False):
+                for y in _as_arrays(result):
+                    own = not any(np.may_share_memory(y, x) for x in inputs)
+                    if own and y.dtype.kind == "f" and y.flags.writeable:
+                        y.fill(np.nan)
             run()
-            write_outputs(commission, latest)
+            write_results(commission, list(map(_as_arrays, latest)))
 
         return Runner(launch, collect, False, self.name, "cpu", None)
+
+
+def _as_arrays(result: Array | Sequence[Array]) -> list[Array]:
+    return [np.asarray(y) for y in (result if isinstance(result, tuple | list) else [result])]

@@ -30,8 +30,9 @@ def whole_rule(shop: Workshop) -> StoppingRule:
 def measure_peer(shop: Workshop) -> None:
     job, peer, case = shop.task.job, shop.ready.peer, shop.case(shop.question(None))
     assert peer
-    ports, file = (case.inputs, case.output), shop.ready.subject.file
-    variants = peer.variants(Commission(shop.graph, job.batch, job.math, shop.device, *ports, file))
+    subject = shop.ready.subject
+    given = case.inputs, case.output, subject.file, subject.batched
+    variants = peer.variants(Commission(shop.graph, job.batch, job.math, shop.device, *given))
 
     runners: dict[str | None, Runner] = {}
 

@@ -125,7 +125,8 @@ def _refusals(found: Survey, run: Run) -> list[str]:
         lines = [f"{model.id}: {lacking}."]
     if found.why_no_plan and not (model.gguf_only and found.requests):
         suffix = Path(found.local.source).suffix.lower()
-        able = " or ".join(name for name in PEERS if suffix in peer_class(name).reads)
+        absent = PEERS.keys() - {request.job.backend for request in found.requests}
+        able = " or ".join(name for name in sorted(absent) if suffix in peer_class(name).reads)
         advice = f" The backend {able} runs it whole: install that, and ask for it."
         idle = all(request.impossible for request in found.requests)
         lines.insert(

@@ -34,7 +34,7 @@ def _suffix_of(source: str) -> str:
     try:
         return locate(source, download=False).suffix.lower()
     except (TunebenchError, OSError):
-        return Path(source.partition("@")[0]).suffix.lower()
+        return Path(source).suffix.lower()
 
 
 def only_gguf(settings: Settings) -> bool:

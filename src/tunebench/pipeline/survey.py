@@ -101,7 +101,8 @@ def jobs_of(
 
 def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
     checkpoint = network.checkpoint
-    return Subject(graph, workload, None if checkpoint.seeded else Path(checkpoint.origin))
+    file = None if checkpoint.seeded else Path(checkpoint.origin)
+    return Subject(graph, workload, file, getattr(checkpoint, "batched", True))
 
 
 def _has_a_candidate(job: Job, subject: Subject, station: Station, settings: Settings) -> bool:

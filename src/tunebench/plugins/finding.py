@@ -4,11 +4,11 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tunebench.backends import BACKENDS
 from tunebench.errors import PluginError
@@ -17,6 +17,7 @@ from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
 from tunebench.peers import PEERS
 from tunebench.peers.base import Peer
 from tunebench.plugins.blame import blaming
+from tunebench.plugins.engines import vetted
 from tunebench.plugins.kernels import KernelPlugin, PluggedBackend, backend_for, own_modules
 
 T = TypeVar("T")
@@ -108,19 +109,6 @@ def _checked_name(plugin: type) -> str:
     return name
 
 
-def _blamed(peer: type[Peer]) -> type[Peer]:
-    """The same peer, but what it raises outside a variant names it."""
-
-    def wrapped(hook: str) -> Callable[..., Any]:
-        original: Callable[..., Any] = getattr(peer, hook)
-        return blaming(peer.name, f"in {hook}")(original)
-
-    members: dict[str, Any] = {hook: wrapped(hook) for hook in ("__init__", "variants")}
-    for hook in ("conditions", "sources", "devices", "missing_math", "declines"):
-        members[hook] = staticmethod(wrapped(hook))
-    return type(peer.__name__, (peer,), members)
-
-
 def find_plugins(specs: Iterable[str]) -> Plugins:
     """Each spec is the path of a .py file, a module's name, or `module:Class`."""
     found, named = Plugins(), dict[str, tuple[Path, str]]()
@@ -135,5 +123,5 @@ def find_plugins(specs: Iterable[str]) -> Plugins:
             backend = backend_for(plugin)
             found.kernels[backend.name] = backend
         elif issubclass(plugin, Peer):
-            found.peers[name] = _blamed(plugin)
+            found.peers[name] = vetted(plugin)
     return found

@@ -29,23 +29,18 @@ def equip(toolbox: Toolbox, backend: type[Backend]) -> None:
 def admit_plugins(
     toolbox: Toolbox, entry: Entry, steps: Iterable[Step], specs: Sequence[str]
 ) -> Fingerprint:
-    """Gives what they run on now. An edited plugin is refused: nothing has checked its results."""
+    """Gives their fields as they are now. Nothing has checked an edited one, so it stays out."""
     now = Fingerprint()
     for name in sorted({step.backend for step in steps if is_plugged(step.backend)}):
-        plugin = f"The plan picked the kernel plugin {name.partition('.')[2]}"
         backend = plugins_in(specs).kernels.get(name)
         backend = backend or plugins_in(installed_plugins()).kernels.get(name)
         if backend is None:
             raise PlanError(
-                f"{plugin}, which is not here. Pass its file as plugins=[...], install its "
-                "package, or tune again without it."
+                f"The plan picked the kernel plugin {name.partition('.')[2]}, which is not here. "
+                "Pass its file as plugins=[...], install its package, or tune again without it."
             )
-        if not source_field(name, backend.own_files()).items() <= entry.fingerprint.items():
-            files = " or ".join(file.name for file in backend.own_files())
-            raise PlanError(
-                f"{plugin}, and {files} has changed since. Tune again, which measures only the "
-                "plugin, or restore the files."
-            )
-        equip(toolbox, backend)
-        now |= backend.versions()
+        sources = source_field(name, backend.own_files())
+        if sources.items() <= entry.fingerprint.items():
+            equip(toolbox, backend)
+        now |= sources | backend.versions()
     return now
