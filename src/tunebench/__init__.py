@@ -7,6 +7,7 @@ from tunebench.errors import PlanWarning, TunebenchError
 
 if TYPE_CHECKING:
     from tunebench.measure.stopwatch import Timing, time
+    from tunebench.runtime.language import LanguageModel
     from tunebench.runtime.loading import load
     from tunebench.runtime.model import Model
     from tunebench.runtime.telemetry import Collector, Telemetry
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Collector",
+    "LanguageModel",
     "Model",
     "PlanWarning",
     "Telemetry",
@@ -27,6 +29,7 @@ __all__ = [
 # Imported on first use, since every job of a run imports this package.
 _HOMES = {
     "load": "runtime.loading",
+    "LanguageModel": "runtime.language",
     "Model": "runtime.model",
     "Collector": "runtime.telemetry",
     "Telemetry": "runtime.telemetry",

@@ -68,13 +68,9 @@ class _Decoder:
             raise checkpoint.unimplemented(" and ".join(lacking))
 
     def _matrix(self, name: str, rows: int, depth: int) -> Array:
-        if name in (EMBEDDING, HEAD) and self.checkpoint.setting(
-            "tie_word_embeddings", bool, False
-        ):
-            stored = (
-                each for each in (name, EMBEDDING, HEAD) if f"{each}.weight" in self.checkpoint
-            )
-            name = next(stored, EMBEDDING)
+        tied = self.checkpoint.setting("tie_word_embeddings", bool, False)
+        if name == HEAD and tied and f"{HEAD}.weight" not in self.checkpoint:
+            name = EMBEDDING
         return self.checkpoint.take(f"{name}.weight", rows, depth)
 
     def _in_rotary_pairs(self, part: str, rows: Array) -> Array:

@@ -40,8 +40,11 @@ class Shelf:
             self._tuned[size] = self._build(graph, size, steps)
         return self._tuned[size]
 
-    def untuned(self, graph: Graph, size: int) -> Executable:
-        """Together they stay within the budget, so room is made before one is built."""
+    def untuned(self, graph: Graph, size: int, borrowed: Sequence[Step] = ()) -> Executable:
+        """Together they stay within the budget, so room is made before one is built.
+
+        Steps `borrowed` from another size run wherever their candidates exist at this one.
+        """
         key, nbytes = (graph.structure, size), size * self.budget.item_bytes(graph)
         if key in self._untuned:
             self._untuned[key] = self._untuned.pop(key)  # The most recently used comes last.
@@ -52,10 +55,12 @@ class Shelf:
         ):
             self.toolbox.device.synchronize()
             del self._untuned[next(iter(self._untuned))]
-        self._untuned[key] = self._build(graph, size, ()), nbytes
+        self._untuned[key] = self._build(graph, size, borrowed, tuned=False), nbytes
         return self._untuned[key][0]
 
-    def _build(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
+    def _build(
+        self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool = True
+    ) -> Executable:
         device, math = self.toolbox.device, self.budget.math
         layouts = [port.tensor.layout(size, math) for port in (*graph.inputs, graph.output)]
         *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
@@ -63,7 +68,7 @@ class Shelf:
             device.fill(buffer, 0)
         assembler = Assembler(graph, size, math, self.toolbox, self.storage, inputs, output)
         program = assembler.assemble({name: step for step in steps for name in step.boundaries})
-        if program.gone:
+        if tuned and program.gone:
             self._report(program.gone, size)
         if device.kind == "cuda":
             program.launch()  # Libraries finish loading now, which a capture would forbid.

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from numbers import Real
 from pathlib import Path
@@ -29,6 +29,7 @@ from tunebench.models import open_network
 from tunebench.models.network import Network, Workload, dimensions_from
 from tunebench.models.sources import public_name
 from tunebench.runtime.finding import Seeker
+from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import Model, Recipe, Serving, Tuned
 from tunebench.runtime.plugged import Spec, admit_plugins, plugin_specs
 from tunebench.runtime.program import Toolbox
@@ -110,8 +111,16 @@ def load(
         else:
             found = None if chosen else seeker.discover()
         if found:
-            return Model(request.tuned(network, found, seeker.card_for(found)), serving)
-        return Model(request.untuned(network, next(iter(cards.result()), None)), serving)
+            card = seeker.card_for(found)
+            recipes = [request.tuned(network, found, card)]
+            for other in found.other_workloads:
+                if alike := request.in_math_of(recipes[0], other):
+                    recipes.append(alike.tuned(network, other, card, recipes[0].toolbox))
+        else:
+            recipes = [request.untuned(network, next(iter(cards.result()), None))]
+        if network.complete(recipes[0].workload).tokens:
+            return LanguageModel(recipes, serving)
+        return Model(recipes[0], serving)
 
 
 def _sole(cards: list[Card]) -> list[Card]:
@@ -174,7 +183,15 @@ class _Request:
         precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
         return "fp32", list((precise | mixed).values())
 
-    def tuned(self, network: Network, plan: Plan, card: Card | None) -> Recipe:
+    def in_math_of(self, first: Recipe, plan: Plan) -> "_Request | None":
+        """A decoder's workloads share their caches, so all run in one math, or not at all."""
+        math = MIXED_BACKEND if self.math == MIXED_BACKEND and plan.mixed else first.math
+        alike = replace(self, math=math, driver_only="library" not in first.toolbox.allowed)
+        return alike if any(entry.math == first.math for entry in plan.entries) else None
+
+    def tuned(
+        self, network: Network, plan: Plan, card: Card | None, toolbox: Toolbox | None = None
+    ) -> Recipe:
         maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)
         math, entries = self._entries(plan, maths[0])
         basis = (entries or plan.entries)[0].fingerprint
@@ -182,7 +199,7 @@ class _Request:
             self.driver_only or basis.get("policy") == "driver-only",
             basis.get("tier") or "auto",
         )
-        toolbox = self._toolbox(card, tier, math, driver_only)
+        toolbox = toolbox or self._toolbox(card, tier, math, driver_only)
 
         tuned, doubts = (
             {},

@@ -69,7 +69,7 @@ def after_rotation(
     (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
     kernel, vector = rotation_kernel(problem), vector_width(problem, head)
     count = problem.x.size // vector
-    axes = tuple(map(divisor, (head // vector, op.heads + 2 * op.groups, problem.x.shape[1])))
+    axes = divisor(head // vector), divisor(op.heads + 2 * op.groups), divisor(problem.x.shape[1])
 
     def bind(attention: Candidate, site: Site) -> Launch:
         queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]

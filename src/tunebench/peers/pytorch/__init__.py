@@ -5,10 +5,14 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tunebench.errors import LibraryMissingError
 from tunebench.peers.base import Commission, Peer, Runner
 from tunebench.settings import Settings
+
+if TYPE_CHECKING:
+    from tunebench.peers.pytorch.engine import Engine
 
 MISSING = "The {} backend needs PyTorch, which {}. Run `pip install torch`, or drop that backend."
 
@@ -26,10 +30,15 @@ class Eager(Peer):
             problem = f"does not load ({error})"
             raise LibraryMissingError(MISSING.format(self.name, problem)) from error
 
-    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+    def _engine(self, commission: Commission) -> "Engine":
+        from tunebench.peers.pytorch.decoder_engine import DecoderEngine
         from tunebench.peers.pytorch.engine import Engine
 
-        engine = Engine(commission, self.settings.threads)
+        kind = DecoderEngine if commission.graph.state else Engine
+        return kind(commission, self.settings.threads)
+
+    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+        engine = self._engine(commission)
         variants: dict[str, Callable[[], Runner]] = {"eager": engine.eager}
         if engine.on_gpu:
             variants["eager_graph"] = partial(engine.eager, graphed=True)
@@ -54,15 +63,8 @@ class Compiled(Eager):
     modules = (*Eager.modules, "torch._inductor.compile_fx")
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        from tunebench.peers.pytorch.engine import Engine
-
-        engine = Engine(commission, self.settings.threads)
-        suffix = "_graph" * engine.on_gpu
-        variants: dict[str, Callable[[], Runner]] = {
-            f"inductor{suffix}": partial(engine.compiled, "default")
-        }
-        if engine.can_fuse:
-            variants["inductor_fused_graph"] = partial(engine.compiled, "default", fused=True)
+        engine = self._engine(commission)
+        variants, suffix = engine.compiled_variants(), "_graph" * engine.on_gpu
         if self.settings.max_autotune:
             mode = "max-autotune-no-cudagraphs"  # The graph is captured around it instead.
             variants[f"max_autotune{suffix}"] = partial(engine.compiled, mode)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from math import nan
 from typing import TYPE_CHECKING, Any, cast
@@ -18,6 +19,7 @@ from tunebench.graph.graph import Boundary
 from tunebench.graph.precision import ACTIVATION_TYPE, numpy_type
 from tunebench.graph.problem import Layout
 from tunebench.peers.base import Commission, Runner
+from tunebench.peers.pytorch.decoder_layers import DECODER_LAYERS
 from tunebench.peers.pytorch.layers import LAYERS, Conv, Layer, attention_bias
 
 if TYPE_CHECKING:
@@ -63,6 +65,14 @@ class _DeviceArray:
         return {"shape": self.layout.shape, "typestr": kind, "data": data, "version": 2}
 
 
+def require_compiled(runner: Runner) -> Runner:
+    if runner.backend_active != "torch-compile":
+        raise ExecutionError(
+            "PyTorch ran the model uncompiled. Unset TORCHDYNAMO_DISABLE and its like."
+        )
+    return runner
+
+
 class Engine:
     def __init__(self, commission: Commission, threads: int) -> None:
         graph, batch, math = commission.graph, commission.batch, commission.math
@@ -80,7 +90,7 @@ class Engine:
 
         dtype = getattr(torch, ACTIVATION_TYPE[math])
         self._layers = {
-            each: LAYERS[type(each.op)](each, dtype).to(self._place).eval()
+            each: (LAYERS | DECODER_LAYERS)[type(each.op)](each, dtype).to(self._place).eval()
             for each in graph.boundaries
         }
         self._last_reader = {x.name: each.name for each in graph.boundaries for x in each.inputs}
@@ -123,6 +133,14 @@ class Engine:
         with self._fusing(fused):
             return self._runner([Stage(self._layers, self._last_reader)], graphed)
 
+    def compiled_variants(self) -> dict[str, Callable[[], Runner]]:
+        variants: dict[str, Callable[[], Runner]] = {
+            "inductor" + "_graph" * self.on_gpu: partial(self.compiled, "default")
+        }
+        if self.can_fuse:
+            variants["inductor_fused_graph"] = partial(self.compiled, "default", fused=True)
+        return variants
+
     def compiled(self, mode: str, fused: bool = False) -> Runner:
         """The compiler can trace neither an LSTM nor a fused convolution, so it goes round them."""
         torch._inductor.config.freezing = True  # Read while tracing, so no option of one call.
@@ -133,12 +151,7 @@ class Engine:
                 stage if eager else torch.compile(stage, mode=mode, fullgraph=True, dynamic=False)
             )
         with self._fusing(fused):
-            runner = self._runner(stages, graphed=self.on_gpu)
-        if runner.backend_active != "torch-compile":
-            raise ExecutionError(
-                "PyTorch ran the model uncompiled. Unset TORCHDYNAMO_DISABLE and its like."
-            )
-        return runner
+            return require_compiled(self._runner(stages, graphed=self.on_gpu))
 
     def _runner(self, stages: Sequence[Callable[..., Any]], graphed: bool) -> Runner:
         latest: Values = {}

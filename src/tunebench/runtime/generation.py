@@ -1,0 +1,79 @@
+"""Greedy generation: a prompt's program and a step's, over the same caches."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tunebench.backends.base import Storage
+from tunebench.devices.base import Buffer, Launch
+from tunebench.errors import ExecutionError
+from tunebench.graph.graph import Graph, Tensor
+from tunebench.graph.precision import Array, Math
+from tunebench.runtime.program import Assembler, Program, Toolbox
+from tunebench.tuning.plan import Step
+
+Planned = tuple[Graph, Mapping[str, Step]]
+
+
+def with_caches_of(prompt: Graph, step: Graph) -> Graph:
+    """A prompt's graph whose caches have room for the steps that follow."""
+    roomy: dict[str, Tensor] = {x.name: x for x in step.state}
+    boundaries = (
+        replace(each, inputs=tuple(roomy.get(x.name, x) for x in each.inputs))
+        for each in prompt.boundaries
+    )
+    return replace(prompt, boundaries=tuple(boundaries))
+
+
+class Generator:
+    """Holds the memory and the recorded step of one batch size and one capacity."""
+
+    def __init__(
+        self, toolbox: Toolbox, storage: Storage, math: Math, batch: int, step: Planned, nbytes: int
+    ) -> None:
+        self._toolbox, self._storage, self._math = toolbox, storage, math
+        self._device, self.batch, self.graph = toolbox.device, batch, step[0]
+        self.block = self._device.allocate(nbytes)
+        self._result = self.graph.output.tensor.layout(batch, math)
+        self._logits = self._device.allocate(self._result.nbytes)
+        self._tokens = np.zeros((batch, self.graph.steps), np.int64)
+        self._ids = self._device.upload(self._tokens)
+        program = self._assemble(step, self._ids)
+        self._state = program.state
+        if self._device.kind == "cuda":
+            self._state.over(slice(1), program.one_pass)()  # Libraries finish loading now.
+        self._step = self._device.record(program.one_pass)
+        self._prompt: tuple[int, Launch] | None = None
+
+    def _assemble(self, planned: Planned, ids: Buffer) -> Program:
+        tools, (graph, steps) = (self._toolbox, self._storage), planned
+        ports = [ids], self._logits
+        return Assembler(graph, self.batch, self._math, *tools, *ports, self.block).assemble(steps)
+
+    def _likeliest(self) -> Array:
+        logits = self._device.read(self._logits, self._result)[:, 0]
+        tokens = np.asarray(logits.argmax(1))  # NaN wins, so the winners show any.
+        if not np.isfinite(logits[np.arange(self.batch), tokens]).all():
+            raise ExecutionError(
+                f"The model's logits are not finite in {self._math}. Use a math of wider range."
+            )
+        return tokens
+
+    def run(self, prompt: Planned, ids: Array, count: int, ends: Collection[int]) -> Array:
+        """Up to `count` new tokens. A sequence that has ended repeats its last."""
+        length, tokens = ids.shape[1], self._tokens
+        packed = self._ids.part(0, ids.nbytes)
+        if self._prompt is None or self._prompt[0] != length:
+            self._prompt = length, self._assemble(prompt, packed).launch
+        self._device.write(packed, ids)
+        self._prompt[1]()
+        tokens[:, length] = self._likeliest()
+        for position in range(length, length + count - 1):
+            ended = np.isin(tokens[:, position], list(ends)) if ends else np.False_
+            if ended.all():
+                return tokens[:, length : position + 1].copy()
+            self._device.write(self._ids, tokens)
+            self._state.over(slice(position, position + 1), self._step)()
+            tokens[:, position + 1] = np.where(ended, tokens[:, position], self._likeliest())
+        return tokens[:, length : length + count].copy()

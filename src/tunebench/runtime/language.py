@@ -1,0 +1,200 @@
+"""A loaded decoder: logits from a call, and greedy tokens from `generate`."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from math import log
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from tunebench.errors import ConfigError, InputError
+from tunebench.graph.graph import Graph
+from tunebench.graph.precision import Array
+from tunebench.models.network import Workload
+from tunebench.runtime.arguments import as_items, gather
+from tunebench.runtime.conveyor import Phases
+from tunebench.runtime.executable import Executable, Shelf
+from tunebench.runtime.generation import Generator, with_caches_of
+from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, Model, Recipe, Serving
+from tunebench.runtime.telemetry import PHASES, Telemetry
+from tunebench.tuning.plan import Step
+
+SMALLEST_CACHE = 256
+"""Capacities are powers of two from here, so that one recorded step serves many calls."""
+
+
+def _nearest_steps(recipes: Sequence[Recipe], tokens: int, batch: int) -> Sequence[Step]:
+    """Those that were tuned for the most similar work. They name kernels, which fit other sizes."""
+    tuned = [
+        (abs(log(size / batch)), abs(log((recipe.workload.tokens or 1) / tokens)), each.steps)
+        for recipe in recipes
+        for size, each in recipe.tuned.items()
+    ]
+    return min(tuned, key=lambda entry: entry[:2])[2] if tuned else ()
+
+
+def _by_boundary(steps: Sequence[Step]) -> dict[str, Step]:
+    return {name: step for step in steps for name in step.boundaries}
+
+
+class LanguageModel(Model):
+    """What `tunebench.load` returns for a decoder."""
+
+    def __init__(self, recipes: Sequence[Recipe], serving: Serving) -> None:
+        """One recipe for each tuned workload, all with the same toolbox and math."""
+        self._prompts = [each for each in recipes if not each.workload.generated_tokens]
+        self._generations = [each for each in recipes if each.workload.generated_tokens]
+        untuned = replace(recipes[0], workload=Workload(), tuned={})
+        super().__init__(next(iter(self._prompts), untuned), serving)
+        self._generator: Generator | None = None
+        with (
+            self._device.in_use()
+        ):  # Uploads the steps' weights, and reports kernels that are gone.
+            for recipe in self._generations[:1]:
+                graph, shelf = recipe.network.graph(recipe.workload), self._new_shelf()
+                for size, each in recipe.tuned.items():
+                    if size <= self._budget.most_items(graph):
+                        shelf.tuned(graph, size, each.steps)
+
+    def _new_shelf(self) -> Shelf:
+        return Shelf(self._recipe.toolbox, self._shelf.storage, self._budget, self._recipe.strict)
+
+    @property
+    def tuned_batches(self) -> tuple[int, ...]:
+        return tuple(sorted({*self._tuned, *(n for r in self._generations for n in r.tuned)}))
+
+    def __call__(self, *inputs: Any, attention_mask: Any = None, **named: Any) -> Any:
+        """The logits of every token, [batch, tokens, vocabulary]. Padding must be on the right."""
+        if len(inputs) == 2 and attention_mask is None:
+            *inputs, attention_mask = inputs  # type: ignore[assignment]
+        if attention_mask is not None:
+            mask = self._mask(attention_mask)
+            if (mask[:, 1:] > mask[:, :-1]).any():
+                raise InputError(
+                    "attention_mask hides a token before a kept one. Pad on the right."
+                )
+        return super().__call__(*inputs, **named)
+
+    def _mask(self, given: Any) -> Any:
+        (mask,), _ = gather(self._graph.inputs, [given], {})
+        if mask.ndim != 2:
+            raise InputError(
+                f"attention_mask has shape {list(mask.shape)}, expected [batch, tokens]."
+            )
+        return mask != 0
+
+    def _sized(self, workload: Workload) -> Graph:
+        try:
+            return self._recipe.network.graph(workload)
+        except ConfigError as error:
+            raise InputError(str(error)) from error
+
+    @staticmethod
+    def _length(ids: Any) -> int:
+        if ids.ndim != 2 or not ids.shape[1]:
+            raise InputError(
+                f"input_ids has shape {list(ids.shape)}, expected [batch, tokens] with a token "
+                "or more."
+            )
+        return int(ids.shape[1])
+
+    def _graph_for(self, arrays: Sequence[Any]) -> Graph:
+        return self._sized(Workload(sequence_length=self._length(arrays[0])))
+
+    def _executable(self, graph: Graph, size: int) -> Executable:
+        if graph is self._graph and size in self._tuned:
+            return super()._executable(graph, size)
+        steps = _nearest_steps(self._prompts, graph.inputs[0].shape[0], size)
+        return self._shelf.untuned(graph, size, steps)
+
+    def generate(
+        self,
+        input_ids: Any,
+        max_new_tokens: int,
+        *,
+        eos_token_id: int | Sequence[int] | None = None,
+        attention_mask: Any = None,
+    ) -> Any:
+        """Each prompt [batch, tokens], followed by its likeliest next token, again and again.
+
+        It stops early once every sequence has produced an `eos_token_id`. One that did so sooner
+        repeats that token. Prompts cannot be padded, so those of a call have one length.
+        """
+        if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
+            raise InputError(f"max_new_tokens is a whole number from 1, not {max_new_tokens!r}.")
+        ends = np.ravel([] if eos_token_id is None else eos_token_id)
+        if ends.size and ends.dtype.kind not in "iu":
+            raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
+        with self._lock, self._device.in_use():
+            start, phases = time.perf_counter(), Phases()
+            if attention_mask is not None and not self._mask(attention_mask).all():
+                raise InputError("generate takes no padding. Pass prompts of one length a call.")
+            (given,), xp = gather(self._graph.inputs, [input_ids], {})
+            ids = given if xp is np else given.get()
+            parts = self._continuations(ids, int(max_new_tokens), ends.tolist(), phases)
+            longest = max((part.shape[1] for part in parts), default=max_new_tokens)
+            evened = [np.pad(p, ((0, 0), (0, longest - p.shape[1])), "edge") for p in parts]
+            new = np.concatenate([np.empty((0, longest), np.int64), *evened])
+            result = np.concatenate([ids.astype(np.int64), new], axis=1)
+            times: dict[str, Any] = {phase: phases[phase] for phase in PHASES}
+            record = self.last_call = Telemetry(
+                label=self._serving.label,
+                mode="cpu" if self.device == "cpu" else "gpu",
+                calls=1,
+                items=len(ids),
+                batches=len(parts),
+                bytes_in=ids.nbytes,
+                bytes_out=result.nbytes,
+                wall_ms=1e3 * (time.perf_counter() - start),
+                fallback=None,
+                **times,
+            )
+            result = xp.asarray(result)
+        if self._serving.listener:
+            self._serving.listener(record)
+        return result
+
+    def _continuations(
+        self, ids: Array, count: int, ends: list[int], phases: Phases
+    ) -> list[Array]:
+        """The new tokens, batch by batch."""
+        with phases.timing("plan_ms"):
+            length = self._length(ids)
+            step = self._step_graph(length + count)
+            prompt = with_caches_of(self._sized(Workload(prompt_tokens=length)), step)
+            as_items(prompt.inputs, [ids], np)
+            most = min(self._budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self.device])
+        parts = []
+        for start in range(0, len(ids), most):
+            batch = np.ascontiguousarray(ids[start : start + most], np.int64)
+            with phases.timing("plan_ms"):
+                generator = self._generator_for(len(batch), prompt, step, length + count)
+                steps = _by_boundary(_nearest_steps(self._prompts, length, len(batch)))
+            with phases.timing("cpu_ms" if self.device == "cpu" else "gpu_ms"):
+                parts.append(generator.run((prompt, steps), batch, count, ends))
+            del generator  # The next batch may need its memory.
+        return parts
+
+    def _generator_for(self, batch: int, prompt: Graph, step: Graph, tokens: int) -> Generator:
+        """The last one, if it has room."""
+        math, last = self._recipe.math, self._generator
+        nbytes = max(block_bytes(place_tensors(graph, batch, math)) for graph in (prompt, step))
+        if last and (last.batch, last.graph) == (batch, step) and last.block.nbytes >= nbytes:
+            return last
+        last = self._generator = None  # Its memory is freed first.
+        planned = step, _by_boundary(_nearest_steps(self._generations, tokens, batch))
+        tools = self._recipe.toolbox, self._shelf.storage
+        self._generator = Generator(*tools, math, batch, planned, nbytes)
+        return self._generator
+
+    def _step_graph(self, tokens: int) -> Graph:
+        if self._generator and tokens <= self._generator.graph.steps:
+            return self._generator.graph
+        capacity = max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+        try:
+            return self._recipe.network.graph(Workload(generated_tokens=capacity))
+        except ConfigError:  # The model has fewer positions, which may still be enough.
+            return self._sized(Workload(generated_tokens=tokens))

@@ -1,0 +1,248 @@
+"""Decoders on the CPU and the emulator. tests/upstream compares them with transformers."""
+
+import json
+import warnings
+
+import numpy as np
+import pytest
+from doubles.emulator import EmulatedGpu, compiler_works
+from tiny import timings, tune
+from tiny_decoder import decoder_tensors, token_ids, write_decoder
+
+import tunebench
+from tunebench.backends.base import Storage
+from tunebench.backends.cpu import techniques
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import (
+    ExecutionError,
+    InputError,
+    PlanError,
+    TensorMissingError,
+    UnknownArchitectureError,
+)
+from tunebench.graph import decoder_formulas
+from tunebench.graph.reference import exact_model
+from tunebench.measure.answers import Question
+from tunebench.measure.case import Case
+from tunebench.measure.contenders import PlanContender
+from tunebench.models import open_network
+from tunebench.models.network import Workload
+from tunebench.runtime.language import LanguageModel
+from tunebench.runtime.model import Recipe, Serving
+from tunebench.runtime.program import Assembler, Toolbox
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(scope="module")
+def network(folder):
+    return open_network(str(folder))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return tunebench.load(folder, backend="cpu")
+
+
+def exact_logits(network, ids):
+    return exact_model(network.graph(Workload(sequence_length=ids.shape[1])), [ids])
+
+
+def greedy_without_a_cache(network, ids, count):
+    for _ in range(count):
+        ids = np.column_stack([ids, exact_logits(network, ids)[:, -1].argmax(1)])
+    return ids
+
+
+def bound(network, workload, batch=2):
+    graph, cpu = network.graph(workload), Cpu()
+    case = Case(Question.of_model(graph), cpu, batch, "fp32", 1e-5)
+    tools = Toolbox(cpu, ["cpu"]), Storage(cpu)
+    return case, Assembler(graph, batch, "fp32", *tools, case.inputs, case.output).assemble({})
+
+
+def test_a_call_gives_every_tokens_logits_and_none_sees_a_later_one(model, network):
+    ids = token_ids(3, 140)
+    logits = model(ids)
+
+    assert logits.shape == (3, 140, 96)
+    np.testing.assert_allclose(logits, exact_logits(network, ids), atol=1e-4)
+    np.testing.assert_allclose(model(ids[:, :5]), logits[:, :5], atol=1e-4)
+
+
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_generation_runs_every_step_and_ends_where_a_prompt_does(network, tokens):
+    case, program = bound(network, Workload(generated_tokens=tokens))
+    seen = []
+
+    def watched():
+        seen.append(int(Cpu().read(program.state.position, position)[0, 0]))
+        program.one_pass()
+
+    position = network.graph(Workload(generated_tokens=tokens)).state[-1].layout(2, "fp32")
+    assert case.fault(case.deviation_of(program.state.over(slice(None), watched))) is None
+    assert seen == list(range(tokens))
+    assert case.intact()
+
+
+def test_a_generation_cannot_pass_on_what_an_earlier_one_left_in_the_cache(network):
+    case, program = bound(network, Workload(generated_tokens=6))
+    whole, last_step = (
+        PlanContender(program, "plan"),
+        program.state.over(slice(5, 6), program.one_pass),
+    )
+
+    assert case.fault(case.deviation_of(whole.into_output(whole.launch))) is None
+    assert case.fault(case.deviation_of(last_step)) is None
+    assert "NaN" in case.fault(case.deviation_of(whole.into_output(last_step)))
+
+
+def test_generate_matches_recomputing_everything_for_each_token(model, network):
+    for batch, length, count in ((2, 5, 12), (2, 9, 1), (9, 1, 3), (1, 254, 4)):
+        ids = token_ids(batch, length)
+        np.testing.assert_array_equal(
+            model.generate(ids, count), greedy_without_a_cache(network, ids, count)
+        )
+        assert model.last_call.items == batch
+    assert model.generate(token_ids(0, 4), 3).shape == (0, 7)
+
+
+def test_generate_stops_once_every_sequence_has_ended(model):
+    ids = token_ids(2, 4)
+    free = model.generate(ids, 12)[:, 4:]
+    ends = [int(free[0, 1]), int(free[1, 5])]
+    stops = [int(np.isin(row, ends).argmax()) for row in free]
+    ended = model.generate(ids, 12, eos_token_id=ends)[:, 4:]
+
+    assert stops[0] != stops[1]
+    assert ended.shape[1] == max(stops) + 1
+    for row, whole, stop in zip(ended, free, stops, strict=True):
+        assert row.tolist() == [*whole[:stop], *[whole[stop]] * (len(row) - stop)]
+
+
+def test_generate_reaches_the_last_position_and_no_further(model):
+    assert model.generate(token_ids(1, 598), 2).shape == (1, 600)
+    with pytest.raises(InputError, match="positions for 600 tokens, and 601"):
+        model.generate(token_ids(1, 598), 3)
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.slow
+def test_our_kernels_hand_the_prompts_cache_to_the_steps(network):
+    model = LanguageModel([Recipe(network, Toolbox(EmulatedGpu(), ["cuda"]), "fp32")], Serving())
+    ids = token_ids(2, 3)
+    np.testing.assert_array_equal(model.generate(ids, 4), greedy_without_a_cache(network, ids, 4))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda m: m.generate([[1, 96]], 2), "holds 96, outside the vocabulary"),
+        (lambda m: m.generate([[1.5]], 2), "expected integers"),
+        (lambda m: m.generate([1, 2], 2), r"shape \[2\], expected \[batch, tokens\]"),
+        (lambda m: m.generate([[1]], 0), "max_new_tokens"),
+        (lambda m: m.generate([[1]], 2, eos_token_id="</s>"), "eos_token_id"),
+        (lambda m: m.generate([[1, 2]], 2, attention_mask=[[1, 0]]), "no padding"),
+        (lambda m: m([[1, 2]], [[0, 1]]), "Pad on the right"),
+        (lambda m: m([[1, 2]], attention_mask=[1, 1]), "attention_mask has shape"),
+        (lambda m: m(token_ids(1, 0)), "a token or more"),
+        (lambda m: m(token_ids(1, 601)), "positions for 600"),
+    ],
+)
+def test_bad_arguments_are_named(model, call, message):
+    with pytest.raises(InputError, match=message):
+        call(model)
+
+
+def test_padding_on_the_right_changes_nothing_before_it(model):
+    padded = model(input_ids=[[5, 6, 0]], attention_mask=[[1, 1, 0]])
+    np.testing.assert_allclose(padded[:, :2], model([[5, 6]]), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
+    tensors = decoder_tensors()
+    tensors["lm_head.weight"] = np.sign(tensors["lm_head.weight"]) * np.float32(2e38)
+    model = tunebench.load(write_decoder(tmp_path, tensors), backend="cpu")
+    with pytest.raises(ExecutionError, match="not finite in fp32"):
+        model.generate([[1, 2]], 2)
+
+
+@pytest.mark.parametrize(
+    ("config", "named"),
+    [
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, ["rope_scaling of type 'yarn'"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'"]),
+        ({"model_type": "mistral"}, ["sliding_window: 4096"]),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_attention"]),
+        ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
+        ({"num_key_value_heads": 3}, ["4 heads on 3 key-value heads"]),
+        (
+            {
+                "hidden_act": "gelu",
+                "sliding_window": 64,
+                "rope_scaling": {"type": "dynamic", "factor": 2},
+                "partial_rotary_factor": 0.5,
+                "quantization_config": {"bits": 4},
+            },
+            ["'gelu'", "sliding_window: 64", "'dynamic'", "partial_rotary", "quantization_config"],
+        ),
+    ],
+)
+def test_every_feature_that_is_not_implemented_is_named(tmp_path, config, named):
+    with pytest.raises(UnknownArchitectureError) as refusal:
+        tunebench.load(write_decoder(tmp_path, **config), backend="cpu")
+    assert [each for each in named if each not in str(refusal.value)] == []
+
+
+def test_a_missing_head_is_the_embedding_only_where_the_config_ties_them(tmp_path):
+    tensors, ids = decoder_tensors(), token_ids(1, 3)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"]
+    wanted = tunebench.load(write_decoder(tmp_path / "both", tensors), backend="cpu")(ids)
+    del tensors["lm_head.weight"]
+
+    tied = write_decoder(tmp_path / "tied", tensors, tie_word_embeddings=True)
+    np.testing.assert_array_equal(tunebench.load(tied, backend="cpu")(ids), wanted)
+    with pytest.raises(TensorMissingError, match=r"lm_head\.weight"):
+        tunebench.load(write_decoder(tmp_path / "untied", tensors), backend="cpu")
+
+
+def test_load_runs_the_prompts_plan_and_then_the_steps(tmp_path, folder, network, monkeypatch):
+    models = [{"id": "tiny", "source": str(folder)}]
+    tune(tmp_path, models=models, prompt_tokens=[16], generated_tokens=[4], repetitions=3)
+    whole = timings(tmp_path).filter(boundary="model", candidate="tuned", status="ok")
+    parts = timings(tmp_path).filter(boundary="lm_head", workload="tg4")
+    assert sorted(whole["workload"]) == ["pp16", "tg4"]
+    assert whole.filter(workload="tg4")["flops"][0] > 4 * parts["flops"].max()
+
+    (path,) = (tmp_path / "results").glob("*/tuned/tiny.json")
+    plan = json.loads(path.read_text())
+
+    def plan_with(picks):
+        for each in (plan, *plan["other_workloads"]):
+            for step in each["entries"][0]["steps"]:
+                if step["boundaries"] == ["lm_head"]:
+                    step["candidate"] = picks[each["model"]["workload"]]
+        path.write_text(json.dumps(plan))
+        return path
+
+    ran, offered = [], techniques.for_op(network.graph().boundaries[-1].op)
+    for name in ("for_prompts", "for_steps"):
+
+        def spy(*arguments, name=name):
+            ran.append(name)
+            return decoder_formulas.project(*arguments)
+
+        monkeypatch.setitem(offered, name, spy)
+    with warnings.catch_warnings(action="error"):
+        model = tunebench.load(folder, plan_with({"pp16": "for_prompts", "tg4": "for_steps"}))
+    ids = token_ids(1, 7)
+    np.testing.assert_array_equal(model.generate(ids, 3), greedy_without_a_cache(network, ids, 3))
+    model(ids)
+    assert ran == ["for_prompts", "for_steps", "for_steps", "for_prompts"]
+
+    with pytest.raises(PlanError, match="gone at lm_head"):
+        tunebench.load(folder, plan_with({"pp16": "plain", "tg4": "gone"}), strict=True)
