@@ -56,8 +56,8 @@ def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
     if graph.foreign:
         return graph.foreign.solve(inputs)
     graph = graph.at_once or graph
-    values = {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
-    values |= {x.name: np.zeros((len(inputs[0]), *x.shape)) for x in graph.state}
+    values = {x.name: np.zeros((len(inputs[0]), *x.shape)) for x in graph.state}
+    values |= {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
     last_reader = {x.name: boundary for boundary in graph.boundaries for x in boundary.inputs}
     for boundary in graph.boundaries:
         arguments = [values[x.name] for x in boundary.inputs]

@@ -25,7 +25,7 @@ class WordEmbedding(Layer):
 
 class LastToken(Layer):
     def forward(self, x: Tensor) -> Tensor:
-        return x[:, -1:]
+        return x[:, -1:].clone()
 
 
 class Projection(Layer):

@@ -18,7 +18,7 @@ static_assert(DEPTH % VECTOR == 0 && ROWS <= LANES);
 
 // x: [rows, DEPTH], weights: [MATRICES, columns, DEPTH], bias: [MATRICES, columns] or null.
 // The weights are not __restrict__, which would let the compiler move their loads below the wait.
-extern "C" __global__ void __launch_bounds__(256)
+extern "C" __global__ void __launch_bounds__(256, 1)
     projection_rows(const IN* x, const IN* residual, const IN* weights, const float* bias, OUT* y,
                     int rows, int columns, float eps) {
   admit_successor();
@@ -58,6 +58,7 @@ extern "C" __global__ void __launch_bounds__(256)
       for (int piece = 0; piece < PIECES; ++piece)
         given[piece] = load_raw<VECTOR>(x + min(first + i, rows - 1) * DEPTH +
                                         min(depth(pass, piece), DEPTH - VECTOR));
+      __syncwarp();  // Keeps the loads together. Spread among their uses, they wait in turn.
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece) {
         const Floats<VECTOR> value = widen(given[piece]);
