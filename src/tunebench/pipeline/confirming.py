@@ -32,11 +32,10 @@ def confirm(shortlist: Shortlist, shop: Workshop) -> None:
     firsts = [group[0] for group in shop.graph.groups]
     results = {f.name: Result.of([row for row in rows if row.boundary == f.name]) for f in firsts}
     slow_to_load = {
-        (first.name, (backend, candidate.name))
+        (first.name, (backend, candidate))
         for first in firsts
         for backend in {result.backend for result in results[first.name]}
-        for _, candidate in shop.offers(backend, first)
-        if candidate.effort > 1
+        for candidate in shop.slow_to_load(backend, first)
     }
     firsts_of = {each.name: group[0].name for group in shop.graph.groups for each in group}
     first_of = {each.name: firsts_of[each.name] for each in shop.graph.boundaries}

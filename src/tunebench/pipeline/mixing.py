@@ -7,24 +7,20 @@ from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.pipeline.whole_model import Steps, WholeModel
 from tunebench.pipeline.workshop import Workshop
 from tunebench.tuning.mixing import lowerable
-from tunebench.tuning.plan import Entry
+from tunebench.tuning.plan import Entry, by_boundary
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
-
-
-def _by_boundary(entry: Entry) -> Steps:
-    return {name: step for step in entry.steps for name in step.boundaries}
 
 
 def mix(pure: Sequence[Entry | None], shop: Workshop) -> None:
     """There is no mixed row where tf32 alone meets the limit, or where fp32 alone does not."""
     limit, whole = shop.task.run.settings.budget.max_error, WholeModel(shop)
     assert limit
-    precise, quick = map(_by_boundary, filter(None, pure))
+    precise, quick = (by_boundary(entry.steps) for entry in pure if entry)
 
     def with_tf32_at(names: Collection[str]) -> Steps:
         return {name: quick[name] if name in names else step for name, step in precise.items()}
 
-    plans = {"fp32": precise, "tf32": quick}
+    plans: dict[str, Steps] = {"fp32": precise, "tf32": quick}
     if whole.error_of(precise) <= limit < whole.error_of(quick):
         times = {name: (precise[name].median_ms or 0, quick[name].median_ms or 0) for name in quick}
         gains = {name: a - b for name, (a, b) in times.items() if b < (1 - MARGIN_OVER_DEFAULT) * a}

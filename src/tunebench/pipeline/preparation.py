@@ -96,6 +96,7 @@ class Preparation:
             self.questions[WHOLE_MODEL] = Question.of_model(self.graph)
         if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):
             self.questions |= {g[0].name: Question.of_boundary(g[0]) for g in self.graph.groups}
-        for question in self.questions.values():
+        on_samples = self.on_samples if job.backend in (PLAN_BACKEND, MIXED_BACKEND) else None
+        for question in filter(None, [*self.questions.values(), on_samples]):
             if room > 0:
                 room -= question.examples(job.batch, job.math).nbytes

@@ -33,6 +33,10 @@ def _as_stored(steps: Steps) -> list[Step]:
     return [replace(step, boundaries=(name,)) for name, step in steps.items()]
 
 
+def _program_key(steps: Steps) -> str:
+    return digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
+
+
 class WholeModel:
     def __init__(self, shop: Workshop) -> None:
         self._shop, self._storage, self._row = shop, Storage(shop.device), shop.whole_row()
@@ -40,6 +44,7 @@ class WholeModel:
         self._case = shop.case(self._question)
         self._assembler = self._assembler_on(self._case)
         self._caches_filled = False
+        self._errors: dict[str, float] = {}
 
     def _assembler_on(self, ports: Case | Assay) -> Assembler:
         job, shop = self._shop.task.job, self._shop
@@ -53,8 +58,8 @@ class WholeModel:
         return PlanContender(program, self._row.backend, passes)
 
     def _entrant(self, steps: Steps, passes: slice = EVERY_STEP) -> Entrant:
-        key = digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
-        return Entrant(replace(self._row, candidate=key), partial(self._bind, steps, passes))
+        row = replace(self._row, candidate=_program_key(steps))
+        return Entrant(row, partial(self._bind, steps, passes))
 
     def time(self, plans: Mapping[str, Steps]) -> list[Row]:
         """A row for each plan. Plans with the same steps are one program, which is timed once."""
@@ -90,8 +95,10 @@ class WholeModel:
 
     def error_of(self, steps: Steps) -> float:
         """On the user's samples, or else on the random items of every check."""
-        assay, assembler = self._assay
-        return assay.error_of(assembler.assemble(steps).launch)
+        if (key := _program_key(steps)) not in self._errors:
+            assay, assembler = self._assay
+            self._errors[key] = assay.error_of(assembler.assemble(steps).launch)
+        return self._errors[key]
 
     def served(self, row: Row, steps: Steps) -> Row:
         """Adds what is asked only of a plan to deploy: whole calls, energy, the user's samples."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import inf
 
@@ -38,6 +38,7 @@ class Workshop:
     toolbox: Toolbox
     sensors: Sensors
     deadline: float = inf
+    _slow: dict[tuple[str, str], list[str]] = field(default_factory=dict)
 
     @classmethod
     def open(cls, task: Task, link: Link) -> "Workshop":
@@ -126,10 +127,16 @@ class Workshop:
         return self.bench.measure(case, (entrant(*pair) for pair in field), rule, reach)
 
     def offers(self, backend: str, boundary: Boundary) -> list[tuple[Finalist, Candidate]]:
-        candidates = self.toolbox.candidates(
-            backend, boundary.problem(self.task.job.batch, self.task.job.math)
-        )
+        problem = boundary.problem(self.task.job.batch, self.task.job.math)
+        candidates = list(self.toolbox.candidates(backend, problem))
+        self._slow[backend, boundary.name] = [each.name for each in candidates if each.effort > 1]
         return [(Finalist(backend, each.name, rank), each) for rank, each in enumerate(candidates)]
+
+    def slow_to_load(self, backend: str, boundary: Boundary) -> list[str]:
+        """By name. It is known from the offers, unless a worker that has died asked for those."""
+        if (backend, boundary.name) not in self._slow:
+            self.offers(backend, boundary)
+        return self._slow[backend, boundary.name]
 
     def where(self, boundary: str) -> str:
         return self.toolbox.where(boundary, self.task.job.batch, self.task.job.math)

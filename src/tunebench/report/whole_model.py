@@ -19,7 +19,7 @@ from tunebench.report.tables import (
     ratio_figure,
 )
 from tunebench.tuning.confirmation import DEFAULT, kept_row
-from tunebench.tuning.plan import Step
+from tunebench.tuning.plan import Step, by_boundary
 from tunebench.tuning.recommendation import Option, mixes_of
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
@@ -105,7 +105,7 @@ def phases_table(results: HostResults) -> Table:
 def _precisions(row: Row) -> tuple[str, str]:
     """How many boundaries take each math, and for a mix which stay in fp32."""
     steps = msgspec.json.decode(row.steps or "[]", type=list[Step])
-    maths = {name: step.math for step in steps for name in step.boundaries}
+    maths = {name: step.math for name, step in by_boundary(steps).items()}
     counts = sorted(Counter(maths.values()).items())
     precise = (name for name, math in maths.items() if math == "fp32" and len(counts) > 1)
     return ", ".join(f"{count} in {math}" for math, count in counts), ", ".join(precise)

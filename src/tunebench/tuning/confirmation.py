@@ -8,7 +8,7 @@ import msgspec
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.ledger.rows import MIXED_BACKEND, Row
 from tunebench.ledger.shard import Shard
-from tunebench.tuning.plan import Entry, Step
+from tunebench.tuning.plan import Entry, Step, by_boundary
 from tunebench.tuning.selection import Name
 
 DEFAULT, TUNED, DRIVER_ONLY = "default", "tuned", "driver-only"
@@ -31,9 +31,7 @@ class Shortlist:
 
 
 def picks_of(steps: Sequence[Step] | None) -> dict[str, Name]:
-    return {
-        name: (step.backend, step.candidate) for step in steps or () for name in step.boundaries
-    }
+    return {name: (s.backend, s.candidate) for name, s in by_boundary(steps or ()).items()}
 
 
 def _steps(row: Row) -> tuple[Step, ...]:

@@ -1,5 +1,6 @@
 """The plan file: the tuned settings of one model on one host."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,10 @@ class Step:
     median_ms: float | None = None
     tie: bool = False
     why: str = ""
+
+
+def by_boundary(steps: Iterable[Step]) -> dict[str, Step]:
+    return {name: step for step in steps for name in step.boundaries}
 
 
 @dataclass(frozen=True)
