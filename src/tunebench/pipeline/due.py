@@ -68,7 +68,8 @@ def why_due(request: Request, run: Run) -> str | None:
     if history.good is None:
         return "new"
     if differences := changes(history.fingerprint, full_fingerprint(request, run)):
-        return "; ".join(differences)
+        causes = [each for each in differences if not each.startswith("measurements ")]
+        return "; ".join(causes or differences)
     job, structure = request.job, request.fingerprint["model"]
     if job.backend == PLAN_BACKEND and run.store.latest_structure(job.host, job.model) != structure:
         return "the plan is now for other shapes"

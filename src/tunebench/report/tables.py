@@ -6,6 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
+from tunebench.backends import BACKENDS
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.identity import Host
 from tunebench.ledger.current import Ledger
@@ -15,7 +16,13 @@ from tunebench.ledger.store import Store
 from tunebench.settings import Budget
 from tunebench.tuning.plan import Plan
 from tunebench.tuning.plans import empty_plan, plans_of, with_selection
-from tunebench.tuning.recommendation import Option, Recommendation, options_of, recommend
+from tunebench.tuning.recommendation import (
+    OWN_BACKENDS,
+    Option,
+    Recommendation,
+    options_of,
+    recommend,
+)
 from tunebench.tuning.standings import Standing, standings
 from tunebench.tuning.token_rates import Rate, token_rates
 
@@ -174,7 +181,9 @@ class HostResults:
         return Table(columns, rows).without_blank_columns()
 
     def summary(self, plans: list[Plan]) -> Table:
-        stale = {(job.model, job.batch, job.precision) for job in self.ledger.stale}
+        # A plan that rests on a plugin's stale rows is stale by itself, and none rests on a peer's.
+        ours = (job for job in self.ledger.stale if job.backend in (*BACKENDS, *OWN_BACKENDS))
+        stale = {(job.model, job.batch, job.precision) for job in ours}
         rows = [
             (
                 plan.model.full_name + " (seeded)" * plan.model.seeded,
