@@ -9,6 +9,7 @@ import msgspec
 from tunebench.commands.results import open_results
 from tunebench.config import with_absolute_paths
 from tunebench.errors import ConfigError
+from tunebench.ledger.rows import LLAMA_CPP
 from tunebench.names import id_of
 from tunebench.report.tables import HostResults
 from tunebench.report.terminal import open_console, print_table
@@ -22,8 +23,14 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     known = sorted({model for host in hosts for model in host.ledger.structures})
     if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
+    chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
+    ran = {job.backend for host in hosts for job in host.ledger.histories if job.model in chosen}
+    if ran == {LLAMA_CPP}:
+        raise ConfigError(
+            f"Only {LLAMA_CPP} ran {', '.join(chosen)}, and its output is unchecked, so there is "
+            "nothing to recommend. `tunebench report` prints its rates."
+        )
     if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
-    chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
     for host in hosts:
         print_table(open_console(), host.recommendations(chosen, budget), host.host.title)

@@ -4,7 +4,7 @@ from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
 from tunebench.models import bert, embedding, llama, resnet, segmentation, vit
 from tunebench.models.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
 from tunebench.models.network import Architecture, Network
-from tunebench.models.sources import BUILTIN, locate
+from tunebench.models.sources import BUILTIN, locate, source_format
 
 ARCHITECTURES: tuple[Architecture, ...] = (
     segmentation.ARCHITECTURE,
@@ -20,7 +20,13 @@ def open_network(source: str, *, download: bool = True) -> Network:
     """Recognise the architecture of a source. Its tensors are checked as graphs are built."""
     if source.startswith(BUILTIN):
         return _builtin(source)
-    checkpoint = read_checkpoint(locate(source, download=download))
+    path = locate(source, download=download)
+    if source_format(path) == "gguf":
+        raise SourceError(
+            f"{source} is a GGUF file, which only the llama-cpp backend of `tunebench tune` runs. "
+            "Name the model's safetensors weights instead."
+        )
+    checkpoint = read_checkpoint(path)
     return Network(_recognise(checkpoint), checkpoint)
 
 

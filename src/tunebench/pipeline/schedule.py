@@ -122,7 +122,7 @@ def _refusals(found: Survey, run: Run) -> list[str]:
     unused = sorted(plugged - {request.job.backend for request in found.requests})
     lines += [f"{name} takes no boundary of {model.id}." for name in unused]
     if model.gguf and (lacking := skipped_devices(model, run)):
-        lines = [f"{model.id}: {lacking}."]
+        lines = [f"{model.id}: {lacking}.", *(line for line in lines if lacking not in line)]
     if found.why_no_plan and not (model.gguf_only and found.requests):
         suffix = Path(found.local.source).suffix.lower()
         absent = PEERS.keys() - {request.job.backend for request in found.requests}

@@ -1,13 +1,15 @@
 """Splits each decoder of a run into one model for each of its workloads."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.models import open_network
+from tunebench.models.companions import CONFIG, read_json_object
+from tunebench.models.formats import suffix_of
+from tunebench.models.hub import HUB, HubSource
+from tunebench.models.llama import MODEL_TYPES
 from tunebench.models.network import Workload
-from tunebench.models.sources import HUB
 from tunebench.pipeline.gguf_jobs import with_gguf_files
 from tunebench.pipeline.run import Run
 from tunebench.settings import ModelSettings, Settings
@@ -19,12 +21,13 @@ def _hub_says_decoder(source: str) -> bool:
     """Jobs are listed before any weights are fetched, so this asks for the config alone."""
     from huggingface_hub import hf_hub_download
 
-    name, _, revision = source.removeprefix(HUB).partition("@")
+    place = HubSource.parse(source)
+    name = Path(place.file or CONFIG).with_name(CONFIG).as_posix()
     try:
         file = hf_hub_download(
-            name, "config.json", revision=revision or None, etag_timeout=HUB_PATIENCE_S
+            place.repository, name, revision=place.revision, etag_timeout=HUB_PATIENCE_S
         )
-        return bool(json.loads(Path(file).read_bytes())["model_type"] == "llama")
+        return read_json_object(Path(file)).get("model_type") in MODEL_TYPES
     except Exception:  # Whatever it is, the fetch meets it again, and explains it.
         return False
 
@@ -32,6 +35,8 @@ def _hub_says_decoder(source: str) -> bool:
 def _is_decoder(model: ModelSettings, download: bool) -> bool:
     if model.prompt_tokens or model.generated_tokens or model.gguf:
         return True  # Its survey refuses a model that is not.
+    if suffix_of(model.source) == ".onnx":
+        return False
     try:
         network = open_network(model.source, download=download)
     except SourceMissingError:
