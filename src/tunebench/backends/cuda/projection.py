@@ -45,7 +45,7 @@ def _fused(op: Projection, problem: Problem) -> Iterator[Candidate]:
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
-    options = {"NORM": op.eps is not None, "GATED": op.gated}
+    options = {"NORM": op.eps is not None, "GATED": op.gated, "RESIDUAL": len(problem.inputs) > 1}
     for lanes, threads in BLOCKS:
         grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
         yield one_launch(

@@ -8,6 +8,7 @@
 // LANES         lanes that share an output column
 // ROWS          rows that share each load of the weights
 // NORM, GATED   whether to normalise the input, and whether to gate the output
+// RESIDUAL      whether to add one
 #include "decoder.cuh"
 
 constexpr int MATRICES = GATED ? 2 : 1, STRIDE = LANES * VECTOR;
@@ -45,8 +46,7 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     if (bias) shift[m] = bias[m * columns + column];
 
   await_predecessor();
-  IN carried = {};
-  if (residual && writes) carried = residual[own_row * columns + column];
+  const float carried = RESIDUAL ? widen(residual[min(own_row, rows - 1) * columns + column]) : 0;
   float sums[ROWS][MATRICES] = {}, squares[ROWS] = {};
 #pragma unroll 1
   for (int pass = 0; pass < PASSES; ++pass) {
@@ -79,5 +79,5 @@ extern "C" __global__ void __launch_bounds__(256, 1)
       if (const float sum = lanes_sum<LANES>(sums[i][m]); lane == i) own[m] = sum * gain + shift[m];
   }
   const float result = GATED ? gated(own[0], own[MATRICES - 1]) : own[0];
-  if (writes) narrow(y[own_row * columns + column], result + widen(carried));
+  if (writes) narrow(y[own_row * columns + column], result + carried);
 }

@@ -1,0 +1,85 @@
+"""A seeded decoder against transformers, and its boundaries beyond those of test_kernels.py."""
+
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+from boundaries import BOUNDARIES, assert_all_right, causal_attention, faults, projection
+from test_kernels import backend_at
+from tiny_decoder import CONFIG, token_ids
+
+import tunebench
+from tunebench.graph.decoder_ops import Projection
+from tunebench.graph.precision import ERROR_LIMITS, MATHS
+
+pytestmark = pytest.mark.gpu
+SMOLLM2_LAYER = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": False,
+}
+
+
+@pytest.fixture(scope="module")
+def upstream(tmp_path_factory):
+    """Its folder, and its logits as a function of token ids."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**CONFIG | SMOLLM2_LAYER, initializer_range=0.05)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("decoder"))
+    return folder, lambda ids: model(torch.tensor(ids)).logits.numpy()
+
+
+@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("backend", ["cuda", "library"])
+def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
+    backend_at(backend, "auto", math)
+    (folder, logits_of), limit = upstream, ERROR_LIMITS[math].model
+    model = tunebench.load(folder, backend=backend, math=math)
+    for batch, length in ((1, 7), (3, 250)):
+        tokens = model.generate(token_ids(batch, length), 32)
+        wanted = logits_of(tokens)
+        assert np.linalg.norm(model(tokens) - wanted) / np.linalg.norm(wanted) < limit
+
+        # A less precise math may take another token, but only one that all but ties with the best.
+        choices = wanted[:, length - 1 : -1]
+        taken = np.take_along_axis(choices, tokens[:, length:, None], 2)[..., 0]
+        assert (choices.max(2) - taken).max() <= (0 if math == "fp32" else 3 * limit * wanted.std())
+
+
+@pytest.mark.parametrize(
+    ("name", "math"),
+    [
+        *(
+            (f"projection {kind}", math)
+            for kind in ("gated", "deep with residual", "last")
+            for math in MATHS
+        ),
+        ("causal attention", "fp16"),
+        ("causal attention", "bf16"),
+    ],
+)
+def test_library(name, math):
+    assert_all_right(faults(backend_at("library", "auto", math), BOUNDARIES[name](), 3, math))
+
+
+@pytest.mark.parametrize("math", MATHS)
+def test_random_shapes(math):
+    draw, backend = random.Random(math).randint, backend_at("cuda", "auto", math)
+    for _ in range(2):
+        groups, head, gated = draw(1, 3), 16 * draw(1, 8), draw(0, 1)
+        heads, op = (
+            groups * draw(1, 4),
+            Projection(draw(1, 300), 1e-5, bool(gated), bool(draw(0, 1))),
+        )
+        for under_test in (
+            causal_attention(draw(1, 700), heads, groups, head),
+            causal_attention(draw(1, 5000), heads, groups, head, step=True),
+            projection(op, (draw(1, 3), draw(1, 700) * 2 ** draw(0, 3)), residual=not gated),
+        ):
+            found = faults(backend, under_test, draw(1, 3), math, lambda every: islice(every, 2))
+            assert_all_right({(under_test.signature, name): fault for name, fault in found.items()})
