@@ -109,6 +109,7 @@ def test_the_ledger_gives_a_gap_only_between_like_rows(tmp_path):
         ("llm", "fp32", 2000, 0.5),
         ("llm", "q4_k_m", 5000, None),
     ]
+    assert results.recommendations(["llm@tg100"]).keeping("tokens/s").rows == [("2000",)]
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
 
 

@@ -47,9 +47,11 @@ def _aim(budget: Budget) -> str:
     return f"The aim is {budget.objective or 'throughput'}{within}."
 
 
-def _rate(option: Option) -> str:
-    rate = option.items_per_s
-    return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3)
+def _rate(option: Option) -> tuple[str, str]:
+    """With its unit."""
+    rate = option.tokens_per_s or option.items_per_s
+    unit = " tokens/s" if option.tokens else " items/s"
+    return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3), unit
 
 
 def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
@@ -77,7 +79,7 @@ def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
         rival,
     ]
     return [
-        Fact("throughput", _rate(best), " items/s"),
+        Fact("throughput", *_rate(best)),
         *(gains if plan.entries else []),
         Fact("device time", figure(best.row.median_ms, 3), " ms"),
         Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
@@ -95,7 +97,7 @@ def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> I
     if advice.best and (second := advice.runner_up):
         yield (
             f"The runner-up is {second}: {figure(second.row.median_ms, 3)} ms, "
-            f"{_rate(second)} items/s."
+            f"{''.join(_rate(second))}."
         )
     gains = {
         "the default": [e.default_ms / e.median_ms for e in plan.entries if e.default_ms],

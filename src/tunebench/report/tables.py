@@ -163,12 +163,13 @@ class HostResults:
             if self.ledger.finished(model, LLAMA_CPP) and not self.options[model]:
                 continue
             advice = self.recommendation(model, budget)
-            choice = ("nothing", "", "", "", "", "")
+            choice = ("nothing", "", "", "", "", "", "")
             if best := advice.best:
                 choice = (
                     str(best),
                     figure(best.row.p95_ms),
-                    figure(best.items_per_s),
+                    "" if best.tokens else figure(best.items_per_s),
+                    figure(best.tokens_per_s),
                     energy_figure(best.row.joules_per_item),
                     figure(best.memory_mib, 3),
                     error_figure(best.error),
@@ -176,7 +177,7 @@ class HostResults:
             aim = advice.budget.objective or "throughput"
             runner_up = str(advice.runner_up) if advice.best and advice.runner_up else ""
             rows.append((model, aim, *choice, runner_up, advice.why))
-        figures = "p95 ms", "items/s", "mJ/item", "MiB", "error"
+        figures = "p95 ms", "items/s", "tokens/s", "mJ/item", "MiB", "error"
         columns = "model", "for", "deploy", *figures, "runner-up", "why"
         return Table(columns, rows).without_blank_columns()
 

@@ -13,7 +13,7 @@ from tunebench.report.tables import LEGEND, HostResults, Table, model_title
 
 PIPED_WIDTH = 200
 MOST_NOTES = 10
-BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s"
+BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s", "tokens/s"
 
 
 def open_console() -> Console:

@@ -9,6 +9,7 @@ from tunebench.graph.precision import MATHS, Math
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
 from tunebench.ledger.shard import Shard
+from tunebench.models.network import Workload
 from tunebench.peers import is_peer
 from tunebench.settings import Budget, Objective
 from tunebench.tuning.confirmation import kept_row
@@ -29,6 +30,8 @@ class Option:
     memory_mib: float | None
     error: float | None
     """On the user's samples, where the model has any."""
+    tokens: int | None = None
+    """Of each item, for a decoder."""
 
     @classmethod
     def of(cls, shard: Shard, row: Row, samples: str | None) -> "Option":
@@ -38,7 +41,8 @@ class Option:
         on_samples = row.sample_error if shard.fingerprint.get("samples") == samples else None
         error = on_samples if samples else row.rel_error
         job = shard.header.job
-        return cls(job.batch, job.math, row, nbytes and nbytes / 2**20, error)
+        tokens = Workload.from_label(shard.header.workload).tokens
+        return cls(job.batch, job.math, row, nbytes and nbytes / 2**20, error, tokens)
 
     @property
     def backend(self) -> str:
@@ -51,6 +55,10 @@ class Option:
     @property
     def items_per_s(self) -> float:
         return 1e3 * self.batch / (self.row.median_ms or inf)
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.tokens and self.tokens * self.items_per_s
 
     def __str__(self) -> str:
         if self.backend == MIXED_BACKEND:
