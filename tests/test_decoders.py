@@ -210,6 +210,7 @@ def test_a_missing_head_is_the_embedding_only_where_the_config_ties_them(tmp_pat
         tunebench.load(write_decoder(tmp_path / "untied", tensors), backend="cpu")
 
 
+@pytest.mark.slow
 def test_load_runs_the_prompts_plan_and_then_the_steps(tmp_path, folder, network, monkeypatch):
     models = [{"id": "tiny", "source": str(folder)}]
     tune(tmp_path, models=models, prompt_tokens=[16], generated_tokens=[4], repetitions=3)

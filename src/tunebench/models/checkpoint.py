@@ -82,6 +82,11 @@ class Checkpoint:
             self._checked[entry.key] = self.finite(entry.key, values)
         return self._checked[entry.key]
 
+    def release(self, name: str) -> None:
+        """For a tensor that lives on in another form. Taking it again reads it again."""
+        for key in (name, *(self._index[each].key for each in self._matches(name))):
+            self._checked.pop(key, None)
+
     def finite(self, name: str, values: Array) -> Array:
         if not np.isfinite(values).all():
             index = tuple(int(i) for i in np.argwhere(~np.isfinite(values))[0])

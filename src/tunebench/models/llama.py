@@ -86,6 +86,8 @@ class _Decoder:
         weights = {"weight": np.concatenate(matrices) if norm else matrices[0]}
         if norm:
             weights["weight"] *= take(f"{norm}.weight", depth)
+            for part in parts:
+                self.checkpoint.release(f"{part}.weight")
         if biased:
             biases = [paired(part, take(f"{part}.bias", rows)) for part, rows in parts.items()]
             weights["bias"] = np.concatenate(biases)

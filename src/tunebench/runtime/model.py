@@ -129,7 +129,8 @@ class Model:
         return {name: f"{step.backend}:{step.candidate}" for name, step in steps.items()}
 
     def __repr__(self) -> str:
-        tuning = f"tuned for batches {list(self.tuned_batches)}" if self._tuned else "untuned"
+        batches = list(self.tuned_batches)
+        tuning = f"tuned for batches {batches}" if batches else "untuned"
         return (
             f"<tunebench.Model {self._recipe.network.architecture.name} on {self.device} in "
             f"{self.math}, {tuning}>"

@@ -5,7 +5,8 @@
 extern "C" __global__ void word_embedding(const long long* ids, const long long* positions, OUT* y,
                                           int count, const OUT* __restrict__ words, Divisor pieces,
                                           int length, int vocabulary) {
-  begin_short_kernel();
+  await_predecessor();  // First, since the rest of a step reads its position without waiting.
+  admit_successor();
   if (global_thread() >= count) return;
   int token = global_thread();
   const int piece = pieces.split(token);
