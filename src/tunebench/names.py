@@ -11,8 +11,12 @@ MARK = "@"
 TOKEN_WORKLOAD = r"^(pp|tg)\d+$"
 
 
+def tokens_in(workload: str | None) -> int | None:
+    return int(workload[2:]) if workload and re.match(TOKEN_WORKLOAD, workload) else None
+
+
 def full_name(model_id: str, workload: str | None) -> str:
-    return f"{model_id}{MARK}{workload}" if re.match(TOKEN_WORKLOAD, workload or "") else model_id
+    return f"{model_id}{MARK}{workload}" if tokens_in(workload) else model_id
 
 
 def id_of(name: str) -> str:

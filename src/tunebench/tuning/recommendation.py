@@ -9,7 +9,7 @@ from tunebench.graph.precision import MATHS, Math
 from tunebench.ledger.current import Ledger
 from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
 from tunebench.ledger.shard import Shard
-from tunebench.models.network import Workload
+from tunebench.names import tokens_in
 from tunebench.peers import is_peer
 from tunebench.settings import Budget, Objective
 from tunebench.tuning.confirmation import kept_row
@@ -41,7 +41,7 @@ class Option:
         on_samples = row.sample_error if shard.fingerprint.get("samples") == samples else None
         error = on_samples if samples else row.rel_error
         job = shard.header.job
-        tokens = Workload.from_label(shard.header.workload).tokens
+        tokens = tokens_in(shard.header.workload)
         return cls(job.batch, job.math, row, nbytes and nbytes / 2**20, error, tokens)
 
     @property
