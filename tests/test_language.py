@@ -94,7 +94,7 @@ def test_the_ledger_gives_a_gap_only_between_like_rows(tmp_path):
         ("pp20", "1", "fp32", "torch", "666.7", "3.00x", "unknown", ""),
         ("tg100", "1", "fp32", "tunebench", "1000", "", "", ""),
         ("tg100", "1", "fp32", "llama-cpp", "2000", "0.500x", "0.320 to 0.781", ""),
-        ("tg100", "1", "fp32", "torch", "909.1", "1.10x", "0.704 to 1.72", "a tie"),
+        ("tg100", "1", "fp32", "torch", "909.1", "1.10x", "0.704 to 1.72", "within the noise"),
         ("tg100", "1", "fp16", "llama-cpp", "4000", "", "", "no plan in fp16"),
         ("tg100", "1", "q4_k_m", "llama-cpp", "5000", "", "", "no plan in q4_k_m"),
         ("tg100", "4", "fp32", "tunebench", "2000", "", "", ""),

@@ -10,6 +10,7 @@ import pytest
 from doubles.llama_bench import CPU, write_llama_bench
 from doubles.machine import FakeCard, FakeMachine
 from gguf_twin import write_gguf
+from test_clusters import planned as on_a_target
 from tiny import plan_run
 from tiny_decoder import decoder_tensors, write_decoder
 
@@ -29,6 +30,8 @@ from tunebench.models.gguf_file import read_gguf
 from tunebench.peers.llama_cpp import find_llama_bench
 from tunebench.pipeline.llama_benching import run_llama_bench
 from tunebench.pipeline.preparation import Task
+from tunebench.pipeline.start import Start
+from tunebench.pipeline.submissions import needs_a_gpu
 
 real = pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama-bench on the PATH")
 
@@ -264,6 +267,19 @@ def test_an_entry_that_lacks_a_field_is_named_with_it(tmp_path, field, others):
     name = "Tiny Q8_0" if field == "id" else "q8"
     with pytest.raises(ConfigError, match=rf"\[{len(others)}\] \({name}\) lacks '{field}'"):
         settings_from({"models": [*others, entry]}, tmp_path)
+
+
+def test_a_cluster_asks_for_a_gpu_only_if_the_suite_lists_one(models, tmp_path, monkeypatch):
+    FakeMachine().install(monkeypatch)
+    usual = {"targets": [{"name": "a"}], "results": str(tmp_path / "results"), "n_gen": 0}
+    usual["llama_bench"] = write_llama_bench(tmp_path, sees_cuda=True)
+    for device in ("cpu", "cuda"):
+        entry = ENTRY | {"backends": [device], "estimated_ram_gb": 40}
+        begun = Start("1", settings_from(usual | {"models": [entry]}, models))
+        on_node = on_a_target(tmp_path / device, begun, "a")
+        assert needs_a_gpu(begun.run_of("a")) == (device == "cuda")
+        assert placed(on_node) == [(device, "q8_0")]
+        assert [each.ram_bytes for each in on_node.footprints.values()] == [40 << 30]
 
 
 def test_a_suites_backends_are_devices(tmp_path):

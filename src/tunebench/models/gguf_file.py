@@ -91,10 +91,6 @@ class GgufFile:
         )
 
     @property
-    def parameters(self) -> int:
-        return sum(prod(tensor.shape) for tensor in self.tensors.values())
-
-    @property
     def precision(self) -> str:
         """A math, where no matrix is quantised, and else llama.cpp's name, such as `q4_k_m`."""
         from gguf import GGMLQuantizationType, LlamaFileType

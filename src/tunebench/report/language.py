@@ -49,7 +49,7 @@ def _cells(rate: Rate, stale: bool) -> tuple[str, ...]:
     header, row, gap = rate.shard.header, rate.row, rate.gap
     flags = {
         rate.why_no_gap: rate.why_no_gap and not header.why_no_plan,
-        "a tie": gap and gap.low and gap.high and gap.low <= 1 <= gap.high,
+        "within the noise": gap and gap.low and gap.high and gap.low <= 1 <= gap.high,
         "stale": stale,
         "unstable": row.warning,
         "throttled": row.throttled,
