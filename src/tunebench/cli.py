@@ -272,7 +272,9 @@ def inspect(
 
     network = open_network(source)
     workload = Workload(sequence_length, dimensions=dimensions_from(_dimensions(dimension)))
-    table = boundary_table(network.graph(workload), batch, parse_math(math))
+    graph = network.graph(workload)
+    graph.require_own(source)
+    table = boundary_table(graph, batch, parse_math(math))
     seeded = ", seeded weights" * network.checkpoint.seeded
     print_table(
         open_console(),

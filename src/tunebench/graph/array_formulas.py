@@ -54,7 +54,7 @@ def _gathered(flat: Array, access: ops.Access, shape: Shape, index: Array) -> An
     return np.where(named, found.reshape(-1, *shape), np.nan)
 
 
-def _strided(flat: Array, access: ops.Access, shape: Shape) -> Array:
+def strided(flat: Array, access: ops.Access, shape: Shape) -> Array:
     sizes = [end - start for start, end in access.box] if access.box else shape
     strides = flat.strides[0], *(stride * flat.itemsize for stride in access.strides)
     inside: Array = as_strided(flat[:, access.offset :], (len(flat), *sizes), strides)
@@ -77,7 +77,7 @@ def _map(op: ops.Map, weights: Weights, *inputs: Array) -> Any:
                 tensor = weights[source][None] if isinstance(source, str) else inputs[source]
                 flat = np.ascontiguousarray(tensor).reshape(len(tensor), -1)
                 if index is None:
-                    return _strided(flat, access, op.shape)
+                    return strided(flat, access, op.shape)
                 return _gathered(flat, access, op.shape, values[index])
         return np.full((1,) * (1 + len(op.shape)), step)
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from tunebench.errors import Fp16RangeError, InvalidGeometryError
+from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchitectureError
 from tunebench.files import digest
 from tunebench.graph import array_ops, decoder_ops, ops
 from tunebench.graph.ops import Op, Shape
@@ -87,6 +87,12 @@ class Foreign:
     solve: Callable[[Sequence[Array]], Array]
     """Its output for a batch, by another engine."""
 
+    @staticmethod
+    def refusal(origin: str, reasons: Sequence[str], advice: str) -> UnknownArchitectureError:
+        return UnknownArchitectureError(
+            f"{origin} uses what tunebench does not implement: {'; '.join(reasons)}. {advice}"
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Boundary:
@@ -140,6 +146,8 @@ class Graph:
     results: tuple[Result, ...] = ()
     """An imported model's outputs, which lie one after another in each item of `output`."""
     foreign: Foreign | None = None
+    batched: bool = True
+    """False for an imported model whose file takes one item at a time."""
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:
@@ -169,6 +177,12 @@ class Graph:
             f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
             for each in self.boundaries
         )
+
+    def require_own(self, origin: str) -> None:
+        if self.foreign:
+            raise Foreign.refusal(
+                origin, self.foreign.reasons, "`tunebench tune` can still time it on ONNX Runtime."
+            )
 
     def check_fp16_range(self) -> None:
         largest = float(np.finfo(np.float16).max)

@@ -26,6 +26,10 @@ def open_network(source: str, *, download: bool = True) -> Network:
             f"{source} is a GGUF file, which only the llama-cpp backend of `tunebench tune` runs. "
             "Name the model's safetensors weights instead."
         )
+    if source_format(path) == "onnx":
+        from tunebench.models.onnx import OnnxNetwork  # The onnx package is slow to import.
+
+        return OnnxNetwork(path)
     checkpoint = read_checkpoint(path)
     return Network(_recognise(checkpoint), checkpoint)
 

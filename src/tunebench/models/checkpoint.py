@@ -123,7 +123,7 @@ class Checkpoint:
     def identity(self) -> str:
         """A hash of the weights."""
         files = sorted({entry.file for entry in self._index.values()}) or [Path(self.origin)]
-        return digest(chunk for path in files for chunk in _chunks(path))
+        return digest(chunk for path in files for chunk in chunks_of(path))
 
     def _matches(self, name: str) -> list[str]:
         name = plain_name(name)
@@ -153,7 +153,7 @@ class Checkpoint:
         )
 
 
-def _chunks(path: Path) -> Iterator[bytes]:
+def chunks_of(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(lambda: file.read(1 << 24), b"")
 

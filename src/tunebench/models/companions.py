@@ -5,11 +5,14 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunebench.errors import SourceError, WeightsFileError
 from tunebench.limits import HEADER_BYTES
 from tunebench.models.formats import INDEX, check_weights_file, source_format, suffix_of
+
+if TYPE_CHECKING:
+    import onnx
 
 CONFIG = "config.json"
 GGUF_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -91,29 +94,32 @@ def parts_of(path: Path) -> list[Path]:
         stem, _, count, suffix = split.groups()
         names = {f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(int(count))} - {path.name}
     elif source_format(path) == "onnx":
-        names = set(_external_data(path))
+        names = set(external_data(read_onnx(path)))
     else:
         names = set()
     return [inside(path.parent, name, path) for name in sorted(names)]
 
 
-def _external_data(path: Path) -> Iterator[str]:
+def read_onnx(path: Path) -> "onnx.ModelProto":
+    """Without its external data."""
     import onnx
-
-    def tensors_in(message: Any) -> Iterator[Any]:
-        """Initializers, attributes, subgraphs and functions may all hold some."""
-        for field, value in message.ListFields():
-            if field.message_type:
-                for child in [value] if hasattr(value, "ListFields") else value:
-                    yield from [child] if isinstance(child, onnx.TensorProto) else tensors_in(child)
 
     check_weights_file(path, "onnx")
     try:
-        model = onnx.load(path, "protobuf", load_external_data=False)
+        return onnx.load(path, "protobuf", load_external_data=False)
     except Exception as error:  # Protobuf's implementations raise errors of different kinds.
         raise WeightsFileError(
             f"{path} is not ONNX, or is cut short ({error}). Fetch or export it again."
         ) from error
-    for tensor in tensors_in(model):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (str(each.value) for each in tensor.external_data if each.key == "location")
+
+
+def external_data(message: Any) -> Iterator[str]:
+    """The files that an ONNX model names, in initializers, attributes, subgraphs or functions."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        if message.data_location == message.EXTERNAL:
+            yield from (str(each.value) for each in message.external_data if each.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from external_data(child)

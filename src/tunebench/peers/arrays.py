@@ -19,7 +19,7 @@ Function = Callable[..., Array | Sequence[Array]]
 def read_calls(commission: Commission) -> list[list[Array]]:
     """The inputs of each call that a batch takes: copies, in the shapes that callers pass."""
     batch, math, device = commission.batch, commission.math, commission.device
-    calls = 1 if commission.batched else batch
+    calls = 1 if commission.graph.batched else batch
     inputs = [
         device.read(buffer, port.tensor.layout(batch, math)).reshape(calls, -1, *port.shape)
         for port, buffer in zip(commission.graph.inputs, commission.inputs, strict=True)

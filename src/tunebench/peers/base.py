@@ -25,8 +25,6 @@ class Subject:
     workload: Workload
     file: Path | None
     """None for a built-in model."""
-    batched: bool = True
-    """False if the file's batch is fixed, so that a batch is run item by item."""
 
     @property
     def why_no_plan(self) -> str | None:
@@ -50,8 +48,6 @@ class Commission:
     output: Buffer
     file: Path | None = None
     """The model's own, unless it is built in."""
-    batched: bool = True
-    """False if the file's batch is fixed, so that a batch is run item by item."""
 
 
 @dataclass(frozen=True)

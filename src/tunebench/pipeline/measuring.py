@@ -31,7 +31,7 @@ def measure_peer(shop: Workshop) -> None:
     job, peer, case = shop.task.job, shop.ready.peer, shop.case(shop.question(None))
     assert peer
     subject = shop.ready.subject
-    given = case.inputs, case.output, subject.file, subject.batched
+    given = case.inputs, case.output, subject.file
     variants = peer.variants(Commission(shop.graph, job.batch, job.math, shop.device, *given))
 
     runners: dict[str | None, Runner] = {}

@@ -102,7 +102,7 @@ def jobs_of(
 def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
     checkpoint = network.checkpoint
     file = None if checkpoint.seeded else Path(checkpoint.origin)
-    return Subject(graph, workload, file, getattr(checkpoint, "batched", True))
+    return Subject(graph, workload, file)
 
 
 def _has_a_candidate(job: Job, subject: Subject, station: Station, settings: Settings) -> bool:

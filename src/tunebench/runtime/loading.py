@@ -103,7 +103,7 @@ def load(
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
         with suppress(*[ConfigError] * (not dimensions)):  # A plan may know the open sizes.
-            network.graph(request.workload)
+            network.graph(request.workload).require_own(name)
 
         seeker = Seeker(network, name, id, cards.result(), cpu_allowed, request.workload.dimensions)
         if plan is not None:

@@ -91,6 +91,7 @@ class Model:
         storage = storage or Storage(self._device)
         self._workload = recipe.network.complete(recipe.workload)
         self._graph = recipe.network.graph(self._workload)
+        self._graph.require_own(recipe.network.checkpoint.origin)
         self.last_call: Telemetry | None = None
         if recipe.math == "fp16":
             self._graph.check_fp16_range()
@@ -186,16 +187,22 @@ class Model:
         return "mixed" if call.failures else "gpu"
 
     def _graph_for(self, arrays: Sequence[Any]) -> Graph:
-        if self._graph.state and arrays[0].shape[1:] == self._graph.inputs[0].shape:
-            return self._graph  # A shape cannot tell a decoder's workloads apart.
+        graph = self._graph
+        if all(
+            x.shape[1:] == port.shape and (graph.batched or x.shape[:1] == (port.rows,))
+            for x, port in zip(arrays, graph.inputs, strict=True)
+        ):
+            return graph  # Shapes cannot tell all workloads apart.
         network = self._recipe.network
         workload = network.workload_of([array.shape for array in arrays])
         try:
-            return self._graph if workload == self._workload else network.graph(workload)
+            graph = graph if workload == self._workload else network.graph(workload)
         except (ConfigError, InvalidGeometryError) as error:
             raise InputError(
                 f"An input of shape {list(arrays[0].shape)} does not fit. {error}"
             ) from error
+        graph.require_own(network.checkpoint.origin)
+        return graph
 
     def _result(self, graph: Graph, count: int, out: Any, xp: Any) -> Any:
         shape = count * graph.output.rows, *graph.output.shape

@@ -44,7 +44,7 @@ class OnnxRuntime(Peer):
 
         engine, device = Engine(commission, self.settings.threads), commission.device.kind
         variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: engine.runner}
-        if device == "cuda" and commission.batched:  # A graph has one set of addresses.
+        if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
             variants[f"{PROVIDERS[device]}_graph"] = partial(engine.runner, graphed=True)
         return variants
 

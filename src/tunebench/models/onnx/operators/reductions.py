@@ -1,0 +1,160 @@
+"""Reductions, softmax and norms."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tunebench.graph import ops
+from tunebench.graph.array_ops import Combiner, Reduce, Softmax
+from tunebench.models.onnx.operators.movement import integers
+from tunebench.models.onnx.values import Along, Declined, Value, apply, reshaped
+
+WIDEST_LAYER_NORM = 4096
+"""Its kernel holds a row in registers."""
+WIDEST_INSTANCE_NORM, MOST_INSTANCES = 1024, 64
+
+Reducer = Callable[[Value, Sequence[int]], Value]
+
+
+def _reduced(function: Combiner, x: Value, axes: Iterable[int], averaged: bool = False) -> Value:
+    """It keeps the axes."""
+    along = Along.axes(x, axes)
+    return x if along.form[1] == 1 else along.through(Reduce(function, averaged), length=1)
+
+
+_sum, _largest = partial(_reduced, "add"), partial(_reduced, "maximum")
+_mean = partial(_sum, averaged=True)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = _largest(x, axes)
+    return apply("log", _sum(apply("exp", x - peak), axes)) + peak
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Value]:
+    def operator(
+        x: Value,
+        given: Value | None = None,
+        *,
+        axes: Sequence[int] | None = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Value:
+        chosen = integers(given, axes, "axes") or range(0 if noop_with_empty_axes else x.rank)
+        y, dropped = reducer(x, chosen), {axis % x.rank for axis in chosen if not keepdims}
+        return reshaped(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
+
+    return operator
+
+
+def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
+    """Until opset 13 it ran over all the axes from `axis` on."""
+    first = (axis if axis is not None else 1 if opset < 13 else -1) % x.rank
+    return Along.axes(x, range(first, x.rank) if opset < 13 else [first]).through(
+        Softmax(logarithm)
+    )
+
+
+def normalised(x: Value, axes: Sequence[int], eps: float) -> Value:
+    along = Along.axes(x, axes)
+    outer, length, inner = along.form
+    if inner == 1 and length <= WIDEST_LAYER_NORM:
+        rows = Along(along.value, along.order, 0, along.start)  # The row is its last axis.
+        return rows.through(ops.LayerNorm(eps), scale=np.ones(length), shift=np.zeros(length))
+    if inner <= WIDEST_INSTANCE_NORM and outer <= MOST_INSTANCES:
+        return along.through(ops.InstanceNorm(eps), scale=np.ones(inner), shift=np.zeros(inner))
+    centred = x - _mean(x, axes)
+    return centred / _rms(centred, axes, eps)
+
+
+def _rms(x: Value, axes: Sequence[int], eps: float) -> Value:
+    return apply("sqrt", _mean(x * x, axes) + eps)
+
+
+def _by_channel(values: Value, x: Value) -> Value:
+    return reshaped(values, (-1, *[1] * (x.rank - 2)))
+
+
+def _layer_norm(
+    x: Value,
+    scale: Value,
+    shift: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes = range(axis % x.rank, x.rank)
+    y, mean = normalised(x, axes, epsilon) * scale, _mean(x, axes)
+    return [y + shift if shift else y, mean, apply("divide", 1, _rms(x - mean, axes, epsilon))]
+
+
+def _rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return x / _rms(x, range(axis % x.rank, x.rank), epsilon) * scale
+
+
+def _instance_norm(x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
+    return normalised(x, range(2, x.rank), epsilon) * _by_channel(scale, x) + _by_channel(shift, x)
+
+
+def _group_norm(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    """Its scale was a group's until opset 21, and is a channel's since."""
+    groups = reshaped(x, (x.shape[0], num_groups, x.shape[1] // num_groups, -1))
+    scale, shift = (reshaped(each, (num_groups, -1, 1)) for each in (scale, shift))
+    return reshaped(normalised(groups, (2, 3), epsilon) * scale + shift, x.shape)
+
+
+def _batch_norm(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode or not spatial:
+        raise Declined("in training mode" if training_mode else "with spatial=0")
+    gain = scale / apply("sqrt", variance + epsilon)
+    return x * _by_channel(gain, x) + _by_channel(shift - mean * gain, x)
+
+
+REDUCERS: dict[str, Reducer] = {
+    "Sum": _sum,
+    "Mean": _mean,
+    "Max": _largest,
+    "Min": partial(_reduced, "minimum"),
+    "Prod": partial(_reduced, "multiply"),
+    "L1": lambda x, axes: _sum(apply("abs", x), axes),
+    "L2": lambda x, axes: apply("sqrt", _sum(x * x, axes)),
+    "SumSquare": lambda x, axes: _sum(x * x, axes),
+    "LogSum": lambda x, axes: apply("log", _sum(x, axes)),
+    "LogSumExp": _log_sum_exp,
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{f"Reduce{name}": _reduction(reducer) for name, reducer in REDUCERS.items()},
+    "GlobalAveragePool": lambda x: _mean(x, range(2, x.rank)),
+    "GlobalMaxPool": lambda x: _largest(x, range(2, x.rank)),
+    "Softmax": partial(_softmax, logarithm=False),
+    "LogSoftmax": partial(_softmax, logarithm=True),
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _rms_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "BatchNormalization": _batch_norm,
+}

@@ -1,0 +1,177 @@
+"""Pooling and resizing, one axis at a time, by tables of the rows that each output draws on."""
+
+from collections.abc import Callable, Sequence
+from math import floor
+from typing import Any
+
+import numpy as np
+
+from tunebench.graph import ops
+from tunebench.graph.array_ops import Combiner, Resample
+from tunebench.graph.precision import Array
+from tunebench.models.onnx.operators.windows import Slide, slides
+from tunebench.models.onnx.values import (
+    Along,
+    Declined,
+    Value,
+    computed,
+    known,
+    memory_order,
+    transposed,
+)
+
+Integers = Sequence[int]
+ROUNDINGS: dict[str, Callable[[Array], Any]] = {
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner = "add") -> Value:
+    length, taps = places.shape
+    own = (places == np.arange(length)[:, None]) & (shares == 1)
+    if length == x.shape[axis] and (own | (shares == 0)).all() and own.any(1).all():
+        return x
+    tables = {"places": places.clip(0, x.shape[axis] - 1), "shares": shares}
+    return Along.axes(x, [axis]).through(Resample(length, taps, by), length, **tables)
+
+
+def picked(x: Value, axis: int, places: Array) -> Value:
+    return _resampled(x, axis, places[:, None], np.ones((len(places), 1)))
+
+
+def _under(slide: Slide, ceil_mode: int) -> tuple[Array, Array]:
+    """The places under each position of a window, and whether each is in the input."""
+    starts = np.arange(slide.steps(bool(ceil_mode))) * slide.stride - slide.before
+    places = starts[:, None] + np.arange(slide.window) * slide.dilation
+    inside = (places >= 0) & (places < slide.length)
+    if not inside.any(1).all():
+        raise Declined("with a window that holds only padding")
+    return places, inside
+
+
+def _max_pool(
+    x: Value,
+    *,
+    kernel_shape: Integers,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Integers = (),
+    pads: Integers = (),
+    storage_order: int = 0,
+    strides: Integers = (),
+) -> Value:
+    axes = slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    even = all(a.dilation == 1 and a.before == a.after <= a.window // 2 for a in axes)
+    if len(axes) == 2 and even and all(a.steps() == a.steps(bool(ceil_mode)) for a in axes):
+        (a, b), image = axes, transposed(x, (0, 2, 3, 1))
+        op = ops.MaxPool((a.window, b.window), (a.stride, b.stride), (a.before, b.before))
+        return transposed(computed(op, image, image.shape), (0, 3, 1, 2))
+    for axis, slide in enumerate(axes, 2):
+        places, inside = _under(slide, ceil_mode)
+        real = np.take_along_axis(places, inside.argmax(1)[:, None], 1)
+        x = _resampled(x, axis, np.where(inside, places, real), np.ones(places.shape), "maximum")
+    return x
+
+
+def _average_pool(
+    x: Value,
+    *,
+    kernel_shape: Integers,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    axes = slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+    for axis, slide in enumerate(axes, 2):
+        places, inside = _under(slide, ceil_mode)
+        counted = places < slide.length + slide.after if count_include_pad else inside
+        if count_include_pad and slide.dilation > 1 and not counted.all():
+            # ONNX's own cases count the overhang of such a window, and ONNX Runtime does not.
+            raise Declined("with dilations, ceil_mode and count_include_pad together")
+        x = _resampled(x, axis, places, inside / counted.sum(1, keepdims=True))
+    return x
+
+
+def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
+    """Where each output lies in the input."""
+    steps = np.arange(resized)
+    centred = (steps + 0.5) / scale - 0.5
+    match mode:
+        case "asymmetric":
+            return steps / scale
+        case "half_pixel":
+            return centred
+        case "pytorch_half_pixel":
+            return centred * (resized > 1)
+        case "half_pixel_symmetric":
+            return centred + length / 2 * (1 - resized / (scale * length))
+        case "align_corners":
+            return steps * (length - 1) / max(1, resized - 1)
+    raise Declined(f"with coordinate_transformation_mode={mode}")
+
+
+def _cubic(d: Array, a: float) -> Array:
+    """Keys' kernel at a distance."""
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a)
+
+
+def _resize(
+    x: Value,
+    region: Value | None = None,
+    factors: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    opset: int,
+    antialias: int = 0,
+    axes: Integers = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    if opset < 11:
+        factors, coordinate_transformation_mode, nearest_mode = region, "asymmetric", "floor"
+    if antialias or keep_aspect_ratio_policy != "stretch":
+        raise Declined("with antialias" if antialias else "with keep_aspect_ratio_policy")
+    axes = [axis % x.rank for axis in axes or range(x.rank)]
+    if sizes and sizes.size:
+        lengths = dict(zip(axes, known(sizes, "sizes").tolist(), strict=True))
+        scales = {axis: lengths[axis] / x.shape[axis] for axis in axes}
+    elif factors:
+        scales = dict(zip(axes, known(factors, "scales").tolist(), strict=True))
+        lengths = {axis: floor(np.float32(x.shape[axis] * scales[axis])) for axis in axes}
+    else:
+        raise ValueError("it has neither scales nor sizes")
+
+    for axis in (axis for axis in memory_order(x)[::-1] if axis in axes):
+        length = x.shape[axis]
+        at = _origins(coordinate_transformation_mode, length, lengths[axis], scales[axis])
+        at = at.round(9)  # So that an exact tie or a whole number stays one.
+        if mode == "nearest":
+            x = picked(x, axis, ROUNDINGS[nearest_mode](at))
+            continue
+        places = np.floor(at)[:, None] + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
+        distance = np.abs(places - at[:, None])
+        shares = 1 - distance if mode == "linear" else _cubic(distance, cubic_coeff_a)
+        if exclude_outside:
+            shares *= (places >= 0) & (places < length)
+            shares /= shares.sum(1, keepdims=True)
+        x = _resampled(x, axis, places, shares)
+    return x
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "MaxPool": _max_pool,
+    "AveragePool": _average_pool,
+    "Resize": _resize,
+    "Upsample": lambda x, scales, *, mode="nearest": _resize(x, scales, opset=9, mode=mode),
+}

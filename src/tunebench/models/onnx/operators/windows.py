@@ -1,0 +1,53 @@
+"""How a convolution's or a pool's window slides, from ONNX's attributes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Slide:
+    """Along one axis."""
+
+    length: int
+    window: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return self.dilation * (self.window - 1) + 1
+
+    def steps(self, ceil_mode: bool = False) -> int:
+        room = self.length + self.before + self.after - self.reach
+        if not ceil_mode:
+            return room // self.stride + 1
+        count = -(-room // self.stride) + 1
+        return count - ((count - 1) * self.stride >= self.length + self.before)
+
+
+def halves(total: int, auto_pad: str) -> tuple[int, int]:
+    """Padding before and after. The odd one goes after only under SAME_UPPER."""
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def slides(
+    lengths: Sequence[int],
+    windows: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    pads: Sequence[int],
+    auto_pad: str,
+) -> list[Slide]:
+    """An empty attribute takes its default."""
+    rank, found = len(lengths), []
+    for axis, length in enumerate(lengths):
+        stride, dilation = strides[axis] if strides else 1, dilations[axis] if dilations else 1
+        margins = (pads[axis], pads[axis + rank]) if pads else (0, 0)
+        if auto_pad.startswith("SAME"):
+            covered = (-(-length // stride) - 1) * stride + dilation * (windows[axis] - 1) + 1
+            margins = halves(max(0, covered - length), auto_pad)
+        found.append(Slide(length, windows[axis], stride, dilation, *margins))
+    return found
