@@ -5,18 +5,40 @@ from hypothesis import settings
 
 from tunebench.devices.cards import usable_cards
 from tunebench.errors import NoUsableGpuError
+from tunebench.host.identity import usable_cores
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def why_no_gpu():
     try:
         usable_cards()
     except NoUsableGpuError as error:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {error}"))
+        return str(error)
+    return None
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """GPU tests need the card to themselves, so with one everything takes turns."""
+    return 2 if why_no_gpu() and usable_cores() > 1 else 0
+
+
+@pytest.hookimpl(tryfirst=True)  # Before xdist reads the groups.
+def pytest_collection_modifyitems(config, items):
+    reason = why_no_gpu()
+    for item in items:
+        if reason and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+        if config.pluginmanager.hasplugin("xdist") and shares_a_fixture(item):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
+def shares_a_fixture(item):
+    """With others of its file, which then go to one worker so that it is built once."""
+    definitions = item._fixtureinfo.name2fixturedefs.values()
+    return any(each[-1].scope == "module" for each in definitions)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -24,7 +46,10 @@ def _private_folders(tmp_path_factory):
     """Keep the tests out of the user's cache, plans and locks."""
     with pytest.MonkeyPatch.context() as patch:
         if "TUNEBENCH_CACHE" not in os.environ:
-            patch.setenv("TUNEBENCH_CACHE", str(tmp_path_factory.mktemp("cache")))
+            # Workers share one, so that a kernel is compiled once.
+            base = tmp_path_factory.getbasetemp()
+            root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+            patch.setenv("TUNEBENCH_CACHE", str(root / "cache"))
         patch.setenv("TUNEBENCH_LOCKS", str(tmp_path_factory.mktemp("locks")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.delenv("TUNEBENCH_PLAN", raising=False)

@@ -186,9 +186,11 @@ def test_the_wait_ends_when_the_host_calms_down():
 
 
 @contextmanager
-def busy_cores():
+def busy_cores(niceness=0):
     burners = [
-        subprocess.Popen([sys.executable, "-c", "while True: pass"])
+        subprocess.Popen(
+            [sys.executable, "-c", f"import os; os.nice({niceness})\nwhile True: pass"]
+        )
         for _ in range(2 * psutil.cpu_count())
     ]
     try:
@@ -200,6 +202,7 @@ def busy_cores():
             burner.wait()
 
 
+@pytest.mark.xdist_group("load")
 def test_the_runs_own_load_does_not_count_but_anothers_does():
     with subprocess.Popen(["sleep", "60"]) as other_run, busy_cores():
         as_own, as_foreign = (
@@ -242,6 +245,7 @@ def _hold(cards, folder, job):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.xdist_group("load")
 def test_eight_jobs_never_share_one_of_two_cards_and_a_killed_job_frees_its_own(
     monkeypatch, tmp_path
 ):

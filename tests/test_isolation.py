@@ -24,6 +24,7 @@ def sweep(folder, backend, *tricks, **settings):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.xdist_group("load")
 def test_only_the_candidate_that_crashes_or_hangs_is_marked(tmp_path, backend):
     tricks = saboteur.illegal_access, saboteur.kills_its_process, saboteur.never_returns
     rows = sweep(tmp_path, backend, *tricks, saboteur.raises, saboteur.declines, timeout=4)

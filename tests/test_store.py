@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 from doubles.records import JOB, shard, timed, whole
+from doubles.writer import write_and_check
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -144,18 +145,12 @@ def test_shards_hold_no_folders_and_no_nan(tmp_path):
     assert (stored["reason"], stored["rel_error"]) == ("cannot read a.bin from hf://a/b", None)
 
 
-def _write(folder, writer):
-    if writer == 0:  # Dies with its bytes written, just before they would take their name.
-        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
-    Store(folder).add(shard([timed(ms=writer + 1.0)] * 200, run_id=f"run-{writer:02}"))
-    for _ in range(20):
-        write_atomically(folder / "cached", bytes([writer]) * 200_000)
-        assert len(set((folder / "cached").read_bytes())) == 1
-
-
+@pytest.mark.xdist_group("load")
 def test_sixteen_writers_share_a_folder_and_one_is_killed_in_mid_write(tmp_path):
     spawn = multiprocessing.get_context("spawn")
-    writers = [spawn.Process(target=_write, args=(tmp_path, writer)) for writer in range(16)]
+    writers = [
+        spawn.Process(target=write_and_check, args=(tmp_path, writer)) for writer in range(16)
+    ]
     for writer in writers:
         writer.start()
     for writer in writers:

@@ -184,7 +184,7 @@ def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
 
 
 def test_on_a_busy_machine_it_says_what_to_pass(tmp_path):
-    with busy_cores():
+    with busy_cores(niceness=19):  # They fill the cores, and yet slow nothing.
         done = cli("tune", "--config", write_config(tmp_path, max_load=0.3, max_wait=0))
     assert done.returncode == 1
     assert "--max-load 0" in done.stderr

@@ -12,9 +12,14 @@ from tunebench.devices.cpu import Cpu
 from tunebench.devices.launches import Parameters
 from tunebench.devices.tiers import SHARED_BYTES, Target
 from tunebench.errors import CaptureError
-from tunebench.files import cache_folder, digest
+from tunebench.files import cache_folder, digest, write_atomically
 
 STAND_IN = Path(__file__).with_name("ptx.cuh")
+FLAGS = (
+    *("-std=c++20", "-O1", "-fPIC", "-w", "-fno-strict-aliasing", "-fno-gnu-unique"),
+    *("-fsanitize=alignment", "-fno-sanitize-recover"),
+    "-U_FORTIFY_SOURCE",  # Which takes a jump to another fiber's stack for a fault.
+)
 ENTRY = """
 extern "C" bool emulate(const unsigned* sizes, void** pointers) {{
   return emulator::launch({entry}, sizes, pointers);
@@ -33,23 +38,35 @@ def compiler_works():
     )
 
 
-@cache
-def _build(kernel, target, entry):
-    texts = {path.name: path.read_text() for path in source_files(kernel.source)}
-    texts["ptx.cuh"] = STAND_IN.read_text()
-    texts[kernel.source.name] += ENTRY.format(entry=entry)
-    key = digest(text.encode() for text in (*texts.values(), *kernel.macros(target)))
-    library = cache_folder() / "emulated" / f"{key}.so"
-    if not library.exists():
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+def _compile(output, texts, *arguments):
+    """In one step, since processes share the cache."""
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent) as folder:
             for name, text in texts.items():
                 Path(folder, name).write_text(text)
-            flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"]
-            flags += ["-fno-gnu-unique", "-fsanitize=alignment", "-fno-sanitize-recover"]
-            command = ["g++", *flags, *kernel.macros(target), "-xc++", kernel.source.name]
-            subprocess.run([*command, "-o", "built.so"], cwd=folder, check=True)
-            Path(folder, "built.so").replace(library)
+            subprocess.run(["g++", *FLAGS, *arguments, "-o", "built"], cwd=folder, check=True)
+            Path(folder, "built").replace(output)
+
+
+@cache
+def _stand_in():
+    """Precompiled, since its standard headers take longer to read than a kernel to compile."""
+    text = STAND_IN.read_text()
+    header = cache_folder() / "emulated" / f"{digest(s.encode() for s in (text, *FLAGS))}.h"
+    write_atomically(header, text.encode())
+    _compile(header.with_suffix(".h.gch"), {}, "-xc++-header", header)
+    return header
+
+
+@cache
+def _build(kernel, target, entry):
+    texts = {path.name: path.read_text() for path in source_files(kernel.source)} | {"ptx.cuh": ""}
+    texts[kernel.source.name] += ENTRY.format(entry=entry)
+    options = ["-shared", "-include", str(_stand_in()), *kernel.macros(target)]
+    key = digest(text.encode() for text in (*texts.values(), *options))
+    library = cache_folder() / "emulated" / f"{key}.so"
+    _compile(library, texts, *options, "-xc++", kernel.source.name)
     function = ctypes.CDLL(str(library)).emulate
     function.restype = ctypes.c_bool
     return function

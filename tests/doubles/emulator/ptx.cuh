@@ -1,6 +1,7 @@
 // Stands in for the real ptx.cuh, and for what NVRTC builds in, so that g++ can compile a kernel.
 // Each CUDA thread is a fiber that runs until it meets a barrier. Blocks run one after another.
 #pragma once
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cmath>
@@ -28,8 +29,9 @@ struct Copy {
   int size;
 };
 struct Fiber {
-  ucontext_t context;
-  bool done;
+  ucontext_t start;
+  jmp_buf place;
+  bool begun, done;
   std::vector<std::vector<Copy>> copies;  // Groups in flight. They land only when awaited.
 };
 struct Meeting {
@@ -38,11 +40,21 @@ struct Meeting {
 
 constexpr int STACK = 128 << 10;
 static std::vector<Fiber> fibers;
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static Meeting block, warps[32];
 static char* shared;
 static std::function<void()> body;
 static char mail[1024][32];
+
+// These jump, since swapcontext makes a system call each time.
+[[gnu::noinline]] static void yield(Fiber& fiber) {
+  if (!_setjmp(fiber.place)) _longjmp(scheduler, 1);
+}
+[[gnu::noinline]] static void resume(Fiber& fiber) {
+  if (_setjmp(scheduler)) return;
+  if (std::exchange(fiber.begun, true)) _longjmp(fiber.place, 1);
+  setcontext(&fiber.start);
+}
 
 inline void meet(Meeting& meeting) {
   const unsigned round = meeting.round, self = threadIdx.x;
@@ -51,7 +63,7 @@ inline void meet(Meeting& meeting) {
     if (meeting.arrived == meeting.present)
       meeting = {meeting.present, 0, round + 1};
     else
-      swapcontext(&fibers[self].context, &scheduler);
+      yield(fibers[self]);
   }
 }
 
@@ -76,22 +88,22 @@ inline void run_block(int shared_bytes, char* stacks) {
   for (Meeting& warp : warps) warp = {};
   for (unsigned t = 0; t < blockDim.x; ++t) {
     ++warps[t / 32].present;
-    Fiber& fiber = fibers[t] = {{}, false, {{}}};
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {stacks + t * STACK, 0, STACK};
-    fiber.context.uc_link = &scheduler;
+    Fiber& fiber = fibers[t] = {.copies = {{}}};
+    getcontext(&fiber.start);
+    fiber.start.uc_stack = {stacks + t * STACK, 0, STACK};
     makecontext(
-        &fiber.context,
+        &fiber.start,
         [] {
           body();
           fibers[threadIdx.x].done = true;
           --block.present, --warps[threadIdx.x / 32].present;
+          _longjmp(scheduler, 1);
         },
         0);
   }
   while (block.present)
     for (unsigned t = 0; t < blockDim.x; ++t)
-      if (!fibers[t].done) threadIdx = {t, 0, 0}, swapcontext(&scheduler, &fibers[t].context);
+      if (!fibers[t].done) threadIdx = {t, 0, 0}, resume(fibers[t]);
 }
 
 // Returns whether the kernel stayed within its shared memory.
