@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunebench.errors import LibraryMissingError
-from tunebench.peers.base import Commission, Peer, Runner
+from tunebench.peers.base import Commission, Peer, Runner, Subject
 from tunebench.settings import Settings
 
 if TYPE_CHECKING:
@@ -52,6 +52,12 @@ class Eager(Peer):
             return {"torch": metadata.version("torch")}
         except metadata.PackageNotFoundError as error:
             raise LibraryMissingError(MISSING.format(cls.name, "is not installed")) from error
+
+    @classmethod
+    def declines(cls, subject: Subject, batch: int) -> str | None:
+        if subject.graph.results:
+            return f"{cls.name} has no layers for ONNX models, whose peer is onnxruntime"
+        return super().declines(subject, batch)
 
     @classmethod
     def sources(cls) -> Iterable[Path]:
