@@ -102,3 +102,29 @@ class LastHidden(nn.Module):
 
     def forward(self, input_ids, attention_mask):
         return self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
+
+
+def _timm(name, **options):
+    import timm
+
+    images = torch.randn(2, 3, 224, 224)
+    return settled(timm.create_model(name, **options), images), {"images": images}
+
+
+def _unet():
+    images = torch.randn(2, 3, 64, 64)
+    return settled(UNet(), images), {"images": images}
+
+
+NETWORKS = {
+    "mobilenetv3": lambda: _timm("mobilenetv3_large_100"),
+    "efficientnet_b0": lambda: _timm("efficientnet_b0"),
+    "vit": lambda: _timm("vit_tiny_patch16_224", depth=2),
+    "unet": _unet,
+    "listener": lambda: (Listener(), {"sound": torch.randn(2, 1, 400)}),
+}
+
+
+def exported(name, exporter, folder):
+    torch.manual_seed(0)
+    return export(*NETWORKS[name](), folder / f"{name}.onnx", exporter)
