@@ -87,8 +87,9 @@ class HostInspector(Inspector):
         self, buffer: Buffer, layout: Layout, reference: Reference
     ) -> Callable[[], Deviation]:
         def per_item() -> Iterator[tuple[float, float]]:
-            for actual, index in zip(view(buffer, layout), reference.which, strict=True):
-                wanted = reference.items[index]
+            items = view(buffer, layout).reshape(len(reference.which), -1)
+            for actual, index in zip(items, reference.which, strict=True):
+                wanted = reference.items[index].ravel()
                 error = np.zeros(actual.shape, np.result_type(actual, wanted))
                 np.abs(np.subtract(actual, wanted, error, where=actual != wanted), error)
                 yield np.square(error).sum(), (error / (np.abs(wanted) + reference.typical)).max()
@@ -119,7 +120,7 @@ class GpuInspector(Inspector):
         results = Layout((geometry.grid[0] * THREADS // 32, 2), "float32")
         partials = gpu.allocate(results.nbytes)
         expected = gpu.upload(reference.items), gpu.upload(reference.which.astype(np.int32))
-        sizes = layout.size, divisor(layout.item_size), reference.typical
+        sizes = layout.size, divisor(reference.items[0].size), reference.typical
         launch = gpu.launcher(
             compare_kernel(layout.element), geometry, buffer, *expected, *sizes, partials
         )
