@@ -64,8 +64,8 @@ def schedule(folder, model, **settings):
     return plan_run(tiny_config(folder, models=[model], **settings), None)
 
 
-def rows_of(folder, model, batch):
-    planned = schedule(folder, model, backends=["onnxruntime"], batches=[batch])
+def rows_of(folder, model, batch, **settings):
+    planned = schedule(folder, model, backends=["onnxruntime"], batches=[batch], **settings)
     (job,), link = planned.due, Link(Progress(), send=lambda _: None)
     in_workshop(measure_peer, Task(planned.run, job, planned.run.settings.model(job.model)), link)
     return link.progress.rows
@@ -77,6 +77,25 @@ def test_it_matches_the_reference_at_any_batch(tmp_path, declared, batch):
     assert (row.status, row.reason, row.candidate, row.provider) == ("ok", None, CPU, CPU)
     assert (row.backend_active, row.device_active) == ("onnxruntime", "cpu")
     assert row.rel_error < ERROR_LIMITS["fp32"].model
+
+
+def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
+    def model(name, kind, *nodes):
+        ports = ({each: (kind, ["n", 8])} for each in "xy")
+        return write(tmp_path / name, nodes, *ports, w=random(8, 8).astype(np.float16))
+
+    half = model("half.onnx", TensorProto.FLOAT16, helper.make_node("MatMul", ["x", "w"], ["y"]))
+    (row,) = rows_of(tmp_path, half, 2, math=["fp32", "fp16"])
+    assert ERROR_LIMITS["fp32"].model < row.rel_error < ERROR_LIMITS["fp16"].model
+    with pytest.raises(ConfigError, match="not in fp32, since the file computes in fp16"):
+        schedule(tmp_path, half, backends=["onnxruntime"])
+
+    cast = helper.make_node("Cast", ["w"], ["wide"], to=TensorProto.FLOAT)
+    stored = model(
+        "stored.onnx", TensorProto.FLOAT, cast, helper.make_node("MatMul", ["x", "wide"], ["y"])
+    )
+    planned = schedule(tmp_path, stored, backends=["onnxruntime"], math=["fp32", "fp16"])
+    assert [job.math for job in planned.due] == ["fp32"]
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")
@@ -158,9 +177,10 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     settings = {"models": [foreign(tmp_path)], "backends": "auto", "batches": [2]}
     done = tune(tmp_path, "--plugin", example, **settings)
 
-    assert set(timings(tmp_path)["backend", "status", "provider"].rows()) == {
-        ("onnxruntime", "ok", CPU),
-        ("onnx-reference", "ok", None),
+    assert set(timings(tmp_path)["backend", "candidate", "status", "provider"].rows()) == {
+        ("onnxruntime", CPU, "ok", CPU),
+        ("onnxruntime", f"{CPU}_unfused", "ok", CPU),
+        ("onnx-reference", "default", "ok", None),
     }
     (report,) = tmp_path.glob("results/*/report.md")
     for text in (done.stdout, report.read_text()):

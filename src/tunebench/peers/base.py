@@ -104,6 +104,11 @@ class Peer(ABC):
         return f"{cls.name} runs only {' and '.join(cls.reads)} files"
 
     @classmethod
+    def declines_math(cls, subject: Subject, math: Math) -> str | None:
+        """Why it does not run a model that it takes in a math that it has."""
+        return None
+
+    @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
         """Its versions and options, found quickly. Raises `LibraryMissingError` if it is absent."""
         try:

@@ -121,10 +121,10 @@ def _jobs_for(
             continue
         if not is_peer(job.backend):
             yield job, subject.why_no_plan or lacks_math
-        elif not (
-            declined := peer_class(job.backend, settings.plugins).declines(subject, job.batch)
-        ):
-            yield job, lacks_math
+            continue
+        peer = peer_class(job.backend, settings.plugins)
+        if not (declined := peer.declines(subject, job.batch)):
+            yield job, lacks_math or peer.declines_math(subject, job.math)
         elif settings.backends != "auto":
             yield job, declined
 

@@ -16,6 +16,7 @@ ANSWERS: dict[str, Any] = {
     "devices": Annotated[tuple[DeviceKind, ...], msgspec.Meta(min_length=1)],
     "missing_math": dict[Math, str],
     "declines": str | None,
+    "declines_math": str | None,
     "sources": Any,
 }
 """The type that each class method must give."""

@@ -2,16 +2,16 @@
 
 import importlib
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from tunebench.devices.base import DeviceKind
 from tunebench.devices.tiers import Target
 from tunebench.errors import LibraryMissingError
-from tunebench.graph.precision import Math
+from tunebench.graph.precision import ACTIVATION_TYPE, Math
 from tunebench.peers import arrays
-from tunebench.peers.base import Commission, Peer, Runner
+from tunebench.peers.base import Commission, Peer, Runner, Subject
 from tunebench.settings import Settings
 
 PROVIDERS: dict[DeviceKind, str] = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
@@ -30,6 +30,20 @@ def runtime() -> Any:
         ) from error
 
 
+@cache
+def _math_of(file: Path, _modified: int) -> Math:
+    """Weights that are only stored in 16 bits, and cast before use, do not count."""
+    import onnx
+
+    graph = onnx.load(str(file), "protobuf", load_external_data=False).graph
+    types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
+    types |= {each.name: each.data_type for each in graph.initializer}
+    used = {types.get(name) for node in graph.node if node.op_type != "Cast" for name in node.input}
+    if onnx.TensorProto.BFLOAT16 in used:
+        return "bf16"
+    return "fp16" if onnx.TensorProto.FLOAT16 in used else "fp32"
+
+
 class OnnxRuntime(Peer):
     name = "onnxruntime"
     reads = (".onnx",)
@@ -46,6 +60,9 @@ class OnnxRuntime(Peer):
         variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: engine.runner}
         if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
             variants[f"{PROVIDERS[device]}_graph"] = partial(engine.runner, graphed=True)
+        # Its fusions round a quantised model differently, by more than the check allows.
+        if commission.graph.foreign:
+            variants[f"{PROVIDERS[device]}_unfused"] = partial(engine.runner, fused=False)
         return variants
 
     @classmethod
@@ -55,9 +72,16 @@ class OnnxRuntime(Peer):
 
     @classmethod
     def missing_math(cls, target: Target | None) -> dict[Math, str]:
-        halves: tuple[Math, ...] = ("fp16", "bf16")
-        reason = "ONNX Runtime computes in the types that the file has"
-        return super().missing_math(target) | dict.fromkeys(halves, reason)
+        return super().missing_math(target) if target else {"tf32": "the CPU has no tensor cores"}
+
+    @classmethod
+    def declines_math(cls, subject: Subject, math: Math) -> str | None:
+        """It computes in the types that the file has, so those decide what its rows are called."""
+        assert subject.file
+        own = _math_of(subject.file, subject.file.stat().st_mtime_ns)
+        if ACTIVATION_TYPE[own] == ACTIVATION_TYPE[math]:
+            return None
+        return f"not in {math}, since the file computes in {own}"
 
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:

@@ -122,10 +122,12 @@ class Engine:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
         return np.array(x.reshape(()) if is_scalar else x, dtype)
 
-    def _options(self) -> Any:
+    def _options(self, fused: bool) -> Any:
         """With every size fixed, as in our plans, it can fold the arithmetic on shapes."""
         options, sizes = ort.SessionOptions(), dict[str, set[int]]()
         options.intra_op_num_threads, options.log_severity_level = self._threads, ERRORS_ONLY
+        if not fused:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         for name, x in self._feeds[0].items():
             for dimension, size in zip(self._declared[name].shape.dim, x.shape, strict=False):
                 sizes.setdefault(dimension.dim_param, set()).add(size)
@@ -144,19 +146,18 @@ class Engine:
             }
         return _open(str(self._commission.file), options, PROVIDERS[self._device], settings)
 
-    @cached_property
-    def _trial(self) -> Trial:
+    def _trial(self, fused: bool) -> Trial:
         with tempfile.TemporaryDirectory() as folder:
-            options = self._options()
+            options = self._options(fused)
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
             session = self._session(options)
             outputs = session.run(None, self._feeds[0])
             profile = json.loads(Path(session.end_profiling()).read_bytes())
         return Trial(session, outputs, Placement.of(profile))
 
-    def runner(self, graphed: bool = False) -> Runner:
-        trial = self._trial
-        session = self._session(self._options(), graphed) if graphed else trial.session
+    def runner(self, graphed: bool = False, fused: bool = True) -> Runner:
+        trial = self._trial(fused)
+        session = self._session(self._options(fused), graphed) if graphed else trial.session
         # A session whose CUDA provider did not load has only the CPU's.
         loaded = PROVIDERS[self._device] in session.get_providers()
         seen = trial.placement if loaded else Placement(Counter())
