@@ -61,8 +61,9 @@ def main(folder="results"):
     print(
         f"\nA step moves {step_bytes / 1e6:.0f} MB, which takes {floor_us:.0f} µs at "
         f"{bandwidth / 1e12:.2f} TB/s. It runs in {step_us:.0f} µs, {step_us / floor_us:.1f} times "
-        f"that floor.\n`generate` gives {generate_tokens_per_s(folder):,.0f} tokens/s."
+        "that floor."
     )
+    print(f"`generate` gives {generate_tokens_per_s(folder):,.0f} tokens/s.")
     return any(case.speed_up(case.plan) < TARGETS[label] for label, case in cases.items())
 
 

@@ -7,3 +7,4 @@ math: [fp16]
 prompt_tokens: [512]
 generated_tokens: [128]
 repetitions: 7
+energy_seconds: 0

@@ -24,11 +24,11 @@ from tunebench.graph.decoder_ops import CausalAttention
 from tunebench.graph.problem import Problem
 
 FEW_QUERIES = (
-    Tile(2, 64, 4),
     Tile(4, 64, 2, 2),
+    Tile(2, 64, 4, 2),
+    Tile(2, 64, 4),
     Tile(2, 32, 4, 2),
     Tile(2, 64, 2, 2),
-    Tile(2, 64, 4, 2),
 )
 MANY_QUERIES = Tile(4, 64, 1, 2), Tile(8, 64, 1, 2), Tile(4, 64)
 # A step's threads, and keys for each seat.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 
@@ -29,6 +30,8 @@ FEW_ROWS, MOST_ROWS = 8, 32
 ROWS_A_WARP = 4
 BLOCKS = (32, 128), (16, 128), (32, 256), (16, 256), (8, 128), (16, 64), (32, 64), (8, 256)
 """The fused kernel's lanes a column, and its threads."""
+SHORT_COLUMN_BYTES = 1536
+"""With no more weights than this for an output, half a warp is the best guess."""
 SMALL_KERNEL_THREADS = 256
 
 
@@ -46,7 +49,8 @@ def _fused(op: Projection, problem: Problem) -> Iterator[Candidate]:
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
     options = {"NORM": op.eps is not None, "GATED": op.gated, "RESIDUAL": len(problem.inputs) > 1}
-    for lanes, threads in BLOCKS:
+    short = depth * problem.x.element_bytes * (1 + op.gated) <= SHORT_COLUMN_BYTES
+    for lanes, threads in sorted(BLOCKS, key=lambda block: block[0] != (16 if short else 32)):
         grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
         yield one_launch(
             f"held_weights_l{lanes}_t{threads}",
@@ -108,11 +112,17 @@ def around(
         )
 
 
+def _linears(target: Target, problem: Problem) -> list[Candidate]:
+    """The cost model overrates splits at a decoder's sizes, so they get only every third place."""
+    assert isinstance(problem.op, ops.Linear)
+    ranked = list(products.candidates(problem.op, problem, target))
+    whole, split = ([c for c in ranked if ("split_k" in c.name) == kind] for kind in (False, True))
+    return [each for trio in zip_longest(whole[::2], whole[1::2], split) for each in trio if each]
+
+
 def candidates(op: Projection, problem: Problem, target: Target) -> Iterator[Candidate]:
     rows = problem.x.size // problem.x.shape[-1]
     fused = list(_fused(op, problem)) if rows <= MOST_ROWS else []
-    tiled = list(
-        around(op, problem, lambda core: products.candidates(ops.Linear(op.columns), core, target))
-    )
+    tiled = list(around(op, problem, partial(_linears, target)))
     front = (fused, []) if rows <= FEW_ROWS else (tiled[:4], fused[:2])
     yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])
