@@ -36,6 +36,8 @@ GRAPH_BYTES = Limit((2 << 30) - 1, "bytes", "Export it with its weights as exter
 GRAPH_NODES = Limit(200_000, "nodes", "Export a part of the model, or leave its loops rolled.")
 TENSOR_ELEMENTS = Limit(1 << 32, "elements", "Check the model's sizes.")
 """A weight, or one item of an activation. A batch that outgrows the memory gets a row instead."""
+COMPUTED_ELEMENTS = Limit(1 << 29, "elements", "Check the model's sizes.")
+"""A constant that an import would make out of less, so that a small file cannot fill the memory."""
 CONFIG_BYTES = Limit(1 << 20, "bytes", "Check that this is the config file.")
 CONFIG_VALUES = Limit(
     20_000, "values", "Split it, or look for YAML aliases that repeat each other."

@@ -1,5 +1,6 @@
 """An ONNX file: its nodes, its checked tensors, and the dimensions that it leaves open."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -64,11 +65,20 @@ class OnnxFile(Checkpoint):
         self.opsets = {each.domain: each.version for each in self.model.opset_import}
         stored = {tensor.name for tensor in self.model.graph.initializer}
         self.inputs = [self._declared(x) for x in self.model.graph.input if x.name not in stored]
+        self._refuse_repeated_names()
         if not self.inputs:
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
 
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
+
+    def _refuse_repeated_names(self) -> None:
+        graph = self.model.graph
+        written = [x.name for x in (*self.inputs, *graph.initializer)]
+        written += (name for node in graph.node for name in node.output if name)
+        for verb, names in (("written", written), ("listed", [x.name for x in graph.output])):
+            if twice := [name for name, count in Counter(names).items() if count > 1]:
+                raise self.damaged(f"{twice[0]} is {verb} twice")
 
     def _node_count(self) -> int:
         """With its functions written out, which is counted before it is done."""

@@ -15,7 +15,7 @@ from tunebench.errors import InvalidGeometryError
 from tunebench.graph.graph import Foreign
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
-from tunebench.limits import TENSOR_ELEMENTS
+from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 from tunebench.models.onnx.operators import OPERATORS
 from tunebench.models.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
 from tunebench.models.onnx.reading import OnnxFile, dtype_of
@@ -39,6 +39,8 @@ OLDEST_OPSET = 7
 SHAPE_SIZED = 64
 """Inference is told the values of constants up to this size, since those may be shapes.
 It refuses those in int32, though some operators take them."""
+SIZED_BY_INT32 = ("Range", "OneHot")
+AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 WRONG_ARGUMENTS = ValueError, TypeError, IndexError, KeyError, ArithmeticError
 Inferred = tuple[int, Shape | None]
 
@@ -149,6 +151,9 @@ class Translation:
         if all(isinstance(x, Constant) for x in needed) and not node.op_type.startswith(
             NEVER_FOLDED
         ):
+            made = sum(prod(shape or ()) for _, shape in inferred)
+            if made > sum(x.size for x in needed if x):
+                COMPUTED_ELEMENTS.check(made, f"{self._file.origin}: tensor {node.output[0]}")
             return self._fold(node, inputs)
         try:
             return self._apply(node, inputs, inferred)
@@ -183,7 +188,8 @@ class Translation:
         data = {
             name: numpy_helper.from_array(x.array, name)
             for name, x in given.items()
-            if isinstance(x, Constant) and x.size <= SHAPE_SIZED and x.array.dtype != np.int32
+            if isinstance(x, Constant) and x.size <= SHAPE_SIZED
+            if x.array.dtype != np.int32 or node.op_type in SIZED_BY_INT32
         }
         schema, opsets = (
             onnx.defs.get_schema(node.op_type, self._opset),
@@ -231,6 +237,8 @@ class Translation:
             attributes = {each.name: _attribute(each) for each in node.attribute}
             if unknown := sorted(attributes.keys() - _keywords(operator)):
                 raise Declined(f"with {' and '.join(unknown)}")
+            if attributes.get("auto_pad", "") not in AUTO_PADS:
+                raise Declined(f"with auto_pad={attributes['auto_pad']}")
             context = {"opset": self._opset, "outputs": len(node.output)}
             attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
             results = operator(*map(self._computable, inputs, node.input), **attributes)

@@ -26,6 +26,7 @@ from tunebench.models.onnx.values import (
 USUAL_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 PERSISTENT_WIDTHS = (32, 64, 96, 128)
 """Those whose weights fit on a multiprocessor of every tier."""
+WAYS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 BACKWARDS = {1: slice(None, None, -1)}
 
 
@@ -62,7 +63,12 @@ def _lstm(
     layout: int = 0,
 ) -> list[Value]:
     x, (ways, _, hidden) = x if layout else transposed(x, (1, 0, 2)), recurrent.shape
-    count, frames, _ = x.shape
+    count, frames, width = x.shape
+    if WAYS.get(direction) != ways:
+        raise ValueError(f"its direction is {direction!r}, with weights for {ways}")
+    gates = ways, 4 * (hidden_size or hidden)
+    if (weight.shape, recurrent.shape) != ((*gates, width), (*gates, gates[1] // 4)):
+        raise ValueError("its weights do not fit its input and hidden_size")
     if peepholes or input_forget:
         raise Declined("with peepholes" if peepholes else "with input_forget")
     if activations and list(activations) != USUAL_ACTIVATIONS * ways:

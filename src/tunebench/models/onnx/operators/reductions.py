@@ -42,6 +42,8 @@ def _reduction(reducer: Reducer) -> Callable[..., Value]:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Value:
+        if keepdims not in (0, 1):
+            raise ValueError(f"keepdims is {keepdims}")
         chosen = integers(given, axes, "axes") or range(0 if noop_with_empty_axes else x.rank)
         y, dropped = reducer(x, chosen), {axis % x.rank for axis in chosen if not keepdims}
         return reshaped(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
@@ -51,6 +53,8 @@ def _reduction(reducer: Reducer) -> Callable[..., Value]:
 
 def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
     """Until opset 13 it ran over all the axes from `axis` on."""
+    if axis is not None and not -x.rank <= axis < x.rank:
+        raise ValueError(f"it has no axis {axis}")
     first = (axis if axis is not None else 1 if opset < 13 else -1) % x.rank
     return Along.axes(x, range(first, x.rank) if opset < 13 else [first]).through(
         Softmax(logarithm)

@@ -9,6 +9,7 @@ import numpy as np
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Combiner, Resample
 from tunebench.graph.precision import Array
+from tunebench.limits import COMPUTED_ELEMENTS
 from tunebench.models.onnx.operators.windows import Slide, slides
 from tunebench.models.onnx.values import (
     Along,
@@ -44,7 +45,9 @@ def picked(x: Value, axis: int, places: Array) -> Value:
 
 def _under(slide: Slide, ceil_mode: int) -> tuple[Array, Array]:
     """The places under each position of a window, and whether each is in the input."""
-    starts = np.arange(slide.steps(bool(ceil_mode))) * slide.stride - slide.before
+    steps = slide.steps(bool(ceil_mode))
+    COMPUTED_ELEMENTS.check(max(steps, 1) * slide.window, "The table of a pooling's windows")
+    starts = np.arange(steps) * slide.stride - slide.before
     places = starts[:, None] + np.arange(slide.window) * slide.dilation
     inside = (places >= 0) & (places < slide.length)
     if not inside.any(1).all():
@@ -140,6 +143,8 @@ def _resize(
 ) -> Value:
     if opset < 11:
         factors, coordinate_transformation_mode, nearest_mode = region, "asymmetric", "floor"
+    if mode not in ("nearest", "linear", "cubic"):
+        raise Declined(f"with mode={mode}")
     if antialias or keep_aspect_ratio_policy != "stretch":
         raise Declined("with antialias" if antialias else "with keep_aspect_ratio_policy")
     axes = [axis % x.rank for axis in axes or range(x.rank)]
@@ -154,6 +159,7 @@ def _resize(
 
     for axis in (axis for axis in memory_order(x)[::-1] if axis in axes):
         length = x.shape[axis]
+        COMPUTED_ELEMENTS.check(lengths[axis], "The table of a resizing's places")
         at = _origins(coordinate_transformation_mode, length, lengths[axis], scales[axis])
         at = at.round(9)  # So that an exact tie or a whole number stays one.
         if mode == "nearest":
