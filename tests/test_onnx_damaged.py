@@ -96,8 +96,9 @@ def edited(tmp_path, monkeypatch, name, old, new):
     ],
 )
 def test_what_the_standard_forbids_is_named(tmp_path, monkeypatch, name, old, new, message):
-    with pytest.raises(TunebenchError, match=message):
+    with pytest.raises(TunebenchError, match=message) as refusal:
         outputs_of(edited(tmp_path, monkeypatch, name, old, new))
+    assert refusal.value.exit_status == 2
 
 
 def written(folder, text):

@@ -141,6 +141,12 @@ class InvalidGeometryError(ExecutionError):
     """Shapes or launch dimensions contradict each other: a bug, so nothing takes over."""
 
 
+class SizeMismatchError(SourceError, InvalidGeometryError):
+    """A model's layers do not fit each other, or the sizes that were chosen for its inputs."""
+
+    exit_status = 2
+
+
 class UnimplementedError(ExecutionError):
     """A candidate declines a valid problem, and another takes over."""
 

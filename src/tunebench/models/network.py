@@ -9,7 +9,7 @@ from numbers import Integral
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from tunebench.errors import ConfigError, InvalidGeometryError
+from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchError
 from tunebench.graph.graph import Graph
 from tunebench.graph.ops import Shape
 from tunebench.limits import TENSOR_ELEMENTS
@@ -130,8 +130,10 @@ class Network:
         if workload not in self._latest:
             try:
                 graph = self.architecture.build(self.checkpoint, workload)
+            except SizeMismatchError:
+                raise
             except InvalidGeometryError as error:
-                raise InvalidGeometryError(f"{self.checkpoint.origin}: {error}") from error
+                raise SizeMismatchError(f"{self.checkpoint.origin}: {error}") from error
             for tensor in (x for each in graph.boundaries for x in (*each.inputs, each.output)):
                 what = f"{self.checkpoint.origin}: one item of {tensor.name}"
                 TENSOR_ELEMENTS.check(prod(tensor.shape), what)

@@ -11,7 +11,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
-from tunebench.errors import InvalidGeometryError
+from tunebench.errors import SizeMismatchError
 from tunebench.graph.graph import Foreign
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
@@ -127,8 +127,9 @@ class Translation:
                 onnx.checker.ValidationError,
             ) as error:
                 shapes = [list(x.shape) for name in node.input if (x := self._values.get(name))]
-                raise InvalidGeometryError(
-                    f"Its {node.op_type} node {node.name!r} cannot take inputs of shapes {shapes}: "
+                raise SizeMismatchError(
+                    f"{self._file.origin}: its {node.op_type} node {node.name!r} cannot take "
+                    f"inputs of shapes {shapes}: "
                     f"{str(error).strip().rstrip('.')}. Check the dimensions, or export it again."
                 ) from error
 
@@ -238,7 +239,7 @@ class Translation:
             if unknown := sorted(attributes.keys() - _keywords(operator)):
                 raise Declined(f"with {' and '.join(unknown)}")
             if attributes.get("auto_pad", "") not in AUTO_PADS:
-                raise Declined(f"with auto_pad={attributes['auto_pad']}")
+                raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
             context = {"opset": self._opset, "outputs": len(node.output)}
             attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
             results = operator(*map(self._computable, inputs, node.input), **attributes)

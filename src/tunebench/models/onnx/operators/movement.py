@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunebench.graph.precision import Array
+from tunebench.limits import COMPUTED_ELEMENTS
 from tunebench.models.onnx.operators.resampling import picked
 from tunebench.models.onnx.values import (
     Constant,
@@ -148,6 +149,7 @@ def _pad(
     if min(pads) < 0:
         raise Declined(f"with negative pads in mode {mode}")
     for axis, margin in enumerate(margins):
+        COMPUTED_ELEMENTS.check(x.shape[axis] + sum(margin), "The table of a padding's places")
         x = picked(x, axis, np.pad(np.arange(x.shape[axis]), margin, mode))
     return x
 
