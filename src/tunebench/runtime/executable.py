@@ -32,6 +32,7 @@ class Shelf:
     storage: Storage
     budget: ByteBudget
     strict: bool = False
+    _first_structure: str = ""
     _tuned: dict[int, Executable] = field(default_factory=dict)
     _untuned: dict[tuple[str, int], tuple[Executable, int]] = field(default_factory=dict)
 
@@ -58,6 +59,12 @@ class Shelf:
         self._untuned[key] = self._build(graph, size, borrowed, tuned=False), nbytes
         return self._untuned[key][0]
 
+    def _storage_for(self, graph: Graph) -> Storage:
+        """An imported model's constants are folded at its sizes, so others cannot share them."""
+        self._first_structure = self._first_structure or graph.structure
+        shares = not graph.results or graph.structure == self._first_structure
+        return self.storage if shares else Storage(self.toolbox.device)
+
     def _build(
         self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool = True
     ) -> Executable:
@@ -66,7 +73,9 @@ class Shelf:
         *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
         for buffer in inputs:
             device.fill(buffer, 0)
-        assembler = Assembler(graph, size, math, self.toolbox, self.storage, inputs, output)
+        assembler = Assembler(
+            graph, size, math, self.toolbox, self._storage_for(graph), inputs, output
+        )
         program = assembler.assemble({name: step for step in steps for name in step.boundaries})
         if tuned and program.gone:
             self._report(program.gone, size)
