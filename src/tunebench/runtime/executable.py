@@ -11,7 +11,7 @@ from tunebench.graph.graph import Graph
 from tunebench.graph.problem import Layout
 from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.program import Assembler, BoundStep, Toolbox
-from tunebench.tuning.plan import Step
+from tunebench.tuning.plan import Step, by_boundary
 
 KEPT_UNTUNED = 8
 
@@ -76,7 +76,7 @@ class Shelf:
         assembler = Assembler(
             graph, size, math, self.toolbox, self._storage_for(graph), inputs, output
         )
-        program = assembler.assemble({name: step for step in steps for name in step.boundaries})
+        program = assembler.assemble(by_boundary(steps))
         if tuned and program.gone:
             self._report(program.gone, size)
         if device.kind == "cuda":
