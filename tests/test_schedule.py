@@ -81,7 +81,7 @@ def test_a_new_cudnn_leaves_our_own_kernels_alone(lab):
 @pytest.mark.parametrize(
     ("source", "jobs"),
     [
-        ("mean_pool.cu", {"tiny cuda", "tiny plan"}),
+        ("reduce.cu", {"tiny cuda", "tiny plan"}),
         ("lstm.cu", {"speech cuda", "speech library", "speech plan"}),
         ("tiling.py", {"tiny cuda", "tiny plan", "speech cuda", "speech plan"}),
         ("cudnn.py", {"tiny library", "tiny plan", "speech library", "speech plan"}),

@@ -1,8 +1,10 @@
 """Kernels that move or map elements."""
 
+from dataclasses import replace
 from math import prod
 
 from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda import arrays
 from tunebench.backends.cuda.launching import (
     activation_argument,
     by_block_size,
@@ -12,16 +14,16 @@ from tunebench.backends.cuda.launching import (
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.graph import ops
+from tunebench.graph.array_ops import Softmax
 from tunebench.graph.precision import numpy_type
 from tunebench.graph.problem import Problem
 
 
 def activate(op: ops.Activate, problem: Problem, target: Target) -> list[Candidate]:
     if op.activation == "log_softmax":
-        rows, width = prod(problem.x.shape[:-1]), problem.x.shape[-1]
-        kernel = kernel_for("log_softmax", problem)
-        return by_block_size(
-            "log_softmax", kernel, rows, lambda site: (site.x, site.output, rows, width)
+        rows = replace(problem.x, shape=(prod(problem.x.shape[:-1]), problem.x.shape[-1], 1))
+        return list(
+            arrays.softmax(Softmax(logarithm=True), replace(problem, inputs=(rows,)), target)
         )
     vector = vector_width(problem, problem.x.size)
     count, function = problem.x.size // vector, activation_argument(op.activation)

@@ -1,19 +1,15 @@
 """Max-pool and the mean over an image."""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import replace
 
 from tunebench.backends.base import Candidate
-from tunebench.backends.cuda.launching import (
-    by_block_size,
-    covering,
-    kernel_for,
-    one_launch,
-    vector_width,
-)
+from tunebench.backends.cuda import arrays
+from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.graph import ops
+from tunebench.graph.array_ops import Reduce
 from tunebench.graph.problem import Problem
 
 
@@ -35,14 +31,6 @@ def max_pool(op: ops.MaxPool, problem: Problem, target: Target) -> list[Candidat
 
 
 def mean_pool(op: ops.MeanPool, problem: Problem, target: Target) -> Iterator[Candidate]:
-    _, height, width, channels = problem.x.shape
-    vector = vector_width(problem, channels)
-    outputs = problem.output.size // vector
-    sizes = outputs, height * width, divisor(channels // vector)
-    for lanes in (8, 32, 2):
-        yield one_launch(
-            f"shuffle_l{lanes}",
-            kernel_for("mean_pool", problem, VECTOR=vector, LANES=lanes),
-            partial(covering, outputs * lanes, 128),
-            lambda site: (site.x, site.output, *sizes),
-        )
+    batch, height, width, channels = problem.x.shape
+    pixels = replace(problem.x, shape=(batch, height * width, channels))
+    return arrays.reduce(Reduce("add", averaged=True), replace(problem, inputs=(pixels,)), target)
