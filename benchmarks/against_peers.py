@@ -97,7 +97,7 @@ def print_cases(cases):
 
 def main(folder="results"):
     results = HostResults.read(Store(Path(folder)), identify(usable_cards()[0]).name)
-    cases, timings = list(standings(results.ledger)), results.timings
+    cases = [case for case in standings(results.ledger) if case.job.model in SETTINGS.ids]
     if len(cases) != CASES:
         sys.exit(f"{folder} has a peer for {len(cases)} cases on this card, not {CASES}.")
     plans = {(SETTINGS.model(case.job.model).source, case.job.math) for case in cases}
@@ -115,7 +115,7 @@ def main(folder="results"):
         "driver-only gain, geometric mean of the 12": (geometric_mean(own_gains), 1),
     } | {
         f"32-channel 3x3 convolution at batch 32 against cuDNN's best, {math}": (
-            narrow_convolution_gain(timings, math),
+            narrow_convolution_gain(results.timings, math),
             1.4,
         )
         for math in ("tf32", "fp16")

@@ -18,7 +18,7 @@ from tunebench.host.identity import identify
 from tunebench.ledger.store import Store
 from tunebench.models.network import Workload
 from tunebench.names import full_name
-from tunebench.report.tables import HostResults
+from tunebench.report.tables import HostResults, figure
 from tunebench.tuning.standings import standings
 
 MODEL, SOURCE, MATH = "smollm2", "builtin://smollm2", "fp16"
@@ -48,12 +48,9 @@ def main(folder="results"):
     for label, case in cases.items():
         tokens = Workload.from_label(label).tokens
         rates = (f"{1e3 * tokens / row.median_ms:,.0f}" for row in (case.peer, case.plan))
-        gains = (f"{case.speed_up(row):.2f}" for row in (case.plan, case.driver_only))
-        print(
-            "|",
-            " | ".join([label, case.peer.candidate, *rates, *gains, f"≥ {TARGETS[label]}"]),
-            "|",
-        )
+        gains = (figure(case.speed_up(row), 3) for row in (case.plan, case.driver_only))
+        cells = label, case.peer.candidate, *rates, *gains, f"≥ {TARGETS[label]}"
+        print("|", " | ".join(cells), "|")
 
     decode, bandwidth = cases["tg128"].plan, results.ceilings.gib_per_s * 2**30
     step_us, step_bytes = 1e3 * decode.median_ms / 128, decode.bytes / 128

@@ -45,10 +45,10 @@ def main(flags):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         config = {"models": save_twins(folder), "backends": ["cuda", "library"]}
-        config |= {"results": "results", "energy_seconds": 0, "ceilings": False}
-        (folder / "config.json").write_text(json.dumps(config))
-        command = [sys.executable, "-m", "tunebench", "tune", "--config", "config.json", *flags]
-        subprocess.run(command, check=True, cwd=folder, stdout=sys.stderr)
+        config |= {"results": str(folder / "results"), "energy_seconds": 0, "ceilings": False}
+        (file := folder / "twins.json").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "tunebench", "tune", "--config", file, *flags]
+        subprocess.run(command, check=True, stdout=sys.stderr)
         rows = pl.read_parquet(folder / "results/*/timings.parquet")
     plans = rows.filter("selected", boundary="model").sort("model", "batch", "math")
     ms = {row[:3]: row[3] for row in plans.select("model", "batch", "math", "median_ms").rows()}
