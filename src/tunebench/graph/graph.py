@@ -29,6 +29,7 @@ Content = Literal[
     "integers",
     "coarse",
     "positive",
+    "counts",
 ]
 STATE: tuple[Content, ...] = ("cache", "position")
 """What a decoder keeps between steps. Boundaries take it as input, and callers never see it."""

@@ -22,7 +22,12 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
             return (np.arange(shape[-1]) <= last).astype(np.int64)
         case "integers":
-            return rng.integers(0, tensor.vocabulary or 2, shape)
+            values = rng.integers(0, tensor.vocabulary or 2, shape)
+            if not tensor.vocabulary and shape[-1:] > (1,):
+                values[..., 0] = 1  # It may be a mask, which must leave something to attend to.
+            return values
+        case "counts":
+            return rng.integers(2, 9, shape).astype(np.float32)
         case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.
             return rng.integers(-24, 25, shape).astype(np.float32) / 8
         case "positive":  # Where roots, logarithms and quotients are tame.

@@ -82,6 +82,8 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
             _check_tokens(array, port, on_host=xp is np)
         if tensor.content == "integers":
             _check_integers(array, port, on_host=xp is np)
+        if tensor.content == "padding_mask" and tensor.vocabulary and xp is np:
+            _check_imported_mask(array, port)
         if tensor.content == "padding_mask" and array.dtype.kind == "f":
             array = array != 0  # noqa: PLW2901
         ready = array if xp is np else xp.ascontiguousarray(array, tensor.element)
@@ -109,6 +111,15 @@ def _check_integers(values: Any, port: Port, on_host: bool) -> None:
             f"{name} holds values from {values.min()} to {values.max()}, and the model takes "
             f"{-bound} to {bound - 1}."
         )
+
+
+def _check_imported_mask(mask: Any, port: Port) -> None:
+    """Only on these does a fused attention agree with every way that a file may spell it."""
+    name = port.tensor.name
+    if (others := mask[(mask != 0) & (mask != 1)]).size:
+        raise InputError(f"{name} holds {others[0]}, and as a mask it takes 0 and 1.")
+    if (hidden := np.flatnonzero(~mask.any(-1))).size:
+        raise InputError(f"Row {hidden[0]} of {name} is all 0. Leave a token to attend to.")
 
 
 def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:

@@ -9,8 +9,9 @@ import numpy as np
 
 from tunebench.errors import ConfigError, InvalidGeometryError, SourceError, StorageError
 from tunebench.files import cache_folder, write_atomically
-from tunebench.graph.graph import Graph
+from tunebench.graph.graph import Graph, Tensor
 from tunebench.graph.ops import Shape
+from tunebench.graph.precision import Array
 from tunebench.graph.reference import exact_model
 from tunebench.graph.samples import sample_item
 from tunebench.models.network import Architecture, Network, Workload, dimensions_from
@@ -18,6 +19,7 @@ from tunebench.models.onnx.assembly import assemble
 from tunebench.models.onnx.reading import OnnxFile
 
 USUAL_SIZES = {"sequence_length": 128, "image_size": 224}
+LOUDER = 1e5
 
 
 class OnnxNetwork(Network):
@@ -111,10 +113,23 @@ class OnnxNetwork(Network):
             return False
         if two.results != tuple(replace(each, rows=2 * each.rows) for each in one.results):
             return False
-        inputs = [np.stack([sample_item(x.tensor, rng) for _ in range(2)]) for x in one.inputs]
+        inputs = [_quiet_and_loud(x.tensor, rng) for x in one.inputs]
         ends = np.cumsum([each.size for each in one.results])[:-1]
         with np.errstate(all="ignore"):
-            alone = np.concatenate([y.ravel() for y in np.split(exact_model(one, inputs), ends, 1)])
-            together = exact_model(two, [x[None] for x in inputs]).ravel()
-        slack = 1e-4 * np.abs(alone[np.isfinite(alone)]).max(initial=0)
-        return np.allclose(together, alone, rtol=0, atol=slack, equal_nan=True)
+            alone = np.split(exact_model(one, inputs), ends, 1)
+            together = np.split(exact_model(two, [x[None] for x in inputs]), 2 * ends, 1)
+        return all(map(_agree, alone, together))
+
+
+def _quiet_and_loud(tensor: Tensor, rng: np.random.Generator) -> Array:
+    """Two items, so unlike that even a clamp to the batch's peak changes one."""
+    quiet, loud = (sample_item(tensor, rng) for _ in range(2))
+    return np.stack([quiet, loud * LOUDER if tensor.content == "values" else loud])
+
+
+def _agree(alone: Array, together: Array) -> bool:
+    """One output of two items, each judged by its own size."""
+    return all(
+        np.allclose(b, a, 0, 1e-4 * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
+        for a, b in zip(alone, together.reshape(alone.shape), strict=True)
+    )

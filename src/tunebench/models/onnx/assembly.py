@@ -15,12 +15,11 @@ from tunebench.models.onnx.translation import Translation
 from tunebench.models.onnx.values import (
     Computed,
     Value,
-    View,
     all_inputs,
     concatenated,
     in_order,
+    indices_among,
     reshaped,
-    source_of,
 )
 
 
@@ -62,10 +61,8 @@ def _input_tensor(x: Value, order: Sequence[Value]) -> Tensor:
     tensor = Tensor(x.name, x.shape, "int64", "integers")
     attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
     if any(x in each.inputs for each in attentions):
-        return replace(tensor, content="padding_mask")
-    look_ups = (v for v in order if isinstance(v, View) and v.access.choices)
-    rows = [each.access.choices for each in look_ups if source_of(each.inputs[1])[0] is x]
-    return replace(tensor, vocabulary=min(rows, default=0))
+        return replace(tensor, content="padding_mask", vocabulary=2)
+    return replace(tensor, vocabulary=indices_among(order).get(x, 0))
 
 
 def _port(tensor: Tensor) -> Port:

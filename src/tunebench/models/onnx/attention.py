@@ -1,5 +1,6 @@
 """Finds self-attention among the products, views and masks that an exporter wrote for it."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from math import sqrt
 
@@ -44,6 +45,10 @@ class _Sizes:
 def _made_by(value: Value, kind: type) -> Computed | None:
     value = unreshaped(value)
     return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
+
+
+def _since_boundaries(value: Value) -> list[Value]:
+    return in_order(value, lambda x: () if isinstance(x, Computed) else x.inputs)
 
 
 def _without_nan_guard(value: Value) -> Value:
@@ -96,7 +101,7 @@ def _scale_and_mask(
     scale, others = factors(unreshaped(logits))
     if list(map(unreshaped, others)) == [scores]:
         return scale, []
-    between = in_order(logits, lambda x: () if isinstance(x, Computed) else x.inputs)
+    between = _since_boundaries(logits)
     masks: list[Value] = [x for x in between if isinstance(x, Input | Computed) and x is not scores]
     if len(masks) > 1 or any(
         not x.integral or x.shape != (sizes.count, sizes.length) for x in masks
@@ -120,13 +125,17 @@ def _scale_and_mask(
     found = exact_model(trial, [raw, kept * 1.0][: len(given)]).reshape(raw.shape)
     shown = np.broadcast_to(kept[:, :, None, None], raw.shape)
     ratios = found[shown] / raw[shown]
-    if np.ptp(ratios) <= 1e-9 * abs(ratios[0]) and (found[~shown] < HIDDEN).all():
+    scaled = np.isfinite(ratios).all() and np.ptp(ratios) <= 1e-9 * abs(ratios[0])
+    if scaled and (found[~shown] < HIDDEN).all():
         return float(ratios[0]), masks
     return None
 
 
-def recognised(value: Value) -> Value | None:
-    """`value` is the heads' output, turned back to [count, length, heads, head]."""
+def recognised(value: Value, indices: Container[Value]) -> Value | None:
+    """`value` is the heads' output, turned back to [count, length, heads, head].
+
+    Masks are tried on 0 and 1 alone, so none may be among the model's `indices`, such as token ids.
+    """
     if not (
         isinstance(value, View) and value.rank == 4 and (mixed := _made_by(value.inputs[0], MatMul))
     ):
@@ -147,8 +156,7 @@ def recognised(value: Value) -> Value | None:
     if not shares or (shares.op, shares.forms[0][1:]) != (Softmax(), (length, 1)):
         return None
     (logits,) = shares.inputs
-    before = in_order(logits, lambda x: () if isinstance(x, Computed) else x.inputs)
-    scores = next(filter(None, (_made_by(x, MatMul) for x in before)), None)
+    scores = next(filter(None, (_made_by(x, MatMul) for x in _since_boundaries(logits))), None)
     if (
         not scores
         or scores.forms != (tall, (count * heads, head, length))
@@ -166,6 +174,8 @@ def recognised(value: Value) -> Value | None:
     if not (found := _scale_and_mask(logits, scores, sizes)):
         return None
     (scale, masks), width = found, heads * head
+    if any(mask in indices for mask in masks):
+        return None
     gain = scale * sqrt(head)  # The kernel divides by that root itself.
     weights = {
         n: np.concatenate([w * gain, k.weights[n], v.weights[n]]) for n, w in q.weights.items()

@@ -8,9 +8,10 @@ import numpy as np
 
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Access, Call, Load, Map, MapStep, Softmax
-from tunebench.graph.graph import Boundary, Content, Tensor, Weights
+from tunebench.graph.graph import Boundary, Tensor, Weights
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array, ElementType
+from tunebench.models.onnx.trial_inputs import LARGEST_HALF, tamed
 from tunebench.models.onnx.values import (
     Apply,
     Computed,
@@ -23,9 +24,6 @@ from tunebench.models.onnx.values import (
     unreshaped,
 )
 
-LARGEST_HALF = float(np.finfo(np.float16).max)
-NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
-JUMP = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""
 
@@ -125,17 +123,6 @@ class _Chain:
         return name
 
     @property
-    def content(self) -> Content:
-        """What its inputs can be tested with."""
-        steps = self.op.steps
-        calls = [step for step in steps if isinstance(step, Call)]
-        by_number = [call for call in calls if isinstance(steps[call.arguments[-1]], float)]
-        functions = {c.function for c in calls if c.function != "divide" or c not in by_number}
-        return (
-            "positive" if functions & NEED_POSITIVE else "coarse" if functions & JUMP else "values"
-        )
-
-    @property
     def masks(self) -> bool:
         """Whether it holds a number that is beyond fp16, as an additive mask does."""
         numbers = [step for step in self.op.steps if isinstance(step, float)]
@@ -190,11 +177,9 @@ class _Emitter:
         output = Tensor(value.name, chain.op.shape, "float32" if masks else None)
         if value.integral:
             output = replace(output, element="float32", content="integers")
-        inputs = [
-            replace(x, content=chain.content) if x.content == "values" else x
-            # An operation learns its batch from its first input, so a constant gets one too.
-            for x in chain.inputs or [next(iter(self._tensors.values()))]
-        ]
+        # An operation learns its batch from its first input, so a constant gets one too.
+        inputs = chain.inputs or [next(iter(self._tensors.values()))]
+        inputs = tamed(chain.op, inputs, chain.weights, masks)
         output = self._add(chain.op, inputs, output, chain.weights)
         self._masked |= {output.name} if masks else set()
         return output

@@ -19,6 +19,7 @@ from tunebench.models.onnx.values import (
     Value,
     all_inputs,
     in_order,
+    indices_among,
     reshaped,
     scalar,
     unreshaped,
@@ -37,10 +38,11 @@ ACTIVATIONS: dict[type[ops.Op], tuple[str, ...]] = {
 
 
 def fused(root: Value) -> Value:
+    indices = indices_among(in_order(root, all_inputs))
     rules: tuple[Rule, ...] = (
         lambda value, _: idioms.gelu(value) or idioms.layer_norm(value),
         _absorbed,
-        lambda value, _: attention.recognised(value),
+        lambda value, _: attention.recognised(value, indices),
     )
     for rule in rules:
         root = _rewritten(root, rule)

@@ -32,6 +32,7 @@ from tunebench.models.onnx.values import (
 
 STANDARD = ("", "ai.onnx")
 OF_SHAPES = ("Shape", "Size")
+USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
 OLDEST_OPSET = 7
@@ -143,7 +144,7 @@ class Translation:
         if node.op_type == "If" and isinstance(inputs[0], Constant):
             return self._take_branch(node, "then_branch" if inputs[0].array else "else_branch")
         if None in present:  # It may prove to be constant, so only what never is gets named.
-            unnamed = node.op_type in (*OPERATORS, *OF_SHAPES, "CastLike")
+            unnamed = node.op_type in (*OPERATORS, *USUALLY_FOLDED)
             return self._decline(node, None if unnamed else node.op_type)
 
         inferred = self._infer(node, inputs)
@@ -256,6 +257,9 @@ class Translation:
             if element not in FLOATS and (not value.integral or (may_wrap and computes)):
                 raise Declined(f"on {_type_name(element)}")
             self._check_size(name, value.shape)
+            if isinstance(value, Constant):  # Later folding goes by the type of its array.
+                self._define(name, value.array.astype(dtype_of(element), copy=False))
+                continue
             self._values[name], self._elements[name] = value, element
             for each in in_order(value, lambda x: () if x.name else x.inputs):
                 each.name = each.name or str(node.name or name).strip("/").replace("/", ".")

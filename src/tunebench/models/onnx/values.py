@@ -20,6 +20,8 @@ from tunebench.graph.precision import Array
 Operand: TypeAlias = "Value | float | Array"
 GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
+EXACT_INDICES = 1 << 24
+"""Indices pass through float32."""
 
 
 class Declined(Exception):
@@ -157,7 +159,8 @@ def _view(source: Value, shape: Shape, access: Access, *indices: Value) -> Value
         return constant(np.empty(shape, np.float32))
     if (shape, access) == (source.shape, dense(shape)):
         return source
-    return View(shape=shape, inputs=(source, *indices), access=access, integral=source.integral)
+    integral = source.integral and float(access.fill).is_integer()
+    return View(shape=shape, inputs=(source, *indices), access=access, integral=integral)
 
 
 def rearranged(x: Value, move: Callable[[Array], Array]) -> Value:
@@ -255,12 +258,39 @@ def concatenated(parts: Sequence[Value], axis: int) -> Value:
 def gathered(table: Value, indices: Value, axis: int) -> Value:
     """As `np.take`."""
     axis %= table.rank
-    source, access = source_of(table)
+    strides = source_of(table)[1].strides
     shape = *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
-    strides = *access.strides[:axis], *[0] * indices.rank, *access.strides[axis + 1 :]
-    rows = Access(strides, access.offset, None, 0, table.shape[axis], access.strides[axis])
     spread = reshaped(indices, (*indices.shape, *[1] * (table.rank - axis - 1)))
-    return _view(source, shape, rows, broadcast(spread, shape))
+    strides = *strides[:axis], *[0] * indices.rank, *strides[axis + 1 :]
+    return _looked_up(table, axis, broadcast(spread, shape), strides)
+
+
+def gathered_along(table: Value, indices: Value, axis: int) -> Value:
+    """As `np.take_along_axis`, where `indices` may be shorter along the other axes too."""
+    strides = list(source_of(table)[1].strides)
+    for place, (n, most) in enumerate(zip(indices.shape, table.shape, strict=True)):
+        if place == axis % table.rank or n == 1:
+            strides[place] = 0
+        elif n > most:
+            raise ValueError(f"its indices are longer than its data along axis {place}")
+    return _looked_up(table, axis, indices, tuple(strides))
+
+
+def _looked_up(table: Value, axis: int, indices: Value, strides: Shape) -> Value:
+    (source, access), choices = source_of(table), table.shape[axis]
+    if not 0 < choices <= EXACT_INDICES:
+        raise Declined(f"along {choices:,} elements")
+    rows = Access(strides, access.offset, choices=choices, choice_stride=access.strides[axis])
+    return _view(source, indices.shape, rows, indices)
+
+
+def indices_among(values: Iterable[Value]) -> dict[Value, int]:
+    """What `values` look up by, and the fewest rows that each of those chooses from."""
+    rows: dict[Value, int] = {}
+    for view in (x for x in values if isinstance(x, View) and x.access.choices):
+        index, choices = source_of(view.inputs[1])[0], view.access.choices
+        rows[index] = min(choices, rows.get(index, choices))
+    return rows
 
 
 def apply(function: str, *operands: Operand) -> Value:

@@ -14,10 +14,12 @@ from tunebench.models.onnx.values import (
     Constant,
     Declined,
     Value,
+    apply,
     broadcast,
     concatenated,
     constant,
     gathered,
+    gathered_along,
     known,
     padded,
     rearranged,
@@ -27,8 +29,6 @@ from tunebench.models.onnx.values import (
 )
 
 Integers = Sequence[int]
-EXACT_INDICES = 1 << 24
-"""Indices pass through float32."""
 
 
 def integers(given: Value | None, attribute: Integers | None, what: str) -> list[int] | None:
@@ -108,8 +108,6 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         if np.array_equal(places % length, np.arange(first, first + len(places))):
             shape = *x.shape[:axis], *indices.shape, *x.shape[axis % x.rank + 1 :]
             return reshaped(sliced(x, {axis: slice(first, first + len(places))}), shape)
-    if length > EXACT_INDICES:
-        raise Declined(f"along more than {EXACT_INDICES:,} elements")
     return gathered(x, indices, axis)
 
 
@@ -120,8 +118,10 @@ def _chosen(x: Value, choose: Callable[[Array], Array]) -> Value:
 
 
 def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if not isinstance(indices, Constant):
+        return gathered_along(x, indices, axis)
     index = list(np.indices(indices.shape, sparse=True))
-    index[axis] = known(indices, "indices")
+    index[axis] = indices.array
     return _chosen(x, lambda numbers: numbers[*index])
 
 
@@ -154,6 +154,12 @@ def _pad(
     return x
 
 
+def _trilu(x: Value, diagonal: Value | None = None, *, upper: int = 1) -> Value:
+    shift = known(diagonal, "a diagonal").item() if diagonal else 0
+    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    return apply("where", columns - rows >= shift if upper else columns - rows <= shift, x, 0)
+
+
 def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (n, _, h, w), b = x.shape, blocksize
     if mode == "DCR":
@@ -184,6 +190,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Pad": _pad,
+    "Trilu": _trilu,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,
 }

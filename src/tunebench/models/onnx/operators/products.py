@@ -1,7 +1,8 @@
 """Matrix products."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tunebench.graph import ops
 from tunebench.graph.array_ops import MatMul
 from tunebench.graph.precision import Array
+from tunebench.models.onnx.operators.reductions import summed
 from tunebench.models.onnx.values import (
     Computed,
     Constant,
@@ -18,6 +20,7 @@ from tunebench.models.onnx.values import (
     computed,
     rearranged,
     reshaped,
+    transposed,
 )
 
 
@@ -68,4 +71,47 @@ def _gemm(
     return y + (c if beta == 1 else c * beta) if c and beta else y
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"MatMul": matmul, "Gemm": _gemm}
+def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
+    """A character for each axis of each operand, and of the result. Digits stand for `...`."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms = [
+        term.replace("...", digits[: x.rank - len(term) + 3][::-1])
+        for term, x in zip(left.split(","), operands, strict=True)
+    ]
+    if not arrow:
+        result = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    unnamed = sorted(set(digits) & set("".join(terms)), reverse=True)
+    return terms, result.replace("...", "".join(unnamed))
+
+
+def _einsum(*operands: Value, equation: str) -> Value:
+    """One operand that is transposed or summed, or two that are also multiplied."""
+    terms, result = _labels(equation, operands)
+    if terms[2:] or any(len(set(term)) < len(term) for term in terms):
+        raise Declined(f"with the equation {equation}")
+    sizes: dict[str, int] = {}
+    for term, x in zip(terms, operands, strict=True):
+        sizes |= {c: max(n, sizes.get(c, n)) for c, n in zip(term, x.shape, strict=True)}
+
+    def grouped(x: Value, term: str, *groups: str) -> Value:
+        """With one axis for each group of labels, and summed over the labels of none."""
+        order = [term.index(c) for c in "".join(groups)]
+        others = [axis for axis in range(x.rank) if axis not in order]
+        x = summed(broadcast(x, tuple(sizes[c] for c in term)), others)
+        shape = [prod(sizes[c] for c in group) for group in groups]
+        return reshaped(transposed(x, order + others), shape)
+
+    if len(operands) == 1:
+        return grouped(operands[0], terms[0], *result)
+    (a, b), (left, right) = operands, terms
+    stack, depth, rows = (
+        "".join(c for c in left if (c in right, c in result) == place)
+        for place in ((True, True), (True, False), (False, True))
+    )
+    columns = "".join(c for c in right if c not in left and c in result)
+    y = matmul(grouped(a, left, *stack, rows, depth), grouped(b, right, *stack, depth, columns))
+    term = stack + rows + columns
+    return grouped(reshaped(y, [sizes[c] for c in term]), term, *result)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"MatMul": matmul, "Gemm": _gemm, "Einsum": _einsum}

@@ -9,11 +9,23 @@ import numpy as np
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Combiner, Reduce, Softmax
 from tunebench.models.onnx.operators.movement import integers
-from tunebench.models.onnx.values import Along, Declined, Value, apply, reshaped
+from tunebench.models.onnx.values import (
+    Along,
+    Declined,
+    Value,
+    apply,
+    broadcast,
+    constant,
+    known,
+    padded,
+    reshaped,
+)
 
 WIDEST_LAYER_NORM = 4096
 """Its kernel holds a row in registers."""
 WIDEST_INSTANCE_NORM, MOST_INSTANCES = 1024, 64
+TERMS = 12
+"""Each round of a cumulative sum adds this many, so that two rounds cover 128 tokens."""
 
 Reducer = Callable[[Value, Sequence[int]], Value]
 
@@ -24,13 +36,13 @@ def _reduced(function: Combiner, x: Value, axes: Iterable[int], averaged: bool =
     return x if along.form[1] == 1 else along.through(Reduce(function, averaged), length=1)
 
 
-_sum, _largest = partial(_reduced, "add"), partial(_reduced, "maximum")
-_mean = partial(_sum, averaged=True)
+summed, _largest = partial(_reduced, "add"), partial(_reduced, "maximum")
+_mean = partial(summed, averaged=True)
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     peak = _largest(x, axes)
-    return apply("log", _sum(apply("exp", x - peak), axes)) + peak
+    return apply("log", summed(apply("exp", x - peak), axes)) + peak
 
 
 def _reduction(reducer: Reducer) -> Callable[..., Value]:
@@ -49,6 +61,24 @@ def _reduction(reducer: Reducer) -> Callable[..., Value]:
         return reshaped(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
 
     return operator
+
+
+def _cumulative_sum(x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    """By rounds of adding shifted copies, which keeps integers exact in every math mode."""
+    axis = known(along, "an axis").item()
+    length, span = x.shape[axis], 1
+
+    def shifted(x: Value, by: int) -> Value:
+        margins = [(0, 0)] * x.rank
+        margins[axis] = (-by, by) if reverse else (by, -by)
+        return padded(x, margins)
+
+    if exclusive:
+        x = shifted(x, 1) if length > 1 else broadcast(constant(0), x.shape)
+    while span < length:
+        x = sum((shifted(x, by) for by in range(span, length, span)[: TERMS - 1]), x)
+        span *= TERMS
+    return x
 
 
 def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
@@ -139,19 +169,20 @@ def _batch_norm(
 
 
 REDUCERS: dict[str, Reducer] = {
-    "Sum": _sum,
+    "Sum": summed,
     "Mean": _mean,
     "Max": _largest,
     "Min": partial(_reduced, "minimum"),
     "Prod": partial(_reduced, "multiply"),
-    "L1": lambda x, axes: _sum(apply("abs", x), axes),
-    "L2": lambda x, axes: apply("sqrt", _sum(x * x, axes)),
-    "SumSquare": lambda x, axes: _sum(x * x, axes),
-    "LogSum": lambda x, axes: apply("log", _sum(x, axes)),
+    "L1": lambda x, axes: summed(apply("abs", x), axes),
+    "L2": lambda x, axes: apply("sqrt", summed(x * x, axes)),
+    "SumSquare": lambda x, axes: summed(x * x, axes),
+    "LogSum": lambda x, axes: apply("log", summed(x, axes)),
     "LogSumExp": _log_sum_exp,
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"Reduce{name}": _reduction(reducer) for name, reducer in REDUCERS.items()},
+    "CumSum": _cumulative_sum,
     "GlobalAveragePool": lambda x: _mean(x, range(2, x.rank)),
     "GlobalMaxPool": lambda x: _largest(x, range(2, x.rank)),
     "Softmax": partial(_softmax, logarithm=False),

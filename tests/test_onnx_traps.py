@@ -1,0 +1,95 @@
+"""Models that look like one thing and compute another."""
+
+import numpy as np
+import pytest
+from boundaries import assert_all_right, faults
+from onnx_models import error_against_onnx_runtime, save
+
+import tunebench
+from tunebench.backends.cpu import CpuBackend
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import InputError
+from tunebench.graph import ops
+from tunebench.models import open_network
+
+IDS, MASK = np.array([[5, 1, 2, 0]]), np.array([[1, 1, 1, 0]])
+
+
+def attention(folder, masking, **weights):
+    """`masking` makes `logits` from `scores` [1, 2, 4, 4]."""
+    heads = "".join(
+        f"{n}0 = MatMul(x, w{n}) {n}1 = Reshape({n}0, split) {n} = Transpose<perm={order}>({n}1) "
+        for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+    )
+    text = f"""(int64[1, 4] ids, int64[1, 4] mask) => (float[1, 4, 2, 8] y) {{
+        x = Gather(words, ids) {heads} scores = MatMul(q, k) {masking}
+        shares = Softmax(logits) mixed = MatMul(shares, v) y = Transpose<perm=[0, 2, 1, 3]>(mixed)
+    }}"""
+    weights |= dict.fromkeys(("wq", "wk", "wv"), (3, 16))
+    return save(folder / "model.onnx", text, words=(7, 3), split=[1, 4, 2, 8], **weights)
+
+
+def error(path, **inputs):
+    return error_against_onnx_runtime(tunebench.load(path, backend="cpu"), path, inputs)
+
+
+def test_a_mask_of_infinities_is_not_taken_for_a_scale(tmp_path):
+    hiding = np.float32([-np.inf, 0, 0, 0])
+    path = attention(tmp_path, "logits = Add(scores, hiding)", hiding=hiding)
+    assert error(path, ids=IDS, mask=MASK) < 1e-5
+
+
+def test_token_ids_are_not_taken_for_a_mask(tmp_path):
+    masking = "kept = Equal(ids, one) logits = Where(kept, scores, lowest)"
+    path = attention(tmp_path, masking, one=1, lowest=np.float32(-1e4))
+    assert error(path, ids=IDS, mask=MASK) < 1e-5
+
+
+def test_a_fused_attention_refuses_masks_on_which_files_differ(tmp_path):
+    masking = "hidden = Equal(mask, zero) logits = Where(hidden, lowest, scores)"
+    path = attention(tmp_path, masking, zero=0, lowest=np.float32(-1e4))
+    assert any(isinstance(b.op, ops.Attention) for b in open_network(str(path)).graph().boundaries)
+    assert error(path, ids=IDS, mask=MASK) < 1e-5
+    for mask, message in ((2 * MASK, "mask holds 2"), (0 * MASK, "Row 0 of mask is all 0")):
+        with pytest.raises(InputError, match=message):
+            tunebench.load(path, backend="cpu")(IDS, mask)
+
+
+def test_integers_padded_with_a_fraction_are_cut_again(tmp_path):
+    text = """(int64[1, 4] ids) => (float[1, 5] y) {
+        a = Cast<to=1>(ids) b = Pad(a, pads, fill) c = Cast<to=7>(b) y = Cast<to=1>(c)
+    }"""
+    path = save(tmp_path / "model.onnx", text, pads=[0, 0, 0, 1], fill=np.float32(3.5))
+    assert tunebench.load(path, backend="cpu")(IDS).tolist() == [[5, 1, 2, 0, 3]]
+
+
+def test_a_floor_under_the_peak_of_the_batch_mixes_its_items(tmp_path):
+    text = """(float[N, 80] x) => (float[N, 80] y) {
+        power = Mul(x, x) safe = Add(power, one) logs = Log(safe)
+        peak = ReduceMax(logs) floor = Sub(peak, range) y = Max(logs, floor)
+    }"""
+    path = save(tmp_path / "model.onnx", text, one=np.float32(1), range=np.float32(18))
+    assert not open_network(str(path)).graph().batched
+
+
+def test_a_running_count_stays_in_float32(tmp_path):
+    text = "(int64[1, 700] ids) => (float[1, 700] y) { a = CumSum(ids, axis) y = Cast<to=1>(a) }"
+    path = save(tmp_path / "model.onnx", text, axis=1)
+    assert {b.output.element for b in open_network(str(path)).graph().boundaries} == {"float32"}
+    assert error(path, ids=np.arange(700)[None]) == 0
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "c = Mul(b, b) d = Sub(a, c) y = Sqrt(d)",
+        "c = Sub(a, b) y = Reciprocal(c)",
+        "c = Cast<to=1>(n) d = Mul(a, c) y = Div(d, c)",
+        "y = Gather(one_row, n)",
+    ],
+)
+def test_a_chain_is_checked_where_it_is_defined(nodes, tmp_path):
+    text = f"(float[1, 99] a, float[1, 99] b, int64[1, 99] m) => (y) {{ n = Abs(m) {nodes} }}"
+    path = save(tmp_path / "model.onnx", text, one_row=(1, 3))
+    for boundary in open_network(str(path)).graph().boundaries:
+        assert_all_right(faults(CpuBackend(Cpu()), boundary, 3, "fp32"))
