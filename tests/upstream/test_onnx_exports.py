@@ -4,6 +4,9 @@ from collections import Counter
 
 import numpy as np
 import pytest
+
+pytest.importorskip("timm", reason="needs the upstream extra")
+
 import timm
 import torch
 import transformers
