@@ -93,6 +93,13 @@ def test_the_terminal_ends_with_the_recommendation(store, capsys):
     assert why == "No limit was set."
 
 
+def test_the_terminal_has_caveats_only_of_the_models_that_were_tuned(store, capsys):
+    for models, shown in (([JOB.model], True), (["another"], False)):
+        print_results(HostResults.read(store, JOB.host), models)
+        printed = capsys.readouterr().out
+        assert ("Rejected candidates" in printed, "Stale or missing" in printed) == (shown, shown)
+
+
 def test_every_caveat_has_its_reason(store):
     outline = outline_of(store)
     assert rows_of(outline, "Stale or missing", "why") == [("failed: the worker was killed",)]

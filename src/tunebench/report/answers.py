@@ -117,7 +117,7 @@ def answers(results: HostResults) -> Iterator[Answer]:
         standings = [standing_of[job] for job in jobs if job in standing_of]
         facts, warnings = [], []
         if why := results.ledger.latest(model).header.why_no_plan:
-            warnings.append(f"It has no plan, so `load` cannot run it: {why}.")
+            warnings.append(f"It has no plan, so tunebench.load cannot run it: {why}.")
         if best := advice.best:
             facts, case = _facts(best, plan, standings), (best.batch, best.math)
             if reason := stale.get(Job(results.ledger.host, model, best.backend, *case)):

@@ -10,6 +10,8 @@ TOP, BELOW = 12, 44
 BAND = 22
 """The height of one row of a chart with rows."""
 LONGEST_NAME = 34
+LETTER = 6.3
+"""The mean width of a letter or digit."""
 LOG_TICKS: dict[float, tuple[float, ...]] = {
     12: (1, 1.5, 2, 3, 5, 7),
     500: (1, 2, 5),
@@ -113,11 +115,14 @@ class Chart:
         short = [n if len(n) <= LONGEST_NAME else "…" + n[1 - LONGEST_NAME :] for n in names]
         y = Axis("", len(names) - 0.5, -0.5, Axis.slots("", short).ticks)
         band = min(2 * BAND, max(BAND, (HEIGHT - TOP - BELOW) // len(names)))
-        left = 16 + round(6.3 * max(map(len, short)))
+        left = 16 + round(LETTER * max(map(len, short)))
         return cls(title, caption, x, y, left, WIDTH - 70, TOP + band * len(names) + BELOW)
 
     def __post_init__(self) -> None:
         bottom, grid = self.height - BELOW, []
+        if self.y.title:  # It stands to the left of the ticks.
+            longest = max(map(len, self.y.ticks.values()), default=0)
+            self.left = max(self.left, 34 + round(LETTER * longest))
         for value, text in self.x.ticks.items():
             x, _ = self._place((value, self.y.low))
             grid.append(f"M{x} {TOP}V{bottom}")

@@ -45,17 +45,18 @@ def _precision(option: Option) -> str:
 
 
 def _spot(option: Option) -> Point:
-    return option.row.p95_ms or option.row.median_ms or 0, option.items_per_s
+    return option.row.p95_ms or option.row.median_ms or 0, option.tokens_per_s or option.items_per_s
 
 
 def latency_against_throughput(options: Sequence[Option], advice: Recommendation) -> Chart:
     limit = advice.budget.max_latency_ms
     latencies, rates = zip(*map(_spot, options), strict=True)
+    unit = "tokens" if options[0].tokens else "items"
     chart = Chart(
         "Latency against throughput",
         "Up and to the left is better. A line joins one math's plans from batch to batch.",
         Axis.log("p95 latency on the device, ms", [*latencies, *filter(None, [limit])]),
-        Axis.log("items a second", rates),
+        Axis.log(f"{unit} a second", rates),
     )
     for batch in sorted({option.batch for option in options}):
         spots = sorted(_spot(option) for option in options if option.batch == batch)
@@ -71,7 +72,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
         if is_peer(option.backend):
             style, chart.legend["a peer"] = f"{style} hollow", "hollow"
         ms, rate = _spot(option)
-        chart.dot((ms, rate), style, f"{option}: {figure(ms)} ms, {figure(rate)} items/s")
+        chart.dot((ms, rate), style, f"{option}: {figure(ms)} ms, {figure(rate)} {unit}/s")
     if limit:
         chart.line([(limit, chart.y.low), (limit, chart.y.high)], "limit", f"{limit:g} ms")
         chart.legend["latency limit"] = "limit"

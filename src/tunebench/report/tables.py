@@ -294,7 +294,7 @@ class HostResults:
         return Table(("job", "state", "why"), rows)
 
     def _notes(self, rows: pl.DataFrame, note: pl.Expr) -> Table:
-        columns = ("model", "batch", "math", "boundary", "candidate")
+        columns = ("model", "batch", "math", "boundary", "backend", "candidate")
         return Table(
             (*columns, "note"),
             rows.select(pl.col(columns).cast(pl.String), note.alias("note")).rows(),

@@ -47,11 +47,15 @@ def print_table(console: Console, table: Table, title: str = "", caption: str = 
         console.print(_printable(caption), style="dim")
 
 
-def _print_notes(console: Console, table: Table, title: str) -> None:
-    more = len(table.rows) - MOST_NOTES
+def _print_notes(
+    console: Console, table: Table, title: str, models: Collection[str] | None
+) -> None:
+    """Each row starts with its model's name."""
+    rows = [row for row in table.rows if models is None or row[0].split()[0] in models]
+    more = len(rows) - MOST_NOTES
     print_table(
         console,
-        Table(table.columns, table.rows[:MOST_NOTES]),
+        Table(table.columns, rows[:MOST_NOTES]),
         title,
         f"{more} more are in the report." * (more > 0),
     )
@@ -82,15 +86,12 @@ def print_results(
             "boundary", "batch", "math", "backend", "candidate", "median ms", "pick"
         )
         print_table(console, table if everything else brief, titles.get(model, model), LEGEND)
-    _print_notes(console, results.rejections(), "Rejected candidates")
-    _print_notes(console, results.doubts(), "Unstable or throttled")
-    _print_notes(console, results.shortfalls(), "Stale or missing")
-    print_table(
-        console,
-        results.summary([p for p in results.plans if p.model.full_name in shown]),
-        results.host.title,
-    )
-    print_table(console, results.against_peers(shown), results.peers_title)
+    _print_notes(console, results.rejections(), "Rejected candidates", models)
+    _print_notes(console, results.doubts(), "Unstable or throttled", models)
+    _print_notes(console, results.shortfalls(), "Stale or missing", models)
+    summary = results.summary([p for p in results.plans if p.model.full_name in shown])
+    print_table(console, summary.without_blank_columns(), results.host.title)
+    print_table(console, results.against_peers(shown).without_blank_columns(), results.peers_title)
     _print_recommendations(console, results.recommendations(shown))
     ledger = language.ledger_table(results, shown)
     brief = ledger.keeping(*(name for name in ledger.columns if name in language.BRIEF))
