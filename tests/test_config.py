@@ -83,6 +83,8 @@ def test_a_config_as_people_write_it_means_the_same(tmp_path, content):
         ("label: !!python/object/apply:os.getpid []", "not valid YAML"),
         ("batches: [1, 0]", "batches[1]: 0 is less than the minimum of 1"),
         ("math: [fp8]", "math[0]: 'fp8' is not one of"),
+        ("objective: speed", "'speed' is not one of throughput, latency, energy."),
+        ("prompt_tokens: '-3'", "prompt_tokens[0]: -3 is less than the minimum of 0"),
         ("max_wait: .nan", "max_wait: 'nan' is not of type 'number'"),
         ("backends: []", "Config key backends"),
         ("models: [{id: a}]", "models[0]: 'source' is a required property"),
@@ -120,6 +122,15 @@ def test_flags_override_the_file(tmp_path):
         0,
     )
     assert [(model.id, model.sequence_length) for model in settings.models] == [("minilm", 64)]
+
+
+def test_a_flag_of_several_values_takes_commas():
+    flags = {"batches": ("1,8", "32"), "math": ("FP32, half",), "backends": ("cpu,cuda",)}
+    settings = settings_from(config_from_flags(None, [], {}, flags))
+    assert (settings.batches, settings.math) == ((1, 8, 32), ("fp32", "fp16"))
+    assert settings.backends == ("cpu", "cuda")
+    with pytest.raises(ConfigError, match="'1,024' is not of type"):
+        config_from_flags(None, [], {}, {"prompt_tokens": ("1,024",)})
 
 
 def test_a_speaker_folder_replaces_the_default_models_and_brings_their_usual_math(tmp_path):

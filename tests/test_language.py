@@ -20,6 +20,7 @@ from tunebench.ledger.records import write_host
 from tunebench.ledger.rows import Job
 from tunebench.ledger.store import Store
 from tunebench.measure.race import StoppingRule, race
+from tunebench.models.network import Workload
 from tunebench.report.language import ledger_table
 from tunebench.report.publish import publish
 from tunebench.tuning.plan import Plan
@@ -44,6 +45,32 @@ def test_the_flags_mean_what_they_do_to_llama_bench(tmp_path):
     config["models"][0]["generated_tokens"] = 2
     with pytest.raises(ConfigError, match="resnet model, which has no tokens"):
         names(asked)
+
+
+def test_flags_that_no_model_takes_are_pointed_out(tmp_path, capsys):
+    config = tiny_config(tmp_path)
+    for given, said in (({}, False), ({"prompt_tokens": 512, "repetitions": 3}, True)):
+        assert names(config | given) == ["tiny"]
+        assert ("Ignoring prompt_tokens (-p), repetitions (-r)" in capsys.readouterr().out) == said
+    config["models"].append(str(write_decoder(tmp_path / "llm")))
+    names(config | given)
+    assert "Ignoring" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("label", ["tg0", "pp0", "height=tall"])
+def test_a_damaged_label_names_no_workload(label):
+    assert Workload.from_label(label) == Workload()
+
+
+def test_inspect_shows_a_step_of_generation(tmp_path):
+    lines = cli("inspect", write_decoder(tmp_path), "-n", 8).stdout.splitlines()
+    assert lines[1].endswith("(llama), tg8, batch 1, fp32")
+    assert lines[5].split()[:4] == [
+        "model.layers.0.self_attn.qkv_proj",
+        "Projection",
+        "1x1x64",
+        "1x1x128",
+    ]
 
 
 def test_a_decoder_that_is_not_downloaded_yet_is_known_by_its_config(tmp_path, monkeypatch):

@@ -269,6 +269,17 @@ def test_an_entry_that_lacks_a_field_is_named_with_it(tmp_path, field, others):
         settings_from({"models": [*others, entry]}, tmp_path)
 
 
+def test_a_suite_is_known_by_its_own_keys_too(tmp_path):
+    with pytest.raises(ConfigError, match="lacks 'name' and 'gguf' and 'backends'"):
+        settings_from({"reps": 3, "models": [{"id": "q8"}]}, tmp_path)
+
+
+def test_a_gguf_file_says_that_it_takes_no_batch_or_math(models, tmp_path, capsys):
+    config = {"models": [str(models / "Q8_0.gguf")], "batches": 4, "math": "auto"}
+    plan_run(config | {"llama_bench": write_llama_bench(tmp_path), "results": "out"}, tmp_path)
+    assert "Ignoring batches: a GGUF file runs at batch 1" in capsys.readouterr().out
+
+
 def test_a_cluster_asks_for_a_gpu_only_if_the_suite_lists_one(models, tmp_path, monkeypatch):
     FakeMachine().install(monkeypatch)
     usual = {"targets": [{"name": "a"}], "results": str(tmp_path / "results"), "n_gen": 0}

@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -159,6 +160,10 @@ def test_other_float_types_load_exactly(tmp_path, stored):
     [
         ("builtin://resnet19", "built-in models are .*resnet18"),
         ("timm/resnet18", "write hf://timm/resnet18"),
+        ("/timm/resnet18", "write hf://timm/resnet18"),  # A config has made it absolute.
+        ("https://huggingface.co/timm/resnet18/tree/main", r"write hf://timm/resnet18\.$"),
+        ("models/resnet18.onnx", r"Check the path\.$"),
+        (str(Path(__file__).parents[1] / "config/config.yaml"), "with --config"),
         ("s3://x/y", "A source is a path"),
         ("hf://a/b/c", "not a Hub name"),
     ],

@@ -63,19 +63,17 @@ def tune(
     context: typer.Context,
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="[SOURCE]...", help=f"{SOURCE_HELP} They replace the config's models."),
+        Argument(metavar="SOURCE", help=f"{SOURCE_HELP} They replace the config's models."),
     ] = None,
     config: Annotated[Path | None, _option(WHAT, "A config file. Flags override it.")] = None,
     batches: Annotated[
-        list[int] | None, _option(WHAT, "A batch size; repeat for several.", "--batch")
+        list[str] | None, _option(WHAT, "Batch sizes, as 1,8,32.", "--batch")
     ] = None,
-    math: Annotated[
-        list[str] | None, _option(WHAT, "fp32, tf32, fp16 or bf16; repeat for several.")
-    ] = None,
+    math: Annotated[list[str] | None, _option(WHAT, "Any of fp32,tf32,fp16,bf16.")] = None,
     backends: Annotated[
         list[str] | None,
         _option(
-            WHAT, "cpu, cuda, library, or a peer such as torch; repeat for several.", "--backend"
+            WHAT, "Any of cpu,cuda,library, and of peers such as torch or onnxruntime.", "--backend"
         ),
     ] = None,
     plugins: Annotated[
@@ -85,7 +83,7 @@ def tune(
     max_autotune: Annotated[
         bool | None, _option(WHAT, "Have torch-compile try max-autotune too.", "--max-autotune")
     ] = None,
-    id: Annotated[list[str] | None, _option(WHAT, "Tune only the model with this id.")] = None,
+    id: Annotated[list[str] | None, _option(WHAT, "Tune only the models with these ids.")] = None,
     sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
     dimension: Dimension = None,
     models_dir: Annotated[
@@ -217,7 +215,7 @@ def report(
 
 @app.command()
 def merge(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Results from other machines.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR", help="Results from other machines.")],
     results: Annotated[Path, Option(help="The results folder to add them to.")] = Path("results"),
 ) -> None:
     """Bring in other machines' results. If any shard is refused, nothing is added."""
@@ -258,10 +256,16 @@ def compare(
 @app.command()
 def inspect(
     source: Annotated[str, Argument(help=SOURCE_HELP)],
-    batch: Annotated[int, Option(min=1)] = 1,
-    math: str = "fp32",
+    batch: Annotated[int, Option(min=1, help="The batch size.")] = 1,
+    math: Annotated[str, Option(help="fp32, tf32, fp16 or bf16.")] = "fp32",
     sequence_length: Annotated[int | None, Option(min=1, help="Tokens of a text encoder.")] = None,
     dimension: Dimension = None,
+    prompt_tokens: Annotated[
+        int | None, Option("-p", "--n-prompt", min=1, help="Tokens of a decoder's prompt.")
+    ] = None,
+    generated_tokens: Annotated[
+        int | None, Option("-n", "--n-gen", min=1, help="Show one step of generating this many.")
+    ] = None,
 ) -> None:
     """List a model's boundaries with their shapes (channels last), FLOPs and bytes."""
     from tunebench.commands.inspect import boundary_table
@@ -271,16 +275,16 @@ def inspect(
     from tunebench.report.terminal import open_console, print_table
 
     network = open_network(source)
-    workload = Workload(sequence_length, dimensions=dimensions_from(_dimensions(dimension)))
+    sizes = dimensions_from(_dimensions(dimension))
+    workload = network.complete(
+        Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)
+    )
     graph = network.graph(workload)
     graph.require_own(source)
     table = boundary_table(graph, batch, parse_math(math))
     seeded = ", seeded weights" * network.checkpoint.seeded
-    print_table(
-        open_console(),
-        table,
-        f"{source} ({network.architecture.name}{seeded}), batch {batch}, {math}",
-    )
+    case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))
+    print_table(open_console(), table, f"{source} ({network.architecture.name}{seeded}), {case}")
 
 
 @app.command()

@@ -45,6 +45,15 @@ def _hint(unknown: str, known: Iterable[str], place: str) -> str:
     return f"Did you mean {close[0]!r}?" if close else "config/README.md lists the keys."
 
 
+def _problem(error: jsonschema.ValidationError) -> str:
+    rule: Any = error.validator_value
+    if error.validator == "pattern":
+        return f"{error.instance!r} {NAME_RULE}"
+    if error.validator == "enum":
+        return f"{error.instance!r} is not one of {', '.join(filter(None, rule))}"
+    return error.message.replace(", 'null'", "")  # Nobody means to write that.
+
+
 def _validate(config: Config) -> None:
     error = next(jsonschema.Draft202012Validator(schema()).iter_errors(config), None)
     if error is None:
@@ -59,8 +68,7 @@ def _validate(config: Config) -> None:
         unknown = next(key for key in error.instance if key not in rule["properties"])
         hint = _hint(unknown, rule["properties"], place)
         raise ConfigError(f"Unknown config key {unknown!r}{place and f' in {place}'}. {hint}")
-    problem = f"{error.instance!r} {NAME_RULE}" if error.validator == "pattern" else error.message
-    raise ConfigError(f"Config key {place}: {problem}.")
+    raise ConfigError(f"Config key {place}: {_problem(error)}.")
 
 
 def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
@@ -153,6 +161,7 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
         defaults.pop("models", None)
     if given.keys() & POLICY_KEYS:
         defaults = {key: value for key, value in defaults.items() if key not in POLICY_KEYS}
+    given_keys = sorted(key for key, value in given.items() if value not in (None, "auto"))
     given = defaults | given
     config = {
         key: rule.get("default") for key, rule in schema()["properties"].items() if key != "models"
@@ -165,6 +174,7 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
     check_backends((name for names in lists if names != "auto" for name in names), plugins)
     config |= {
         "plugins": plugins,
+        "given_keys": given_keys,
         "models": _models(config),
         "driver_only": _driver_only(given),
         "budget": {field.name: config[field.name] for field in fields(Budget)},

@@ -106,8 +106,8 @@ def _tidy_value(key: str, value: Any) -> Any:
 
 def _tidy_text(key: str, text: str) -> Any:
     text = text.strip().lower() if key in WORD_KEYS else text.strip()
-    if key in NUMBER_KEYS and re.fullmatch(r"(\d{1,30}(\.\d*)?|\.\d+)([eE][-+]?\d\d?)?", text):
-        return int(text) if text.isdecimal() else float(text)
+    if key in NUMBER_KEYS and re.fullmatch(r"-?(\d{1,30}(\.\d*)?|\.\d+)([eE][-+]?\d\d?)?", text):
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
     if key in FLAG_KEYS:
         return FLAG_WORDS.get(text.lower(), text)
     return MATH_ALIASES.get(text, text) if key in MATH_KEYS else text

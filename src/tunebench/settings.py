@@ -1,6 +1,6 @@
 """A run's settings, once read and checked. The schema in workflow/schemas describes each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tunebench.graph.precision import Math
@@ -43,12 +43,11 @@ class ModelSettings:
     """Whether the source was found to be a GGUF file itself."""
     workload: str | None = None
     """Of a decoder, once the run has made one of these for each `pp<N>` and `tg<N>`."""
+    dimensions: tuple[tuple[str, int], ...] = ()
 
     @property
     def full_name(self) -> str:
         return full_name(self.id, self.workload)
-
-    dimensions: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -102,6 +101,8 @@ class Settings:
     generated_tokens: tuple[int, ...] = ()
     repetitions: int | None = None
     llama_bench: str | None = None
+    given_keys: tuple[str, ...] = field(default=(), compare=False)
+    """Those that the user set, so that one which has no effect can be pointed out."""
 
     @property
     def ids(self) -> set[str]:

@@ -12,11 +12,13 @@ SETTINGS = {"n_prompt": "prompt_tokens", "n_gen": "generated_tokens", "reps": "r
 
 
 def is_suite(config: Mapping[str, Any]) -> bool:
-    """None of its models has a `source`, and some have a field that only a suite has."""
+    """None of its models has a `source`, and it or they have a field that only a suite has."""
     models = config.get("models")
-    entries = [x for x in models if isinstance(x, Mapping)] if isinstance(models, list) else []
-    keys = {key for entry in entries for key in entry}
-    return "source" not in keys and bool(keys & {"name", "gguf", "backends"})
+    if not isinstance(models, list) or any(isinstance(entry, str) for entry in models):
+        return False
+    keys = {key for entry in models if isinstance(entry, Mapping) for key in entry}
+    own = keys & {"name", "gguf", "backends"} or config.keys() & SETTINGS.keys()
+    return "source" not in keys and bool(own)
 
 
 def _model(entry: Any, place: int, root: Path) -> dict[str, Any]:

@@ -1,13 +1,22 @@
 """Turns the flags of `tunebench tune` into the config that the workflow reads."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tunebench.config import with_absolute_paths
 from tunebench.config_file import Config, absolute_path, read_config_file
-from tunebench.config_spelling import TOKEN_KEYS
+from tunebench.config_spelling import MATH_KEYS, TOKEN_KEYS
 from tunebench.errors import ConfigError
+
+COMMA_KEYS = {"batches", "backends", "id", *MATH_KEYS, *TOKEN_KEYS}
+"""Their flags may be repeated, or take several values with commas between."""
+
+
+def _values(flag: str) -> list[str]:
+    """`1,024` is left whole, for the schema to refuse: it is hardly 1 and 24."""
+    return [flag] if re.search(r",0\d", flag) else flag.split(",")
 
 
 def config_from_flags(
@@ -21,8 +30,8 @@ def config_from_flags(
         for key, v in flags.items()
         if v is not None and v not in ((), [])
     }
-    for key in TOKEN_KEYS & given.keys():
-        given[key] = [count for counts in given[key] for count in counts.split(",")]
+    for key in COMMA_KEYS & given.keys():
+        given[key] = [value for flag in given[key] for value in _values(str(flag))]
     each = {key: value for key, value in of_sources.items() if value is not None}
     if sources:
         given["models"] = [{"source": source, **each} for source in sources]

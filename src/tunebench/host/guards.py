@@ -14,7 +14,10 @@ from tunebench.host.identity import CGROUP
 from tunebench.host.sensors import Sensors
 
 LOOK_S, PAUSE_S = 0.1, 0.5
-ADVICE = "Wait for it to calm down, or pass --max-load 0 (config: `max_load: 0`) to measure anyway."
+ADVICE = (
+    "Wait for it to calm down, or measure anyway: pass --max-load 0 to `tunebench tune`, or "
+    "--config max_load=0 to `./run tune` and Snakemake."
+)
 CGROUP_MEMORY = (
     ("memory.max", "memory.stat", "anon"),
     ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),

@@ -21,6 +21,7 @@ PICKLE_ADVICE = (
     "a PyTorch pickle, which can run code when it is read. If you trust it, load it in PyTorch, "
     "and save it with safetensors.torch.save_model or export it to ONNX"
 )
+_CONFIGS = (".yaml", ".yml", ".json")
 _TITLES = {"safetensors": "safetensors", "onnx": "ONNX", "gguf": "GGUF"}
 _AGAIN = "Fetch or export it again"
 _WEB_PAGE = "a web page. Download the raw file, not the page that shows it"
@@ -68,6 +69,11 @@ def check_weights_file(path: Path, expected: Format | None = None) -> None:
                 raise WeightsFileError(f"{subject} but {what}.")
     if expected and found is None and path.name.lower().endswith(PICKLES):
         raise WeightsFileError(f"{subject}, and by its name is {PICKLE_ADVICE}.")
+    if expected and found is None and path.name.lower().endswith(_CONFIGS):
+        raise WeightsFileError(
+            f"{subject}, and by its name is a config. Pass one of tunebench's with --config, and "
+            "name a model by its folder or its weights."
+        )
     if expected and found is None:
         raise WeightsFileError(f"{subject}, or is cut short. {_AGAIN}.")
     if expected and found and found != expected:

@@ -16,6 +16,7 @@ from tunebench.limits import TENSOR_ELEMENTS
 from tunebench.models.checkpoint import Checkpoint
 
 Dimensions = tuple[tuple[str, int], ...]
+ONLY_FOR_DECODERS = "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n)."
 
 
 def dimensions_from(sizes: Mapping[str, int] | None) -> Dimensions:
@@ -46,13 +47,13 @@ class Workload:
 
     @classmethod
     def from_label(cls, label: str | None) -> "Workload":
-        if label and "=" in label:
+        if label and re.fullmatch(r"[^,=]+=\d+(,[^,=]+=\d+)*", label):
             return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
-        if match := re.fullmatch(r"seq(\d+)", label or ""):
+        if match := re.fullmatch(r"seq([1-9]\d*)", label or ""):
             return cls(sequence_length=int(match[1]))
-        if match := re.fullmatch(r"pp(\d+)", label or ""):
+        if match := re.fullmatch(r"pp([1-9]\d*)", label or ""):
             return cls(prompt_tokens=int(match[1]))
-        if match := re.fullmatch(r"tg(\d+)", label or ""):
+        if match := re.fullmatch(r"tg([1-9]\d*)", label or ""):
             return cls(generated_tokens=int(match[1]))
         match = re.fullmatch(r"(\d+)x(\d+)", label or "")
         return cls(image_size=(int(match[1]), int(match[2]))) if match else cls()
@@ -101,9 +102,10 @@ class Network:
         for option in ("sequence_length", "image_size", "tokens", "dimensions"):
             offered = getattr(usual, option) or (option == "sequence_length" and usual.tokens)
             if getattr(asked, option) and not offered:
+                advice = ONLY_FOR_DECODERS if option == "tokens" else "Remove that setting."
                 raise ConfigError(
                     f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
-                    f"{option} to choose. Remove that setting."
+                    f"{option} to choose. {advice}"
                 )
         if usual.dimensions:
             return Workload(dimensions=self._sized(dict(usual.dimensions), dict(asked.dimensions)))

@@ -53,22 +53,35 @@ def locate(source: str, *, download: bool) -> Path:
     if source.startswith(HUB):
         return from_hub(source, download)
     if not is_path(source):
-        raise SourceError(f"Cannot read {source}. A source is a path, {HUB}repo or {BUILTIN}name.")
+        page = re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", source)
+        raise SourceError(
+            f"Cannot read {source}. A source is a path, {HUB}repo or {BUILTIN}name."
+            + (_as_on_the_hub(page[1]) if page else "")
+        )
     path = Path(os.path.expanduser(source))  # noqa: PTH111, as Path's own raises on `~nobody`.
     try:
-        return _on_disk(path, source)
+        return _on_disk(path)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def _on_disk(path: Path, source: str) -> Path:
+def _as_on_the_hub(repository: str) -> str:
+    return f" For a Hub model write {HUB}{repository}."
+
+
+def _looks_like_a_repository(path: Path) -> bool:
+    """Whether it ends in an `owner/name` of which neither is there. It may be absolute by now."""
+    owner = path.parent
+    return not (suffix_of(path.name) or owner.exists()) and owner.parent.exists()
+
+
+def _on_disk(path: Path) -> Path:
     if (path / "refs/main").is_file():  # A repository's folder in the Hub's cache.
         path = path / "snapshots" / (path / "refs/main").read_text().strip()
     if path.is_dir():
         path = path / choose_weights(str(path), names_in(path))
     elif not (path.exists() or path.is_symlink()):
-        is_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", source)
-        hint = f" For a Hub model write {HUB}{source}." if is_hub_name else ""
+        hint = _as_on_the_hub("/".join(path.parts[-2:])) * _looks_like_a_repository(path)
         raise SourceMissingError(f"{path} does not exist. Check the path.{hint}")
     path = path.with_name(entry_for(path.name))
     if path.is_symlink() and not path.exists():

@@ -135,7 +135,7 @@ def _due_work(folder: RunFolder, host: str) -> Work:
 def compile_step(folder: RunFolder, host: str) -> None:
     run, work = folder.run, _due_work(folder, host)
     target, tasks = run.station(host).target, _references(run, work)
-    doing = f"Computing {len(tasks)} float64 references"
+    doing = f"Computing {len(tasks)} float64 reference{'s' * (len(tasks) != 1)}"
     if target and work:
         kernels, deadline = _kernels(run, target, work), time.monotonic() + run.compile_seconds
         doing += f" and compiling {len(kernels)} kernels for {target.architecture}"
@@ -143,7 +143,7 @@ def compile_step(folder: RunFolder, host: str) -> None:
         nvrtc_version()  # Loads it once, before the threads do.
         tasks = [task for pair in zip_longest(tasks, builds) for task in pair if task]
     if tasks:
-        say(f"{doing}, or finding them cached")
+        say(f"{doing}, unless cached")
     with (
         threadpool_limits(1),
         ThreadPoolExecutor(run.settings.threads) as pool,

@@ -135,6 +135,6 @@ def say(message: str) -> None:
 def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError, part: str = "") -> None:
     """Say that the model is skipped, or refuse to go on where that was not allowed."""
     if not run.settings.skip_missing:
-        advice = "To tune the others, pass --skip-missing."
-        raise SourceMissingError(f"Model {model.id}: {error} {advice}") from error
+        advice = " To tune the others, pass --skip-missing." * (len(run.settings.ids) > 1)
+        raise SourceMissingError(f"Model {model.id}: {error}{advice}") from error
     say(f"Skipping {part}{model.full_name}: {error}")

@@ -11,10 +11,11 @@ from tunebench.models.hub import HUB, HubSource
 from tunebench.models.llama import MODEL_TYPES
 from tunebench.models.network import Workload
 from tunebench.pipeline.gguf_jobs import with_gguf_files
-from tunebench.pipeline.run import Run
+from tunebench.pipeline.run import Run, say
 from tunebench.settings import ModelSettings, Settings
 
 HUB_PATIENCE_S = 3
+FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "repetitions": "-r"}
 
 
 def _hub_says_decoder(source: str) -> bool:
@@ -68,6 +69,17 @@ def _split(model: ModelSettings, run: Run, download: bool) -> list[ModelSettings
     return [replace(model, workload=each.label) for each in _workloads(model, run.settings)]
 
 
+def _point_out_unused(settings: Settings) -> None:
+    given = [f"{key} ({flag})" for key, flag in FLAGS.items() if key in settings.given_keys]
+    if given and not any(model.workload for model in settings.models):
+        say(f"Ignoring {', '.join(given)}: no model here is tuned as a decoder.")
+    given = [key for key in ("batches", "math") if key in settings.given_keys]
+    if given and {model.gguf_only for model in settings.models} == {True}:
+        say(f"Ignoring {', '.join(given)}: a GGUF file runs at batch 1, in the math that it holds.")
+
+
 def by_workload(run: Run, download: bool) -> Run:
     models = (each for model in run.settings.models for each in _split(model, run, download))
-    return replace(run, settings=replace(run.settings, models=tuple(models)))
+    settings = replace(run.settings, models=tuple(models))
+    _point_out_unused(settings)
+    return replace(run, settings=settings)
