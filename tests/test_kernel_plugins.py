@@ -31,7 +31,7 @@ from tunebench.pipeline.due import evidence_for, full_fingerprint
 from tunebench.pipeline.measuring import measure
 from tunebench.pipeline.preparation import Preparation, Task
 from tunebench.pipeline.survey import survey
-from tunebench.runtime import loading
+from tunebench.runtime import recipes
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of
 from tunebench.tuning.plan import FORMAT_VERSION, Plan
 from tunebench.tuning.selection import Result, default_of, pick
@@ -50,7 +50,7 @@ def schedule(tmp_path, plugin, monkeypatch):
     """For a pretend GPU, whose jobs run on the emulator."""
     FakeMachine().install(monkeypatch)
     monkeypatch.setattr("tunebench.plugins.kernels.nvrtc_version", lambda: "13.0")
-    for module in (workshop, loading):
+    for module in (workshop, recipes):
         monkeypatch.setattr(
             module, "open_device", lambda card, *_, **__: EmulatedGpu() if card else Cpu()
         )

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunebench.devices.cards import Card
@@ -58,6 +58,12 @@ class Seeker:
         except (ConfigError, InvalidGeometryError):
             return False
 
+    def _of_this_model(self, plans: Sequence[Plan]) -> list[Plan]:
+        """Each with the workloads that fit. The others date from when its id was another model."""
+        named = (plan for plan in plans if self.model_id in (None, plan.model.id))
+        fitting = (tuple(filter(self._same_model, plan.workloads)) for plan in named)
+        return [replace(each[0], other_workloads=each[1:]) for each in fitting if each]
+
     def _affinity(self, plan: Plan) -> tuple[bool, ...]:
         weights = plan.entries[0].fingerprint.get("weights")
         return (
@@ -72,8 +78,7 @@ class Seeker:
         plans = _plans_in(place)
         if not plans:
             raise PlanError(f"{place} holds no plan. Run `tunebench tune` first.")
-        named = [plan for plan in plans if self.model_id in (None, plan.model.id)]
-        matching = [plan for plan in named if self._same_model(plan)]
+        matching = self._of_this_model(plans)
         if not matching:
             wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
             wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
@@ -104,7 +109,7 @@ class Seeker:
             raise PlanError(
                 f"{place} has several plans for {self.source}. Pass id= as one of {', '.join(ids)}."
             )
-        return max(closest, key=lambda plan: max(entry.run_id for entry in plan.entries))
+        return max(closest, key=lambda plan: plan.last_run)
 
     def discover(self) -> Plan | None:
         """A plan that the environment names must fit. The user's folder may hold none that does."""
@@ -112,10 +117,9 @@ class Seeker:
             return self.choose(Path(named).expanduser())
         folder = user_plan_folder()
         stored = _plans_in(folder) if folder.exists() else []
-        fitting = [p for p in stored if self.model_id in (None, p.model.id) and self._same_model(p)]
         usable = any(
             self.card_for(plan) if plan.host.gpu else self.cpu_allowed and not self.cards
-            for plan in fitting
+            for plan in self._of_this_model(stored)
         )
         if self.model_id and not usable:
             raise PlanError(f"No plan with id {self.model_id!r} fits in {folder}. Pass plan= too.")

@@ -20,7 +20,7 @@ from tunebench.runtime.generation import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, Model, Recipe, Serving
 from tunebench.runtime.telemetry import PHASES, Telemetry
-from tunebench.tuning.plan import Step
+from tunebench.tuning.plan import Step, by_boundary
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
@@ -28,16 +28,16 @@ SMALLEST_CACHE = 256
 
 def _nearest_steps(recipes: Sequence[Recipe], tokens: int, batch: int) -> Sequence[Step]:
     """Those that were tuned for the most similar work. They name kernels, which fit other sizes."""
+
+    def length(workload: Workload) -> int:
+        return workload.tokens or workload.sequence_length or 1
+
     tuned = [
-        (abs(log(size / batch)), abs(log((recipe.workload.tokens or 1) / tokens)), each.steps)
+        (abs(log(size / batch)), abs(log(length(recipe.workload) / tokens)), each.steps)
         for recipe in recipes
         for size, each in recipe.tuned.items()
     ]
     return min(tuned, key=lambda entry: entry[:2])[2] if tuned else ()
-
-
-def _by_boundary(steps: Sequence[Step]) -> dict[str, Step]:
-    return {name: step for step in steps for name in step.boundaries}
 
 
 class LanguageModel(Model):
@@ -50,17 +50,17 @@ class LanguageModel(Model):
         untuned = replace(recipes[0], workload=Workload(), tuned={})
         super().__init__(next(iter(self._prompts), untuned), serving)
         self._generator: Generator | None = None
-        with (
-            self._device.in_use()
-        ):  # Uploads the steps' weights, and reports kernels that are gone.
-            for recipe in self._generations[:1]:
-                graph, shelf = recipe.network.graph(recipe.workload), self._new_shelf()
-                for size, each in recipe.tuned.items():
-                    if size <= self._budget.most_items(graph):
-                        shelf.tuned(graph, size, each.steps)
+        if self._generations:
+            self._try_out(self._generations[0])
 
-    def _new_shelf(self) -> Shelf:
-        return Shelf(self._recipe.toolbox, self._shelf.storage, self._budget, self._recipe.strict)
+    def _try_out(self, recipe: Recipe) -> None:
+        """Uploads its weights, and reports the kernels that are gone, before the first call."""
+        graph = recipe.network.graph(recipe.workload)
+        shelf = Shelf(recipe.toolbox, self._shelf.storage, self._budget, recipe.strict)
+        with self._device.in_use():
+            for size, each in recipe.tuned.items():
+                if size <= self._budget.most_items(graph):
+                    shelf.tuned(graph, size, each.steps)
 
     @property
     def tuned_batches(self) -> tuple[int, ...]:
@@ -102,7 +102,8 @@ class LanguageModel(Model):
         return int(ids.shape[1])
 
     def _graph_for(self, arrays: Sequence[Any]) -> Graph:
-        return self._sized(Workload(sequence_length=self._length(arrays[0])))
+        workload = Workload(sequence_length=self._length(arrays[0]))
+        return self._graph if workload == self._workload else self._sized(workload)
 
     def _executable(self, graph: Graph, size: int) -> Executable:
         if graph is self._graph and size in self._tuned:
@@ -172,7 +173,7 @@ class LanguageModel(Model):
             batch = np.ascontiguousarray(ids[start : start + most], np.int64)
             with phases.timing("plan_ms"):
                 generator = self._generator_for(len(batch), prompt, step, length + count)
-                steps = _by_boundary(_nearest_steps(self._prompts, length, len(batch)))
+                steps = by_boundary(_nearest_steps(self._prompts, length, len(batch)))
             with phases.timing("cpu_ms" if self.device == "cpu" else "gpu_ms"):
                 parts.append(generator.run((prompt, steps), batch, count, ends))
             del generator  # The next batch may need its memory.
@@ -185,7 +186,7 @@ class LanguageModel(Model):
         if last and (last.batch, last.graph) == (batch, step) and last.block.nbytes >= nbytes:
             return last
         last = self._generator = None  # Its memory is freed first.
-        planned = step, _by_boundary(_nearest_steps(self._generations, tokens, batch))
+        planned = step, by_boundary(_nearest_steps(self._generations, tokens, batch))
         tools = self._recipe.toolbox, self._shelf.storage
         self._generator = Generator(*tools, math, batch, planned, nbytes)
         return self._generator

@@ -1,40 +1,28 @@
 """`tunebench.load`."""
 
 import os
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
 from math import inf
 from numbers import Real
 from pathlib import Path
 
-from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card, open_context, usable_cards
-from tunebench.devices.opening import open_device
-from tunebench.devices.tiers import missing_math
-from tunebench.errors import (
-    ConfigError,
-    LibraryForbiddenError,
-    MathUnsupportedError,
-    NoUsableGpuError,
-    PlanError,
-    PlanWarning,
-)
-from tunebench.graph.precision import MATHS, Math, parse_math
-from tunebench.host.fingerprint import changes, device_fields, kernel_field
+from tunebench.errors import ConfigError, LibraryForbiddenError, NoUsableGpuError
+from tunebench.graph.precision import parse_math
 from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.models import open_network
-from tunebench.models.network import Network, Workload, dimensions_from
+from tunebench.models.network import Workload, dimensions_from
 from tunebench.models.sources import public_name
 from tunebench.runtime.finding import Seeker
 from tunebench.runtime.language import LanguageModel
-from tunebench.runtime.model import Model, Recipe, Serving, Tuned
-from tunebench.runtime.plugged import Spec, admit_plugins, plugin_specs
-from tunebench.runtime.program import Toolbox
+from tunebench.runtime.model import Model, Serving
+from tunebench.runtime.plugged import Spec, plugin_specs
+from tunebench.runtime.recipes import Choices
 from tunebench.runtime.telemetry import Sink, listener_for
-from tunebench.tuning.plan import Entry, Plan
+from tunebench.tuning.plan import Plan
 
 
 def load(
@@ -79,8 +67,7 @@ def load(
     serving = Serving(
         label or name, batch_bytes and int(batch_bytes), fill_ratio, bool(cpu_fallback), listener
     )
-    request = _Request(
-        backend,
+    choices = Choices(
         math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
@@ -102,23 +89,22 @@ def load(
         network = open_network(os.fspath(source))
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
-        with suppress(*[ConfigError] * (not dimensions)):  # A plan may know the open sizes.
-            network.graph(request.workload).require_own(name)
+        try:
+            network.graph(choices.workload).require_own(name)
+        except ConfigError:
+            if dimensions:  # Without them, a plan may yet know the open sizes.
+                raise
 
-        seeker = Seeker(network, name, id, cards.result(), cpu_allowed, request.workload.dimensions)
+        seeker = Seeker(network, name, id, cards.result(), cpu_allowed, choices.workload.dimensions)
         if plan is not None:
             found: Plan | None = seeker.choose(Path(plan).expanduser())
         else:
             found = None if chosen else seeker.discover()
         if found:
-            card = seeker.card_for(found)
-            recipes = [request.tuned(network, found, card)]
-            for other in found.other_workloads:
-                if alike := request.in_math_of(recipes[0], other):
-                    recipes.append(alike.tuned(network, other, card, recipes[0].toolbox))
+            recipes = choices.tuned(network, found, seeker.card_for(found))
         else:
-            recipes = [request.untuned(network, next(iter(cards.result()), None))]
-        if network.complete(recipes[0].workload).tokens:
+            recipes = [choices.untuned(network, next(iter(cards.result()), None))]
+        if network.graph(recipes[0].workload).state:
             return LanguageModel(recipes, serving)
         return Model(recipes[0], serving)
 
@@ -135,111 +121,3 @@ def _cards(device: int | None, required: bool) -> list[Card]:
         if required or device is not None:
             raise
         return []
-
-
-@dataclass(frozen=True)
-class _Request:
-    backend: str | None
-    math: str | None
-    """A math mode, or `mixed`."""
-    driver_only: bool
-    strict: bool
-    plugins: tuple[str, ...]
-    workload: Workload
-
-    def _toolbox(self, card: Card | None, tier: str, math: Math, driver_only: bool) -> Toolbox:
-        if reason := missing_math(card.target(tier).tier if card else None).get(math):
-            raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
-        device = open_device(card, tier, guest=True)
-        return Toolbox(device, backends_on(device.kind, driver_only))
-
-    def untuned(self, network: Network, card: Card | None) -> Recipe:
-        if self.math == MIXED_BACKEND:
-            raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
-        math = parse_math(self.math or "fp32")
-        toolbox = self._toolbox(card, "auto", math, self.driver_only)
-        for name in toolbox.allowed:
-            backend_class(
-                name
-            ).versions()  # A broken installation shows now, not at the first call.
-        return Recipe(network, toolbox, math, self.workload)
-
-    def _entries(self, plan: Plan, most_precise: Math) -> tuple[Math, list[Entry]]:
-        """The math of default steps, and the entries to run."""
-        stored = {(entry.batch, entry.math): entry for entry in plan.entries}
-        mixed = {entry.batch: entry for entry in plan.mixed}
-        if advice := None if self.math else plan.recommended:
-            sizes = advice.sizes.items()
-            entries = [mixed.get(n) if p == "mixed" else stored.get((n, p)) for n, p in sizes]
-            return "fp32" if advice.math == "mixed" else advice.math, list(filter(None, entries))
-        if self.math != MIXED_BACKEND:
-            math = parse_math(self.math or most_precise)
-            return math, [entry for entry in plan.entries if entry.math == math]
-        if not mixed:
-            raise PlanError(
-                f"The plan for {plan.model.id} has no mixed steps. Tune fp32 and tf32 with a "
-                "max_error that tf32 alone does not meet."
-            )
-        precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
-        return "fp32", list((precise | mixed).values())
-
-    def in_math_of(self, first: Recipe, plan: Plan) -> "_Request | None":
-        """A decoder's workloads share their caches, so all run in one math, or not at all."""
-        math = MIXED_BACKEND if self.math == MIXED_BACKEND and plan.mixed else first.math
-        alike = replace(self, math=math, driver_only="library" not in first.toolbox.allowed)
-        return alike if any(entry.math == first.math for entry in plan.entries) else None
-
-    def tuned(
-        self, network: Network, plan: Plan, card: Card | None, toolbox: Toolbox | None = None
-    ) -> Recipe:
-        maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)
-        math, entries = self._entries(plan, maths[0])
-        basis = (entries or plan.entries)[0].fingerprint
-        driver_only, tier = (
-            self.driver_only or basis.get("policy") == "driver-only",
-            basis.get("tier") or "auto",
-        )
-        toolbox = toolbox or self._toolbox(card, tier, math, driver_only)
-
-        tuned, doubts = (
-            {},
-            [] if entries else [f"it has no steps for {math}, only for {', '.join(maths)}"],
-        )
-        for entry in entries:
-            steps, median_ms = entry.steps, entry.median_ms
-            if driver_only and any(step.backend == "library" for step in steps):
-                steps, median_ms = entry.driver_only_steps or (), entry.driver_only_ms or median_ms
-                doubts += [f"it has no driver-only steps for batch {entry.batch}"] * (not steps)
-            tuned[entry.batch] = Tuned(steps, median_ms)
-            plugged = admit_plugins(toolbox, entry, steps, self.plugins)
-            doubts += changes(entry.fingerprint, plugged, plugged)
-            doubts += _changes_since(entry, [step.backend for step in steps], network, plan, card)
-        if doubts:
-            problem = (
-                f"The plan for {plan.model.id} is out of date: {'; '.join(dict.fromkeys(doubts))}."
-            )
-            if self.strict:
-                raise PlanError(f"{problem} Tune again, or drop strict=True.")
-            warnings.warn(
-                f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=3
-            )
-        return Recipe(
-            network, toolbox, math, Workload.from_label(plan.model.workload), tuned, self.strict
-        )
-
-
-def _changes_since(
-    entry: Entry, backends: Sequence[str], network: Network, plan: Plan, card: Card | None
-) -> list[str]:
-    """Only what the steps depend on, so a driver-only plan never asks after the libraries."""
-    tier, graph = (
-        entry.fingerprint.get("tier") or "auto",
-        network.graph(Workload.from_label(plan.model.workload)),
-    )
-    now = device_fields(card, tier) | {"weights": network.checkpoint.identity}
-    for backend in BACKENDS.keys() & backends:
-        now |= backend_class(backend).versions()
-        now |= kernel_field(
-            backend, graph, entry.batch, entry.math, card.target(tier) if card else None
-        )
-    return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))
