@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,11 +18,14 @@ from tunebench.errors import (
     ExecutionError,
     InputError,
     PlanError,
+    SourceError,
     TensorMissingError,
     UnknownArchitectureError,
 )
+from tunebench.files import write_json
 from tunebench.graph import decoder_formulas
 from tunebench.graph.reference import exact_model
+from tunebench.host.identity import identify
 from tunebench.measure.answers import Question
 from tunebench.measure.case import Case
 from tunebench.measure.contenders import PlanContender
@@ -30,6 +34,7 @@ from tunebench.models.network import Workload
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import Recipe, Serving
 from tunebench.runtime.program import Assembler, Toolbox
+from tunebench.tuning.plan import FORMAT_VERSION, Entry, ModelInfo, Plan
 
 
 @pytest.fixture(scope="module")
@@ -179,6 +184,7 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
         ({"model_type": "mistral"}, ["sliding_window: 4096"]),
         ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_attention"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
+        ({"architectures": "LlamaForTokenClassification", "layer_types": 5}, ["ForToken", "'5'"]),
         ({"num_key_value_heads": 3}, ["4 heads on 3 key-value heads"]),
         (
             {
@@ -196,6 +202,40 @@ def test_every_feature_that_is_not_implemented_is_named(tmp_path, config, named)
     with pytest.raises(UnknownArchitectureError) as refusal:
         tunebench.load(write_decoder(tmp_path, **config), backend="cpu")
     assert [each for each in named if each not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize(("key", "value"), [("max_position_embeddings", 0), ("rope_theta", 9**999)])
+def test_a_number_out_of_range_is_named(tmp_path, key, value):
+    with pytest.raises(SourceError, match=key):
+        tunebench.load(write_decoder(tmp_path, **{key: value}), backend="cpu")
+
+
+def plan_of(source, label):
+    """One that leaves every boundary to its default."""
+    network = open_network(str(source))
+    structure = network.graph(Workload.from_label(label)).structure
+    info = ModelInfo("llm", source.name, False, "llama", label, structure)
+    fingerprint = {"weights": network.checkpoint.identity}
+    entry = Entry(1, "fp32", "tuned", "", 1, 1, 0, "run", fingerprint, ())
+    return Plan(FORMAT_VERSION, info, identify(None), (entry,))
+
+
+def test_a_decoder_that_was_tuned_at_a_sequence_length_generates(tmp_path, folder, model):
+    write_json(tmp_path / "plan.json", plan_of(folder, "seq6"))
+    tuned, ids = tunebench.load(folder, tmp_path / "plan.json", strict=True), token_ids(2, 6)
+
+    np.testing.assert_array_equal(tuned.generate(ids, 3), model.generate(ids, 3))
+    np.testing.assert_allclose(tuned(ids), model(ids), atol=1e-5)
+    assert tuned.last_call.batches == 2  # As the tuned size splits them.
+
+
+def test_workloads_from_when_the_id_was_another_model_are_passed_over(tmp_path, folder):
+    shallow = write_decoder(tmp_path / "shallow", decoder_tensors(seed=1), num_hidden_layers=1)
+    both = replace(plan_of(shallow, "pp4"), other_workloads=(plan_of(folder, "tg4"),))
+    write_json(tmp_path / "plan.json", both)
+
+    for source in (shallow, folder):
+        assert tunebench.load(source, tmp_path / "plan.json", strict=True).tuned_batches == (1,)
 
 
 def test_a_missing_head_is_the_embedding_only_where_the_config_ties_them(tmp_path):

@@ -51,6 +51,8 @@ class Checkpoint:
         self.origin, self.config, self._index = origin, config, index
         self._stored_as = by_plain_name(index)
         self._checked: dict[str, Array] = {}
+        self.derived: dict[str, Mapping[str, Array]] = {}
+        """Weights that an architecture has made from these, for all of its graphs to share."""
 
     @property
     def names(self) -> Iterable[str]:

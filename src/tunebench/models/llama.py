@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,8 +16,10 @@ from tunebench.models.network import USUAL_PROMPT, Architecture, Workload
 MODEL_TYPES = ("llama", "mistral", "qwen2")
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
-_FUSED: WeakKeyDictionary[Checkpoint, dict[str, Weights]] = WeakKeyDictionary()
-"""By boundary. A model has a graph for each workload, and they all share their weights."""
+
+def _names(checkpoint: Checkpoint, key: str) -> list[str]:
+    given = checkpoint.config.get(key) or []
+    return [str(each) for each in (given if isinstance(given, list) else [given])]
 
 
 def _lacking(checkpoint: Checkpoint) -> Iterator[str]:
@@ -29,17 +30,20 @@ def _lacking(checkpoint: Checkpoint) -> Iterator[str]:
     window = config.get("sliding_window", 4096 if config["model_type"] == "mistral" else None)
     if window and config.get("use_sliding_window", config["model_type"] != "qwen2"):
         yield f"sliding_window: {window!r}"
-    if kinds := sorted(set(map(str, config.get("layer_types") or ())) - {"full_attention"}):
+    if kinds := sorted(set(_names(checkpoint, "layer_types")) - {"full_attention"}):
         yield f"layer_types: {kinds}"
     yield from (key for key in ("quantization_config", "clip_qkv") if config.get(key))
-    if heads := [
-        n for n in config.get("architectures") or () if "For" in n and "CausalLM" not in n
-    ]:
-        yield f"the head of {heads[0]}"
+    for name in _names(checkpoint, "architectures"):
+        if "For" in name and "CausalLM" not in name:
+            yield f"the head of {name}"
+
+
+def _size(checkpoint: Checkpoint, key: str, default: int) -> int:
+    return default if checkpoint.config.get(key) is None else checkpoint.setting(key, int)
 
 
 def _longest(checkpoint: Checkpoint) -> int:
-    return checkpoint.setting("max_position_embeddings", int, 2048)
+    return _size(checkpoint, "max_position_embeddings", 2048)
 
 
 @dataclass
@@ -50,14 +54,10 @@ class _Decoder:
 
     def __post_init__(self) -> None:
         checkpoint, setting = self.checkpoint, self.checkpoint.setting
-
-        def optional(key: str, default: int) -> int:
-            return setting(key, int) if checkpoint.config.get(key) is not None else default
-
         self.width, self.vocabulary = setting("hidden_size", int), setting("vocab_size", int)
         self.heads = setting("num_attention_heads", int)
-        self.groups = optional("num_key_value_heads", self.heads)
-        self.head_size = optional("head_dim", self.width // self.heads)
+        self.groups = _size(checkpoint, "num_key_value_heads", self.heads)
+        self.head_size = _size(checkpoint, "head_dim", self.width // self.heads)
         self.eps = setting("rms_norm_eps", float, 1e-6)
         lacking = list(_lacking(checkpoint))
         if self.heads % self.groups:
@@ -103,7 +103,7 @@ class _Decoder:
         biased: bool = False,
     ) -> Tensor:
         """One product for all `parts`, which give their rows by name."""
-        fused = _FUSED.setdefault(self.checkpoint, {})
+        fused = self.checkpoint.derived
         if name not in fused:
             fused[name] = self._fuse(parts, inputs[0].shape[-1], norm, biased)
         op = Projection(

@@ -1,5 +1,6 @@
 """The rotary embedding that a decoder's config.json describes."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from math import pi
 from typing import Any
@@ -41,7 +42,7 @@ def frequencies(checkpoint: Checkpoint, head_size: int) -> Array:
 
     def number(key: str) -> float:
         value = parameters.get(key)
-        if not isinstance(value, int | float) or not 0 < value < np.inf:
+        if not isinstance(value, int | float) or not 0 < value < sys.float_info.max:
             raise SourceError(
                 f"The config.json of {checkpoint.origin} needs a positive {key} for its rotary "
                 f"embedding, and has {value!r}. Use the file that was published with the weights."
