@@ -4,7 +4,6 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,11 +28,9 @@ class Subject:
     @property
     def why_no_plan(self) -> str | None:
         """Why only peers can run it, if that is so. Its graph then has just the ports."""
-        if self.graph.boundaries:
-            return None
         if foreign := self.graph.foreign:
             return f"tunebench does not implement {'; '.join(foreign.reasons)}"
-        return f"tunebench's own backends do not run {self.file.suffix if self.file else ''} files"
+        return None
 
 
 @dataclass(frozen=True)
@@ -111,6 +108,8 @@ class Peer(ABC):
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
         """Its versions and options, found quickly. Raises `LibraryMissingError` if it is absent."""
+        from importlib import metadata  # Slow to import, and every job imports this file.
+
         try:
             return {package: metadata.version(package) for package in cls.packages}
         except metadata.PackageNotFoundError as error:

@@ -10,6 +10,7 @@ from tunebench.devices.base import DeviceKind
 from tunebench.devices.tiers import Target
 from tunebench.errors import LibraryMissingError
 from tunebench.graph.precision import ACTIVATION_TYPE, Math
+from tunebench.models.companions import read_onnx
 from tunebench.peers import arrays
 from tunebench.peers.base import Commission, Peer, Runner, Subject
 from tunebench.settings import Settings
@@ -35,7 +36,7 @@ def _math_of(file: Path, _modified: int) -> Math:
     """Weights that are only stored in 16 bits, and cast before use, do not count."""
     import onnx
 
-    graph = onnx.load(str(file), "protobuf", load_external_data=False).graph
+    graph = read_onnx(file).graph
     types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
     types |= {each.name: each.data_type for each in graph.initializer}
     used = {types.get(name) for node in graph.node if node.op_type != "Cast" for name in node.input}

@@ -16,6 +16,7 @@ import onnxruntime as ort
 from tunebench.devices.base import Launch
 from tunebench.errors import ExecutionError
 from tunebench.graph.precision import Array
+from tunebench.models.companions import read_onnx
 from tunebench.peers.arrays import read_calls, write_results
 from tunebench.peers.base import Commission, Runner
 from tunebench.peers.ort import PROVIDERS
@@ -104,8 +105,9 @@ class Engine:
     @cached_property
     def _declared(self) -> dict[str, Any]:
         """The type of each input, as the file has it."""
-        model = onnx.load(str(self._commission.file), "protobuf", load_external_data=False)
-        return {each.name: each.type.tensor_type for each in model.graph.input}
+        assert self._commission.file
+        inputs = read_onnx(self._commission.file).graph.input
+        return {each.name: each.type.tensor_type for each in inputs}
 
     @cached_property
     def _feeds(self) -> list[Feed]:
