@@ -59,10 +59,8 @@ class Attempt:
 
     def _rows(self, work: Work) -> tuple[Outcome, list[Row]]:
         run, job = self.run, self.request.job
-        whole, task = (
-            Row(WHOLE_MODEL, job.backend),
-            Task(run, job, self.survey.local, run.job_seconds),
-        )
+        whole = Row(WHOLE_MODEL, job.backend)
+        task = Task(run, job, self.survey.local, run.job_seconds)
         timeout = run.settings.timeout * (PEER_PATIENCE if is_peer(job.backend) else 1)
         try:
             rows = self._turn.take(partial(work, task), timeout)

@@ -43,17 +43,13 @@ def run_llama_bench(task: Task, link: Link) -> None:
     run, model, station = task.run, task.model, task.run.station(task.job.host)
     drop_tf32_overrides()
     program = find_llama_bench(run.settings.llama_bench)
-    file, workload = (
-        files_by_job(model, station)[task.job].path,
-        Workload.from_label(model.workload),
-    )
+    file = files_by_job(model, station)[task.job].path
+    workload = Workload.from_label(model.workload)
     repetitions = "-r", str(run.settings.repetitions or USUAL_REPETITIONS)
     card, rows = link.await_turn(), []
     for rank, (name, flags) in enumerate(VARIANTS.items()):
-        row, suspect = (
-            Row(WHOLE_MODEL, LLAMA_CPP, name, rank=rank),
-            Suspect(WHOLE_MODEL, LLAMA_CPP, name),
-        )
+        row = Row(WHOLE_MODEL, LLAMA_CPP, name, rank=rank)
+        suspect = Suspect(WHOLE_MODEL, LLAMA_CPP, name)
         if verdict := link.progress.banned.get(suspect):
             rows.append(replace(row, **verdict._asdict()))
             continue

@@ -4,25 +4,24 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
-from tunebench.backends import is_plugged
-from tunebench.errors import ConfigError, MathUnsupportedError, SourceMissingError
+from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.host.fingerprint import changes
 from tunebench.ledger.records import Request, read_budget, read_ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.limits import JOBS
 from tunebench.models.sources import HUB
-from tunebench.peers import PEERS, is_peer, peer_class
+from tunebench.peers import is_peer
 from tunebench.pipeline.due import PURE_MATHS, why_due
 from tunebench.pipeline.footprints import Footprint
-from tunebench.pipeline.gguf_jobs import gguf_jobs, skipped_devices
+from tunebench.pipeline.gguf_jobs import gguf_jobs
 from tunebench.pipeline.recording import unrecorded_refusals
+from tunebench.pipeline.refusals import check_maths, refusals_of
 from tunebench.pipeline.run import Run, Station, say, skip_absent
-from tunebench.pipeline.survey import Survey, jobs_of, survey
+from tunebench.pipeline.survey import all_jobs, survey
 from tunebench.pipeline.workloads import by_workload
-from tunebench.settings import ModelSettings
 
 JOBS_GETTING_READY = 3
 
@@ -84,55 +83,9 @@ def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
     return followers | due
 
 
-def _all_jobs(model: ModelSettings, run: Run) -> list[tuple[Job, str | None]]:
-    return [pair for station in run.stations for pair in jobs_of(model, station, run.settings)]
-
-
 def _check_count(run: Run) -> None:
-    each = (jobs_of(m, s, run.settings) for m in run.settings.models for s in run.stations)
-    JOBS.check_so_far(len(list(islice(chain.from_iterable(each), JOBS.most + 1))), "The run")
-
-
-def _check_maths(run: Run) -> None:
-    pairs = [pair for model in run.settings.models for pair in _all_jobs(model, run)]
-    reasons: dict[str, str] = {}
-    for job, why in sorted(pairs, key=lambda pair: is_peer(pair[0].backend)):
-        if why and f"{job.math} on {job.host}" not in reasons:
-            whose = f" for {job.backend}" * is_peer(job.backend)
-            reasons[f"{job.math}{whose} on {job.host}"] = why
-    skipped = [f"{what}: {why}" for what, why in reasons.items()]
-    if pairs and all(why for _, why in pairs) and not any(m.gguf for m in run.settings.models):
-        raise MathUnsupportedError(
-            f"Nothing can run. There is no {'; no '.join(skipped)}. Ask for fp32 instead."
-        )
-    for reason in skipped:
-        say(f"Skipping {reason}.")
-
-
-def _refusals(found: Survey, run: Run) -> list[str]:
-    """What will not run this model, in words. A lack of math has been told already."""
-    model = run.settings.model(found.model.full_name)
-    told = set(_all_jobs(model, run))
-    lines = [
-        f"{r.job.backend} skips {model.id}: {r.impossible}."
-        for r in found.requests
-        if is_peer(r.job.backend) and r.impossible and (r.job, r.impossible) not in told
-    ]
-    plugged = {job.backend for job, _ in told if is_plugged(job.backend)}
-    unused = sorted(plugged - {request.job.backend for request in found.requests})
-    lines += [f"{name} takes no boundary of {model.id}." for name in unused]
-    if model.gguf and (lacking := skipped_devices(model, run)):
-        lines = [f"{model.id}: {lacking}.", *(line for line in lines if lacking not in line)]
-    if found.why_no_plan and not (model.gguf_only and found.requests):
-        suffix = Path(found.local.source).suffix.lower()
-        absent = PEERS.keys() - {request.job.backend for request in found.requests}
-        able = " or ".join(name for name in sorted(absent) if suffix in peer_class(name).reads)
-        advice = f" The backend {able} runs it whole: install that, and ask for it."
-        idle = all(request.impossible for request in found.requests)
-        lines.insert(
-            0, f"{model.id} gets no plan: {found.why_no_plan}.{advice * (idle and bool(able))}"
-        )
-    return list(dict.fromkeys(lines))
+    jobs = (job for model in run.settings.models for job in all_jobs(model, run))
+    JOBS.check_so_far(len(list(islice(jobs, JOBS.most + 1))), "The run")
 
 
 def _check_destinations(run: Run) -> None:
@@ -166,7 +119,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
         say(f"Host: {_describe(station)}")
     run = by_workload(run, download)
     _check_count(run)
-    _check_maths(run)
+    check_maths(run)
     _check_destinations(run)
 
     due: dict[Job, str] = {}
@@ -179,7 +132,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
             if download or not model.source.startswith(HUB):
                 skip_absent(model, run, error)
                 continue
-            due |= {job: "not downloaded yet" for job, lacks in _all_jobs(model, run) if not lacks}
+            due |= {job: "not downloaded yet" for job, lacks in all_jobs(model, run) if not lacks}
             due |= {job: "not downloaded yet" for job, _, why in gguf_jobs(model, run) if not why}
         else:
             due, footprints = due | _due_jobs(found.requests, run), footprints | found.footprints
@@ -187,7 +140,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
         present.append(model.full_name)
     if not present:
         raise SourceMissingError("Every model's weights are absent, so there is nothing to tune.")
-    refusals = dict.fromkeys(line for found in surveys for line in _refusals(found, run))
+    refusals = dict.fromkeys(line for found in surveys for line in refusals_of(found, run))
     if not due and all(request.impossible for found in surveys for request in found.requests):
         raise ConfigError(" ".join(["Nothing can run.", *refusals]))
     for line in refusals:

@@ -41,6 +41,11 @@ def only_gguf(settings: Settings) -> bool:
     return all(_suffix_of(model.source) == ".gguf" for model in settings.models)
 
 
+def cuda_is_wanted(settings: Settings) -> bool:
+    """Of llama-cpp. A model that lists no devices wants whichever there is."""
+    return any("cuda" in model.devices or not model.devices for model in settings.models)
+
+
 def _usual_peers(settings: Settings) -> list[str]:
     """Those that are installed and read the file of some model, and plugins that take graphs."""
     sources = (source for model in settings.models for source in (model.source, *model.gguf))
@@ -56,25 +61,26 @@ def _usual_peers(settings: Settings) -> list[str]:
     return found
 
 
+def _asked_backends(settings: Settings) -> list[str]:
+    if settings.backends != "auto":
+        return list(settings.backends)
+    if only_gguf(settings):
+        return [LLAMA_CPP]
+    return backends_on("cuda", settings.driver_only) + _usual_peers(settings)
+
+
+def _devices_of(peer: str, settings: Settings) -> tuple[DeviceKind, ...]:
+    devices = peer_class(peer, settings.plugins).devices(settings)
+    return ("cpu",) if peer == LLAMA_CPP and not cuda_is_wanted(settings) else devices
+
+
 def find_stations(settings: Settings) -> list[Station]:
     """Peers run wherever our own backends do, and alone they take a GPU if there is one.
 
     One that cannot run on any of those hosts brings in the host that it can run on.
     """
-    if settings.backends == "auto" and only_gguf(settings):
-        asked = [LLAMA_CPP]
-    elif settings.backends == "auto":
-        asked = backends_on("cuda", settings.driver_only) + _usual_peers(settings)
-    else:
-        asked = list(settings.backends)
-    peers = {
-        name: peer_class(name, settings.plugins).devices(settings)
-        for name in asked
-        if is_peer(name)
-    }
-    listed = {device for model in settings.models for device in model.devices}
-    if LLAMA_CPP in peers and all(model.devices for model in settings.models):
-        peers[LLAMA_CPP] = tuple(x for x in peers[LLAMA_CPP] if x == "cpu" or x in listed)
+    asked = _asked_backends(settings)
+    peers = {name: _devices_of(name, settings) for name in asked if is_peer(name)}
     on_gpu = [name for name in asked if name in backends_on("cuda")]
     on_cpu = [name for name in asked if name in backends_on("cpu")]
     alone = asked == list(peers)
@@ -105,7 +111,8 @@ def find_stations(settings: Settings) -> list[Station]:
     stations = [
         _station(host, cards, on_gpu + beside_gpu, settings) for host, cards in kinds.items()
     ]
-    settled = {name for name in beside_gpu if not (name == LLAMA_CPP and "cpu" in listed)}
+    twice = {LLAMA_CPP} if any("cpu" in model.devices for model in settings.models) else set()
+    settled = set(beside_gpu) - twice
     beside_cpu = [name for name in peers_on("cpu") if on_cpu or name not in settled]
     if on_cpu or beside_cpu:
         stations.append(_station(identify(None, settings.label), [], on_cpu + beside_cpu, settings))

@@ -13,6 +13,7 @@ from tunebench.peers import is_peer, peer_class
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.run import RULES, Receipt, Run, RunFolder
 from tunebench.pipeline.schedule import Schedule
+from tunebench.pipeline.stations import cuda_is_wanted
 from tunebench.settings import NodeKind
 
 OVERHEAD = Footprint(ram_bytes=1 << 30, gpu_bytes=0, seconds=240)
@@ -75,7 +76,7 @@ def needs_a_gpu(run: Run) -> bool:
     if ours := [name for name in settings.backends if name in BACKENDS]:
         return any(BACKENDS[name].device == "cuda" for name in ours)
     if LLAMA_CPP in settings.backends:  # Only a node with a GPU could tell if its build uses one.
-        return any("cuda" in (model.devices or ["cuda"]) for model in settings.models)
+        return cuda_is_wanted(settings)
     return any(
         "cuda" in peer_class(name, settings.plugins).devices(settings) for name in settings.backends
     )

@@ -99,6 +99,12 @@ def jobs_of(
             yield Job(station.host.name, model.full_name, MIXED_BACKEND, batch, "tf32"), None
 
 
+def all_jobs(model: ModelSettings, run: Run) -> Iterator[tuple[Job, str | None]]:
+    """`jobs_of` every host."""
+    for station in run.stations:
+        yield from jobs_of(model, station, run.settings)
+
+
 def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
     checkpoint = network.checkpoint
     file = None if checkpoint.seeded else Path(checkpoint.origin)
@@ -160,9 +166,8 @@ def _requests(
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
         elif is_peer(job.backend):
-            own = rivalled | source_field(
-                job.backend, peer_class(job.backend, settings.plugins).sources()
-            )
+            sources = peer_class(job.backend, settings.plugins).sources()
+            own = rivalled | source_field(job.backend, sources)
             yield Request(job, station.environments[job.backend] | shared | own, impossible)
         elif impossible:
             continue
@@ -180,10 +185,8 @@ def _survey_of_gguf(model: ModelSettings, run: Run) -> Survey:
     file = gguf_files(model)[0]
     source, structure = public_name(model.source), file.structure
     info = ModelInfo(model.id, source, False, file.architecture, model.workload, structure)
-    requests, local = (
-        list(gguf_requests(model, structure, run)),
-        replace(model, source=model.gguf[0]),
-    )
+    requests = list(gguf_requests(model, structure, run))
+    local = replace(model, source=model.gguf[0])
     return Survey(info, requests, gguf_footprints(model, run), 1, local, WHY_NO_PLAN)
 
 

@@ -13,7 +13,7 @@ from tunebench.report.tables import HostResults
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
-def for_others(results: HostResults) -> Iterator[pl.DataFrame]:
+def exported_rows(results: HostResults) -> Iterator[pl.DataFrame]:
     """Each model's current rows as files hold them: under its id, with the ledger's figures."""
     whole = pl.when(pl.col("boundary") == WHOLE_MODEL).then("workload")
     tokens = whole.str.extract(TOKEN_WORKLOAD, 0).str.slice(2).cast(pl.Int64) * pl.col("batch")
@@ -41,4 +41,5 @@ FORMATS: dict[str, Callable[[pl.DataFrame], str]] = {".csv": _csv, ".json": _jso
 
 
 def export(hosts: Sequence[HostResults], suffix: str) -> bytes:
-    return FORMATS[suffix](pl.concat(rows for each in hosts for rows in for_others(each))).encode()
+    rows = pl.concat(of_a_model for host in hosts for of_a_model in exported_rows(host))
+    return FORMATS[suffix](rows).encode()

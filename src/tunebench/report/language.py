@@ -93,19 +93,11 @@ def ledger_notes(results: HostResults) -> list[str]:
 
 def gaps(results: HostResults) -> pl.DataFrame:
     """The ledger's gaps, to be joined to the current rows."""
-    records = [
-        (
-            job.model,
-            job.batch,
-            job.precision,
-            WHOLE_MODEL,
-            job.backend,
-            row.candidate,
-            *astuple(gap),
-        )
-        for job, row, gap in ((rate.job, rate.row, rate.gap) for rate in results.token_rates)
-        if gap
-    ]
+    records = []
+    for rate in results.token_rates:
+        if rate.gap:
+            case = rate.job.model, rate.job.batch, rate.job.precision, WHOLE_MODEL
+            records.append((*case, rate.job.backend, rate.row.candidate, *astuple(rate.gap)))
     keys = {name: pl.Int64 if name == "batch" else pl.String for name in CANDIDATE_KEY}
     figures = dict.fromkeys(("gap", "gap_low", "gap_high"), pl.Float64)
     return pl.DataFrame(records, {**keys, **figures}, orient="row")

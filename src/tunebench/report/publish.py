@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from tunebench.files import write_atomically, write_json
 from tunebench.ledger.store import Store
 from tunebench.report import markdown, pages
-from tunebench.report.exports import for_others
+from tunebench.report.exports import exported_rows
 from tunebench.report.outline import Outline
 from tunebench.report.tables import HostResults
 from tunebench.tuning.plans import plan_files
@@ -18,7 +18,7 @@ PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 3, "use_dictionar
 
 
 def _timings_file(results: HostResults) -> bytes:
-    tables, sink = ((rows.to_arrow() for rows in for_others(results)), io.BytesIO())
+    tables, sink = ((rows.to_arrow() for rows in exported_rows(results)), io.BytesIO())
     first = next(tables)
     with pq.ParquetWriter(sink, first.schema, **PARQUET_OPTIONS) as writer:
         for table in chain([first], tables):
