@@ -47,6 +47,11 @@ def test_a_label_keeps_any_name():
     assert Workload(dimensions=dimensions_from({"w": 9, "h": 8})).label == "h=8,w=9"
 
 
+@pytest.mark.parametrize("label", ["h=", "=8", "h=x", "h=8,w", "h=-1", "pp0", "0x0"])
+def test_a_damaged_label_asks_for_nothing(label):
+    assert Workload.from_label(label) == Workload.from_label(label + "x" + "9" * 5000) == Workload()
+
+
 def test_a_model_with_no_dimensions_refuses_them():
     with pytest.raises(ConfigError, match="no dimensions to choose"):
         open_network("builtin://resnet18").graph(Workload(dimensions=(("h", 8),)))

@@ -125,6 +125,8 @@ def test_a_candidate_that_is_gone_runs_on_its_default(tuned, edited):
 def test_a_plan_for_another_model_or_gpu_is_refused(tuned, edited, tmp_path):
     with pytest.raises(PlanError, match="only for another model: tiny"):
         tunebench.load(write_tiny(tmp_path / "wider.safetensors", classes=11), tuned / "results")
+    with pytest.raises(PlanError, match="one of that name with other layers or shapes"):
+        tunebench.load(write_tiny(tmp_path / "tiny.safetensors", classes=11), tuned / "results")
     with pytest.raises(PlanError, match="with id 'other'"):
         edited(lambda plan: None, id="other")
     gpu = {"name": "NVIDIA Imaginary", "capability": 90, "multiprocessors": 1, "memory_gib": 1}

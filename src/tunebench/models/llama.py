@@ -11,10 +11,11 @@ from tunebench.graph.graph import Graph, GraphBuilder, Tensor, Weights
 from tunebench.graph.precision import Array
 from tunebench.models import rotary
 from tunebench.models.checkpoint import Checkpoint
-from tunebench.models.network import USUAL_PROMPT, Architecture, Workload
+from tunebench.models.network import Architecture, Workload
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+USUAL_PROMPT_TOKENS = 512
 
 
 def _names(checkpoint: Checkpoint, key: str) -> list[str]:
@@ -194,7 +195,7 @@ ARCHITECTURE = Architecture(
         }
     },
     usual_workload=lambda checkpoint: Workload(
-        prompt_tokens=min(USUAL_PROMPT.tokens or 0, _longest(checkpoint))
+        prompt_tokens=min(USUAL_PROMPT_TOKENS, _longest(checkpoint))
     ),
     workload_of=lambda x: Workload(x[1] if len(x) == 2 else None),
 )

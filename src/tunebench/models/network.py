@@ -17,6 +17,7 @@ from tunebench.models.checkpoint import Checkpoint
 
 Dimensions = tuple[tuple[str, int], ...]
 ONLY_FOR_DECODERS = "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n)."
+_SIZE = "([1-9][0-9]{0,17})"
 
 
 def dimensions_from(sizes: Mapping[str, int] | None) -> Dimensions:
@@ -47,15 +48,17 @@ class Workload:
 
     @classmethod
     def from_label(cls, label: str | None) -> "Workload":
-        if label and re.fullmatch(r"[^,=]+=\d+(,[^,=]+=\d+)*", label):
+        """Labels are read from files. One that makes no sense asks for nothing."""
+        label = label or ""
+        if re.fullmatch(f"[^=,]+={_SIZE}(,[^=,]+={_SIZE})*", label):
             return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
-        if match := re.fullmatch(r"seq([1-9]\d*)", label or ""):
+        if match := re.fullmatch(f"seq{_SIZE}", label):
             return cls(sequence_length=int(match[1]))
-        if match := re.fullmatch(r"pp([1-9]\d*)", label or ""):
+        if match := re.fullmatch(f"pp{_SIZE}", label):
             return cls(prompt_tokens=int(match[1]))
-        if match := re.fullmatch(r"tg([1-9]\d*)", label or ""):
+        if match := re.fullmatch(f"tg{_SIZE}", label):
             return cls(generated_tokens=int(match[1]))
-        match = re.fullmatch(r"(\d+)x(\d+)", label or "")
+        match = re.fullmatch(f"{_SIZE}x{_SIZE}", label)
         return cls(image_size=(int(match[1]), int(match[2]))) if match else cls()
 
     @property
@@ -72,10 +75,6 @@ class Workload:
     def tokens(self) -> int | None:
         """How many tokens of each sequence a decoder handles in one timed run."""
         return self.prompt_tokens or self.generated_tokens
-
-
-USUAL_PROMPT = Workload(prompt_tokens=512)
-USUAL_GENERATION = Workload(generated_tokens=128)
 
 
 @dataclass(frozen=True)

@@ -74,21 +74,31 @@ class Seeker:
             plan.host.label is None,
         )
 
+    def _none_fits(self, place: Path, plans: Sequence[Plan]) -> PlanError:
+        wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
+        wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
+        namesakes = [
+            plan.model
+            for plan in plans
+            if plan.model.source == self.source and self.model_id in (None, plan.model.id)
+        ]
+        if namesakes:
+            sizes = ", ".join(dict.fromkeys(filter(None, (each.workload for each in namesakes))))
+            theirs = "one of that name with other layers or shapes" + f" ({sizes})" * bool(sizes)
+        else:
+            others = dict.fromkeys(f"{plan.model.id} ({plan.model.source})" for plan in plans)
+            theirs = f"another model: {', '.join(others)}"
+        return PlanError(
+            f"{place} has no plan for the model {wanted}, only for {theirs}. Tune this one."
+        )
+
     def choose(self, place: Path) -> Plan:
         plans = _plans_in(place)
         if not plans:
             raise PlanError(f"{place} holds no plan. Run `tunebench tune` first.")
         matching = self._of_this_model(plans)
         if not matching:
-            wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
-            wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
-            others = ", ".join(
-                dict.fromkeys(f"{plan.model.id} ({plan.model.source})" for plan in plans)
-            )
-            raise PlanError(
-                f"{place} has no plan for the model {wanted}, only for another model: {others}. "
-                "Tune this one."
-            )
+            raise self._none_fits(place, plans)
         # Plans for other GPUs must not let a GPU host slip silently onto the CPU.
         use_cpu = self.cpu_allowed and not (self.cards and any(plan.host.gpu for plan in matching))
         runnable = [
