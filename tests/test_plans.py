@@ -149,6 +149,8 @@ def test_a_newer_damaged_or_absent_plan_is_refused_clearly(tuned, edited):
         edited(lambda plan: plan.update(format_version=2, entries="reorganised"))
     with pytest.raises(PlanError, match=r"is not a plan.*entries"):
         edited(lambda plan: plan.pop("entries"))
+    with pytest.raises(PlanError, match="~no-such-user"):
+        tunebench.load(tuned / "tiny.safetensors", "~no-such-user/plan.json")
     with pytest.raises(PlanError, match="No such file"):
         tunebench.load(tuned / "tiny.safetensors", tuned / "absent")
 

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from tunebench.errors import ConfigError
+from tunebench.files import expand_user
 from tunebench.limits import CONFIG_BYTES, CONFIG_VALUES
 
 Config = dict[str, Any]
@@ -95,10 +96,10 @@ def absolute_path(text: str, base: Path | None) -> str:
     """
     if not _can_be_a_path(text):
         raise ConfigError(f"{text!r} cannot be a path. Check the config.")
-    # Path's own methods raise on an unknown `~user`, and on a name that is too long.
-    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    path = expand_user(text)
     if base is None or path.is_absolute():
         return str(path.absolute())
+    # Path's own methods raise on a name that is too long.
     if os.path.lexists(path) and not os.path.lexists(base / path):
         print(
             f"Note: {text} is not beside its config file, so {path.absolute()} is used. Write it "

@@ -45,6 +45,11 @@ def digest(parts: Iterable[bytes | memoryview]) -> str:
     return state.hexdigest()[:16]
 
 
+def expand_user(path: str | os.PathLike[str]) -> Path:
+    """An unknown `~user` stays as it is, where `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     """Holds compiled kernels, reference outputs and logs. It is safe to share or delete."""
     chosen = os.environ.get("TUNEBENCH_CACHE")

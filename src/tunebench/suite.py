@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tunebench.errors import ConfigError
+from tunebench.files import expand_user
 
 REQUIRED = "id", "name", "gguf", "backends"
 DEVICES = "cpu", "cuda", "metal"
@@ -39,7 +40,7 @@ def _model(entry: Any, place: int, root: Path) -> dict[str, Any]:
     return {
         "id": fields["id"],
         "name": fields["name"],
-        "source": str(root / Path(str(fields["gguf"])).expanduser()),
+        "source": str(root / expand_user(str(fields["gguf"]))),
         "devices": devices,
         "estimated_ram_gb": fields.get("estimated_ram_gb"),
     }

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tunebench.errors import ConfigError
+from tunebench.files import expand_user
 from tunebench.ledger.merging import merge
 from tunebench.ledger.store import Store
 from tunebench.report.publish import publish
@@ -20,8 +21,8 @@ def _hosts_in(folder: Path) -> Iterator[tuple[Store, str]]:
 
 
 def merge_and_publish(folders: Sequence[Path], results: Path) -> None:
-    store = Store(results.expanduser())
-    sources = [host for folder in folders for host in _hosts_in(folder.expanduser().resolve())]
+    store = Store(expand_user(results))
+    sources = [host for folder in folders for host in _hosts_in(expand_user(folder).resolve())]
     added = merge(sources, store)
     for host, count in added.items():
         print(f"{host}: {count} new shard{'s' * (count != 1)}")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tunebench.commands.results import open_results
 from tunebench.errors import ConfigError
-from tunebench.files import write_atomically
+from tunebench.files import expand_user, write_atomically
 from tunebench.report.exports import FORMATS, export
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
@@ -21,5 +21,5 @@ def write_reports(results: Path, everything: bool, exports: Sequence[Path]) -> N
         print_results(host, everything=everything)
     print(f"\nReport: {store.root / 'index.html'}")
     for path in exports:
-        write_atomically(path.expanduser(), export(hosts, path.suffix.lower()))
+        write_atomically(expand_user(path), export(hosts, path.suffix.lower()))
         print(f"Export: {path}")

@@ -1,11 +1,11 @@
 """Finds the weights file that a source names."""
 
-import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from tunebench.errors import SourceError, SourceMissingError
+from tunebench.files import expand_user
 from tunebench.models.folders import USUAL_FILE, choose_weights, entry_for, names_in
 from tunebench.models.formats import PICKLES, source_format, suffix_of
 from tunebench.models.hub import HUB, HubSource, from_hub
@@ -58,7 +58,7 @@ def locate(source: str, *, download: bool) -> Path:
             f"Cannot read {source}. A source is a path, {HUB}repo or {BUILTIN}name."
             + (_as_on_the_hub(page[1]) if page else "")
         )
-    path = Path(os.path.expanduser(source))  # noqa: PTH111, as Path's own raises on `~nobody`.
+    path = expand_user(source)
     try:
         return _on_disk(path)
     except OSError as error:

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from tunebench.errors import ExecutionError, StorageError, TunebenchError
-from tunebench.files import cache_folder, workflow_folder, write_json
+from tunebench.files import cache_folder, expand_user, workflow_folder, write_json
 from tunebench.pipeline.failure import crash_logs, prune_runs, read_failure
 
 LOG_LINES, CANCELLING_S = 40, 30
@@ -35,7 +35,7 @@ def _working_folder() -> Path:
 def _locate_profile(name: str) -> str:
     """A folder of the user's, one of ours, or else a name that Snakemake looks up itself."""
     shipped = workflow_folder() / "workflow/profiles" / name
-    places = [shipped] if name == "default" else [Path(name).expanduser(), shipped]
+    places = [shipped] if name == "default" else [expand_user(name), shipped]
     return next((str(place.absolute()) for place in places if place.is_dir()), name)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tunebench.devices.cards import Card
 from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
-from tunebench.files import user_plan_folder
+from tunebench.files import expand_user, user_plan_folder
 from tunebench.host.identity import GpuInfo, cpu_name
 from tunebench.models.network import Dimensions, Network, Workload
 from tunebench.tuning.plan import Plan
@@ -124,7 +124,7 @@ class Seeker:
     def discover(self) -> Plan | None:
         """A plan that the environment names must fit. The user's folder may hold none that does."""
         if named := os.environ.get(PLAN_VARIABLE):
-            return self.choose(Path(named).expanduser())
+            return self.choose(expand_user(named))
         folder = user_plan_folder()
         stored = _plans_in(folder) if folder.exists() else []
         usable = any(

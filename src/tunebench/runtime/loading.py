@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from math import inf
 from numbers import Real
-from pathlib import Path
 
 from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card, open_context, usable_cards
 from tunebench.errors import ConfigError, LibraryForbiddenError, NoUsableGpuError
+from tunebench.files import expand_user
 from tunebench.graph.precision import parse_math
 from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.models import open_network
@@ -97,7 +97,7 @@ def load(
 
         seeker = Seeker(network, name, id, cards.result(), cpu_allowed, choices.workload.dimensions)
         if plan is not None:
-            found: Plan | None = seeker.choose(Path(plan).expanduser())
+            found: Plan | None = seeker.choose(expand_user(plan))
         else:
             found = None if chosen else seeker.discover()
         if found:

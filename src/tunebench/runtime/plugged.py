@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from tunebench.backends import is_plugged
 from tunebench.backends.base import Backend
 from tunebench.errors import PlanError
+from tunebench.files import expand_user
 from tunebench.host.fingerprint import Fingerprint, source_field
 from tunebench.registry import installed_plugins, plugins_in
 from tunebench.runtime.program import Toolbox
@@ -17,7 +17,7 @@ Spec = str | os.PathLike[str]
 
 def plugin_specs(given: Spec | Iterable[Spec]) -> tuple[str, ...]:
     specs = [str(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)]
-    return tuple(str(Path(s).expanduser().absolute()) if s.endswith(".py") else s for s in specs)
+    return tuple(str(expand_user(s).absolute()) if s.endswith(".py") else s for s in specs)
 
 
 def equip(toolbox: Toolbox, backend: type[Backend]) -> None:
