@@ -18,8 +18,8 @@ from tunebench.errors import FormatVersionError, ShardError, StorageError
 from tunebench.files import write_atomically
 from tunebench.host.identity import Host
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.records import write_host
-from tunebench.ledger.rows import Row
+from tunebench.ledger.records import Request, write_host, write_requests
+from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.store import Store
 from tunebench.report.publish import publish
 
@@ -191,3 +191,19 @@ def test_the_committed_results_are_sound_and_publishable():
     assert not re.search(
         r"/(home|root|Users|tmp)/|GPU-[0-9a-f]{8}", "".join([*texts, repr(shards)])
     )
+
+
+def test_a_gguf_file_that_a_run_leaves_out_is_not_stale_for_being_another(tmp_path):
+    store, requests = Store(tmp_path), []
+    for precision in ("q8_0", "q4_0"):
+        job = Job.of(JOB.host, "llm@tg4", "llama-cpp", 1, precision)
+        requests.append(Request(job, {"model": "0123", "gguf": precision, "threads": "2"}))
+        rows = [timed("model", "llama-cpp", device_active="cpu")]
+        labels = {"model": "llm", "workload": "tg4", "math": precision}
+        store.add(shard(rows, job, requests[-1].fingerprint, **labels))
+
+    write_requests(store, JOB.host, "llm@tg4", requests[:1])
+    assert Ledger(store, JOB.host).stale == {}
+    requests[0].fingerprint["threads"] = "8"
+    write_requests(store, JOB.host, "llm@tg4", requests[:1])
+    assert list(Ledger(store, JOB.host).stale.values()) == ["threads changed from 2 to 8"] * 2

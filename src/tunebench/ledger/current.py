@@ -33,6 +33,11 @@ class Shortfall:
     """Of the earlier measurement that still stands, if there is one."""
 
 
+def _of_one_job(field: str) -> bool:
+    """Whether a field of a fingerprint may differ between the jobs of one model in one run."""
+    return field == "gguf" or field.endswith("_kernels")
+
+
 def _current_places(keys: pl.DataFrame) -> pl.DataFrame:
     """Of one model: which row stands for each candidate of each boundary, in the order to show."""
     case = "batch", "math"
@@ -154,7 +159,7 @@ class Ledger:
         """For each model, what its latest run found that holds for any of its jobs."""
         conditions = {model: {"model": structure} for model, structure in self.structures.items()}
         for request in (each for each in self.requests.values() if not each.impossible):
-            general = {k: v for k, v in request.fingerprint.items() if not k.endswith("_kernels")}
+            general = {k: v for k, v in request.fingerprint.items() if not _of_one_job(k)}
             conditions.setdefault(request.job.model, {}).update(general)
         return conditions
 
