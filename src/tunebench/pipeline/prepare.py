@@ -67,7 +67,8 @@ def probe_step(folder: RunFolder, encoded: str, *due_hosts: str) -> None:
 def fetch_step(folder: RunFolder, model_id: str) -> None:
     run, output = folder.run, folder.output("fetch", model_id)
     model = run.settings.model(model_id)
-    if model.source.startswith(HUB):
+    first = next(each for each in run.settings.models if each.id == model.id)
+    if model.source.startswith(HUB) and model == first:  # A decoder has one for each workload.
         say(f"Fetching {model.source}")
     try:
         found = survey(model, run, download=True)

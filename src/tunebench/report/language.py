@@ -24,7 +24,7 @@ LLAMA_CPP_NOTE = (
     "llama-cpp is timed by llama-bench's own clock, keeps its cache in fp16 whatever the weights "
     "are, and has its output unchecked, so it is never the recommendation."
 )
-BRIEF = "model", "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
+BRIEF = "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
 
 
 def _order(rate: Rate) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ from rich.text import Text
 from tunebench.report import language
 from tunebench.report.tables import LEGEND, HostResults, Table, model_title
 
-PIPED_WIDTH = 200
+PIPED_WIDTH, ROOMY_WIDTH = 200, 120
 MOST_NOTES = 10
 BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s", "tokens/s"
 
@@ -31,7 +31,8 @@ def _printable(text: str) -> str:
 def print_table(console: Console, table: Table, title: str = "", caption: str = "") -> None:
     if not table.rows:
         return
-    drawn = RichTable(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    padding = (0, 1) if console.width >= ROOMY_WIDTH else (0, 1, 0, 0)
+    drawn = RichTable(box=box.SIMPLE_HEAD, padding=padding, pad_edge=False, show_edge=False)
     for index, column in enumerate(table.columns):
         drawn.add_column(
             column, justify="right" if table.is_numeric(index) else "left", overflow="fold"
@@ -72,6 +73,16 @@ def _print_recommendations(console: Console, table: Table) -> None:
     print_table(console, table.keeping(*brief), "What to deploy", caption)
 
 
+def _print_ledger(console: Console, ledger: Table, host: str, everything: bool) -> None:
+    """A table for each model, since a column of their names would not fit in 80 characters."""
+    names = [name for name in ledger.columns[1:] if everything or name in language.BRIEF]
+    for model in dict.fromkeys(row[0] for row in ledger.rows):
+        own = Table(ledger.columns, [row for row in ledger.rows if row[0] == model])
+        own = own.keeping(*names).without_blank_columns()
+        title = f"{language.TITLE} of {model} on {host}"
+        print_table(console, own, title, language.GAP * ("gap" in own.columns))
+
+
 def print_results(
     results: HostResults, models: Collection[str] | None = None, everything: bool = False
 ) -> None:
@@ -93,11 +104,4 @@ def print_results(
     print_table(console, summary.without_blank_columns(), results.host.title)
     print_table(console, results.against_peers(shown).without_blank_columns(), results.peers_title)
     _print_recommendations(console, results.recommendations(shown))
-    ledger = language.ledger_table(results, shown)
-    brief = ledger.keeping(*(name for name in ledger.columns if name in language.BRIEF))
-    print_table(
-        console,
-        ledger if everything else brief,
-        f"{language.TITLE} on {results.host.title}",
-        language.GAP * ("gap" in ledger.columns),
-    )
+    _print_ledger(console, language.ledger_table(results, shown), results.host.title, everything)
