@@ -199,7 +199,7 @@ def choice(d):
 def through_integers(d):
     x = d.Cast(d.Mul(d.tensor(), 2.7), to=7)
     x = d.Cast(d.either_way(d.choice(["Add", "Mul", "Max"]), x, d.randint(-3, 3)), to=1)
-    return d.Cast(d.Cast(d.choice([pad, arithmetic, concat])(d, x), to=6), to=1)
+    return d.Cast(d.Cast(d.choice([pad, arithmetic, concat, reduce])(d, x), to=6), to=1)
 
 
 @move
@@ -247,11 +247,6 @@ def pad(d, x=None):
     mode = d.choice(["constant", "constant", "edge", "reflect", "wrap"])
     most = 2 if mode == "constant" else min(d.shape(x)[axis] for axis in axes) - 1
     pads = [d.randint(-(mode == "constant"), min(most, 2)) for _ in 2 * axes]
-    if any(
-        d.shape(x)[a] + min(0, pads[n]) + min(0, pads[n + len(axes)]) < 1
-        for n, a in enumerate(axes)
-    ):
-        raise Misfit
     return d.Pad(x, pads, d.choice([0.0, 1.5]), axes, mode=mode)
 
 
@@ -313,9 +308,10 @@ def einsum(d):
 
 
 @move
-def reduce(d):
+def reduce(d, x=None):
     kind = d.choice(["Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp"])
-    return d.node(f"Reduce{kind}", x := d.tensor(), d.axes(x), keepdims=d.randint(0, 1))
+    x, kind = (x, "Sum") if x else (d.tensor(), kind)
+    return d.node(f"Reduce{kind}", x, d.axes(x), keepdims=d.randint(0, 1))
 
 
 @move

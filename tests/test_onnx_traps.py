@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 from boundaries import assert_all_right, faults
+from doubles.emulator import EmulatedGpu, compiler_works
 from onnx_models import error_against_onnx_runtime, save
 
 import tunebench
 from tunebench.backends.cpu import CpuBackend
+from tunebench.backends.cuda import CudaBackend
 from tunebench.devices.cpu import Cpu
-from tunebench.errors import InputError
+from tunebench.errors import InputError, UnknownArchitectureError
 from tunebench.graph import ops
 from tunebench.models import open_network
 
@@ -72,11 +74,40 @@ def test_a_floor_under_the_peak_of_the_batch_mixes_its_items(tmp_path):
     assert not open_network(str(path)).graph().batched
 
 
-def test_a_running_count_stays_in_float32(tmp_path):
-    text = "(int64[1, 700] ids) => (float[1, 700] y) { a = CumSum(ids, axis) y = Cast<to=1>(a) }"
-    path = save(tmp_path / "model.onnx", text, axis=1)
+@pytest.mark.parametrize("operator", ["CumSum", "ReduceSum"])
+def test_a_count_stays_in_float32(operator, tmp_path):
+    text = f"(int64[1, 701] ids) => (y) {{ a = {operator}(ids, axis) y = Cast<to=1>(a) }}"
+    path = save(tmp_path / "model.onnx", text, axis=[1])
     assert {b.output.element for b in open_network(str(path)).graph().boundaries} == {"float32"}
-    assert error(path, ids=np.arange(700)[None]) == 0
+    assert error(path, ids=np.arange(701)[None]) == 0
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes", "w"),
+    [
+        (10, "y = Resize(x, w)", np.float32([1, 1, 0.6, 0.8])),
+        (11, "a = Softmax(w) y = Mul(x, a)", (1, 2, 7, 6)),
+        (18, "y = Celu<alpha=-2.0>(x)", (1,)),
+        (18, "a = Pad(x, w) y = Exp(a)", [0, 0, 3, 0, 0, 0, -8, 0]),
+    ],
+)
+def test_old_and_odd_meanings_are_kept(opset, nodes, w, tmp_path):
+    path = save(tmp_path / "model.onnx", f"(float[1, 2, 7, 6] x) => (y) {{ {nodes} }}", opset, w=w)
+    assert error(path, x=np.random.default_rng(0).standard_normal((1, 2, 7, 6), np.float32)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes", "w", "reason"),
+    [
+        (9, "y, a, b, c, d = BatchNormalization(x, w, w, w, w)", (2,), "training mode"),
+        (18, "y = GroupNormalization<num_groups=1>(x, w, w)", (1,), "in opset 18, which withdrew"),
+        (18, "a = Cast<to=7>(x) b = Mul(a, w) y = Cast<to=1>(b)", 10**8, "Mul with an integer"),
+    ],
+)
+def test_what_would_come_out_otherwise_is_declined(opset, nodes, w, reason, tmp_path):
+    path = save(tmp_path / "model.onnx", f"(float[3, 2] x) => (y) {{ {nodes} }}", opset, w=w)
+    with pytest.raises(UnknownArchitectureError, match=reason):
+        tunebench.load(path, backend="cpu")
 
 
 @pytest.mark.parametrize(
@@ -93,3 +124,17 @@ def test_a_chain_is_checked_where_it_is_defined(nodes, tmp_path):
     path = save(tmp_path / "model.onnx", text, one_row=(1, 3))
     for boundary in open_network(str(path)).graph().boundaries:
         assert_all_right(faults(CpuBackend(Cpu()), boundary, 3, "fp32"))
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.parametrize(
+    ("shape", "nodes", "w"),
+    [
+        ([1], "y = Sub(x, w)", np.float32(1.117)),  # Nearly what the first item holds.
+        ([2, 8], "a = Pad(n, w) y = GatherElements(x, a)", [0, 0, 0, 7]),
+    ],
+)
+def test_a_generated_kernel_passes_its_check_in_fp16(shape, nodes, w, tmp_path):
+    text = f"(float{shape} given, int64[2, 1] n) => (y) {{ x = Softmax(given) {nodes} }}"
+    last = open_network(str(save(tmp_path / "model.onnx", text, w=w))).graph().boundaries[-1]
+    assert_all_right(faults(CudaBackend(EmulatedGpu()), last, 1, "fp16"))

@@ -79,7 +79,9 @@ class _Writer:
         if load.index is None:
             return True
         index = self.op.steps[load.index]
-        return isinstance(index, Load) and not index.access.strides[-1] and index.index is None
+        if not isinstance(index, Load) or index.index is not None:
+            return False
+        return not (index.access.strides[-1] or index.access.box)
 
 
 def candidates(op: Map, problem: Problem, target: Target) -> list[Candidate]:

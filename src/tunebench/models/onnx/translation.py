@@ -35,6 +35,8 @@ OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
+REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
+"""Folding knows only the meaning that each has had since that opset."""
 OLDEST_OPSET = 7
 """Before it, operators broadcast by other rules."""
 SHAPE_SIZED = 64
@@ -139,6 +141,8 @@ class Translation:
         present = [x for x, name in zip(inputs, node.input, strict=True) if name]
         if node.domain not in STANDARD or not onnx.defs.has(node.op_type, self._opset):
             return self._decline(node, ".".join(filter(None, (node.domain, node.op_type))))
+        if onnx.defs.get_schema(node.op_type, self._opset).deprecated:
+            return self._decline(node, f"{node.op_type} in opset {self._opset}, which withdrew it")
         if node.op_type == "Constant" and node.attribute[0].name == "value":
             return self._define(node.output[0], self._file.array(node.attribute[0].t))
         if node.op_type == "If" and isinstance(inputs[0], Constant):
@@ -150,9 +154,7 @@ class Translation:
         inferred = self._infer(node, inputs)
         described = node.op_type in OF_SHAPES or node.op_type == "CastLike"
         needed = present[: len(present) - described]
-        if all(isinstance(x, Constant) for x in needed) and not node.op_type.startswith(
-            NEVER_FOLDED
-        ):
+        if all(isinstance(x, Constant) for x in needed) and self._folds(node.op_type):
             made = sum(prod(shape or ()) for _, shape in inferred)
             if made > sum(x.size for x in needed if x):
                 COMPUTED_ELEMENTS.check(made, f"{self._file.origin}: tensor {node.output[0]}")
@@ -161,6 +163,9 @@ class Translation:
             return self._apply(node, inputs, inferred)
         except Declined as declined:
             return self._decline(node, f"{node.op_type} {declined}".strip(), inferred)
+
+    def _folds(self, operator: str) -> bool:
+        return not operator.startswith(NEVER_FOLDED) and self._opset >= REDEFINED.get(operator, 0)
 
     def _decline(
         self, node: NodeProto, reason: str | None, inferred: Sequence[Inferred] = ()
@@ -193,10 +198,8 @@ class Translation:
             if isinstance(x, Constant) and x.size <= SHAPE_SIZED
             if x.array.dtype != np.int32 or node.op_type in SIZED_BY_INT32
         }
-        schema, opsets = (
-            onnx.defs.get_schema(node.op_type, self._opset),
-            [helper.make_opsetid("", self._opset)],
-        )
+        schema = onnx.defs.get_schema(node.op_type, self._opset)
+        opsets = [helper.make_opsetid("", self._opset)]
         found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
         inferred: list[Inferred] = []
         for name in node.output:

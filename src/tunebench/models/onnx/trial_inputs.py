@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import prod
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from tunebench.graph.samples import sample_item
 
 NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
 JUMP = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
+FEW = 16
+"""So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
 """How many elements are tried. A prime, so that few strides meet the same values twice."""
 LARGEST_HALF = float(np.finfo(np.float16).max)
@@ -35,7 +38,9 @@ def _likeliest(op: Map) -> Content:
         if isinstance(step, Call)
         if step.function != "divide" or not isinstance(op.steps[step.arguments[1]], float)
     }
-    return "positive" if functions & NEED_POSITIVE else "coarse" if functions & JUMP else "values"
+    if functions & NEED_POSITIVE:
+        return "positive"
+    return "coarse" if functions & JUMP or prod(op.shape) < FEW else "values"
 
 
 def _choices(op: Map, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:

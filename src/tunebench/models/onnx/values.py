@@ -20,8 +20,8 @@ from tunebench.graph.precision import Array
 Operand: TypeAlias = "Value | float | Array"
 GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
-EXACT_INDICES = 1 << 24
-"""Indices pass through float32."""
+EXACT_INTEGERS = 1 << 24
+"""Integers, and so indices, pass through float32."""
 
 
 class Declined(Exception):
@@ -221,8 +221,13 @@ def padded(x: Value, margins: Sequence[Pair], fill: float = 0, as_listed: bool =
 
     It keeps the order of `x` in memory, unless its reader wants the axes `as_listed`.
     """
-    cuts = [slice(max(0, -a), n - max(0, -b)) for (a, b), n in zip(margins, x.shape, strict=True)]
+    shape = [n + before + after for (before, after), n in zip(margins, x.shape, strict=True)]
+    cuts = [
+        slice(max(0, -a), max(0, n + min(0, b))) for (a, b), n in zip(margins, x.shape, strict=True)
+    ]
     x, order = sliced(x, dict(enumerate(cuts))), range(x.rank) if as_listed else memory_order(x)
+    if not x.size:  # A cut may reach into the padding at the other end.
+        return broadcast(constant(fill), tuple(shape))
     margins = [(max(0, before), max(0, after)) for before, after in margins]
     if not any(map(any, margins)):
         return x
@@ -278,7 +283,7 @@ def gathered_along(table: Value, indices: Value, axis: int) -> Value:
 
 def _looked_up(table: Value, axis: int, indices: Value, strides: Shape) -> Value:
     (source, access), choices = source_of(table), table.shape[axis]
-    if not 0 < choices <= EXACT_INDICES:
+    if not 0 < choices <= EXACT_INTEGERS:
         raise Declined(f"along {choices:,} elements")
     rows = Access(strides, access.offset, choices=choices, choice_stride=access.strides[axis])
     return _view(source, indices.shape, rows, indices)
@@ -293,11 +298,19 @@ def indices_among(values: Iterable[Value]) -> dict[Value, int]:
     return rows
 
 
+def _is_inexact(x: Value) -> bool:
+    if not (isinstance(x, Constant) and x.integral and x.size):
+        return False
+    return max(int(x.compact.max()), -int(x.compact.min())) > EXACT_INTEGERS
+
+
 def apply(function: str, *operands: Operand) -> Value:
     given = [each if isinstance(each, Value) else constant(each) for each in operands]
     if all(isinstance(each, Constant) for each in given):
         with np.errstate(all="ignore"):
             return constant(FUNCTIONS[function](*(known(each, "") for each in given)))
+    if function in ("add", "subtract", "multiply") and any(map(_is_inexact, given)):
+        raise Declined(f"with an integer beyond {EXACT_INTEGERS:,}")
     shape = np.broadcast_shapes(*(each.shape for each in given))
     if not prod(shape):
         return constant(np.empty(shape, np.float32))

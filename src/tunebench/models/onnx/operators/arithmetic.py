@@ -125,7 +125,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ThresholdedRelu": lambda x, *, alpha=1.0: where(less(alpha, x), x, 0.0),
     "Elu": _elu,
     "Selu": _selu,
-    "Celu": lambda x, *, alpha=1.0: _elu(x / alpha) * alpha,
+    "Celu": lambda x, *, alpha=1.0: where(less(x, 0), (apply("exp", x / alpha) - 1) * alpha, x),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": lambda x: x * _hard_sigmoid(x, alpha=1 / 6),

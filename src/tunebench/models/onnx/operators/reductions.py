@@ -1,7 +1,7 @@
 """Reductions, softmax and norms."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from tunebench.models.onnx.values import (
     Declined,
     Value,
     apply,
-    broadcast,
-    constant,
     known,
     padded,
     reshaped,
@@ -25,13 +23,30 @@ WIDEST_LAYER_NORM = 4096
 """Its kernel holds a row in registers."""
 WIDEST_INSTANCE_NORM, MOST_INSTANCES = 1024, 64
 TERMS = 12
-"""Each round of a cumulative sum adds this many, so that two rounds cover 128 tokens."""
+"""Each round of an elementwise sum adds this many, so that two rounds cover 128 tokens."""
 
 Reducer = Callable[[Value, Sequence[int]], Value]
 
 
+def _moved(x: Value, axis: int, before: int, after: int) -> Value:
+    margins = [(0, 0)] * x.rank
+    margins[axis] = before, after
+    return padded(x, margins)
+
+
+def _counted(x: Value, axis: int) -> Value:
+    """A sum of integers, which stay exact in every math mode only in elementwise work."""
+    while (length := x.shape[axis]) > 1:
+        left = -(-length // TERMS)
+        first, *others = (_moved(x, axis, -n, n + left - length) for n in range(0, length, left))
+        x = sum(others, first)
+    return x
+
+
 def _reduced(function: Combiner, x: Value, axes: Iterable[int], averaged: bool = False) -> Value:
     """It keeps the axes."""
+    if x.integral and x.size and (function, averaged) == ("add", False):
+        return reduce(_counted, axes, x)
     along = Along.axes(x, axes)
     return x if along.form[1] == 1 else along.through(Reduce(function, averaged), length=1)
 
@@ -69,12 +84,9 @@ def _cumulative_sum(x: Value, along: Value, *, exclusive: int = 0, reverse: int 
     length, span = x.shape[axis], 1
 
     def shifted(x: Value, by: int) -> Value:
-        margins = [(0, 0)] * x.rank
-        margins[axis] = (-by, by) if reverse else (by, -by)
-        return padded(x, margins)
+        return _moved(x, axis, -by, by) if reverse else _moved(x, axis, by, -by)
 
-    if exclusive:
-        x = shifted(x, 1) if length > 1 else broadcast(constant(0), x.shape)
+    x = shifted(x, 1) if exclusive else x
     while span < length:
         x = sum((shifted(x, by) for by in range(span, length, span)[: TERMS - 1]), x)
         span *= TERMS
@@ -144,7 +156,6 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    """Its scale was a group's until opset 21, and is a channel's since."""
     groups = reshaped(x, (x.shape[0], num_groups, x.shape[1] // num_groups, -1))
     scale, shift = (reshaped(each, (num_groups, -1, 1)) for each in (scale, shift))
     return reshaped(normalised(groups, (2, 3), epsilon) * scale + shift, x.shape)
@@ -157,13 +168,16 @@ def _batch_norm(
     mean: Value,
     variance: Value,
     *,
+    outputs: int,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
 ) -> Value:
-    if training_mode or not spatial:
-        raise Declined("in training mode" if training_mode else "with spatial=0")
+    if training_mode or outputs > 1:  # Until opset 14, only its outputs told.
+        raise Declined("in training mode")
+    if not spatial:
+        raise Declined("with spatial=0")
     gain = scale / apply("sqrt", variance + epsilon)
     return x * _by_channel(gain, x) + _by_channel(shift - mean * gain, x)
 

@@ -163,7 +163,8 @@ def _resize(
         at = _origins(coordinate_transformation_mode, length, lengths[axis], scales[axis])
         at = at.round(9)  # So that an exact tie or a whole number stays one.
         if mode == "nearest":
-            x = picked(x, axis, ROUNDINGS[nearest_mode](at))
+            shrinks_the_old_way = opset < 11 and scales[axis] < 1
+            x = picked(x, axis, ROUNDINGS["ceil" if shrinks_the_old_way else nearest_mode](at))
             continue
         places = np.floor(at)[:, None] + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
         distance = np.abs(places - at[:, None])
