@@ -138,3 +138,13 @@ def test_a_generated_kernel_passes_its_check_in_fp16(shape, nodes, w, tmp_path):
     text = f"(float{shape} given, int64[2, 1] n) => (y) {{ x = Softmax(given) {nodes} }}"
     last = open_network(str(save(tmp_path / "model.onnx", text, w=w))).graph().boundaries[-1]
     assert_all_right(faults(CudaBackend(EmulatedGpu()), last, 1, "fp16"))
+
+
+def test_constant_elements_are_gathered_by_indices_shorter_than_they(tmp_path):
+    text = """(float[batch, 3] x) => (float[batch, 3] y) {
+        chosen = GatherElements <axis = 1> (table, places)
+        y = Add(x, chosen)
+    }"""
+    table = np.arange(100, dtype=np.float32)[None]
+    path = save(tmp_path / "m.onnx", text, table=table, places=[[70, 3, -1]])
+    assert tunebench.load(path, backend="cpu")(np.zeros((1, 3))).tolist() == [[70, 3, 99]]

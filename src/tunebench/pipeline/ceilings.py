@@ -9,7 +9,9 @@ from threadpoolctl import threadpool_limits
 
 from tunebench.backends import backends_on
 from tunebench.backends.base import Site, Storage
+from tunebench.backends.cuda import CudaBackend
 from tunebench.devices.base import DeviceKind
+from tunebench.devices.compiler import Kernel
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
 from tunebench.errors import TunebenchError
@@ -49,6 +51,13 @@ def _trials(station: Station) -> Iterator[tuple[str, Boundary, int, Math]]:
     yield COPY, copy, copies, "fp32"
     lacking = missing_math(station.target.tier if station.target else None)
     yield from ((math, product, products, math) for math in MATHS if math not in lacking)
+
+
+def ceiling_kernels(station: Station) -> Iterator[Kernel]:
+    """To compile with the others, so that the card does not wait for them."""
+    if target := station.target:
+        for _, boundary, batch, math in _trials(station):
+            yield from CudaBackend.kernels(boundary.problem(batch, math), target, CANDIDATES)
 
 
 def _measure(run: Run, host: str, link: Link) -> None:

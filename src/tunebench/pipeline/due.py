@@ -5,7 +5,7 @@ from dataclasses import replace
 from tunebench.backends import backends_on, is_plugged
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, changes
-from tunebench.ledger.records import Request
+from tunebench.ledger.records import Request, read_ceilings
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History
@@ -74,3 +74,9 @@ def why_due(request: Request, run: Run) -> str | None:
     if job.backend == PLAN_BACKEND and run.store.latest_structure(job.host, job.model) != structure:
         return "the plan is now for other shapes"
     return "remeasuring as asked" if run.settings.remeasure else None
+
+
+def ceilings_are_due(run: Run, host: str) -> bool:
+    known, now = read_ceilings(run.store, host), run.station(host).conditions(run.settings)
+    outdated = known is None or bool(changes(known.fingerprint, now, now))
+    return run.settings.ceilings and (run.settings.remeasure or outdated)

@@ -27,7 +27,8 @@ from tunebench.measure.timers import PAUSE
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
 from tunebench.peers import is_peer
-from tunebench.pipeline.due import why_due
+from tunebench.pipeline.ceilings import ceiling_kernels
+from tunebench.pipeline.due import ceilings_are_due, why_due
 from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
@@ -139,6 +140,8 @@ def compile_step(folder: RunFolder, host: str) -> None:
     doing = f"Computing {len(tasks)} float64 reference{'s' * (len(tasks) != 1)}"
     if target and work:
         kernels, deadline = _kernels(run, target, work), time.monotonic() + run.compile_seconds
+        if ceilings_are_due(run, host):
+            kernels = list(dict.fromkeys([*kernels, *ceiling_kernels(run.station(host))]))
         doing += f" and compiling {len(kernels)} kernels for {target.architecture}"
         builds = [partial(_compile, kernel, target, deadline) for kernel in kernels]
         nvrtc_version()  # Loads it once, before the threads do.

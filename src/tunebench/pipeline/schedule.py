@@ -8,13 +8,12 @@ from itertools import islice
 from pathlib import Path
 
 from tunebench.errors import ConfigError, SourceMissingError
-from tunebench.host.fingerprint import changes
-from tunebench.ledger.records import Request, read_budget, read_ceilings
+from tunebench.ledger.records import Request, read_budget
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.limits import JOBS
 from tunebench.models.sources import HUB
 from tunebench.peers import is_peer
-from tunebench.pipeline.due import PURE_MATHS, why_due
+from tunebench.pipeline.due import PURE_MATHS, ceilings_are_due, why_due
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.gguf_jobs import gguf_jobs
 from tunebench.pipeline.recording import unrecorded_refusals
@@ -62,11 +61,6 @@ class Schedule:
     @cached_property
     def models(self) -> list[str]:
         return list(dict.fromkeys([*(job.model for job in self.due), *self.declined]))
-
-
-def _lacks_ceilings(run: Run, host: str) -> bool:
-    known, now = read_ceilings(run.store, host), run.station(host).conditions(run.settings)
-    return run.settings.remeasure or known is None or bool(changes(known.fingerprint, now, now))
 
 
 def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
@@ -157,5 +151,5 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
     declined = [found.model.full_name for found in surveys if unrecorded_refusals(run, found)]
     publish = bool(due or declined or run.settings.output) or not published
     tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
-    ceilings = [host for host in tuned if run.settings.ceilings and _lacks_ceilings(run, host)]
+    ceilings = [host for host in tuned if ceilings_are_due(run, host)]
     return Schedule(run, list(due.items()), publish, ceilings, footprints, declined)

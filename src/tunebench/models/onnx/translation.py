@@ -35,6 +35,8 @@ OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
+FOLDED_BY_US = ("GatherElements",)
+"""Before onnx 1.24, the reference fails where the indices are shorter than the data."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
 """Folding knows only the meaning that each has had since that opset."""
 OLDEST_OPSET = 7
@@ -165,7 +167,9 @@ class Translation:
             return self._decline(node, f"{node.op_type} {declined}".strip(), inferred)
 
     def _folds(self, operator: str) -> bool:
-        return not operator.startswith(NEVER_FOLDED) and self._opset >= REDEFINED.get(operator, 0)
+        return not operator.startswith(
+            NEVER_FOLDED + FOLDED_BY_US
+        ) and self._opset >= REDEFINED.get(operator, 0)
 
     def _decline(
         self, node: NodeProto, reason: str | None, inferred: Sequence[Inferred] = ()

@@ -104,6 +104,8 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         places = indices.array.ravel().astype(np.int64)
         if not -length <= places.min() <= places.max() < length:
             raise ValueError(f"an index is outside an axis of {length}")
+        if isinstance(x, Constant):
+            return constant(np.take(x.array, indices.array, axis))
         first = int(places[0]) % length
         if np.array_equal(places % length, np.arange(first, first + len(places))):
             shape = *x.shape[:axis], *indices.shape, *x.shape[axis % x.rank + 1 :]
