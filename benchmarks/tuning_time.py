@@ -80,5 +80,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] not in (["resnet"], ["suite"]):
         sys.exit(__doc__)
     for model in settings_from({}).models:
-        open_network(model.source)
+        if sys.argv[1] == "suite" or model.id == "resnet18":
+            open_network(model.source)
     sys.exit(not {"resnet": resnet, "suite": suite}[sys.argv[1]](*sys.argv[2:]))
