@@ -56,9 +56,9 @@ def host_report(results: HostResults, outline: Outline | None = None) -> str:
         f"# {_text(results.host.title)}",
         f"{_text(outline.subtitle)} [report.html](report.html) has the same with plots.",
     ]
+    blocks += ["## What to deploy", *_answers(outline)]
     for section in outline.ledger:
         blocks += ["## Ledger", *_section(section)]
-    blocks += ["## What to deploy", *_answers(outline)]
     for title, sections in outline.chapters.items():
         blocks += [f"## {title}", *(block for each in sections for block in _section(each))]
     return "\n\n".join(blocks) + "\n"
@@ -71,7 +71,7 @@ def index(outlines: Sequence[Outline]) -> str:
         results = outline.results
         link = f"{quote(results.ledger.host)}/report.md"
         blocks += [f"## [{_text(results.host.title)}]({link})", _text(outline.subtitle)]
-        blocks += (block for each in outline.ledger for block in _section(each))
         blocks += _answers(outline)
+        blocks += (block for each in outline.ledger for block in _section(each))
         blocks += (block for each in outline.headline for block in _section(each))
     return "\n\n".join(blocks) + "\n"
