@@ -11,6 +11,7 @@ from doubles.emulator import EmulatedGpu, compiler_works
 from tunebench.backends.cpu import CpuBackend
 from tunebench.devices.cpu import Cpu, view
 from tunebench.graph import ops
+from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.measure.answers import Question, item_order
 from tunebench.measure.case import Case
 
@@ -79,3 +80,14 @@ def test_a_reference_is_cached_by_its_weights():
     first = Question.of_boundary(WIDE).answer(0)
     assert np.array_equal(replace(Question.of_boundary(WIDE), solve=None).answer(0), first)
     assert Question.of_boundary(other).answer(0)[:, 0] == pytest.approx(first[:, 0] + 1, abs=1e-6)
+
+
+def test_a_single_logit_passes_in_fp16_whatever_its_weights():
+    """Alone it may nearly cancel, and the rounding of its inputs would then seem a large error."""
+    for seed in range(1, 65):
+        linear = product(ops.Linear(1), (64,))
+        linear.weights["weight"][:] = np.random.default_rng(100 + seed).standard_normal(64) / 8
+        question = Question.of_boundary(linear)
+        examples = question.examples(1, "fp16")
+        rounded = question.solve([x[None] for x in examples.inputs[0]])
+        assert abs(rounded / examples.answers - 1).item() < ERROR_LIMITS["fp16"].boundary, seed

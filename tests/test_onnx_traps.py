@@ -148,3 +148,13 @@ def test_constant_elements_are_gathered_by_indices_shorter_than_they(tmp_path):
     table = np.arange(100, dtype=np.float32)[None]
     path = save(tmp_path / "m.onnx", text, table=table, places=[[70, 3, -1]])
     assert tunebench.load(path, backend="cpu")(np.zeros((1, 3))).tolist() == [[70, 3, 99]]
+
+
+def test_a_constant_sliced_backwards_from_before_its_start_keeps_its_first_element(tmp_path):
+    text = """(float[batch, 1] x) => (float[batch, 1] y) {
+        first = Slice(table, start, end, zero, back)
+        y = Add(x, first)
+    }"""
+    bounds = {"start": [-9], "end": [-99], "zero": [0], "back": [-1]}
+    path = save(tmp_path / "m.onnx", text, table=np.float32([5, 6, 7]), **bounds)
+    assert tunebench.load(path, backend="cpu")(np.zeros((1, 1))).tolist() == [[5]]

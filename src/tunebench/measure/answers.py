@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from tunebench.graph.precision import Array, Math, numpy_type
 
 DISTINCT_ITEMS = 3
 """Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
+FEW_OUTPUTS, DRAWS = 4, 4
 
 
 def item_order(batch: int) -> Array:
@@ -82,19 +84,32 @@ class Question:
         return self._examples[batch, math]
 
     def given(self, item: int) -> list[Array]:
-        if self.samples:
-            return [values[item] for values in self.samples]
-        rng = np.random.default_rng(item)
-        return [samples.sample_item(tensor, rng) for tensor in self.inputs]
+        return self._drawn(self._draw_for(item))
 
     def answer(self, item: int) -> Array:
+        return self._solved(self._draw_for(item))
+
+    def _draw_for(self, item: int) -> int:
+        """A few outputs may all nearly cancel, and then no kernel has a small relative error."""
+        if self.samples or prod(self.output.item_shape) >= FEW_OUTPUTS:
+            return item
+        draws = range(item, DRAWS * DISTINCT_ITEMS, DISTINCT_ITEMS)
+        return max(draws, key=lambda draw: float(np.abs(self._solved(draw)).max()))
+
+    def _drawn(self, draw: int) -> list[Array]:
+        if self.samples:
+            return [values[draw] for values in self.samples]
+        rng = np.random.default_rng(draw)
+        return [samples.sample_item(tensor, rng) for tensor in self.inputs]
+
+    def _solved(self, draw: int) -> Array:
         """Computed in float64, and kept as float32, which is 300 times finer than any limit."""
-        path = cache_folder() / "references" / f"{self._key}-{item}.npy"
+        path = cache_folder() / "references" / f"{self._key}-{draw}.npy"
         stored: Array
         try:
             stored = np.asarray(np.load(path))
         except (OSError, ValueError, EOFError):
-            stored = np.asarray(self.solve([x[None] for x in self.given(item)])[0], np.float32)
+            stored = np.asarray(self.solve([x[None] for x in self._drawn(draw)])[0], np.float32)
             content = io.BytesIO()
             np.save(content, stored)
             with suppress(StorageError):  # The cache only saves time.

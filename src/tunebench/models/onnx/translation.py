@@ -35,8 +35,8 @@ OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
-FOLDED_BY_US = ("GatherElements",)
-"""Before onnx 1.24, the reference fails where the indices are shorter than the data."""
+FOLDED_BY_US = ("GatherElements", "Slice")
+"""The reference errs on indices that are shorter than the data, and on a start before the first."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
 """Folding knows only the meaning that each has had since that opset."""
 OLDEST_OPSET = 7
