@@ -1,13 +1,20 @@
+import numpy as np
+import onnxruntime
 import pytest
 from onnx_cases import check_operator
-from onnx_models import error_against_onnx_runtime, random_inputs
+from onnx_models import error_against_onnx_runtime, random_inputs, save
 from tiny import timings, tune
 
 import tunebench
+from tunebench.devices import interop
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.models.onnx.operators import OPERATORS
 
 pytestmark = pytest.mark.gpu
+TWO_OUTPUTS = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z) {
+    y = MatMul(x, w)
+    z = Sigmoid(y)
+}"""
 
 
 def exported(name, folder):
@@ -43,3 +50,23 @@ def test_an_export_runs_on_our_kernels_alone(name, tmp_path):
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_the_node_cases_of_onnx_on_our_kernels(operator, tmp_path):
     check_operator(operator, tmp_path / "case.onnx", "cuda")
+
+
+def test_several_outputs_of_device_arrays_stay_on_the_device(tmp_path):
+    path, cupy = save(tmp_path / "m.onnx", TWO_OUTPUTS, w=(64, 64)), interop.cupy()
+    model, (x,) = tunebench.load(path, backend="cuda"), random_inputs(path, 5).values()
+    found, wanted = model(cupy.asarray(x)), model(x)
+    assert list(found) == ["y", "z"]
+    for name, values in wanted.items():
+        np.testing.assert_array_equal(found[name].get(), values)
+
+
+def test_onnx_runtime_is_timed_on_its_cuda_provider(tmp_path):
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    models = [{"id": "m", "source": str(save(tmp_path / "m.onnx", TWO_OUTPUTS, w=(64, 64)))}]
+    tune(tmp_path, models=models, backends=["onnxruntime"], batches=[4], math=["fp32"])
+    assert set(timings(tmp_path).select("candidate", "status", "device_active").rows()) == {
+        ("CUDAExecutionProvider", "ok", "cuda"),
+        ("CUDAExecutionProvider_graph", "ok", "cuda"),
+    }

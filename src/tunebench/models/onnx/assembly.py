@@ -9,18 +9,11 @@ from tunebench.graph.graph import Foreign, Graph, Port, Result, Tensor
 from tunebench.graph.ops import Shape
 from tunebench.models.onnx.emission import boundaries_of
 from tunebench.models.onnx.fusion import fused
+from tunebench.models.onnx.indexing import concatenated, indices_among
 from tunebench.models.onnx.reading import OnnxFile
 from tunebench.models.onnx.stand_in import StandIn
 from tunebench.models.onnx.translation import Translation
-from tunebench.models.onnx.values import (
-    Computed,
-    Value,
-    all_inputs,
-    concatenated,
-    in_order,
-    indices_among,
-    reshaped,
-)
+from tunebench.models.onnx.values import Computed, Value, all_inputs, in_order, reshaped
 
 
 def assemble(file: OnnxFile, sizes: Mapping[str, int]) -> Graph:

@@ -12,6 +12,7 @@ from tunebench.graph import ops
 from tunebench.graph.array_ops import GroupedConv
 from tunebench.graph.precision import Array
 from tunebench.models.onnx import attention, idioms
+from tunebench.models.onnx.indexing import indices_among
 from tunebench.models.onnx.values import (
     Apply,
     Computed,
@@ -19,7 +20,6 @@ from tunebench.models.onnx.values import (
     Value,
     all_inputs,
     in_order,
-    indices_among,
     reshaped,
     scalar,
     unreshaped,

@@ -6,7 +6,7 @@ from one convolution to the next.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from tunebench.graph.array_formulas import FUNCTIONS
 from tunebench.graph.array_ops import Access
-from tunebench.graph.ops import Op, Pair, Shape
+from tunebench.graph.ops import Op, Shape
 from tunebench.graph.precision import Array
 
 Operand: TypeAlias = "Value | float | Array"
@@ -154,7 +154,7 @@ def source_of(x: Value) -> tuple[Value, Access]:
     return (x.inputs[0], x.access) if isinstance(x, View) and x.is_strided else (x, dense(x.shape))
 
 
-def _view(source: Value, shape: Shape, access: Access, *indices: Value) -> Value:
+def view_of(source: Value, shape: Shape, access: Access, *indices: Value) -> Value:
     if not prod(shape):
         return constant(np.empty(shape, np.float32))
     if (shape, access) == (source.shape, dense(shape)):
@@ -171,7 +171,7 @@ def rearranged(x: Value, move: Callable[[Array], Array]) -> Value:
     memory = np.empty(source.size, np.int8)
     moved = move(np.ndarray(x.shape, np.int8, memory.data, access.offset, access.strides))
     strides = tuple(stride * (n > 1) for stride, n in zip(moved.strides, moved.shape, strict=True))
-    return _view(source, moved.shape, Access(strides, moved.ctypes.data - memory.ctypes.data))
+    return view_of(source, moved.shape, Access(strides, moved.ctypes.data - memory.ctypes.data))
 
 
 def reshaped(x: Value, shape: Sequence[int]) -> Value:
@@ -181,7 +181,7 @@ def reshaped(x: Value, shape: Sequence[int]) -> Value:
     try:
         return x if shape == x.shape else rearranged(x, lambda a: a.reshape(shape, copy=False))
     except ValueError:  # No strides give this order, so `x` has to be written out.
-        return _view(x, shape, dense(shape))
+        return view_of(x, shape, dense(shape))
 
 
 def transposed(x: Value, order: Sequence[int]) -> Value:
@@ -216,88 +216,6 @@ def memory_order(*values: Value) -> list[int]:
     return list(range(values[0].rank))
 
 
-def padded(x: Value, margins: Sequence[Pair], fill: float = 0, as_listed: bool = False) -> Value:
-    """`margins` go before and after each axis, and a negative one cuts.
-
-    It keeps the order of `x` in memory, unless its reader wants the axes `as_listed`.
-    """
-    shape = [n + before + after for (before, after), n in zip(margins, x.shape, strict=True)]
-    cuts = [
-        slice(max(0, -a), max(0, n + min(0, b))) for (a, b), n in zip(margins, x.shape, strict=True)
-    ]
-    x, order = sliced(x, dict(enumerate(cuts))), range(x.rank) if as_listed else memory_order(x)
-    if not x.size:  # A cut may reach into the padding at the other end.
-        return broadcast(constant(fill), tuple(shape))
-    margins = [(max(0, before), max(0, after)) for before, after in margins]
-    if not any(map(any, margins)):
-        return x
-    if isinstance(x, Constant):
-        return constant(np.pad(x.array, margins, constant_values=fill))
-    return untransposed(_boxed(transposed(x, order), [margins[i] for i in order], fill), order)
-
-
-def _boxed(x: Value, margins: Sequence[Pair], fill: float) -> Value:
-    if isinstance(x, Constant):
-        return constant(np.pad(x.array, margins))
-    source, access = source_of(x)
-    box = tuple((before, before + n) for (before, _), n in zip(margins, x.shape, strict=True))
-    shape = tuple(end + after for (_, end), (_, after) in zip(box, margins, strict=True))
-    return _view(source, shape, replace(access, box=box, fill=float(fill)))
-
-
-def concatenated(parts: Sequence[Value], axis: int) -> Value:
-    """The sum of the parts, each padded with zeros to its place."""
-    first, *others = [part for part in parts if part.size] or parts
-    if not others:
-        return first
-    order, total = memory_order(first, *others), sum(x.shape[axis] for x in (first, *others))
-    start, placed = 0, []
-    for part in (first, *others):
-        end = start + part.shape[axis]
-        margins = [(start, total - end) if i == axis % part.rank else (0, 0) for i in order]
-        placed.append(_boxed(transposed(part, order), margins, 0))
-        start = end
-    return untransposed(sum(placed[1:], placed[0]), order)
-
-
-def gathered(table: Value, indices: Value, axis: int) -> Value:
-    """As `np.take`."""
-    axis %= table.rank
-    strides = source_of(table)[1].strides
-    shape = *table.shape[:axis], *indices.shape, *table.shape[axis + 1 :]
-    spread = reshaped(indices, (*indices.shape, *[1] * (table.rank - axis - 1)))
-    strides = *strides[:axis], *[0] * indices.rank, *strides[axis + 1 :]
-    return _looked_up(table, axis, broadcast(spread, shape), strides)
-
-
-def gathered_along(table: Value, indices: Value, axis: int) -> Value:
-    """As `np.take_along_axis`, where `indices` may be shorter along the other axes too."""
-    strides = list(source_of(table)[1].strides)
-    for place, (n, most) in enumerate(zip(indices.shape, table.shape, strict=True)):
-        if place == axis % table.rank or n == 1:
-            strides[place] = 0
-        elif n > most:
-            raise ValueError(f"its indices are longer than its data along axis {place}")
-    return _looked_up(table, axis, indices, tuple(strides))
-
-
-def _looked_up(table: Value, axis: int, indices: Value, strides: Shape) -> Value:
-    (source, access), choices = source_of(table), table.shape[axis]
-    if not 0 < choices <= EXACT_INTEGERS:
-        raise Declined(f"along {choices:,} elements")
-    rows = Access(strides, access.offset, choices=choices, choice_stride=access.strides[axis])
-    return _view(source, indices.shape, rows, indices)
-
-
-def indices_among(values: Iterable[Value]) -> dict[Value, int]:
-    """What `values` look up by, and the fewest rows that each of those chooses from."""
-    rows: dict[Value, int] = {}
-    for view in (x for x in values if isinstance(x, View) and x.access.choices):
-        index, choices = source_of(view.inputs[1])[0], view.access.choices
-        rows[index] = min(choices, rows.get(index, choices))
-    return rows
-
-
 def _is_inexact(x: Value) -> bool:
     if not (isinstance(x, Constant) and x.integral and x.size):
         return False
@@ -329,45 +247,3 @@ def computed(
     """An operation of one input. `shape` is any that holds its output's elements in order."""
     shape = (form[0], *op.output_shape(form[1:])) if shape is None else shape
     return Computed(shape=shape, inputs=(x,), op=op, forms=(form,), weights=weights)
-
-
-@dataclass(frozen=True)
-class Along:
-    """A value as [outer, length, inner], with some of its axes joined into `length`."""
-
-    value: Value
-    order: Sequence[int]
-    """How `value` was transposed."""
-    start: int
-    end: int
-
-    @classmethod
-    def axes(cls, x: Value, axes: Iterable[int]) -> "Along":
-        """It keeps the order in memory wherever those axes are neighbours there."""
-        chosen, order = {axis % x.rank for axis in axes}, memory_order(x)
-        long = [place for place, axis in enumerate(order) if axis in chosen and x.shape[axis] > 1]
-        cut = long[-1] if long else x.rank
-        outer = [axis for axis in order[:cut] if axis not in chosen]
-        inner = [axis for axis in order[cut:] if axis not in chosen]
-        order = [*outer, *(axis for axis in order if axis in chosen), *inner]
-        return cls(transposed(x, order), order, len(outer), x.rank - len(inner))
-
-    @property
-    def form(self) -> Shape:
-        shape = self.value.shape
-        return (
-            prod(shape[: self.start]),
-            prod(shape[self.start : self.end]),
-            prod(shape[self.end :]),
-        )
-
-    def through(self, op: Op, length: int | None = None, **weights: Array) -> Value:
-        """With a `length`, each of the axes comes out that long."""
-        shape = list(self.value.shape)
-        if length is not None:
-            shape[self.start : self.end] = [length] * (self.end - self.start)
-        if not self.value.size:
-            raise Declined("of an empty tensor")
-        return untransposed(
-            computed(op, self.value, self.form, tuple(shape), **weights), self.order
-        )

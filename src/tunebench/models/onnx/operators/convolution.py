@@ -10,17 +10,10 @@ from tunebench.graph import ops
 from tunebench.graph.array_ops import GroupedConv
 from tunebench.graph.precision import Array
 from tunebench.models.layers import PIXEL_ALIGNMENT
+from tunebench.models.onnx.indexing import padded
 from tunebench.models.onnx.operators.products import linear
 from tunebench.models.onnx.operators.windows import Slide, halves, slides
-from tunebench.models.onnx.values import (
-    Declined,
-    Value,
-    computed,
-    known,
-    padded,
-    reshaped,
-    transposed,
-)
+from tunebench.models.onnx.values import Declined, Value, computed, known, reshaped, transposed
 
 Integers = Sequence[int]
 

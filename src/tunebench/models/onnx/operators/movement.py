@@ -9,6 +9,7 @@ import numpy as np
 
 from tunebench.graph.precision import Array
 from tunebench.limits import COMPUTED_ELEMENTS
+from tunebench.models.onnx.indexing import concatenated, gathered, gathered_along, padded
 from tunebench.models.onnx.operators.resampling import picked
 from tunebench.models.onnx.values import (
     Constant,
@@ -16,12 +17,8 @@ from tunebench.models.onnx.values import (
     Value,
     apply,
     broadcast,
-    concatenated,
     constant,
-    gathered,
-    gathered_along,
     known,
-    padded,
     rearranged,
     reshaped,
     sliced,

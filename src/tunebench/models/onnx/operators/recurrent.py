@@ -8,15 +8,14 @@ import numpy as np
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Recurrence
 from tunebench.graph.precision import Array
+from tunebench.models.onnx.indexing import concatenated, padded
 from tunebench.models.onnx.operators.products import linear
 from tunebench.models.onnx.values import (
     Declined,
     Value,
     computed,
-    concatenated,
     constant,
     known,
-    padded,
     reshaped,
     scalar,
     sliced,

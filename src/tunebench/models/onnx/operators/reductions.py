@@ -8,16 +8,10 @@ import numpy as np
 
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Combiner, Reduce, Softmax
+from tunebench.models.onnx.axes import Along
+from tunebench.models.onnx.indexing import padded
 from tunebench.models.onnx.operators.movement import integers
-from tunebench.models.onnx.values import (
-    Along,
-    Declined,
-    Value,
-    apply,
-    known,
-    padded,
-    reshaped,
-)
+from tunebench.models.onnx.values import Declined, Value, apply, known, reshaped
 
 WIDEST_LAYER_NORM = 4096
 """Its kernel holds a row in registers."""

@@ -10,16 +10,9 @@ from tunebench.graph import ops
 from tunebench.graph.array_ops import Combiner, Resample
 from tunebench.graph.precision import Array
 from tunebench.limits import COMPUTED_ELEMENTS
+from tunebench.models.onnx.axes import Along
 from tunebench.models.onnx.operators.windows import Slide, slides
-from tunebench.models.onnx.values import (
-    Along,
-    Declined,
-    Value,
-    computed,
-    known,
-    memory_order,
-    transposed,
-)
+from tunebench.models.onnx.values import Declined, Value, computed, known, memory_order, transposed
 
 Integers = Sequence[int]
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {
