@@ -8,6 +8,7 @@ import numpy as np
 from tunebench.graph.array_ops import Access
 from tunebench.graph.ops import Pair, Shape
 from tunebench.models.onnx.values import (
+    EXACT_INTEGERS,
     Constant,
     Declined,
     Value,
