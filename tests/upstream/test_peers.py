@@ -1,19 +1,25 @@
 """The PyTorch peers on the CPU. tests/gpu has their graphs."""
 
+from inspect import getmodule
+
 import numpy as np
 import pytest
 from boundaries import BOUNDARIES
 from tiny import cli, timings, tune, write_config
 
 from tunebench.devices.cpu import Cpu
+from tunebench.graph import array_ops
 from tunebench.graph.graph import Graph, Port
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.measure.answers import Question
 from tunebench.measure.case import Case
 from tunebench.peers.base import Commission
 
+# Only ONNX models have the general operations, and PyTorch declines those.
+BUILT_IN = [name for name, make in BOUNDARIES.items() if getmodule(make().op) is not array_ops]
 
-@pytest.mark.parametrize("name", BOUNDARIES)
+
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_each_operation_matches_the_reference(name):
     from tunebench.peers.pytorch.engine import Engine
 
