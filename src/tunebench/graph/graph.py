@@ -12,7 +12,7 @@ from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchit
 from tunebench.files import digest
 from tunebench.graph import array_ops, decoder_ops, ops
 from tunebench.graph.ops import Op, Shape
-from tunebench.graph.precision import ACTIVATION_TYPE, Array, ElementType, Math
+from tunebench.graph.precision import ACTIVATION_TYPE, LARGEST_HALF, Array, ElementType, Math
 from tunebench.graph.problem import Layout, Problem
 
 WHOLE_MODEL = "model"
@@ -186,17 +186,16 @@ class Graph:
             )
 
     def check_fp16_range(self) -> None:
-        largest = float(np.finfo(np.float16).max)
         for boundary in self.boundaries:
             if isinstance(boundary.op, array_ops.Map):
                 continue  # Its weights stay float32.
             for name, weight in boundary.weights.items():
-                if max(weight.max(), -weight.min()) > largest:
-                    index = tuple(int(i) for i in np.argwhere(np.abs(weight) > largest)[0])
+                if max(weight.max(), -weight.min()) > LARGEST_HALF:
+                    index = tuple(int(i) for i in np.argwhere(np.abs(weight) > LARGEST_HALF)[0])
                     raise Fp16RangeError(
                         f"Tensor {boundary.name}.{name} (channels last, norms folded in) holds "
                         f"{weight[index]:g} at index {list(index)}, outside fp16's range of "
-                        f"±{largest:g}. Use fp32, tf32 or bf16 for this model."
+                        f"±{LARGEST_HALF:g}. Use fp32, tf32 or bf16 for this model."
                     )
 
 

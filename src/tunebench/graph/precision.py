@@ -22,6 +22,9 @@ ACTIVATION_TYPE: dict[Math, ElementType] = {
     "bf16": "bfloat16",
 }
 ELEMENT_BYTES: dict[ElementType, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8}
+LARGEST_HALF = float(np.finfo(np.float16).max)
+EXACT_INTEGERS = 1 << 24
+"""Imported models compute on integers in float32, which is exact up to here."""
 MATH_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 

@@ -9,9 +9,7 @@ import numpy as np
 from tunebench.devices import interop
 from tunebench.errors import InputError
 from tunebench.graph.graph import Graph, Port
-
-LARGEST_INTEGER = 1 << 24
-"""Imported models compute on integers in float32, which is exact up to here."""
+from tunebench.graph.precision import EXACT_INTEGERS
 
 
 def gather(
@@ -103,7 +101,7 @@ def name_outputs(graph: Graph, result: Any, xp: Any) -> Any:
 
 
 def _check_integers(values: Any, port: Port, on_host: bool) -> None:
-    name, bound = port.tensor.name, port.tensor.vocabulary or LARGEST_INTEGER
+    name, bound = port.tensor.name, port.tensor.vocabulary or EXACT_INTEGERS
     if values.dtype.kind not in "biu":
         raise InputError(f"{name} has type {values.dtype}, expected integers.")
     if on_host and values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:

@@ -8,10 +8,10 @@ import numpy as np
 
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Access, Call, Load, Map, MapStep, Softmax
-from tunebench.graph.graph import Boundary, Tensor, Weights
+from tunebench.graph.graph import WHOLE_MODEL, Boundary, Tensor, Weights
 from tunebench.graph.ops import Shape
-from tunebench.graph.precision import Array, ElementType
-from tunebench.models.onnx.trial_inputs import LARGEST_HALF, tamed
+from tunebench.graph.precision import LARGEST_HALF, Array, ElementType
+from tunebench.models.onnx.trial_inputs import tamed
 from tunebench.models.onnx.values import (
     Apply,
     Computed,
@@ -134,7 +134,7 @@ class _Emitter:
     def __init__(self, given: Mapping[Value, Tensor]) -> None:
         self._tensors, self._boundaries = dict(given), list[Boundary]()
         self._names = Counter(tensor.name for tensor in given.values())
-        self._names["model"] += 1  # The name of the whole.
+        self._names[WHOLE_MODEL] += 1
         self._masked: set[str] = set()
         self._narrowed: dict[Tensor, Tensor] = {}
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tunebench.graph.array_ops import Access
 from tunebench.graph.ops import Pair, Shape
+from tunebench.graph.precision import EXACT_INTEGERS
 from tunebench.models.onnx.values import (
-    EXACT_INTEGERS,
     Constant,
     Declined,
     Value,

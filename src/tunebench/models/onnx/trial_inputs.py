@@ -9,7 +9,7 @@ import numpy as np
 from tunebench.graph.array_formulas import FUNCTIONS
 from tunebench.graph.array_ops import Call, Load, Map
 from tunebench.graph.graph import Content, Tensor, Weights
-from tunebench.graph.precision import ERROR_LIMITS, Array
+from tunebench.graph.precision import ERROR_LIMITS, LARGEST_HALF, Array
 from tunebench.graph.samples import sample_item
 
 NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
@@ -18,7 +18,6 @@ FEW = 16
 """So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
 """How many elements are tried. A prime, so that few strides meet the same values twice."""
-LARGEST_HALF = float(np.finfo(np.float16).max)
 TAME = ERROR_LIMITS["fp16"].boundary / 3
 
 

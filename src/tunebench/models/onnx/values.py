@@ -15,13 +15,11 @@ import numpy as np
 from tunebench.graph.array_formulas import FUNCTIONS
 from tunebench.graph.array_ops import Access
 from tunebench.graph.ops import Op, Shape
-from tunebench.graph.precision import Array
+from tunebench.graph.precision import EXACT_INTEGERS, Array
 
 Operand: TypeAlias = "Value | float | Array"
 GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
-EXACT_INTEGERS = 1 << 24
-"""Integers, and so indices, pass through float32."""
 
 
 class Declined(Exception):
