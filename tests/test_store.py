@@ -207,3 +207,16 @@ def test_a_gguf_file_that_a_run_leaves_out_is_not_stale_for_being_another(tmp_pa
     requests[0].fingerprint["threads"] = "8"
     write_requests(store, JOB.host, "llm@tg4", requests[:1])
     assert list(Ledger(store, JOB.host).stale.values()) == ["threads changed from 2 to 8"] * 2
+
+
+@pytest.mark.parametrize("asked", ["cpu", "llama-cpp"])
+def test_a_cold_run_and_llama_benchs_hot_cache_do_not_outdate_each_other(tmp_path, asked):
+    store, requests = Store(tmp_path), {}
+    for backend, cache in (("cpu", "cold"), ("llama-cpp", "hot")):
+        job = Job.of(JOB.host, "llm@tg4", backend, 1, "fp32")
+        requests[backend] = Request(job, {"model": "0123", "cache": cache})
+        rows = [timed("model", backend, device_active="cpu")]
+        store.add(shard(rows, job, requests[backend].fingerprint, model="llm", workload="tg4"))
+
+    write_requests(store, JOB.host, "llm@tg4", [requests[asked]])
+    assert Ledger(store, JOB.host).stale == {}

@@ -11,7 +11,7 @@ from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.parquet import SCHEMA
 from tunebench.ledger.records import Request, read_requests
-from tunebench.ledger.rows import PLAN_BACKEND, Job
+from tunebench.ledger.rows import LLAMA_CPP, PLAN_BACKEND, Job
 from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import History, Store
 from tunebench.names import MARK, TOKEN_WORKLOAD
@@ -33,9 +33,10 @@ class Shortfall:
     """Of the earlier measurement that still stands, if there is one."""
 
 
-def _of_one_job(field: str) -> bool:
-    """Whether a field of a fingerprint may differ between the jobs of one model in one run."""
-    return field == "gguf" or field.endswith("_kernels")
+def _general(job: Job, fingerprint: Fingerprint) -> Fingerprint:
+    """The fields that are the same for all jobs of one model in one run."""
+    own = ("gguf", "cache") if job.backend == LLAMA_CPP else ()  # Its cache is always hot.
+    return {k: v for k, v in fingerprint.items() if k not in own and not k.endswith("_kernels")}
 
 
 def _current_places(keys: pl.DataFrame) -> pl.DataFrame:
@@ -159,7 +160,7 @@ class Ledger:
         """For each model, what its latest run found that holds for any of its jobs."""
         conditions = {model: {"model": structure} for model, structure in self.structures.items()}
         for request in (each for each in self.requests.values() if not each.impossible):
-            general = {k: v for k, v in request.fingerprint.items() if not _of_one_job(k)}
+            general = _general(request.job, request.fingerprint)
             conditions.setdefault(request.job.model, {}).update(general)
         return conditions
 
@@ -178,7 +179,8 @@ class Ledger:
         ):
             return "its candidates were measured again, and the run was stopped before this job"
         wanted = request.fingerprint if request else self._conditions[job.model]
-        shared = [name for name in wanted if name in history.fingerprint]
+        had = history.fingerprint if request else _general(job, history.fingerprint)
+        shared = [name for name in wanted if name in had]
         return "; ".join(changes(history.fingerprint, wanted, shared)) or None
 
     @cached_property
