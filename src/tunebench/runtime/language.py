@@ -19,7 +19,6 @@ from tunebench.runtime.executable import Executable, Shelf
 from tunebench.runtime.generation import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, Model, Recipe, Serving
-from tunebench.runtime.telemetry import PHASES, Telemetry
 from tunebench.tuning.plan import Step, by_boundary
 
 SMALLEST_CACHE = 256
@@ -140,18 +139,15 @@ class LanguageModel(Model):
             evened = [np.pad(p, ((0, 0), (0, longest - p.shape[1])), "edge") for p in parts]
             new = np.concatenate([np.empty((0, longest), np.int64), *evened])
             result = np.concatenate([ids.astype(np.int64), new], axis=1)
-            times: dict[str, Any] = {phase: phases[phase] for phase in PHASES}
-            record = self.last_call = Telemetry(
-                label=self._serving.label,
+            record = self._record(
+                start,
+                phases,
+                label=None,
                 mode="cpu" if self.device == "cpu" else "gpu",
-                calls=1,
                 items=len(ids),
                 batches=len(parts),
                 bytes_in=ids.nbytes,
                 bytes_out=result.nbytes,
-                wall_ms=1e3 * (time.perf_counter() - start),
-                fallback=None,
-                **times,
             )
             result = xp.asarray(result)
         if self._serving.listener:

@@ -163,23 +163,31 @@ class Model:
                     with phases.timing("plan_ms"):
                         executable = batch.executable()
                     run_on_cpu(batch, executable, phases)
-            times: dict[str, Any] = {phase: phases[phase] for phase in PHASES}
-            times["gpu_ms"] = times["gpu_ms"] if xp is np else None
-            record = self.last_call = Telemetry(
-                label=self._serving.label if label is None else str(label),
+            record = self._record(
+                start,
+                phases,
+                label,
                 mode=self._mode(call),
-                calls=1,
                 items=len(rows),
                 batches=len(call.batches),
                 bytes_in=sum(p.tensor.layout(len(rows), "fp32").nbytes for p in graph.inputs),
                 bytes_out=result.nbytes,
-                wall_ms=1e3 * (time.perf_counter() - start),
                 fallback=call.failures[0] if call.failures else None,
-                **times,
+                gpu_ms=phases["gpu_ms"] if xp is np else None,
             )
         if self._serving.listener:
             self._serving.listener(record)
         return name_outputs(graph, result, xp) if out is None else out
+
+    def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> Telemetry:
+        facts = {phase: phases[phase] for phase in PHASES} | facts
+        self.last_call = Telemetry(
+            label=self._serving.label if label is None else str(label),
+            calls=1,
+            wall_ms=1e3 * (time.perf_counter() - start),
+            **facts,
+        )
+        return self.last_call
 
     def _mode(self, call: _Call) -> Mode:
         if self._device.kind == "cpu" or 0 < len(call.failures) == len(call.batches):
