@@ -1,17 +1,21 @@
 """A seeded decoder against transformers, and its boundaries beyond those of test_kernels.py."""
 
 import random
+import shutil
 from itertools import islice
 
 import numpy as np
 import pytest
 from boundaries import BOUNDARIES, assert_all_right, causal_attention, faults, projection
+from gguf_twin import write_gguf
 from test_kernels import backend_at
-from tiny_decoder import CONFIG, token_ids
+from tiny import timings, tune
+from tiny_decoder import CONFIG, token_ids, write_decoder
 
 import tunebench
 from tunebench.graph.decoder_ops import Projection
 from tunebench.graph.precision import ERROR_LIMITS, MATHS
+from tunebench.peers.llama_cpp import find_llama_bench
 
 pytestmark = pytest.mark.gpu
 SMOLLM2_LAYER = {
@@ -83,3 +87,16 @@ def test_random_shapes(math):
         ):
             found = faults(backend, under_test, draw(1, 3), math, lambda every: islice(every, 2))
             assert_all_right({(under_test.signature, name): fault for name, fault in found.items()})
+
+
+def test_a_cuda_build_of_llama_bench_is_timed_beside_the_plan(tmp_path):
+    if not (shutil.which("llama-bench") and find_llama_bench(None).sees_cuda):
+        pytest.skip("needs a CUDA build of llama-bench on the PATH")
+    source = write_decoder(tmp_path / "llm")
+    model = {"source": str(source), "gguf": str(write_gguf(source, tmp_path / "m.gguf", "F16"))}
+    settings = {"backends": ["cuda", "llama-cpp"], "batches": [1], "math": ["fp16"]}
+    tune(tmp_path, "-p", "16", "-n", "8", models=[model], candidates=2, threads=4, **settings)
+
+    theirs = timings(tmp_path).filter(backend="llama-cpp")
+    assert theirs.select("status", "device_active").rows() == [("ok", "cuda")] * 4
+    assert sorted(theirs.drop_nulls("gap")["workload"]) == ["pp16", "tg8"]
