@@ -1,4 +1,4 @@
-"""SIGKILL at random points of a real run."""
+"""Runs that are killed, stopped or left by their reader."""
 
 import os
 import random
@@ -88,3 +88,21 @@ def test_terminating_the_command_stops_its_workflow(tmp_path):
         _, errors = process.communicate()  # Returns only once every job has let go of the pipes.
     assert (process.returncode, shards(tmp_path)) == (130, {})
     assert b"the same command goes on" in errors
+
+
+def test_a_reader_that_leaves_costs_no_work(tmp_path):
+    def unread(*arguments):
+        reader, writer = os.pipe()
+        os.close(reader)
+        command = [sys.executable, "-m", "tunebench", *arguments]
+        with os.fdopen(writer, "w") as pipe:
+            done = subprocess.run(
+                command, stdout=pipe, stderr=subprocess.PIPE, cwd=tmp_path, check=False
+            )
+        assert (done.returncode, done.stderr) == (0, b"")
+
+    unread("tune", "--config", write_config(tmp_path), "--output", "plan.json")
+    unread("report", "--export", "rows.csv")
+    unread("merge", "results", "--results", "merged")
+    for made in ("plan.json", "rows.csv", "merged/index.html"):
+        assert (tmp_path / made).exists()

@@ -7,6 +7,7 @@ from tunebench.errors import ConfigError
 from tunebench.files import expand_user
 from tunebench.ledger.merging import merge
 from tunebench.ledger.store import Store
+from tunebench.output import say
 from tunebench.report.publish import publish
 
 
@@ -25,8 +26,8 @@ def merge_and_publish(folders: Sequence[Path], results: Path) -> None:
     sources = [host for folder in folders for host in _hosts_in(expand_user(folder).resolve())]
     added = merge(sources, store)
     for host, count in added.items():
-        print(f"{host}: {count} new shard{'s' * (count != 1)}")
+        say(f"{host}: {count} new shard{'s' * (count != 1)}")
     # A merge that was stopped before its reports has nothing new to add, and still owes them.
     if due := [host for host, count in added.items() if count or not store.is_published(host)]:
         publish(store, due)
-        print(f"Report: {store.root / 'index.html'}")
+        say(f"Report: {store.root / 'index.html'}")

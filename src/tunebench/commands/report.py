@@ -6,6 +6,7 @@ from pathlib import Path
 from tunebench.commands.results import open_results
 from tunebench.errors import ConfigError
 from tunebench.files import expand_user, write_atomically
+from tunebench.output import say
 from tunebench.report.exports import FORMATS, export
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
@@ -19,7 +20,7 @@ def write_reports(results: Path, everything: bool, exports: Sequence[Path]) -> N
     hosts = publish(store, store.hosts())
     for host in hosts:
         print_results(host, everything=everything)
-    print(f"\nReport: {store.root / 'index.html'}")
+    say(f"\nReport: {store.root / 'index.html'}")
     for path in exports:
         write_atomically(expand_user(path), export(hosts, path.suffix.lower()))
-        print(f"Export: {path}")
+        say(f"Export: {path}")

@@ -28,10 +28,11 @@ from tunebench.measure.case import Case
 from tunebench.measure.supervisor import Link
 from tunebench.models.checkpoint import SeededCheckpoint
 from tunebench.models.layers import Layers
+from tunebench.output import say
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.measuring import SEARCH
 from tunebench.pipeline.quiet import guard_of
-from tunebench.pipeline.run import Receipt, Run, RunFolder, Station, say
+from tunebench.pipeline.run import Receipt, Run, RunFolder, Station
 from tunebench.pipeline.turns import Turn
 from tunebench.runtime.program import Toolbox
 

@@ -9,7 +9,8 @@ from filelock import FileLock
 from tunebench.errors import NothingSucceededError
 from tunebench.files import user_plan_folder, write_json
 from tunebench.ledger.records import read_budget, write_budget
-from tunebench.pipeline.run import Receipt, Run, RunFolder, say
+from tunebench.output import say
+from tunebench.pipeline.run import Receipt, Run, RunFolder
 from tunebench.pipeline.survey import read_survey
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results

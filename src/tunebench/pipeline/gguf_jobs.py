@@ -16,9 +16,10 @@ from tunebench.ledger.records import Request
 from tunebench.ledger.rows import LLAMA_CPP, Job
 from tunebench.models.gguf_file import GgufFile, read_gguf
 from tunebench.models.sources import BUILTIN, HUB, locate, source_format
+from tunebench.output import say
 from tunebench.peers.llama_cpp import LlamaCpp
 from tunebench.pipeline.footprints import CPU_JOB_RAM, GPU_JOB_RAM, GPU_OVERHEAD, Footprint
-from tunebench.pipeline.run import Run, Station, say, skip_absent
+from tunebench.pipeline.run import Run, Station, skip_absent
 from tunebench.settings import ModelSettings
 
 WHY_NO_PLAN = "only llama.cpp runs a GGUF file"

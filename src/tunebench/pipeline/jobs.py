@@ -13,6 +13,7 @@ from tunebench.graph.precision import parse_math
 from tunebench.ledger.records import Request
 from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job, Outcome, Row, Status
 from tunebench.measure.supervisor import Link
+from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.pipeline.confirming import confirm
 from tunebench.pipeline.due import full_fingerprint, pure_plans, why_due
@@ -21,7 +22,7 @@ from tunebench.pipeline.measuring import measure, measure_peer
 from tunebench.pipeline.mixing import mix
 from tunebench.pipeline.preparation import Task
 from tunebench.pipeline.recording import add_shard
-from tunebench.pipeline.run import Receipt, Run, RunFolder, say
+from tunebench.pipeline.run import Receipt, Run, RunFolder
 from tunebench.pipeline.survey import Survey, read_survey
 from tunebench.pipeline.turns import Turn
 from tunebench.pipeline.workshop import in_workshop

@@ -26,6 +26,7 @@ from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 from tunebench.models.configured import open_graph
 from tunebench.models.sources import HUB
+from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.pipeline.ceilings import ceiling_kernels
 from tunebench.pipeline.due import ceilings_are_due, why_due
@@ -33,7 +34,7 @@ from tunebench.pipeline.failure import prune_runs
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
 from tunebench.pipeline.recording import record_requests
-from tunebench.pipeline.run import Receipt, Run, RunFolder, say, skip_absent
+from tunebench.pipeline.run import Receipt, Run, RunFolder, skip_absent
 from tunebench.pipeline.survey import read_survey, survey
 from tunebench.runtime.samples import read_samples
 

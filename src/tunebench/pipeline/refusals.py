@@ -5,9 +5,10 @@ from pathlib import Path
 
 from tunebench.backends import is_plugged
 from tunebench.errors import MathUnsupportedError
+from tunebench.output import say
 from tunebench.peers import PEERS, is_peer, peer_class
 from tunebench.pipeline.gguf_jobs import skipped_devices
-from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.run import Run
 from tunebench.pipeline.survey import Survey, all_jobs
 
 

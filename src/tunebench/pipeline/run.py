@@ -16,6 +16,7 @@ from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
+from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.settings import ModelSettings, Settings
 
@@ -125,11 +126,6 @@ class RunFolder:
     @staticmethod
     def read(path: Path, kind: type[T]) -> T:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-
-
-def say(message: str) -> None:
-    """For the user. A job's standard error goes to its log."""
-    print(message, flush=True)
 
 
 def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError, part: str = "") -> None:

@@ -12,13 +12,14 @@ from tunebench.ledger.records import Request, read_budget
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.limits import JOBS
 from tunebench.models.sources import HUB
+from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.pipeline.due import PURE_MATHS, ceilings_are_due, why_due
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.gguf_jobs import gguf_jobs
 from tunebench.pipeline.recording import unrecorded_refusals
 from tunebench.pipeline.refusals import check_maths, refusals_of
-from tunebench.pipeline.run import Run, Station, say, skip_absent
+from tunebench.pipeline.run import Run, Station, skip_absent
 from tunebench.pipeline.survey import all_jobs, survey
 from tunebench.pipeline.workloads import by_workload
 

@@ -10,8 +10,9 @@ from tunebench.host.fingerprint import changes, device_fields
 from tunebench.host.identity import Host, identify
 from tunebench.ledger.rows import LLAMA_CPP
 from tunebench.models.sources import locate
+from tunebench.output import say
 from tunebench.peers import PEERS, is_peer, peer_class
-from tunebench.pipeline.run import Station, say
+from tunebench.pipeline.run import Station
 from tunebench.registry import plugged_kernels, plugged_peers
 from tunebench.settings import Settings
 

@@ -9,7 +9,8 @@ from tunebench.backends import backends_on
 from tunebench.errors import TunebenchError
 from tunebench.files import write_json
 from tunebench.ledger.rows import LLAMA_CPP
-from tunebench.pipeline.run import Run, RunFolder, Station, say
+from tunebench.output import say
+from tunebench.pipeline.run import Run, RunFolder, Station
 from tunebench.pipeline.schedule import Schedule, schedule_for
 from tunebench.pipeline.stations import find_stations, only_gguf
 from tunebench.settings import NodeKind, Settings

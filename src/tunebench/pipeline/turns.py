@@ -12,10 +12,11 @@ from tunebench.host.lease import lease
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import Row
 from tunebench.measure.supervisor import Work, supervise
+from tunebench.output import say
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.progress import progress_bar
 from tunebench.pipeline.quiet import guard_of
-from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.run import Run
 from tunebench.pipeline.stations import cards_here
 
 

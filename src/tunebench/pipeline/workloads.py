@@ -10,8 +10,9 @@ from tunebench.models.formats import suffix_of
 from tunebench.models.hub import HUB, HubSource
 from tunebench.models.llama import MODEL_TYPES
 from tunebench.models.network import Workload
+from tunebench.output import say
 from tunebench.pipeline.gguf_jobs import with_gguf_files
-from tunebench.pipeline.run import Run, say
+from tunebench.pipeline.run import Run
 from tunebench.settings import ModelSettings, Settings
 
 HUB_PATIENCE_S = 3

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from tunebench.output import discard_output
 from tunebench.report import language
 from tunebench.report.tables import LEGEND, HostResults, Table, model_title
 
@@ -16,8 +17,13 @@ MOST_NOTES = 10
 BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s", "tokens/s"
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        discard_output()  # Rich would exit.
+
+
 def open_console() -> Console:
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = _Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = PIPED_WIDTH
     return console
