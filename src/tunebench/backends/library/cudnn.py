@@ -66,6 +66,8 @@ def _calling(name: str) -> Iterator[None]:
         code = re.search(r"CUDNN_STATUS_\w+", str(error))
         if code and "NOT_SUPPORTED" in code[0]:
             raise UnimplementedError(f"cuDNN declines: {code[0]}") from error
+        if "Multiple libcudart" in str(error):  # Only attention makes the frontend look for it.
+            raise UnimplementedError("cuDNN declines: both CUDA 12 and 13 are installed") from error
         raise CallError(name, code[0] if code else str(error)[:200]) from error
 
 
