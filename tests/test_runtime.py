@@ -246,16 +246,6 @@ def test_a_gpu_without_a_library_is_an_error_and_not_a_reason_to_use_the_cpu(
         plan_run(tiny_config(tmp_path, backends="auto"), None)
 
 
-def test_a_second_cuda_runtime_makes_cudnn_decline_and_a_missing_one_is_an_error(monkeypatch):
-    monkeypatch.setattr(cudnn, "_api", lambda: SimpleNamespace(cudnnGraphNotSupportedError=()))
-    with pytest.raises(errors.UnimplementedError, match="CUDA 12 and 13"), cudnn._calling("a"):
-        raise RuntimeError(
-            "Multiple libcudart libraries found: libcudart.so.12 and libcudart.so.13"
-        )
-    with pytest.raises(errors.CallError, match="Unable to load"), cudnn._calling("a"):
-        raise RuntimeError("Unable to load any libcudart.so.* library.")
-
-
 def test_a_failed_call_keeps_its_code_across_processes_and_drops_the_bindings_prose(monkeypatch):
     monkeypatch.setattr(cublas, "_api", lambda: SimpleNamespace(cuBLASLtError=KeyError))
     with pytest.raises(errors.CallError) as raised, cublas._calling("cublasLtMatmul"):

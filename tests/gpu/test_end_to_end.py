@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +85,27 @@ print(np.linalg.norm(ours - wanted) / np.linalg.norm(wanted))
 """
     done = run(sys.executable, "-c", script, NVIDIA_TF32_OVERRIDE=override, CUPY_TF32=override)
     assert float(done.stdout or "nan") < 1e-5, done.stderr
+
+
+def test_cudnn_runs_attention_beside_the_runtime_of_another_cuda(tmp_path):
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    for major in (12, 13):
+        shutil.copy(load_nvidia_dynamic_lib("cudart").abs_path, tmp_path / f"libcudart.so.{major}")
+    script = """
+import json, numpy as np, tunebench
+x = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
+model = tunebench.load("builtin://vit-base", backend="library", math="fp16")
+ours, wanted = model(x), tunebench.load("builtin://vit-base", backend="cpu")(x)
+error = float(np.linalg.norm(ours - wanted) / np.linalg.norm(wanted))
+print(json.dumps([error, model.candidates(1)]))
+"""
+    folders = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(tmp_path)])
+    done = run(sys.executable, "-c", script, LD_LIBRARY_PATH=":".join(folders))
+    assert done.returncode == 0, done.stderr
+    error, steps = json.loads(done.stdout)
+    assert steps["encoder.layer.0.attention.attention"].startswith("library:cudnn")
+    assert error < ERROR_LIMITS["fp16"].model
 
 
 def test_one_plan_gives_the_same_kernels_and_output_in_fresh_processes(tuned):

@@ -66,8 +66,6 @@ def _calling(name: str) -> Iterator[None]:
         code = re.search(r"CUDNN_STATUS_\w+", str(error))
         if code and "NOT_SUPPORTED" in code[0]:
             raise UnimplementedError(f"cuDNN declines: {code[0]}") from error
-        if "Multiple libcudart" in str(error):  # Only attention makes the frontend look for it.
-            raise UnimplementedError("cuDNN declines: both CUDA 12 and 13 are installed") from error
         raise CallError(name, code[0] if code else str(error)[:200]) from error
 
 
@@ -78,7 +76,7 @@ def cudnn_versions() -> dict[str, str]:
 class _Graph:
     """A cuDNN graph that remembers where each of its tensors is found at a site."""
 
-    def __init__(self, handle: int, problem: Problem) -> None:
+    def __init__(self, handle: int, capability: int, problem: Problem) -> None:
         self.handle, self.problem = handle, problem
         single = self._type("float32")
         self.nodes = _api().pygraph(
@@ -86,6 +84,8 @@ class _Graph:
             intermediate_data_type=single,
             compute_data_type=single,
             handle=handle,
+            # Else it asks the CUDA runtime, and raises where it finds both 12 and 13.
+            sm_version=capability,
         )
         self._bindings: list[tuple[Any, Binding]] = []
 
@@ -179,9 +179,10 @@ class Cudnn:
         with _calling("cudnnCreate"):
             self._handle = _api().create_handle()
             _api().set_stream(self._handle, int(gpu.stream))
+        self._new_graph = partial(_Graph, self._handle, gpu.card.capability)
 
     def convolutions(self, problem: Problem) -> Iterator[Candidate]:
-        op, graph = problem.op, _Graph(self._handle, problem)
+        op, graph = problem.op, self._new_graph(problem)
         assert isinstance(op, ops.Conv | GroupedConv)
         groups, dilation = (op.groups, op.dilation) if isinstance(op, GroupedConv) else (1, (1, 1))
         output = _channels_last(problem.output.shape)
@@ -201,7 +202,7 @@ class Cudnn:
     def attentions(self, op: ops.Attention, problem: Problem) -> Iterator[Candidate]:
         if problem.inputs[1:] or problem.x.element == "float32":
             return iter(())  # cuDNN takes half types only, and lengths rather than any mask.
-        graph, (batch, length, width) = _Graph(self._handle, problem), problem.output.shape
+        graph, (batch, length, width) = self._new_graph(problem), problem.output.shape
         head, part_bytes = width // op.heads, width * problem.x.element_bytes
 
         def axes(pitch: int) -> _Axes:
@@ -220,7 +221,7 @@ class Cudnn:
         *_, capacity, head = cache.shape
         if problem.x.element == "float32" or length == 1:
             return iter(())  # cuDNN takes half types only, and one query to mean a step.
-        graph = _Graph(self._handle, problem)
+        graph = self._new_graph(problem)
         by_token = [batch, op.heads, length, head], [length * width, head, width, 1]
         cached = [batch, op.groups, length, head], [cache.item_size, capacity * head, head, 1]
 
