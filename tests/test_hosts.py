@@ -5,8 +5,9 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple
+from functools import partial
 
 import psutil
 import pytest
@@ -19,6 +20,8 @@ from tunebench.host.guards import QuietGuard, check_fit, foreign_load, memory_li
 from tunebench.host.identity import identify
 from tunebench.host.lease import is_leased, lease
 from tunebench.host.sensors import Sensors
+from tunebench.pipeline import turns
+from tunebench.pipeline.footprints import Footprint
 
 A100 = {"name": "NVIDIA A100-SXM4-40GB", "capability": 80, "memory_gib": 40}
 T4 = {"name": "Tesla T4", "capability": 75, "memory_gib": 15}
@@ -183,6 +186,32 @@ def test_the_wait_ends_when_the_host_calms_down():
     guard = QuietGuard(0.75, 60, lambda: next(loads))
     guard.wait(lambda: guard.disturbance(Sensors(None)))
     assert next(loads, "all read") == "all read"
+
+
+def open_and_time(folder, link):
+    with link.awaiting_turn():
+        (folder / "opened").touch()
+    (folder / "timed").touch()
+
+
+@pytest.mark.parametrize("calms_down", [True, False])
+def test_a_job_opens_its_device_during_the_look_at_the_cores_and_times_only_after(
+    tmp_path, monkeypatch, calms_down
+):
+    def load():
+        while not (tmp_path / "opened").exists():
+            assert time.monotonic() < patience
+            time.sleep(0.01)
+        time.sleep(0.1)
+        assert not (tmp_path / "timed").exists()
+        return 0.1 if calms_down else 0.9
+
+    patience, run = time.monotonic() + 60, plan_run(tiny_config(tmp_path), None).run
+    monkeypatch.setattr(turns, "guard_of", lambda _: QuietGuard(0.75, 0, load))
+    turn = turns.Turn(run, run.stations[0].host.name, "A job", 1, Footprint(0, 0))
+    with nullcontext() if calms_down else pytest.raises(errors.HostBusyError, match="90%"):
+        turn.take(partial(open_and_time, tmp_path), timeout_s=60)
+    assert (tmp_path / "timed").exists() == calms_down
 
 
 @contextmanager

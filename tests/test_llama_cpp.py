@@ -25,7 +25,7 @@ from tunebench.errors import (
     SourceMissingError,
     WeightsFileError,
 )
-from tunebench.measure.supervisor import Link, Progress, supervise
+from tunebench.measure.supervisor import Hold, Link, Progress, supervise
 from tunebench.models.gguf_file import read_gguf
 from tunebench.peers.llama_cpp import find_llama_bench
 from tunebench.pipeline.llama_benching import run_llama_bench
@@ -207,7 +207,7 @@ def test_what_did_not_run_as_asked_is_never_a_timing(
 def test_a_hung_variant_dies_with_its_worker_and_the_other_is_timed(models, schedule, tmp_path):
     program = write_llama_bench(tmp_path, hangs=True)
     task = task_of(schedule(str(models / "F16.gguf"), llama_bench=program))
-    rows = supervise(partial(run_llama_bench, task), lambda: None, timeout_s=1.5)
+    rows = supervise(partial(run_llama_bench, task), Hold, timeout_s=1.5)
     assert [row.status for row in rows] == ["timeout", "ok"]
     commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
     assert not any(program in command for command in commands)

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from tunebench.config import settings_from
 from tunebench.ledger.rows import Job
-from tunebench.measure.supervisor import supervise
+from tunebench.measure.supervisor import Hold, supervise
 from tunebench.pipeline.preparation import Task
 from tunebench.pipeline.start import THIS_MACHINE, begin
 from tunebench.pipeline.workshop import in_workshop
@@ -90,4 +90,4 @@ def supervised(do, folder, backend, math="fp32", batch=2, **settings):
     (station,) = planned.stations
     job = Job(station.host.name, "tiny", backend, batch, math)
     task, card = Task(planned, job, planned.settings.model("tiny")), next(iter(station.cards), None)
-    return supervise(partial(in_workshop, do, task), lambda: card, planned.settings.timeout)
+    return supervise(partial(in_workshop, do, task), lambda: Hold(card), planned.settings.timeout)

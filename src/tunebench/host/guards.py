@@ -67,14 +67,17 @@ class QuietGuard:
             raise HostBusyError(f"While measuring, there came {intruders}. {ADVICE}")
 
     def disturbance(self, sensors: Sensors) -> str | None:
+        return self.on_the_card(sensors) or self.on_the_cores()
+
+    def on_the_card(self, sensors: Sensors) -> str | None:
         """Call this before opening a context, while every process on the GPU is someone else's."""
-        if not self.max_load:
-            return None
         if intruders := self.intruders(sensors, own=0):
             return intruders
-        if any("thermal" in reason for reason in sensors.slowdowns() or ()):
-            return "the GPU is throttled by heat"
-        load = self.load()
+        hot = self.max_load and any("thermal" in reason for reason in sensors.slowdowns() or ())
+        return "the GPU is throttled by heat" if hot else None
+
+    def on_the_cores(self) -> str | None:
+        load = self.load() if self.max_load else 0
         return (
             f"others keep {load:.0%} of the cores busy, over max_load {self.max_load:g}"
             if load > self.max_load
@@ -82,9 +85,13 @@ class QuietGuard:
         )
 
     def wait(
-        self, look: Callable[[], str | None], on_wait: Callable[[str], None] = lambda _: None
+        self,
+        look: Callable[[], str | None],
+        on_wait: Callable[[str], None] = lambda _: None,
+        since: float | None = None,
     ) -> None:
-        deadline, told = time.monotonic() + self.max_wait_s, False
+        """Waits that began at one time, by `time.monotonic`, share `max_wait_s`."""
+        deadline, told = (since or time.monotonic()) + self.max_wait_s, False
         while disturbance := look():
             if time.monotonic() >= deadline:
                 raise HostBusyError(

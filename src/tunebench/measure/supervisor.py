@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -57,10 +57,18 @@ class Link:
     send: Callable[[object], None]
     receive: Callable[[], Card | None] = lambda: None
 
-    def await_turn(self) -> Card | None:
-        """Returns once the job has a device to itself, with its card unless that is the CPU."""
+    @contextmanager
+    def awaiting_turn(self) -> Iterator[Card | None]:
+        """Gives the card, or None for the CPU, once the job has it to itself.
+
+        Open it within. The host is being checked meanwhile, and timing may begin on leaving.
+        """
         self.send(_READY)
-        return self.receive()
+        card = self.receive()
+        try:
+            yield card
+        finally:
+            self.receive()
 
     def working_on(self, suspect: Suspect | None) -> None:
         self.send(suspect)
@@ -73,9 +81,18 @@ class Link:
         return any(row.boundary == boundary for row in self.progress.rows)
 
 
+@dataclass(frozen=True)
+class Hold:
+    """A job's device, on the supervisor's side."""
+
+    card: Card | None = None
+    await_quiet: Callable[[], None] = lambda: None
+    on_delivery: Callable[[], None] = lambda: None
+
+
 Work = Callable[[Link], None]
-Turn = Callable[[], Card | None]
-"""Waits for a device. It is called again for each new worker."""
+Turn = Callable[[], Hold]
+"""Waits for a device the first time, and gives the same one from then on."""
 _READY, _FINISHED = "ready", "finished"
 
 
@@ -96,9 +113,7 @@ def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
     os._exit(0)  # A lost CUDA context can hang the usual shutdown.
 
 
-def supervise(
-    work: Work, turn: Turn, timeout_s: float, on_rows: Callable[[list[Row]], None] = lambda _: None
-) -> list[Row]:
+def supervise(work: Work, turn: Turn, timeout_s: float) -> list[Row]:
     progress, spawn = Progress(), multiprocessing.get_context("spawn")
     while True:
         ours, theirs = spawn.Pipe()
@@ -106,7 +121,7 @@ def supervise(
         worker.start()
         theirs.close()
         try:
-            if _follow(worker, ours, progress, turn, timeout_s, on_rows):
+            if _follow(worker, ours, progress, turn, timeout_s):
                 return progress.rows
         finally:
             worker.kill()
@@ -115,12 +130,7 @@ def supervise(
 
 
 def _follow(
-    worker: BaseProcess,
-    pipe: Connection,
-    progress: Progress,
-    turn: Turn,
-    timeout_s: float,
-    on_rows: Callable[[list[Row]], None],
+    worker: BaseProcess, pipe: Connection, progress: Progress, turn: Turn, timeout_s: float
 ) -> bool:
     """True once the work is done; false after banning the candidate that ended this worker."""
     suspect: Suspect | None = None
@@ -130,12 +140,12 @@ def _follow(
             case Suspect() | None:
                 suspect = message
             case str() if message == _READY:
-                card = turn()
-                with suppress(BrokenPipeError):  # Its death is noticed at the next message.
-                    pipe.send(card)
+                _tell(pipe, turn().card)
+                turn().await_quiet()
+                _tell(pipe, None)
             case list():
                 progress.rows += message
-                on_rows(message)
+                turn().on_delivery()
             case TunebenchError():
                 raise message
             case Verdict() if suspect:
@@ -147,6 +157,11 @@ def _follow(
                 )
             case _:
                 return True
+
+
+def _tell(pipe: Connection, card: Card | None) -> None:
+    with suppress(ConnectionError):  # The worker's death is noticed at the next message.
+        pipe.send(card)
 
 
 def _receive(worker: BaseProcess, pipe: Connection, timeout_s: float) -> object:

@@ -67,8 +67,8 @@ def _measure(run: Run, host: str, link: Link) -> None:
     questions = {boundary: Question.of_boundary(boundary) for _, boundary, _, _ in trials}
     for _, boundary, batch, math in trials:
         questions[boundary].examples(batch, math)
-    card = link.await_turn()
-    device = open_device(card, settings.tier)
+    with link.awaiting_turn() as card:
+        device = open_device(card, settings.tier)
     ours, sensors = (
         backends_on(device.kind, "library" not in run.station(host).environments),
         Sensors(card),

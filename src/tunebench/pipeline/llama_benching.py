@@ -46,7 +46,9 @@ def run_llama_bench(task: Task, link: Link) -> None:
     file = files_by_job(model, station)[task.job].path
     workload = Workload.from_label(model.workload)
     repetitions = "-r", str(run.settings.repetitions or USUAL_REPETITIONS)
-    card, rows = link.await_turn(), []
+    with link.awaiting_turn() as card:
+        sensors = Sensors(card)
+    rows = []
     for rank, (name, flags) in enumerate(VARIANTS.items()):
         row = Row(WHOLE_MODEL, LLAMA_CPP, name, rank=rank)
         suspect = Suspect(WHOLE_MODEL, LLAMA_CPP, name)
@@ -62,5 +64,5 @@ def run_llama_bench(task: Task, link: Link) -> None:
         link.working_on(None)
     if reason := skipped_devices(model, run):
         rows.append(Row(WHOLE_MODEL, LLAMA_CPP, status="skipped", reason=reason))
-    guard_of(run).require_no_intruder(Sensors(card))
+    guard_of(run).require_no_intruder(sensors)
     link.deliver(rows)

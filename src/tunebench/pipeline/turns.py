@@ -1,7 +1,7 @@
 """Runs a worker with a quiet device to itself."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -11,7 +11,7 @@ from tunebench.host.guards import check_fit, memory_limits
 from tunebench.host.lease import lease
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import Row
-from tunebench.measure.supervisor import Work, supervise
+from tunebench.measure.supervisor import Hold, Work, supervise
 from tunebench.output import say
 from tunebench.pipeline.footprints import Footprint
 from tunebench.pipeline.progress import progress_bar
@@ -41,18 +41,19 @@ class Turn:
             held = cache(lambda: stack.enter_context(self._holding()))
             if not self._cards:
                 held()  # Even getting ready would disturb another job on the CPU.
-            return supervise(work, lambda: held()[0], timeout_s, lambda _: held()[1]())
+            return supervise(work, held, timeout_s)
 
     @contextmanager
-    def _holding(self) -> Iterator[tuple[Card | None, Callable[[], None]]]:
-        """Gives the card, and the function that shows progress."""
+    def _holding(self) -> Iterator[Hold]:
         waiting = partial(say, f"{self.title} is waiting for another job to leave the device.")
         with lease(self._cards, waiting) as card:
             guard, sensors, began = guard_of(self.run), Sensors(card), time.monotonic()
-            guard.wait(partial(guard.disturbance, sensors), say)
+            guard.wait(partial(guard.on_the_card, sensors), say, began)
             if card and self.run.settings.fit_host:
                 limits = {"the GPU": card.memory_bytes, "free GPU memory": sensors.free_bytes()}
                 check_fit(self.footprint.gpu_bytes, limits)
+            # A look at the cores takes as long as opening a card, so the two go side by side.
+            await_quiet = cache(partial(guard.wait, guard.on_the_cores, say, began))
             with progress_bar(self.title, self.deliveries) as advance:
-                yield card, advance
+                yield Hold(card, await_quiet, advance)
             self.held_s = time.monotonic() - began

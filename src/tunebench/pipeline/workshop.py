@@ -43,9 +43,9 @@ class Workshop:
     @classmethod
     def open(cls, task: Task, link: Link) -> "Workshop":
         settings, ready = task.run.settings, Preparation.of(task)
-        card = link.await_turn()
+        with link.awaiting_turn() as card:
+            device = open_device(card, settings.tier)
         deadline = time.monotonic() + task.seconds
-        device = open_device(card, settings.tier)
         toolbox = Toolbox(device, backends_on(device.kind, settings.driver_only))
         for name in filter(is_plugged, task.run.station(task.job.host).environments):
             equip(toolbox, backend_class(name, settings.plugins))
