@@ -48,7 +48,7 @@ rule confirm:
         **on_a_node(its_job("plan")),
         gpu_queue=QUEUED,
     params:
-        step=DEVICE_STEP,
+        step=QUEUED_STEP,
     shell:
         "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -70,6 +70,6 @@ rule mix:
         **on_a_node(its_job("mixed", "tf32")),
         gpu_queue=QUEUED,
     params:
-        step=DEVICE_STEP,
+        step=QUEUED_STEP,
     shell:
         "{params.step:q} mix {wildcards.host:q} {wildcards.model:q} {wildcards.batch} 2> {log:q}"

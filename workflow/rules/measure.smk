@@ -13,7 +13,7 @@ rule measure:
         **on_a_node(its_job()),
         gpu_queue=QUEUED,
     params:
-        step=DEVICE_STEP,
+        step=QUEUED_STEP,
     shell:
         "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
         " {wildcards.batch} {wildcards.math} 2> {log:q}"
@@ -23,6 +23,8 @@ rule ceilings:
     """Measure the host's bandwidth and arithmetic rates."""
     input:
         compiled,
+        # A card would otherwise be idle while the finalists are chosen.
+        done("measure") if QUEUED else [],
     output:
         f"{RUN}/ceilings/{{host}}.json",
     log:
@@ -34,6 +36,6 @@ rule ceilings:
         **on_a_node(),
         gpu_queue=QUEUED,
     params:
-        step=DEVICE_STEP,
+        step=QUEUED_STEP,
     shell:
         "{params.step:q} ceilings {wildcards.host:q} 2> {log:q}"

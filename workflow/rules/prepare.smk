@@ -26,8 +26,11 @@ rule fetch:
     localrule: True
     conda:
         "../envs/jobs.yaml"
+    threads: 1 - QUEUED
+    resources:
+        gpu_queue=QUEUED,
     params:
-        step=STEP,
+        step=QUEUED_STEP,
     shell:
         "{params.step:q} fetch {wildcards.model:q} 2> {log:q}"
 

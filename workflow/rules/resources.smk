@@ -5,6 +5,7 @@ from tunebench.pipeline.submissions import RESOURCES, bundles, needs_a_gpu, reso
 
 # A GPU job mostly waits: for its card, or for the card's work. So on this machine it counts for a
 # place in a short queue and for no core, which lets the next jobs get ready while one holds the card.
+# Fetching mostly waits too, and takes the same places.
 queue_length = sum(schedule.queue_length for schedule in begun.schedules.values())
 QUEUED = int(queue_length > 0)
 if QUEUED and "gpu_queue" not in workflow.global_resources:

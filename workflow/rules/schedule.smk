@@ -22,7 +22,7 @@ begun = start(
 RUN = f"{begun.folder}/{{target}}"
 STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]
 # Snakemake sets these to a rule's threads, and OpenMP complains of zero.
-DEVICE_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
+QUEUED_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
 
 
 envvars:
