@@ -95,11 +95,11 @@ def test_once_a_model_has_samples_an_error_on_other_inputs_does_not_count(tmp_pa
 
 
 def test_the_command_answers_from_the_committed_results_within_its_limits():
-    done = cli("recommend", "--results", RESULTS, "--id", "resnet18", "--max-error", "1e-5")
+    done = cli("recommend", "--results", RESULTS, "--id", "resnet18,minilm", "--max-error", "1e-5")
     assert done.returncode == 0, done.stderr
     assert "in fp32" in done.stdout
     assert "error binds" in " ".join(done.stdout.split())
-    assert "minilm" not in done.stdout
+    assert ("minilm" in done.stdout, "embedding" in done.stdout) == (True, False)
     refused = cli("recommend", "--results", RESULTS, "--objective", "speed")
     assert (refused.returncode, "'speed' is not one of" in refused.stderr) == (2, True)
 

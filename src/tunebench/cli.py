@@ -83,7 +83,9 @@ def tune(
     max_autotune: Annotated[
         bool | None, _option(WHAT, "Have torch-compile try max-autotune too.", "--max-autotune")
     ] = None,
-    id: Annotated[list[str] | None, _option(WHAT, "Tune only the models with these ids.")] = None,
+    id: Annotated[
+        list[str] | None, _option(WHAT, "Tune only these models. With one SOURCE, it names that.")
+    ] = None,
     sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
     dimension: Dimension = None,
     models_dir: Annotated[
@@ -228,7 +230,7 @@ def merge(
 def recommend(
     context: typer.Context,
     results: Annotated[Path, Option(help="The results folder.")] = Path("results"),
-    id: Annotated[list[str] | None, Option(help="Only the model with this id.")] = None,
+    id: Annotated[list[str] | None, Option(help="Only the models with these ids.")] = None,
     objective: Objective = None,
     max_latency_ms: MaxLatency = None,
     max_memory_mib: MaxMemory = None,
@@ -238,7 +240,7 @@ def recommend(
     from tunebench.commands.recommend import print_recommendations
 
     limits = {k: v for k, v in context.params.items() if k not in ("results", "id")}
-    print_recommendations(results, id or [], limits)
+    print_recommendations(results, [name for ids in id or () for name in ids.split(",")], limits)
 
 
 @app.command()

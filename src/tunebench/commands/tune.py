@@ -33,6 +33,8 @@ def config_from_flags(
     for key in COMMA_KEYS & given.keys():
         given[key] = [value for flag in given[key] for value in _values(str(flag))]
     each = {key: value for key, value in of_sources.items() if value is not None}
+    if len(sources) == len(given.get("id", ())) == 1 and "models_dir" not in given:
+        each["id"] = given["id"][0]
     if sources:
         given["models"] = [{"source": source, **each} for source in sources]
     elif each:

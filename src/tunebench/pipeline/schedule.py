@@ -2,16 +2,18 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
-from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.errors import ConfigError, SourceMissingError, TunebenchError
 from tunebench.ledger.records import Request, read_budget
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.limits import JOBS
-from tunebench.models.sources import HUB
+from tunebench.models.sources import HUB, public_name
+from tunebench.names import id_of
 from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.pipeline.due import PURE_MATHS, ceilings_are_due, why_due
@@ -22,6 +24,7 @@ from tunebench.pipeline.refusals import check_maths, refusals_of
 from tunebench.pipeline.run import Run, Station, skip_absent
 from tunebench.pipeline.survey import all_jobs, survey
 from tunebench.pipeline.workloads import by_workload
+from tunebench.tuning.plan import Plan
 
 JOBS_GETTING_READY = 3
 
@@ -109,6 +112,20 @@ def _published(run: Run, station: Station, planned: list[str]) -> bool:
     return run.store.is_published(host, planned) and budgets <= {run.settings.budget}
 
 
+def _warn_of_replaced_plans(run: Run, due: Collection[Job]) -> None:
+    """Ids come from file names, so two models easily have the same."""
+    planned = {(job.host, id_of(job.model)) for job in due if job.backend == PLAN_BACKEND}
+    sources = {model.id: public_name(model.source) for model in run.settings.models}
+    for host, model_id in sorted(planned):
+        with suppress(TunebenchError):  # There is no plan, or none that could be used.
+            earlier = Plan.read(run.store.plan_path(host, model_id)).model.source
+            if earlier != sources[model_id]:
+                say(
+                    f"The plan {model_id} is for {earlier}, and will be replaced by one for "
+                    f"{sources[model_id]}. To keep both, stop now and give this model another id."
+                )
+
+
 def schedule_for(run: Run, download: bool = False) -> Schedule:
     for station in run.stations:
         say(f"Host: {_describe(station)}")
@@ -143,6 +160,7 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
 
     for why, count in Counter(due.values()).items():
         say(f"{count} job{'s' * (count > 1)} due: {why}.")
+    _warn_of_replaced_plans(run, due)
     if not due:
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
     run = replace(run, models=tuple(present), due_jobs=len(due))
