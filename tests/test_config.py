@@ -107,6 +107,14 @@ def test_a_source_is_found_beside_its_config_from_any_folder(tmp_path):
     assert (model.source, model.id) == (str(weights), "mes-poids")
 
 
+def test_an_id_names_a_single_source_and_chooses_among_several():
+    def ids(*sources, id):
+        return settings_from(config_from_flags(None, sources, {}, {"id": [id]})).ids
+
+    assert list(ids("builtin://minilm", id="mine")) == ["mine"]
+    assert list(ids("builtin://minilm", "builtin://resnet18", id="minilm")) == ["minilm"]
+
+
 def test_flags_override_the_file(tmp_path):
     (tmp_path / "config.yaml").write_text(CLEAN + "include_library: true\n")
     flags = {"batches": (2, 4), "math": (), "driver_only": True, "max_load": 0.0, "device": None}
@@ -164,3 +172,8 @@ def test_a_damaged_speaker_model_is_not_called_missing(tmp_path):
     (tmp_path / "segmentation.safetensors").write_bytes(b"cut short")
     with pytest.raises(WeightsFileError, match=r"segmentation\.safetensors is not safetensors"):
         settings_from({"models_dir": str(tmp_path)})
+
+
+def test_a_models_folder_that_is_absent_is_named(tmp_path):
+    with pytest.raises(ConfigError, match=r"no folder .*nope"):
+        settings_from({"models_dir": str(tmp_path / "nope")})

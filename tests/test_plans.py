@@ -127,7 +127,7 @@ def test_a_plan_for_another_model_or_gpu_is_refused(tuned, edited, tmp_path):
         tunebench.load(write_tiny(tmp_path / "wider.safetensors", classes=11), tuned / "results")
     with pytest.raises(PlanError, match="one of that name with other layers or shapes"):
         tunebench.load(write_tiny(tmp_path / "tiny.safetensors", classes=11), tuned / "results")
-    with pytest.raises(PlanError, match="with id 'other'"):
+    with pytest.raises(PlanError, match=r"with id 'other'\. Choose from tiny"):
         edited(lambda plan: None, id="other")
     gpu = {"name": "NVIDIA Imaginary", "capability": 90, "multiprocessors": 1, "memory_gib": 1}
     with pytest.raises(PlanError, match=r"on another device \(NVIDIA Imaginary\)"):

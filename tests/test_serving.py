@@ -184,6 +184,7 @@ def test_a_sink_that_fails_does_not_cost_the_result(weights):
     [
         {"fill_ratio": 0},
         {"fill_ratio": None},
+        {"device": "cpu"},
         {"batch_bytes": -1},
         {"batch_bytes": "1GB"},
         {"telemetry": "log.txt"},

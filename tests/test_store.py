@@ -220,3 +220,9 @@ def test_a_cold_run_and_llama_benchs_hot_cache_do_not_outdate_each_other(tmp_pat
 
     write_requests(store, JOB.host, "llm@tg4", [requests[asked]])
     assert Ledger(store, JOB.host).stale == {}
+
+
+def test_a_file_in_the_place_of_a_folder_is_named(tmp_path):
+    (tmp_path / "rows.csv").touch()
+    with pytest.raises(StorageError, match=r"rows\.csv is a file"):
+        write_atomically(tmp_path / "rows.csv/host/plan.json", b"")

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 from test_hosts import busy_cores
-from tiny import cli, images, run, timings, tune, write_config, write_tiny
+from tiny import cli, images, plan_run, run, timings, tiny_config, tune, write_config, write_tiny
 
 import tunebench
 from tunebench.ledger.records import read_ceilings
@@ -181,6 +181,22 @@ def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
     assert (row["status"], row["median_ms"]) == ("out_of_memory", None)
     assert "Use a smaller batch" in next(tuned.glob("results/*/report.md")).read_text()
     assert tunebench.load(tuned / "tiny.safetensors", tuned / "results").tuned_batches == (1, 2, 3)
+
+
+def test_it_warns_before_it_replaces_the_plan_of_another_source(tuned, capsys):
+    plan_run(tiny_config(tuned, remeasure=True), None)
+    assert "replaced" not in capsys.readouterr().out
+    other = {"id": "tiny", "source": str(write_tiny(tuned / "other.safetensors", classes=11))}
+    plan_run(tiny_config(tuned, models=[other]), None)
+    assert "for tiny.safetensors, and will be replaced by one for other." in capsys.readouterr().out
+
+
+def test_a_profile_that_is_absent_or_lacks_its_executor_is_a_bad_request(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/profile.yaml").write_text("executor: imaginary")
+    for profile, advice in {"nope": "slurm, workstation", "mine": "plugin-imaginary`"}.items():
+        done = cli("tune", "--config", write_config(tmp_path), "--profile", profile, cwd=tmp_path)
+        assert (done.returncode, advice in done.stderr) == (2, True), done.stderr
 
 
 def test_on_a_busy_machine_it_says_what_to_pass(tmp_path):

@@ -111,7 +111,10 @@ def _repeated(names: list[str]) -> list[str]:
 def _models(config: Config) -> list[Config]:
     models: list[Config] = config.get("models", [])
     if config["models_dir"]:
-        found = speaker_sources(Path(config["models_dir"]))
+        folder = Path(config["models_dir"])
+        if not (folder.is_dir() or config["skip_missing"]):
+            raise ConfigError(f"There is no folder {folder}. Name that of the speaker models.")
+        found = speaker_sources(folder)
         models += [
             {"id": n, "source": str(found[n]), "usual_math": SPEAKER_MODELS[n].math} for n in found
         ]

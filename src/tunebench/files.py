@@ -26,6 +26,10 @@ def write_atomically(path: Path, content: bytes) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
+        if blocker := next((each for each in path.parents if os.path.isfile(each)), None):  # noqa: PTH113
+            raise StorageError(
+                f"Cannot write {path}: {blocker} is a file. Choose another folder."
+            ) from error
         raise StorageError(
             f"Cannot write {path}: {error.strerror}. Earlier files are intact; "
             "free some space or choose another folder, and run again."

@@ -105,8 +105,9 @@ class Checkpoint:
         least = 1 if kind is int and default is None else 0
         out_of_range = type(value) in (int, float) and not least <= value < inf
         if out_of_range or type(value) is not kind:
+            wanted = f"finite and at least {least}" if out_of_range else f"of type {kind.__name__}"
             raise SourceError(
-                f"The config.json of {self.origin} needs {key} of type {kind.__name__}, and has "
+                f"The config.json of {self.origin} needs {key} to be {wanted}, and has "
                 f"{value!r}. Use the file that was published with the weights."
             )
         return value

@@ -1,6 +1,7 @@
 """Starts the Snakemake workflow for `tunebench tune`."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -13,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from tunebench.errors import ExecutionError, StorageError, TunebenchError
+from tunebench.errors import ConfigError, ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, expand_user, workflow_folder, write_json
 from tunebench.pipeline.failure import crash_logs, prune_runs, read_failure
 
@@ -37,6 +38,26 @@ def _locate_profile(name: str) -> str:
     shipped = workflow_folder() / "workflow/profiles" / name
     places = [shipped] if name == "default" else [expand_user(name), shipped]
     return next((str(place.absolute()) for place in places if place.is_dir()), name)
+
+
+def _unexplained_stop(log: Path, profile: str | None) -> TunebenchError:
+    """For when Snakemake failed, and none of our steps did."""
+    text = log.read_text()
+    if executor := re.search(r"--executor\S*: invalid choice: '(.+?)'", text):
+        return ConfigError(
+            f"The profile {profile} needs Snakemake's {executor[1]} executor. Run "
+            f"`pip install snakemake-executor-plugin-{executor[1]}`."
+        )
+    if "profile directory given" in text:
+        shipped = sorted(path.name for path in (workflow_folder() / "workflow/profiles").iterdir())
+        return ConfigError(
+            f"There is no profile {profile}. Choose from {', '.join(shipped)}, or name a folder "
+            "that holds a profile.yaml."
+        )
+    tail = "\n".join(text.splitlines()[-LOG_LINES:])
+    return ExecutionError(
+        f"Snakemake stopped unexpectedly. The logs are under {log.parent}.\n{tail}"
+    )
 
 
 def _stop(pid: int) -> None:
@@ -91,10 +112,7 @@ def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | No
 
     failure = read_failure(folder) if status else None  # A cluster job may fail and then succeed.
     if status and failure is None:
-        tail = "\n".join(log.read_text().splitlines()[-LOG_LINES:])
-        raise ExecutionError(
-            f"Snakemake stopped unexpectedly. The logs are under {folder}.\n{tail}"
-        )
+        raise _unexplained_stop(log, profile)
     if logs := crash_logs(folder):
         print(f"A worker crashed; see {logs[0]}", file=sys.stderr)
     else:

@@ -22,10 +22,8 @@ def gather(
     if "pixels" in names and "pixel_values" in named:  # Its name in transformers.
         named["pixels"] = named.pop("pixel_values")
     if len(positional) > len(names) or not named.keys() <= set(names[len(positional) :]):
-        raise InputError(
-            f"The model takes ({', '.join(names)}), and got {len(positional)} arrays and "
-            f"{sorted(named)}."
-        )
+        got = [f"{len(positional)} by position", *sorted(named)]
+        raise InputError(f"The model takes ({', '.join(names)}), and got {', '.join(got)}.")
     given = {
         name: x
         for name, x in (dict(zip(names, positional, strict=False)) | named).items()

@@ -75,6 +75,11 @@ class Seeker:
         )
 
     def _none_fits(self, place: Path, plans: Sequence[Plan]) -> PlanError:
+        if ids := {plan.model.id for plan in plans if any(map(self._same_model, plan.workloads))}:
+            return PlanError(
+                f"{place} has no plan for {self.source} with id {self.model_id!r}. Choose from "
+                f"{', '.join(sorted(ids))}."
+            )
         wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
         wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
         namesakes = [

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from math import inf
-from numbers import Real
+from numbers import Integral, Real
 
 from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card, open_context, usable_cards
@@ -62,6 +62,10 @@ def load(
         raise ConfigError(f"fill_ratio is over 0 and at most 1, not {fill_ratio!r}.")
     if batch_bytes is not None and not (isinstance(batch_bytes, Real) and 1 <= batch_bytes < inf):
         raise ConfigError(f"batch_bytes is a number, at least 1, not {batch_bytes!r}.")
+    if not (device is None or isinstance(device, Integral)):
+        raise ConfigError(
+            f"device is a GPU's number, not {device!r}. For the CPU, pass backend='cpu'."
+        )
     name = public_name(os.fspath(source))
     listener = None if telemetry is None else listener_for(telemetry)
     serving = Serving(
