@@ -248,11 +248,14 @@ def compare(
     before: Annotated[str, Argument(metavar="A", help="A results folder, or FOLDER@RUN_ID.")],
     after: Annotated[str, Argument(metavar="B", help="Another, to be judged against A.")],
     everything: Annotated[bool, Option("--all", help="Print the unchanged rows too.")] = False,
+    allow_missing: Annotated[
+        bool, Option("--allow-missing", help="Pass even if B lacks work that A has.")
+    ] = False,
 ) -> None:
-    """Say what became faster or slower, and what changed around it. Exits with 1 if slower."""
+    """Say what became faster or slower, and what changed around it. Exits with 1 if worse."""
     from tunebench.commands.compare import print_comparison
 
-    raise typer.Exit(print_comparison(before, after, everything))
+    raise typer.Exit(print_comparison(before, after, everything, allow_missing))
 
 
 @app.command()

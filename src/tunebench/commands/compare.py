@@ -211,7 +211,7 @@ def _conclusion(comparison: Comparison) -> str:
     return "No regression found."
 
 
-def print_comparison(before: str, after: str, everything: bool) -> int:
+def print_comparison(before: str, after: str, everything: bool, allow_missing: bool) -> int:
     """Returns the exit status."""
     comparison = compare(Snapshot.named(before), Snapshot.named(after))
     console = open_console()
