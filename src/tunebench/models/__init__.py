@@ -1,9 +1,11 @@
 """From a source (the Hub, a path, a built-in name) to a graph with checked weights."""
 
+from typing import get_args
+
 from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
 from tunebench.models import bert, embedding, llama, resnet, segmentation, vit
 from tunebench.models.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
-from tunebench.models.network import Architecture, Network
+from tunebench.models.network import Architecture, Network, Task
 from tunebench.models.sources import BUILTIN, locate, source_format
 
 ARCHITECTURES: tuple[Architecture, ...] = (
@@ -16,8 +18,17 @@ ARCHITECTURES: tuple[Architecture, ...] = (
 )
 
 
-def open_network(source: str, *, download: bool = True) -> Network:
-    """Recognise the architecture of a source. Its tensors are checked as graphs are built."""
+def open_network(
+    source: str, *, download: bool = True, task: Task = "auto", architecture: str | None = None
+) -> Network:
+    """Recognise the architecture of a source. Its tensors are checked as graphs are built.
+
+    `architecture` says what a checkpoint with no config.json is, such as `resnet50`.
+    """
+    if task not in get_args(Task):
+        raise ConfigError(f"Unknown task {task!r}. Choose from {', '.join(get_args(Task))}.")
+    if not (architecture is None or (isinstance(architecture, str) and architecture)):
+        raise ConfigError(f"architecture is a name such as resnet50, not {architecture!r}.")
     if source.startswith(BUILTIN):
         return _builtin(source)
     path = locate(source, download=download)
@@ -29,9 +40,14 @@ def open_network(source: str, *, download: bool = True) -> Network:
     if source_format(path) == "onnx":
         from tunebench.models.onnx import OnnxNetwork  # The onnx package is slow to import.
 
+        if architecture or task != "auto":
+            setting = "architecture" if architecture else "task"
+            raise ConfigError(
+                f"{source} is an ONNX file, which says itself what it computes. Remove `{setting}`."
+            )
         return OnnxNetwork(path)
     checkpoint = read_checkpoint(path)
-    return Network(_recognise(checkpoint), checkpoint)
+    return Network(_recognise(checkpoint), checkpoint, task)
 
 
 def _builtin(source: str) -> Network:

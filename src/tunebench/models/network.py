@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
 from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchError
@@ -16,6 +16,8 @@ from tunebench.limits import TENSOR_ELEMENTS
 from tunebench.models.checkpoint import Checkpoint
 
 Dimensions = tuple[tuple[str, int], ...]
+Task = Literal["auto", "features", "embedding"]
+"""What the checkpoint was saved to compute, its last hidden state, or its sentence vector."""
 ONLY_FOR_DECODERS = "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n)."
 _SIZE = "([1-9][0-9]{0,17})"
 
@@ -93,6 +95,7 @@ class Architecture:
 class Network:
     architecture: Architecture
     checkpoint: Checkpoint
+    task: Task = "auto"
     _latest: dict[Workload, Graph] = field(default_factory=dict)
 
     def complete(self, asked: Workload) -> Workload:
