@@ -11,6 +11,7 @@ from tunebench.errors import FormatVersionError, PlanError
 from tunebench.graph.precision import Math
 from tunebench.host.identity import Host
 from tunebench.names import full_name
+from tunebench.settings import Budget
 
 FORMAT_VERSION = 1
 Precision = Math | Literal["mixed"]
@@ -58,6 +59,8 @@ class ModelInfo:
     architecture: str
     workload: str | None
     structure: str
+    path_hashes: tuple[str, ...] = ()
+    """Of a local source. They tell it from another file of its name, and reveal no folder."""
 
     @property
     def full_name(self) -> str:
@@ -87,6 +90,8 @@ class Plan:
     """The best of these under the config's budget, if it set one and anything fits."""
     other_workloads: tuple["Plan", ...] = ()
     """A decoder's file holds a plan for each of its workloads. The one tuned last leads."""
+    budget: Budget | None = None
+    """The objective and limits that `recommended` was chosen under."""
 
     @property
     def workloads(self) -> tuple["Plan", ...]:
