@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import stat
+import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -54,10 +57,71 @@ def expand_user(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def cache_folder() -> Path:
-    """Holds compiled kernels, reference outputs and logs. It is safe to share or delete."""
+def _cache_roots() -> list[Path]:
+    """The one that was asked for comes first."""
     chosen = os.environ.get("TUNEBENCH_CACHE")
-    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("tunebench")
+    roots = [expand_user(chosen).absolute()] if chosen else []
+    with suppress(RuntimeError):  # A user may have no home.
+        roots.append(platformdirs.user_cache_path("tunebench"))
+    return [root for root in roots if root.is_absolute()]
+
+
+def _is_ours_alone(folder: Path, mode: int) -> bool:
+    """Makes it if need be."""
+    try:
+        folder.mkdir(mode, parents=True, exist_ok=True)
+        owners, status = {folder.lstat().st_uid, folder.stat().st_uid}, folder.stat()
+    except OSError:
+        return False
+    others_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return owners == {os.geteuid()} and not others_write and os.access(folder, os.W_OK)
+
+
+def cache_folder() -> Path:
+    """Holds compiled kernels, reference outputs and logs. It is safe to delete.
+
+    Whoever writes here chooses the code that runs on the GPU and what counts as correct, so users
+    who share a cache each get a folder of their own in it.
+    """
+    user = f"user-{os.geteuid()}"
+    for root in _cache_roots():
+        for folder, mode in ((root, 0o755), (root / user, 0o700)):
+            if _is_ours_alone(folder, mode):
+                return folder
+    with suppress(OSError):
+        if _is_ours_alone(folder := Path(tempfile.gettempdir(), f"tunebench-{user}"), 0o700):
+            return folder
+    raise StorageError("No folder can hold the cache. Set TUNEBENCH_CACHE to one that you own.")
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return digest([name.encode(), content]).encode()
+
+
+def read_cached(name: str) -> bytes | None:
+    """An entry that is whole, and that this user or root wrote, as when an image was built."""
+    folders = _cache_roots()[:1]
+    with suppress(StorageError):
+        folders.insert(0, cache_folder())
+    for folder in folders:
+        with suppress(OSError):
+            if (folder / name).lstat().st_uid in (os.geteuid(), 0):
+                content, _, checksum = (folder / name).read_bytes().rpartition(b"\n")
+                if checksum == _checksum(name, content):
+                    return content
+    return None
+
+
+def write_cached(name: str, content: bytes) -> None:
+    with suppress(StorageError):  # The cache only saves time.
+        write_atomically(cache_folder() / name, b"\n".join((content, _checksum(name, content))))
+
+
+def cached(name: str, make: Callable[[], bytes]) -> bytes:
+    """`name` is a path within the cache, and must change with all that decides the content."""
+    if (content := read_cached(name)) is None:
+        write_cached(name, content := make())
+    return content
 
 
 def user_plan_folder() -> Path:

@@ -1,16 +1,15 @@
 """Compiles kernels with NVRTC into a cache that many processes can share. It needs no GPU."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from tunebench.devices.packages import require_library, require_module
 from tunebench.devices.tiers import Target
-from tunebench.errors import CompileError, StorageError
-from tunebench.files import cache_folder, digest, write_atomically
+from tunebench.errors import CompileError
+from tunebench.files import cached, digest
 
 INCLUDE = Path(__file__).with_name("include")
 C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}
@@ -67,15 +66,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> bytes:
     key = digest(
         part.encode() for part in (_source_digest(kernel.source), nvrtc_version(), *options)
     )
-    path = cache_folder() / "kernels" / f"{kernel.source.stem}-{key}"
-    with suppress(OSError):
-        checksum, _, cubin = path.read_bytes().partition(b"\n")
-        if checksum == digest([cubin]).encode():
-            return cubin
-    cubin = _compile(kernel, options, target)
-    with suppress(StorageError):  # A read-only home must not stop a deployed model.
-        write_atomically(path, digest([cubin]).encode() + b"\n" + cubin)
-    return cubin
+    return cached(f"kernels/{kernel.source.stem}-{key}", partial(_compile, kernel, options, target))
 
 
 def _compile(kernel: Kernel, options: list[str], target: Target) -> bytes:

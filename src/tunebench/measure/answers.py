@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
@@ -10,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tunebench.errors import StorageError
-from tunebench.files import cache_folder, digest, write_atomically
+from tunebench.files import cached, digest
 from tunebench.graph import reference, samples
 from tunebench.graph.graph import Boundary, Graph, Tensor
 from tunebench.graph.precision import Array, Math, numpy_type
@@ -104,17 +102,13 @@ class Question:
 
     def _solved(self, draw: int) -> Array:
         """Computed in float64, and kept as float32, which is 300 times finer than any limit."""
-        path = cache_folder() / "references" / f"{self._key}-{draw}.npy"
-        stored: Array
-        try:
-            stored = np.asarray(np.load(path))
-        except (OSError, ValueError, EOFError):
-            stored = np.asarray(self.solve([x[None] for x in self._drawn(draw)])[0], np.float32)
-            content = io.BytesIO()
-            np.save(content, stored)
-            with suppress(StorageError):  # The cache only saves time.
-                write_atomically(path, content.getvalue())
-        return stored
+
+        def solve() -> bytes:
+            answer = self.solve([x[None] for x in self._drawn(draw)])[0]
+            np.save(content := io.BytesIO(), np.asarray(answer, np.float32))
+            return content.getvalue()
+
+        return np.asarray(np.load(io.BytesIO(cached(f"references/{self._key}-{draw}.npy", solve))))
 
     @cached_property
     def _key(self) -> str:
