@@ -11,6 +11,7 @@ import numpy as np
 from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchitectureError
 from tunebench.files import digest
 from tunebench.graph import array_ops, decoder_ops, ops
+from tunebench.graph.keys import key_of
 from tunebench.graph.ops import Op, Shape
 from tunebench.graph.precision import ACTIVATION_TYPE, LARGEST_HALF, Array, ElementType, Math
 from tunebench.graph.problem import Layout, Problem
@@ -134,7 +135,7 @@ class Boundary:
     def signature(self) -> str:
         """Equal for boundaries that are the same work."""
         tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
-        return f"{self.op} {tensors}"
+        return f"{key_of(self.op)} {tensors}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,7 +174,7 @@ class Graph:
     def structure(self) -> str:
         """A hash of names, operations, shapes and wiring, but not of the weights' values."""
         if self.foreign:
-            return digest([f"{self.inputs} {self.results}".encode()])
+            return digest([f"{key_of(self.inputs)} {key_of(self.results)}".encode()])
         return digest(
             f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
             for each in self.boundaries
