@@ -93,6 +93,13 @@ def test_a_config_as_people_write_it_means_the_same(tmp_path, content):
         ("id: [bert]", "No model has the id 'bert'. Choose from resnet18"),
         ("driver_only: true\ninclude_library: true", "contradict"),
         ("models: [", "not valid YAML"),
+        ("", "is empty"),
+        ("# models: [x]\n", "is empty"),
+        ("results: 2026_12_29", "results: it was read as 20261229, and a name or a path is wanted"),
+        ("label: 007", """`label: "007"` in a file, or `--config 'label=!!str 007'`"""),
+        ("label: no", "label: it was read as False"),
+        ("models: [{id: 1.10, source: x}]", "models[0].id: it was read as 1.1"),
+        ("models: [{source: x, task: classify}]", "'classify' is not one of auto, features"),
         ("- a", "must hold `key: value` pairs"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 import pytest
 import yaml
+from snakemake.cli import parse_config
 from tiny import run, write_tiny
 
 from tunebench.commands.tune import config_from_flags
@@ -111,3 +112,10 @@ def test_what_exists_only_in_the_working_folder_is_still_used_with_a_note(projec
     assert settings.results == str(Path.cwd() / "earlier")
     assert settings.models[0].source == str(project / "absent")
     assert capsys.readouterr().err.startswith("Note: earlier is not beside its config file")
+
+
+def test_a_name_that_snakemake_turned_into_a_number_is_refused_with_a_quoting_that_works(project):
+    with pytest.raises(ConfigError, match="--config 'results=!!str 007'"):
+        settings_from(parse_config(["results=2026_12_29"]))
+    settings = settings_from(parse_config(["results=!!str 2026_12_29", "label=!!str 007"]))
+    assert (Path(settings.results).name, settings.label) == ("2026_12_29", "007")

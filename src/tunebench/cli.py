@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer import Argument, Option
@@ -52,6 +52,12 @@ Dimension = Annotated[
     list[str] | None,
     _option(WHAT, "NAME=SIZE for a dynamic dimension of an ONNX SOURCE; repeat for several."),
 ]
+Task = Annotated[
+    str | None, _option(WHAT, "auto for what a SOURCE's config names, or features for no head.")
+]
+Architecture = Annotated[
+    str | None, _option(WHAT, "What a SOURCE with no config.json is, such as resnet50.")
+]
 Objective = Annotated[str | None, _option(BUDGET, "throughput (the default), latency or energy.")]
 MaxLatency = Annotated[float | None, _option(BUDGET, "The most p95 device time of one batch.")]
 MaxMemory = Annotated[float | None, _option(BUDGET, "The most memory.")]
@@ -88,6 +94,8 @@ def tune(
     ] = None,
     sequence_length: Annotated[int | None, _option(WHAT, "Tokens, for each SOURCE.")] = None,
     dimension: Dimension = None,
+    task: Task = None,
+    architecture: Architecture = None,
     models_dir: Annotated[
         str | None,
         _option(WHAT, "A folder with the two speaker models.", "--models-dir", "--models"),
@@ -192,6 +200,8 @@ def tune(
     of_sources = {
         "sequence_length": sequence_length,
         "dimensions": _dimensions(dimension),
+        "task": task,
+        "architecture": architecture,
         "samples": samples,
         "gguf": gguf or None,
     }
@@ -265,6 +275,8 @@ def inspect(
     math: Annotated[str, Option(help="fp32, tf32, fp16 or bf16.")] = "fp32",
     sequence_length: Annotated[int | None, Option(min=1, help="Tokens of a text encoder.")] = None,
     dimension: Dimension = None,
+    task: Task = None,
+    architecture: Architecture = None,
     prompt_tokens: Annotated[
         int | None, Option("-p", "--n-prompt", min=1, help="Tokens of a decoder's prompt.")
     ] = None,
@@ -279,7 +291,7 @@ def inspect(
     from tunebench.models.network import Workload, dimensions_from
     from tunebench.report.terminal import open_console, print_table
 
-    network = open_network(source)
+    network = open_network(source, task=cast(Any, task or "auto"), architecture=architecture)
     sizes = dimensions_from(_dimensions(dimension))
     workload = network.complete(
         Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)

@@ -1,7 +1,6 @@
 """Reads a config as people write it, checks it against the schema, and resolves its paths."""
 
 import difflib
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -20,6 +19,7 @@ from tunebench.files import workflow_folder
 from tunebench.host.identity import usable_cores
 from tunebench.models.sources import is_path, short_name
 from tunebench.models.speaker_folder import SPEAKER_MODELS, speaker_sources
+from tunebench.names import id_from
 from tunebench.registry import check_backends, installed_plugins
 from tunebench.settings import Budget, Settings
 from tunebench.suite import config_of_suite, is_suite
@@ -49,6 +49,12 @@ def _problem(error: jsonschema.ValidationError) -> str:
     rule: Any = error.validator_value
     if error.validator == "pattern":
         return f"{error.instance!r} {NAME_RULE}"
+    if error.validator == "type" and "string" in rule and isinstance(error.instance, int | float):
+        key = next(part for part in reversed(error.absolute_path) if isinstance(part, str))
+        return (
+            f"it was read as {error.instance!r}, and a name or a path is wanted. Put it in quotes: "
+            f"""`{key}: "007"` in a file, or `--config '{key}=!!str 007'` for Snakemake"""
+        )
     if error.validator == "enum":
         return f"{error.instance!r} is not one of {', '.join(filter(None, rule))}"
     return error.message.replace(", 'null'", "")  # Nobody means to write that.
@@ -99,10 +105,6 @@ def with_absolute_paths(raw: Mapping[str, Any], base: Path | None) -> Config:
     return config
 
 
-def _id_from(source: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", short_name(source)).strip("._-")[:100] or "model"
-
-
 def _repeated(names: list[str]) -> list[str]:
     counts = Counter(name.lower() for name in names)  # Some file systems ignore case.
     return [name for name in names if counts[name.lower()] > 1]
@@ -119,7 +121,7 @@ def _models(config: Config) -> list[Config]:
             {"id": n, "source": str(found[n]), "usual_math": SPEAKER_MODELS[n].math} for n in found
         ]
     for model in models:
-        model.setdefault("id", _id_from(model["source"]))
+        model.setdefault("id", id_from(short_name(model["source"])))
         model["dimensions"] = sorted(model.get("dimensions", {}).items())
         if model["id"] in SPEAKER_MODELS and config[f"{model['id']}_math"] != "auto":
             model["math"] = config[f"{model['id']}_math"]

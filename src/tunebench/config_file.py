@@ -39,9 +39,11 @@ def read_config_file(path: Path) -> Config:
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:
         problem = " ".join(str(error).replace('in "<byte string>",', "at").split())
         raise ConfigError(f"{path} is not valid YAML or JSON: {problem}") from error
-    if not isinstance(content, dict | None):
+    if content is None:
+        raise ConfigError(f"The config {path} is empty. config/README.md shows what it may hold.")
+    if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold `key: value` pairs. config/README.md shows them.")
-    return content or {}
+    return content
 
 
 def _parse(raw: bytes) -> Any:

@@ -23,6 +23,7 @@ WORD_KEYS = {
     "threads",
     "device",
     "objective",
+    "task",
     *MATH_KEYS,
 }
 NUMBER_KEYS = {
@@ -58,8 +59,6 @@ FLAG_KEYS = {
     "max_autotune",
     "ceilings",
 }
-PATH_KEYS = {"source", "samples", "models_dir", "results", "output"}
-NAME_KEYS = {"id", "label", "name", "partition", "account", "constraint", "gpu_type"}
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -95,7 +94,7 @@ def _tidy_value(key: str, value: Any) -> Any:
         return tidy({k: v for k, v in entry.items() if v is not None}, ENTRY_LIST_KEYS)
     if key == "dimensions" and isinstance(value, Mapping):
         return {str(name): _tidy_value("batches", size) for name, size in value.items()}
-    if key in NAME_KEYS | PATH_KEYS and type(value) in (int, datetime.date):
+    if type(value) is datetime.date:  # Unlike a number, it can have been written only one way.
         return str(value)
     if key in FLAG_KEYS and value in (0, 1):
         return bool(value)

@@ -21,3 +21,8 @@ def full_name(model_id: str, workload: str | None) -> str:
 
 def id_of(name: str) -> str:
     return name.partition(MARK)[0]
+
+
+def id_from(text: str) -> str:
+    """What is left of a source's name as an id."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("._-")[:100] or "model"

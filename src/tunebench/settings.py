@@ -25,6 +25,8 @@ class Budget:
 class ModelSettings:
     id: str
     source: str
+    task: Literal["auto", "features", "embedding"] = "auto"
+    architecture: str | None = None
     math: tuple[Math, ...] | None = None
     batches: tuple[int, ...] | None = None
     sequence_length: int | None = None

@@ -25,6 +25,8 @@ properties:
       properties:
         id: {$ref: "#/$defs/name", description: Its name in the results. By default it comes from the source.}
         source: {type: string, minLength: 1, description: "hf://repo[@revision][/file], builtin://name, a folder or a file."}
+        task: {enum: [auto, features, embedding], description: "What it computes. `auto` is what its config.json names, with the task's head; `features` is the last hidden state."}
+        architecture: {type: string, minLength: 1, description: "What a checkpoint with no config.json is, such as resnet50."}
         math: {$ref: "#/$defs/maths", description: Replaces the top-level list for this model.}
         batches: {$ref: "#/$defs/batches", description: Replaces the top-level list for this model.}
         sequence_length: {$ref: "#/$defs/count", description: Tokens of a text encoder; 128 by default.}

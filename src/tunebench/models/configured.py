@@ -8,8 +8,14 @@ from tunebench.models.network import Network, Workload
 from tunebench.settings import ModelSettings
 
 
+def network_of(model: ModelSettings, download: bool = False) -> Network:
+    return open_network(
+        model.source, download=download, task=model.task, architecture=model.architecture
+    )
+
+
 def open_graph(model: ModelSettings, download: bool = False) -> tuple[Network, Workload, Graph]:
-    network = open_network(model.source, download=download)
+    network = network_of(model, download)
     size = (model.image_size, model.image_size) if model.image_size else None
     asked = replace(
         Workload.from_label(model.workload),

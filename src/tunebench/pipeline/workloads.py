@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tunebench.errors import ConfigError, SourceMissingError
-from tunebench.models import open_network
 from tunebench.models.companions import CONFIG, read_json_object
+from tunebench.models.configured import network_of
 from tunebench.models.formats import suffix_of
 from tunebench.models.hub import HUB, HubSource
 from tunebench.models.llama import MODEL_TYPES
@@ -40,7 +40,7 @@ def _is_decoder(model: ModelSettings, download: bool) -> bool:
     if suffix_of(model.source) == ".onnx":
         return False
     try:
-        network = open_network(model.source, download=download)
+        network = network_of(model, download)
     except SourceMissingError:
         return not download and model.source.startswith(HUB) and _hub_says_decoder(model.source)
     return network.architecture.usual_workload(network.checkpoint).tokens is not None
