@@ -8,11 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
+from boundaries import BOUNDARIES, assert_all_right, attention, faults, one_of_each_technique
 from doubles.emulator import EmulatedGpu, compiler_works
 from doubles.records import shard
 from tiny import images, plan_run, tiny_config
 
+from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.host.sensors import Sensors
@@ -103,3 +104,16 @@ def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_pat
     assert (mixed.status, mixed.backend_active) == ("ok", "mixed")
     assert loose["fp32"].sample_error < mixed.sample_error <= limit
     assert {step["math"] for step in json.loads(mixed.steps)} == {"fp32", "tf32"}
+
+
+@pytest.mark.parametrize("math", ["fp32", "fp16"])
+def test_what_cannot_be_a_mask_gives_nan_in_its_own_item_alone(math):
+    gpu, boundary = EmulatedGpu(), attention(70, heads=1, head=16, masked=True)
+    problem, mask = boundary.problem(4, math), np.ones((4, 70), np.int64)
+    mask[0, :69], mask[1], mask[2, 69] = 0, 0, -10000
+    x = np.ones(problem.x.shape, problem.x.element)
+    inputs, output = (gpu.upload(x), gpu.upload(mask)), gpu.allocate(problem.output.nbytes)
+    for candidate in one_of_each_technique(own_candidates(problem, gpu.target)):
+        candidate.bind(Site("x", problem, inputs, output, {}, Storage(gpu)))()
+        found = gpu.read(output, problem.output)
+        assert np.isnan(found[1:3]).all() and np.allclose(found[::3], 1, atol=1e-3)

@@ -178,3 +178,32 @@ def test_a_gpu_host_with_plans_only_for_other_gpus_does_not_slip_onto_the_cpu(
 def test_an_output_that_ends_in_a_slash_is_a_folder(tuned):
     tune(tuned, "--output", "exported/", batches=[2])
     assert (tuned / "exported/tiny.json").read_bytes() == (tuned / "plan.json").read_bytes()
+
+
+def test_stray_files_and_the_broken_plans_of_others_block_nothing(tuned, tmp_path, monkeypatch):
+    results = shutil.copytree(tuned / "results", tmp_path / "tunebench/plans")
+    (own,) = results.glob("*/tuned/tiny.json")
+    own.with_name("._tiny.json").write_bytes(b"\0\5\26\7")
+    own.with_name("other.json").write_bytes(own.read_bytes()[:500])
+    own.with_name("newer.json").write_text('{"format_version": 99}')
+    write_json(results / "another-host/tuned/tiny.json", [])
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr("tunebench.runtime.loading.usable_cards", lambda device: [])
+    for place in (results, None):
+        assert tunebench.load(tuned / "tiny.safetensors", place).tuned_batches == (2,)
+
+    shutil.copy(own, results / "older.json")
+    own.write_bytes(own.read_bytes()[:500])
+    for place in (results, None):
+        with pytest.raises(PlanError, match=r"tuned/tiny\.json is not a plan"):
+            tunebench.load(tuned / "tiny.safetensors", place)
+
+
+def test_a_plan_for_the_same_files_opens_though_they_are_now_split_otherwise(edited):
+    def change(plan):
+        plan["model"]["structure"] = plan["entries"][0]["fingerprint"]["model"] = "older"
+
+    with pytest.warns(PlanWarning, match="model changed from older"):
+        assert edited(change).tuned_batches == (2,)
+    with pytest.raises(PlanError, match="model changed"):
+        edited(change, strict=True)

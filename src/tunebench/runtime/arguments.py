@@ -78,10 +78,10 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
             _check_tokens(array, port, on_host=xp is np)
         if tensor.content == "integers":
             _check_integers(array, port, on_host=xp is np)
-        if tensor.content == "padding_mask" and tensor.vocabulary and xp is np:
-            _check_imported_mask(array, port)
-        if tensor.content == "padding_mask" and array.dtype.kind == "f":
-            array = array != 0  # noqa: PLW2901
+        # Looking at a device array stalls its stream, so there the kernels give NaN for a bad mask
+        # of integers. Floats would be rounded before the kernels saw them.
+        if tensor.content == "padding_mask" and (xp is np or array.dtype.kind not in "biu"):
+            _check_mask(array, tensor.name)
         ready = array if xp is np else xp.ascontiguousarray(array, tensor.element)
         items.append(ready.reshape(count, port.rows, *port.shape))
     return items
@@ -109,13 +109,18 @@ def _check_integers(values: Any, port: Port, on_host: bool) -> None:
         )
 
 
-def _check_imported_mask(mask: Any, port: Port) -> None:
-    """Only on these does a fused attention agree with every way that a file may spell it."""
-    name = port.tensor.name
+def _check_mask(mask: Any, name: str) -> None:
+    """An additive mask keeps what is 0, and token types are mostly 0, so neither may pass."""
     if (others := mask[(mask != 0) & (mask != 1)]).size:
-        raise InputError(f"{name} holds {others[0]}, and as a mask it takes 0 and 1.")
-    if (hidden := np.flatnonzero(~mask.any(-1))).size:
-        raise InputError(f"Row {hidden[0]} of {name} is all 0. Leave a token to attend to.")
+        raise InputError(
+            f"{name} holds {others[0]}, and as a mask it takes 1 for a token and 0 for padding. "
+            "Pass the tokenizer's attention_mask, not an additive one."
+        )
+    if (hidden := (mask == 0).all(-1).ravel().nonzero()[0]).size:
+        raise InputError(
+            f"Row {hidden[0]} of {name} is all 0, which leaves no token to attend to. Pass the "
+            "tokenizer's attention_mask, not token types or an additive mask."
+        )
 
 
 def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:

@@ -2,26 +2,41 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunebench.devices.cards import Card
-from tunebench.errors import ConfigError, InvalidGeometryError, PlanError
+from tunebench.errors import ConfigError, InvalidGeometryError, PlanError, TunebenchError
 from tunebench.files import expand_user, user_plan_folder
-from tunebench.host.identity import GpuInfo, cpu_name
+from tunebench.graph.graph import Graph
+from tunebench.host.identity import GpuInfo, cpu_name, identify
 from tunebench.models.network import Dimensions, Network, Workload
 from tunebench.tuning.plan import Plan
 
 PLAN_VARIABLE = "TUNEBENCH_PLAN"
 
 
-def _plans_in(place: Path) -> list[Plan]:
+@dataclass(frozen=True)
+class _Found:
+    plans: list[Plan]
+    unreadable: dict[Path, TunebenchError]
+
+
+def _plans_in(place: Path) -> _Found:
     """From a file, a results folder, one host's folder, or a folder that `--output` filled."""
     if not place.is_dir():
-        return [Plan.read(place)]
-    tuned = [*place.glob("tuned/*.json"), *place.glob("*/tuned/*.json")]
-    loose = {*place.glob("*.json"), *place.glob("*/*.json")} - set(tuned)
-    return [Plan.read(path) for path in sorted([*tuned, *filter(_resembles_a_plan, loose)])]
+        return _Found([Plan.read(place)], {})
+    # No id starts with a dot, and macOS leaves a `._name` beside each file that it copies.
+    tuned = [*place.glob("tuned/[!.]*.json"), *place.glob("*/tuned/[!.]*.json")]
+    loose = {*place.glob("[!.]*.json"), *place.glob("*/[!.]*.json")} - set(tuned)
+    found = _Found([], {})
+    for path in sorted([*tuned, *filter(_resembles_a_plan, loose)]):
+        try:
+            found.plans.append(Plan.read(path))
+        except TunebenchError as error:
+            found.unreadable[path] = error
+    return found
 
 
 def _resembles_a_plan(path: Path) -> bool:
@@ -38,6 +53,8 @@ class Seeker:
     network: Network
     source: str
     """As plans name it."""
+    usual_id: str
+    """What a tune calls it unasked."""
     model_id: str | None
     cards: Sequence[Card]
     """The GPUs that may be used."""
@@ -47,22 +64,43 @@ class Seeker:
     def card_for(self, plan: Plan) -> Card | None:
         return next((card for card in self.cards if GpuInfo.of(card) == plan.host.gpu), None)
 
-    def _same_model(self, plan: Plan) -> bool:
-        if plan.model.architecture != self.network.architecture.name:
-            return False
+    def _graph_for(self, plan: Plan) -> Graph | None:
+        """This model at the plan's sizes."""
         workload = Workload.from_label(plan.model.workload)
-        if not set(self.dimensions) <= set(workload.dimensions):
+        alike = plan.model.architecture == self.network.architecture.name
+        if alike and set(self.dimensions) <= set(workload.dimensions):
+            with suppress(ConfigError, InvalidGeometryError):
+                return self.network.graph(workload)
+        return None
+
+    def _same_model(self, plan: Plan) -> bool:
+        graph = self._graph_for(plan)
+        return graph is not None and graph.structure == plan.model.structure
+
+    def _same_files(self, plan: Plan) -> bool:
+        """Another release, or another `task`, may have split them into other boundaries."""
+        checkpoint = self.network.checkpoint
+        if checkpoint.seeded and plan.model.source != self.source:
             return False
-        try:
-            return self.network.graph(workload).structure == plan.model.structure
-        except (ConfigError, InvalidGeometryError):
-            return False
+        weights = plan.entries[0].fingerprint.get("weights")
+        return self._graph_for(plan) is not None and weights == checkpoint.identity
 
     def _of_this_model(self, plans: Sequence[Plan]) -> list[Plan]:
         """Each with the workloads that fit. The others date from when its id was another model."""
-        named = (plan for plan in plans if self.model_id in (None, plan.model.id))
-        fitting = (tuple(filter(self._same_model, plan.workloads)) for plan in named)
-        return [replace(each[0], other_workloads=each[1:]) for each in fitting if each]
+        named = [plan for plan in plans if self.model_id in (None, plan.model.id)]
+        for fits in (self._same_model, self._same_files):
+            if fitting := [each for plan in named if (each := tuple(filter(fits, plan.workloads)))]:
+                return [replace(each[0], other_workloads=each[1:]) for each in fitting]
+        return []
+
+    def _refuse_if_ours(self, found: _Found, matching: Sequence[Plan]) -> None:
+        """A worse plan, or none, must not stand in silently for one that cannot be read."""
+        ids = {self.model_id or self.usual_id, *(plan.model.id for plan in matching)}
+        hosts = [identify(card).name for card in self.cards or [None]]
+        for path, error in found.unreadable.items():
+            host = path.parents[1].name if path.parent.name == "tuned" else None
+            if path.stem in ids and (host is None or host.startswith(tuple(hosts))):
+                raise error
 
     def _affinity(self, plan: Plan) -> tuple[bool, ...]:
         weights = plan.entries[0].fingerprint.get("weights")
@@ -98,10 +136,13 @@ class Seeker:
         )
 
     def choose(self, place: Path) -> Plan:
-        plans = _plans_in(place)
+        found = _plans_in(place)
+        plans, matching = found.plans, self._of_this_model(found.plans)
+        self._refuse_if_ours(found, matching)
+        if found.unreadable and not matching:
+            raise next(iter(found.unreadable.values()))
         if not plans:
             raise PlanError(f"{place} holds no plan. Run `tunebench tune` first.")
-        matching = self._of_this_model(plans)
         if not matching:
             raise self._none_fits(place, plans)
         # Plans for other GPUs must not let a GPU host slip silently onto the CPU.
@@ -131,10 +172,12 @@ class Seeker:
         if named := os.environ.get(PLAN_VARIABLE):
             return self.choose(expand_user(named))
         folder = user_plan_folder()
-        stored = _plans_in(folder) if folder.exists() else []
+        found = _plans_in(folder) if folder.exists() else _Found([], {})
+        matching = self._of_this_model(found.plans)
+        self._refuse_if_ours(found, matching)
         usable = any(
             self.card_for(plan) if plan.host.gpu else self.cpu_allowed and not self.cards
-            for plan in self._of_this_model(stored)
+            for plan in matching
         )
         if self.model_id and not usable:
             raise PlanError(f"No plan with id {self.model_id!r} fits in {folder}. Pass plan= too.")

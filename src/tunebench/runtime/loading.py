@@ -14,8 +14,9 @@ from tunebench.files import expand_user
 from tunebench.graph.precision import parse_math
 from tunebench.ledger.rows import MIXED_BACKEND
 from tunebench.models import open_network
-from tunebench.models.network import Workload, dimensions_from
-from tunebench.models.sources import public_name
+from tunebench.models.network import Task, Workload, dimensions_from
+from tunebench.models.sources import public_name, short_name
+from tunebench.names import id_from
 from tunebench.runtime.finding import Seeker
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import Model, Serving
@@ -42,11 +43,16 @@ def load(
     label: str | None = None,
     plugins: Spec | Iterable[Spec] = (),
     dimensions: Mapping[str, int] | None = None,
+    task: Task = "auto",
+    architecture: str | None = None,
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
 
     `plan` is a plan file or a results folder. Without it or a `backend`, the plan is sought at
     $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
+    `task` is `auto` for what the checkpoint's config names, with its head, or `features` for the
+    last hidden state. `architecture` says what a checkpoint with no config is, such as `resnet50`.
+
     `math` defaults to the plan's recommendation where the config set a budget, and else to the most
     precise one that was tuned. `id` chooses among several plans.
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
@@ -66,6 +72,8 @@ def load(
         raise ConfigError(
             f"device is a GPU's number, not {device!r}. For the CPU, pass backend='cpu'."
         )
+    if plan == "":
+        raise ConfigError("plan is empty. Name a plan file or a results folder, or leave it out.")
     name = public_name(os.fspath(source))
     listener = None if telemetry is None else listener_for(telemetry)
     serving = Serving(
@@ -90,7 +98,7 @@ def load(
     with ExitStack() as opened, ThreadPoolExecutor(3) as pool:
         cards = pool.submit(lambda: [] if backend == "cpu" else _cards(device, required=chosen))
         pool.submit(lambda: [opened.callback(open_context(card)) for card in _sole(cards.result())])
-        network = open_network(os.fspath(source))
+        network = open_network(os.fspath(source), task=task, architecture=architecture)
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
         try:
@@ -99,7 +107,8 @@ def load(
             if dimensions:  # Without them, a plan may yet know the open sizes.
                 raise
 
-        seeker = Seeker(network, name, id, cards.result(), cpu_allowed, choices.workload.dimensions)
+        names = name, id_from(short_name(os.fspath(source))), id
+        seeker = Seeker(network, *names, cards.result(), cpu_allowed, choices.workload.dimensions)
         if plan is not None:
             found: Plan | None = seeker.choose(expand_user(plan))
         else:

@@ -1,13 +1,12 @@
 """A loaded model: call it with arrays."""
 
-import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from tunebench.graph.precision import Math
 from tunebench.models.network import Network, Workload
 from tunebench.runtime.arguments import as_items, gather, name_outputs
 from tunebench.runtime.batching import ByteBudget, split_batch, split_evenly
+from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.conveyor import Batch, Conveyor, Phases, run_on_cpu
 from tunebench.runtime.executable import Executable, Shelf
 from tunebench.runtime.program import Toolbox
@@ -86,8 +86,9 @@ class Model:
     def __init__(
         self, recipe: Recipe, serving: Serving = Serving(), storage: Storage | None = None
     ) -> None:
-        self._recipe, self._serving, self._lock = recipe, serving, threading.Lock()
+        self._recipe, self._serving = recipe, serving
         self._device: Device = recipe.toolbox.device
+        self._lock = CallLock(survives_fork=self._device.kind == "cpu")
         storage = storage or Storage(self._device)
         self._workload = recipe.network.complete(recipe.workload)
         self._graph = recipe.network.graph(self._workload)
@@ -137,6 +138,13 @@ class Model:
             f"{self.math}, {tuning}>"
         )
 
+    def __reduce__(self) -> NoReturn:
+        raise ConfigError(
+            "A loaded model holds a device's memory, and cannot be pickled or copied. Send its "
+            "source and plan instead, and call tunebench.load in each process, for example in a "
+            "pool's initializer."
+        )
+
     def __call__(
         self, *inputs: Any, out: Any = None, label: str | None = None, **named: Any
     ) -> Any:
@@ -155,7 +163,8 @@ class Model:
                 rows = result.reshape(len(items[0]), *graph.output.tensor.shape)
                 call = _Call(graph, phases, self._batches(graph, items, rows))
             if xp is not np:
-                self._run_in_place(call, xp, [*items, result])
+                streams = interop.streams_of([*inputs, *named.values(), out])
+                self._run_in_place(call, [*items, result], streams)
             elif self._device.kind == "cuda":
                 self._run_through_gpu(call)
             else:
@@ -278,8 +287,8 @@ class Model:
         else:
             conveyor.run(call.batches, call.phases, rescue)
 
-    def _run_in_place(self, call: _Call, xp: Any, arrays: Sequence[Any]) -> None:
-        """Device arrays. The work is ordered on the caller's stream, and nothing waits for it."""
+    def _run_in_place(self, call: _Call, arrays: Sequence[Any], streams: Iterable[int]) -> None:
+        """Device arrays. The work is ordered on the caller's streams, and nothing waits for it."""
         if self._device.kind != "cuda":
             raise InputError(
                 "This model runs on the CPU, and got device arrays. Pass NumPy arrays."
@@ -290,7 +299,9 @@ class Model:
                 f"This model runs on device {gpu.card.ordinal}, and an array is on device "
                 f"{strays[0]}."
             )
-        with gpu.following(xp.cuda.get_current_stream().ptr):
+        with ExitStack() as ordered:
+            for stream in streams:
+                ordered.enter_context(gpu.following(stream))
             for batch in call.batches:
                 executable = batch.executable()
                 *inputs, (output, _) = executable.ports

@@ -111,7 +111,8 @@ def _changes_since(
 ) -> list[str]:
     """Only what the steps depend on, so a driver-only plan never asks after the libraries."""
     tier, graph = entry.fingerprint.get("tier") or "auto", network.graph(workload)
-    now = device_fields(card, tier) | {"weights": network.checkpoint.identity}
+    now = device_fields(card, tier)
+    now |= {"model": graph.structure, "weights": network.checkpoint.identity}
     for backend in BACKENDS.keys() & {step.backend for step in steps}:
         now |= backend_class(backend).versions()
         now |= kernel_field(

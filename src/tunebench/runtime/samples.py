@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from tunebench.errors import InputError
-from tunebench.graph.graph import Graph
+from tunebench.graph.graph import Graph, Tensor
 from tunebench.graph.precision import Array
 from tunebench.runtime.arguments import as_items, gather
 
@@ -22,8 +22,14 @@ def _arrays(path: Path, graph: Graph) -> tuple[list[Array], dict[str, Array]]:
     return (list(named.values()), {}) if len(named) == len(graph.inputs) == 1 else ([], named)
 
 
+def _unrounded(values: Array, tensor: Tensor) -> Array:
+    """The reference gets the user's own values, so that rounding them counts as an error."""
+    element = np.int64 if tensor.element == "int64" else np.result_type(values, np.float32)
+    return np.array(values, element).reshape(-1, *tensor.shape)
+
+
 def read_samples(file: str, graph: Graph) -> list[Array]:
-    """For each input, the first items as the graph reads them. They are shaped as for a call."""
+    """For each input, the first items. In the file they are shaped as for a call."""
     try:
         arrays, _ = gather(graph.inputs, *_arrays(Path(file), graph))
         items = as_items(graph.inputs, arrays, np)
@@ -34,7 +40,7 @@ def read_samples(file: str, graph: Graph) -> list[Array]:
     except InputError as error:
         raise InputError(f"The samples {file} do not fit the model. {error}") from error
     samples = [
-        np.array(x[:MOST_SAMPLES], port.tensor.element).reshape(-1, *port.tensor.shape)
+        _unrounded(x[:MOST_SAMPLES], port.tensor)
         for port, x in zip(graph.inputs, items, strict=True)
     ]
     if not len(samples[0]) or not all(np.isfinite(x).all() for x in samples):

@@ -4,7 +4,6 @@ import json
 import logging
 import queue
 import re
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,6 +14,7 @@ from operator import add
 from typing import Any, Literal, TypeAlias
 
 from tunebench.errors import ConfigError
+from tunebench.runtime.call_lock import CallLock
 
 Mode = Literal["gpu", "cpu", "mixed"]
 PHASES = ("plan_ms", "pack_ms", "upload_ms", "gpu_ms", "readback_ms", "decode_ms", "cpu_ms")
@@ -72,7 +72,7 @@ class Collector:
         if limit < 1:
             raise ConfigError(f"A collector keeps at least 1 record, not {limit}.")
         self._latest: deque[Telemetry] = deque(maxlen=limit)
-        self._lock = threading.Lock()
+        self._lock = CallLock()
         self.total: Telemetry | None = None
 
     def __call__(self, record: Telemetry) -> None:

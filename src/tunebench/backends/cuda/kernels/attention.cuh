@@ -7,7 +7,7 @@
 
 constexpr int PITCH =
     HEAD + 16 / sizeof(IN);       // Padded, so that eight rows miss each other's banks.
-constexpr float MASKED = -1e30f;  // Finite: with every key masked, all count equally.
+constexpr float MASKED = -1e30f;  // Finite, since a whole tile of keys may be masked.
 static_assert(HEAD * sizeof(IN) % 16 == 0);
 
 // A tensor of heads, with its strides in elements.
@@ -38,6 +38,13 @@ struct Attention {
   // How many keys the queries before `end` see.
   DEVICE int keys_for(int end) const { return CAUSAL ? min(end, length) : length; }
 
+  // The score that a key must get, else zero. What cannot be a mask spoils the result.
+  DEVICE float forced_score(int key) const {
+    if (key >= length) return -INFINITE;
+    const long long kept = mask ? mask[blockIdx.z * length + key] : 1;
+    return kept == 1 ? 0.0f : kept == 0 ? MASKED : NOT_A_NUMBER;
+  }
+
   DEVICE OUT* output(int token) const {
     return y + ((blockIdx.z * length + token) * gridDim.y + blockIdx.y) * HEAD;
   }
@@ -45,7 +52,7 @@ struct Attention {
 
 struct alignas(16) KeyTile {
   IN keys[KEYS][PITCH], values[KEYS][PITCH];
-  float forced[KEYS];  // The score that a masked or absent key must get, else zero.
+  float forced[KEYS];
 
   // Starts the copies. Called by the whole block.
   DEVICE void request(const Attention& a, int first) {
@@ -60,17 +67,20 @@ struct alignas(16) KeyTile {
     commit_copies();
     if (CAUSAL) return;  // An absent key is later than every query.
     for (int key = threadIdx.x; key < KEYS; key += blockDim.x)
-      forced[key] = first + key >= a.length                                  ? -INFINITE
-                    : a.mask && !a.mask[blockIdx.z * a.length + first + key] ? MASKED
-                                                                             : 0.0f;
+      forced[key] = a.forced_score(first + key);
   }
 
   // `latest` is the query's own place, counted from this tile's first key.
   DEVICE float score(int key, int latest, float product) const {
     if (CAUSAL) return key > latest ? -INFINITE : product;
-    return forced[key] < 0 ? forced[key] : product;
+    return forced[key] != 0 ? forced[key] : product;
   }
 };
+
+// What a query's weighted sum is multiplied by. With every key masked there is no answer.
+DEVICE float normaliser(float peak, float total) {
+  return CAUSAL || peak > MASKED ? 1 / total : NOT_A_NUMBER;
+}
 
 DEVICE void await_tiles() {
   await_copies<0>();

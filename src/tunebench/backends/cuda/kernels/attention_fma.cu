@@ -58,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
   }
 
   rescale(lanes_max<LANES>(peak));
-  const float share = 1 / lanes_sum<LANES>(total);
+  const float share = normaliser(peak, lanes_sum<LANES>(total));
 #pragma unroll
   for (int i = 0; i < HEAD / 4; ++i) {
     for (float& value : mixed[i].at) value = lanes_sum<LANES>(value) * share;

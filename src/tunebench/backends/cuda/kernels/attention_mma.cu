@@ -162,7 +162,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const float share = 1 / lanes_sum<4>(sums.total[half]);
+    const float share = normaliser(sums.peak[half], lanes_sum<4>(sums.total[half]));
     if (query + 8 * half >= a.length) continue;
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n)

@@ -1,0 +1,51 @@
+"""The lock under which calls take turns, made safe against `os.fork`.
+
+A child has only the thread that forked. Had another been inside a call, its lock and those of BLAS
+would stay taken for ever, so a fork waits for the calls that are under way.
+"""
+
+import os
+import threading
+import weakref
+
+from tunebench.errors import ConfigError
+
+_locks: "weakref.WeakSet[CallLock]" = weakref.WeakSet()
+_forking = threading.RLock()
+_held_over_the_fork: "list[threading.RLock]" = []
+
+
+class CallLock:
+    def __init__(self, survives_fork: bool = True) -> None:
+        self.lock = threading.RLock()  # The thread that forks may itself be inside a call.
+        self._only_in = None if survives_fork else os.getpid()
+        with _forking:
+            _locks.add(self)
+
+    def __enter__(self) -> None:
+        if self._only_in and self._only_in != os.getpid():
+            raise ConfigError(
+                "This model was loaded on a GPU before the process forked, and CUDA does not work "
+                "in a forked child. Start processes with multiprocessing's 'spawn' method, and "
+                "call tunebench.load in each."
+            )
+        self.lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+
+
+def _take_all() -> None:
+    _forking.acquire()
+    for each in list(_locks):
+        each.lock.acquire()
+        _held_over_the_fork.append(each.lock)
+
+
+def _release_all() -> None:
+    while _held_over_the_fork:
+        _held_over_the_fork.pop().release()
+    _forking.release()
+
+
+os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
