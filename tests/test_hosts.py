@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import astuple
 from functools import partial
 
@@ -166,6 +166,13 @@ def test_a_math_that_the_card_lacks_is_skipped_with_its_reason(monkeypatch, tmp_
     ("card", "load", "complaint"),
     [
         ({"processes": 2}, 0, "2 other processes on the GPU"),
+        ({"processes": 1, "desktop": ("G", "C+G")}, 0, "1 other process on the GPU"),
+        ({"desktop": ("G",), "desktop_percent": 90}, 0, "keep 90% of the GPU busy"),
+        (
+            {"desktop": ("C+G",), "desktop_percent": 90, "tells_processes_apart": False},
+            0,
+            "keep 90% of the GPU busy",
+        ),
         ({"slowdowns": 0x20}, 0, "throttled by heat"),
         ({}, 0.9, "90% of the cores"),
     ],
@@ -179,6 +186,53 @@ def test_a_busy_host_is_waited_for_and_then_refused_with_the_way_out(
         guard.wait(lambda: guard.disturbance(sensors), told.append)
     assert len(told) == 1
     assert QuietGuard(0, 0, lambda: load).disturbance(sensors) is None
+
+
+@pytest.mark.parametrize("apart", [True, False])
+@pytest.mark.parametrize(("percent", "clock_mhz"), [(3, 1980), (35, 210)])
+def test_an_idle_desktop_disturbs_nothing(monkeypatch, apart, percent, clock_mhz):
+    card = FakeCard(clock_mhz=clock_mhz, desktop=("C+G", "G", "C+G"), desktop_percent=percent)
+    card.tells_processes_apart = apart
+    FakeMachine([card]).install(monkeypatch)
+    sensors, guard = Sensors(usable_cards()[0]), QuietGuard(0.75, 0, lambda: 0)
+    assert guard.disturbance(sensors) is None
+    card.processes = 1  # The job itself, which keeps the card busy.
+    assert guard.intruders(sensors, own=1) is None
+
+
+def turn_on(monkeypatch, folder, cards, max_wait_s=0):
+    FakeMachine(cards).install(monkeypatch)
+    run = plan_run(tiny_config(folder, backends=["cuda"]), None).run
+    monkeypatch.setattr(turns, "guard_of", lambda _: QuietGuard(0.75, max_wait_s, lambda: 0))
+    return turns.Turn(run, run.stations[0].host.name, "A job", 1, Footprint(0, 0))._holding()
+
+
+def test_a_job_takes_the_idle_one_of_like_cards(monkeypatch, tmp_path):
+    with turn_on(monkeypatch, tmp_path, [FakeCard(processes=1), FakeCard()]) as hold:
+        assert hold.card.ordinal == 1
+        assert [is_leased(card) for card in usable_cards()] == [False, True]
+
+
+def test_a_job_waits_for_the_card_of_another_job_rather_than_give_up(monkeypatch, tmp_path):
+    cards = [FakeCard(processes=1), FakeCard(processes=1)]
+    turn = turn_on(monkeypatch, tmp_path, cards)
+    with ExitStack() as other_job:
+
+        def finish(_):
+            cards[1].processes = 0
+            other_job.close()
+
+        other_job.enter_context(lease(usable_cards(1)))
+        monkeypatch.setattr(time, "sleep", finish)
+        with turn as hold:
+            assert hold.card.ordinal == 1
+
+
+def test_a_job_gives_up_when_every_card_stays_busy(monkeypatch, tmp_path):
+    turn = turn_on(monkeypatch, tmp_path, [FakeCard(processes=1), FakeCard(processes=1)], 0.1)
+    with pytest.raises(errors.HostBusyError, match="1 other process"), turn:
+        pass
+    assert not any(map(is_leased, usable_cards()))
 
 
 def test_the_wait_ends_when_the_host_calms_down():

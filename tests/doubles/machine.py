@@ -5,10 +5,11 @@ import os
 import sys
 import uuid
 from dataclasses import dataclass, field
+from types import SimpleNamespace as Reading
 
 from tunebench.backends.cuda import CudaBackend
 from tunebench.backends.library import LibraryBackend
-from tunebench.devices import cards
+from tunebench.devices import cards, toolchain
 
 
 @dataclass
@@ -20,6 +21,11 @@ class FakeCard:
     clock_mhz: int = 1980
     slowdowns: int = 0
     processes: int = 0
+    """Those of type C."""
+    desktop: tuple = ()
+    """The type of each program that draws: G or C+G."""
+    desktop_percent: int = 0
+    tells_processes_apart: bool = True
     readable: bool = True
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
 
@@ -48,7 +54,7 @@ class FakeDriver:
         return self._give(text, b"CUDA_ERROR_SYSTEM_DRIVER_MISMATCH")
 
     def cuDriverGetVersion(self, version):
-        return self._give(version, 13000)
+        return self._give(version, self.machine.cuda)
 
     def cuDeviceGetCount(self, count):
         return self._give(count, len(self.visible))
@@ -103,15 +109,24 @@ class FakeNvml:
             raise AttributeError(function)
 
         def read(card, *_):
+            drawing = [Reading(pid=i, kind=kind) for i, kind in enumerate(card.desktop)]
+            computing = [Reading(pid=100 + i) for i in range(card.processes)]
             readings = {
                 "MaxClockInfo": 1980,
                 "ClockInfo": card.clock_mhz,
                 "EnforcedPowerLimit": 1000 * card.power_limit_w,
                 "CurrentClocksEventReasons": card.slowdowns,
-                "ComputeRunningProcesses": [None] * card.processes,
+                "ComputeRunningProcesses": computing + [p for p in drawing if p.kind == "C+G"],
+                "GraphicsRunningProcesses": drawing,
+                "UtilizationRates": Reading(gpu=100 if computing else card.desktop_percent),
                 "Temperature": 40,
                 "PowerUsage": 90_000,
             }
+            if card.tells_processes_apart:
+                readings["ProcessUtilization"] = [
+                    *(Reading(pid=p.pid, smUtil=card.desktop_percent) for p in drawing[:1]),
+                    *(Reading(pid=p.pid, smUtil=100) for p in computing),
+                ]
             if not card.readable or function[13:] not in readings:
                 raise self.NVMLError
             return readings[function[13:]]
@@ -123,6 +138,8 @@ class FakeNvml:
 class FakeMachine:
     cards: list = field(default_factory=lambda: [FakeCard()])
     driver: str = "580.1"
+    cuda: int = 13000
+    nvrtc: str = "13.0"
     cudnn: str = "9.19"
     init_error: int = 0
 
@@ -136,8 +153,11 @@ class FakeMachine:
         monkeypatch.setitem(sys.modules, "pynvml", FakeNvml(self))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         if libraries:
-            monkeypatch.setattr(CudaBackend, "versions", lambda: {"nvrtc": "13.0"})
+            known = [75, 80, 86, 89, 90, 100, 120, *[110] * self.nvrtc.startswith("13")]
+            monkeypatch.setattr(toolchain, "nvrtc_version", lambda: self.nvrtc)
+            monkeypatch.setattr(toolchain, "nvrtc_capabilities", lambda: known)
+            monkeypatch.setattr(CudaBackend, "versions", lambda: {"nvrtc": self.nvrtc})
             monkeypatch.setattr(
-                LibraryBackend, "versions", lambda: {"nvrtc": "13.0", "cudnn": self.cudnn}
+                LibraryBackend, "versions", lambda: {"nvrtc": self.nvrtc, "cudnn": self.cudnn}
             )
         return self

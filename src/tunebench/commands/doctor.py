@@ -15,6 +15,7 @@ from tunebench.devices.cards import Card, visible_cards
 from tunebench.devices.compiler import nvrtc_version
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
+from tunebench.devices.toolchain import check_toolchain
 from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
 from tunebench.graph import ops
 from tunebench.graph.graph import Graph, Tensor
@@ -89,6 +90,11 @@ def _describe(card: Card) -> str:
     )
 
 
+def _try_toolchain(card: Card) -> str:
+    check_toolchain(card)
+    return f"NVRTC {nvrtc_version()} compiles for sm{card.capability}, and the driver runs its code"
+
+
 def _llama_cpp(program: str | None) -> Finding:
     """It is optional, so it is broken only if it is there and does not start."""
     if not (program or shutil.which(PROGRAM)):
@@ -146,6 +152,8 @@ def findings(llama_bench: str | None = None) -> Iterator[Finding]:
             if usable
             else Finding(subject, "absent", "not needed without a usable GPU")
         )
+    for card in usable:
+        yield _examine(f"driver and NVRTC for device {card.ordinal}", partial(_try_toolchain, card))
     for name in backends_on("cuda"):
         for card in usable:
             yield _examine(

@@ -37,6 +37,11 @@ class Card:
     shared_bytes: int
     cuda_version: str
 
+    @property
+    def cuda(self) -> tuple[int, ...]:
+        """The newest CUDA that the driver runs."""
+        return tuple(map(int, self.cuda_version.split(".")))
+
     def target(self, tier: str = "auto") -> Target:
         chosen = choose_tier(tier, self.name, self.capability)
         shared = min(self.shared_bytes, SHARED_BYTES[chosen])
@@ -53,6 +58,10 @@ class _Driver:
             ) from error
 
     def call(self, name: str, *arguments: object) -> None:
+        if not hasattr(self.library, name):
+            raise DriverMissingError(
+                f"The NVIDIA driver is too old to have {name}. Install driver 525 or later."
+            )
         code = getattr(self.library, name)(*arguments)
         if code == STUB_LIBRARY:
             raise DriverMissingError("libcuda.so.1 is a stub. Install a real NVIDIA driver.")

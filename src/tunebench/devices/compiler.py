@@ -60,6 +60,12 @@ def nvrtc_version() -> str:
     return f"{major}.{minor}"
 
 
+@cache
+def nvrtc_capabilities() -> list[int]:
+    """The compute capabilities that it compiles for."""
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
 def compile_kernel(kernel: Kernel, target: Target) -> bytes:
     """The kernel's machine code, from the cache where it is there and whole."""
     options = [f"-arch={target.architecture}", "-std=c++17", *kernel.macros(target)]

@@ -17,6 +17,7 @@ from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.launches import Argument, Geometry, Parameters
 from tunebench.devices.streams import Stream, pinned
+from tunebench.devices.toolchain import check_toolchain
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.graph.precision import Array
 
@@ -56,6 +57,7 @@ class Gpu(Device):
         Otherwise work that escapes to another stream is waited for, so that a timer notices it.
         """
         self.card, self.target, self._guest = card, card.target(tier), guest
+        check_toolchain(card)
         call("cuInit", 0)
         self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card.ordinal))
         if not guest:
@@ -134,7 +136,7 @@ class Gpu(Device):
         # A multiprocessor cannot resize its shared memory while a block is on it. Unless a small
         # kernel leaves it all, its successor crowds onto the others, differently in each process.
         small = prod(geometry.grid) * geometry.threads <= SMALL_GRID * self.target.multiprocessors
-        roomy = geometry.roomy and small and self.target.tier >= 90
+        roomy = geometry.roomy and small and self._overlaps
         name = (entry or kernel.source.stem).encode()
         function = call("cuModuleGetFunction", self._module(kernel, roomy), name)
         if roomy:
@@ -219,12 +221,17 @@ class Gpu(Device):
                 ) from error
         return self._modules[kernel, roomy]
 
+    @property
+    def _overlaps(self) -> bool:
+        """Whether a kernel may start while its predecessor ends. A graph allows that from 12.3."""
+        return self.target.tier >= 90 and self.card.cuda >= (12, 3)
+
     def _launch_config(self, geometry: Geometry) -> Any:
         config, attributes = api.CUlaunchConfig(), []
         config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks
         config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
         config.sharedMemBytes, config.hStream = geometry.shared_bytes, self.stream
-        if geometry.overlap and self.target.tier >= 90:
+        if geometry.overlap and self._overlaps:
             overlap = api.CUlaunchAttribute()
             overlap.id = (
                 api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -2,18 +2,22 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from tunebench.devices.cards import Card
 from tunebench.errors import DoesNotFitError, HostBusyError
 from tunebench.host.identity import CGROUP
+from tunebench.host.lease import is_leased
 from tunebench.host.sensors import Sensors
 
 LOOK_S, PAUSE_S = 0.1, 0.5
+GRAPHICS_SHARE = 0.25
+"""Of the card, the most that a desktop or a browser may use."""
 ADVICE = (
     "Wait for it to calm down, or measure anyway: pass --max-load 0 to `tunebench tune`, or "
     "--config max_load=0 to `./run tune` and Snakemake."
@@ -58,8 +62,15 @@ class QuietGuard:
     load: Callable[[], float]
 
     def intruders(self, sensors: Sensors, own: int) -> str | None:
-        others = (sensors.processes() or 0) - own if self.max_load else 0
-        return f"{others} other process{'es' * (others > 1)} on the GPU" if others > 0 else None
+        """A program that computes always counts, and one that draws when it keeps the card busy."""
+        if not self.max_load:
+            return None
+        if (others := sensors.processes() - own) > 0:
+            return f"{others} other process{'es' * (others > 1)} on the GPU"
+        share = sensors.graphics_share(has_work_of_ours=own > 0)
+        if share > GRAPHICS_SHARE:
+            return f"graphics programs that keep {share:.0%} of the GPU busy"
+        return None
 
     def require_no_intruder(self, sensors: Sensors) -> None:
         """For a job that holds a context, after it has timed something."""
@@ -85,22 +96,52 @@ class QuietGuard:
         )
 
     def wait(
-        self,
-        look: Callable[[], str | None],
-        on_wait: Callable[[str], None] = lambda _: None,
-        since: float | None = None,
+        self, look: Callable[[], str | None], on_wait: Callable[[str], None] = lambda _: None
     ) -> None:
-        """Waits that began at one time, by `time.monotonic`, share `max_wait_s`."""
-        deadline, told = (since or time.monotonic()) + self.max_wait_s, False
+        patience, began = Patience(self.max_wait_s, on_wait), time.monotonic()
         while disturbance := look():
-            if time.monotonic() >= deadline:
-                raise HostBusyError(
-                    f"The host is not quiet after {self.max_wait_s:g} s: {disturbance}. {ADVICE}"
-                )
-            if not told:
-                on_wait(f"Waiting up to {self.max_wait_s:g} s for a quiet host: {disturbance}.")
-                told = True
-            time.sleep(PAUSE_S)
+            patience.endure(disturbance, began)
+            began = time.monotonic()
+
+
+@dataclass
+class Patience:
+    """One wait for a quiet host. Time spent waiting for a lease in between does not count."""
+
+    seconds: float
+    on_wait: Callable[[str], None]
+    waited_s: float = 0
+
+    def endure(self, disturbance: str, look_began: float) -> None:
+        """Pauses before the next look, or gives up."""
+        if self.waited_s >= self.seconds:
+            raise HostBusyError(
+                f"The host is not quiet after {self.seconds:g} s: {disturbance}. {ADVICE}"
+            )
+        if not self.waited_s:
+            self.on_wait(f"Waiting up to {self.seconds:g} s for a quiet host: {disturbance}.")
+        time.sleep(PAUSE_S)
+        self.waited_s += time.monotonic() - look_began
+
+
+class CardChooser:
+    """Takes the first quiet one of like cards. `max_wait_s` runs while all are disturbed."""
+
+    def __init__(
+        self, guard: QuietGuard, cards: Sequence[Card], on_wait: Callable[[str], None]
+    ) -> None:
+        self._guard, self._sensors = guard, {card: Sensors(card) for card in cards}
+        self._patience = Patience(guard.max_wait_s, on_wait)
+
+    def accept(self, card: Card | None) -> bool:
+        """Asked under the card's lock."""
+        if card is None or not (disturbance := self._guard.on_the_card(self._sensors[card])):
+            return True
+        others = [other for other in self._sensors if other != card]
+        # What another job of ours holds will come free.
+        if all(self._guard.on_the_card(self._sensors[c]) and not is_leased(c) for c in others):
+            self._patience.endure(disturbance, time.monotonic())
+        return False
 
 
 def _container_room(cgroup: Path) -> int | None:

@@ -1,6 +1,8 @@
 """Reads a card through NVML. Whatever cannot be read, as in a MIG slice or a container, is None."""
 
 import importlib
+import time
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,10 +79,29 @@ class Sensors:
         memory = self._device("MemoryInfo")
         return None if memory is None else int(memory.free)
 
-    def processes(self) -> int | None:
-        """How many hold a compute context. In a container their ids mean nothing, so only count."""
-        running = self._device("ComputeRunningProcesses")
-        return None if running is None else len(running)
+    def _drawing(self) -> Counter[int]:
+        """By process id. In a container those are the host's, or all alike."""
+        return Counter(process.pid for process in self._device("GraphicsRunningProcesses") or ())
+
+    def processes(self) -> int:
+        """How many compute and draw nothing. A compositor or a browser may do both."""
+        computing = self._device("ComputeRunningProcesses") or ()
+        if drawing := self._drawing():
+            return (Counter(process.pid for process in computing) - drawing).total()
+        return len(computing)
+
+    def graphics_share(self, has_work_of_ours: bool) -> float:
+        """How much of the card's top speed went to programs that draw, over the last second."""
+        if not (drawing := self._drawing()):
+            return 0
+        since_us = int(1e6 * (time.time() - 1))
+        if samples := self._device("ProcessUtilization", since_us):
+            percent = sum({s.pid: s.smUtil for s in samples if s.pid in drawing}.values())
+        else:
+            whole = None if has_work_of_ours else self._device("UtilizationRates")
+            percent = whole.gpu if whole else 0
+        # An idle desktop can fill a third of the time of a card that runs at a tenth of its clock.
+        return float(min(percent, 100) / 100 * (self.clock_share() or 1))
 
     def clock_share(self) -> float | None:
         """The clock as a share of the card's highest."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from tunebench.backends import backend_class, backends_on
 from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card, usable_cards
+from tunebench.devices.toolchain import check_toolchain
 from tunebench.errors import LibraryMissingError, NoUsableGpuError, TunebenchError, WrongHostError
 from tunebench.host.fingerprint import changes, device_fields
 from tunebench.host.identity import Host, identify
@@ -27,6 +28,8 @@ def _station(host: Host, cards: list[Card], backends: list[str], settings: Setti
         return backend_class(name, settings.plugins).versions()
 
     environments = {name: device | libraries(name) for name in backends}
+    if card and any("nvrtc" in fields for fields in environments.values()):
+        check_toolchain(card)
     return Station(host, tuple(cards), card.target(settings.tier) if card else None, environments)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 from tunebench.devices.cards import Card
-from tunebench.host.guards import check_fit, memory_limits
+from tunebench.host.guards import CardChooser, check_fit, memory_limits
 from tunebench.host.lease import lease
 from tunebench.host.sensors import Sensors
 from tunebench.ledger.rows import Row
@@ -46,14 +46,14 @@ class Turn:
     @contextmanager
     def _holding(self) -> Iterator[Hold]:
         waiting = partial(say, f"{self.title} is waiting for another job to leave the device.")
-        with lease(self._cards, waiting) as card:
-            guard, sensors, began = guard_of(self.run), Sensors(card), time.monotonic()
-            guard.wait(partial(guard.on_the_card, sensors), say, began)
+        guard = guard_of(self.run)
+        with lease(self._cards, waiting, CardChooser(guard, self._cards, say).accept) as card:
+            sensors, began = Sensors(card), time.monotonic()
             if card and self.run.settings.fit_host:
                 limits = {"the GPU": card.memory_bytes, "free GPU memory": sensors.free_bytes()}
                 check_fit(self.footprint.gpu_bytes, limits)
             # A look at the cores takes as long as opening a card, so the two go side by side.
-            await_quiet = cache(partial(guard.wait, guard.on_the_cores, say, began))
+            await_quiet = cache(partial(guard.wait, guard.on_the_cores, say))
             with progress_bar(self.title, self.deliveries) as advance:
                 yield Hold(card, await_quiet, advance)
             self.held_s = time.monotonic() - began
