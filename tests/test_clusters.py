@@ -4,6 +4,7 @@ import json
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from doubles.machine import FakeCard, FakeMachine
@@ -79,6 +80,29 @@ def test_resources_follow_the_estimate_and_double_with_each_attempt_up_to_the_li
     assert (asked[0]["gres"], resources(kind, False, jobs, 1)["gres"]) == ("gpu:h100:1", None)
     capped = resources(replace(kind, max_memory_mb=4000, max_minutes=15), True, jobs, 3)
     assert (capped["mem_mb"], capped["runtime"]) == (4000, 15)
+
+
+@pytest.mark.parametrize(
+    ("gpu_type", "flag"),
+    [
+        (None, "--gres=gpu:1"),
+        ("h100", "--gres=gpu:h100:1"),
+        ("a100-80g", "--gpus-per-node=a100-80g:1"),
+    ],
+)
+def test_the_slurm_plugin_takes_any_gpu_type(gpu_type, flag):
+    plugin = pytest.importorskip("snakemake_executor_plugin_slurm")
+    from snakemake.iocontainers import ResourceList
+
+    asked = resources(NodeKind("a", gpu_type=gpu_type), True, [], 1)
+    given = ResourceList(
+        fromdict={name: value for name, value in asked.items() if value is not None}
+    )
+    job = SimpleNamespace(resources=given, threads=1)
+    names = "run_uuid", "slurm_logfile", "comment_str", "account", "partition", "workdir"
+    plugin.validate_slurm_extra(job)
+    command = plugin.get_submit_command(job, dict.fromkeys(names, "")) + plugin.set_gres_string(job)
+    assert [word for word in command.split() if "gpu" in word] == [flag]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ TARGETS = [
     {"name": "one", "label": "a", "constraint": "first", "partition": "main", "cpus": 1},
     {"name": "two", "label": "b", "constraint": "second", "cpus": 1, "jobs_per_submission": 2},
     # Slurm gives it a GPU that has no driver, which makes it a dead target.
-    {"name": "dead", "gpu_type": "h200", "backends": ["cuda"], "cpus": 1, "max_minutes": 2},
+    {"name": "dead", "gpu_type": "h200-nvl", "backends": ["cuda"], "cpus": 1, "max_minutes": 2},
 ]
 
 
@@ -129,7 +129,7 @@ def test_a_gpu_job_runs_once_with_one_gpu_of_its_type(cluster):
     folder, seen = cluster
     (job,) = named(seen["first"][2], "identify.*dead")
     assert (job["NodeList"], job["NumTasks"], job["TimeLimit"]) == ("two", "1", "00:02:00")
-    assert job["TresPerNode"].endswith("gpu:h200:1")
+    assert job["TresPerNode"].endswith("gpu:h200-nvl:1")
     assert "On target dead: No NVIDIA driver" in (folder / "snakemake.log").read_text()
 
 

@@ -40,10 +40,10 @@ MinJobAge=43200
 ReturnToService=2
 GresTypes=gpu
 NodeName=one $each Port=17001 Features=first Gres=gpu:h100:1
-NodeName=two $each Port=17002 Features=second Gres=gpu:h200:1
+NodeName=two $each Port=17002 Features=second Gres=gpu:h200-nvl:1
 PartitionName=main Nodes=one,two Default=YES
 CONFIG
-for node in one:h100 two:h200; do
+for node in one:h100 two:h200-nvl; do
   mkdir "/run/spool-${node%:*}"
   cp -a /dev/null "/run/${node#*:}"
   echo "NodeName=${node%:*} Name=gpu Type=${node#*:} File=/run/${node#*:}"

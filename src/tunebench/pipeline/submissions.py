@@ -89,6 +89,9 @@ def resources(
     more = 2 ** (attempt - 1)
     nbytes = OVERHEAD.ram_bytes + max((each.ram_bytes for each in footprints), default=0)
     seconds = OVERHEAD.seconds + sum(each.seconds for each in footprints)
+    cards = ":".join(filter(None, (kind.gpu_type, "1"))) if gpu else "0"
+    # Slurm takes a hyphen in a type. Its plugin does not in `gres`, so sbatch is asked directly.
+    directly = "-" in cards
     return {
         "mem_mb": min(more * ceil(nbytes / 2**20), kind.max_memory_mb or sys.maxsize),
         "runtime": min(more * ceil(seconds / 60), kind.max_minutes or sys.maxsize),
@@ -96,9 +99,11 @@ def resources(
         "slurm_partition": kind.partition,
         "slurm_account": kind.account,
         "constraint": kind.constraint,
-        "gres": ":".join(filter(None, ("gpu", kind.gpu_type, "1"))) if gpu else None,
+        "gres": f"gpu:{cards}" if gpu and not directly else None,
+        "slurm_extra": f"--gpus-per-node={cards}" if directly else None,
         # For cluster-generic, whose command line needs a value for each.
         "gpu_count": int(gpu),
+        "gpu_request": cards,
         "queue": kind.partition or "",
     }
 

@@ -7,7 +7,7 @@ keep-going: true
 latency-wait: 60
 
 cluster-generic-submit-cmd: >-
-  sbatch --parsable --output /dev/null --partition={resources.queue:q} --gres gpu:{resources.gpu_count}
+  sbatch --parsable --output /dev/null --partition={resources.queue:q} --gres gpu:{resources.gpu_request}
   --cpus-per-task {resources.cpus_per_task} --mem {resources.mem_mb} --time {resources.runtime}
 cluster-generic-cancel-cmd: scancel
 
