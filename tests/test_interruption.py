@@ -1,13 +1,16 @@
 """Runs that are killed, stopped or left by their reader."""
 
+import json
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from tiny import cli, timings, write_config
 
@@ -88,6 +91,45 @@ def test_terminating_the_command_stops_its_workflow(tmp_path):
         _, errors = process.communicate()  # Returns only once every job has let go of the pipes.
     assert (process.returncode, shards(tmp_path)) == (130, {})
     assert b"the same command goes on" in errors
+
+
+def kill_the_command(folder, config, is_time, *flags):
+    """Returns once every process that it started has let go of its output."""
+    command = [sys.executable, "-m", "tunebench", "tune", "--config", config, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=folder) as process:
+        while not is_time(psutil.Process(process.pid).children(recursive=True)):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+        process.communicate()
+
+
+def has_a_worker(processes):
+    with suppress(psutil.Error):
+        return any("--multiprocessing-fork" in process.cmdline() for process in processes)
+
+
+def test_killing_the_command_ends_its_workflow_with_the_jobs_and_workers(tmp_path):
+    kill_the_command(tmp_path, write_config(tmp_path, batches=[1, 2]), has_a_worker)
+    assert not list(tmp_path.glob("results/*/shards/*/plan"))
+
+
+def test_killing_the_command_cancels_what_it_queued(tmp_path):
+    pytest.importorskip("snakemake_executor_plugin_cluster_generic")
+    queue = {
+        "submit": "echo 4711 #",
+        "status": f"touch {tmp_path}/queued; echo running #",
+        "cancel": str(tmp_path / "cancel"),
+    }
+    (tmp_path / "cancel").write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/cancelled')
+    (tmp_path / "cancel").chmod(0o755)
+    profile = {f"cluster-generic-{name}-cmd": line for name, line in queue.items()}
+    profile |= {"executor": "cluster-generic", "jobs": 1, "seconds-between-status-checks": 1}
+    (tmp_path / "profile.yaml").write_text(json.dumps(profile))
+
+    config, queued = write_config(tmp_path), tmp_path / "queued"
+    kill_the_command(tmp_path, config, lambda _: queued.exists(), "--profile", tmp_path)
+    assert (tmp_path / "cancelled").read_text() == "4711\n"
 
 
 def test_a_reader_that_leaves_costs_no_work(tmp_path):

@@ -11,8 +11,11 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
+import psutil
+
 from tunebench.devices.cards import Card
 from tunebench.errors import ExecutionError, TunebenchError
+from tunebench.host.processes import kill_tree
 from tunebench.ledger.rows import Row, Status
 
 SET_UP_PATIENCE = 10
@@ -98,6 +101,8 @@ _READY, _FINISHED = "ready", "finished"
 
 def _die_with(parent: BaseProcess) -> None:
     parent.join()
+    for child in psutil.Process().children():
+        kill_tree(child)
     os._exit(1)
 
 
@@ -124,7 +129,10 @@ def supervise(work: Work, turn: Turn, timeout_s: float) -> list[Row]:
             if _follow(worker, ours, progress, turn, timeout_s):
                 return progress.rows
         finally:
-            worker.kill()
+            if (
+                worker.is_alive()
+            ):  # It may have started a program, which would keep the device busy.
+                kill_tree(psutil.Process(worker.pid))
             worker.join()
             ours.close()
 

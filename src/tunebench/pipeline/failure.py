@@ -1,5 +1,7 @@
-"""Carries an expected failure out of Snakemake, which knows only that a job did not exit with 0."""
+"""What a run leaves behind: its failure, since Snakemake knows only exit statuses, and its logs."""
 
+import fcntl
+import os
 import re
 import shutil
 import time
@@ -12,7 +14,7 @@ import msgspec
 from tunebench.errors import StorageError, TunebenchError
 from tunebench.files import write_json
 
-FILE = "failure.json"
+FILE, MARKER = "failure.json", "tunebench-run.lock"
 KEEP_LOGS_S = 7 * 24 * 3600
 CRASH_SIGN = re.compile(b"Traceback|The worker failed")
 
@@ -39,8 +41,22 @@ def crash_logs(folder: Path) -> list[Path]:
     return [path for path in logs if CRASH_SIGN.search(path.read_bytes())]
 
 
+def claim_run(folder: Path) -> int:
+    """Marks a new folder as a run's, which is going until the returned descriptor is closed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = os.open(folder / MARKER, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
+    with suppress(OSError):  # Where a file system has no locks, nothing is ever pruned.
+        fcntl.flock(marker, fcntl.LOCK_EX)
+        os.write(marker, folder.name.encode())
+    return marker
+
+
 def prune_runs(parent: Path) -> None:
-    for earlier in parent.iterdir():
-        with suppress(OSError):  # Another run may be pruning too.
-            if earlier.stat().st_mtime < time.time() - KEEP_LOGS_S:
-                shutil.rmtree(earlier)
+    """Deletes the folders of runs that are over and a week old. A renamed one is the user's."""
+    for folder in parent.glob("*"):
+        with suppress(OSError):
+            with (folder / MARKER).open("r+b") as marker:
+                fcntl.flock(marker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_ours = marker.read() == os.fsencode(folder.name)
+            if is_ours and folder.stat().st_mtime < time.time() - KEEP_LOGS_S:
+                shutil.rmtree(folder)

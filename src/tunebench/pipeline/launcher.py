@@ -1,5 +1,6 @@
 """Starts the Snakemake workflow for `tunebench tune`."""
 
+import getpass
 import os
 import re
 import shutil
@@ -8,7 +9,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,25 @@ import psutil
 
 from tunebench.errors import ConfigError, ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, expand_user, workflow_folder, write_json
-from tunebench.pipeline.failure import crash_logs, prune_runs, read_failure
+from tunebench.pipeline.failure import claim_run, crash_logs, prune_runs, read_failure
+from tunebench.pipeline.watchdog import stop_workflow, watched
 
-LOG_LINES, CANCELLING_S = 40, 30
+LOG_LINES = 40
+SHARED_FILES = (
+    "input-output persistence sources storage-local-copies software-deployment "
+    "software-deployment-cache"
+)
+"""As in the default profile: all but Snakemake's source cache, which would be in the home."""
 
 
-def _working_folder() -> Path:
+def _working_folder() -> tuple[Path, int]:
+    """With the descriptor that keeps it from being pruned."""
     parent = cache_folder() / "runs"
     try:
-        parent.mkdir(parents=True, exist_ok=True)
+        parent.mkdir(exist_ok=True)
         prune_runs(parent)
-        return Path(tempfile.mkdtemp(dir=parent))
+        folder = Path(tempfile.mkdtemp(dir=parent))
+        return folder, claim_run(folder)
     except OSError as error:
         raise StorageError(
             f"Cannot write {parent}: {error.strerror}. Set TUNEBENCH_CACHE to another folder."
@@ -60,55 +68,60 @@ def _unexplained_stop(log: Path, profile: str | None) -> TunebenchError:
     )
 
 
-def _stop(pid: int) -> None:
-    """Killing is safe at any point, and Snakemake itself would wait for its running job."""
-    with suppress(psutil.NoSuchProcess):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | None) -> None:
-    """`config` must hold absolute paths, since Snakemake works in a folder of its own."""
-    folder = _working_folder()
-    write_json(folder / "config.json", config)
-    command = [
-        sys.executable,
-        "-m",
-        "snakemake",
-        "tune",
-        "--snakefile",
-        str(workflow_folder() / "Snakefile"),
-    ]
+def _command(folder: Path, profile: str | None, cores: int | None) -> list[str]:
+    command = [sys.executable, "-m", "snakemake", "tune"]
+    command += ["--snakefile", str(workflow_folder() / "Snakefile")]
     command += ["--directory", str(folder), "--configfile", str(folder / "config.json")]
+    command += ["--shared-fs-usage", *SHARED_FILES.split()]
     command += ["--profile", _locate_profile(profile)] if profile else []
     command += ["--workflow-profile", "none" if profile else _locate_profile("default")]
-    command += ["--cores", str(cores)] if cores else []
+    return command + (["--cores", str(cores)] if cores else [])
+
+
+def _environment() -> dict[str, str]:
     environment = dict(os.environ)
     if "PYTHONPATH" in environment:  # It may be relative, and the jobs run elsewhere.
         environment["PYTHONPATH"] = os.pathsep.join(
             map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep))
         )
-    log = folder / "snakemake.log"
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):  # Snakemake needs a name, and a container's user may have none.
+        environment["USER"] = str(os.getuid())
+    return environment
+
+
+def _run_snakemake(command: list[str], log: Path, may_submit: bool) -> int | None:
+    """Its exit status, or None if it was stopped."""
+    # A script's background job ignores SIGINT. Snakemake would inherit that, and cancel nothing.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stderr=file, env=environment) as snakemake,
+        subprocess.Popen(command, stderr=file, env=_environment()) as snakemake,
+        watched(snakemake.pid, may_submit),
     ):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            status = snakemake.wait()
+            return snakemake.wait()
         except KeyboardInterrupt:
-            if profile:  # Only Snakemake can take its jobs off a cluster's queue.
-                snakemake.send_signal(signal.SIGINT)
-                with suppress(subprocess.TimeoutExpired):
-                    snakemake.wait(CANCELLING_S)
-            _stop(snakemake.pid)
-            shutil.rmtree(folder, ignore_errors=True)
-            print(
-                "Stopped. What was measured is kept, and the same command goes on.", file=sys.stderr
-            )
-            raise
+            if snakemake.poll() is None:
+                stop_workflow(psutil.Process(snakemake.pid), may_submit)
+            return None
+
+
+def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | None) -> None:
+    """`config` must hold absolute paths, since Snakemake works in a folder of its own."""
+    folder, claim = _working_folder()
+    log = folder / "snakemake.log"
+    try:
+        write_json(folder / "config.json", config)
+        status = _run_snakemake(_command(folder, profile, cores), log, may_submit=bool(profile))
+    finally:
+        os.close(claim)
+    if status is None:
+        shutil.rmtree(folder, ignore_errors=True)
+        print("Stopped. What was measured is kept, and the same command goes on.", file=sys.stderr)
+        raise KeyboardInterrupt
 
     failure = read_failure(folder) if status else None  # A cluster job may fail and then succeed.
     if status and failure is None:

@@ -17,7 +17,7 @@ from tunebench.ledger.store import new_run_id
 from tunebench.models.configured import open_graph
 from tunebench.models.gguf_file import read_gguf
 from tunebench.models.sources import HUB, locate
-from tunebench.pipeline.failure import crash_logs, read_failure, record_failure
+from tunebench.pipeline.failure import claim_run, crash_logs, read_failure, record_failure
 from tunebench.pipeline.gguf_jobs import is_gguf
 from tunebench.pipeline.run import Run, RunFolder, skip_absent
 from tunebench.pipeline.schedule import Schedule, schedule_for
@@ -112,7 +112,11 @@ def start(
     drop_tf32_overrides()
     try:
         absolute = anchored(config, [Path(file) for file in files or ()], imported)
-        return begin(settings_from(absolute), submits, submitted)
+        begun = begin(settings_from(absolute), submits, submitted)
+        has_jobs = begun.settings.targets or begun.schedules[THIS_MACHINE].publish
+        if has_jobs and not submitted:
+            claim_run(begun.folder)  # For as long as Snakemake lives.
+        return begun
     except TunebenchError as error:
         record_failure(RUNS, error)
         print(f"Error: {error}", file=sys.stderr)
