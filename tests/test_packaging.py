@@ -1,4 +1,5 @@
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -32,3 +33,20 @@ def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(str(tmp_path / "site/tunebench/bundled"))
     assert list(tmp_path.glob("results/*/tuned/tiny.json"))
+
+
+def test_each_driver_extra_has_what_finds_nvrtc():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for name in ("driver12", "driver13"):
+        assert any(each.startswith("cuda-pathfinder") for each in extras[name])
+
+
+def test_pixi_asks_for_cuda_on_linux_alone():
+    manifest = tomllib.loads((ROOT / "pixi.toml").read_text())
+    features, linux = manifest["feature"], ["linux-64", "linux-aarch64"]
+    assert manifest["workspace"]["platforms"] == [*linux, "osx-arm64"]
+    assert features["cuda12"]["platforms"] == features["cuda13"]["platforms"] == linux
+    for_the_tests = features["nvrtc"]["target"]["linux"]["pypi-dependencies"]
+    assert for_the_tests.items() <= features["cuda12"]["pypi-dependencies"].items()
