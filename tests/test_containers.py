@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tunebench.errors import StorageError
-from tunebench.files import cache_folder, cached
+from tunebench.files import cache_folder, cached, user_plan_folder
 from tunebench.host.lease import is_leased, lease
 from tunebench.pipeline import launcher
 
@@ -74,9 +74,21 @@ def test_what_root_cached_while_building_an_image_serves_every_user(public):
 
 
 @needs_root
-def test_a_user_with_no_name_is_given_one_for_snakemake(public):
+def test_a_user_with_no_name_and_no_home_is_given_both_for_snakemake(public, monkeypatch):
+    monkeypatch.delenv("XDG_CONFIG_HOME")
     with acting_as(ANN):
-        assert launcher._environment()["USER"] == str(ANN)
+        environment = launcher._environment()
+        assert (environment["USER"], environment["HOME"]) == (str(ANN), str(public / "cache"))
+        assert not user_plan_folder().exists()
+
+
+@needs_root
+def test_a_home_that_cannot_be_entered_holds_no_plans(public, monkeypatch):
+    (public / "home").mkdir(0o700)
+    monkeypatch.setenv("HOME", str(public / "home"))
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    with acting_as(ANN):
+        assert not user_plan_folder().exists()
 
 
 @needs_root

@@ -126,7 +126,13 @@ def cached(name: str, make: Callable[[], bytes]) -> bytes:
 
 def user_plan_folder() -> Path:
     """Where `load` looks when it is given no plan."""
-    return platformdirs.user_config_path("tunebench") / "plans"
+    try:
+        folder = platformdirs.user_config_path("tunebench") / "plans"
+        with suppress(FileNotFoundError, NotADirectoryError):
+            folder.stat()
+    except (RuntimeError, PermissionError):  # There is no home, or it is another user's.
+        return Path("/nonexistent")
+    return folder
 
 
 def workflow_folder() -> Path:

@@ -1,6 +1,5 @@
 """Starts the Snakemake workflow for `tunebench tune`."""
 
-import getpass
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ import psutil
 
 from tunebench.errors import ConfigError, ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, expand_user, workflow_folder, write_json
+from tunebench.host.user import missing_user_variables
 from tunebench.pipeline.failure import claim_run, crash_logs, prune_runs, read_failure
 from tunebench.pipeline.watchdog import stop_workflow, watched
 
@@ -79,15 +79,11 @@ def _command(folder: Path, profile: str | None, cores: int | None) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    environment = dict(os.environ)
+    environment = os.environ | missing_user_variables()
     if "PYTHONPATH" in environment:  # It may be relative, and the jobs run elsewhere.
         environment["PYTHONPATH"] = os.pathsep.join(
             map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep))
         )
-    try:
-        getpass.getuser()
-    except (KeyError, OSError):  # Snakemake needs a name, and a container's user may have none.
-        environment["USER"] = str(os.getuid())
     return environment
 
 

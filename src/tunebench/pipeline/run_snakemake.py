@@ -11,6 +11,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 
 from tunebench.config_file import read_config_file
 from tunebench.errors import ConfigError, TunebenchError
+from tunebench.host.user import missing_user_variables
 
 
 def _check_config_file(path: Path) -> None:
@@ -38,6 +39,7 @@ def main(arguments: list[str]) -> None:
         for path in known.configfile:
             _check_config_file(path.absolute())
         _check_working_folder(known.directory.absolute())
+        os.environ |= missing_user_variables()
     except TunebenchError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
