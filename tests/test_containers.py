@@ -35,7 +35,7 @@ def public(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     monkeypatch.setenv("TUNEBENCH_CACHE", str(folder / "cache"))
     monkeypatch.setenv("TUNEBENCH_LOCKS", str(folder / "locks"))
-    for name in ("HOME", "XDG_CACHE_HOME", "LOGNAME", "USER", "LNAME", "USERNAME"):
+    for name in ("HOME", "XDG_CACHE_HOME", "HF_HOME", "LOGNAME", "USER", "LNAME", "USERNAME"):
         monkeypatch.delenv(name, raising=False)
     yield folder
     shutil.rmtree(folder)
@@ -83,12 +83,14 @@ def test_a_user_with_no_name_and_no_home_is_given_both_for_snakemake(public, mon
 
 
 @needs_root
-def test_a_home_that_cannot_be_entered_holds_no_plans(public, monkeypatch):
+def test_a_home_that_cannot_be_entered_holds_no_plans_and_no_downloads(public, monkeypatch):
     (public / "home").mkdir(0o700)
     monkeypatch.setenv("HOME", str(public / "home"))
     monkeypatch.delenv("XDG_CONFIG_HOME")
+    assert "HF_HOME" not in launcher._environment()
     with acting_as(ANN):
         assert not user_plan_folder().exists()
+        assert Path(launcher._environment()["HF_HOME"]).parent == cache_folder()
 
 
 @needs_root

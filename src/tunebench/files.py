@@ -57,6 +57,12 @@ def expand_user(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
+def can_write_in(folder: Path) -> bool:
+    """Once it is made, if it is not there yet. It must be absolute."""
+    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
+    return os.path.isdir(nearest) and os.access(nearest, os.W_OK)  # noqa: PTH112
+
+
 def _cache_roots() -> list[Path]:
     """The one that was asked for comes first."""
     chosen = os.environ.get("TUNEBENCH_CACHE")

@@ -11,6 +11,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 
 from tunebench.config_file import read_config_file
 from tunebench.errors import ConfigError, TunebenchError
+from tunebench.files import can_write_in
 from tunebench.host.user import missing_user_variables
 
 
@@ -24,12 +25,6 @@ def _check_config_file(path: Path) -> None:
         raise ConfigError(f"Snakemake cannot read {path}: {error}") from error
 
 
-def _check_working_folder(folder: Path) -> None:
-    nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
-    if not (os.path.isdir(nearest) and os.access(nearest, os.W_OK)):  # noqa: PTH112
-        raise ConfigError(f"Cannot work in {folder}. Pass --directory with a folder of your own.")
-
-
 def main(arguments: list[str]) -> None:
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--configfile", "--configfiles", nargs="*", type=Path, default=[])
@@ -38,7 +33,8 @@ def main(arguments: list[str]) -> None:
     try:
         for path in known.configfile:
             _check_config_file(path.absolute())
-        _check_working_folder(known.directory.absolute())
+        if not can_write_in(folder := known.directory.absolute()):
+            raise ConfigError(f"Cannot work in {folder}. Pass --directory with one of your own.")
         os.environ |= missing_user_variables()
     except TunebenchError as error:
         print(f"Error: {error}", file=sys.stderr)
