@@ -11,9 +11,10 @@ from tiny import cli
 
 from tunebench.errors import FormatVersionError, ShardError
 from tunebench.host.identity import identify
+from tunebench.ledger.checksums import is_published
 from tunebench.ledger.merging import checked_shards, merge
-from tunebench.ledger.records import write_host
-from tunebench.ledger.store import Store
+from tunebench.ledger.records import Ceilings, read_ceilings, write_ceilings, write_host
+from tunebench.ledger.store import Store, new_run_id
 
 COMMITTED = Store(Path(__file__).parents[1] / "results")
 
@@ -42,7 +43,8 @@ def test_like_machines_join_and_labelled_ones_stay_apart_and_a_second_merge_chan
     command = "merge", "a", "b", f"c/{labelled}", "a", "--results", "all"
     done = cli(*command, cwd=tmp_path)
     assert done.stdout.startswith(f"{plain}: 4 new shards\n{labelled}: 2 new shards\n"), done.stderr
-    assert all(Store(tmp_path / "all").is_published(host, ["tiny"]) for host in (plain, labelled))
+    assert all(is_published(Store(tmp_path / "all"), host) for host in (plain, labelled))
+    assert len(list(tmp_path.glob("all/*/tuned/tiny.json"))) == 2
 
     assert "| tiny |  | 1 | fp32 | 1.000 | 1.000 |" in (tmp_path / "all/RESULTS.md").read_text()
 
@@ -87,6 +89,22 @@ def test_a_shard_is_never_replaced_and_a_renamed_host_is_refused(tmp_path):
     (theirs.root / name).rename(theirs.root / "node17")
     with pytest.raises(ShardError, match=f"node17 is refused: its host.json describes {name}"):
         merge([(theirs, "node17")], ours)
+
+
+def test_after_a_merge_from_a_clock_that_is_ahead_the_next_run_still_counts(tmp_path):
+    (ours, name), (theirs, _) = machine(tmp_path / "ours"), machine(tmp_path / "theirs")
+    job, fields = replace(JOB, host=name), {"model": "0123"}
+    theirs.add(shard([timed(ms=5.0)], job, fields, run_id="20991231-235959-999999"))
+    write_ceilings(theirs, name, Ceilings(5.0, {}, "2099-12-31", {}))
+    (theirs.root / name / "requested").mkdir()
+    (theirs.root / name / "requested/tiny.json").write_text("[{")
+    merge([(theirs, name)], ours)
+
+    run_id = ours.run_id_after_all(new_run_id(), [name])
+    ours.add(shard([timed(ms=7.0)], job, fields, run_id=run_id))
+    write_ceilings(ours, name, Ceilings(7.0, {}, "2026-01-02", {}))
+    merge([(theirs, name)], ours)
+    assert (ours.history(job).good.rows[0].median_ms, read_ceilings(ours, name).gib_per_s) == (7, 7)
 
 
 def test_the_committed_results_pass_the_same_checks_and_are_of_two_hosts():

@@ -175,8 +175,10 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     example = str(EXAMPLES / "backend_plugin/onnx_reference.py")
     settings = {"models": [foreign(tmp_path)], "backends": "auto", "batches": [2]}
-    done = tune(tmp_path, "--plugin", example, **settings)
+    config = write_config(tmp_path, **settings)
+    done = cli("tune", "--config", config, "--plugin", example, cwd=tmp_path)
 
+    assert (done.returncode, "There is no plan for" in done.stderr) == (3, True), done.stderr
     assert set(timings(tmp_path)["backend", "candidate", "status", "provider"].rows()) == {
         ("onnxruntime", CPU, "ok", CPU),
         ("onnxruntime", f"{CPU}_unfused", "ok", CPU),
@@ -187,7 +189,9 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
         assert all(word in text for word in ("Det", "Hardmax", "at batch 2 in fp32"))
     assert not list(tmp_path.glob("results/*/tuned/*"))
     again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
-    assert (again.due, again.publish) == ({}, False)
+    assert again.due == {}
+    peers_only = settings | {"backends": ["onnxruntime"]}
+    assert not plan_run(tiny_config(tmp_path, **peers_only), None).publish
 
 
 @pytest.mark.slow

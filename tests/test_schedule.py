@@ -9,10 +9,12 @@ from doubles.records import shard, timed
 from tiny import plan_run, tiny_config, write_tiny
 
 from tunebench.ledger.current import Ledger
-from tunebench.ledger.records import write_requests
+from tunebench.ledger.records import write_budget, write_host, write_requests
 from tunebench.ledger.rows import Row
 from tunebench.pipeline.due import full_fingerprint
+from tunebench.pipeline.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.survey import survey
+from tunebench.settings import Budget
 
 
 class Lab:
@@ -21,12 +23,14 @@ class Lab:
     def __init__(self, folder, monkeypatch):
         self.folder, self.machine = folder, FakeMachine().install(monkeypatch)
         self.run = self.schedule().run
+        write_host(self.run.store, self.run.stations[0].host)
         for model in self.run.settings.models:
-            for request in survey(model, self.run, download=False).requests:
-                row = timed(backend=request.job.backend, device_active="cuda")
-                self.run.store.add(
-                    shard([row], request.job, full_fingerprint(request, self.run), device="cuda")
-                )
+            found = survey(model, self.run, download=False)
+            labels = {"source": found.model.source, "path_hashes": list(found.model.path_hashes)}
+            for request in found.requests:
+                rows = [timed(backend=request.job.backend, device_active="cuda")]
+                fingerprint = full_fingerprint(request, self.run)
+                self.run.store.add(shard(rows, request.job, fingerprint, device="cuda", **labels))
         self.job = replace(request.job, model="tiny", backend="cuda")
 
     def schedule(self, **settings):
@@ -125,6 +129,30 @@ def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_fp32_and_tf32_are_tuned
         ["mixed"]
     )
     assert [(job.batch, job.math) for job in mixes] == [(1, "tf32"), (4, "tf32")]
+
+
+def test_a_run_with_no_budget_still_makes_the_mixed_plans_of_the_stored_one(lab):
+    write_budget(lab.run.store, lab.job.host, "tiny", Budget(max_error=1e-4))
+    run = lab.schedule(math=["fp32", "tf32"]).run
+    requests = survey(run.settings.model("tiny"), run, download=False).requests
+    assert [r.fingerprint["max_error"] for r in requests if r.job.backend == "mixed"] == ["0.0001"]
+
+    assert "tiny mixed" not in lab.due(math=["fp32"])
+    for request in (each for each in requests if each.job.backend == "plan"):
+        rows = [timed(backend="plan", device_active="cuda")]
+        run.store.add(shard(rows, request.job, request.fingerprint, device="cuda"))
+    assert "tiny mixed" in lab.due(math=["fp32"])
+
+
+def test_a_math_that_was_named_and_that_no_host_has_is_a_gap(lab):
+    def gaps(**settings):
+        run = lab.schedule(**settings).run
+        found = survey(run.settings.model("tiny"), run, download=False)
+        return [gap.what[:12] for gap in unfilled(list(foreseen_gaps(run, found)), run.stations)]
+
+    assert gaps(backends=["cpu"], math=["fp32", "fp16"]) == ["tiny in fp16"]
+    assert gaps(backends=["cpu", "cuda"], math=["fp32", "fp16"]) == []
+    assert gaps(tier="sm75", math="auto") == []
 
 
 def test_a_skipped_job_is_due_again(lab):

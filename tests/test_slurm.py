@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from tiny import run, write_config
 
+from tunebench.ledger.checksums import is_published
 from tunebench.ledger.store import Store
 
 ROOT = Path(__file__).parents[1]
@@ -113,7 +114,8 @@ def test_the_same_command_does_only_what_is_missing(cluster):
     store = Store(folder / "results")
     assert [host[-2:] for host in store.hosts()] == ["_a", "_b"]
     for host in store.hosts():
-        assert store.is_published(host, ["tiny"])
+        assert is_published(store, host)
+        assert store.plan_path(host, "tiny").exists()
         assert host in (store.root / "index.html").read_text()
 
 

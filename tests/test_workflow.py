@@ -1,19 +1,26 @@
 """The real DAG on the CPU, as users start it."""
 
 import json
+import re
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
+from onnx import TensorProto, helper
 from test_hosts import busy_cores
 from tiny import cli, images, plan_run, run, timings, tiny_config, tune, write_config, write_tiny
 
 import tunebench
+from tunebench.commands.compare import print_comparison
+from tunebench.errors import ConfigError
 from tunebench.ledger.records import read_ceilings
 from tunebench.ledger.store import Store
+from tunebench.pipeline.recording import record_requests
+from tunebench.pipeline.survey import survey
 
 ROOT = Path(__file__).parents[1]
 CONTRACT = {
@@ -28,6 +35,15 @@ def snakemake(folder, *arguments, **environment):
     return run(
         *command, "--configfile", folder / "config.json", *arguments, cwd=ROOT, **environment
     )
+
+
+def write_unsupported(path):
+    x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["n", 3, 3])
+    y = helper.make_tensor_value_info("y", TensorProto.FLOAT, ["n"])
+    graph = helper.make_graph([helper.make_node("Det", ["x"], ["y"])], "odd", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    path.write_bytes(model.SerializeToString())
+    return path
 
 
 def contents(folder, *patterns):
@@ -176,19 +192,104 @@ def test_when_every_job_is_skipped_it_exits_with_1_and_publishes_nothing(tuned):
 
 
 def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
-    tune(tuned, batches=[3, 10**12], threads=2)
+    config = write_config(tuned, batches=[3, 10**12], threads=2)
+    for _ in range(2):  # The second run tries only that batch again.
+        done = cli("tune", "--config", config)
+        assert (done.returncode, f"tiny at batch {10**12} in fp32" in done.stderr) == (3, True)
     (row,) = timings(tuned).filter(batch=10**12).iter_rows(named=True)
     assert (row["status"], row["median_ms"]) == ("out_of_memory", None)
     assert "Use a smaller batch" in next(tuned.glob("results/*/report.md")).read_text()
     assert tunebench.load(tuned / "tiny.safetensors", tuned / "results").tuned_batches == (1, 2, 3)
 
 
-def test_it_warns_before_it_replaces_the_plan_of_another_source(tuned, capsys):
-    plan_run(tiny_config(tuned, remeasure=True), None)
+def test_what_fit_host_skips_is_no_gap(tuned):
+    assert "total RAM allows" in tune(tuned, "--fit-host", batches=[3, 10**9], threads=2).stdout
+
+
+@pytest.mark.parametrize("targets", [[], [{"name": "a", "cpus": 2, "backends": ["cpu"]}]])
+def test_a_model_with_no_plan_fails_the_run_once_the_others_are_published(tuned, targets):
+    (plan,) = tuned.glob("results/*/tuned/tiny.json")
+    plan.unlink()
+    odd = {"id": "odd", "source": str(write_unsupported(tuned / "odd.onnx"))}
+    config = write_config(
+        tuned, models=[*tiny_config(tuned)["models"], odd], targets=targets, **USUAL
+    )
+    first = snakemake(tuned)
+    assert (first.returncode, plan.exists()) == (1, True), first.stderr
+    second = cli("tune", "--config", config)
+    assert second.returncode == 3
+    for done in (first, second):
+        assert re.search(r"no plan for:\n  odd: .*Det", done.stderr)
+
+
+def test_a_model_that_can_no_longer_be_planned_fails_a_comparison(tuned):
+    (before,) = set(timings(tuned)["run_id"])
+    odd = {"id": "tiny", "source": str(write_unsupported(tuned / "odd.onnx"))}
+    other = tiny_config(tuned)["models"][0] | {"id": "other"}
+    run = plan_run(tiny_config(tuned, models=[odd, other], **USUAL), None).run
+    record_requests(run, survey(run.settings.model("tiny"), run, download=False))
+    assert print_comparison(f"{run.store.root}@{before}", str(run.store.root), False, True) == 1
+
+
+def test_another_file_of_the_same_name_needs_an_id_and_a_retrained_or_moved_one_does_not(
+    first_run, tuned, capsys
+):
+    def due(source, **settings):
+        model = {"source": str(source), "image_size": 32}
+        return plan_run(tiny_config(tuned, models=[model], **USUAL, **settings), None).due
+
+    (tuned / "b").mkdir()
+    namesake = tuned / "b/tiny.safetensors"
+    assert not due(write_tiny(namesake))
+    assert due(write_tiny(tuned / "tiny.safetensors", seed=1))  # It moved with the results.
     assert "replaced" not in capsys.readouterr().out
-    other = {"id": "tiny", "source": str(write_tiny(tuned / "other.safetensors", classes=11))}
-    plan_run(tiny_config(tuned, models=[other]), None)
-    assert "for tiny.safetensors, and will be replaced by one for other." in capsys.readouterr().out
+    for change in ({"seed": 1}, {"classes": 11}):
+        with pytest.raises(ConfigError, match=r"The id tiny is taken.*--id NAME.*--id tiny"):
+            due(write_tiny(namesake, **change))
+    assert due(namesake, id="tiny")
+    assert "for tiny.safetensors, and will be replaced" in capsys.readouterr().out
+
+    (plan,) = first_run[0].glob("results/*/tuned/tiny.json")
+    shutil.copy(plan, tuned / "b")
+    with pytest.raises(ConfigError, match=r"taken in .*b/tiny\.json"):
+        due(tuned / "tiny.safetensors", results=str(tuned / "fresh"), output=str(tuned / "b"))
+
+
+def test_results_that_do_not_say_where_a_model_was_are_replaced_only_when_asked(tuned):
+    for path in contents(tuned, *SHARDS):
+        pl.read_parquet(path).drop("path_hashes").write_parquet(path)
+    assert not plan_run(tiny_config(tuned, **USUAL), None).due
+    write_tiny(tuned / "tiny.safetensors", seed=1)
+    with pytest.raises(ConfigError, match="--id tiny"):
+        plan_run(tiny_config(tuned, **USUAL), None)
+
+
+def test_after_the_clock_is_set_back_new_measurements_win(tuned):
+    store, ahead = Store(tuned / "results"), "20991231-235959-999999"
+    for job in store.jobs(*store.hosts()):
+        old = store.history(job).good
+        store.add(replace(old, header=replace(old.header, run_id=ahead)))
+    tune(tuned, "--remeasure", batches=[1], threads=2)
+    (run_id,) = set(timings(tuned).filter(batch=1)["run_id"])
+    assert run_id > ahead
+
+
+def test_a_tune_keeps_the_stored_budget_and_makes_damaged_files_again(tuned):
+    tune(tuned, objective="latency", **USUAL)
+    names = "host.json", "requested/*", "budgets/*", "timings.parquet"
+    intact = contents(tuned, "*/tuned/*", *(f"*/{name}" for name in names))
+    for path in contents(tuned, "*/ceilings.json", *(f"*/{name}" for name in names)):
+        path.write_bytes(path.read_bytes()[:30])
+    assert "tiny keeps the budget" in tune(tuned, ceilings=True, **USUAL).stdout
+    assert {path: path.read_bytes() for path in intact} == intact
+    store = Store(tuned / "results")
+    assert read_ceilings(store, *store.hosts())
+
+    (budget,), (plan,) = contents(tuned, "*/budgets/*"), contents(tuned, "*/tuned/*")
+    assert json.loads(plan.read_text())["recommended"]
+    budget.unlink()
+    tune(tuned, **USUAL)
+    assert json.loads(plan.read_text())["recommended"] is None
 
 
 def test_a_profile_that_is_absent_or_lacks_its_executor_is_a_bad_request(tmp_path):

@@ -175,6 +175,12 @@ class NothingSucceededError(ExecutionError):
     """Work was due, and every job was skipped or failed."""
 
 
+class IncompleteError(ExecutionError):
+    """Some of the work succeeded, and a requested model, batch or math has no plan."""
+
+    exit_status = 3
+
+
 class StorageError(ExecutionError):
     """A file cannot be written."""
 

@@ -130,9 +130,9 @@ def test_a_driver_only_plan_maps_neither_cudnn_nor_cublas(tuned):
 
 def test_a_forced_tier_and_a_cold_cache_run_and_are_recorded(tmp_path):
     flags = "--tier", "sm75", "--driver-only", "--cache", "cold"
-    done = tune(
-        tmp_path, *flags, backends="auto", batches=[2], math=["tf32", "fp16"], threads="auto"
-    )
+    settings = {"backends": "auto", "batches": [2], "math": ["tf32", "fp16"], "threads": "auto"}
+    done = cli("tune", "--config", write_config(tmp_path, **settings), *flags, cwd=tmp_path)
+    assert done.returncode == 3, done.stderr
     rows = timings(tmp_path)
 
     assert "Skipping tf32" in done.stdout

@@ -22,6 +22,7 @@ rule measure:
 rule ceilings:
     """Measure the host's bandwidth and arithmetic rates."""
     input:
+        f"{RUN}/run.json",
         compiled,
         # A card would otherwise be idle while the finalists are chosen.
         done("measure") if QUEUED else [],

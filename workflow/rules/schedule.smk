@@ -20,7 +20,8 @@ begun = start(
 )
 
 RUN = f"{begun.folder}/{{target}}"
-STEP = [sys.executable, "-m", "tunebench.pipeline", RUN]
+PIPELINE = [sys.executable, "-m", "tunebench.pipeline"]
+STEP = [*PIPELINE, RUN]
 # Snakemake sets these to a rule's threads, and OpenMP complains of zero.
 QUEUED_STEP = ["env", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", *STEP]
 
@@ -78,7 +79,7 @@ def ceilings_known(wildcards):
 
 def final_targets(wildcards):
     if begun.settings.targets:
-        return [f"{begun.folder}/{target}/finished" for target in begun.targets]
+        return f"{begun.folder}/verdict.json"
     ((target, schedule),) = begun.schedules.items()
     published = schedule.run.store.root / "RESULTS.md"
     if schedule.publish:

@@ -62,3 +62,21 @@ rule finish:
     log:
         f"{RUN}/logs/finish.log",
     localrule: True
+
+
+rule verdict:
+    """Fail if something that was asked for has no plan, once every target has published."""
+    input:
+        [f"{begun.folder}/{target}/finished" for target in begun.targets],
+    output:
+        f"{begun.folder}/verdict.json",
+    log:
+        f"{begun.folder}/logs/verdict.log",
+    localrule: True
+    conda:
+        "../envs/jobs.yaml"
+    params:
+        step=[*PIPELINE, str(begun.folder)],
+        targets=begun.targets,
+    shell:
+        "{params.step:q} verdict {params.targets:q} 2> {log:q}"

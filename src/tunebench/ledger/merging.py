@@ -7,7 +7,8 @@ from tunebench.backends import BACKENDS
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
 from tunebench.host.identity import Host
-from tunebench.ledger.records import read_budget, read_ceilings, read_host, read_requests
+from tunebench.ledger import records
+from tunebench.ledger.records import read_host
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
 from tunebench.ledger.shard import Shard
 from tunebench.ledger.store import Store
@@ -44,22 +45,29 @@ def checked_shards(store: Store, name: str) -> Iterator[Path]:
             yield path
 
 
-def _latest_run(folder: Path) -> str:
-    return max((path.stem for path in folder.glob("*/*/*.parquet")), default="")
+def _is_ahead(source: Store, target: Store, host: str, model: str = "*") -> bool:
+    """By run ids, which keep their order when a clock is set back."""
+    theirs, ours = (
+        max((path.stem for path in store.shard_paths(host, model)), default="")
+        for store in (source, target)
+    )
+    return theirs > ours
 
 
-def _records(source: Store, target: Store, host: str) -> Iterator[Path]:
-    """What was last asked of a model goes with its latest shards, and ceilings with their date."""
-    theirs, ours = source.root / host, target.root / host
-    read_requests(source, host)
-    for model in (folder.name for folder in theirs.glob("shards/*")):
-        read_budget(source, host, model)
-        if _latest_run(theirs / "shards" / model) > _latest_run(ours / "shards" / model):
-            files = (theirs / kind / f"{model}.json" for kind in ("requested", "budgets"))
-            yield from filter(Path.exists, files)
-    new, old = read_ceilings(source, host), read_ceilings(target, host)
-    if new and (old is None or new.measured_at > old.measured_at):
-        yield theirs / "ceilings.json"
+def _copy_records(source: Store, target: Store, host: str) -> None:
+    """What was last asked of a model goes with its latest shards, as a host's ceilings do."""
+    if not target.has_host(host):
+        records.write_host(target, read_host(source, host))
+    budgeted = records.budgeted_models(source, host)
+    for model in {job.model for job in source.jobs(host)}:
+        if _is_ahead(source, target, host, model):
+            if requests := records.requests_of(source, host, model):
+                records.write_requests(target, host, model, requests)
+            if model in budgeted:
+                records.write_budget(target, host, model, records.read_budget(source, host, model))
+    new, old = records.read_ceilings(source, host), records.read_ceilings(target, host)
+    if new and (old is None or _is_ahead(source, target, host)):
+        records.write_ceilings(target, host, new)
 
 
 def merge(sources: Sequence[tuple[Store, str]], target: Store) -> dict[str, int]:
@@ -82,12 +90,11 @@ def merge(sources: Sequence[tuple[Store, str]], target: Store) -> dict[str, int]
                     f"Shard {path} is refused: {twin} has its name and other contents, and "
                     "measurements are never replaced. Move one of them away."
                 )
-        list(_records(source, target, name))
+        for model in records.budgeted_models(source, name):
+            records.read_budget(source, name, model)
 
     for source, name in sources:
-        folder = source.root / name
-        described = [] if name in target.hosts() else [folder / "host.json"]
-        own = [path for path in shards.values() if folder in path.parents]
-        for path in (*described, *_records(source, target, name), *own):
+        _copy_records(source, target, name)
+        for path in (path for path in shards.values() if source.root / name in path.parents):
             write_atomically(target.root / path.relative_to(source.root), path.read_bytes())
     return {name: sum(place.parts[0] == name for place in shards) for _, name in sources}

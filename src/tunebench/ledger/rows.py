@@ -85,6 +85,10 @@ class Header:
     why_no_plan: str | None = None
     """Of a model that only peers can run."""
     model_name: str | None = None
+    path_hashes: list[str] | None = None
+    """Of a local source. They tell it from another file of its name, and reveal no folder."""
+    host_json: str | None = None
+    """What host.json says, so that it can be made again."""
 
     @property
     def job(self) -> Job:

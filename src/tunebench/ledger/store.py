@@ -1,14 +1,18 @@
 """The results folder. Shards are only ever added, each in one atomic step."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
+from tunebench.host.identity import Host
 from tunebench.ledger.rows import Job
 from tunebench.ledger.shard import Shard
 from tunebench.names import id_of
@@ -18,11 +22,21 @@ if TYPE_CHECKING:
 
 SHARDS_AT_ONCE = 250
 CASE_FOLDER = re.compile(r"b(\d+)-([a-z][a-z0-9_]*)")
+SHARD_FILE = "[!.]*.parquet"
+"""macOS puts a `._` file beside each file that it copies."""
+RUN_ID = "%Y%m%d-%H%M%S-%f"
 
 
 def new_run_id() -> str:
     """Run ids sort by time."""
-    return datetime.now(UTC).strftime("%Y%m%d-%H%M%S-%f")
+    return datetime.now(UTC).strftime(RUN_ID)
+
+
+def _describes_a_host(path: Path) -> bool:
+    try:
+        return bool(msgspec.json.decode(path.read_bytes(), type=Host))
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return False
 
 
 def _check_place(shard: Shard, job: Job, path: Path) -> None:
@@ -58,20 +72,28 @@ class Store:
     root: Path
 
     def hosts(self) -> list[str]:
-        return sorted(path.parent.name for path in self.root.glob("*/host.json"))
+        """The folder may hold the user's own things too."""
+        return sorted(path.name for path in self.root.glob("*/") if self.has_host(path.name))
+
+    def has_host(self, name: str) -> bool:
+        return any(self.shard_paths(name)) or _describes_a_host(self.root / name / "host.json")
+
+    def shard_paths(self, host: str, model: str = "*") -> Iterator[Path]:
+        with suppress(PermissionError):  # Such as that of lost+found.
+            yield from (self.root / host).glob(f"shards/{model}/*/*/{SHARD_FILE}")
+
+    def run_id_after_all(self, run_id: str, hosts: Iterable[str]) -> str:
+        """The latest run counts, so a new one must sort last even if a clock is or was wrong."""
+        stored = {path.stem for host in hosts for path in self.shard_paths(host)}
+        for later in sorted((each for each in stored if each >= run_id), reverse=True):
+            with suppress(ValueError):
+                # The clock's microseconds keep two runs that start together apart.
+                step = timedelta(microseconds=1 + datetime.now(UTC).microsecond)
+                return (datetime.strptime(later, RUN_ID) + step).strftime(RUN_ID)
+        return run_id
 
     def plan_path(self, host: str, model: str) -> Path:
         return self.root / host / "tuned" / f"{id_of(model)}.json"
-
-    def is_published(self, host: str, models: Sequence[str] = ()) -> bool:
-        """Whether its reports, and these models' plans, are there and newer than every shard."""
-        folder = self.root / host
-        files = [self.root / "RESULTS.md", self.root / "index.html"]
-        files += [folder / name for name in ("report.md", "report.html", "timings.parquet")]
-        files += [self.plan_path(host, model) for model in models]
-        shards = folder.glob("shards/*/*/*/*.parquet")
-        newest = max((path.stat().st_mtime for path in shards), default=0)
-        return all(path.exists() and path.stat().st_mtime >= newest for path in files)
 
     def _folder(self, job: Job) -> Path:
         case = f"b{job.batch}-{job.precision}"
@@ -94,9 +116,7 @@ class Store:
 
     def jobs(self, host: str) -> list[Job]:
         jobs = []
-        for folder in {
-            path.parent for path in (self.root / host / "shards").glob("*/*/*/*.parquet")
-        }:
+        for folder in {path.parent for path in self.shard_paths(host)}:
             if not (case := CASE_FOLDER.fullmatch(folder.name)):
                 raise ShardError(
                     f"{folder} is not the folder of a job. Move it away and run again."
@@ -106,7 +126,7 @@ class Store:
 
     def paths(self, job: Job) -> list[Path]:
         """Of its shards, the newest first."""
-        return sorted(self._folder(job).glob("*.parquet"), reverse=True)
+        return sorted(self._folder(job).glob(SHARD_FILE), reverse=True)
 
     def shards(self, job: Job) -> Iterator[Shard]:
         """The newest first."""
@@ -130,13 +150,19 @@ class Store:
                 _check_place(shard, job, path)
             yield shards, table
 
-    def latest_structure(self, host: str, model: str) -> str | None:
-        """The model's shapes when it was last measured. Its plan holds only entries for those."""
-        paths = (self.root / host / "shards" / model).glob("*/*/*.parquet")
+    def finished_shards(self, host: str, *models: str, until: str | None = None) -> Iterator[Shard]:
+        """The newest first, of the models that match these patterns, up to the run `until`."""
+        paths = (path for model in models for path in self.shard_paths(host, model))
         for path in sorted(paths, key=lambda path: path.name, reverse=True):
-            if (shard := self._read(path)).header.outcome == "ok":
-                return shard.fingerprint["model"]
-        return None
+            if path.stem <= (until or path.stem):
+                shard = self._read(path)
+                if shard.header.outcome == "ok":
+                    yield shard
+
+    def latest_structure(self, host: str, model: str, until: str | None = None) -> str | None:
+        """The model's shapes when it was last measured. Its plan holds only entries for those."""
+        shards = self.finished_shards(host, model, until=until)
+        return next((shard.fingerprint["model"] for shard in shards), None)
 
     @staticmethod
     def _read(path: Path) -> Shard:

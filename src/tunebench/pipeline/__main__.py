@@ -23,6 +23,7 @@ STEPS = {
     "aggregate": "choose",
     "select": "choose",
     "report": "finish",
+    "verdict": "gaps",
 }
 
 

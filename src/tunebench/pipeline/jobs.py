@@ -50,6 +50,7 @@ class Attempt:
     run: Run
     survey: Survey
     request: Request
+    too_large: bool = False
 
     @cached_property
     def _turn(self) -> Turn:
@@ -59,7 +60,9 @@ class Attempt:
         )
 
     def _rows(self, work: Work) -> tuple[Outcome, list[Row]]:
-        run, job = self.run, self.request.job
+        job = self.request.job
+        budget = self.run.budget_for(job.host, job.model)
+        run = replace(self.run, settings=replace(self.run.settings, budget=budget))
         whole = Row(WHOLE_MODEL, job.backend)
         task = Task(run, job, self.survey.local, run.job_seconds)
         timeout = run.settings.timeout * (PEER_PATIENCE if is_peer(job.backend) else 1)
@@ -67,6 +70,7 @@ class Attempt:
             rows = self._turn.take(partial(work, task), timeout)
         except TunebenchError as error:
             print(error, file=sys.stderr)  # To the job's log.
+            self.too_large = isinstance(error, DoesNotFitError)
             outcome, status = SETBACKS.get(type(error), ("failed", "failed"))
             return outcome, [replace(whole, status=status, reason=str(error))]
         decisive = [
@@ -88,7 +92,9 @@ class Attempt:
             _ask_for_more_memory(job, killed_before)
         add_shard(run, self.survey, job, fingerprint, outcome, rows)
         if outcome != "ok":
-            return Receipt(outcome, rows[0].reason)
+            return Receipt(
+                outcome, rows[0].reason, excused=self.too_large and run.settings.fit_host
+            )
         timed = sum(row.status == "ok" for row in rows)
         rejected = sum(row.status not in ("ok", "unsupported", "skipped") for row in rows)
         counts = f"{timed} timed" + f", {rejected} rejected" * bool(rejected)

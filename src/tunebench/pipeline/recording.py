@@ -3,10 +3,12 @@
 import json
 from datetime import UTC, datetime
 
+import msgspec
+
 from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import Fingerprint
-from tunebench.ledger.records import Request, read_requests, write_requests
-from tunebench.ledger.rows import Header, Job, Outcome, Row
+from tunebench.ledger.records import Request, read_requests, requests_of, write_requests
+from tunebench.ledger.rows import PLAN_BACKEND, Header, Job, Outcome, Row
 from tunebench.ledger.shard import Shard
 from tunebench.peers import is_peer
 from tunebench.pipeline.run import Run
@@ -36,11 +38,13 @@ def add_shard(
         threads=run.settings.threads,
         why_no_plan=found.why_no_plan,
         model_name=found.local.name,
+        path_hashes=list(model.path_hashes),
+        host_json=msgspec.json.encode(run.station(job.host).host).decode(),
     )
     run.store.add(Shard(header, rows))
 
 
-def unrecorded_refusals(run: Run, found: Survey) -> list[Request]:
+def _unrecorded_refusals(run: Run, found: Survey) -> list[Request]:
     """The jobs that cannot run, as far as the results do not say so yet."""
     refusals = [request for request in found.requests if request.impossible]
     known = {
@@ -51,12 +55,25 @@ def unrecorded_refusals(run: Run, found: Survey) -> list[Request]:
     return [request for request in refusals if (request.job, request.impossible) not in known]
 
 
+def is_recorded(run: Run, found: Survey) -> bool:
+    """Whether the results have an intact list of the model's jobs, with those that cannot run."""
+    hosts = {request.job.host for request in found.requests}
+    intact = all(requests_of(run.store, host, found.model.full_name) for host in hosts)
+    return intact and not _unrecorded_refusals(run, found)
+
+
 def record_requests(run: Run, found: Survey) -> None:
-    """A job that a peer declines gets its skipped row at once, and is never due."""
-    for request in unrecorded_refusals(run, found):
-        job, why = request.job, request.impossible
-        if is_peer(job.backend) and run.store.history(job).setback_reason != f"skipped: {why}":
-            row = Row(WHOLE_MODEL, job.backend, status="skipped", reason=why)
+    """A job that a peer declines gets its skipped row at once, and is never due.
+
+    So does a plan that was made before and cannot be now, so that it does not pass for current.
+    """
+    for request in _unrecorded_refusals(run, found):
+        job, why, history = request.job, request.impossible, run.store.history(request.job)
+        lost = job.backend == PLAN_BACKEND and history.good
+        if (is_peer(job.backend) or lost) and history.setback_reason != f"skipped: {why}":
+            row = Row(
+                WHOLE_MODEL, job.backend, status="unsupported" if lost else "skipped", reason=why
+            )
             add_shard(run, found, job, request.fingerprint, "skipped", [row])
     for host in {request.job.host for request in found.requests}:
         own = [request for request in found.requests if request.job.host == host]

@@ -14,11 +14,12 @@ from tunebench.devices.tiers import Target
 from tunebench.errors import SourceMissingError
 from tunebench.host.fingerprint import Fingerprint
 from tunebench.host.identity import Host
+from tunebench.ledger.records import read_budget
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.ledger.store import Store
 from tunebench.output import say
 from tunebench.peers import is_peer
-from tunebench.settings import ModelSettings, Settings
+from tunebench.settings import Budget, ModelSettings, Settings
 
 T = TypeVar("T")
 COMPILING_SHARE = 0.25
@@ -62,6 +63,8 @@ class Run:
     models: tuple[str, ...] = ()
     """The ids of those that were not skipped from the start."""
     due_jobs: int = 0
+    only_retries: bool = False
+    """Whether some work is up to date, and all that is due was skipped or failed last time."""
 
     @property
     def on_a_cluster(self) -> bool:
@@ -90,8 +93,15 @@ class Run:
         return next(station for station in self.stations if station.host.name == host)
 
     def sets_budget(self, station: Station, model: str) -> bool:
-        """A run of peers alone makes no plan, and leaves a plan's budget as it is."""
-        return station.confirms or not self.store.plan_path(station.host.name, model).exists()
+        """A run with no budget leaves the stored one, and so does a run of peers alone."""
+        asked = model in {each.full_name for each in self.settings.models}
+        has_plan = self.store.plan_path(station.host.name, model).exists()
+        return asked and self.settings.budget != Budget() and (station.confirms or not has_plan)
+
+    def budget_for(self, host: str, model: str) -> Budget:
+        if self.sets_budget(self.station(host), model):
+            return self.settings.budget
+        return read_budget(self.store, host, model)
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -101,6 +111,8 @@ class Run:
 class Receipt:
     outcome: Literal["ok", "current", "skipped", "failed"]
     reason: str | None = None
+    excused: bool = False
+    """Whether it was skipped because `fit_host` allows that."""
 
 
 @dataclass(frozen=True)

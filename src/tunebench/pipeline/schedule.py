@@ -2,29 +2,30 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
-from pathlib import Path
+from itertools import islice, product
 
-from tunebench.errors import ConfigError, SourceMissingError, TunebenchError
-from tunebench.ledger.records import Request, read_budget
+from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.ledger.checksums import is_published
+from tunebench.ledger.records import Request, budget_path, ceilings_are_damaged, has_budget
 from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.limits import JOBS
 from tunebench.models.sources import HUB, public_name
-from tunebench.names import id_of
 from tunebench.output import say
 from tunebench.peers import is_peer
 from tunebench.pipeline.due import PURE_MATHS, ceilings_are_due, why_due
 from tunebench.pipeline.footprints import Footprint
+from tunebench.pipeline.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.gguf_jobs import gguf_jobs
-from tunebench.pipeline.recording import unrecorded_refusals
+from tunebench.pipeline.namesakes import Origin, check_namesakes
+from tunebench.pipeline.outputs import check_destinations
+from tunebench.pipeline.recording import is_recorded
 from tunebench.pipeline.refusals import check_maths, refusals_of
 from tunebench.pipeline.run import Run, Station, skip_absent
-from tunebench.pipeline.survey import all_jobs, survey
+from tunebench.pipeline.survey import Survey, all_jobs, survey
 from tunebench.pipeline.workloads import by_workload
-from tunebench.tuning.plan import Plan
+from tunebench.settings import Budget
 
 JOBS_GETTING_READY = 3
 
@@ -38,7 +39,7 @@ class Schedule:
     without_ceilings: list[str] = field(default_factory=list)
     footprints: dict[str, Footprint] = field(default_factory=dict)
     declined: list[str] = field(default_factory=list)
-    """The models with a job that cannot run, where the results have yet to say so."""
+    """The models that have a gap to report, or jobs that the results have yet to list."""
 
     @cached_property
     def due(self) -> dict[Job, str]:
@@ -86,14 +87,6 @@ def _check_count(run: Run) -> None:
     JOBS.check_so_far(len(list(islice(jobs, JOBS.most + 1))), "The run")
 
 
-def _check_destinations(run: Run) -> None:
-    results, output = run.settings.results, run.settings.output
-    if Path(results).is_file():
-        raise ConfigError(f"The results folder {results} is a file. Choose another.")
-    if output and len(run.settings.ids) * run.hosts_at_most > 1 and Path(output).is_file():
-        raise ConfigError(f"For several plans, output must be a folder, and {output} is a file.")
-
-
 def _describe(station: Station) -> str:
     details = [f"backends {' + '.join(station.environments)}"]
     if station.target:
@@ -102,37 +95,53 @@ def _describe(station: Station) -> str:
     return f"{station.host.title} ({', '.join(details)})"
 
 
-def _published(run: Run, station: Station, planned: list[str]) -> bool:
-    host, planned = station.host.name, planned if station.confirms else []
-    budgets = {
-        read_budget(run.store, host, model)
-        for model in run.models
-        if run.sets_budget(station, model)
-    }
-    return run.store.is_published(host, planned) and budgets <= {run.settings.budget}
+def _published(run: Run, station: Station) -> bool:
+    host, budget = station.host.name, run.settings.budget
+    budgeted = (model for model in run.models if run.sets_budget(station, model))
+    stored = all(has_budget(run.store, host, model, budget) for model in budgeted)
+    return stored and is_published(run.store, host)
 
 
-def _warn_of_replaced_plans(run: Run, due: Collection[Job]) -> None:
-    """Ids come from file names, so two models easily have the same."""
-    planned = {(job.host, id_of(job.model)) for job in due if job.backend == PLAN_BACKEND}
-    sources = {model.id: public_name(model.source) for model in run.settings.models}
-    for host, model_id in sorted(planned):
-        with suppress(TunebenchError):  # There is no plan, or none that could be used.
-            earlier = Plan.read(run.store.plan_path(host, model_id)).model.source
-            if earlier != sources[model_id]:
-                say(
-                    f"The plan {model_id} is for {earlier}, and will be replaced by one for "
-                    f"{sources[model_id]}. To keep both, stop now and give this model another id."
-                )
+def _tell_of_kept_budgets(run: Run) -> None:
+    for station, model in product(run.stations, run.models):
+        host = station.host.name
+        if not run.sets_budget(station, model) and run.budget_for(host, model) != Budget():
+            path = budget_path(run.store, host, model)
+            say(f"{model} keeps the budget that it was tuned under. To drop that, delete {path}.")
+
+
+def _check_namesakes(run: Run, present: Collection[str], surveys: Sequence[Survey]) -> None:
+    """Once for each id. A model that is not downloaded yet has no survey."""
+    for model in {m.id: m for m in run.settings.models if m.full_name in present}.values():
+        own = [found for found in surveys if found.model.id == model.id]
+        fingerprints = [request.fingerprint for found in own for request in found.requests]
+        hashes = own[0].model.path_hashes if own else ()
+        check_namesakes(run, model, Origin(public_name(model.source), hashes, fingerprints))
+
+
+def _only_retries(run: Run, due: Collection[Job], surveys: Sequence[Survey]) -> bool:
+    """A confirmation that had nothing to confirm left no shard, and is a retry all the same."""
+
+    def case(job: Job) -> Job:
+        return replace(job, backend="")
+
+    retried = {case(job) for job in due if run.store.history(job).setback}
+    possible = {r.job for found in surveys for r in found.requests if not r.impossible}
+    return retried == set(map(case, due)) and not possible <= set(due)
+
+
+def _has_a_gap(run: Run, found: Survey) -> bool:
+    return bool(unfilled(list(foreseen_gaps(run, found)), run.stations))
 
 
 def schedule_for(run: Run, download: bool = False) -> Schedule:
     for station in run.stations:
         say(f"Host: {_describe(station)}")
-    run = by_workload(run, download)
+    hosts = [station.host.name for station in run.stations]
+    run = by_workload(replace(run, id=run.store.run_id_after_all(run.id, hosts)), download)
+    check_destinations(run)
     _check_count(run)
     check_maths(run)
-    _check_destinations(run)
 
     due: dict[Job, str] = {}
     footprints: dict[str, Footprint] = {}
@@ -155,20 +164,26 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
     refusals = dict.fromkeys(line for found in surveys for line in refusals_of(found, run))
     if not due and all(request.impossible for found in surveys for request in found.requests):
         raise ConfigError(" ".join(["Nothing can run.", *refusals]))
+    _check_namesakes(run, present, surveys)
     for line in refusals:
         say(line)
 
     for why, count in Counter(due.values()).items():
         say(f"{count} job{'s' * (count > 1)} due: {why}.")
-    _warn_of_replaced_plans(run, due)
-    if not due:
+    retries = _only_retries(run, due, surveys)
+    run = replace(run, models=tuple(present), due_jobs=len(due), only_retries=retries)
+    _tell_of_kept_budgets(run)
+    tuned = {job.host for job in due if job.backend == PLAN_BACKEND}
+    ceilings = [
+        host
+        for host in (station.host.name for station in run.stations if station.confirms)
+        if (host in tuned or ceilings_are_damaged(run.store, host)) and ceilings_are_due(run, host)
+    ]
+    published = all(_published(run, station) for station in run.stations)
+    if not (due or ceilings):
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
-    run = replace(run, models=tuple(present), due_jobs=len(due))
-    unplanned = {found.model.full_name for found in surveys if found.why_no_plan}
-    planned = [model for model in present if model not in unplanned]
-    published = all(_published(run, station, planned) for station in run.stations)
-    declined = [found.model.full_name for found in surveys if unrecorded_refusals(run, found)]
-    publish = bool(due or declined or run.settings.output) or not published
-    tuned = sorted({job.host for job in due if job.backend == PLAN_BACKEND})
-    ceilings = [host for host in tuned if ceilings_are_due(run, host)]
+        if not published:
+            say("The plans or reports are outdated or damaged, and will be written again.")
+    declined = [f.model.full_name for f in surveys if _has_a_gap(run, f) or not is_recorded(run, f)]
+    publish = bool(due or declined or ceilings or run.settings.output) or not published
     return Schedule(run, list(due.items()), publish, ceilings, footprints, declined)

@@ -1,5 +1,6 @@
 """Works out a model's jobs, and the fingerprint that each should have."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -10,7 +11,7 @@ import msgspec
 from tunebench.backends import backend_class, is_plugged
 from tunebench.devices.tiers import missing_math
 from tunebench.errors import ConfigError, SourceError, SourceMissingError
-from tunebench.files import digest
+from tunebench.files import digest, expand_user
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Math
 from tunebench.host.fingerprint import Fingerprint, kernel_field, source_field
@@ -18,10 +19,10 @@ from tunebench.ledger.records import Request
 from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.models.configured import open_graph
 from tunebench.models.network import Network, Workload
-from tunebench.models.sources import public_name
+from tunebench.models.sources import is_path, public_name
 from tunebench.peers import is_peer, peer_class
 from tunebench.peers.base import Subject
-from tunebench.pipeline.due import PURE_MATHS
+from tunebench.pipeline.due import PURE_MATHS, pure_plans
 from tunebench.pipeline.footprints import Footprint, footprint_of
 from tunebench.pipeline.gguf_jobs import (
     WHY_NO_PLAN,
@@ -74,17 +75,17 @@ def _maths(model: ModelSettings, station: Station, settings: Settings) -> tuple[
     return (model.usual_math,) if model.usual_math else GPU_MATHS
 
 
-def jobs_of(
-    model: ModelSettings, station: Station, settings: Settings
-) -> Iterator[tuple[Job, str | None]]:
+def jobs_of(model: ModelSettings, station: Station, run: Run) -> Iterator[tuple[Job, str | None]]:
     """Each job, with the reason if its backend lacks its math on this host."""
     if model.gguf_only:
         return
+    settings, host = run.settings, station.host.name
     backends = [name for name in station.environments if not (name == LLAMA_CPP and model.gguf)]
     lacking = missing_math(station.target.tier if station.target else None)
     usual = GPU_BATCHES if station.target else CPU_BATCHES
     maths = _maths(model, station, settings)
-    mixes = station.confirms and set(PURE_MATHS) <= set(maths) - lacking.keys()
+    pure = set(PURE_MATHS) & set(maths) - lacking.keys()
+    mixes = station.confirms and pure and run.budget_for(host, model.full_name).max_error
     confirms = [PLAN_BACKEND] if station.confirms else []
     for batch in model.batches or (usual if settings.batches == "auto" else settings.batches):
         for math in maths:
@@ -94,15 +95,17 @@ def jobs_of(
                     if is_peer(backend)
                     else lacking
                 )
-                yield Job(station.host.name, model.full_name, backend, batch, math), own.get(math)
-        if mixes and settings.budget.max_error:
-            yield Job(station.host.name, model.full_name, MIXED_BACKEND, batch, "tf32"), None
+                yield Job(host, model.full_name, backend, batch, math), own.get(math)
+        # A run of one of the two maths would otherwise outdate the mixed plan, and leave none.
+        mixed = Job(host, model.full_name, MIXED_BACKEND, batch, "tf32")
+        if mixes and (pure == set(PURE_MATHS) or pure_plans(mixed, run)):
+            yield mixed, None
 
 
 def all_jobs(model: ModelSettings, run: Run) -> Iterator[tuple[Job, str | None]]:
     """`jobs_of` every host."""
     for station in run.stations:
-        yield from jobs_of(model, station, run.settings)
+        yield from jobs_of(model, station, run)
 
 
 def subject_of(network: Network, workload: Workload, graph: Graph) -> Subject:
@@ -119,10 +122,11 @@ def _has_a_candidate(job: Job, subject: Subject, station: Station, settings: Set
 
 
 def _jobs_for(
-    subject: Subject, model: ModelSettings, station: Station, settings: Settings
+    subject: Subject, model: ModelSettings, station: Station, run: Run
 ) -> Iterator[tuple[Job, str | None]]:
     """`jobs_of`, once the model is known. A peer that was not asked for declines in silence."""
-    for job, lacks_math in jobs_of(model, station, settings):
+    settings = run.settings
+    for job, lacks_math in jobs_of(model, station, run):
         if is_plugged(job.backend) and not _has_a_candidate(job, subject, station, settings):
             continue
         if not is_peer(job.backend):
@@ -136,9 +140,9 @@ def _jobs_for(
 
 
 def _requests(
-    model: ModelSettings, subject: Subject, weights: str, station: Station, settings: Settings
+    model: ModelSettings, subject: Subject, weights: str, station: Station, run: Run
 ) -> Iterator[Request]:
-    graph = subject.graph
+    graph, settings = subject.graph, run.settings
     shared: Fingerprint = {"model": graph.structure, "method": METHOD, "cache": settings.cache}
     search: Fingerprint = {"candidates": str(settings.candidates)}
     if settings.time_budget:
@@ -162,7 +166,7 @@ def _requests(
     def kernels_of(backend: str, batch: int, math: Math) -> Fingerprint:
         return kernel_field(backend, graph, batch, math, station.target, settings.plugins)
 
-    for job, impossible in _jobs_for(subject, model, station, settings):
+    for job, impossible in _jobs_for(subject, model, station, run):
         if job.backend == PLAN_BACKEND:
             yield Request(job, {} if impossible else dict(confirmed), impossible)
         elif is_peer(job.backend):
@@ -172,7 +176,8 @@ def _requests(
         elif impossible:
             continue
         elif job.backend == MIXED_BACKEND:
-            yield Request(job, shared | whole | {"max_error": f"{settings.budget.max_error:g}"})
+            limit = run.budget_for(job.host, job.model).max_error
+            yield Request(job, shared | whole | {"max_error": f"{limit:g}"})
         else:
             # Only a GPU's kernels vary with the batch.
             kernels = kernels_of(job.backend, job.batch if station.target else 1, job.math)
@@ -181,10 +186,17 @@ def _requests(
             yield Request(job, fingerprint)
 
 
+def _path_hashes(model: ModelSettings, file: str, run: Run) -> tuple[str, ...]:
+    """Of its path from the home folder, and from the results, which may move along with it."""
+    bases = (expand_user("~"), run.store.root) if is_path(model.source) else ()
+    return tuple(digest([os.fsencode(os.path.relpath(file, base))])[:8] for base in bases)
+
+
 def _survey_of_gguf(model: ModelSettings, run: Run) -> Survey:
     file = gguf_files(model)[0]
     source, structure = public_name(model.source), file.structure
-    info = ModelInfo(model.id, source, False, file.architecture, model.workload, structure)
+    hashes = _path_hashes(model, model.gguf[0], run)
+    info = ModelInfo(model.id, source, False, file.architecture, model.workload, structure, hashes)
     requests = list(gguf_requests(model, structure, run))
     local = replace(model, source=model.gguf[0])
     return Survey(info, requests, gguf_footprints(model, run), 1, local, WHY_NO_PLAN)
@@ -207,7 +219,7 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
     requests = [
         request
         for station in run.stations
-        for request in _requests(model, subject, checkpoint.identity, station, run.settings)
+        for request in _requests(model, subject, checkpoint.identity, station, run)
     ]
     jobs = [request.job for request in requests if not request.impossible]
     if any(job.math == "fp16" for job in jobs):
@@ -219,6 +231,7 @@ def survey(model: ModelSettings, run: Run, download: bool) -> Survey:
         architecture=network.architecture.name,
         workload=workload.label,
         structure=graph.structure,
+        path_hashes=_path_hashes(model, checkpoint.origin, run),
     )
     footprints = {j.key: footprint_of(graph, j, bool(run.station(j.host).cards)) for j in jobs}
     for twin in gguf_files(model):

@@ -2,15 +2,19 @@
 
 import io
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 
 import pyarrow.parquet as pq
 
 from tunebench.files import write_atomically, write_json
+from tunebench.ledger import checksums
+from tunebench.ledger.records import mend_records, read_host
 from tunebench.ledger.store import Store
 from tunebench.report import markdown, pages
 from tunebench.report.exports import exported_rows
 from tunebench.report.outline import Outline
+from tunebench.report.ownership import check_pages
 from tunebench.report.tables import HostResults
 from tunebench.tuning.plans import plan_files
 
@@ -39,10 +43,15 @@ def _publish_host(store: Store, outline: Outline) -> None:
 
 def publish(store: Store, hosts: Collection[str]) -> list[HostResults]:
     """Rewrite the files of `hosts`, and the index of all."""
+    check_pages(store, [replace(read_host(store, name), name=name) for name in hosts])
+    for name in hosts:
+        mend_records(store, name)
+    sources = {name: checksums.of_sources(store, name) for name in hosts}
     everyone = [Outline(HostResults.read(store, name)) for name in store.hosts()]
     chosen = [outline for outline in everyone if outline.results.ledger.host in hosts]
     for outline in chosen:
         _publish_host(store, outline)
     write_atomically(store.root / "index.html", pages.index_page(everyone).encode())
     write_atomically(store.root / "RESULTS.md", markdown.index(everyone).encode())
+    checksums.mark_published(store, sources)
     return [outline.results for outline in chosen]

@@ -18,7 +18,7 @@ from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, 
 
 def _info(header: Header, structure: str | None) -> ModelInfo:
     described = header.source, header.seeded, header.architecture, header.workload
-    return ModelInfo(header.model, *described, structure or "")
+    return ModelInfo(header.model, *described, structure or "", tuple(header.path_hashes or ()))
 
 
 def empty_plan(ledger: Ledger, host: Host, model: str) -> Plan:
@@ -39,8 +39,11 @@ def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
             latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
             info = _info(latest, structure)
             mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(ledger, model))))
-            advice = _recommended(ledger, model)
-            plans.append(Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice))
+            budget = read_budget(ledger.store, ledger.host, model)
+            advice = _recommended(ledger, model, budget)
+            plans.append(
+                Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice, budget=budget)
+            )
     return plans
 
 
@@ -54,9 +57,8 @@ def plan_files(plans: list[Plan]) -> list[Plan]:
     ]
 
 
-def _recommended(ledger: Ledger, model: str) -> Recommended | None:
+def _recommended(ledger: Ledger, model: str, budget: Budget) -> Recommended | None:
     """Among our own plans, since `load` runs no peer."""
-    budget = read_budget(ledger.store, ledger.host, model)
     if budget == Budget():
         return None
     ours = [option for option in options_of(ledger, model) if option.backend in OWN_BACKENDS]
