@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from tunebench.ledger import drift
 from tunebench.ledger.comparison import judge_host
 from tunebench.ledger.drift import Timing
 from tunebench.ledger.pairing import Pairing
-from tunebench.ledger.records import read_host, write_host
+from tunebench.ledger.records import Request, read_host, write_host, write_requests
 from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.snapshot import Snapshot
 from tunebench.ledger.store import History, Store
@@ -83,8 +84,8 @@ def judged(before, after):
 def printed(capsys):
     """The exit status, and the output with single spaces."""
 
-    def run(before, after, everything=False):
-        status = print_comparison(str(before), str(after), everything)
+    def run(before, after, everything=False, allow_missing=False):
+        status = print_comparison(str(before), str(after), everything, allow_missing)
         lines = capsys.readouterr().out.splitlines()
         return status, "\n".join(" ".join(line.split()) for line in lines)
 
@@ -202,7 +203,8 @@ def test_the_default_output_is_cut_short_and_all_is_not(tmp_path, compared, prin
     [
         ("wrong", 1, "broken", "fixed"),
         ("crashed", 1, "broken", "fixed"),
-        ("unsupported", 0, "only in A", "only in B"),
+        ("unsupported", 1, "broken", "fixed"),
+        ("skipped", 0, "only in A", "only in B"),
     ],
 )
 def test_a_candidate_that_stops_working(
@@ -224,18 +226,73 @@ def test_a_job_that_now_fails_is_not_hidden_by_its_old_shard(tmp_path, printed, 
     first = made_up_run(1)
     folder = save(tmp_path, [*first, setback(first[0], outcome, "r2")])
     found, output = printed(f"{folder}@r1", folder)
-    assert found == status
+    assert (found, printed(f"{folder}@r1", folder, allow_missing=True)[0]) == (1, status)
     assert f"{outcome}: the device was lost" in output
     save(folder, [setback(first[0], outcome, "r3")])
     assert printed(f"{folder}@r2", folder)[0] == 0
 
 
-def test_rows_and_jobs_on_one_side_are_accounted_for(compared):
+def test_a_job_that_was_only_skipped_in_a_fresh_folder_is_missing(compared):
+    first = made_up_run(1)
+    status, output = compared(first, [setback(each, "skipped", "r2") for each in first])
+    assert status == 1
+    assert "missing: in B it was skipped" in output
+
+
+def test_rows_and_jobs_on_one_side_are_accounted_for(tmp_path, compared, printed):
     before = made_up_run(1, kernels=21) + made_up_run(1, model="old")
     status, output = compared(before, made_up_run(2) + made_up_run(2, model="new"))
-    assert status == 0
-    for expected in ("2 only in A", "old, 3 jobs only in A", "new, 3 jobs only in B"):
+    assert status == 1
+    for expected in ("2 only in A", "old, 3 jobs missing: only in A", "new, 3 jobs only in B"):
         assert expected in output
+    assert "pass --allow-missing" in output
+    assert printed(tmp_path / "a", tmp_path / "b", allow_missing=True)[0] == 0
+
+
+@pytest.mark.parametrize("case", [{"batch": 8}, {"math": "tf32"}])
+def test_a_batch_or_math_that_is_gone_or_left_behind_by_a_new_model_is_missing(
+    tmp_path, compared, printed, case
+):
+    before = made_up_run(1) + made_up_run(1, **case)
+    assert compared(before, made_up_run(2))[0] == 1
+    folder = save(tmp_path / "a", made_up_run(2, fields={"model": "4567"}))
+    assert printed(f"{folder}@r1", folder)[0] == 1
+    assert printed(folder, save(tmp_path / "c", made_up_run(3, fields={"model": "4567"})))[0] == 0
+
+
+def test_a_whole_model_row_that_is_gone_is_missing(compared):
+    *searches, plan = made_up_run(2)
+    status, output = compared(made_up_run(1), [*searches, replace(plan, rows=plan.rows[:1])])
+    assert (status, "missing tiny b1 fp16 plan tuned" in output) == (1, True)
+
+
+def test_a_model_that_became_unsupported_fails_even_if_work_may_be_missing(tmp_path, printed):
+    first = made_up_run(1)
+    before = save(tmp_path / "a", first + made_up_run(1, model="other"))
+    after = save(tmp_path / "b", made_up_run(2, model="other"))
+    write_requests(Store(after), "gpu", "tiny", [Request(first[2].header.job, {}, "no Det")])
+    status, output = printed(before, after, allow_missing=True)
+    assert (status, "broken: in B it cannot run: no Det" in output) == (1, True)
+
+
+@pytest.mark.parametrize("column", ["rel_error", "sample_error"])
+@pytest.mark.parametrize(
+    ("before", "after", "status"), [(1e-6, 1e-3, 1), (0, 1e-4, 1), (1e-6, 5e-6, 0), (0, 1e-7, 0)]
+)
+def test_an_error_that_grew_tenfold_fails(compared, column, before, after, status):
+    def run(seed, error):
+        with_error = partial(replace, **{column: error})
+        return edited(made_up_run(seed), with_error, named("tuned", "plan"))
+
+    found, output = compared(run(1, before), run(2, after))
+    assert (found, "the error grew from" in output) == (status, bool(status))
+
+
+@pytest.mark.parametrize(("factor", "status"), [(42, 1), (1, 0), (0.5, 0)])
+def test_a_changed_model_is_judged_by_its_whole_time(compared, factor, status):
+    after = edited(made_up_run(2, fields={"model": "4567"}), times(factor))
+    found, output = compared(made_up_run(1), after, everything=True)
+    assert (found, "the model changed" in output, " fc " in output) == (status, True, False)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +300,6 @@ def test_rows_and_jobs_on_one_side_are_accounted_for(compared):
     [
         ({"workload": "seq512"}, "workload"),
         ({"cache": "cold"}, "cache"),
-        ({"fields": {"model": "4567"}}, "shapes"),
     ],
 )
 def test_unlike_work_is_never_compared(compared, difference, name):
@@ -251,8 +307,8 @@ def test_unlike_work_is_never_compared(compared, difference, name):
     with pytest.raises(ConfigError, match=f"no measurement in common.*{name} changed"):
         compared(before, after)
     status, output = compared(made_up_run(1, model="other"), made_up_run(2, model="other"))
-    assert status == 0
-    assert f"tiny, 3 jobs unlike work: {name} changed" in output
+    assert status == 1
+    assert f"tiny, 3 jobs missing: unlike work: {name} changed" in output
 
 
 def test_changes_in_the_environment_are_named(compared):
@@ -267,11 +323,11 @@ def test_changes_in_the_environment_are_named(compared):
     assert "measurements" not in output
 
 
-def test_hosts_are_matched_by_name(compared):
+def test_hosts_are_matched_by_name(tmp_path, compared, printed):
     slow = [edited(made_up_run(seed, host="slow"), times(3)) for seed in (1, 2)]
     before = made_up_run(1, host="fast") + slow[0]
     status, output = compared(before, slow[1] + made_up_run(2, host="third"))
-    assert status == 0
+    assert (status, printed(tmp_path / "a", tmp_path / "b", allow_missing=True)[0]) == (1, 0)
     assert "Whole models: 2 same" in output
     assert "Hosts only in A: fast" in output
     assert "Hosts only in B: third" in output

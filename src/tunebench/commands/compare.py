@@ -14,16 +14,23 @@ from tunebench.ledger.comparison import (
     RowVerdict,
     Verdict,
     compare,
+    grown_error,
 )
 from tunebench.ledger.drift import RULED_OUT_BY_SAME
 from tunebench.ledger.pairing import Pair, Pairing
 from tunebench.ledger.rows import PLAN_BACKEND, Job, Row
 from tunebench.ledger.snapshot import Snapshot
-from tunebench.report.tables import Table, figure
+from tunebench.report.tables import Table, error_figure, figure
 from tunebench.report.terminal import open_console, print_table
 
-CHANGED: tuple[Verdict, ...] = ("broken", "slower", "faster", "fixed")
+CHANGED: tuple[Verdict, ...] = ("broken", "slower", "less accurate", "missing", "faster", "fixed")
 VERDICTS: tuple[Verdict, ...] = (*CHANGED, "cannot tell", "same", "only in A", "only in B")
+FAULTS = {
+    "broken": "fails where A worked",
+    "slower": "is slower than A",
+    "less accurate": "is less accurate than A",
+    "missing": "lacks work that A has",
+}
 MOST_ROWS = 12
 NOTABLE_CLOCK_CHANGE = 0.02
 
@@ -54,7 +61,11 @@ def _note(pair: Pair) -> str:
     if notes or not (pair.before and pair.after):
         return "; ".join(notes)
     old, new = _picks(pair.before), _picks(pair.after)
-    if old and new:
+    if errors := grown_error(pair):
+        notes.append("the error grew from {} to {}".format(*map(error_figure, errors)))
+    if pair.other_model:
+        notes.append("the model changed")
+    elif old and new:
         changed = sum(old.get(boundary) != pick for boundary, pick in new.items())
         notes.append(f"{changed} of {len(new)} picks changed" if changed else "same picks")
     if pair.before.method != pair.after.method:
@@ -103,8 +114,8 @@ def _group_table(groups: Iterable[GroupVerdict]) -> Table:
 def _gap_table(pairing: Pairing, everything: bool) -> Table:
     """In brief, a model's jobs that share a reason share a line."""
     alike: dict[tuple[Job | str, str], list[Job]] = defaultdict(list)
-    for gap in sorted(pairing.gaps, key=lambda g: (not g.broken, g.reason.startswith("only"))):
-        reason = f"broken: {gap.reason}" if gap.broken else gap.reason
+    for gap in sorted(pairing.gaps, key=lambda g: (not g.verdict, g.reason.startswith("only"))):
+        reason = f"{gap.verdict}: {gap.reason}" if gap.verdict else gap.reason
         alike[gap.job if everything else gap.job.model, reason].append(gap.job)
     return Table(
         ("job", "why"),
@@ -159,7 +170,7 @@ def _summary(host: HostComparison) -> list[str]:
         "Whole models": _tally(each.verdict for each in host.models),
         "Jobs": _tally(
             [each.verdict for each in host.groups if each.job]
-            + ["broken" for gap in pairing.gaps if gap.broken]
+            + [gap.verdict for gap in pairing.gaps if gap.verdict]
         ),
         "Kernels": _tally(each.verdict for each in host.kernels),
     }
@@ -201,12 +212,11 @@ def _print_host(console: Console, host: HostComparison, everything: bool) -> Non
     console.print("\n".join(_summary(host)))
 
 
-def _conclusion(comparison: Comparison) -> str:
-    verdicts = {verdict for host in comparison.hosts for verdict in host.verdicts}
-    if comparison.regressed:
-        faults = {"slower": "is slower than A", "broken": "fails where A worked"}
-        return f"Regression: B {', and '.join(v for k, v in faults.items() if k in verdicts)}."
-    if not verdicts:
+def _conclusion(comparison: Comparison, regressions: Sequence[Verdict]) -> str:
+    if regressions:
+        advice = " If that is meant, pass --allow-missing." * ("missing" in regressions)
+        return f"Regression: B {', and '.join(FAULTS[each] for each in regressions)}.{advice}"
+    if not comparison.verdicts:
         return "Nothing to judge: the measurements that A and B have in common are the same ones."
     return "No regression found."
 
@@ -222,5 +232,6 @@ def print_comparison(before: str, after: str, everything: bool, allow_missing: b
     for side, hosts in (("A", comparison.hosts_only_before), ("B", comparison.hosts_only_after)):
         if hosts:
             console.print(f"Hosts only in {side}: {', '.join(hosts)}.")
-    console.print(_conclusion(comparison), style="bold")
-    return int(comparison.regressed)
+    regressions = comparison.regressions(allow_missing)
+    console.print(_conclusion(comparison, regressions), style="bold")
+    return int(bool(regressions))

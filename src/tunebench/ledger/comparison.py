@@ -15,10 +15,15 @@ from tunebench.ledger.pairing import Pair, Pairing, match_hosts, pair_up
 from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.snapshot import Snapshot
 
-Verdict = Judgement | Literal["broken", "fixed", "only in A", "only in B"]
+Verdict = (
+    Judgement | Literal["broken", "fixed", "less accurate", "missing", "only in A", "only in B"]
+)
 
-REGRESSIONS = ("broken", "slower")
-NOT_TRIED = ("unsupported", "skipped")
+REGRESSIONS: tuple[Verdict, ...] = ("broken", "slower", "less accurate", "missing")
+ERROR_GROWTH = 10
+"""Another order of summation moves an error by a small factor, and a lost digit by this one."""
+ROUNDING_ERROR = 2.0**-24
+"""Of float32. An error below it is luck."""
 MOST_REASONS_NAMED = 3
 
 
@@ -55,7 +60,7 @@ class HostComparison:
     def verdicts(self) -> list[Verdict]:
         rows: list[Verdict] = [each.verdict for each in self.models + self.kernels]
         rows += (each.verdict for each in self.groups)
-        rows += ("broken" for gap in self.pairing.gaps if gap.broken)
+        rows += (gap.verdict for gap in self.pairing.gaps if gap.verdict)
         return rows
 
 
@@ -66,8 +71,13 @@ class Comparison:
     hosts_only_after: list[str]
 
     @property
-    def regressed(self) -> bool:
-        return any(verdict in REGRESSIONS for host in self.hosts for verdict in host.verdicts)
+    def verdicts(self) -> set[Verdict]:
+        verdicts = {verdict for host in self.hosts for verdict in host.verdicts}
+        return verdicts | {"missing"} if self.hosts_only_before else verdicts
+
+    def regressions(self, allow_missing: bool) -> list[Verdict]:
+        found = self.verdicts - {"missing"} if allow_missing else self.verdicts
+        return [verdict for verdict in REGRESSIONS if verdict in found]
 
 
 @dataclass(frozen=True)
@@ -110,13 +120,27 @@ def _untimed_verdict(pair: Pair) -> Verdict | None:
     """None where the candidate ran on neither side."""
     ran_before, ran_after = (_timing(row) is not None for row in (pair.before, pair.after))
     failed_before, failed_after = (
-        row is not None and row.status not in ("ok", *NOT_TRIED)
-        for row in (pair.before, pair.after)
+        row is not None and row.status not in ("ok", "skipped") for row in (pair.before, pair.after)
     )
-    if ran_before:
-        return "broken" if failed_after else "only in A"
+    if ran_before and failed_after:
+        return "broken"
+    if ran_before:  # Which kernels a search reaches varies from run to run.
+        return "missing" if pair.row.boundary == WHOLE_MODEL else "only in A"
     if ran_after:
         return "fixed" if failed_before else "only in B"
+    return None
+
+
+def grown_error(pair: Pair) -> tuple[float, float] | None:
+    """A's error and B's, on random inputs or on the user's samples, if it grew by much."""
+    if pair.before is None or pair.after is None:
+        return None
+    for old, new in (
+        (pair.before.rel_error, pair.after.rel_error),
+        (pair.before.sample_error, pair.after.sample_error),
+    ):
+        if old is not None and new is not None and new > ERROR_GROWTH * max(old, ROUNDING_ERROR):
+            return old, new
     return None
 
 
@@ -144,7 +168,9 @@ class _Judge:
         for pair, timed in zip(pairs, timings, strict=True):
             if timed:
                 size = self._drift(on_gpu, timed.on_wall_clock)
-                judged = drift.judge(timed.before, timed.after, size, count)
+                judged: Verdict = drift.judge(timed.before, timed.after, size, count)
+                if judged != "slower" and grown_error(pair):
+                    judged = "less accurate"
                 verdicts.append(RowVerdict(pair, judged, timed.ratio, drift.margin(size, count)))
             elif verdict := _untimed_verdict(pair):
                 verdicts.append(RowVerdict(pair, verdict))
@@ -182,7 +208,11 @@ def judge_host(pairing: Pairing, hosts: int = 1) -> HostComparison:
 
 
 def _has_common_ground(host: HostComparison) -> bool:
-    return host.pairing.shared_jobs > 0 or not {*host.verdicts} <= {"only in A", "only in B"}
+    """A job that B attempted in vain is in common too."""
+    pairing = host.pairing
+    attempted = any(gap.verdict and gap.attempted for gap in pairing.gaps)
+    judged = {each.verdict for each in host.models + host.kernels}
+    return pairing.shared_jobs > 0 or attempted or not judged <= {"only in A", "only in B"}
 
 
 def compare(before: Snapshot, after: Snapshot) -> Comparison:

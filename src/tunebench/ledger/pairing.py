@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from tunebench.errors import ConfigError
+from tunebench.graph.graph import WHOLE_MODEL
 from tunebench.host.fingerprint import Fingerprint, changes
 from tunebench.ledger.rows import Job, Row
 from tunebench.ledger.shard import Shard
@@ -21,6 +23,8 @@ class Pair:
     job: Job
     before: Row | None
     after: Row | None
+    other_model: bool = False
+    """Whether the two sides have other layers or shapes under one id."""
 
     @property
     def row(self) -> Row:
@@ -35,7 +39,10 @@ class Gap:
 
     job: Job
     reason: str
-    broken: bool = False
+    verdict: Literal["broken", "missing"] | None = None
+    """None where B is no worse off than A."""
+    attempted: bool = False
+    """Whether B was asked for this very job."""
 
 
 @dataclass
@@ -53,32 +60,52 @@ class Pairing:
     )
     """The two values of a fingerprint field, for each job in which they differ."""
 
-    def add(self, job: Job, before: History, after: History) -> None:
+    def add(self, job: Job, before: History, after: History, refusal: str | None = None) -> None:
+        """`refusal` is why B could not attempt the job."""
         if after.setback and after.setback != before.setback:
-            worked = before.good is not None and before.setback is None
-            broken = worked and after.setback.header.outcome == "failed"
-            self.gaps.append(Gap(job, f"in B it {_setback(after)}", broken))
+            verdict = _loss(before, after, refusal)
+            self.gaps.append(Gap(job, f"in B it {_setback(after)}", verdict, attempted=True))
+        elif before.good and not after.good and refusal:
+            self.gaps.append(Gap(job, f"in B it cannot run: {refusal}", "broken", attempted=True))
+        elif before.good and not after.good:
+            self.gaps.append(Gap(job, "only in A", "missing"))
         if before.good and after.good:
             self._add_shards(job, before.good, after.good)
         elif after.good:
             why = f"; in A it {_setback(before)}" if before.setback else ""
             self.gaps.append(Gap(job, f"only in B{why}"))
-        elif before.good and not after.setback:
-            self.gaps.append(Gap(job, "only in A"))
 
     def _add_shards(self, job: Job, before: Shard, after: Shard) -> None:
         if before == after:
             self.shared_jobs += 1
             return
         if unlike := changes(_work(before), _work(after)):
-            self.gaps.append(Gap(job, f"unlike work: {'; '.join(unlike)}"))
+            self.gaps.append(Gap(job, f"unlike work: {'; '.join(unlike)}", "missing"))
             return
         old, new = before.fingerprint, after.fingerprint
         for name in sorted({*old, *new} - BOOKKEEPING):
             if old.get(name) != new.get(name):
                 self.changed_fields[name].append((old.get(name), new.get(name)))
         earlier, later = _by_candidate(before), _by_candidate(after)
-        self.pairs += (Pair(job, earlier.get(key), later.get(key)) for key in earlier | later)
+        # Another model's kernels do other work, but whoever calls it waits for the whole.
+        other = old.get("model") != new.get("model")
+        keys = [key for key in earlier | later if key[0] == WHOLE_MODEL or not other]
+        self.pairs += (Pair(job, earlier.get(key), later.get(key), other) for key in keys)
+        if not keys:
+            self.gaps.append(Gap(job, "the model changed, so only its whole time is compared"))
+
+
+def _loss(
+    before: History, after: History, refusal: str | None
+) -> Literal["broken", "missing"] | None:
+    """What it means that B's last attempt at a job was skipped or failed."""
+    assert after.setback
+    if before.good is None:
+        return None
+    status, known = after.setback.rows[0].status, before.setback
+    if after.good and known and known.rows[0].status == status:
+        return None  # A was no better off.
+    return "missing" if status == "skipped" and not refusal else "broken"
 
 
 def _setback(history: History) -> str:
@@ -87,12 +114,7 @@ def _setback(history: History) -> str:
 
 
 def _work(shard: Shard) -> Fingerprint:
-    header = shard.header
-    return {
-        "workload": header.workload,
-        "shapes": shard.fingerprint.get("model"),
-        "cache": header.cache,
-    }
+    return {"workload": shard.header.workload, "cache": shard.header.cache}
 
 
 def _by_candidate(shard: Shard) -> dict[tuple[str, str, str | None], Row]:
@@ -118,6 +140,8 @@ def match_hosts(before: Snapshot, after: Snapshot) -> list[tuple[str, str]]:
 def pair_up(before: Snapshot, after: Snapshot, before_host: str, after_host: str) -> Pairing:
     pairing = Pairing(before_host, after_host)
     jobs = {replace(job, host=after_host) for job in before.store.jobs(before_host)}
+    refusals = after.refusals(after_host)
     for job in sorted(jobs.union(after.store.jobs(after_host))):
-        pairing.add(job, before.history(replace(job, host=before_host)), after.history(job))
+        earlier = before.history(replace(job, host=before_host))
+        pairing.add(job, earlier, after.history(job), refusals.get(job))
     return pairing

@@ -1,10 +1,11 @@
 """A results folder as it stands, or as it stood when one of its runs ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from tunebench.errors import ConfigError
+from tunebench.ledger.records import read_requests
 from tunebench.ledger.rows import Job
 from tunebench.ledger.store import History, Store
 
@@ -16,6 +17,7 @@ class Snapshot:
     store: Store
     until: str | None = None
     """The id of the last run that counts."""
+    _structures: dict[tuple[str, str], str | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def named(cls, name: str) -> "Snapshot":
@@ -49,7 +51,7 @@ class Snapshot:
     @cached_property
     def _runs(self) -> dict[str, set[str]]:
         return {
-            host: {path.stem for path in (self.store.root / host).glob("shards/*/*/*/*.parquet")}
+            host: {path.stem for path in self.store.shard_paths(host)}
             for host in self.store.hosts()
         }
 
@@ -59,11 +61,24 @@ class Snapshot:
     def hosts(self) -> list[str]:
         return [host for host, runs in self._runs.items() if any(map(self._counts, runs))]
 
+    def refusals(self, host: str) -> dict[Job, str]:
+        """Why the latest run could not attempt a job. Of earlier runs that is not kept."""
+        latest = all(map(self._counts, self._runs[host]))
+        requests = read_requests(self.store, host) if latest else []
+        return {request.job: request.impossible for request in requests if request.impossible}
+
+    def _structure(self, host: str, model: str) -> str | None:
+        if (host, model) not in self._structures:
+            self._structures[host, model] = self.store.latest_structure(host, model, self.until)
+        return self._structures[host, model]
+
     def history(self, job: Job) -> History:
+        """A measurement of shapes that the model no longer has is in no plan, and is left out."""
         setback = None
         for shard in self.store.shards(job):
             if self._counts(shard.header.run_id):
                 if shard.header.outcome == "ok":
-                    return History(shard, setback)
+                    current = shard.fingerprint["model"] == self._structure(job.host, job.model)
+                    return History(shard if current else None, setback)
                 setback = setback or shard
         return History(None, setback)
