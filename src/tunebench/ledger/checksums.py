@@ -9,7 +9,7 @@ from pathlib import Path
 from tunebench.files import digest, write_atomically
 from tunebench.ledger.store import Store
 
-FILE = ".tunebench-checksum"
+FILE = "tunebench-checksum"
 RECORDS = "host.json", "ceilings.json", "requested/[!.]*.json", "budgets/[!.]*.json"
 DERIVED = "report.html", "report.md", "timings.parquet", "tuned/[!.]*.json"
 INDEXES = "index.html", "RESULTS.md"
