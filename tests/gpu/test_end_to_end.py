@@ -148,7 +148,9 @@ def test_a_forced_tier_and_a_cold_cache_run_and_are_recorded(tmp_path):
 
 
 def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tmp_path):
-    tune(tmp_path, backends=["library"], batches=[1, 50_000_000], math=["fp32"], threads="auto")
+    settings = {"backends": ["library"], "batches": [1, 50_000_000], "math": ["fp32"]}
+    done = cli("tune", "--config", write_config(tmp_path, threads="auto", **settings))
+    assert done.returncode == 3, done.stderr
     (huge,) = timings(tmp_path).filter(batch=50_000_000).iter_rows(named=True)
     assert huge["status"] == "out_of_memory"
     assert "CUDA_ERROR_OUT_OF_MEMORY" in huge["reason"]
