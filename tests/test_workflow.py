@@ -258,10 +258,13 @@ def test_another_file_of_the_same_name_needs_an_id_and_a_retrained_or_moved_one_
 def test_results_that_do_not_say_where_a_model_was_are_replaced_only_when_asked(tuned):
     for path in contents(tuned, *SHARDS):
         pl.read_parquet(path).drop("path_hashes").write_parquet(path)
-    assert not plan_run(tiny_config(tuned, **USUAL), None).due
+    named, unnamed = (tiny_config(tuned, **USUAL) for _ in range(2))
+    del unnamed["models"][0]["id"]
+    assert not plan_run(unnamed, None).due
     write_tiny(tuned / "tiny.safetensors", seed=1)
     with pytest.raises(ConfigError, match="--id tiny"):
-        plan_run(tiny_config(tuned, **USUAL), None)
+        plan_run(unnamed, None)
+    assert plan_run(named, None).due
 
 
 def test_after_the_clock_is_set_back_new_measurements_win(tuned):

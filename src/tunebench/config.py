@@ -121,6 +121,7 @@ def _models(config: Config) -> list[Config]:
             {"id": n, "source": str(found[n]), "usual_math": SPEAKER_MODELS[n].math} for n in found
         ]
     for model in models:
+        model["id_given"] = "id" in model
         model.setdefault("id", id_from(short_name(model["source"])))
         model["dimensions"] = sorted(model.get("dimensions", {}).items())
         if model["id"] in SPEAKER_MODELS and config[f"{model['id']}_math"] != "auto":

@@ -25,6 +25,8 @@ class Budget:
 class ModelSettings:
     id: str
     source: str
+    id_given: bool = False
+    """Whether the user chose the id, which otherwise comes from the source's name."""
     task: Literal["auto", "features", "embedding"] = "auto"
     architecture: str | None = None
     math: tuple[Math, ...] | None = None

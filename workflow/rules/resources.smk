@@ -39,4 +39,6 @@ def on_a_node(jobs=lambda wildcards: [], gpu=True):
 
         return value
 
-    return {name: resource(name) for name in RESOURCES if begun.settings.targets}
+    # One that no target sets is left out, since even None would override a profile's default.
+    asked = [resources(kind, True, (), 1) for kind in begun.settings.targets]
+    return {n: resource(n) for n in RESOURCES if any(each[n] is not None for each in asked)}

@@ -5,7 +5,7 @@ This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only pl
 
 import gc
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
@@ -88,11 +88,14 @@ class Gpu(Device):
             call("cuCtxSynchronize")
 
     @contextmanager
-    def following(self, stream: int) -> Iterator[None]:
-        """Order the enclosed work within another library's stream."""
-        call("cuStreamWaitEvent", self.stream, self._mark(api.CUstream(stream)), 0)
+    def following(self, streams: Collection[int]) -> Iterator[None]:
+        """Order the enclosed work within each of these streams of other libraries."""
+        for stream in streams:
+            call("cuStreamWaitEvent", self.stream, self._mark(api.CUstream(stream)), 0)
         yield
-        call("cuStreamWaitEvent", api.CUstream(stream), self._mark(self.stream), 0)
+        done = self._mark(self.stream)
+        for stream in streams:
+            call("cuStreamWaitEvent", api.CUstream(stream), done, 0)
 
     def allocate(self, nbytes: int) -> Buffer:
         pointer, owner = call("cuMemAlloc", max(nbytes, 1)), _Allocation()

@@ -8,8 +8,8 @@ from pathlib import Path
 from tunebench.errors import ConfigError, PlanError
 from tunebench.host.fingerprint import Fingerprint
 from tunebench.models.hub import HUB, HubSource
-from tunebench.models.sources import is_path, public_name, short_name
-from tunebench.names import MARK, id_from
+from tunebench.models.sources import is_path, public_name
+from tunebench.names import MARK
 from tunebench.output import say
 from tunebench.pipeline.outputs import output_file
 from tunebench.pipeline.run import Run
@@ -78,7 +78,7 @@ def _owners(run: Run, model_id: str) -> Iterator[tuple[Path, Origin]]:
 
 def check_namesakes(run: Run, model: ModelSettings, origin: Origin) -> None:
     """An id that the user chose says which model this is. One from a file's name does not."""
-    named = model.id != id_from(short_name(model.source)) or "id" in run.settings.given_keys
+    named = model.id_given or "id" in run.settings.given_keys
     for place, owner in _owners(run, model.id):
         if origin.is_same_model(owner):
             continue

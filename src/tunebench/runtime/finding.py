@@ -96,7 +96,7 @@ class Seeker:
     def _refuse_if_ours(self, found: _Found, matching: Sequence[Plan]) -> None:
         """A worse plan, or none, must not stand in silently for one that cannot be read."""
         ids = {self.model_id or self.usual_id, *(plan.model.id for plan in matching)}
-        hosts = [identify(card).name for card in self.cards or [None]]
+        hosts = [identify(card).name for card in self.cards] or [identify(None).name]
         for path, error in found.unreadable.items():
             host = path.parents[1].name if path.parent.name == "tuned" else None
             if path.stem in ids and (host is None or host.startswith(tuple(hosts))):

@@ -1,8 +1,8 @@
 """A loaded model: call it with arrays."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
@@ -287,7 +287,7 @@ class Model:
         else:
             conveyor.run(call.batches, call.phases, rescue)
 
-    def _run_in_place(self, call: _Call, arrays: Sequence[Any], streams: Iterable[int]) -> None:
+    def _run_in_place(self, call: _Call, arrays: Sequence[Any], streams: set[int]) -> None:
         """Device arrays. The work is ordered on the caller's streams, and nothing waits for it."""
         if self._device.kind != "cuda":
             raise InputError(
@@ -299,9 +299,7 @@ class Model:
                 f"This model runs on device {gpu.card.ordinal}, and an array is on device "
                 f"{strays[0]}."
             )
-        with ExitStack() as ordered:
-            for stream in streams:
-                ordered.enter_context(gpu.following(stream))
+        with gpu.following(streams):
             for batch in call.batches:
                 executable = batch.executable()
                 *inputs, (output, _) = executable.ports
