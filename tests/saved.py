@@ -37,6 +37,12 @@ def bert_tensors():
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
 
 
+def linear(name, rows, columns=8):
+    rng = np.random.default_rng(rows)
+    weight, bias = (rng.normal(0, 0.3, shape) for shape in ((rows, columns), rows))
+    return {f"{name}.weight": np.float32(weight), f"{name}.bias": np.float32(bias)}
+
+
 def prefixed(prefix, tensors):
     return {prefix + name: values for name, values in tensors.items()}
 

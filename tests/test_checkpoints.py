@@ -23,7 +23,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9
 
 
 def logits(source):
-    return tunebench.load(source, backend="cpu")(images(1))
+    return tunebench.load(source, backend="cpu", architecture="resnet")(images(1))
 
 
 def hidden_state(source):

@@ -128,6 +128,73 @@ def test_generate_stops_once_every_sequence_has_ended(model):
         assert row.tolist() == [*whole[:stop], *[whole[stop]] * (len(row) - stop)]
 
 
+def with_generation_config(folder, generation, **config):
+    write_decoder(folder, **config)
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return tunebench.load(folder, backend="cpu")
+
+
+def test_generate_ends_and_pads_as_the_models_files_say(tmp_path, model):
+    ids = token_ids(2, 4)
+    free = model.generate(ids, 12)[:, 4:].tolist()
+    ends = {"eos_token_id": [free[1][3], free[0][1]]}
+
+    def generated(name, generation, config, **arguments):
+        own = with_generation_config(tmp_path / name, generation, **config)
+        return own.generate(ids, 12, **arguments)[:, 4:].tolist()
+
+    def ended(padding):
+        return [free[0][:2] + [padding] * 2, free[1][:4]]
+
+    assert generated("both", ends | {"pad_token_id": 95}, {"eos_token_id": free[0][0]}) == ended(95)
+    assert generated("config alone", None, ends) == ended(free[1][3])
+    assert generated("not in the file that counts", {"do_sample": True}, ends) == free
+    assert generated("turned off", ends, {}, eos_token_id=[]) == free
+
+
+def test_a_repetition_penalty_comes_from_the_file_or_the_call(tmp_path, model):
+    penalised, ids = with_generation_config(tmp_path, {"repetition_penalty": 1e6}), token_ids(1, 4)
+    tokens = penalised.generate(ids, 30)
+
+    assert len(set(tokens[0, 4:]) - set(ids[0])) == 30 > len(set(model.generate(ids, 30)[0, 4:]))
+    np.testing.assert_array_equal(model.generate(ids, 30, repetition_penalty=1e6), tokens)
+    np.testing.assert_array_equal(
+        penalised.generate(ids, 30, repetition_penalty=1), model.generate(ids, 30)
+    )
+
+
+@pytest.mark.parametrize("generation", [{"num_beams": 4}, {"eos_token_id": "</s>"}])
+def test_a_generation_config_that_cannot_be_followed_stops_generate_alone(tmp_path, generation):
+    model = with_generation_config(tmp_path, generation)
+    assert model([[1, 2]]).shape == (1, 2, 96)
+    with pytest.raises(SourceError, match=f"generation_config.json .*{next(iter(generation))}"):
+        model.generate([[1, 2]], 2)
+
+
+def test_a_decoder_without_its_head_gives_what_the_head_reads(tmp_path, folder, model):
+    tensors, ids = decoder_tensors(), token_ids(2, 5)
+    head = tensors.pop("lm_head.weight")
+    saved = write_decoder(tmp_path, tensors, architectures=["LlamaModel"], tie_word_embeddings=True)
+    for source, task in ((saved, "auto"), (folder, "features")):
+        headless = tunebench.load(source, backend="cpu", task=task)
+        hidden = headless(ids, attention_mask=np.ones_like(ids))
+        np.testing.assert_allclose(hidden @ head.T, model(ids), atol=1e-4)
+        with pytest.raises(InputError, match="cannot generate"):
+            headless.generate(ids, 2)
+
+
+def test_a_top_level_original_context_overrides_that_of_the_rope_scaling(tmp_path):
+    def logits(name, nested, **top):
+        scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+        folder = write_decoder(tmp_path / name, rope_scaling=scaling | {key: nested}, **top)
+        return tunebench.load(folder, backend="cpu")(token_ids(1, 9))
+
+    key = "original_max_position_embeddings"
+    np.testing.assert_array_equal(logits("both", 512, **{key: 16}), logits("nested", 16))
+    assert not np.allclose(logits("other", 512), logits("nested", 16), atol=1e-3)
+
+
 def test_generate_reaches_the_last_position_and_no_further(model):
     assert model.generate(token_ids(1, 598), 2).shape == (1, 600)
     with pytest.raises(InputError, match="positions for 600 tokens, and 601"):
@@ -151,6 +218,8 @@ def test_our_kernels_hand_the_prompts_cache_to_the_steps(network):
         (lambda m: m.generate([[1]], 0), "max_new_tokens"),
         (lambda m: m.generate([[1]], 2, eos_token_id="</s>"), "eos_token_id"),
         (lambda m: m.generate([[1, 2]], 2, attention_mask=[[1, 0]]), "no padding"),
+        (lambda m: m.generate([[1]], 2, repetition_penalty=0), "repetition_penalty"),
+        (lambda m: m([[1, 2]], [[-1e4, 0]]), "attention_mask holds -10000"),
         (lambda m: m([[1, 2]], [[0, 1]]), "Pad on the right"),
         (lambda m: m([[1, 2]], attention_mask=[1, 1]), "attention_mask has shape"),
         (lambda m: m(token_ids(1, 0)), "a token or more"),
@@ -182,6 +251,12 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, ["rope_scaling of type 'yarn'"]),
         ({"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'"]),
         ({"model_type": "mistral"}, ["sliding_window: 4096"]),
+        ({"model_type": "mistral", "use_sliding_window": False}, ["sliding_window: 4096"]),
+        ({"model_type": "qwen2", "use_sliding_window": True}, ["sliding_window: 4096"]),
+        ({"is_causal": False}, ["is_causal: False"]),
+        ({"architectures": ["LlamaBidirectionalModel"]}, ["BidirectionalModel"]),
+        ({"auto_map": {"AutoModel": "own.Model"}}, ["auto_map: own.Model"]),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, ["full_attention"]),
         ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_attention"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
         ({"architectures": "LlamaForTokenClassification", "layer_types": 5}, ["ForToken", "'5'"]),
@@ -230,7 +305,8 @@ def test_a_decoder_that_was_tuned_at_a_sequence_length_generates(tmp_path, folde
 
 
 def test_workloads_from_when_the_id_was_another_model_are_passed_over(tmp_path, folder):
-    shallow = write_decoder(tmp_path / "shallow", decoder_tensors(seed=1), num_hidden_layers=1)
+    tensors = {name: x for name, x in decoder_tensors(seed=1).items() if ".1." not in name}
+    shallow = write_decoder(tmp_path / "shallow", tensors, num_hidden_layers=1)
     both = replace(plan_of(shallow, "pp4"), other_workloads=(plan_of(folder, "tg4"),))
     write_json(tmp_path / "plan.json", both)
 

@@ -27,7 +27,9 @@ def start(folder):
         "start_new_session": True,
     }
     return subprocess.Popen(
-        [*command, "--configfile", folder / "config.json"], cwd=Path(__file__).parents[1], **options
+        [*command, "--configfile", folder / "tunebench.json"],
+        cwd=Path(__file__).parents[1],
+        **options,
     )
 
 

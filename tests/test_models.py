@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from huggingface_hub import try_to_load_from_cache
 from safetensors.numpy import save_file
-from tiny import images, tiny_tensors
+from saved import save_folder
+from tiny import RESNET_CONFIG, images, tiny_tensors
 
 import tunebench
 from tunebench import errors
@@ -88,12 +89,13 @@ def with_value(name, index, value):
 )
 def test_bad_tensors_are_named_with_their_file(tmp_path, tensors, error, message):
     save_file(tensors, tmp_path / "bad.safetensors")
+    architecture = "resnet" if "conv1.weight" in tensors else None
     with pytest.raises(error, match=f"bad.safetensors.*{re.escape(message)}"):
-        open_network(str(tmp_path)).graph()
+        open_network(str(tmp_path), architecture=architecture).graph()
 
 
 def test_a_weight_outside_fp16s_range_is_refused_for_fp16_alone(tmp_path):
-    save_file(with_value("fc.weight", (2, 5), -1e5), tmp_path / "model.safetensors")
+    save_folder(tmp_path, with_value("fc.weight", (2, 5), -1e5), RESNET_CONFIG)
     with pytest.raises(
         errors.Fp16RangeError, match=r"fc.weight .* holds -100000 at index \[2, 5\]"
     ):
@@ -145,6 +147,7 @@ def test_a_config_feature_that_is_not_implemented_is_named_not_ignored(tmp_path,
 def test_other_float_types_load_exactly(tmp_path, stored):
     tensors = {name: values.astype(stored) for name, values in tiny_tensors().items()}
     save_file(tensors, tmp_path / "a.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(RESNET_CONFIG))
     save_file(
         {name: values.astype(np.float32) for name, values in tensors.items()},
         tmp_path / "b.safetensors",
@@ -164,6 +167,7 @@ def test_other_float_types_load_exactly(tmp_path, stored):
         ("https://huggingface.co/timm/resnet18/tree/main", r"write hf://timm/resnet18\.$"),
         ("models/resnet18.onnx", r"Check the path\.$"),
         (str(Path(__file__).parents[1] / "config/config.yaml"), "with --config"),
+        ("", "The source is empty"),
         ("s3://x/y", "A source is a path"),
         ("hf://a/b/c", "not a Hub name"),
     ],

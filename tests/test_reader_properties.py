@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 from saved import BERT_CONFIG, INDEX, bert_tensors, save_folder, save_shards
-from tiny import tiny_tensors
+from tiny import RESNET_CONFIG, tiny_tensors
 
 from tunebench import TunebenchError
 from tunebench.config import read_config_file, schema, settings_from
@@ -51,7 +51,11 @@ VALUES = SCALARS | st.lists(SCALARS, max_size=3) | st.dictionaries(st.text(max_s
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("readers")
+    made = tmp_path_factory.mktemp("readers")
+    for place in (made, made / "shards"):
+        place.mkdir(exist_ok=True)
+        (place / "config.json").write_text(json.dumps(RESNET_CONFIG))
+    return made
 
 
 @st.composite

@@ -1,5 +1,6 @@
 """Where a source leads: on the disk, and through the Hub's real client to a Hub of our own."""
 
+import json
 import shutil
 
 import huggingface_hub
@@ -9,12 +10,13 @@ from doubles.hub import COMMIT, Hub
 from huggingface_hub.utils._http import default_client_factory
 from safetensors.numpy import save
 from saved import onnx_with_external_data, save_shards
-from tiny import images, tiny_tensors, write_tiny
+from tiny import RESNET_CONFIG, images, tiny_tensors, write_tiny
 
 import tunebench
 from tunebench import errors
 from tunebench.models.companions import parts_of
-from tunebench.models.sources import locate, short_name, source_format
+from tunebench.models.gguf_file import read_gguf
+from tunebench.models.sources import locate, refresh, short_name, source_format
 
 REPOSITORY = "hf://some/model"
 ONNX = {"onnx/model.onnx": onnx_with_external_data("w.data"), "onnx/w.data": bytes(16)}
@@ -96,6 +98,65 @@ def test_just_the_models_files_are_fetched_and_only_once(hub, spelling, others, 
     assert (locate(REPOSITORY + spelling, download=True), hub.requests) == (path, 0)
 
 
+ADAPTED = (
+    *("model.safetensors", "config.json", "generation_config.json"),
+    *("adapter_config.json", "adapter_model.safetensors"),
+)
+
+
+@pytest.mark.parametrize("fetch", [lambda source: locate(source, download=True), refresh])
+def test_the_adapter_and_the_generation_config_join_what_another_tool_fetched(hub, fetch):
+    hub.files = {name: name.encode() for name in ADAPTED}
+    for name in ADAPTED[:2]:
+        huggingface_hub.hf_hub_download("some/model", name)
+    fetch(REPOSITORY)
+    assert hub.downloads == list(ADAPTED)
+
+
+def test_a_model_that_is_known_to_lack_its_adapter_is_not_run_without_it(hub):
+    hub.files = {name: name.encode() for name in ADAPTED}
+    locate(REPOSITORY, download=True).with_name("adapter_config.json").unlink()
+    hub.reachable = False
+    with pytest.raises(errors.SourceMissingError, match="Cannot download"):
+        locate(REPOSITORY, download=True)
+
+
+@pytest.mark.parametrize("revision", ["", "@main", "@v2"])
+def test_a_refresh_follows_the_branch_once_its_new_commit_is_whole(hub, revision):
+    def cached():
+        return locate(REPOSITORY + revision, download=False).read_bytes()
+
+    hub.files = {"model.safetensors": b"old"}
+    refresh(REPOSITORY + revision)
+    assert hub.requests == 0
+    locate(REPOSITORY + revision, download=True)
+    refresh(REPOSITORY + revision)
+    assert hub.downloads == ["model.safetensors"]
+
+    hub.commit, hub.files = "d" * 40, {"model.safetensors": b"new", "config.json": b"{}"}
+    for hub.reachable, hub.withheld in ((False, None), (True, "config.json")):
+        refresh(REPOSITORY + revision)
+        assert cached() == b"old"
+    hub.withheld = None
+    refresh(REPOSITORY + revision)
+    assert cached() == b"new"
+
+
+def test_a_commit_or_a_path_is_never_refreshed(hub, tmp_path):
+    hub.files = {"model.safetensors": b"x"}
+    locate(f"{REPOSITORY}@{COMMIT}", download=True)
+    hub.requests = 0
+    for source in (f"{REPOSITORY}@{COMMIT}", str(tmp_path), "builtin://minilm"):
+        refresh(source)
+    assert hub.requests == 0
+
+
+def test_a_big_endian_gguf_file_is_named(tmp_path):
+    (tmp_path / "a.gguf").write_bytes(b"GGUF" + (3).to_bytes(4, "big") + bytes(16))
+    with pytest.raises(errors.WeightsFileError, match=r"big-endian GGUF file.*little-endian one"):
+        read_gguf(tmp_path / "a.gguf")
+
+
 def test_a_cached_onnx_file_does_not_stand_in_for_the_repositorys_safetensors(hub):
     hub.files = ONNX | {"model.safetensors": b"x"}
     huggingface_hub.hf_hub_download("some/model", "onnx/model.onnx")
@@ -116,6 +177,7 @@ def test_a_hub_cache_carried_to_a_machine_with_no_network_is_used(hub, tmp_path)
 def test_shards_from_the_hub_load_and_an_interrupted_download_goes_on(hub, tmp_path):
     _, second = save_shards(tmp_path / "saved", tiny_tensors())
     hub.files = {path.name: path.read_bytes() for path in second.parent.iterdir()}
+    hub.files["config.json"] = json.dumps(RESNET_CONFIG).encode()
     index = locate(REPOSITORY, download=True)
     index.with_name(second.name).resolve().unlink()
     clean = tunebench.load(write_tiny(tmp_path / "tiny.safetensors"), backend="cpu")(images(1))

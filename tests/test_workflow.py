@@ -33,7 +33,7 @@ CONTRACT = {
 def snakemake(folder, *arguments, **environment):
     command = sys.executable, "-m", "snakemake", "--cores", "1", "tune", "--directory", folder
     return run(
-        *command, "--configfile", folder / "config.json", *arguments, cwd=ROOT, **environment
+        *command, "--configfile", folder / "tunebench.json", *arguments, cwd=ROOT, **environment
     )
 
 
@@ -180,7 +180,11 @@ def test_a_narrowed_run_adds_to_the_record_and_exports_the_plan(tuned):
 def test_a_dry_run_measures_and_prints_but_leaves_no_file(tmp_path):
     done = tune(tmp_path, "--dry-run", "--output", "plan.json")
     assert "median ms" in done.stdout
-    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "tiny.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "config.json",
+        "tiny.safetensors",
+        "tunebench.json",
+    }
 
 
 def test_when_every_job_is_skipped_it_exits_with_1_and_publishes_nothing(tuned):

@@ -18,6 +18,7 @@ from tunebench.pipeline.start import THIS_MACHINE, begin
 from tunebench.pipeline.workshop import in_workshop
 
 IMAGE = 32
+RESNET_CONFIG = {"architecture": "resnet"}
 
 
 def tiny_tensors(seed=0, classes=10):
@@ -35,7 +36,9 @@ def tiny_tensors(seed=0, classes=10):
 
 
 def write_tiny(path, **options):
+    """With its config.json beside it."""
     save_file(tiny_tensors(**options), path)
+    path.with_name("config.json").write_text(json.dumps(RESNET_CONFIG))
     return path
 
 
@@ -54,7 +57,7 @@ def tiny_config(folder, **settings):
 
 
 def write_config(folder, **settings):
-    path = folder / "config.json"
+    path = folder / "tunebench.json"
     path.write_text(json.dumps(tiny_config(folder, **settings)))
     return path
 

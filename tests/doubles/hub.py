@@ -15,6 +15,9 @@ class Hub:
     """It has one repository, some/model."""
 
     files: dict[str, bytes] = field(default_factory=dict)
+    commit: str = COMMIT
+    withheld: str | None = None
+    """A file that is listed, and whose download fails."""
     gated: bool = False
     reachable: bool = True
     downloads: list[str] = field(default_factory=list)
@@ -32,18 +35,21 @@ class Hub:
         if not asked:
             return _refusal(401, "RepoNotFound")
         action, revision, name = asked.groups()
-        if revision not in (None, "main", "v2", COMMIT):
+        if revision not in (None, "main", "v2", self.commit):
             return _refusal(404, "RevisionNotFound")
         if action != "resolve":  # The files of a gated repository are listed to anyone.
             siblings = [{"rfilename": name} for name in self.files]
-            return httpx2.Response(200, json={"id": "some/model", "siblings": siblings})
+            info = {"id": "some/model", "sha": self.commit, "siblings": siblings}
+            return httpx2.Response(200, json=info)
         if self.gated:
             return _refusal(401, "GatedRepo")
+        if name == self.withheld:
+            return httpx2.Response(403)
         if name not in self.files:
             return _refusal(404, "EntryNotFound")
         content = self.files[name]
         self.downloads += [name] * (request.method == "GET")
-        headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        headers = {"X-Repo-Commit": self.commit, "ETag": hashlib.sha256(content).hexdigest()}
         return httpx2.Response(200, headers=headers, content=content)
 
 

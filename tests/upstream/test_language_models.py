@@ -39,7 +39,6 @@ def assert_matches(model, upstream, ids, count):
 
     wanted = upstream(torch.tensor(ids)).logits.numpy()
     assert np.linalg.norm(model(ids) - wanted) / np.linalg.norm(wanted) < ERROR_LIMITS["fp32"].model
-    upstream.generation_config.eos_token_id = None
     everything = {"attention_mask": torch.ones(ids.shape), "max_new_tokens": count}
     tokens = upstream.generate(torch.tensor(ids), do_sample=False, **everything)
     np.testing.assert_array_equal(model.generate(ids, count), tokens.numpy(), strict=True)

@@ -5,6 +5,7 @@ from inspect import getmodule
 import numpy as np
 import pytest
 from boundaries import BOUNDARIES
+from heads import HEADS
 from tiny import cli, timings, tune, write_config
 
 from tunebench.devices.cpu import Cpu
@@ -13,9 +14,10 @@ from tunebench.graph.graph import Graph, Port
 from tunebench.graph.precision import ERROR_LIMITS
 from tunebench.measure.answers import Question
 from tunebench.measure.case import Case
+from tunebench.models import open_network
 from tunebench.peers.base import Commission
 
-# Only ONNX models have the general operations, and PyTorch declines those.
+# Only ONNX models, which PyTorch declines, have the general operations in full.
 BUILT_IN = [name for name, make in BOUNDARIES.items() if getmodule(make().op) is not array_ops]
 
 
@@ -32,6 +34,21 @@ def test_each_operation_matches_the_reference(name):
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
     assert case.intact()
     assert np.isnan(case.deviation_of(lambda: runner.collect(lambda: None)).relative)
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_each_head_matches_the_reference(tmp_path, name):
+    from tunebench.peers.pytorch.decoder_engine import DecoderEngine
+    from tunebench.peers.pytorch.engine import Engine
+
+    folder, x = HEADS[name](tmp_path)
+    network = open_network(str(folder))
+    graph = network.graph(network.workload_of([x.shape]))
+    case = Case(Question.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].model)
+    commission = Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output)
+    runner = (DecoderEngine if graph.state else Engine)(commission, 1).eager()
+
+    assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
 
 
 def test_both_peers_are_measured_beside_the_plan(tmp_path):

@@ -17,8 +17,8 @@ IDS = np.random.default_rng(0).integers(5, 99, (2, 9))
 IMAGES = np.random.default_rng(0).standard_normal((1, 3, 64, 64), np.float32)
 
 
-def assert_matches(source, x, theirs):
-    ours = tunebench.load(source, backend="cpu")(x)
+def assert_matches(source, x, theirs, **settings):
+    ours = tunebench.load(source, backend="cpu", **settings)(x)
     assert np.linalg.norm(ours - theirs.numpy()) < 1e-4 * np.linalg.norm(theirs.numpy())
 
 
@@ -57,7 +57,7 @@ def test_a_timm_model_saved_from_inside_its_training_wrappers(tmp_path):
     trainer.model, trainer.fc = torch.compile(torch.nn.DataParallel(model)), torch.nn.Linear(9, 2)
     assert "model._orig_mod.module.fc.weight" in trainer.state_dict()
     safetensors_torch.save_model(trainer, tmp_path / "last.safetensors")
-    assert_matches(tmp_path, IMAGES, model.cpu()(torch.tensor(IMAGES)))
+    assert_matches(tmp_path, IMAGES, model.cpu()(torch.tensor(IMAGES)), architecture="resnet18")
 
 
 def test_gamma_and_beta_through_a_link_into_the_hubs_cache(tmp_path):

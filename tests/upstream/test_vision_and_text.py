@@ -65,6 +65,15 @@ def test_text_encoders_with_padding(name, backend):
     assert distance(tunebench.load(f"hf://{name}", backend=backend)(*inputs), theirs) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"])
+def test_text_encoders_with_their_heads(name, backend):
+    config = transformers.AutoConfig.from_pretrained(name)
+    model = getattr(transformers, config.architectures[0]).from_pretrained(name)
+    inputs = tokens(config.vocab_size, config.pad_token_id)
+    theirs = model(*map(torch.tensor, inputs)).logits
+    assert distance(tunebench.load(f"hf://{name}", backend=backend)(*inputs), theirs) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["resnet34", "wide_resnet50_2"])
 def test_torchvision_resnets(name, backend, tmp_path):
     model, x = (
@@ -72,7 +81,8 @@ def test_torchvision_resnets(name, backend, tmp_path):
         IMAGES[..., :64, :80],
     )
     save_file(model.state_dict(), tmp_path / "model.safetensors")
-    assert distance(tunebench.load(tmp_path, backend=backend)(x), model(torch.tensor(x))) < 1e-4
+    ours = tunebench.load(tmp_path, backend=backend, architecture=name)(x)
+    assert distance(ours, model(torch.tensor(x))) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def open_network(
     if not (architecture is None or (isinstance(architecture, str) and architecture)):
         raise ConfigError(f"architecture is a name such as resnet50, not {architecture!r}.")
     if source.startswith(BUILTIN):
-        return _builtin(source)
+        return _as_asked(*_builtin(source), task, architecture)
     path = locate(source, download=download)
     if source_format(path) == "gguf":
         raise SourceError(
@@ -47,14 +47,39 @@ def open_network(
             )
         return OnnxNetwork(path)
     checkpoint = read_checkpoint(path)
-    return Network(_recognise(checkpoint), checkpoint, task)
+    return _as_asked(_recognise(checkpoint), checkpoint, task, architecture)
 
 
-def _builtin(source: str) -> Network:
+def _as_asked(
+    found: Architecture, checkpoint: Checkpoint, task: Task, named: str | None
+) -> Network:
+    if task != "auto" and not found.has_features:
+        raise ConfigError(
+            f"{checkpoint.origin} is a {found.name} model, which has one task. Remove `task`."
+        )
+    if task == "embedding":
+        raise ConfigError(
+            "The task embedding is not implemented. Use the task features, and pool its output "
+            "as the model's modules.json says."
+        )
+    checkpoint.with_head = task == "auto"
+    config = checkpoint.config
+    if found is resnet.ARCHITECTURE and named and not config.get("architecture"):
+        checkpoint.config = {**config, "architecture": named}
+    elif named not in (None, found.name, config.get("model_type"), config.get("architecture")):
+        said = config.get("architecture") or config.get("model_type") or found.name
+        raise ConfigError(
+            f"{checkpoint.origin} says that it is a {said} model, not {named}. Remove "
+            "`architecture` (--architecture), which is for a ResNet with no config.json."
+        )
+    return Network(found, checkpoint, task)
+
+
+def _builtin(source: str) -> tuple[Architecture, Checkpoint]:
     name = source.removeprefix(BUILTIN)
     for architecture in ARCHITECTURES:
         if name in architecture.builtins:
-            return Network(architecture, SeededCheckpoint(source, architecture.builtins[name]))
+            return architecture, SeededCheckpoint(source, architecture.builtins[name])
     names = ", ".join(name for each in ARCHITECTURES for name in each.builtins)
     raise ConfigError(f"There is no {source}. The built-in models are {names}.")
 

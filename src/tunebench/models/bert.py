@@ -1,14 +1,25 @@
-"""BERT-family text encoders: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
+"""BERT-family text encoders and their task heads: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
+
+from dataclasses import replace
 
 from tunebench.errors import ConfigError
 from tunebench.graph import ops
-from tunebench.graph.graph import Graph, Tensor
+from tunebench.graph.graph import Graph, Result, Tensor
+from tunebench.models import heads
+from tunebench.models.accounting import Implemented
 from tunebench.models.checkpoint import Checkpoint
 from tunebench.models.layers import Layers
 from tunebench.models.network import Architecture, Workload
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 USUAL_LENGTH = 128
+IMPLEMENTED: Implemented = {
+    "hidden_act": ("gelu", "gelu_python"),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+    "is_causal": (False,),
+    "add_cross_attention": (False,),
+}
 
 
 def _padding_id(checkpoint: Checkpoint) -> int | None:
@@ -40,10 +51,38 @@ def _embed(layers: Layers, ids: Tensor) -> Tensor:
     return layers.graph.add("embeddings", op, ids, weights=weights)
 
 
+def _sequence_classifier(layers: Layers, x: Tensor) -> Graph:
+    dense, last = "classifier.dense", "classifier.out_proj"
+    if layers.checkpoint.config["model_type"] == "bert":
+        dense, last = "pooler.dense", "classifier"
+    x = layers.graph.add("first_token", ops.FirstToken(), x)
+    x = layers.tanh(f"{dense}.tanh", layers.linear(dense, ops.Linear(x.shape[-1]), x))
+    layers.linear(last, ops.Linear(heads.label_count(layers.checkpoint, last)), x)
+    return layers.graph.finish()
+
+
+def _token_classifier(layers: Layers, x: Tensor) -> Graph:
+    layers.linear("classifier", ops.Linear(heads.label_count(layers.checkpoint, "classifier")), x)
+    return layers.graph.finish()
+
+
+def _question_answering(layers: Layers, x: Tensor) -> Graph:
+    length = x.shape[0]
+    layers.channels_first("qa_outputs.split", layers.linear("qa_outputs", ops.Linear(2), x))
+    results = Result("start_logits", (length,)), Result("end_logits", (length,))
+    return replace(layers.graph.finish(seen_as=(2 * length,)), results=results)
+
+
+HEADS = {
+    heads.SEQUENCE_CLASSIFIER: _sequence_classifier,
+    heads.TOKEN_CLASSIFIER: _token_classifier,
+    heads.QUESTION_ANSWERING: _question_answering,
+}
+
+
 def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
-    checkpoint.require("hidden_act", "gelu")
-    checkpoint.require("position_embedding_type", "absolute")
-    checkpoint.require("is_decoder", False)
+    head = heads.head_of(checkpoint, "Bert|Roberta|XLMRoberta", usual=heads.NO_HEAD)
+    checkpoint.require(IMPLEMENTED, *heads.other_head(head, *HEADS))
     length, setting = workload.sequence_length, checkpoint.setting
     assert length
     if length > _longest(checkpoint):
@@ -51,8 +90,7 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
             f"{checkpoint.origin} has positions for {_longest(checkpoint)} tokens, and "
             f"sequence_length is {length}. Choose a shorter one."
         )
-    stored_under = {name.partition(".")[0] + "." for name in checkpoint.names}
-    layers = Layers(checkpoint, next(iter(stored_under & {"bert.", "roberta."}), ""))
+    layers = Layers(checkpoint)
     graph, norm = layers.graph, ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
     ids = graph.input(Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int)))
     mask = graph.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
@@ -67,7 +105,7 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
         wide = layers.linear(f"{layer}.intermediate.dense", expand, x)
         x = layers.linear(f"{layer}.output.dense", project, wide, x)
         x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
-    return graph.finish()
+    return HEADS[head](layers, x) if head in HEADS else graph.finish()
 
 
 ARCHITECTURE = Architecture(
@@ -87,4 +125,5 @@ ARCHITECTURE = Architecture(
     },
     usual_workload=lambda checkpoint: Workload(min(USUAL_LENGTH, _longest(checkpoint))),
     workload_of=lambda x: Workload(x[1] if len(x) == 2 else None),
+    has_features=True,
 )

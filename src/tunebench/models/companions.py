@@ -1,4 +1,4 @@
-"""The files that go with a weights file: its config.json, its shards or its external data."""
+"""The files that go with a weights file: its configs, its shards or its external data."""
 
 import json
 import os
@@ -14,7 +14,8 @@ from tunebench.models.formats import INDEX, check_weights_file, source_format, s
 if TYPE_CHECKING:
     import onnx
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 GGUF_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _MOST_LINKS = 40
 

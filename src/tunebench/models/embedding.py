@@ -54,8 +54,7 @@ def _trunk(layers: Layers, x: Tensor) -> Tensor:
 
 
 def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
-    prefixed = any(name.startswith("resnet.") for name in checkpoint.names)
-    layers = Layers(checkpoint, "resnet." if prefixed else "")
+    layers = Layers(checkpoint)
     graph = layers.graph
     if any(layers.has(f"layer{n}.{depth}.conv1.weight") for n, (_, depth) in enumerate(STAGES, 1)):
         raise checkpoint.unimplemented("a trunk deeper than ResNet-34")
@@ -84,4 +83,6 @@ ARCHITECTURE = Architecture(
     ),
     build=_build,
     builtins={"embedding": {}},
+    # The head that it was trained with, and the constants of an ONNX export.
+    unused_tensors=r"projection\..*|[^.]+",
 )

@@ -129,6 +129,11 @@ def _end_of(tensor: StoredTensor) -> int:
 def _parse(path: Path, content: mmap.mmap) -> GgufFile:
     cursor = _Cursor(content, len(MAGIC))
     if (version := cursor.number("I")) not in VERSIONS:
+        if int.from_bytes(version.to_bytes(4, "little"), "big") in VERSIONS:
+            raise WeightsFileError(
+                f"{path} is a big-endian GGUF file, made for machines such as IBM Z. Download the "
+                "little-endian one, or convert the model again without --bigendian."
+            )
         raise ValueError(f"its version is {version}")
     tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
     metadata = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(key_count)}

@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub. Each is fetched once, and then needs no network."""
+"""Models on the Hugging Face Hub. Once fetched, one needs no network."""
 
 import json
 import re
@@ -14,13 +14,20 @@ from tunebench.errors import (
     TunebenchError,
     WeightsFileError,
 )
-from tunebench.files import cache_folder, write_json
-from tunebench.models.companions import CONFIG, parts_of
+from tunebench.files import cache_folder, write_atomically, write_json
+from tunebench.models.companions import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    GENERATION_CONFIG,
+    parts_of,
+)
 from tunebench.models.folders import USUAL_FILE, USUAL_INDEX, choose_weights, entry_for, names_in
 from tunebench.models.formats import PICKLE_ADVICE, PICKLES, SUFFIXES, source_format, suffix_of
 
 HUB = "hf://"
-_PATIENCE_S = 30
+_PATIENCE_S, _UPDATE_PATIENCE_S = 30, 5
+_NEIGHBOURS = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _WORD = r"\w[\w.-]*"
 _ENDINGS = "|".join(re.escape(suffix) for suffix in (*SUFFIXES, *PICKLES))
 _FILE = rf"(?:/(?P<file>(?:[^/@.][^/@]*/)*[^/@]+(?i:{_ENDINGS})))"
@@ -67,20 +74,35 @@ def from_hub(source: str, download: bool) -> Path:
     place = HubSource.parse(source)
     if place.file and not suffix_of(place.file):
         raise WeightsFileError(f"{source} is {PICKLE_ADVICE}.")
-    if cached := _cached(place):
+    # Only the Hub can say whether another tool left out an adapter, so it is asked where it may be.
+    if (cached := _cached(place)) and (not download or _listing(place.snapshot)):
         return cached
     if not download:
         raise SourceMissingError(f"{source} has not been downloaded yet.")
     try:
         with _explained(source):
-            return _download(place)
-    except _UnreachableError:
+            return _download(place, *_ask(place, _UPDATE_PATIENCE_S if cached else _PATIENCE_S))
+    except SourceMissingError as error:
+        if cached:
+            return cached
         # Another tool may have filled the cache, and what it holds is all there is to go by.
-        if (names := names_in(place.snapshot)) or place.file:
+        if isinstance(error, _UnreachableError) and not _listing(place.snapshot):
             with suppress(SourceError):
-                if _is_whole(weights := place.snapshot / place.weights_among(names)):
+                weights = place.snapshot / place.weights_among(names_in(place.snapshot))
+                if _is_whole(weights):
                     return weights
         raise
+
+
+def update_from_hub(source: str) -> None:
+    """A model that was never downloaded is left to `from_hub`, and so is explaining a failure."""
+    place = HubSource.parse(source)
+    if not place.snapshot.is_dir() or (place.snapshot.name == place.revision and _cached(place)):
+        return
+    with suppress(SourceMissingError), _explained(source):
+        commit, listing = _ask(place, _UPDATE_PATIENCE_S)
+        if commit != place.snapshot.name or (_cached(place) and not _listing(place.snapshot)):
+            _download(place, commit, listing)
 
 
 def _listing_file(snapshot: Path) -> Path:
@@ -88,9 +110,20 @@ def _listing_file(snapshot: Path) -> Path:
     return cache_folder() / "hub" / snapshot.parents[1].name / f"{snapshot.name}.json"
 
 
-def _config_for(name: str) -> str | None:
-    path = Path(name)
-    return path.with_name(CONFIG).as_posix() if source_format(path) == "safetensors" else None
+def _listing(snapshot: Path) -> list[str]:
+    """Empty where it is not known."""
+    try:
+        listing = json.loads(_listing_file(snapshot).read_bytes())
+    except (OSError, ValueError):
+        return []
+    return list(map(str, listing)) if isinstance(listing, list) else []
+
+
+def _neighbours(name: str) -> list[str]:
+    """The files that say what these weights compute, where the repository has them."""
+    if source_format(Path(name)) != "safetensors":
+        return []
+    return [Path(name).with_name(each).as_posix() for each in _NEIGHBOURS]
 
 
 def _is_whole(weights: Path) -> bool:
@@ -99,42 +132,49 @@ def _is_whole(weights: Path) -> bool:
 
 def _cached(place: HubSource) -> Path | None:
     snapshot = place.snapshot
-    try:
-        listing = json.loads(_listing_file(snapshot).read_bytes())
-    except (OSError, ValueError):
-        listing = None
+    listing = _listing(snapshot)
     # Without a listing, only these are sure to be preferred to whatever else the Hub has.
     names = listing or [name for name in (USUAL_FILE, USUAL_INDEX) if (snapshot / name).is_file()]
     if not (names or place.file):
         return None
     name = place.weights_among(names)
-    if (config := _config_for(name)) and not (snapshot / config).is_file():
-        marker = snapshot.parents[1] / ".no_exist" / snapshot.name / config
-        if config in listing if listing else not marker.exists():
-            return None
-    return snapshot / name if _is_whole(snapshot / name) else None
+    needed = [each for each in _neighbours(name) if each in listing]
+    if not listing:
+        absent = snapshot.parents[1] / ".no_exist" / snapshot.name
+        needed = [config for config in _neighbours(name)[:1] if not (absent / config).exists()]
+    whole = _is_whole(snapshot / name) and all((snapshot / each).is_file() for each in needed)
+    return snapshot / name if whole else None
 
 
-def _download(place: HubSource) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+def _ask(place: HubSource, patience_s: float) -> tuple[str | None, list[str]]:
+    """The commit that the revision stands for now, and its files."""
+    from huggingface_hub import model_info
 
     # Unlike the client's calls that list files, this one gives up at once with no network.
-    info = model_info(place.repository, revision=place.revision, timeout=_PATIENCE_S)
-    listing = [file.rfilename for file in info.siblings or ()]
+    info = model_info(place.repository, revision=place.revision, timeout=patience_s)
+    return info.sha, [file.rfilename for file in info.siblings or ()]
+
+
+def _download(place: HubSource, commit: str | None, listing: list[str]) -> Path:
+    from huggingface_hub import hf_hub_download
+
     name = place.weights_among(listing)
     if name not in listing:
         others = ", ".join([each for each in listing if suffix_of(each)][:12]) or "none"
         raise SourceMissingError(f"{place} has no {name}. Its weights files are: {others}.")
-    weights = Path(hf_hub_download(place.repository, name, revision=place.revision))
+    weights = Path(hf_hub_download(place.repository, name, revision=commit or place.revision))
     snapshot = weights.parents[name.count("/")]
     parts = [part.relative_to(snapshot).as_posix() for part in parts_of(weights)]
     if absent := [part for part in parts if part not in listing]:
         raise SourceMissingError(f"{place} has no {absent[0]}, which {name} needs.")
-    # Convolutional networks are recognised from their tensors, so a config.json may be absent.
-    for other in filter(listing.__contains__, [*parts, _config_for(name) or ""]):
+    for other in filter(listing.__contains__, [*parts, *_neighbours(name)]):
         hf_hub_download(place.repository, other, revision=snapshot.name)
     with suppress(StorageError):  # The Hub is then asked again next time.
         write_json(_listing_file(snapshot), listing)
+    if snapshot != place.snapshot:
+        # The branch moves last, so that a download that breaks off leaves the old commit in use.
+        ref = snapshot.parents[1] / "refs" / (place.revision or "main")
+        write_atomically(ref, snapshot.name.encode())
     return weights
 
 

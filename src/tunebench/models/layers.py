@@ -1,10 +1,12 @@
 """Layers that several architectures share, read from a checkpoint into a graph."""
 
 from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 
 from tunebench.graph import ops
+from tunebench.graph.array_ops import Access, Call, Load, Map
 from tunebench.graph.graph import GraphBuilder, Tensor
 from tunebench.graph.precision import Array
 from tunebench.models.checkpoint import Checkpoint
@@ -16,14 +18,13 @@ PIXEL_ALIGNMENT = 4
 @dataclass
 class Layers:
     checkpoint: Checkpoint
-    prefix: str = ""
     graph: GraphBuilder = field(default_factory=GraphBuilder)
 
     def has(self, name: str) -> bool:
-        return self.prefix + name in self.checkpoint
+        return name in self.checkpoint
 
     def take(self, name: str, *shape: int) -> Array:
-        return self.checkpoint.take(self.prefix + name, *shape)
+        return self.checkpoint.take(name, *shape)
 
     def pixels(self, channels: int, size: tuple[int, int]) -> Tensor:
         """The input of an image model, turned channels last."""
@@ -46,7 +47,7 @@ class Layers:
             )
             with np.errstate(invalid="ignore", divide="ignore"):
                 gain = (scale / np.sqrt(variance + BATCH_NORM_EPS)).astype(np.float32)
-            self.checkpoint.finite(f"{self.prefix}{norm}.weight / sqrt(running_var)", gain)
+            self.checkpoint.finite(f"{norm}.weight / sqrt(running_var)", gain)
             weight, bias = weight * gain[:, None, None, None], shift + (bias - mean) * gain
         return {"weight": weight.transpose(0, 2, 3, 1), "bias": bias}
 
@@ -69,7 +70,17 @@ class Layers:
         }
         return self.graph.add(name, op, x, weights=weights)
 
-    def self_attention(self, name: str, x: Tensor, *mask: Tensor) -> Tensor:
+    def tanh(self, name: str, x: Tensor) -> Tensor:
+        """Of a vector."""
+        return self.graph.add(name, Map(x.shape, (Load(0, Access((1,))), Call("tanh", (0,)))), x)
+
+    def channels_first(self, name: str, x: Tensor) -> Tensor:
+        *places, channels = x.shape
+        strides = (prod(x.shape[axis + 1 :]) for axis in range(len(places)))
+        op = Map((channels, *places), (Load(0, Access((1, *strides))),))
+        return self.graph.add(name, op, x)
+
+    def self_attention(self, name: str, x: Tensor, *mask: Tensor, biased: bool = True) -> Tensor:
         """Queries, keys and values from one matrix product, then fused attention."""
         width, heads = x.shape[-1], self.checkpoint.setting("num_attention_heads", int)
         if heads < 1 or width % heads:
@@ -77,7 +88,7 @@ class Layers:
         parts = [f"{name}.{part}" for part in ("query", "key", "value")]
         weight = np.concatenate([self.take(f"{part}.weight", width, width) for part in parts])
         bias: Array = np.zeros(3 * width, np.float32)
-        if self.checkpoint.setting("qkv_bias", bool, True):
+        if biased:
             bias = np.concatenate([self.take(f"{part}.bias", width) for part in parts])
         weights = {"weight": weight, "bias": bias}
         projected = self.graph.add(f"{name}.qkv", ops.Linear(3 * width), x, weights=weights)

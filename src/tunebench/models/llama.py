@@ -1,7 +1,8 @@
 """Llama-architecture decoders: Llama, SmolLM, and Mistral and Qwen2 with no sliding window."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -9,34 +10,52 @@ from tunebench.errors import ConfigError
 from tunebench.graph.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
 from tunebench.graph.graph import Graph, GraphBuilder, Tensor, Weights
 from tunebench.graph.precision import Array
-from tunebench.models import rotary
+from tunebench.models import heads, rotary
+from tunebench.models.accounting import Implemented
 from tunebench.models.checkpoint import Checkpoint
 from tunebench.models.network import Architecture, Workload
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-USUAL_PROMPT_TOKENS = 512
+EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
+USUAL_PROMPT_TOKENS, USUAL_LENGTH, USUAL_WINDOW = 512, 128, 4096
+IMPLEMENTED: Implemented = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "clip_qkv": (0,),
+    # transformers' cache heeds these in any decoder.
+    "attention_chunk_size": (),
+    "num_kv_shared_layers": (0,),
+    "kv_sharing_modes": (),
+}
 
 
-def _names(checkpoint: Checkpoint, key: str) -> list[str]:
-    given = checkpoint.config.get(key) or []
-    return [str(each) for each in (given if isinstance(given, list) else [given])]
+def generates(config: Mapping[str, Any]) -> bool:
+    """Whether a config.json is that of a decoder with its head, for want of the weights."""
+    return (
+        config.get("model_type") in MODEL_TYPES
+        and _head(Checkpoint("", config, {})) == heads.CAUSAL_LM
+    )
+
+
+def _head(checkpoint: Checkpoint) -> str:
+    return heads.head_of(checkpoint, "Llama|Mistral|Qwen2", usual=heads.CAUSAL_LM)
+
+
+def _window(checkpoint: Checkpoint) -> object:
+    config, family = checkpoint.config, checkpoint.config["model_type"]
+    if family == "qwen2" and not config.get("use_sliding_window"):
+        return None
+    return config.get("sliding_window", None if family == "llama" else USUAL_WINDOW)
 
 
 def _lacking(checkpoint: Checkpoint) -> Iterator[str]:
-    config = checkpoint.config
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        yield f"hidden_act: {config['hidden_act']!r}"
     yield from rotary.lacking(checkpoint)
-    window = config.get("sliding_window", 4096 if config["model_type"] == "mistral" else None)
-    if window and config.get("use_sliding_window", config["model_type"] != "qwen2"):
+    if window := _window(checkpoint):
         yield f"sliding_window: {window!r}"
-    if kinds := sorted(set(_names(checkpoint, "layer_types")) - {"full_attention"}):
+    if kinds := sorted(set(checkpoint.listed("layer_types")) - {"full_attention"}):
         yield f"layer_types: {kinds}"
-    yield from (key for key in ("quantization_config", "clip_qkv") if config.get(key))
-    for name in _names(checkpoint, "architectures"):
-        if "For" in name and "CausalLM" not in name:
-            yield f"the head of {name}"
+    yield from heads.other_head(_head(checkpoint), heads.CAUSAL_LM)
 
 
 def _size(checkpoint: Checkpoint, key: str, default: int) -> int:
@@ -65,14 +84,15 @@ class _Decoder:
             lacking.append(f"{self.heads} heads on {self.groups} key-value heads")
         if self.head_size % 2 or self.head_size < 2:
             lacking.append(f"a head of {self.head_size} elements")
-        if lacking:
-            raise checkpoint.unimplemented(" and ".join(lacking))
+        checkpoint.require(IMPLEMENTED, *lacking)
 
     def _matrix(self, name: str, rows: int, depth: int) -> Array:
-        tied = self.checkpoint.setting("tie_word_embeddings", bool, False)
-        if name == HEAD and tied and f"{HEAD}.weight" not in self.checkpoint:
-            name = EMBEDDING
         return self.checkpoint.take(f"{name}.weight", rows, depth)
+
+    def _has_bias(self, key: str) -> bool:
+        """Only Llama's code reads these keys."""
+        llama = self.checkpoint.config["model_type"] == "llama"
+        return llama and self.checkpoint.setting(key, bool, False)
 
     def _in_rotary_pairs(self, part: str, rows: Array) -> Array:
         """transformers turns elements i and i + D / 2 together, and we turn neighbours."""
@@ -114,11 +134,11 @@ class _Decoder:
 
     def _attention(self, layer: str, x: Tensor, *position: Tensor) -> Tensor:
         name, size = f"{layer}.self_attn", self.head_size
-        biased = self.checkpoint.setting("attention_bias", bool, False)
-        heads = {"q": self.heads, "k": self.groups, "v": self.groups}
+        biased = self._has_bias("attention_bias")
+        counts = {"q": self.heads, "k": self.groups, "v": self.groups}
         qkv = self._project(
             f"{name}.qkv_proj",
-            {f"{name}.{part}_proj": count * size for part, count in heads.items()},
+            {f"{name}.{part}_proj": count * size for part, count in counts.items()},
             x,
             norm=f"{layer}.input_layernorm",
             biased=biased or self.checkpoint.config["model_type"] == "qwen2",
@@ -132,7 +152,7 @@ class _Decoder:
 
     def _mlp(self, layer: str, x: Tensor) -> Tensor:
         name, setting = f"{layer}.mlp", self.checkpoint.setting
-        biased, inner = setting("mlp_bias", bool, False), setting("intermediate_size", int)
+        biased, inner = self._has_bias("mlp_bias"), setting("intermediate_size", int)
         wide = self._project(
             f"{name}.gate_up_proj",
             {f"{name}.gate_proj": inner, f"{name}.up_proj": inner},
@@ -143,6 +163,13 @@ class _Decoder:
         )
         out = f"{name}.down_proj"
         return self._project(out, {out: self.width}, wide, x, biased=biased)
+
+    def _final_norm(self, x: Tensor) -> Tensor:
+        """RMS norm exists only as the start of a product, so this one is by a diagonal matrix."""
+        derived = self.checkpoint.derived
+        if NORM not in derived:
+            derived[NORM] = {"weight": np.diag(self.checkpoint.take(f"{NORM}.weight", self.width))}
+        return self.graph.add(NORM, Projection(self.width, self.eps), x, weights=derived[NORM])
 
     def build(self, step: bool = False, last_only: bool = False) -> Graph:
         graph = self.graph
@@ -156,12 +183,22 @@ class _Decoder:
             x = self._mlp(layer, self._attention(layer, x, *position))
         if last_only:
             x = graph.add("last_token", LastToken(), x)
-        self._project(HEAD, {HEAD: self.vocabulary}, x, norm="model.norm")
+        if _head(self.checkpoint) == heads.NO_HEAD:
+            self._final_norm(x)
+        else:
+            self._project(HEAD, {HEAD: self.vocabulary}, x, norm=NORM)
         return graph.finish()
 
 
+def _usual_workload(checkpoint: Checkpoint) -> Workload:
+    """With no head there is nothing to generate, so it is timed as an encoder is."""
+    if _head(checkpoint) == heads.NO_HEAD:
+        return Workload(sequence_length=min(USUAL_LENGTH, _longest(checkpoint)))
+    return Workload(prompt_tokens=min(USUAL_PROMPT_TOKENS, _longest(checkpoint)))
+
+
 def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
-    """A `sequence_length` gives the logits of every token, and the others those of the last."""
+    """A `sequence_length` gives the output for every token, and the others that of the last."""
     length = workload.tokens or workload.sequence_length
     assert length
     if length > _longest(checkpoint):
@@ -194,8 +231,7 @@ ARCHITECTURE = Architecture(
             "tie_word_embeddings": True,
         }
     },
-    usual_workload=lambda checkpoint: Workload(
-        prompt_tokens=min(USUAL_PROMPT_TOKENS, _longest(checkpoint))
-    ),
+    usual_workload=_usual_workload,
     workload_of=lambda x: Workload(x[1] if len(x) == 2 else None),
+    has_features=True,
 )

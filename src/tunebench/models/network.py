@@ -18,7 +18,10 @@ from tunebench.models.checkpoint import Checkpoint
 Dimensions = tuple[tuple[str, int], ...]
 Task = Literal["auto", "features", "embedding"]
 """What the checkpoint was saved to compute, its last hidden state, or its sentence vector."""
-ONLY_FOR_DECODERS = "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n)."
+ONLY_FOR_DECODERS = (
+    "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n), and only with its "
+    "language-model head."
+)
 _SIZE = "([1-9][0-9]{0,17})"
 
 
@@ -89,6 +92,10 @@ class Architecture:
     usual_workload: Callable[[Checkpoint], Workload] = lambda _: Workload()
     workload_of: Callable[[Shape], Workload] = lambda _: Workload()
     """The workload that the shape of a caller's first input asks for."""
+    unused_tensors: str = ""
+    """A pattern for those that its checkpoints may hold, and that do not change the output."""
+    has_features: bool = False
+    """Whether it can leave its head off."""
 
 
 @dataclass
@@ -138,6 +145,7 @@ class Network:
                 raise
             except InvalidGeometryError as error:
                 raise SizeMismatchError(f"{self.checkpoint.origin}: {error}") from error
+            self.checkpoint.refuse_unread(self.architecture.unused_tensors)
             for tensor in (x for each in graph.boundaries for x in (*each.inputs, each.output)):
                 what = f"{self.checkpoint.origin}: one item of {tensor.name}"
                 TENSOR_ELEMENTS.check(prod(tensor.shape), what)

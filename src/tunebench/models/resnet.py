@@ -1,18 +1,18 @@
 """ResNets with basic or bottleneck blocks, as timm, torchvision and transformers store them."""
 
-import re
 from dataclasses import dataclass
 from itertools import count, takewhile
 
 from tunebench.graph import ops
+from tunebench.graph.array_ops import Access, Call, Load, Map
 from tunebench.graph.graph import Graph, Tensor
+from tunebench.models import heads
 from tunebench.models.checkpoint import Checkpoint
 from tunebench.models.layers import Layers
 from tunebench.models.network import Architecture, Workload
+from tunebench.models.resnet_config import read_resnet_config
 
 STAGE_WIDTHS = (64, 128, 256, 512)
-# Other timm variants can share these tensor names and yet pool or activate differently.
-PLAIN_TIMM_NAME = re.compile(r"(\w+_)?resnet\d+(_2)?")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Naming:
 
 
 def _transformers_pair(module: str) -> tuple[str, str]:
-    return f"resnet.{module}.convolution", f"resnet.{module}.normalization"
+    return f"{module}.convolution", f"{module}.normalization"
 
 
 TORCHVISION = Naming(
@@ -49,28 +49,29 @@ TRANSFORMERS = Naming(
 
 
 def _naming(checkpoint: Checkpoint) -> Naming:
-    hugging = any(name.startswith("resnet.encoder.stages.") for name in checkpoint.names)
-    return TRANSFORMERS if hugging else TORCHVISION
+    return TRANSFORMERS if f"{TRANSFORMERS.stem[0]}.weight" in checkpoint else TORCHVISION
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
-    return any(
-        name.startswith(("layer1.0.", "resnet.encoder.stages.")) for name in checkpoint.names
-    )
+    if _naming(checkpoint) == TRANSFORMERS:  # RegNet and others have these names too.
+        return checkpoint.config.get("model_type") in ("resnet", None)
+    return any(name.startswith("layer1.0.") for name in checkpoint.names)
 
 
 class _ResNet:
-    """Reads depths and widths off the tensors; a seeded model has them in its config."""
+    """Reads widths off the tensors, and whatever else the config leaves to them."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.layers = checkpoint, Layers(checkpoint)
-        self.naming = _naming(checkpoint)
-        self.unread = {name for name in checkpoint.names if not name.endswith("_tracked")}
-        if checkpoint.seeded:
-            self.depths, self.bottleneck = checkpoint.config["depths"], checkpoint.config["deep"]
-        else:
+        self.naming, self.config = _naming(checkpoint), read_resnet_config(checkpoint)
+        self.bottleneck = self.config.bottleneck
+        if self.bottleneck is None:
             self.bottleneck = self._stores(0, 0, layer=2)
-            self.depths = list(takewhile(bool, map(self._depth, count())))
+        stored = list(takewhile(bool, map(self._depth, count())))
+        named = self.config.depths or stored
+        # A network may keep the name of the one that it was cut from. Its head shows a lost stage.
+        cut_short = self.naming == TORCHVISION and 0 < len(stored) < len(named)
+        self.depths = stored if cut_short else named
 
     def _stores(self, stage: int, block: int, layer: int) -> bool:
         conv, norm = Naming.at(self.naming.layer, stage, block, layer)
@@ -84,21 +85,17 @@ class _ResNet:
             return seeded
         return self.checkpoint.shape(f"{module}.weight", rank)[axis]
 
-    def _mark_read(self, *modules: str) -> None:
-        self.unread -= {name for name in self.unread if name.rpartition(".")[0] in modules}
-
     def _conv(self, name: str, pair: tuple[str, str], op: ops.Conv, *inputs: Tensor) -> Tensor:
         stem = pair == self.naming.stem
         channels = self.layers.graph.inputs[0].shape[0] if stem else inputs[0].shape[-1]
-        self._mark_read(*pair)
         return self.layers.conv(name, op, self.layers.filters(*pair, op, channels), *inputs)
 
     def _block(self, x: Tensor, stage: int, block: int) -> Tensor:
-        name, config = f"layer{stage + 1}.{block}", self.checkpoint.config
-        halves = block == 0 and (stage > 0 or config.get("downsample_in_first_stage", False))
+        name, config = f"layer{stage + 1}.{block}", self.config
+        halves = block == 0 and (stage > 0 or config.downsample_in_first_stage)
         stride = (2, 2) if halves else (1, 1)
         windows, growth = ((1, 3, 1), (1, 1, 4)) if self.bottleneck else ((3, 3), (1, 1))
-        strided = int(self.bottleneck and not config.get("downsample_in_bottleneck", False))
+        strided = 1 if self.bottleneck and not config.downsample_in_bottleneck else 0
         pairs = [Naming.at(self.naming.layer, stage, block, i) for i in range(len(windows))]
         usual = STAGE_WIDTHS[min(stage, 3)]
         widths = [self._size(p[0], 4, 0, usual * g) for p, g in zip(pairs, growth, strict=True)]
@@ -116,8 +113,36 @@ class _ResNet:
             x = self._conv(f"{name}.conv{index + 1}", pair, op, x, *residual)
         return x
 
+    def _pool(self, x: Tensor) -> Tensor:
+        graph, kind = self.layers.graph, self.config.pool
+        if kind == "avg":
+            return graph.add("avgpool", ops.MeanPool(), x)
+        height, width, channels = x.shape
+        peak = graph.add("global_pool.max", ops.MaxPool((height, width), (1, 1)), x)
+        if kind == "max":
+            return graph.add("global_pool", Map((channels,), (Load(0, Access((1,))),)), peak)
+        mean = graph.add("avgpool", ops.MeanPool(), x)
+        if kind == "avgmax":
+            loads = Load(0, Access((1,))), Load(1, Access((1,)))
+            op = Map((channels,), (*loads, Call("add", (0, 1)), 0.5, Call("multiply", (2, 3))))
+        else:  # One after the other: each is zero outside its half.
+            halves = (
+                Load(n, Access((1,), box=((n * channels, (n + 1) * channels),))) for n in (0, 1)
+            )
+            op = Map((2 * channels,), (*halves, Call("add", (0, 1))))
+        return graph.add("global_pool", op, mean, peak)
+
+    def _classify(self, x: Tensor) -> None:
+        head = self.naming.head
+        classes = self.config.classes or heads.label_count(self.checkpoint, head)
+        weights = {
+            "weight": self.checkpoint.take(f"{head}.weight", classes, x.shape[-1]),
+            "bias": self.checkpoint.take(f"{head}.bias", classes),
+        }
+        self.layers.graph.add("fc", ops.Linear(classes), x, weights=weights)
+
     def build(self, image_size: tuple[int, int]) -> Graph:
-        graph, stem, head = self.layers.graph, self.naming.stem, self.naming.head
+        graph, stem = self.layers.graph, self.naming.stem
         x = self.layers.pixels(self._size(stem[0], 4, 1, seeded=3), image_size)
         width = self._size(stem[0], 4, 0, seeded=STAGE_WIDTHS[0])
         x = self._conv("conv1", stem, ops.Conv(width, (7, 7), (2, 2), (3, 3), "relu"), x)
@@ -125,25 +150,17 @@ class _ResNet:
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 x = self._block(x, stage, block)
-        x = graph.add("avgpool", ops.MeanPool(), x)
-        classes = self._size(head, 2, 0, seeded=1000)
-        weights = {
-            "weight": self.checkpoint.take(f"{head}.weight", classes, x.shape[-1]),
-            "bias": self.checkpoint.take(f"{head}.bias", classes),
-        }
-        graph.add("fc", ops.Linear(classes), x, weights=weights)
-        # Ignoring, say, a squeeze-and-excitation layer would silently compute another network.
-        if inner := sorted(n for n in self.unread if n.startswith(("layer", "resnet.encoder."))):
-            raise self.checkpoint.unimplemented(f"a layer beyond a plain ResNet's ({inner[0]})")
+        if not self.config.pool:
+            self.layers.channels_first("features", x)
+        elif self.config.classes == 0:
+            self._pool(x)
+        else:
+            self._classify(self._pool(x))
         return graph.finish()
 
 
 def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
     assert workload.image_size
-    checkpoint.require("hidden_act", "relu")
-    variant = checkpoint.setting("architecture", str, "resnet18")
-    if not PLAIN_TIMM_NAME.fullmatch(variant):
-        raise checkpoint.unimplemented(f"the ResNet variant {variant}")
     return _ResNet(checkpoint).build(workload.image_size)
 
 
@@ -151,11 +168,8 @@ ARCHITECTURE = Architecture(
     name="resnet",
     recognises=_recognises,
     build=_build,
-    builtins={
-        "resnet18": {"depths": (2, 2, 2, 2), "deep": False},
-        "resnet34": {"depths": (3, 4, 6, 3), "deep": False},
-        "resnet50": {"depths": (3, 4, 6, 3), "deep": True},
-    },
+    builtins={name: {"architecture": name} for name in ("resnet18", "resnet34", "resnet50")},
     usual_workload=lambda _: Workload(image_size=(224, 224)),
     workload_of=lambda x: Workload(image_size=(x[2], x[3]) if len(x) == 4 else None),
+    has_features=True,
 )

@@ -9,10 +9,16 @@ import numpy as np
 
 from tunebench.errors import SourceError
 from tunebench.graph.precision import Array
+from tunebench.models.accounting import other_keys
 from tunebench.models.checkpoint import Checkpoint
 
 KINDS = ("default", "linear", "llama3")
 USUAL_THETA = 10000.0
+FIRST_CONTEXT = "original_max_position_embeddings"
+KEYS = (
+    *("type", "rope_type", "rope_theta", "partial_rotary_factor"),
+    *("factor", "low_freq_factor", "high_freq_factor", FIRST_CONTEXT),
+)
 
 
 def _parameters(checkpoint: Checkpoint) -> Mapping[str, Any]:
@@ -23,13 +29,17 @@ def _parameters(checkpoint: Checkpoint) -> Mapping[str, Any]:
         raise checkpoint.unimplemented(f"rope_scaling: {nested!r}")
     beside = {"rope_theta": USUAL_THETA, "partial_rotary_factor": 1}
     beside |= {key: config[key] for key in beside if config.get(key) is not None}
-    return {**beside, "rope_type": nested.get("type", "default"), **nested}
+    beside[FIRST_CONTEXT] = config.get("max_position_embeddings", 0)
+    overriding = {FIRST_CONTEXT: config[FIRST_CONTEXT]} if FIRST_CONTEXT in config else {}
+    return {**beside, "rope_type": nested.get("type", "default"), **nested, **overriding}
 
 
 def lacking(checkpoint: Checkpoint) -> Iterator[str]:
     parameters = _parameters(checkpoint)
     if parameters["rope_type"] not in KINDS:
         yield f"rope_scaling of type {parameters['rope_type']!r}"
+    else:
+        yield from (f"rope_parameters with {each}" for each in other_keys(parameters, KEYS))
     if parameters["partial_rotary_factor"] != 1:
         yield f"partial_rotary_factor: {parameters['partial_rotary_factor']!r}"
     if checkpoint.config.get("rope_interleaved"):
@@ -56,6 +66,7 @@ def frequencies(checkpoint: Checkpoint, head_size: int) -> Array:
     if parameters["rope_type"] == "linear":
         return slowed
     # Llama 3 slows only the pairs that turned few times within the original context.
-    turns = plain * number("original_max_position_embeddings") / (2 * pi)
-    kept = np.interp(turns, (number("low_freq_factor"), number("high_freq_factor")), (0, 1))
+    turns = plain * number(FIRST_CONTEXT) / (2 * pi)
+    low, high = number("low_freq_factor"), number("high_freq_factor")
+    kept = np.interp(turns, (low, max(low, high)), (0, 1))
     return np.asarray(slowed + kept * (plain - slowed))

@@ -131,4 +131,5 @@ ARCHITECTURE = Architecture(
     recognises=lambda checkpoint: any(name.startswith("sincnet.") for name in checkpoint.names),
     build=_build,
     builtins={"segmentation": {}},
+    unused_tensors=r"[^.]+",  # The constants of an ONNX export.
 )

@@ -8,7 +8,7 @@ from tunebench.errors import SourceError, SourceMissingError
 from tunebench.files import expand_user
 from tunebench.models.folders import USUAL_FILE, choose_weights, entry_for, names_in
 from tunebench.models.formats import PICKLES, source_format, suffix_of
-from tunebench.models.hub import HUB, HubSource, from_hub
+from tunebench.models.hub import HUB, HubSource, from_hub, update_from_hub
 
 __all__ = [
     "BUILTIN",
@@ -18,6 +18,7 @@ __all__ = [
     "is_path",
     "locate",
     "public_name",
+    "refresh",
     "short_name",
     "source_format",
 ]
@@ -48,8 +49,16 @@ def short_name(source: str) -> str:
     return path.name
 
 
+def refresh(source: str) -> None:
+    """Bring a downloaded Hub model up to its branch's newest commit, if the Hub answers."""
+    if source.startswith(HUB):
+        update_from_hub(source)
+
+
 def locate(source: str, *, download: bool) -> Path:
     """A .safetensors file or the index of several, an .onnx file, or a (first) .gguf file."""
+    if not source.strip():  # As a path, it would be the working folder.
+        raise SourceError(f"The source is empty. Name a path, {HUB}repo or {BUILTIN}name.")
     if source.startswith(HUB):
         return from_hub(source, download)
     if not is_path(source):

@@ -1,15 +1,14 @@
-"""The Vision Transformer, as transformers stores it.
-
-With a classifier it gives logits; without one, the last hidden state.
-"""
-
-from dataclasses import replace
+"""The Vision Transformer, as transformers stores it."""
 
 from tunebench.graph import ops
 from tunebench.graph.graph import Graph, Tensor
+from tunebench.models import heads
+from tunebench.models.accounting import Implemented
 from tunebench.models.checkpoint import Checkpoint
 from tunebench.models.layers import Layers
 from tunebench.models.network import Architecture, Workload
+
+IMPLEMENTED: Implemented = {"hidden_act": ("gelu", "gelu_python"), "is_causal": (False,)}
 
 
 def _embed(layers: Layers) -> Tensor:
@@ -30,11 +29,11 @@ def _embed(layers: Layers) -> Tensor:
 
 
 def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
-    checkpoint.require("hidden_act", "gelu")
-    setting = checkpoint.setting
-    layers = Layers(
-        checkpoint, "vit." if any(n.startswith("vit.") for n in checkpoint.names) else ""
-    )
+    classifies = checkpoint.seeded or any(n.startswith("classifier.") for n in checkpoint.names)
+    head = heads.head_of(checkpoint, "ViT", heads.IMAGE_CLASSIFIER if classifies else heads.NO_HEAD)
+    checkpoint.require(IMPLEMENTED, *heads.other_head(head, heads.IMAGE_CLASSIFIER))
+    layers, setting = Layers(checkpoint), checkpoint.setting
+    biased = setting("qkv_bias", bool, True)
     norm = ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
 
     x = _embed(layers)
@@ -42,18 +41,17 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
     for index in range(setting("num_hidden_layers", int)):
         layer = f"encoder.layer.{index}"
         normal = layers.norm(f"{layer}.layernorm_before", norm, x)
-        mixed = layers.self_attention(f"{layer}.attention.attention", normal)
+        mixed = layers.self_attention(f"{layer}.attention.attention", normal, biased=biased)
         x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
         normal = layers.norm(f"{layer}.layernorm_after", norm, x)
         wide = layers.linear(f"{layer}.intermediate.dense", expand, normal)
         x = layers.linear(f"{layer}.output.dense", project, wide, x)
 
-    if not checkpoint.seeded and not any(n.startswith("classifier.") for n in checkpoint.names):
+    if head == heads.NO_HEAD:
         layers.norm("layernorm", norm, x)
         return layers.graph.finish()
     x = layers.norm("layernorm", norm, layers.graph.add("first_token", ops.FirstToken(), x))
-    classes = 1000 if checkpoint.seeded else checkpoint.shape("classifier.weight", 2)[0]
-    replace(layers, prefix="").linear("classifier", ops.Linear(classes), x)
+    layers.linear("classifier", ops.Linear(heads.label_count(checkpoint, "classifier")), x)
     return layers.graph.finish()
 
 
@@ -71,4 +69,6 @@ ARCHITECTURE = Architecture(
             "num_hidden_layers": 12,
         }
     },
+    unused_tensors=r"embeddings\.mask_token|decoder\.0\.\w+",  # Of masked pretraining.
+    has_features=True,
 )

@@ -51,8 +51,14 @@ class Generator:
         ports = [ids], self._logits
         return Assembler(graph, self.batch, self._math, *tools, *ports, self.block).assemble(steps)
 
-    def _likeliest(self) -> Array:
+    def _likeliest(self, length: int, penalty: float) -> Array:
+        """The token that follows the first `length`, each of which is made less likely."""
         logits = self._device.read(self._logits, self._result)[:, 0]
+        if penalty != 1:
+            logits, seen = logits.copy(), (np.arange(self.batch)[:, None], self._tokens[:, :length])
+            logits[seen] = np.where(
+                logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty
+            )
         tokens = np.asarray(logits.argmax(1))  # NaN wins, so the winners show any.
         if not np.isfinite(logits[np.arange(self.batch), tokens]).all():
             raise ExecutionError(
@@ -60,7 +66,9 @@ class Generator:
             )
         return tokens
 
-    def run(self, prompt: Planned, ids: Array, count: int, ends: Collection[int]) -> Array:
+    def run(
+        self, prompt: Planned, ids: Array, count: int, ends: Collection[int], penalty: float
+    ) -> Array:
         """Up to `count` new tokens. A sequence that has ended repeats its last."""
         length, tokens = ids.shape[1], self._tokens
         packed = self._ids.part(0, ids.nbytes)
@@ -68,12 +76,14 @@ class Generator:
             self._prompt = length, self._assemble(prompt, packed).launch
         self._device.write(packed, ids)
         self._prompt[1]()
-        tokens[:, length] = self._likeliest()
+        tokens[:, :length] = ids
+        tokens[:, length] = self._likeliest(length, penalty)
         for position in range(length, length + count - 1):
             ended = np.isin(tokens[:, position], list(ends)) if ends else np.False_
             if ended.all():
                 return tokens[:, length : position + 1].copy()
             self._device.write(self._ids, tokens)
             self._state.over(slice(position, position + 1), self._step)()
-            tokens[:, position + 1] = np.where(ended, tokens[:, position], self._likeliest())
+            likeliest = self._likeliest(position + 1, penalty)
+            tokens[:, position + 1] = np.where(ended, tokens[:, position], likeliest)
         return tokens[:, length : length + count].copy()

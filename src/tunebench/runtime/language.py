@@ -1,10 +1,11 @@
-"""A loaded decoder: logits from a call, and greedy tokens from `generate`."""
+"""A loaded decoder: logits or hidden states from a call, and greedy tokens from `generate`."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from math import log
-from numbers import Integral
+from functools import cached_property
+from math import inf, log
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from tunebench.errors import ConfigError, InputError
 from tunebench.graph.graph import Graph
 from tunebench.graph.precision import Array
+from tunebench.models.generation_config import GenerationConfig, read_generation_config
 from tunebench.models.network import Workload
 from tunebench.runtime.arguments import as_items, gather
 from tunebench.runtime.conveyor import Phases
@@ -37,6 +39,11 @@ def _nearest_steps(recipes: Sequence[Recipe], tokens: int, batch: int) -> Sequen
         for size, each in recipe.tuned.items()
     ]
     return min(tuned, key=lambda entry: entry[:2])[2] if tuned else ()
+
+
+def _pad_after_the_end(tokens: Array, ends: Array, padding: int) -> None:
+    ended = np.logical_or.accumulate(np.isin(tokens, ends), axis=1)
+    tokens[:, 1:][ended[:, :-1]] = padding
 
 
 class LanguageModel(Model):
@@ -66,7 +73,7 @@ class LanguageModel(Model):
         return tuple(sorted({*self._tuned, *(n for r in self._generations for n in r.tuned)}))
 
     def __call__(self, *inputs: Any, attention_mask: Any = None, **named: Any) -> Any:
-        """The logits of every token, [batch, tokens, vocabulary]. Padding must be on the right."""
+        """Every token's logits, or with no head its hidden state. Padding must be on the right."""
         if len(inputs) == 2 and attention_mask is None:
             *inputs, attention_mask = inputs  # type: ignore[assignment]
         if attention_mask is not None:
@@ -82,6 +89,10 @@ class LanguageModel(Model):
         if mask.ndim != 2:
             raise InputError(
                 f"attention_mask has shape {list(mask.shape)}, expected [batch, tokens]."
+            )
+        if (others := mask[(mask != 0) & (mask != 1)]).size:
+            raise InputError(
+                f"attention_mask holds {others[0]}. It takes 1 for a token and 0 for padding."
             )
         return mask != 0
 
@@ -110,22 +121,39 @@ class LanguageModel(Model):
         steps = _nearest_steps(self._prompts, graph.inputs[0].shape[0], size)
         return self._shelf.untuned(graph, size, steps)
 
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
+        network = self._recipe.network
+        if not network.complete(Workload()).tokens:
+            raise InputError(
+                f"{network.checkpoint.origin} was saved or loaded without a language-model head, "
+                "so it cannot generate. Call it for its hidden states."
+            )
+        return read_generation_config(network.checkpoint)
+
     def generate(
         self,
         input_ids: Any,
         max_new_tokens: int,
         *,
         eos_token_id: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
         attention_mask: Any = None,
     ) -> Any:
         """Each prompt [batch, tokens], followed by its likeliest next token, again and again.
 
         It stops early once every sequence has produced an `eos_token_id`. One that did so sooner
-        repeats that token. Prompts cannot be padded, so those of a call have one length.
+        is filled up with the model's padding token. That token and the defaults of `eos_token_id`
+        and `repetition_penalty` are in generation_config.json. Prompts cannot be padded, so those
+        of a call have one length.
         """
         if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
             raise InputError(f"max_new_tokens is a whole number from 1, not {max_new_tokens!r}.")
-        ends = np.ravel([] if eos_token_id is None else eos_token_id)
+        config = self._generation_config
+        penalty = config.repetition_penalty if repetition_penalty is None else repetition_penalty
+        if not (isinstance(penalty, Real) and 0 < penalty < inf):
+            raise InputError(f"repetition_penalty is a number over 0, not {penalty!r}.")
+        ends = np.ravel(config.end_tokens if eos_token_id is None else eos_token_id)
         if ends.size and ends.dtype.kind not in "iu":
             raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
         with self._lock, self._device.in_use():
@@ -134,10 +162,14 @@ class LanguageModel(Model):
                 raise InputError("generate takes no padding. Pass prompts of one length a call.")
             (given,), xp = gather(self._graph.inputs, [input_ids], {})
             ids = given if xp is np else given.get()
-            parts = self._continuations(ids, int(max_new_tokens), ends.tolist(), phases)
+            parts = self._continuations(ids, int(max_new_tokens), ends.tolist(), penalty, phases)
             longest = max((part.shape[1] for part in parts), default=max_new_tokens)
             evened = [np.pad(p, ((0, 0), (0, longest - p.shape[1])), "edge") for p in parts]
             new = np.concatenate([np.empty((0, longest), np.int64), *evened])
+            if config.pad_token is not None:
+                _pad_after_the_end(new, ends, config.pad_token)
+            elif eos_token_id is None and ends.size:
+                _pad_after_the_end(new, ends, ends[0])
             result = np.concatenate([ids.astype(np.int64), new], axis=1)
             record = self._record(
                 start,
@@ -155,7 +187,7 @@ class LanguageModel(Model):
         return result
 
     def _continuations(
-        self, ids: Array, count: int, ends: list[int], phases: Phases
+        self, ids: Array, count: int, ends: list[int], penalty: float, phases: Phases
     ) -> list[Array]:
         """The new tokens, batch by batch."""
         with phases.timing("plan_ms"):
@@ -171,7 +203,7 @@ class LanguageModel(Model):
                 generator = self._generator_for(len(batch), prompt, step, length + count)
                 steps = by_boundary(_nearest_steps(self._prompts, length, len(batch)))
             with phases.timing("cpu_ms" if self.device == "cpu" else "gpu_ms"):
-                parts.append(generator.run((prompt, steps), batch, count, ends))
+                parts.append(generator.run((prompt, steps), batch, count, ends, penalty))
             del generator  # The next batch may need its memory.
         return parts
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunebench.errors import LibraryMissingError
+from tunebench.models.formats import source_format
 from tunebench.peers.base import Commission, Peer, Runner, Subject
 from tunebench.settings import Settings
 
@@ -55,7 +56,7 @@ class Eager(Peer):
 
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:
-        if subject.graph.results:
+        if subject.file and source_format(subject.file) == "onnx":
             return f"{cls.name} has no layers for ONNX models, whose peer is onnxruntime"
         return super().declines(subject, batch)
 

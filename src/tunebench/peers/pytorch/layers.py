@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tunebench.graph import ops
+from tunebench.graph import array_ops, ops
 from tunebench.graph.graph import Boundary
 from tunebench.graph.precision import Array
 
@@ -22,6 +22,11 @@ ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs_,
     "gelu": functional.gelu,
     "log_softmax": lambda x: x.log_softmax(-1),
+}
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    "tanh": torch.tanh,
+    "add": torch.add,
+    "multiply": torch.mul,
 }
 
 
@@ -203,6 +208,32 @@ class StatsPool(Layer):
         return torch.cat([mean, variance.sqrt()], 2).to(self.dtype)
 
 
+class Map(Layer):
+    """As far as heads use it: `FUNCTIONS`, transposes, and a vector that is padded."""
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        values: list[Any] = []
+        for step in self.op.steps:
+            if isinstance(step, array_ops.Load):
+                values.append(self._load(inputs[int(step.source)], step.access))
+            elif isinstance(step, array_ops.Call):
+                values.append(FUNCTIONS[step.function](*[values[n] for n in step.arguments]))
+            else:
+                values.append(step)
+        result: Tensor = values[-1]
+        return result.contiguous()
+
+    def _load(self, x: Tensor, access: array_ops.Access) -> Tensor:
+        shape, strides = self.op.shape, access.strides
+        if access.box:
+            ((start, end),) = access.box
+            return functional.pad(x.flatten(1), (start, shape[0] - end), value=access.fill)
+        # The result's axes, in the order in which the input has them.
+        order = [axis for _, axis in sorted([(-n, axis) for axis, n in enumerate(strides)])]
+        stored = x.reshape(-1, *[shape[axis] for axis in order])
+        return stored.permute(0, *[1 + order.index(axis) for axis in range(len(shape))])
+
+
 LAYERS: dict[type[ops.Op], type[Layer]] = {
-    getattr(ops, layer.__name__): layer for layer in Layer.__subclasses__()
+    (vars(ops) | vars(array_ops))[layer.__name__]: layer for layer in Layer.__subclasses__()
 }
