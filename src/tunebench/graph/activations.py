@@ -39,7 +39,8 @@ def erf(x: Array) -> Any:
 
 
 def sigmoid(x: Array) -> Any:
-    return 0.5 + 0.5 * np.tanh(0.5 * x)
+    with np.errstate(over="ignore"):  # By tanh it would lose its small values.
+        return 1 / (1 + np.exp(-x))
 
 
 def lstm_step(gates: Array, cell: Array) -> tuple[Array, Array]:

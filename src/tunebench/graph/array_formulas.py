@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,16 @@ from tunebench.graph.activations import activate, erf, lstm_step, sigmoid
 from tunebench.graph.graph import Weights
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
+
+
+def _erf(x: Array) -> Any:
+    """In float32, `erf` has a small absolute error, which near 0 is a large relative one."""
+    if x.dtype == np.float64:
+        return erf(x)
+    squares = x * x
+    series = 2 / sqrt(pi) * x * (1 + squares * (squares * (1 / 10 - squares / 42) - 1 / 3))
+    return np.where(squares < 1 / 16, series, erf(x))
+
 
 COMBINERS: dict[ops.Combiner, np.ufunc] = {
     "add": np.add,
@@ -28,7 +39,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "sqrt": np.sqrt,
-    "erf": erf,
+    "erf": _erf,
     "tanh": np.tanh,
     "sigmoid": sigmoid,
     "softplus": lambda x: np.logaddexp(x, 0),
@@ -101,8 +112,14 @@ def _softmax(op: ops.Softmax, weights: Weights, x: Array) -> Any:
 
 def _resample(op: ops.Resample, weights: Weights, x: Array) -> Any:
     places, shares = weights["places"].astype(np.int64), weights["shares"]
-    taps = (x[:, places[:, tap]] * shares[:, tap, None] for tap in range(op.taps))
-    return reduce(COMBINERS[op.function], taps)
+
+    def tap(number: int) -> Any:
+        rows = x[:, places[:, number]]
+        rows[:, shares[:, number] == 0] = 0  # It may be infinite.
+        return rows * shares[:, number, None]
+
+    with np.errstate(invalid="ignore"):  # Infinities of both signs give NaN.
+        return reduce(COMBINERS[op.function], map(tap, range(op.taps)))
 
 
 def _matmul(op: ops.MatMul, weights: Weights, a: Array, b: Array) -> Any:

@@ -88,6 +88,7 @@ class Softmax(Op):
 class Resample(Op):
     """[L, C] to [length, C]: each row combines `taps` rows of the input, each times a share.
 
+    A share of 0 gives 0, even of an infinity.
     It pools, resizes and reflects, one axis at a time. Weights: `places`, `shares` [length, taps].
     """
 

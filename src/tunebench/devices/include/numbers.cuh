@@ -94,7 +94,8 @@ struct Activation {
       for (int i = 0; i < N; ++i) x.at[i] *= normal_below(x.at[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < N; ++i) x.at[i] *= x.at[i] < 0 ? slope : 1.0f;
+      for (int i = 0; i < N; ++i)  // Minus infinity times a slope of 0 would be NaN.
+        if (x.at[i] < 0) x.at[i] = slope == 0 ? 0 : x.at[i] * slope;
     }
     return x;
   }

@@ -1,6 +1,9 @@
 // Each output row combines TAPS input rows by FUNCTION. A thread takes VECTOR columns of one.
 #include "functions.cuh"
 
+// A row with no share may hold an infinity.
+DEVICE float weighted(float x, float share) { return share == 0 ? 0 : x * share; }
+
 // x: [batch, length, vectors * VECTOR]; places, shares: [out_length, TAPS]
 extern "C" __global__ void resample(const IN* x, OUT* y, const int* __restrict__ places,
                                     const float* __restrict__ shares, int count, int length,
@@ -11,7 +14,7 @@ extern "C" __global__ void resample(const IN* x, OUT* y, const int* __restrict__
   const int vector = vectors.split(item), row = out_length.split(item);
   const auto tap = [&](int index) {
     const int at = ((item * length + places[row * TAPS + index]) * vectors.value + vector) * VECTOR;
-    return each<fn::multiply>(load<VECTOR>(x + at), filled<VECTOR>(shares[row * TAPS + index]));
+    return each<weighted>(load<VECTOR>(x + at), filled<VECTOR>(shares[row * TAPS + index]));
   };
 
   Floats<VECTOR> total = tap(0);
