@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 OPSET, LARGEST = 20, 4000
 SIZES = (1, 1, 2, 3, 4, 5, 8)
+SCALES = (0.5, 1.0, 2.0, 4.0, 1 / 3, 2 / 3, 0.1, 0.6, 0.7, 1.1, 1.5, 5 / 3, 3.0)
 MOVES = []
 
 
@@ -322,6 +323,21 @@ def across_items(d):
 
 
 @move
+def along_the_batch(d):
+    """Each is harmless at one row, or at two."""
+    if not (rank := len(d.shape(x := d.tensor()))):
+        raise Misfit
+    rows = d.Cast(d.Shape(x, end=1), to=1)
+    ways = [
+        lambda: d.Slice(d.Pad(x, [2, *[0] * (2 * rank - 1)]), [0], [-2]),
+        lambda: d.Slice(x, [-1], [-99], [0], [-1]),
+        lambda: d.CumSum(x, 0),
+        lambda: d.Div(x, rows),
+    ]
+    return d.choice(ways)()
+
+
+@move
 def softmax(d):
     return d.choice([d.Softmax, d.LogSoftmax])(x := d.tensor(), axis=d.axis(x))
 
@@ -342,6 +358,13 @@ def window(d, x, **more):
     sizes = d.choices((1, 2, 3), k=rank)
     pads = [d.randrange(n) for n in sizes] * 2 if d.chance() else [*map(d.randrange, sizes * 2)]
     return {"kernel_shape": sizes, "strides": d.choices((1, 1, 2, 3), k=rank), "pads": pads} | more
+
+
+def fitting_window(d, x):
+    options = window(d, x)
+    if any(n < size for n, size in zip(d.shape(x)[2:], options["kernel_shape"], strict=True)):
+        raise Misfit
+    return options
 
 
 @move
@@ -377,15 +400,43 @@ def pool(d):
 
 @move
 def resize(d):
-    x, scales = d.tensor(4), [1.0, 1.0, *d.choices((0.5, 1.0, 2.0, 4.0), k=2)]
-    if any(n * scale % 1 for n, scale in zip(d.shape(x), scales, strict=True)):
-        raise Misfit
-    modes = "half_pixel", "asymmetric", "pytorch_half_pixel"
+    x, scales = d.tensor(4), [1.0, 1.0, *d.choices(SCALES, k=2)]
+    if d.chance():  # So that there is something to shrink.
+        x = d.Concat(*[activation(d, x) for _ in range(d.choice((3, 5, 10)))], axis=3)
+    modes = "half_pixel", "asymmetric", "pytorch_half_pixel", "align_corners"
     mode, origin = d.choice(["nearest", "linear", "cubic"]), d.choice(modes)
     rounding = d.choice(["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+    sizes = [*d.shape(x)[:2], d.randint(1, 9), d.randint(1, 14)]
+    wanted = ["", sizes] if not d.dynamic and d.chance(0.3) else [scales]
     return d.Resize(
-        x, "", scales, mode=mode, coordinate_transformation_mode=origin, nearest_mode=rounding
+        x, "", *wanted, mode=mode, coordinate_transformation_mode=origin, nearest_mode=rounding
     )
+
+
+@move
+@move
+def minus_infinity(d):
+    """Masked places go through something that must keep them, and come out as zeros."""
+    x = d.tensor(3, 4)
+    x = d.Where(d.Less(x, d.choice([-0.5, 0.3, 1.0])), -np.inf, x)
+    keepers = [
+        lambda: d.ReduceLogSumExp(x, d.axes(x)),
+        lambda: d.node(f"Reduce{d.choice(['Sum', 'Mean', 'Min'])}", x, d.axes(x)),
+        lambda: d.AveragePool(x, count_include_pad=d.randint(0, 1), **fitting_window(d, x)),
+        lambda: d.MaxPool(x, **fitting_window(d, x)),
+        lambda: d.node(d.choice(["Relu", "Softplus", "Sigmoid", "Tanh", "Erf", "Elu"]), x),
+        lambda: d.CumSum(x, d.axis(x)),
+        lambda: d.Trilu(x),
+        lambda: pad(d, x),
+    ]
+    return d.Exp(d.Min(d.choice(keepers)(), 3.0))
+
+
+@move
+def far_from_one(d):
+    scale = d.choice([1e-6, 1e-3, 1e4])
+    y = d.node(d.choice(["Erf", "Relu", "Softsign", "Abs"]), d.Mul(d.tensor(), scale))
+    return d.Div(y, scale)
 
 
 @move

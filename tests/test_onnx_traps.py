@@ -1,5 +1,7 @@
 """Models that look like one thing and compute another."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from boundaries import assert_all_right, faults
@@ -13,22 +15,23 @@ from tunebench.devices.cpu import Cpu
 from tunebench.errors import InputError, UnknownArchitectureError
 from tunebench.graph import ops
 from tunebench.models import open_network
+from tunebench.models.network import Workload
 
 IDS, MASK = np.array([[5, 1, 2, 0]]), np.array([[1, 1, 1, 0]])
 
 
-def attention(folder, masking, **weights):
-    """`masking` makes `logits` from `scores` [1, 2, 4, 4]."""
+def attention(folder, masking, length=4, **weights):
+    """`masking` makes `logits` from `scores` [1, 2, length, length]."""
     heads = "".join(
         f"{n}0 = MatMul(x, w{n}) {n}1 = Reshape({n}0, split) {n} = Transpose<perm={order}>({n}1) "
         for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
     )
-    text = f"""(int64[1, 4] ids, int64[1, 4] mask) => (float[1, 4, 2, 8] y) {{
+    text = f"""(int64[1, {length}] ids, int64[1, {length}] mask) => (float[] y) {{
         x = Gather(words, ids) {heads} scores = MatMul(q, k) {masking}
         shares = Softmax(logits) mixed = MatMul(shares, v) y = Transpose<perm=[0, 2, 1, 3]>(mixed)
     }}"""
     weights |= dict.fromkeys(("wq", "wk", "wv"), (3, 16))
-    return save(folder / "model.onnx", text, words=(7, 3), split=[1, 4, 2, 8], **weights)
+    return save(folder / "model.onnx", text, words=(7, 3), split=[1, -1, 2, 8], **weights)
 
 
 def error(path, **inputs):
@@ -55,6 +58,19 @@ def test_a_fused_attention_refuses_masks_on_which_files_differ(tmp_path):
     for mask, message in ((2 * MASK, "mask holds 2"), (0 * MASK, "Row 0 of mask is all 0")):
         with pytest.raises(InputError, match=message):
             tunebench.load(path, backend="cpu")(IDS, mask)
+
+
+def test_a_long_attention_is_recognised_without_computing_its_scores(tmp_path):
+    masking = "hidden = Equal(mask, zero) logits = Where(hidden, lowest, scores)"
+    path = attention(tmp_path, masking, 40_000, zero=0, lowest=np.float32(-1e4))
+    tracemalloc.start()
+    try:
+        graph = open_network(str(path)).unchecked_graph(Workload())
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert any(isinstance(each.op, ops.Attention) for each in graph.boundaries)
+    assert peak < 4 << 30  # Its scores are 25 GB in float64.
 
 
 def test_integers_padded_with_a_fraction_are_cut_again(tmp_path):

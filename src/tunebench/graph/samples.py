@@ -6,6 +6,10 @@ from tunebench.graph.graph import Tensor
 from tunebench.graph.precision import Array
 
 
+class Quantity(Tensor):
+    """Integers that choose no rows. Their `vocabulary` only bounds them, and they may be a mask."""
+
+
 def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
     """One item of `tensor`, as float32 or int64."""
     shape = tensor.item_shape
@@ -22,8 +26,9 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
             return (np.arange(shape[-1]) <= last).astype(np.int64)
         case "integers":
-            values = rng.integers(0, tensor.vocabulary or 2, shape)
-            if not tensor.vocabulary and shape[-1:] > (1,):
+            rows = 0 if isinstance(tensor, Quantity) else tensor.vocabulary
+            values = rng.integers(0, rows or 2, shape)
+            if not rows and shape[-1:] > (1,):
                 values[..., 0] = 1  # It may be a mask, which must leave something to attend to.
             return values
         case "counts":

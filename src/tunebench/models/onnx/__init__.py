@@ -1,25 +1,20 @@
 """Imports ONNX files. docs/onnx.md has the rules."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from tunebench.errors import ConfigError, InvalidGeometryError, SourceError, StorageError
-from tunebench.files import cache_folder, write_atomically
-from tunebench.graph.graph import Graph, Tensor
+from tunebench.errors import ConfigError, SizeMismatchError
+from tunebench.graph.graph import Foreign, Graph
 from tunebench.graph.ops import Shape
-from tunebench.graph.precision import Array
-from tunebench.graph.reference import exact_model
-from tunebench.graph.samples import sample_item
-from tunebench.models.network import Architecture, Network, Workload, dimensions_from
-from tunebench.models.onnx.assembly import assemble
+from tunebench.models.network import Architecture, Dimensions, Network, Workload, dimensions_from
+from tunebench.models.onnx.assembly import assemble, foreign, input_tensor
+from tunebench.models.onnx.batch_axis import keeps_rows_apart
+from tunebench.models.onnx.cross_check import disagreement, is_quick
 from tunebench.models.onnx.reading import OnnxFile
+from tunebench.models.onnx.translation import Translation
 
 USUAL_SIZES = {"sequence_length": 128, "image_size": 224}
-LOUDER = 1e5
 
 
 class OnnxNetwork(Network):
@@ -35,7 +30,10 @@ class OnnxNetwork(Network):
         )
         first = next(iter(file.inputs[0].dimensions), None)
         self._batch = first if isinstance(first, str) else None
-        self._apart: bool | None = None
+        self._apart: dict[Dimensions, bool] = {}
+        self._translated: dict[Dimensions, Translation] = {}
+        """The latest, from when the batch axis is sought until its graph is built."""
+        self._has_graph = False
         self._roles: dict[str, str | None] = {}
         """Each dynamic dimension, and the setting that also sizes it."""
         for x in file.inputs:
@@ -81,55 +79,51 @@ class OnnxNetwork(Network):
             del sizes[self._batch]
         return self.complete(Workload(dimensions=dimensions_from(sizes)))
 
+    def unchecked_graph(self, workload: Workload) -> Graph:
+        """It runs nothing, and so refuses a model that only another engine could describe."""
+        translation = self._translation(dict(self.complete(workload).dimensions))
+        if translation.reasons:
+            advice = "`tunebench tune` can still time it on ONNX Runtime."
+            raise Foreign.refusal(self.file.origin, translation.reasons, advice)
+        return assemble(self.file, translation)
+
     def _build(self, workload: Workload) -> Graph:
         sizes = dict(workload.dimensions)
-        if self._batch and self._batch not in sizes:
-            return assemble(self.file, {**sizes, self._batch: 1})
-        return replace(assemble(self.file, sizes), batched=False)
+        translation = self._translation(sizes)
+        if reasons := translation.reasons:
+            graph = foreign(self.file, list(map(input_tensor, translation.inputs)), reasons)
+        else:
+            graph = self._cross_checked(assemble(self.file, translation), translation)
+        self._has_graph = True
+        return replace(graph, batched=bool(self._batch) and self._batch not in sizes)
+
+    def _cross_checked(self, graph: Graph, translation: Translation) -> Graph:
+        """A later size may be met in a call, which is not kept waiting for a long check."""
+        if self._has_graph and not is_quick(graph):
+            return graph
+        if reason := disagreement(self.file, translation, graph):
+            return foreign(self.file, [port.tensor for port in graph.inputs], (reason,))
+        return graph
+
+    def _translation(self, sizes: Mapping[str, int]) -> Translation:
+        """At one row, unless `sizes` has the batch."""
+        sizes = {self._batch: 1, **sizes} if self._batch else sizes
+        return self._translated.pop(dimensions_from(sizes), None) or Translation(self.file, sizes)
 
     def _keeps_items_apart(self, sizes: Mapping[str, int]) -> bool:
-        """Finding out takes seconds, so the answer is kept for the next process."""
-        if self._apart is None:
-            path = cache_folder() / "batches" / self.file.identity
-            try:
-                self._apart = {"apart": True, "mixed": False}[path.read_text()]
-            except (OSError, KeyError, ValueError):
-                self._apart = self._two_give_what_each_does(sizes)
-                with suppress(StorageError):
-                    write_atomically(path, b"apart" if self._apart else b"mixed")
-        return self._apart
-
-    def _two_give_what_each_does(self, sizes: Mapping[str, int]) -> bool:
         assert self._batch
         if any(
             x.dimensions[:1] != (self._batch,) or self._batch in x.dimensions[1:]
             for x in self.file.inputs
         ):
             return False
-        one, rng = assemble(self.file, {**sizes, self._batch: 1}), np.random.default_rng(0)
-        try:
-            two = assemble(self.file, {**sizes, self._batch: 2})
-        except (InvalidGeometryError, SourceError):
-            return False
-        if two.results != tuple(replace(each, rows=2 * each.rows) for each in one.results):
-            return False
-        inputs = [_quiet_and_loud(x.tensor, rng) for x in one.inputs]
-        ends = np.cumsum([each.size for each in one.results])[:-1]
-        with np.errstate(all="ignore"):
-            alone = np.split(exact_model(one, inputs), ends, 1)
-            together = np.split(exact_model(two, [x[None] for x in inputs]), 2 * ends, 1)
-        return all(map(_agree, alone, together))
-
-
-def _quiet_and_loud(tensor: Tensor, rng: np.random.Generator) -> Array:
-    """Two items, so unlike that even a clamp to the batch's peak changes one."""
-    quiet, loud = (sample_item(tensor, rng) for _ in range(2))
-    return np.stack([quiet, loud * LOUDER if tensor.content == "values" else loud])
-
-
-def _agree(alone: Array, together: Array) -> bool:
-    """One output of two items, each judged by its own size."""
-    return all(
-        np.allclose(b, a, 0, 1e-4 * np.abs(a[np.isfinite(a)]).max(initial=0), equal_nan=True)
-        for a, b in zip(alone, together.reshape(alone.shape), strict=True)
-    )
+        one_row = dimensions_from({**sizes, self._batch: 1})
+        if one_row not in self._apart:
+            try:
+                translation = Translation(self.file, dict(one_row))
+            except SizeMismatchError:  # It may need several rows.
+                self._apart[one_row] = False
+            else:
+                self._apart[one_row] = keeps_rows_apart(translation)
+                self._translated = {one_row: translation}
+        return self._apart[one_row]

@@ -7,6 +7,8 @@ from tunebench.graph import ops
 from tunebench.graph.array_ops import Map
 from tunebench.graph.graph import Foreign, Graph, Port, Result, Tensor
 from tunebench.graph.ops import Shape
+from tunebench.graph.precision import EXACT_INTEGERS
+from tunebench.graph.samples import Quantity
 from tunebench.models.onnx.emission import boundaries_of
 from tunebench.models.onnx.fusion import fused
 from tunebench.models.onnx.indexing import concatenated, indices_among
@@ -16,16 +18,17 @@ from tunebench.models.onnx.translation import Translation
 from tunebench.models.onnx.values import Computed, Value, all_inputs, in_order, reshaped
 
 
-def assemble(file: OnnxFile, sizes: Mapping[str, int]) -> Graph:
-    translation = Translation(file, sizes)
-    if translation.reasons:
-        return _foreign(file, translation)
+def assemble(file: OnnxFile, translation: Translation) -> Graph:
+    """Of a translation that declined nothing."""
     outputs = list(translation.outputs.values())
     root = fused(
         concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
     )
     order = in_order(root, all_inputs)
-    given: dict[Value, Tensor] = {x: _input_tensor(x, order) for x in translation.inputs}
+    given: dict[Value, Tensor] = {
+        x: input_tensor(x, order, translation.bounds.get(x, EXACT_INTEGERS))
+        for x in translation.inputs
+    }
     boundaries = boundaries_of(root, given)
     for each in (each for each in boundaries if not isinstance(each.op, Map)):
         for name, weight in each.weights.items():
@@ -35,19 +38,20 @@ def assemble(file: OnnxFile, sizes: Mapping[str, int]) -> Graph:
     return Graph(ports, boundaries, _output(boundaries[-1].name, results), results=results)
 
 
-def _foreign(file: OnnxFile, translation: Translation) -> Graph:
-    tensors = [_input_tensor(x, []) for x in translation.inputs]
-    stand_in = StandIn(file, tensors, translation.reasons)
-    foreign, results = (
-        Foreign(translation.reasons, file.identity, stand_in.solve),
-        _results(stand_in.shapes),
-    )
+def foreign(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ...]) -> Graph:
+    """A graph with no boundaries. It runs the file once, to learn the shapes of its outputs."""
+    stand_in = StandIn(file, inputs, reasons)
+    results = _results(stand_in.shapes)
     return Graph(
-        tuple(map(_port, tensors)), (), _output("output", results), results=results, foreign=foreign
+        tuple(map(_port, inputs)),
+        (),
+        _output("output", results),
+        results=results,
+        foreign=Foreign(reasons, file.identity, stand_in.solve),
     )
 
 
-def _input_tensor(x: Value, order: Sequence[Value]) -> Tensor:
+def input_tensor(x: Value, order: Sequence[Value] = (), bound: int = EXACT_INTEGERS) -> Tensor:
     """What an integer input may hold shows in what reads it."""
     if not x.integral:
         return Tensor(x.name, x.shape, "float32")
@@ -55,7 +59,11 @@ def _input_tensor(x: Value, order: Sequence[Value]) -> Tensor:
     attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
     if any(x in each.inputs for each in attentions):
         return replace(tensor, content="padding_mask", vocabulary=2)
-    return replace(tensor, vocabulary=indices_among(order).get(x, 0))
+    if rows := indices_among(order).get(x):
+        return replace(tensor, vocabulary=min(rows, bound))
+    return (
+        Quantity(x.name, x.shape, "int64", "integers", bound) if bound < EXACT_INTEGERS else tensor
+    )
 
 
 def _port(tensor: Tensor) -> Port:

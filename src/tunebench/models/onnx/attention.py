@@ -9,11 +9,9 @@ import numpy as np
 from tunebench.graph import ops
 from tunebench.graph.array_formulas import strided
 from tunebench.graph.array_ops import Access, MatMul, Softmax
-from tunebench.graph.graph import Graph, Port, Tensor
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
-from tunebench.graph.reference import exact_model
-from tunebench.models.onnx.emission import boundaries_of
+from tunebench.models.onnx.elements import elements
 from tunebench.models.onnx.idioms import factors
 from tunebench.models.onnx.values import (
     Apply,
@@ -32,6 +30,8 @@ HEAD_SIZES = range(8, 129, 8)
 HIDDEN = -5000
 """A score under this has no share in a softmax."""
 RATIONAL = {"add", "subtract", "multiply", "divide", "where"}
+TRIED = 1 << 22
+"""A mask is tried on every score up to this many, and on a sample of a long sequence's."""
 
 
 @dataclass(frozen=True)
@@ -114,21 +114,19 @@ def _scale_and_mask(
             return None
         following.add(value)
 
-    given = {x: Tensor(f"x{n}", x.shape, "float32") for n, x in enumerate([scores, *masks])}
-    boundaries = boundaries_of(logits, given)
-    ports = tuple(Port(tensor, tensor.shape) for tensor in given.values())
-    trial = Graph(ports, boundaries, Port(boundaries[-1].output, ()))
     rng = np.random.default_rng(0)
-    some = rng.random((sizes.count, sizes.length)) < 0.5
-    kept = np.stack([some, ~some]) if masks else np.ones((1, *some.shape), bool)
-    raw = rng.uniform(1, 2, (len(kept), sizes.count, sizes.heads, sizes.length, sizes.length))
-    found = exact_model(trial, [raw, kept * 1.0][: len(given)]).reshape(raw.shape)
-    shown = np.broadcast_to(kept[:, :, None, None], raw.shape)
-    ratios = found[shown] / raw[shown]
+    places = np.arange(scores.size) if scores.size <= TRIED else rng.integers(0, scores.size, TRIED)
+    raw, some = rng.uniform(1, 2, len(places)), rng.random(sizes.count * sizes.length) < 0.5
+    keys = places // (scores.size // sizes.count) * sizes.length + places % sizes.length
+    ratios = np.empty(0)
+    for kept in (some, ~some) if masks else (np.ones_like(some),):
+        given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
+        found, shown = elements(logits, places, given), kept[keys]
+        if not (found[~shown] < HIDDEN).all():
+            return None
+        ratios = np.append(ratios, found[shown] / raw[shown])
     scaled = np.isfinite(ratios).all() and np.ptp(ratios) <= 1e-9 * abs(ratios[0])
-    if scaled and (found[~shown] < HIDDEN).all():
-        return float(ratios[0]), masks
-    return None
+    return (float(ratios[0]), masks) if scaled else None
 
 
 def recognised(value: Value, indices: Container[Value]) -> Value | None:

@@ -1,11 +1,12 @@
 """An ONNX file: its nodes, its checked tensors, and the dimensions that it leaves open."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -50,12 +51,14 @@ class Declared:
 
 
 class OnnxFile(Checkpoint):
+    """All of it is read here, so that what later happens on the disk changes nothing."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), {}, {})
         self.path, self.model = path, read_onnx(path)
         if not (self.model.graph.output and self.model.opset_import):
             raise self.damaged("it has no graph, or is cut short")
-        self._parts = [inside(path.parent, n, path) for n in sorted(set(external_data(self.model)))]
+        parts = [inside(path.parent, n, path) for n in sorted(set(external_data(self.model)))]
         GRAPH_NODES.check(self._node_count(), f"The graph of {path}")
         if self.model.functions:
             try:
@@ -68,6 +71,13 @@ class OnnxFile(Checkpoint):
         self._refuse_repeated_names()
         if not self.inputs:
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
+        for part in parts:
+            check_weights_file(part)
+        for tensor in _external_tensors(self.model) if parts else ():
+            with self._reading(tensor):
+                tensor.raw_data = self._external_bytes(tensor)
+            tensor.ClearField("data_location")
+        self.identity = digest(chunk for each in (path, *parts) for chunk in chunks_of(each))
 
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
@@ -115,21 +125,21 @@ class OnnxFile(Checkpoint):
         return Declared(info.name, kind.elem_type, sizes)
 
     def array(self, tensor: TensorProto) -> Array:
+        with self._reading(tensor):
+            values: Array = numpy_helper.to_array(tensor)
+        return values
+
+    @contextmanager
+    def _reading(self, tensor: TensorProto) -> Iterator[None]:
         TENSOR_ELEMENTS.check(prod(tensor.dims), f"{self.origin}: tensor {tensor.name}")
         try:
-            if tensor.data_location == TensorProto.EXTERNAL:
-                whole = TensorProto(data_type=tensor.data_type, dims=tensor.dims)
-                whole.raw_data = self._external_bytes(tensor)
-                tensor = whole
-            values: Array = numpy_helper.to_array(tensor)
+            yield
         except (KeyError, TypeError, ValueError, OSError, OverflowError) as error:
             raise self.damaged(f"tensor {tensor.name} cannot be read ({error})") from error
-        return values
 
     def _external_bytes(self, tensor: TensorProto) -> bytes:
         place = {each.key: each.value for each in tensor.external_data}
         path = inside(self.path.parent, str(place["location"]), self.path)
-        check_weights_file(path)
         needed = prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         offset, length = int(place.get("offset", 0)), int(place.get("length", needed))
         if not 0 <= offset <= offset + length <= path.stat().st_size:
@@ -141,8 +151,12 @@ class OnnxFile(Checkpoint):
             file.seek(offset)
             return file.read(length)
 
-    @cached_property
-    def identity(self) -> str:
-        for part in self._parts:
-            check_weights_file(part)
-        return digest(chunk for path in (self.path, *self._parts) for chunk in chunks_of(path))
+
+def _external_tensors(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield from [message] * (message.data_location == TensorProto.EXTERNAL)
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_tensors(child)

@@ -9,25 +9,19 @@ from tunebench.errors import UnknownArchitectureError
 from tunebench.graph.graph import Foreign, Tensor
 from tunebench.graph.precision import Array
 from tunebench.graph.samples import sample_item
-from tunebench.models.onnx.reading import OnnxFile, dtype_of
+from tunebench.models.onnx.evaluators import CannotRun, OnnxRuntime, feeds_for
+from tunebench.models.onnx.reading import OnnxFile
 
 
 class StandIn:
     def __init__(self, file: OnnxFile, inputs: Sequence[Tensor], reasons: Sequence[str]) -> None:
         self._file, self._inputs, self._reasons = file, inputs, reasons
         try:
-            import onnxruntime
+            self._evaluator = OnnxRuntime(file)
         except ImportError as error:
             advice = "For whole-model rows, `pip install onnxruntime`."
             raise self._refusal(advice) from error
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        try:
-            self._session = onnxruntime.InferenceSession(
-                file.origin, options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # Its errors share no base class.
+        except CannotRun as error:
             raise self._refusal(f"ONNX Runtime cannot open it either: {error}") from error
         rng = np.random.default_rng(0)
         outputs = self._run([sample_item(tensor, rng) for tensor in inputs])
@@ -38,13 +32,9 @@ class StandIn:
         return Foreign.refusal(self._file.origin, self._reasons, more)
 
     def _run(self, item: Sequence[Array]) -> list[Any]:
-        feeds = {
-            x.name: np.asarray(values, dtype_of(x.element)).reshape(tensor.shape)
-            for x, tensor, values in zip(self._file.inputs, self._inputs, item, strict=True)
-        }
         try:
-            outputs: list[Any] = self._session.run(None, feeds)
-        except Exception as error:
+            outputs = self._evaluator.run(feeds_for(self._file, self._inputs, item))
+        except CannotRun as error:
             raise self._refusal(f"ONNX Runtime cannot run it on random inputs: {error}") from error
         if not all(
             isinstance(y, np.ndarray) and y.dtype.kind in "biuf" and y.size for y in outputs

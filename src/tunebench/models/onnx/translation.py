@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
-from onnx.reference import ReferenceEvaluator
 
 from tunebench.errors import SizeMismatchError
 from tunebench.graph.graph import Foreign
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
 from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
-from tunebench.models.onnx.operators import OPERATORS
+from tunebench.models.onnx.integers import IntegerWork
+from tunebench.models.onnx.nodes import STANDARD, Node, attributes_of, evaluated
+from tunebench.models.onnx.operators import OPERATORS, movement
 from tunebench.models.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
 from tunebench.models.onnx.reading import OnnxFile, dtype_of
 from tunebench.models.onnx.values import (
     Apply,
+    Computed,
     Constant,
     Declined,
     Input,
@@ -30,7 +32,6 @@ from tunebench.models.onnx.values import (
     source_of,
 )
 
-STANDARD = ("", "ai.onnx")
 OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
@@ -39,6 +40,8 @@ FOLDED_BY_US = ("GatherElements", "Slice")
 """The reference errs on indices that are shorter than the data, and on a start before the first."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
 """Folding knows only the meaning that each has had since that opset."""
+TAKE_DOUBLES = (*movement.OPERATORS, "Abs", "Clip", "Max", "Min", "Neg", "Relu", "Where")
+"""They only choose among their inputs, so rounding those comes to rounding the result."""
 OLDEST_OPSET = 7
 """Before it, operators broadcast by other rules."""
 SHAPE_SIZED = 64
@@ -54,13 +57,6 @@ Inferred = tuple[int, Shape | None]
 def _keywords(operator: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(operator).parameters.values()
     return {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
-
-
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    if attribute.type == attribute.STRINGS:
-        return [each.decode() for each in value]
-    return value.decode() if attribute.type == attribute.STRING else value
 
 
 def _type_name(element: int) -> str:
@@ -81,6 +77,14 @@ class Translation:
         ]
         self._values: dict[str, Value | None] = {x.name: x for x in self.inputs}
         """None where not even the shape is known."""
+        self.nodes: list[Node] = []
+        self.outputs: dict[str, Value] = {}
+        self.bounds: dict[Value, int] = {}
+        """How far from 0 each input of wide integers may lie."""
+        self._integers = IntegerWork()
+        for x, declared in zip(self.inputs, file.inputs, strict=True):
+            if x.integral:
+                self._integers.inputs[x] = helper.tensor_dtype_to_np_dtype(declared.element)
         for x in self.inputs:
             self._check_size(x.name, x.shape)
             if not x.size:
@@ -90,6 +94,15 @@ class Translation:
         else:
             self._walk(file.model.graph)
             self.outputs = {each.name: self._output(each.name) for each in file.model.graph.output}
+        try:
+            self.bounds = self._integers.bounds(list(self.outputs.values()))
+        except Declined as declined:
+            self._reasons[str(declined)] = None
+
+    @property
+    def types(self) -> set[int]:
+        """Those of all its tensors."""
+        return set(self._elements.values())
 
     @property
     def reasons(self) -> tuple[str, ...]:
@@ -137,6 +150,16 @@ class Translation:
                     f"inputs of shapes {shapes}: "
                     f"{str(error).strip().rstrip('.')}. Check the dimensions, or export it again."
                 ) from error
+            self._record(node)
+
+    def _record(self, node: NodeProto) -> None:
+        if node.op_type == "If" and isinstance(self._values[node.input[0]], Constant):
+            return  # Its branch stands for it.
+        inputs, outputs = (
+            [self._values.get(n) if n else None for n in names]
+            for names in (node.input, node.output)
+        )
+        self.nodes.append(Node(node, self._opset, inputs, outputs))
 
     def _translate(self, node: NodeProto) -> None:
         inputs = [self._read(name) if name else None for name in node.input]
@@ -156,7 +179,7 @@ class Translation:
         inferred = self._infer(node, inputs)
         described = node.op_type in OF_SHAPES or node.op_type == "CastLike"
         needed = present[: len(present) - described]
-        if all(isinstance(x, Constant) for x in needed) and self._folds(node.op_type):
+        if all(isinstance(x, Constant) for x in needed) and self._folds(node):
             made = sum(prod(shape or ()) for _, shape in inferred)
             if made > sum(x.size for x in needed if x):
                 COMPUTED_ELEMENTS.check(made, f"{self._file.origin}: tensor {node.output[0]}")
@@ -166,7 +189,10 @@ class Translation:
         except Declined as declined:
             return self._decline(node, f"{node.op_type} {declined}".strip(), inferred)
 
-    def _folds(self, operator: str) -> bool:
+    def _folds(self, node: NodeProto) -> bool:
+        operator = node.op_type
+        if operator == "Resize" and attributes_of(node).get("mode", "nearest") == "nearest":
+            return False  # The reference takes other pixels than ONNX Runtime and PyTorch.
         return not operator.startswith(
             NEVER_FOLDED + FOLDED_BY_US
         ) and self._opset >= REDEFINED.get(operator, 0)
@@ -187,6 +213,8 @@ class Translation:
         for name, inner in zip(node.output, branch.output, strict=True):
             self._values[name] = self._read(inner.name)
             self._elements[name] = self._elements.get(inner.name, 0)
+            choice = helper.make_node("If", [node.input[0], inner.name], [name])
+            self.nodes.append(Node(choice, self._opset, (), ()))
 
     def _infer(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Inferred]:
         """ONNX's own check of a node, and the type and shape of each output."""
@@ -222,15 +250,8 @@ class Translation:
 
         feeds = {name: array(name, x) for name, x in zip(node.input, inputs, strict=True) if x}
         outputs = [name for name in node.output if name]
-        sources, ends = (
-            [helper.make_empty_tensor_value_info(n) for n in names] for names in (feeds, outputs)
-        )
         try:
-            graph = helper.make_graph([node], "fold", sources, ends)
-            with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(graph, opsets={node.domain: self._opset}).run(
-                    None, feeds
-                )
+            results = evaluated(node, self._opset, feeds)
         except (NotImplementedError, RuntimeError, AssertionError, AttributeError, ImportError):
             return self._decline(node, f"{node.op_type} of these constants")
         if any(isinstance(each, list) or each is None for each in results):
@@ -243,7 +264,7 @@ class Translation:
         if node.op_type == "CastLike":
             results = cast(inputs[0], to=inferred[0][0])
         elif operator := OPERATORS.get(node.op_type):
-            attributes = {each.name: _attribute(each) for each in node.attribute}
+            attributes = attributes_of(node)
             if unknown := sorted(attributes.keys() - _keywords(operator)):
                 raise Declined(f"with {' and '.join(unknown)}")
             if attributes.get("auto_pad", "") not in AUTO_PADS:
@@ -267,9 +288,22 @@ class Translation:
             if isinstance(value, Constant):  # Later folding goes by the type of its array.
                 self._define(name, value.array.astype(dtype_of(element), copy=False))
                 continue
+            new = [x for x in in_order(value, lambda x: () if x.name else x.inputs) if not x.name]
+            self._watch_precision(node, new)
+            if element == TensorProto.INT32:
+                self._integers.in_32_bits.setdefault(value, node.op_type)
             self._values[name], self._elements[name] = value, element
-            for each in in_order(value, lambda x: () if x.name else x.inputs):
-                each.name = each.name or str(node.name or name).strip("/").replace("/", ".")
+            for each in new:
+                each.name = str(node.name or name).strip("/").replace("/", ".")
+
+    def _watch_precision(self, node: NodeProto, made: Sequence[Value]) -> None:
+        """We compute in float32, which holds neither every double nor every integer."""
+        types = [self._elements[name] for name in node.input if name]
+        work = [x for x in made if isinstance(x, Apply | Computed)]
+        if work and TensorProto.DOUBLE in types and node.op_type not in TAKE_DOUBLES:
+            raise Declined("on double")
+        if types[node.op_type == "Where"] not in FLOATS:
+            self._integers.operators |= dict.fromkeys(work, node.op_type)
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
         if x and dtype_of(element := self._elements[name]) is None:

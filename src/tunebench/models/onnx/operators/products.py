@@ -71,7 +71,7 @@ def _gemm(
     return y + (c if beta == 1 else c * beta) if c and beta else y
 
 
-def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
+def einsum_labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
     """A character for each axis of each operand, and of the result. Digits stand for `...`."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms = [
@@ -86,7 +86,7 @@ def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
 
 def _einsum(*operands: Value, equation: str) -> Value:
     """One operand that is transposed or summed, or two that are also multiplied."""
-    terms, result = _labels(equation, operands)
+    terms, result = einsum_labels(equation, operands)
     if terms[2:] or any(len(set(term)) < len(term) for term in terms):
         raise Declined(f"with the equation {equation}")
     sizes: dict[str, int] = {}

@@ -51,6 +51,7 @@ _mean = partial(summed, averaged=True)
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     peak = _largest(x, axes)
+    peak = apply("where", apply("equal", peak - peak, 0), peak, 0.0)  # Infinity shifts nothing.
     return apply("log", summed(apply("exp", x - peak), axes)) + peak
 
 

@@ -8,16 +8,27 @@ import numpy as np
 
 from tunebench.graph import ops
 from tunebench.graph.array_ops import Combiner, Resample
-from tunebench.graph.precision import Array
+from tunebench.graph.precision import EXACT_INTEGERS, Array
 from tunebench.limits import COMPUTED_ELEMENTS
 from tunebench.models.onnx.axes import Along
 from tunebench.models.onnx.operators.windows import Slide, slides
-from tunebench.models.onnx.values import Declined, Value, computed, known, memory_order, transposed
+from tunebench.models.onnx.values import (
+    Constant,
+    Declined,
+    Value,
+    computed,
+    constant,
+    known,
+    memory_order,
+    transposed,
+)
 
 Integers = Sequence[int]
+TIE = 1e-6
+"""ONNX Runtime takes what is this near to a half for a tie."""
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
+    "round_prefer_floor": lambda at: np.ceil(at - 0.5 - TIE),
+    "round_prefer_ceil": lambda at: np.floor(at + 0.5 + TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
@@ -28,11 +39,15 @@ def _resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner =
     own = (places == np.arange(length)[:, None]) & (shares == 1)
     if length == x.shape[axis] and (own | (shares == 0)).all() and own.any(1).all():
         return x
+    if x.shape[axis] > EXACT_INTEGERS:  # The table of places is kept in float32.
+        raise Declined(f"along {x.shape[axis]:,} elements")
     tables = {"places": places.clip(0, x.shape[axis] - 1), "shares": shares}
     return Along.axes(x, [axis]).through(Resample(length, taps, by), length, **tables)
 
 
 def picked(x: Value, axis: int, places: Array) -> Value:
+    if isinstance(x, Constant):
+        return constant(x.array.take(places.astype(np.int64), axis, mode="clip"))
     return _resampled(x, axis, places[:, None], np.ones((len(places), 1)))
 
 
@@ -95,8 +110,11 @@ def _average_pool(
 
 
 def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
-    """Where each output lies in the input."""
-    steps = np.arange(resized)
+    """Where each output lies in the input.
+
+    In float32, as in ONNX Runtime and PyTorch. There 1 / (1/3) is 3, and in float64 just under it.
+    """
+    steps, scale = np.arange(resized, dtype=np.float32), float(np.float32(scale))
     centred = (steps + 0.5) / scale - 0.5
     match mode:
         case "asymmetric":
@@ -106,7 +124,8 @@ def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
         case "pytorch_half_pixel":
             return centred * (resized > 1)
         case "half_pixel_symmetric":
-            return centred + length / 2 * (1 - resized / (scale * length))
+            offset = length / 2 * (1 - resized / (np.float32(scale) * length))
+            return (offset + (np.arange(resized) + 0.5) / scale - 0.5).astype(np.float32)
         case "align_corners":
             return steps * (length - 1) / max(1, resized - 1)
     raise Declined(f"with coordinate_transformation_mode={mode}")
@@ -149,12 +168,14 @@ def _resize(
         lengths = {axis: floor(np.float32(x.shape[axis] * scales[axis])) for axis in axes}
     else:
         raise ValueError("it has neither scales nor sizes")
+    if all(lengths[axis] == x.shape[axis] for axis in axes):
+        return x  # Whatever the scales, in ONNX Runtime and PyTorch.
 
     for axis in (axis for axis in memory_order(x)[::-1] if axis in axes):
         length = x.shape[axis]
         COMPUTED_ELEMENTS.check(lengths[axis], "The table of a resizing's places")
         at = _origins(coordinate_transformation_mode, length, lengths[axis], scales[axis])
-        at = at.round(9)  # So that an exact tie or a whole number stays one.
+        at = at.astype(np.float64)
         if mode == "nearest":
             shrinks_the_old_way = opset < 11 and scales[axis] < 1
             x = picked(x, axis, ROUNDINGS["ceil" if shrinks_the_old_way else nearest_mode](at))
