@@ -108,7 +108,8 @@ class OnnxNetwork(Network):
     def _translation(self, sizes: Mapping[str, int]) -> Translation:
         """At one row, unless `sizes` has the batch."""
         sizes = {self._batch: 1, **sizes} if self._batch else sizes
-        return self._translated.pop(dimensions_from(sizes), None) or Translation(self.file, sizes)
+        kept, self._translated = self._translated.get(dimensions_from(sizes)), {}
+        return kept or Translation(self.file, sizes)
 
     def _keeps_items_apart(self, sizes: Mapping[str, int]) -> bool:
         assert self._batch

@@ -11,7 +11,7 @@ from tunebench.graph.array_formulas import strided
 from tunebench.graph.array_ops import Access, MatMul, Softmax
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import Array
-from tunebench.models.onnx.elements import elements
+from tunebench.models.onnx.elements import Given, elements
 from tunebench.models.onnx.idioms import factors
 from tunebench.models.onnx.values import (
     Apply,
@@ -120,7 +120,7 @@ def _scale_and_mask(
     keys = places // (scores.size // sizes.count) * sizes.length + places % sizes.length
     ratios = np.empty(0)
     for kept in (some, ~some) if masks else (np.ones_like(some),):
-        given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
+        given: Given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
         found, shown = elements(logits, places, given), kept[keys]
         if not (found[~shown] < HIDDEN).all():
             return None
