@@ -12,6 +12,7 @@ import pytest
 from tunebench.errors import StorageError
 from tunebench.files import cache_folder, cached, user_plan_folder
 from tunebench.host.lease import is_leased, lease
+from tunebench.models.hub import HubSource
 from tunebench.pipeline import launcher
 
 ANN, BOB = 61001, 61002
@@ -87,10 +88,12 @@ def test_a_home_that_cannot_be_entered_holds_no_plans_and_no_downloads(public, m
     (public / "home").mkdir(0o700)
     monkeypatch.setenv("HOME", str(public / "home"))
     monkeypatch.delenv("XDG_CONFIG_HOME")
-    assert "HF_HOME" not in launcher._environment()
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    assert HubSource.parse("hf://some/model").snapshot and "HF_HOME" not in os.environ
     with acting_as(ANN):
         assert not user_plan_folder().exists()
-        assert Path(launcher._environment()["HF_HOME"]).parent == cache_folder()
+        assert HubSource.parse("hf://some/model").snapshot
+        assert Path(os.environ["HF_HOME"]).parent == cache_folder()
 
 
 @needs_root

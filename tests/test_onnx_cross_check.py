@@ -7,6 +7,7 @@ import onnx
 import pytest
 from onnx_models import save
 from random_models import Draft
+from tiny import cli
 
 import tunebench
 from tunebench.errors import UnknownArchitectureError
@@ -126,3 +127,8 @@ def test_a_loaded_model_never_reads_its_files_again(tmp_path):
     path.unlink()
     assert (model(np.ones((1, 3, 40))) == 40).all()
     assert network.checkpoint.identity == identity
+
+
+def test_inspect_runs_nothing(path):
+    done = cli("inspect", path, "--dimension", f"width={1 << 31}")
+    assert (done.returncode, str(1 << 31) in done.stdout) == (0, True), done.stderr

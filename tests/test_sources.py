@@ -10,7 +10,7 @@ from doubles.hub import COMMIT, Hub
 from huggingface_hub.utils._http import default_client_factory
 from safetensors.numpy import save
 from saved import onnx_with_external_data, save_shards
-from tiny import RESNET_CONFIG, images, tiny_tensors, write_tiny
+from tiny import RESNET_CONFIG, images, plan_run, tiny_config, tiny_tensors, write_tiny
 
 import tunebench
 from tunebench import errors
@@ -219,3 +219,17 @@ def test_external_data_cannot_lie_outside_the_models_folder(tmp_path, location):
     (tmp_path / "model.onnx").write_bytes(onnx_with_external_data(location))
     with pytest.raises(errors.WeightsFileError, match="not inside the model's folder"):
         parts_of(tmp_path / "model.onnx")
+
+
+def test_a_tune_sees_a_new_revision(hub, tmp_path):
+    def weights_when_planned(seed):
+        hub.commit = str(seed) * 40
+        hub.files = {"model.safetensors": save(tiny_tensors(seed)), "config.json": config}
+        locate(REPOSITORY, download=True)
+        run = plan_run(tiny_config(tmp_path, models=[REPOSITORY]), None).run
+        return locate(run.settings.models[0].source, download=False).read_bytes()
+
+    config = json.dumps(RESNET_CONFIG).encode()
+    assert [weights_when_planned(seed) for seed in (1, 2)] == [
+        save(tiny_tensors(n)) for n in (1, 2)
+    ]

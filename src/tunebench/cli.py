@@ -296,8 +296,7 @@ def inspect(
     workload = network.complete(
         Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)
     )
-    graph = network.graph(workload)
-    graph.require_own(source)
+    graph = network.unchecked_graph(workload)
     table = boundary_table(graph, batch, parse_math(math))
     seeded = ", seeded weights" * network.checkpoint.seeded
     case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))

@@ -28,6 +28,7 @@ Content = Literal[
     "cache",
     "position",
     "integers",
+    "amounts",  # Integers that choose no rows. Their vocabulary only bounds them.
     "coarse",
     "positive",
     "counts",

@@ -6,10 +6,6 @@ from tunebench.graph.graph import Tensor
 from tunebench.graph.precision import Array
 
 
-class Quantity(Tensor):
-    """Integers that choose no rows. Their `vocabulary` only bounds them, and they may be a mask."""
-
-
 def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
     """One item of `tensor`, as float32 or int64."""
     shape = tensor.item_shape
@@ -25,8 +21,8 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
         case "padding_mask":
             last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
             return (np.arange(shape[-1]) <= last).astype(np.int64)
-        case "integers":
-            rows = 0 if isinstance(tensor, Quantity) else tensor.vocabulary
+        case "integers" | "amounts":
+            rows = tensor.vocabulary if tensor.content == "integers" else 0
             values = rng.integers(0, rows or 2, shape)
             if not rows and shape[-1:] > (1,):
                 values[..., 0] = 1  # It may be a mask, which must leave something to attend to.

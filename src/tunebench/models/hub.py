@@ -1,6 +1,7 @@
 """Models on the Hugging Face Hub. Once fetched, one needs no network."""
 
 import json
+import os
 import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -10,11 +11,17 @@ from pathlib import Path
 from tunebench.errors import (
     SourceError,
     SourceMissingError,
-    StorageError,
     TunebenchError,
     WeightsFileError,
 )
-from tunebench.files import cache_folder, write_atomically, write_json
+from tunebench.files import (
+    cache_folder,
+    can_write_in,
+    expand_user,
+    read_cached,
+    write_atomically,
+    write_cached,
+)
 from tunebench.models.companions import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -34,6 +41,14 @@ _FILE = rf"(?:/(?P<file>(?:[^/@.][^/@]*/)*[^/@]+(?i:{_ENDINGS})))"
 _REPOSITORY = rf"(?P<repository>{_WORD}(?:/{_WORD})?)"
 _REVISION = rf"(?:@(?P<revision>refs/\w+/{_WORD}|{_WORD}(?:/{_WORD})*?))"
 _SPELLINGS = (f"{_REPOSITORY}{_REVISION}?{_FILE}?/?", f"{_REPOSITORY}{_FILE}{_REVISION}")
+
+
+def _find_a_home() -> None:
+    """Before the client is imported. A container's user may have none that can be written."""
+    usual = expand_user(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "huggingface"
+    usable = usual.is_absolute() and (os.access(usual, os.R_OK) or can_write_in(usual))
+    if not usable and "HF_HOME" not in os.environ:
+        os.environ["HF_HOME"] = str(cache_folder() / "huggingface")
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,7 @@ class HubSource:
     @property
     def snapshot(self) -> Path:
         """Read off the cache's layout, since the Hub's client takes 0.3 s to import."""
+        _find_a_home()
         from huggingface_hub import constants
 
         cache = Path(constants.HF_HUB_CACHE, f"models--{self.repository.replace('/', '--')}")
@@ -105,18 +121,14 @@ def update_from_hub(source: str) -> None:
             _download(place, commit, listing)
 
 
-def _listing_file(snapshot: Path) -> Path:
+def _listing_name(snapshot: Path) -> str:
     """Where we note a commit's files. The Hub's cache shows only those that were downloaded."""
-    return cache_folder() / "hub" / snapshot.parents[1].name / f"{snapshot.name}.json"
+    return f"hub/{snapshot.parents[1].name}/{snapshot.name}"
 
 
 def _listing(snapshot: Path) -> list[str]:
     """Empty where it is not known."""
-    try:
-        listing = json.loads(_listing_file(snapshot).read_bytes())
-    except (OSError, ValueError):
-        return []
-    return list(map(str, listing)) if isinstance(listing, list) else []
+    return list(json.loads(read_cached(_listing_name(snapshot)) or "[]"))
 
 
 def _neighbours(name: str) -> list[str]:
@@ -169,8 +181,7 @@ def _download(place: HubSource, commit: str | None, listing: list[str]) -> Path:
         raise SourceMissingError(f"{place} has no {absent[0]}, which {name} needs.")
     for other in filter(listing.__contains__, [*parts, *_neighbours(name)]):
         hf_hub_download(place.repository, other, revision=snapshot.name)
-    with suppress(StorageError):  # The Hub is then asked again next time.
-        write_json(_listing_file(snapshot), listing)
+    write_cached(_listing_name(snapshot), json.dumps(listing).encode())
     if snapshot != place.snapshot:
         # The branch moves last, so that a download that breaks off leaves the old commit in use.
         ref = snapshot.parents[1] / "refs" / (place.revision or "main")

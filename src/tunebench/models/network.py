@@ -136,6 +136,10 @@ class Network:
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))
 
+    def unchecked_graph(self, workload: Workload) -> Graph:
+        """As `graph`, without running the model."""
+        return self.graph(workload)
+
     def graph(self, workload: Workload = Workload()) -> Graph:
         workload = self.complete(workload)
         if workload not in self._latest:

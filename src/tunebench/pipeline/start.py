@@ -16,7 +16,7 @@ from tunebench.host.fingerprint import drop_tf32_overrides
 from tunebench.ledger.store import new_run_id
 from tunebench.models.configured import open_graph
 from tunebench.models.gguf_file import read_gguf
-from tunebench.models.sources import HUB, locate
+from tunebench.models.sources import HUB, locate, refresh
 from tunebench.pipeline.failure import claim_run, crash_logs, read_failure, record_failure
 from tunebench.pipeline.gguf_jobs import is_gguf
 from tunebench.pipeline.run import Run, RunFolder, skip_absent
@@ -87,6 +87,8 @@ def begin(settings: Settings, submits: bool = False, submitted: bool = False) ->
         settings = replace(settings, targets=(NodeKind("cluster"),))
     if submitted:
         return Start(os.environ[RUN_VARIABLE], settings)
+    for source in {each for model in settings.models for each in (model.source, *model.gguf)}:
+        refresh(source)
     begun = Start(new_run_id(), settings)
     os.environ[RUN_VARIABLE] = begun.id
     if settings.targets:

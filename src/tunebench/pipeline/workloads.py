@@ -8,7 +8,7 @@ from tunebench.models.companions import CONFIG, read_json_object
 from tunebench.models.configured import network_of
 from tunebench.models.formats import suffix_of
 from tunebench.models.hub import HUB, HubSource
-from tunebench.models.llama import MODEL_TYPES
+from tunebench.models.llama import generates
 from tunebench.models.network import Workload
 from tunebench.output import say
 from tunebench.pipeline.gguf_jobs import with_gguf_files
@@ -29,7 +29,7 @@ def _hub_says_decoder(source: str) -> bool:
         file = hf_hub_download(
             place.repository, name, revision=place.revision, etag_timeout=HUB_PATIENCE_S
         )
-        return read_json_object(Path(file)).get("model_type") in MODEL_TYPES
+        return generates(read_json_object(Path(file)))
     except Exception:  # Whatever it is, the fetch meets it again, and explains it.
         return False
 
@@ -42,7 +42,8 @@ def _is_decoder(model: ModelSettings, download: bool) -> bool:
     try:
         network = network_of(model, download)
     except SourceMissingError:
-        return not download and model.source.startswith(HUB) and _hub_says_decoder(model.source)
+        unfetched = not download and model.source.startswith(HUB)
+        return unfetched and model.task == "auto" and _hub_says_decoder(model.source)
     return network.architecture.usual_workload(network.checkpoint).tokens is not None
 
 

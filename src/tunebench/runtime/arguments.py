@@ -76,7 +76,7 @@ def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]
             raise InputError(f"{tensor.name} has shape {list(array.shape)}, expected [{expected}].")
         if tensor.content == "tokens":
             _check_tokens(array, port, on_host=xp is np)
-        if tensor.content == "integers":
+        if tensor.content in ("integers", "amounts"):
             _check_integers(array, port, on_host=xp is np)
         # Looking at a device array stalls its stream, so there the kernels give NaN for a bad mask
         # of integers. Floats would be rounded before the kernels saw them.
@@ -102,7 +102,10 @@ def _check_integers(values: Any, port: Port, on_host: bool) -> None:
     name, bound = port.tensor.name, port.tensor.vocabulary or EXACT_INTEGERS
     if values.dtype.kind not in "biu":
         raise InputError(f"{name} has type {values.dtype}, expected integers.")
-    if on_host and values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:
+    # On the device a bad index gives NaN. Any other integer would be rounded, so it is looked at.
+    is_index = port.tensor.content == "integers" and port.tensor.vocabulary
+    looked_at = values.size and (on_host or not is_index)
+    if looked_at and not -bound <= int(values.min()) <= int(values.max()) < bound:
         raise InputError(
             f"{name} holds values from {values.min()} to {values.max()}, and the model takes "
             f"{-bound} to {bound - 1}."

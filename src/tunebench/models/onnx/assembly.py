@@ -8,7 +8,6 @@ from tunebench.graph.array_ops import Map
 from tunebench.graph.graph import Foreign, Graph, Port, Result, Tensor
 from tunebench.graph.ops import Shape
 from tunebench.graph.precision import EXACT_INTEGERS
-from tunebench.graph.samples import Quantity
 from tunebench.models.onnx.emission import boundaries_of
 from tunebench.models.onnx.fusion import fused
 from tunebench.models.onnx.indexing import concatenated, indices_among
@@ -62,7 +61,7 @@ def input_tensor(x: Value, order: Sequence[Value] = (), bound: int = EXACT_INTEG
     if rows := indices_among(order).get(x):
         return replace(tensor, vocabulary=min(rows, bound))
     return (
-        Quantity(x.name, x.shape, "int64", "integers", bound) if bound < EXACT_INTEGERS else tensor
+        replace(tensor, content="amounts", vocabulary=bound) if bound < EXACT_INTEGERS else tensor
     )
 
 
