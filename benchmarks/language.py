@@ -31,7 +31,7 @@ def generate_tokens_per_s(folder, count=128):
     seconds = []
     for _ in range(6):
         start = time.perf_counter()
-        model.generate(prompt, count)
+        model.generate(prompt, count, eos_token_id=[])
         seconds.append(time.perf_counter() - start)
     return count / np.median(seconds[1:])
 

@@ -1,7 +1,9 @@
 """The onnx package's own node cases, for every operator that we claim."""
 
+import copy
 import warnings
 from collections import defaultdict
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -26,8 +28,23 @@ def cases_by_operator():
         for case in collect_testcases(None):
             first, *others = case.model.graph.node
             if not others and first.op_type in OPERATORS:
-                found[first.op_type].append(case)
+                found[first.op_type] += [case, *_in_float32(case)]
     return found
+
+
+def _in_float32(case):
+    """Arithmetic on doubles is declined, and some operators have no other cases."""
+    given, wanted = case.data_sets[0]
+    if (
+        getattr(given[0] if given else None, "dtype", None) == np.float64
+        and "cast" not in case.name
+    ):
+        model = copy.deepcopy(case.model)
+        for port in (*model.graph.input, *model.graph.output):
+            if port.type.tensor_type.elem_type == TensorProto.DOUBLE:
+                port.type.tensor_type.elem_type = TensorProto.FLOAT
+        given = [x.astype(np.float32) if x.dtype == np.float64 else x for x in given]
+        yield replace(case, model=model, data_sets=[(given, wanted)])
 
 
 def _as_array(value):

@@ -62,7 +62,7 @@ def test_a_huge_weight(tmp_path):
     start = len(header).to_bytes(8, "little") + header
     sparse(tmp_path / "model.safetensors", start, len(start) + nbytes)
     with refused("conv1.weight has 4,932,501,504 elements"):
-        open_network(str(tmp_path)).graph()
+        open_network(str(tmp_path), architecture="resnet").graph()
 
 
 def test_a_huge_input(tmp_path):

@@ -28,7 +28,7 @@ from tunebench.models.network import Workload
 from tunebench.tuning.plan import Plan, by_boundary
 
 TINY = ["resnet", "bert", "roberta", "classifier", "vit", "llama", "qwen2", "exported"]
-SEEDED_TWINS = {"SmolLM2-135M-Instruct": "smollm2"}
+SEEDED_TWINS = {"SmolLM2-135M-Instruct": "smollm2", "mixed": "resnet18"}
 """The default models have the shapes of the built-in ones, which need no download."""
 
 

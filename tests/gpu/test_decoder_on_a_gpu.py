@@ -45,7 +45,7 @@ def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
     (folder, logits_of), limit = upstream, ERROR_LIMITS[math].model
     model = tunebench.load(folder, backend=backend, math=math)
     for batch, length in ((1, 7), (3, 250)):
-        tokens = model.generate(token_ids(batch, length), 32)
+        tokens = model.generate(token_ids(batch, length), 32, eos_token_id=[])
         wanted = logits_of(tokens)
         assert np.linalg.norm(model(tokens) - wanted) / np.linalg.norm(wanted) < limit
 

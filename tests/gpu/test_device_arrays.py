@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from onnx_models import save
-from tiny import images, write_tiny
+from tiny import images
 
 import tunebench
 from tunebench.errors import InputError
@@ -12,15 +12,14 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    source = write_tiny(tmp_path_factory.mktemp("tiny") / "tiny.safetensors")
-    return tunebench.load(source, backend="cuda")
+def model():
+    return tunebench.load("builtin://resnet18", backend="cuda")
 
 
 @pytest.mark.parametrize("half", [False, True])
 def test_work_is_ordered_on_pytorchs_current_stream(model, half):
     torch = pytest.importorskip("torch")
-    given = images(256, 128).astype(np.float16 if half else np.float32)
+    given = images(32, 128).astype(np.float16 if half else np.float32)
     wanted, stream = model(given), torch.cuda.Stream()
     source = torch.from_numpy(given).cuda()
     x, y = torch.zeros_like(source), torch.zeros(wanted.shape, device="cuda")
@@ -42,7 +41,7 @@ def test_arrays_in_managed_memory_are_taken(model):
     import cupy
 
     with cupy.cuda.using_allocator(cupy.cuda.malloc_managed):
-        x, y = cupy.asarray(images(3)), cupy.empty((3, 10), np.float32)
+        x, y = cupy.asarray(images(3)), cupy.empty((3, 1000), np.float32)
     assert model(x, out=y) is y
     np.testing.assert_array_equal(y.get(), model(images(3)))
 
