@@ -18,7 +18,7 @@ import timm
 import torch
 
 import tunebench
-from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.ir.precision import ERROR_LIMITS
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 ROUNDS, CALLS = 5, 40

@@ -16,13 +16,14 @@ from statistics import geometric_mean
 import torch
 
 import tunebench
-from tunebench.config import read_config_file, settings_from
+from tunebench.config.file import read_config_file
+from tunebench.config.reader import settings_from
 from tunebench.devices.cards import usable_cards
-from tunebench.host.identity import identify
-from tunebench.ledger.store import Store
-from tunebench.models.configured import open_graph
+from tunebench.devices.identity import identify
+from tunebench.pipeline.scheduling.configured import open_graph
 from tunebench.report.tables import HostResults
-from tunebench.tuning.standings import standings
+from tunebench.store.folder import Store
+from tunebench.tuning.peer_comparison import peer_comparisons
 
 SETTINGS = settings_from(read_config_file(Path(__file__).parents[1] / "config/peers.yaml"))
 CASES = 16
@@ -97,7 +98,7 @@ def print_cases(cases):
 
 def main(folder="results"):
     results = HostResults.read(Store(Path(folder)), identify(usable_cards()[0]).name)
-    cases = [case for case in standings(results.ledger) if case.job.model in SETTINGS.ids]
+    cases = [case for case in peer_comparisons(results.view) if case.job.model in SETTINGS.ids]
     if len(cases) != CASES:
         sys.exit(f"{folder} has a peer for {len(cases)} cases on this card, not {CASES}.")
     plans = {(SETTINGS.model(case.job.model).source, case.job.math) for case in cases}

@@ -14,12 +14,12 @@ import numpy as np
 
 import tunebench
 from tunebench.devices.cards import usable_cards
-from tunebench.host.identity import identify
-from tunebench.ledger.store import Store
-from tunebench.models.network import Workload
+from tunebench.devices.identity import identify
+from tunebench.frontends.network import Workload
 from tunebench.names import full_name
 from tunebench.report.tables import HostResults, figure
-from tunebench.tuning.standings import standings
+from tunebench.store.folder import Store
+from tunebench.tuning.peer_comparison import peer_comparisons
 
 MODEL, SOURCE, MATH = "smollm2", "builtin://smollm2", "fp16"
 TARGETS = {"pp512": 1.0, "tg128": 1.5}
@@ -38,7 +38,7 @@ def generate_tokens_per_s(folder, count=128):
 
 def main(folder="results"):
     results = HostResults.read(Store(Path(folder)), identify(usable_cards()[0]).name)
-    found = {(c.job.model, c.job.batch, c.job.math): c for c in standings(results.ledger)}
+    found = {(c.job.model, c.job.batch, c.job.math): c for c in peer_comparisons(results.view)}
     cases = {label: found.get((full_name(MODEL, label), 1, MATH)) for label in TARGETS}
     if not all(cases.values()) or not results.ceilings:
         sys.exit(f"{folder} lacks a plan, a peer or the ceilings. Run config/language.yaml first.")

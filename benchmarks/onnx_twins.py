@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from transformers import BertConfig, BertModel
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from exports import LastHidden, export, settled
+from support.exports import LastHidden, export, settled
 
 USUAL_FLAGS = "--batch 1 --batch 32 --math fp16"
 MODELS, WORST_RATIO = ("resnet18", "minilm"), 1.1

@@ -18,10 +18,10 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tunebench.config import settings_from
-from tunebench.ledger.records import read_host, write_host
-from tunebench.ledger.store import Store
+from tunebench.config.reader import settings_from
 from tunebench.pipeline.run import Run
+from tunebench.store.folder import Store
+from tunebench.store.records import read_host, write_host
 
 SIZES = 1250, 2500, 5000
 MOST_S, MOST_GB = 30, 2
@@ -29,7 +29,7 @@ MOST_GROWTH = 1.25
 """Of the time that a shard takes, from the smallest size to the largest."""
 PUBLISH = """
 import pathlib, sys
-from tunebench.ledger.store import Store
+from tunebench.store.folder import Store
 from tunebench.report.publish import publish
 store = Store(pathlib.Path(sys.argv[1]))
 publish(store, store.hosts())

@@ -14,8 +14,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tunebench.config import settings_from
-from tunebench.models import open_network
+from tunebench.config.reader import settings_from
+from tunebench.frontends import open_network
 
 SHARE_OF_MAX_AUTOTUNE, SUITE_S = 0.25, 300
 CACHES = "TUNEBENCH_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import settings
 
 from tunebench.devices.cards import usable_cards
+from tunebench.devices.identity import usable_cores
 from tunebench.errors import NoUsableGpuError
-from tunebench.host.identity import usable_cores
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,4 +1,4 @@
-from tunebench.cli import main
+from tunebench.cli.app import main
 
 if __name__ == "__main__":
     main()

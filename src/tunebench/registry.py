@@ -6,8 +6,8 @@ from importlib import metadata
 from typing import TYPE_CHECKING
 
 from tunebench.backends import BACKENDS, plugin_backend
+from tunebench.engines import PEERS
 from tunebench.errors import ConfigError
-from tunebench.peers import PEERS
 
 if TYPE_CHECKING:
     from tunebench.plugins.finding import Plugins

@@ -6,16 +6,16 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from boundaries import BOUNDARIES, assert_all_right, causal_attention, faults, projection
-from gguf_twin import write_gguf
+from support.boundaries import BOUNDARIES, assert_all_right, causal_attention, faults, projection
+from support.gguf_twin import write_gguf
+from support.tiny import timings, tune
+from support.tiny_decoder import CONFIG, token_ids, write_decoder
 from test_kernels import backend_at
-from tiny import timings, tune
-from tiny_decoder import CONFIG, token_ids, write_decoder
 
 import tunebench
-from tunebench.graph.decoder_ops import Projection
-from tunebench.graph.precision import ERROR_LIMITS, MATHS
-from tunebench.peers.llama_cpp import find_llama_bench
+from tunebench.engines.llama_cpp import find_llama_bench
+from tunebench.ir.decoder_ops import Projection
+from tunebench.ir.precision import ERROR_LIMITS, MATHS
 
 pytestmark = pytest.mark.gpu
 SMOLLM2_LAYER = {

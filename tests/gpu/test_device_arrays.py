@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_models import save
-from tiny import images
+from support.onnx_models import save
+from support.tiny import images
 
 import tunebench
 from tunebench.errors import InputError

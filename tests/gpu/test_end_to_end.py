@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tiny import cli, images, run, timings, tune, write_config
+from support.tiny import cli, images, run, timings, tune, write_config
 
 import tunebench
 from tunebench.devices import interop
 from tunebench.errors import InputError
-from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.ir.precision import ERROR_LIMITS
 
 pytestmark = pytest.mark.gpu
 

@@ -1,7 +1,7 @@
 """Real failures of the driver and the libraries name their call and code."""
 
 import pytest
-from boundaries import BOUNDARIES, faults
+from support.boundaries import BOUNDARIES, faults
 
 from tunebench import errors
 from tunebench.backends.library import LibraryBackend, cublas, cudnn
@@ -30,8 +30,8 @@ def test_a_driver_call(gpu):
 
 def test_a_module_for_another_card(gpu, monkeypatch):
     other = 75 if gpu.card.capability != 75 else 80
-    foreign = compile_kernel(CHECKSUM, Target(other, other, 1, 1))
-    monkeypatch.setattr("tunebench.devices.gpu.compile_kernel", lambda *_: foreign)
+    unsupported = compile_kernel(CHECKSUM, Target(other, other, 1, 1))
+    monkeypatch.setattr("tunebench.devices.gpu.compile_kernel", lambda *_: unsupported)
     with pytest.raises(
         errors.ModuleLoadError,
         match=r"checksum.cu does not load at tier sm\d+: cuModuleLoadData .*NO_BINARY",

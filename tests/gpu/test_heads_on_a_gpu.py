@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from heads import HEADS
+from support.heads import HEADS
+from support.tiny import timings, tune
 from test_kernels import backend_at
-from tiny import timings, tune
 
 import tunebench
-from tunebench.graph.precision import ERROR_LIMITS, MATHS
+from tunebench.ir.precision import ERROR_LIMITS, MATHS
 
 pytestmark = pytest.mark.gpu
 

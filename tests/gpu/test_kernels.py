@@ -6,7 +6,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from boundaries import (
+from support.boundaries import (
     BOUNDARIES,
     assert_all_right,
     attention,
@@ -21,8 +21,8 @@ from tunebench.backends import backend_class
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import TIERS, missing_math, runs_on
-from tunebench.graph import ops
-from tunebench.graph.precision import MATHS
+from tunebench.ir import ops
+from tunebench.ir.precision import MATHS
 
 pytestmark = pytest.mark.gpu
 

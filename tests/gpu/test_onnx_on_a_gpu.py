@@ -1,14 +1,14 @@
 import numpy as np
 import onnxruntime
 import pytest
-from onnx_cases import check_operator
-from onnx_models import error_against_onnx_runtime, random_inputs, save
-from tiny import timings, tune
+from support.onnx_cases import check_operator
+from support.onnx_models import error_against_onnx_runtime, random_inputs, save
+from support.tiny import timings, tune
 
 import tunebench
 from tunebench.devices import interop
-from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.models.onnx.operators import OPERATORS
+from tunebench.frontends.onnx.operators import OPERATORS
+from tunebench.ir.precision import ERROR_LIMITS
 
 pytestmark = pytest.mark.gpu
 TWO_OUTPUTS = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z) {
@@ -19,7 +19,7 @@ TWO_OUTPUTS = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z
 
 def exported(name, folder):
     pytest.importorskip("timm")
-    import exports
+    from support import exports
 
     return exports.exported(name, "torchscript", folder)
 

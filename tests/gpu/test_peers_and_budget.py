@@ -1,9 +1,9 @@
 import json
 
 import pytest
-from tiny import timings, tune
+from support.tiny import timings, tune
 
-from tunebench.graph.precision import ERROR_LIMITS
+from tunebench.ir.precision import ERROR_LIMITS
 
 pytestmark = pytest.mark.gpu
 

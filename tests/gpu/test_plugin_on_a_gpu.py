@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from plugged import KERNEL, edit, kernel_example
-from tiny import images, timings, tune
+from support.plugged import KERNEL, edit, kernel_example
+from support.tiny import images, timings, tune
 
 import tunebench
 from tunebench.files import write_json
-from tunebench.tuning.plan import Plan
+from tunebench.plan.file import Plan
 
 pytestmark = pytest.mark.gpu
 QUICK = {"batches": [2], "math": ["fp16"], "candidates": 1, "energy_seconds": 0, "threads": 4}

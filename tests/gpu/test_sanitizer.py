@@ -3,12 +3,12 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
-from boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
-from doubles.saboteur import FAULTS
-from tiny import run
+from support import ROOT
+from support.boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
+from support.doubles.saboteur import FAULTS
+from support.tiny import run
 
 from tunebench.backends.cuda import CudaBackend
 from tunebench.devices.cards import usable_cards
@@ -25,7 +25,7 @@ FOUND = 9
 
 
 def sanitized(tool, *arguments):
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     options = "--tool", tool, "--error-exitcode", FOUND, "--report-api-errors", "no"
     return run("compute-sanitizer", *options, sys.executable, __file__, *arguments, PYTHONPATH=path)
 

@@ -1,16 +1,16 @@
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-from tiny import IMAGE, images, run, timings, tune
+from support import DOUBLES
+from support.tiny import IMAGE, images, run, timings, tune
 
 import tunebench
 from tunebench.errors import OutOfMemoryError
-from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.ledger.records import read_ceilings
-from tunebench.ledger.store import Store
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.store.folder import Store
+from tunebench.store.records import read_ceilings
 
 pytestmark = pytest.mark.gpu
 SETTINGS = {"backends": "auto", "batches": [1, 8], "math": ["fp32", "tf32"], "threads": "auto"}
@@ -78,7 +78,7 @@ def test_a_batch_that_finds_no_memory_falls_back_only_where_allowed(tuned):
 
 
 def test_a_lost_device_falls_back_only_where_allowed(tuned):
-    faults = Path(__file__).parents[1] / "doubles/faults.cu"
+    faults = DOUBLES / "faults.cu"
     done = run(
         sys.executable, "-c", LOSE_THE_DEVICE, tuned / "tiny.safetensors", tuned / "results", faults
     )

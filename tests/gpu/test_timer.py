@@ -2,14 +2,14 @@ import time
 from functools import partial
 
 import pytest
-from doubles.saboteur import FAULTS
+from support.doubles.saboteur import FAULTS
 
 import tunebench
 from tunebench.devices import interop
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.launches import Geometry
 from tunebench.devices.opening import open_device
-from tunebench.host.sensors import Sensors
+from tunebench.devices.sensors import Sensors
 from tunebench.measure.race import StoppingRule, race, warm_up
 from tunebench.measure.statistics import Summary
 from tunebench.measure.timers import timer_for

@@ -4,16 +4,16 @@ from functools import partial
 
 import numpy as np
 import pytest
-from tiny_decoder import CONFIG, token_ids, write_decoder
+from support.tiny_decoder import CONFIG, token_ids, write_decoder
 
 import tunebench
 from tunebench.devices.cpu import Cpu
-from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.measure.answers import Question
+from tunebench.engines.base import Commission
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.ir.precision import ERROR_LIMITS
 from tunebench.measure.case import Case
-from tunebench.models import open_network
-from tunebench.models.network import Workload
-from tunebench.peers.base import Commission
+from tunebench.measure.oracle import Oracle
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA3_ROPE = {
@@ -68,10 +68,10 @@ def test_smollm2_matches_transformers_in_logits_and_in_32_greedy_tokens(backend)
 
 @pytest.mark.parametrize("workload", [Workload(prompt_tokens=9), Workload(generated_tokens=5)])
 def test_pytorch_runs_a_workload_from_an_empty_cache(tmp_path, workload):
-    from tunebench.peers.pytorch.decoder_engine import DecoderEngine
+    from tunebench.engines.pytorch.decoder_engine import DecoderEngine
 
     graph = open_network(str(write_decoder(tmp_path))).graph(workload)
-    case = Case(Question.of_model(graph), Cpu(), 2, "fp32", ERROR_LIMITS["fp32"].model)
+    case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", ERROR_LIMITS["fp32"].model)
     engine = DecoderEngine(Commission(graph, 2, "fp32", Cpu(), case.inputs, case.output), 1)
 
     for backend, runner in {

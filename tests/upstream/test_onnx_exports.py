@@ -10,13 +10,13 @@ pytest.importorskip("timm", reason="needs the upstream extra")
 import timm
 import torch
 import transformers
-from exports import EXPORTERS, NETWORKS, LastHidden, export, exported
-from onnx_models import error_against_onnx_runtime, random_inputs
+from support.exports import EXPORTERS, NETWORKS, LastHidden, export, exported
+from support.onnx_models import error_against_onnx_runtime, random_inputs
 
 import tunebench
-from tunebench.graph import ops
-from tunebench.models import open_network
-from tunebench.models.sources import locate
+from tunebench.frontends import open_network
+from tunebench.frontends.sources import locate
+from tunebench.ir import ops
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 HEAVY = ops.Conv, ops.Linear, ops.Attention, ops.LayerNorm, ops.MaxPool

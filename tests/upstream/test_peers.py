@@ -4,18 +4,18 @@ from inspect import getmodule
 
 import numpy as np
 import pytest
-from boundaries import BOUNDARIES
-from heads import HEADS
-from tiny import cli, timings, tune, write_config
+from support.boundaries import BOUNDARIES
+from support.heads import HEADS
+from support.tiny import cli, timings, tune, write_config
 
 from tunebench.devices.cpu import Cpu
-from tunebench.graph import array_ops
-from tunebench.graph.graph import Graph, Port
-from tunebench.graph.precision import ERROR_LIMITS
-from tunebench.measure.answers import Question
+from tunebench.engines.base import Commission
+from tunebench.frontends import open_network
+from tunebench.ir import array_ops
+from tunebench.ir.graph import Graph, Port
+from tunebench.ir.precision import ERROR_LIMITS
 from tunebench.measure.case import Case
-from tunebench.models import open_network
-from tunebench.peers.base import Commission
+from tunebench.measure.oracle import Oracle
 
 # Only ONNX models, which PyTorch declines, have the general operations in full.
 BUILT_IN = [name for name, make in BOUNDARIES.items() if getmodule(make().op) is not array_ops]
@@ -23,12 +23,12 @@ BUILT_IN = [name for name, make in BOUNDARIES.items() if getmodule(make().op) is
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_operation_matches_the_reference(name):
-    from tunebench.peers.pytorch.engine import Engine
+    from tunebench.engines.pytorch.engine import Engine
 
     only = BOUNDARIES[name]()
     inputs = tuple(Port(x, x.shape) for x in only.inputs)
     graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
-    case = Case(Question.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].boundary)
+    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].boundary)
     runner = Engine(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
@@ -38,13 +38,13 @@ def test_each_operation_matches_the_reference(name):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_each_head_matches_the_reference(tmp_path, name):
-    from tunebench.peers.pytorch.decoder_engine import DecoderEngine
-    from tunebench.peers.pytorch.engine import Engine
+    from tunebench.engines.pytorch.decoder_engine import DecoderEngine
+    from tunebench.engines.pytorch.engine import Engine
 
     folder, x = HEADS[name](tmp_path)
     network = open_network(str(folder))
     graph = network.graph(network.workload_of([x.shape]))
-    case = Case(Question.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].model)
+    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].model)
     commission = Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output)
     runner = (DecoderEngine if graph.state else Engine)(commission, 1).eager()
 

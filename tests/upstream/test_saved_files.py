@@ -5,7 +5,7 @@ import pytest
 
 import tunebench
 from tunebench.errors import WeightsFileError
-from tunebench.models.sources import locate
+from tunebench.frontends.sources import locate
 
 torch, timm, transformers, safetensors_torch, huggingface_hub = (
     pytest.importorskip(name, reason="needs the upstream extra")

@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import tunebench
-from tunebench.graph.reference import exact
-from tunebench.models import open_network
+from tunebench.frontends import open_network
+from tunebench.ir.reference import exact
 
 torch = pytest.importorskip("torch", reason="needs the upstream extra")
 audio = pytest.importorskip("transformers.audio_utils")

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import tunebench
-from tunebench.graph.reference import exact_model
-from tunebench.models import open_network
-from tunebench.models.network import Workload
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.ir.reference import exact_model
 
 REASON = "needs the upstream extra"
 torch, timm, transformers = (

@@ -1,7 +1,7 @@
 # What each job asks of the scheduler, here or on a cluster.
 
-from tunebench.ledger.rows import Job
-from tunebench.pipeline.submissions import RESOURCES, bundles, needs_a_gpu, resources
+from tunebench.store.rows import Job
+from tunebench.pipeline.cluster.submissions import RESOURCES, bundles, needs_a_gpu, resources
 
 # A GPU job mostly waits: for its card, or for the card's work. So on this machine it counts for a
 # place in a short queue and for no core, which lets the next jobs get ready while one holds the card.

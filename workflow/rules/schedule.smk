@@ -7,8 +7,8 @@
 import sys
 
 from tunebench.pipeline.run import RunFolder
-from tunebench.pipeline.start import RUN_VARIABLE, announce_failure, is_news, start
-from tunebench.pipeline.submissions import receipts
+from tunebench.pipeline.launch.start import RUN_VARIABLE, announce_failure, is_news, start
+from tunebench.pipeline.cluster.submissions import receipts
 
 logger.addFilter(is_news)
 begun = start(

@@ -9,9 +9,9 @@ from typing import ClassVar
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.tiers import Target
-from tunebench.graph.graph import Weights
-from tunebench.graph.precision import Array
-from tunebench.graph.problem import Problem
+from tunebench.ir.graph import Weights
+from tunebench.ir.precision import Array
+from tunebench.ir.problem import Problem
 
 
 @dataclass
@@ -32,14 +32,14 @@ class Storage:
 
 
 @dataclass
-class Claims:
+class MemoryUse:
     """What one step has taken from its storage, in bytes."""
 
     constants: dict[Hashable, int] = field(default_factory=dict)
     scratch: list[int] = field(default_factory=list)
 
     @staticmethod
-    def total(steps: Iterable["Claims"]) -> int:
+    def total(steps: Iterable["MemoryUse"]) -> int:
         """What an empty storage holds once these steps are bound."""
         constants, largest, scratch = dict[Hashable, int](), dict[int, int](), 0
         for step in steps:
@@ -60,7 +60,7 @@ class Site:
     output: Buffer
     weights: Weights
     storage: Storage
-    claims: Claims = field(default_factory=Claims)
+    memory: MemoryUse = field(default_factory=MemoryUse)
 
     def __post_init__(self) -> None:
         layouts = (*self.problem.inputs, self.problem.output)
@@ -85,7 +85,7 @@ class Site:
         key = self.name, self.problem.math, label
         if key not in self.storage.constants:
             self.storage.constants[key] = self.device.upload(make())
-        self.claims.constants[key] = self.storage.constants[key].nbytes
+        self.memory.constants[key] = self.storage.constants[key].nbytes
         return self.storage.constants[key]
 
     def weight(self, name: str) -> Buffer:
@@ -94,8 +94,8 @@ class Site:
 
     def scratch(self, nbytes: int) -> Buffer:
         """Memory that is this step's while it runs, and holds anything before."""
-        self.claims.scratch.append(nbytes)
-        return self.storage.scratch(len(self.claims.scratch) - 1, nbytes)
+        self.memory.scratch.append(nbytes)
+        return self.storage.scratch(len(self.memory.scratch) - 1, nbytes)
 
     def part(
         self,

@@ -10,8 +10,8 @@ import numpy as np
 
 from tunebench.devices.queues import Queue
 from tunebench.errors import BufferLengthError
-from tunebench.graph.precision import Array, numpy_type
-from tunebench.graph.problem import Layout
+from tunebench.ir.precision import Array, numpy_type
+from tunebench.ir.problem import Layout
 
 DeviceKind = Literal["cpu", "cuda"]
 Launch = Callable[[], None]

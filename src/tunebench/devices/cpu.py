@@ -10,8 +10,8 @@ import psutil
 
 from tunebench.devices.base import ALIGNMENT, Buffer, Device
 from tunebench.errors import OutOfMemoryError
-from tunebench.graph.precision import Array, numpy_type
-from tunebench.graph.problem import Layout
+from tunebench.ir.precision import Array, numpy_type
+from tunebench.ir.problem import Layout
 
 
 def view(buffer: Buffer, layout: Layout) -> Array:

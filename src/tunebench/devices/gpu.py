@@ -19,7 +19,7 @@ from tunebench.devices.launches import Argument, Geometry, Parameters
 from tunebench.devices.streams import Stream, pinned
 from tunebench.devices.toolchain import check_toolchain
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
-from tunebench.graph.precision import Array
+from tunebench.ir.precision import Array
 
 UNFIT_MODULE = re.compile("BINARY|IMAGE|PTX|SOURCE|SHARED_OBJECT|NOT_SUPPORTED")
 SMALL_GRID = 256

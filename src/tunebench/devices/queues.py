@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING, Self
 
-from tunebench.graph.precision import Array
+from tunebench.ir.precision import Array
 
 if TYPE_CHECKING:
     from tunebench.devices.base import Buffer, Device

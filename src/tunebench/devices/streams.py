@@ -8,7 +8,7 @@ import numpy as np
 from tunebench.devices.base import Buffer
 from tunebench.devices.driver import api, call, release_with
 from tunebench.devices.queues import Mark, Queue
-from tunebench.graph.precision import Array
+from tunebench.ir.precision import Array
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu

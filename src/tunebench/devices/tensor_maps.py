@@ -7,8 +7,8 @@ from typing import Any
 
 from tunebench.devices.base import Buffer
 from tunebench.devices.driver import api, call
-from tunebench.graph.ops import Conv
-from tunebench.graph.precision import ACTIVATION_TYPE, ELEMENT_BYTES, Math
+from tunebench.ir.ops import Conv
+from tunebench.ir.precision import ACTIVATION_TYPE, ELEMENT_BYTES, Math
 
 DESCRIPTOR_BYTES = 128
 # With TFLOAT32 the engine rounds as it copies; the tensor cores alone would cut the low bits off.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tunebench.errors import DeviceTooOldError, TierError
-from tunebench.graph.precision import Math
+from tunebench.ir.precision import Math
 
 TIERS = {"sm75": 75, "sm80": 80, "sm90": 90, "sm120": 120}
 # The most shared memory that a block gets on each tier's own cards.

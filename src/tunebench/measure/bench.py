@@ -8,6 +8,7 @@ from functools import partial
 from math import inf
 
 from tunebench.devices.base import Device, Launch
+from tunebench.devices.sensors import Sensors
 from tunebench.errors import (
     CallError,
     CompileError,
@@ -19,14 +20,13 @@ from tunebench.errors import (
     TunebenchError,
     UnimplementedError,
 )
-from tunebench.host.sensors import Sensors
-from tunebench.ledger.rows import Row, Status
+from tunebench.measure.bound import BoundCandidate
 from tunebench.measure.case import Case
-from tunebench.measure.contenders import Contender
-from tunebench.measure.race import Lane, StoppingRule, race, warm_up
+from tunebench.measure.race import SampleSeries, StoppingRule, race, warm_up
 from tunebench.measure.statistics import Summary
-from tunebench.measure.supervisor import Link, SpoiledError, Suspect
+from tunebench.measure.supervisor import CandidateId, SpoiledError, SupervisorLink
 from tunebench.measure.timers import Timer
+from tunebench.store.rows import Row, Status
 
 REJECTIONS: dict[type[Exception], Status] = {
     UnimplementedError: "unsupported",
@@ -40,19 +40,19 @@ FIRST_WARM_UP_S, LATER_WARM_UP_S = 0.5, 0.05
 
 
 @dataclass(frozen=True)
-class Entrant:
+class UnboundCandidate:
     row: Row
     """Names it, and holds whatever is known before it runs."""
-    bind: Callable[[], Launch | Contender]
+    bind: Callable[[], Launch | BoundCandidate]
     effort: int = 1
 
     @property
-    def suspect(self) -> Suspect:
-        return Suspect(self.row.boundary, self.row.backend, self.row.candidate or "")
+    def suspect(self) -> CandidateId:
+        return CandidateId(self.row.boundary, self.row.backend, self.row.candidate or "")
 
 
 @dataclass(frozen=True)
-class Reach:
+class SearchLimit:
     """How far down a list of entrants to go. One that is right is always sought."""
 
     width: float = inf
@@ -64,71 +64,77 @@ class Reach:
 @dataclass
 class Bench:
     device: Device
-    link: Link
+    link: SupervisorLink
     sensors: Sensors
     evict: Launch | None = None
     _warm_up_s: float = FIRST_WARM_UP_S
 
     def measure(
-        self, case: Case, entrants: Iterable[Entrant], rule: StoppingRule, reach: Reach = Reach()
+        self,
+        case: Case,
+        candidates: Iterable[UnboundCandidate],
+        rule: StoppingRule,
+        search_limit: SearchLimit = SearchLimit(),
     ) -> list[Row]:
         """A row for each entrant within reach."""
-        admitted: list[tuple[Entrant, Timer]] = []
+        admitted: list[tuple[UnboundCandidate, Timer]] = []
         rejected, spent = [], 0
-        for entrant in entrants:
-            if spent and spent + entrant.effort > reach.width:
+        for unbound in candidates:
+            if spent and spent + unbound.effort > search_limit.width:
                 continue
-            if admitted and time.monotonic() > reach.deadline:
+            if admitted and time.monotonic() > search_limit.deadline:
                 break
-            row, timer = self._admit(case, entrant)
+            row, timer = self._admit(case, unbound)
             if timer:
-                admitted.append((replace(entrant, row=row), timer))
+                admitted.append((replace(unbound, row=row), timer))
             else:
                 rejected.append(row)
-            spent += entrant.effort * (row.status != "unsupported")
+            spent += unbound.effort * (row.status != "unsupported")
         timed = self._race(admitted, rule) if admitted else []
         self.link.working_on(None)
         return timed + rejected
 
     def compare(
-        self, case: Case, entrants: Sequence[Entrant], rule: StoppingRule
+        self, case: Case, candidates: Sequence[UnboundCandidate], rule: StoppingRule
     ) -> list[Summary | None]:
         """A quick race of whole models whose steps have each passed. None for one that fails."""
-        timers = {i: timer for i, each in enumerate(entrants) if (timer := self._try(case, each))}
-        draws = [partial(self._draw, entrants[i], timer) for i, timer in timers.items()]
+        timers = {i: timer for i, each in enumerate(candidates) if (timer := self._try(case, each))}
+        draws = [partial(self._draw, candidates[i], timer) for i, timer in timers.items()]
         lanes = dict(zip(timers, race(draws, rule), strict=True))
         self.link.working_on(None)
-        return [Summary.of(lanes[i].samples) if i in lanes else None for i in range(len(entrants))]
+        return [
+            Summary.of(lanes[i].samples) if i in lanes else None for i in range(len(candidates))
+        ]
 
-    def _try(self, case: Case, entrant: Entrant) -> Timer | None:
-        if entrant.suspect in self.link.progress.banned:
+    def _try(self, case: Case, unbound: UnboundCandidate) -> Timer | None:
+        if unbound.suspect in self.link.progress.banned:
             return None
-        with suppress(*REJECTIONS, CallError), self._blaming(entrant):
-            timer = self._contender(entrant).timer(self.evict)
+        with suppress(*REJECTIONS, CallError), self._blaming(unbound):
+            timer = self._contender(unbound).timer(self.evict)
             return None if case.fault(case.deviation_of(timer.run)) else timer
         return None
 
-    def _contender(self, entrant: Entrant) -> Contender:
-        bound = entrant.bind()
-        return bound if isinstance(bound, Contender) else Contender(self.device, bound)
+    def _contender(self, unbound: UnboundCandidate) -> BoundCandidate:
+        bound = unbound.bind()
+        return bound if isinstance(bound, BoundCandidate) else BoundCandidate(self.device, bound)
 
-    def _admit(self, case: Case, entrant: Entrant) -> tuple[Row, Timer | None]:
-        if verdict := self.link.progress.banned.get(entrant.suspect):
-            return replace(entrant.row, **verdict._asdict()), None
+    def _admit(self, case: Case, unbound: UnboundCandidate) -> tuple[Row, Timer | None]:
+        if verdict := self.link.progress.banned.get(unbound.suspect):
+            return replace(unbound.row, **verdict._asdict()), None
         try:
-            with self._blaming(entrant):
-                return self._check(case, entrant)
+            with self._blaming(unbound):
+                return self._check(case, unbound)
         except (SpoiledError, InvalidGeometryError, IndexOverflowError):
             raise
         except Exception as error:  # Whatever a candidate raises, the others still get their turn.
             status: Status = next(
                 (s for kind, s in REJECTIONS.items() if isinstance(error, kind)), "crashed"
             )
-            return replace(entrant.row, status=status, reason=_describe(error)), None
+            return replace(unbound.row, status=status, reason=_describe(error)), None
 
-    def _check(self, case: Case, entrant: Entrant) -> tuple[Row, Timer | None]:
+    def _check(self, case: Case, unbound: UnboundCandidate) -> tuple[Row, Timer | None]:
         start = time.perf_counter()
-        contender = self._contender(entrant)
+        contender = self._contender(unbound)
         setup_ms = 1e3 * (time.perf_counter() - start)
 
         deviation, timer = case.deviation_of(contender.into_output(contender.launch)), None
@@ -139,7 +145,7 @@ class Bench:
             raise SpoiledError("wrong", "it altered its input, or wrote outside its output")
 
         row = replace(
-            entrant.row,
+            unbound.row,
             setup_ms=setup_ms,
             rel_error=deviation.relative,
             worst_error=deviation.worst,
@@ -152,9 +158,9 @@ class Bench:
         return replace(seen, model_memory_bytes=contender.memory_bytes), timer
 
     @contextmanager
-    def _blaming(self, entrant: Entrant) -> Iterator[None]:
+    def _blaming(self, unbound: UnboundCandidate) -> Iterator[None]:
         """Tell the supervisor who is at work, and give up the process if the device is lost."""
-        self.link.working_on(entrant.suspect)
+        self.link.working_on(unbound.suspect)
         try:
             yield
         except SpoiledError:
@@ -166,26 +172,28 @@ class Bench:
                 raise SpoiledError("crashed", _describe(lost)) from lost
             raise
 
-    def _draw(self, entrant: Entrant, timer: Timer) -> list[float]:
-        self.link.working_on(entrant.suspect)
+    def _draw(self, unbound: UnboundCandidate, timer: Timer) -> list[float]:
+        self.link.working_on(unbound.suspect)
         try:
             return timer.draw()
         except Exception as error:
             raise SpoiledError("crashed", _describe(error)) from error
 
-    def _race(self, admitted: list[tuple[Entrant, Timer]], rule: StoppingRule) -> list[Row]:
-        draws = [partial(self._draw, entrant, timer) for entrant, timer in admitted]
+    def _race(
+        self, admitted: list[tuple[UnboundCandidate, Timer]], rule: StoppingRule
+    ) -> list[Row]:
+        draws = [partial(self._draw, unbound, timer) for unbound, timer in admitted]
         warm_up(draws[0], self.sensors.clock_share, self._warm_up_s)
         self._warm_up_s = LATER_WARM_UP_S
         lanes = race(draws, rule)
         conditions = {**asdict(self.sensors.read()), "peak_memory_bytes": self.device.used_bytes()}
         return [
-            replace(_timed(entrant.row, timer, lane), **conditions)
-            for (entrant, timer), lane in zip(admitted, lanes, strict=True)
+            replace(_timed(unbound.row, timer, lane), **conditions)
+            for (unbound, timer), lane in zip(admitted, lanes, strict=True)
         ]
 
 
-def _timed(row: Row, timer: Timer, lane: Lane) -> Row:
+def _timed(row: Row, timer: Timer, lane: SampleSeries) -> Row:
     summary = Summary.of(lane.samples)
     gib_per_s, tflop_per_s = summary.rates(row.bytes, row.flops)
     return replace(

@@ -3,9 +3,9 @@
 import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
-from tunebench.graph.precision import Array, Math
-from tunebench.measure.answers import Question, item_order
+from tunebench.ir.precision import Array, Math
 from tunebench.measure.inspection import Deviation, Reference, inspector_for
+from tunebench.measure.oracle import Oracle, item_order
 
 GUARD_BYTES = 4096
 NAN_BYTE = 0xFF
@@ -16,19 +16,19 @@ WORST_ELEMENT = 10
 
 class Case:
     def __init__(
-        self, question: Question, device: Device, batch: int, math: Math, limit: float
+        self, oracle: Oracle, device: Device, batch: int, math: Math, limit: float
     ) -> None:
         self.device, self.limit = device, limit
         layouts, result = (
-            [x.layout(batch, math) for x in question.inputs],
-            question.output.layout(batch, math),
+            [x.layout(batch, math) for x in oracle.inputs],
+            oracle.output.layout(batch, math),
         )
         self.inputs = tuple(device.allocate(layout.nbytes) for layout in layouts)
         guarded = device.allocate(result.nbytes + 2 * GUARD_BYTES)
         self.output = guarded.part(GUARD_BYTES, result.nbytes)
         device.fill(guarded, NAN_BYTE)
 
-        examples, order = question.examples(batch, math), item_order(batch)
+        examples, order = oracle.examples(batch, math), item_order(batch)
         for item, given in enumerate(examples.inputs):
             for buffer, values in zip(self.inputs, given, strict=True):
                 self._place(values, buffer, np.flatnonzero(order == item))
@@ -39,7 +39,7 @@ class Case:
             guarded.part(0, GUARD_BYTES),
             guarded.part(GUARD_BYTES + result.nbytes, GUARD_BYTES),
         )
-        given_as = zip(self.inputs, question.inputs, strict=True)
+        given_as = zip(self.inputs, oracle.inputs, strict=True)
         read_only = [buffer for buffer, tensor in given_as if tensor.content != "cache"]
         self._hash_surroundings = inspector.hasher([*read_only, *guards])
         self._untouched = self._hash_surroundings()

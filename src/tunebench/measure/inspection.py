@@ -14,8 +14,8 @@ from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.cpu import view
 from tunebench.devices.launches import Geometry, ceil_div, check_indexable, divisor
-from tunebench.graph.precision import Array, ElementType
-from tunebench.graph.problem import Layout
+from tunebench.ir.precision import Array, ElementType
+from tunebench.ir.problem import Layout
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu

@@ -41,7 +41,7 @@ class StoppingRule:
 
 
 @dataclass
-class Lane:
+class SampleSeries:
     draw: Draw
     samples: list[float] = field(default_factory=list)
     spent_s: float = 0
@@ -71,9 +71,11 @@ def warm_up(
         previous = current
 
 
-def race(draws: Sequence[Draw], rule: StoppingRule, now: Clock = time.perf_counter) -> list[Lane]:
+def race(
+    draws: Sequence[Draw], rule: StoppingRule, now: Clock = time.perf_counter
+) -> list[SampleSeries]:
     """Sample the contenders in turns, so that drift hits all alike, and drop clear losers early."""
-    lanes = [Lane(draw) for draw in draws]
+    lanes = [SampleSeries(draw) for draw in draws]
     running = list(lanes)
     while running:
         for lane in running:
@@ -83,12 +85,13 @@ def race(draws: Sequence[Draw], rule: StoppingRule, now: Clock = time.perf_count
         running = _review(running[::-1], rule)
     if rule.counted:
         return [
-            Lane(each.draw, each.samples[: rule.fewest], each.spent_s, "count") for each in lanes
+            SampleSeries(each.draw, each.samples[: rule.fewest], each.spent_s, "count")
+            for each in lanes
         ]
     return lanes
 
 
-def _review(running: list[Lane], rule: StoppingRule) -> list[Lane]:
+def _review(running: list[SampleSeries], rule: StoppingRule) -> list[SampleSeries]:
     """Who goes on. The finalists stop together, so that their samples span the same time."""
     summaries = [Summary.of(lane.samples) for lane in running]
     best = min(summary.ci_high_ms for summary in summaries)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from tunebench.devices.base import Launch
 from tunebench.devices.cards import usable_cards
+from tunebench.devices.sensors import Sensors
 from tunebench.errors import ConfigError
-from tunebench.host.sensors import Sensors
 from tunebench.measure.inspection import inspector_for
 from tunebench.measure.race import StoppingRule, race, warm_up
 from tunebench.measure.statistics import Summary

@@ -15,14 +15,14 @@ import psutil
 
 from tunebench.devices.cards import Card
 from tunebench.errors import ExecutionError, TunebenchError
-from tunebench.host.processes import kill_tree
-from tunebench.ledger.rows import Row, Status
+from tunebench.measure.processes import kill_tree
+from tunebench.store.rows import Row, Status
 
 SET_UP_PATIENCE = 10
 """Between candidates, the worker may be silent for this many timeouts."""
 
 
-class Suspect(NamedTuple):
+class CandidateId(NamedTuple):
     boundary: str
     backend: str
     candidate: str
@@ -49,11 +49,11 @@ class Progress:
     """What survives from one worker to the next."""
 
     rows: list[Row] = field(default_factory=list)
-    banned: dict[Suspect, Verdict] = field(default_factory=dict)
+    banned: dict[CandidateId, Verdict] = field(default_factory=dict)
 
 
 @dataclass
-class Link:
+class SupervisorLink:
     """The worker's side."""
 
     progress: Progress
@@ -61,7 +61,7 @@ class Link:
     receive: Callable[[], Card | None] = lambda: None
 
     @contextmanager
-    def awaiting_turn(self) -> Iterator[Card | None]:
+    def awaiting_device(self) -> Iterator[Card | None]:
         """Gives the card, or None for the CPU, once the job has it to itself.
 
         Open it within. The host is being checked meanwhile, and timing may begin on leaving.
@@ -73,7 +73,7 @@ class Link:
         finally:
             self.receive()
 
-    def working_on(self, suspect: Suspect | None) -> None:
+    def working_on(self, suspect: CandidateId | None) -> None:
         self.send(suspect)
 
     def deliver(self, rows: list[Row]) -> None:
@@ -85,7 +85,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Hold:
+class HeldDevice:
     """A job's device, on the supervisor's side."""
 
     card: Card | None = None
@@ -93,8 +93,8 @@ class Hold:
     on_delivery: Callable[[], None] = lambda: None
 
 
-Work = Callable[[Link], None]
-Turn = Callable[[], Hold]
+Work = Callable[[SupervisorLink], None]
+DeviceSlot = Callable[[], HeldDevice]
 """Waits for a device the first time, and gives the same one from then on."""
 _READY, _FINISHED = "ready", "finished"
 
@@ -109,7 +109,7 @@ def _die_with(parent: BaseProcess) -> None:
 def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
     threading.Thread(target=_die_with, args=[multiprocessing.parent_process()], daemon=True).start()
     try:
-        work(Link(progress, pipe.send, pipe.recv))
+        work(SupervisorLink(progress, pipe.send, pipe.recv))
         pipe.send(_FINISHED)
     except SpoiledError as error:
         pipe.send(error.verdict)
@@ -118,7 +118,7 @@ def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
     os._exit(0)  # A lost CUDA context can hang the usual shutdown.
 
 
-def supervise(work: Work, turn: Turn, timeout_s: float) -> list[Row]:
+def supervise(work: Work, turn: DeviceSlot, timeout_s: float) -> list[Row]:
     progress, spawn = Progress(), multiprocessing.get_context("spawn")
     while True:
         ours, theirs = spawn.Pipe()
@@ -138,14 +138,14 @@ def supervise(work: Work, turn: Turn, timeout_s: float) -> list[Row]:
 
 
 def _follow(
-    worker: BaseProcess, pipe: Connection, progress: Progress, turn: Turn, timeout_s: float
+    worker: BaseProcess, pipe: Connection, progress: Progress, turn: DeviceSlot, timeout_s: float
 ) -> bool:
     """True once the work is done; false after banning the candidate that ended this worker."""
-    suspect: Suspect | None = None
+    suspect: CandidateId | None = None
     while True:
         message = _receive(worker, pipe, timeout_s if suspect else timeout_s * SET_UP_PATIENCE)
         match message:
-            case Suspect() | None:
+            case CandidateId() | None:
                 suspect = message
             case str() if message == _READY:
                 _tell(pipe, turn().card)

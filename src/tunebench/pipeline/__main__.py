@@ -10,20 +10,20 @@ from tunebench.pipeline.run import RunFolder
 
 # Each is imported only by the job that needs it.
 STEPS = {
-    "identify": "targets",
-    "plan": "targets",
-    "bundle": "submissions",
-    "probe": "prepare",
-    "fetch": "prepare",
-    "compile": "prepare",
-    "measure": "jobs",
-    "confirm": "jobs",
-    "mix": "jobs",
-    "ceilings": "ceilings",
-    "aggregate": "choose",
-    "select": "choose",
-    "report": "finish",
-    "verdict": "gaps",
+    "identify": "cluster.targets",
+    "plan": "cluster.targets",
+    "bundle": "cluster.submissions",
+    "probe": "steps.prepare",
+    "fetch": "steps.prepare",
+    "compile": "steps.prepare",
+    "measure": "jobs.attempt",
+    "confirm": "jobs.attempt",
+    "mix": "jobs.attempt",
+    "ceilings": "steps.ceilings",
+    "aggregate": "steps.choose",
+    "select": "steps.choose",
+    "report": "steps.finish",
+    "verdict": "scheduling.gaps",
 }
 
 

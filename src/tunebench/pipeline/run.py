@@ -9,17 +9,17 @@ from typing import Literal, TypeVar
 import msgspec
 
 from tunebench.backends import BACKENDS
+from tunebench.config.settings import Budget, ModelSettings, Settings
 from tunebench.devices.cards import Card
+from tunebench.devices.identity import Host
 from tunebench.devices.tiers import Target
+from tunebench.engines import is_peer
 from tunebench.errors import SourceMissingError
-from tunebench.host.fingerprint import Fingerprint
-from tunebench.host.identity import Host
-from tunebench.ledger.records import read_budget
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job
-from tunebench.ledger.store import Store
 from tunebench.output import say
-from tunebench.peers import is_peer
-from tunebench.settings import Budget, ModelSettings, Settings
+from tunebench.plan.fingerprint import Fingerprint
+from tunebench.store.folder import Store
+from tunebench.store.records import read_budget
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 
 T = TypeVar("T")
 COMPILING_SHARE = 0.25
@@ -27,7 +27,7 @@ RULES = {PLAN_BACKEND: "confirm", MIXED_BACKEND: "mix"}
 
 
 @dataclass(frozen=True)
-class Station:
+class LocalHost:
     """A host as found on this machine."""
 
     host: Host
@@ -57,7 +57,7 @@ class Station:
 class Run:
     id: str
     settings: Settings
-    stations: tuple[Station, ...]
+    local_hosts: tuple[LocalHost, ...]
     pid: int | None
     """Snakemake's: the load of its descendants is the run's own. None for a cluster's target."""
     models: tuple[str, ...] = ()
@@ -73,7 +73,7 @@ class Run:
     @property
     def hosts_at_most(self) -> int:
         """Those with plans, of the whole start, in which this run may be one target's."""
-        return max(sum(station.confirms for station in self.stations), len(self.settings.targets))
+        return max(sum(local.confirms for local in self.local_hosts), len(self.settings.targets))
 
     @property
     def compile_seconds(self) -> float:
@@ -89,17 +89,17 @@ class Run:
     def store(self) -> Store:
         return Store(Path(self.settings.results))
 
-    def station(self, host: str) -> Station:
-        return next(station for station in self.stations if station.host.name == host)
+    def local_host(self, host: str) -> LocalHost:
+        return next(local for local in self.local_hosts if local.host.name == host)
 
-    def sets_budget(self, station: Station, model: str) -> bool:
+    def sets_budget(self, local: LocalHost, model: str) -> bool:
         """A run with no budget leaves the stored one, and so does a run of peers alone."""
         asked = model in {each.full_name for each in self.settings.models}
-        has_plan = self.store.plan_path(station.host.name, model).exists()
-        return asked and self.settings.budget != Budget() and (station.confirms or not has_plan)
+        has_plan = self.store.plan_path(local.host.name, model).exists()
+        return asked and self.settings.budget != Budget() and (local.confirms or not has_plan)
 
     def budget_for(self, host: str, model: str) -> Budget:
-        if self.sets_budget(self.station(host), model):
+        if self.sets_budget(self.local_host(host), model):
             return self.settings.budget
         return read_budget(self.store, host, model)
 

@@ -5,10 +5,10 @@ docs/plugins.md shows both.
 
 from tunebench.backends.base import Site
 from tunebench.devices.launches import Geometry, ceil_div
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
-from tunebench.peers.arrays import ArrayPeer
-from tunebench.peers.base import Commission, Peer, Runner, Subject
+from tunebench.engines.arrays import ArrayPeer
+from tunebench.engines.base import Commission, Peer, Runner, Subject
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 from tunebench.plugins.kernels import KernelPlugin
 
 __all__ = [

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import msgspec
 
 from tunebench.devices.base import DeviceKind
+from tunebench.engines.base import Peer
 from tunebench.errors import PluginError
-from tunebench.graph.precision import Math
-from tunebench.peers.base import Peer
+from tunebench.ir.precision import Math
 from tunebench.plugins.blame import blaming
 
 ANSWERS: dict[str, Any] = {

@@ -11,14 +11,14 @@ from types import ModuleType
 from typing import TypeVar
 
 from tunebench.backends import BACKENDS
+from tunebench.engines import PEERS
+from tunebench.engines.base import Peer
 from tunebench.errors import PluginError
 from tunebench.files import digest
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND
-from tunebench.peers import PEERS
-from tunebench.peers.base import Peer
 from tunebench.plugins.blame import blaming
 from tunebench.plugins.engines import vetted
 from tunebench.plugins.kernels import KernelPlugin, PluggedBackend, backend_for, own_modules
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND
 
 T = TypeVar("T")
 TAKEN_NAMES = {*BACKENDS, *PEERS, PLAN_BACKEND, MIXED_BACKEND, "auto"}

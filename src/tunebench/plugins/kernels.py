@@ -22,8 +22,8 @@ from tunebench.devices.launches import Argument, Geometry, check_indexable
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import PluginError, UnimplementedError
 from tunebench.files import digest
-from tunebench.graph.ops import Op
-from tunebench.graph.problem import Problem
+from tunebench.ir.ops import Op
+from tunebench.ir.problem import Problem
 from tunebench.plugins.blame import PACKAGE, blaming
 
 Point = Mapping[str, int]

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tunebench.ledger.rows import MIXED_BACKEND, Job
-from tunebench.peers import is_peer
+from tunebench.config.settings import Budget
+from tunebench.engines import is_peer
+from tunebench.plan.file import Plan
 from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
-from tunebench.settings import Budget
-from tunebench.tuning.plan import Plan
+from tunebench.store.rows import MIXED_BACKEND, Job
+from tunebench.tuning.peer_comparison import PeerComparison
 from tunebench.tuning.recommendation import Option, Recommendation
-from tunebench.tuning.standings import Standing
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _rate(option: Option) -> tuple[str, str]:
     return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3), unit
 
 
-def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
+def _facts(best: Option, plan: Plan, peer_comparisons: list[PeerComparison]) -> list[Fact]:
     def gain(over_ms: float | None) -> str:
         return ratio_figure(over_ms and best.row.median_ms and over_ms / best.row.median_ms)
 
@@ -62,7 +62,9 @@ def _facts(best: Option, plan: Plan, standings: list[Standing]) -> list[Fact]:
     mixed = best.backend == MIXED_BACKEND
     entries, math = (plan.mixed, "fp32") if mixed else (plan.entries, best.math)
     entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
-    standing = next((s for s in standings if (s.job.batch, s.job.math) == (best.batch, math)), None)
+    standing = next(
+        (s for s in peer_comparisons if (s.job.batch, s.job.math) == (best.batch, math)), None
+    )
     if is_peer(best.backend):
         rival = Fact("over tunebench's plan", gain(entry.median_ms if entry else None))
     elif standing:
@@ -92,7 +94,9 @@ def _span(gains: Sequence[float], over: str) -> str:
     return f"{' to '.join(ends)} over {over} ({len(gains)} case{'s' * (len(gains) > 1)})"
 
 
-def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> Iterator[str]:
+def _remarks(
+    plan: Plan, advice: Recommendation, peer_comparisons: list[PeerComparison]
+) -> Iterator[str]:
     yield f"{_aim(advice.budget)} {advice.why}"
     if advice.best and (second := advice.runner_up):
         yield (
@@ -101,30 +105,32 @@ def _remarks(plan: Plan, advice: Recommendation, standings: list[Standing]) -> I
         )
     gains = {
         "the default": [e.default_ms / e.median_ms for e in plan.entries if e.default_ms],
-        "the fastest peer": [gain for each in standings if (gain := each.speed_up(each.plan))],
+        "the fastest peer": [
+            gain for each in peer_comparisons if (gain := each.speed_up(each.plan))
+        ],
     }
     if spans := [_span(values, over) for over, values in gains.items() if values]:
         yield f"Across batches and maths, the plans gain {', and '.join(spans)}."
 
 
 def answers(results: HostResults) -> Iterator[Answer]:
-    standing_of = {each.job: each for each in results.standings}
-    stale = results.ledger.stale
+    standing_of = {each.job: each for each in results.peer_comparisons}
+    stale = results.view.stale
     for plan in results.answerable:
         model = plan.model.full_name
         advice = results.recommendation(model)
-        jobs = [shard.header.job for shard in results.ledger.confirmations(model)]
-        standings = [standing_of[job] for job in jobs if job in standing_of]
+        jobs = [shard.header.job for shard in results.view.confirmations(model)]
+        peer_comparisons = [standing_of[job] for job in jobs if job in standing_of]
         facts, warnings = [], []
-        if why := results.ledger.latest(model).header.why_no_plan:
+        if why := results.view.latest(model).header.why_no_plan:
             warnings.append(f"It has no plan, so tunebench.load cannot run it: {why}.")
         if best := advice.best:
-            facts, case = _facts(best, plan, standings), (best.batch, best.math)
-            if reason := stale.get(Job(results.ledger.host, model, best.backend, *case)):
+            facts, case = _facts(best, plan, peer_comparisons), (best.batch, best.math)
+            if reason := stale.get(Job(results.view.host, model, best.backend, *case)):
                 warnings.append(f"This measurement is stale: {reason}")
             if best.row.warning:
                 warnings.append(f"This measurement is unstable: {best.row.warning}")
             if best.row.throttled:
                 cause = ", ".join(best.row.throttle_reasons or ["low clock"])
                 warnings.append(f"The GPU was throttled during this measurement: {cause}.")
-        yield Answer(plan, advice, facts, list(_remarks(plan, advice, standings)), warnings)
+        yield Answer(plan, advice, facts, list(_remarks(plan, advice, peer_comparisons)), warnings)

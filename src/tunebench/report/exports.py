@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.ledger.current import CANDIDATE_KEY
+from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.names import MARK, TOKEN_WORKLOAD
 from tunebench.report.language import gaps
 from tunebench.report.tables import HostResults
+from tunebench.store.current import CANDIDATE_KEY
 
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 

@@ -5,12 +5,12 @@ from dataclasses import astuple
 
 import polars as pl
 
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.graph.precision import MATHS
-from tunebench.ledger.current import CANDIDATE_KEY
-from tunebench.ledger.rows import LLAMA_CPP, PLAN_BACKEND
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.ir.precision import MATHS
 from tunebench.names import id_of
 from tunebench.report.tables import HostResults, Table, figure
+from tunebench.store.current import CANDIDATE_KEY
+from tunebench.store.rows import LLAMA_CPP, PLAN_BACKEND
 from tunebench.tuning.token_rates import Estimate, Rate
 
 TITLE = "Tokens a second"
@@ -73,7 +73,7 @@ def _cells(rate: Rate, stale: bool) -> tuple[str, ...]:
 
 def ledger_table(results: HostResults, models: Collection[str] | None = None) -> Table:
     rates = [rate for rate in results.token_rates if models is None or rate.job.model in models]
-    rows = [_cells(rate, rate.job in results.ledger.stale) for rate in sorted(rates, key=_order)]
+    rows = [_cells(rate, rate.job in results.view.stale) for rate in sorted(rates, key=_order)]
     case = "model", "name", "test", "batch", "math", "engine", "variant"
     columns = *case, "tokens/s", "±", "gap", "gap range", "samples", "note"
     return Table(columns, rows).without_blank_columns()

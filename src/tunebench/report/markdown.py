@@ -57,7 +57,7 @@ def host_report(results: HostResults, outline: Outline | None = None) -> str:
         f"{_text(outline.subtitle)} [report.html](report.html) has the same with plots.",
     ]
     blocks += ["## What to deploy", *_answers(outline)]
-    for section in outline.ledger:
+    for section in outline.view:
         blocks += ["## Ledger", *_section(section)]
     for title, sections in outline.chapters.items():
         blocks += [f"## {title}", *(block for each in sections for block in _section(each))]
@@ -69,9 +69,9 @@ def index(outlines: Sequence[Outline]) -> str:
     blocks += (block for each in side_by_side(outlines) for block in _section(each))
     for outline in outlines:
         results = outline.results
-        link = f"{quote(results.ledger.host)}/report.md"
+        link = f"{quote(results.view.host)}/report.md"
         blocks += [f"## [{_text(results.host.title)}]({link})", _text(outline.subtitle)]
         blocks += _answers(outline)
-        blocks += (block for each in outline.ledger for block in _section(each))
+        blocks += (block for each in outline.view for block in _section(each))
         blocks += (block for each in outline.headline for block in _section(each))
     return "\n\n".join(blocks) + "\n"

@@ -38,7 +38,7 @@ class Outline:
         return list(answers(self.results))
 
     @cached_property
-    def ledger(self) -> list[Section]:
+    def view(self) -> list[Section]:
         """It leads the report, where the host has run a language model."""
         table, notes = language.ledger_table(self.results), language.ledger_notes(self.results)
         return [Section(language.TITLE, language.CAPTION, table, notes=notes)] if table.rows else []
@@ -81,7 +81,7 @@ def _peers(results: HostResults) -> Section:
         "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
         "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on "
         "the GPU.",
-        results.against_peers(results.ledger.structures).without_blank_columns(),
+        results.against_peers(results.view.structures).without_blank_columns(),
         "No peer was measured on the same work.",
     )
 
@@ -115,14 +115,14 @@ def _whole_models(results: HostResults) -> list[Section]:
             "The plan that gives each boundary its own math under the error limit, beside the two "
             "pure plans on the same inputs. There is none where tf32 alone meets the limit, or "
             "where no boundary can take it.",
-            whole_model.mixed_table(results.ledger),
+            whole_model.mixed_table(results.view),
             "No mixed plan was measured.",
         ),
         Section(
             "History",
             "The kept plan in each run that confirmed it. Runs drift apart by themselves, so let "
             "tunebench compare judge a difference.",
-            whole_model.history_table(results.ledger),
+            whole_model.history_table(results.view),
             NO_HISTORY,
         ),
     ]
@@ -134,7 +134,7 @@ def _caveats(results: HostResults) -> list[Section]:
             "Stale or missing",
             "Jobs that were skipped, failed or are out of date. The next run tries these again "
             "where it can.",
-            results.shortfalls(),
+            results.missing_work(),
         ),
         Section(
             "Rejected candidates",
@@ -193,7 +193,7 @@ def _candidates(results: HostResults) -> list[Section]:
     )
     return [
         Section(f"Candidates of {model}", caption, results.candidates(model))
-        for model in results.ledger.structures
+        for model in results.view.structures
     ]
 
 

@@ -10,10 +10,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError, PlanError
-from tunebench.host.identity import Host
-from tunebench.ledger.store import Store
-from tunebench.tuning.plan import Plan
+from tunebench.plan.file import Plan
+from tunebench.store.folder import Store
 
 HEAD_BYTES = 4096
 HTML_OPENING = b"""<!doctype html>

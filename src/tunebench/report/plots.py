@@ -7,18 +7,18 @@ from math import ceil
 import polars as pl
 
 from tunebench.backends import is_plugged
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.graph.precision import MATHS
-from tunebench.ledger.records import Ceilings
-from tunebench.ledger.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
-from tunebench.peers import is_peer
+from tunebench.engines import is_peer
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.ir.precision import MATHS
+from tunebench.plan.file import Entry, Step
 from tunebench.report.answers import Answer
 from tunebench.report.drawing import Axis, Chart, Point
 from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
 from tunebench.report.tables import HostResults, figure
 from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
+from tunebench.store.records import Ceilings
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
 from tunebench.tuning.confirmation import mixed_entry_of
-from tunebench.tuning.plan import Entry, Step
 from tunebench.tuning.recommendation import Option, Recommendation, mixes_of
 
 MOST_BARS, MOST_SAMPLES, MOST_DATES = 11, 100, 5
@@ -239,21 +239,21 @@ def history(runs: Sequence[PastRun], case: str) -> Plot:
 
 
 def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
-    ledger, model, advice = results.ledger, answer.plan.model.full_name, answer.advice
+    view, model, advice = results.view, answer.plan.model.full_name, answer.advice
     options = sorted(results.options[model], key=lambda o: (o.batch, MATHS.index(o.math)))
-    shards = {shard.header.job: shard for shard in ledger.confirmations(model)}
+    shards = {shard.header.job: shard for shard in view.confirmations(model)}
     favourite = advice.best or advice.runner_up or options[0]
     first = favourite.batch, _precision(favourite)
     cases = []
     for entry in answer.plan.entries:
         case, name = (entry.batch, entry.math), f"batch {entry.batch}, {entry.math}"
-        job = Job(ledger.host, model, PLAN_BACKEND, *case)
+        job = Job(view.host, model, PLAN_BACKEND, *case)
         rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]
         rows += [o.row for o in options if (o.batch, o.math) == case and is_peer(o.backend)]
         plots = [
             time_by_boundary(entry, name),
             sample_distributions(rows, name),
-            history(past_runs(ledger, job), name),
+            history(past_runs(view, job), name),
         ]
         cases.append(Case(name, case == first, plots))
     planned = {(entry.batch, entry.math) for entry in answer.plan.entries}
@@ -262,7 +262,7 @@ def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
         if rows and case not in planned:
             name = "batch {}, {}".format(*case)
             cases.append(Case(name, case == first, [sample_distributions(rows, name)]))
-    for shard in mixes_of(ledger, model):
+    for shard in mixes_of(view, model):
         if mix := mixed_entry_of(shard):
             name = f"batch {mix.batch}, {MIXED_BACKEND}"
             plots = [time_by_boundary(mix, name), sample_distributions(shard.rows, name)]

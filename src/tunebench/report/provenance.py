@@ -1,14 +1,14 @@
 """Tables of where a host's figures come from."""
 
-from tunebench.ledger.shard import Shard
 from tunebench.report.tables import HostResults, Table, figure
+from tunebench.store.shard import Shard
 
 OF_ONE_MODEL = "model", "weights", "gguf", "samples", "measurements"
 """Fields of a fingerprint that say nothing of the environment, like the hashes of kernels."""
 
 
 def _finished(results: HostResults) -> list[Shard]:
-    return [history.good for history in results.ledger.histories.values() if history.good]
+    return [history.good for history in results.view.histories.values() if history.good]
 
 
 def period(results: HostResults) -> str:
@@ -36,7 +36,7 @@ def sources(results: HostResults) -> Table:
             plan.model.workload or "",
             "seeded" if plan.model.seeded else "from the source",
             ", ".join(sorted({w for e in plan.entries if (w := e.fingerprint.get("weights"))}))
-            or results.ledger.latest(plan.model.full_name).fingerprint.get("weights")
+            or results.view.latest(plan.model.full_name).fingerprint.get("weights")
             or "",
         )
         for plan in results.answerable

@@ -8,14 +8,14 @@ from itertools import chain
 import pyarrow.parquet as pq
 
 from tunebench.files import write_atomically, write_json
-from tunebench.ledger import checksums
-from tunebench.ledger.records import mend_records, read_host
-from tunebench.ledger.store import Store
 from tunebench.report import markdown, pages
 from tunebench.report.exports import exported_rows
 from tunebench.report.outline import Outline
 from tunebench.report.ownership import check_pages
 from tunebench.report.tables import HostResults
+from tunebench.store import checksums
+from tunebench.store.folder import Store
+from tunebench.store.records import mend_records, read_host
 from tunebench.tuning.plans import plan_files
 
 PARQUET_OPTIONS = {"compression": "zstd", "compression_level": 3, "use_dictionary": False}
@@ -31,7 +31,7 @@ def _timings_file(results: HostResults) -> bytes:
 
 
 def _publish_host(store: Store, outline: Outline) -> None:
-    results, host = outline.results, outline.results.ledger.host
+    results, host = outline.results, outline.results.view.host
     for plan in plan_files(results.plans):
         write_json(store.plan_path(host, plan.model.id), plan)
     write_atomically(store.root / host / "timings.parquet", _timings_file(results))
@@ -48,7 +48,7 @@ def publish(store: Store, hosts: Collection[str]) -> list[HostResults]:
         mend_records(store, name)
     sources = {name: checksums.of_sources(store, name) for name in hosts}
     everyone = [Outline(HostResults.read(store, name)) for name in store.hosts()]
-    chosen = [outline for outline in everyone if outline.results.ledger.host in hosts]
+    chosen = [outline for outline in everyone if outline.results.view.host in hosts]
     for outline in chosen:
         _publish_host(store, outline)
     write_atomically(store.root / "index.html", pages.index_page(everyone).encode())

@@ -7,14 +7,15 @@ from functools import cached_property
 import polars as pl
 
 from tunebench.backends import BACKENDS
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.host.identity import Host
-from tunebench.ledger.current import Ledger
-from tunebench.ledger.records import Ceilings, read_budget, read_ceilings, read_host
-from tunebench.ledger.rows import LLAMA_CPP, PLAN_BACKEND
-from tunebench.ledger.store import Store
-from tunebench.settings import Budget
-from tunebench.tuning.plan import Plan
+from tunebench.config.settings import Budget
+from tunebench.devices.identity import Host
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.plan.file import Plan
+from tunebench.store.current import CurrentView
+from tunebench.store.folder import Store
+from tunebench.store.records import Ceilings, read_budget, read_ceilings, read_host
+from tunebench.store.rows import LLAMA_CPP, PLAN_BACKEND
+from tunebench.tuning.peer_comparison import PeerComparison, peer_comparisons
 from tunebench.tuning.plans import empty_plan, plans_of, with_selection
 from tunebench.tuning.recommendation import (
     OWN_BACKENDS,
@@ -23,7 +24,6 @@ from tunebench.tuning.recommendation import (
     options_of,
     recommend,
 )
-from tunebench.tuning.standings import Standing, standings
 from tunebench.tuning.token_rates import Rate, token_rates
 
 SELECTED, TIED = "*", "*="
@@ -89,29 +89,29 @@ def model_title(plan: Plan) -> str:
 @dataclass(frozen=True)
 class HostResults:
     host: Host
-    ledger: Ledger
+    view: CurrentView
 
     @classmethod
     def read(cls, store: Store, name: str) -> "HostResults":
-        return cls(read_host(store, name), Ledger(store, name))
+        return cls(read_host(store, name), CurrentView(store, name))
 
     @cached_property
     def plans(self) -> list[Plan]:
-        return plans_of(self.ledger, self.host)
+        return plans_of(self.view, self.host)
 
     @cached_property
     def answerable(self) -> list[Plan]:
         """The plans, and an empty one for each model that only peers have run."""
         planned = {plan.model.full_name: plan for plan in self.plans}
         return [
-            planned.get(model) or empty_plan(self.ledger, self.host, model)
-            for model in sorted(self.ledger.structures)
+            planned.get(model) or empty_plan(self.view, self.host, model)
+            for model in sorted(self.view.structures)
             if model in planned or self.options[model]
         ]
 
     def timings_by_model(self) -> Iterator[pl.DataFrame]:
         plans = {plan.model.full_name: [plan] for plan in self.plans}
-        for rows in self.ledger.current_rows_by_model():
+        for rows in self.view.current_rows_by_model():
             yield with_selection(rows, plans.get(next(iter(rows["model"]), ""), []))
 
     @cached_property
@@ -138,29 +138,29 @@ class HostResults:
 
     @cached_property
     def options(self) -> dict[str, list[Option]]:
-        return {model: list(options_of(self.ledger, model)) for model in self.ledger.structures}
+        return {model: list(options_of(self.view, model)) for model in self.view.structures}
 
     @cached_property
-    def standings(self) -> list[Standing]:
-        return list(standings(self.ledger))
+    def peer_comparisons(self) -> list[PeerComparison]:
+        return list(peer_comparisons(self.view))
 
     @cached_property
     def token_rates(self) -> list[Rate]:
-        return list(token_rates(self.ledger))
+        return list(token_rates(self.view))
 
     @cached_property
     def ceilings(self) -> Ceilings | None:
-        return read_ceilings(self.ledger.store, self.ledger.host)
+        return read_ceilings(self.view.store, self.view.host)
 
     def recommendation(self, model: str, budget: Budget | None = None) -> Recommendation:
         """With no budget, under the one that the model was last tuned with."""
-        budget = budget or read_budget(self.ledger.store, self.ledger.host, model)
+        budget = budget or read_budget(self.view.store, self.view.host, model)
         return recommend(self.options[model], budget)
 
     def recommendations(self, models: Collection[str], budget: Budget | None = None) -> Table:
         rows = []
-        for model in (model for model in self.ledger.structures if model in models):
-            if self.ledger.finished(model, LLAMA_CPP) and not self.options[model]:
+        for model in (model for model in self.view.structures if model in models):
+            if self.view.finished(model, LLAMA_CPP) and not self.options[model]:
                 continue
             advice = self.recommendation(model, budget)
             choice = ("nothing", "", "", "", "", "", "")
@@ -183,7 +183,7 @@ class HostResults:
 
     def summary(self, plans: list[Plan]) -> Table:
         # A plan that rests on a plugin's stale rows is stale by itself, and none rests on a peer's.
-        ours = (job for job in self.ledger.stale if job.backend in (*BACKENDS, *OWN_BACKENDS))
+        ours = (job for job in self.view.stale if job.backend in (*BACKENDS, *OWN_BACKENDS))
         stale = {(job.model, job.batch, job.precision) for job in ours}
         rows = [
             (
@@ -218,7 +218,7 @@ class HostResults:
 
     @property
     def peers_title(self) -> str:
-        others = any(not each.peer.backend.startswith("torch") for each in self.standings)
+        others = any(not each.peer.backend.startswith("torch") for each in self.peer_comparisons)
         return "Against the peers" if others else "Against PyTorch"
 
     def against_peers(self, models: Collection[str]) -> Table:
@@ -236,7 +236,7 @@ class HostResults:
                 memory_figure(each.plan.model_memory_bytes),
                 each.winner,
             )
-            for each in self.standings
+            for each in self.peer_comparisons
             if each.job.model in models
         ]
         columns = "model", "batch", "math", "fastest peer", "peer ms", "plan ms", "gain"
@@ -282,14 +282,14 @@ class HostResults:
         )
         return Table(columns, rows)
 
-    def shortfalls(self) -> Table:
+    def missing_work(self) -> Table:
         rows = [
             (
                 str(each.job),
                 f"stale, measured {each.measured_at[:10]}" if each.measured_at else "missing",
                 each.reason,
             )
-            for each in self.ledger.shortfalls
+            for each in self.view.missing_work
         ]
         return Table(("job", "state", "why"), rows)
 
@@ -325,7 +325,7 @@ class HostResults:
 
     def set_up_costs(self) -> Table:
         per_backend = (
-            self.ledger.rows()
+            self.view.rows()
             .select("job_backend", "status", "backend", "backend_setup_ms", "setup_ms")
             .filter(pl.col("job_backend") != PLAN_BACKEND, status="ok")
             .group_by("backend")

@@ -79,11 +79,11 @@ def _print_recommendations(console: Console, table: Table) -> None:
     print_table(console, table.keeping(*brief), "What to deploy", caption)
 
 
-def _print_ledger(console: Console, ledger: Table, host: str, everything: bool) -> None:
+def _print_ledger(console: Console, view: Table, host: str, everything: bool) -> None:
     """A table for each model, since a column of their names would not fit in 80 characters."""
-    names = [name for name in ledger.columns[1:] if everything or name in language.BRIEF]
-    for model in dict.fromkeys(row[0] for row in ledger.rows):
-        own = Table(ledger.columns, [row for row in ledger.rows if row[0] == model])
+    names = [name for name in view.columns[1:] if everything or name in language.BRIEF]
+    for model in dict.fromkeys(row[0] for row in view.rows):
+        own = Table(view.columns, [row for row in view.rows if row[0] == model])
         own = own.keeping(*names).without_blank_columns()
         title = f"{language.TITLE} of {model} on {host}"
         print_table(console, own, title, language.GAP * ("gap" in own.columns))
@@ -95,7 +95,7 @@ def print_results(
     console = open_console()
     titles = {plan.model.full_name: model_title(plan) for plan in results.answerable}
     shown = [
-        model for model in sorted(results.ledger.structures) if models is None or model in models
+        model for model in sorted(results.view.structures) if models is None or model in models
     ]
     for model in shown:
         table = results.candidates(model, everything)
@@ -105,7 +105,7 @@ def print_results(
         print_table(console, table if everything else brief, titles.get(model, model), LEGEND)
     _print_notes(console, results.rejections(), "Rejected candidates", models)
     _print_notes(console, results.doubts(), "Unstable or throttled", models)
-    _print_notes(console, results.shortfalls(), "Stale or missing", models)
+    _print_notes(console, results.missing_work(), "Stale or missing", models)
     summary = results.summary([p for p in results.plans if p.model.full_name in shown])
     print_table(console, summary.without_blank_columns(), results.host.title)
     print_table(console, results.against_peers(shown).without_blank_columns(), results.peers_title)

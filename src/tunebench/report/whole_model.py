@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.host.fingerprint import changes
-from tunebench.ledger.current import Ledger
-from tunebench.ledger.rows import Job, Row
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.plan.file import Step, by_boundary
+from tunebench.plan.fingerprint import changes
 from tunebench.report.tables import (
     HostResults,
     Table,
@@ -18,8 +17,9 @@ from tunebench.report.tables import (
     figure,
     ratio_figure,
 )
+from tunebench.store.current import CurrentView
+from tunebench.store.rows import Job, Row
 from tunebench.tuning.confirmation import DEFAULT, kept_row
-from tunebench.tuning.plan import Step, by_boundary
 from tunebench.tuning.recommendation import Option, mixes_of
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
@@ -41,15 +41,15 @@ def phases_ms(row: Row) -> dict[str, float | None]:
     return dict(zip(PHASES, (*times, row.cpu_ms), strict=True))
 
 
-def past_runs(ledger: Ledger, job: Job) -> list[PastRun]:
+def past_runs(view: CurrentView, job: Job) -> list[PastRun]:
     """The oldest first, or none if there is just one. A run of other shapes is left out."""
-    if len(shards := ledger.past_confirmations[job]) < 2:
+    if len(shards := view.past_confirmations[job]) < 2:
         return []
     runs: list[PastRun] = []
     before = None
     for shard in shards:
         now, kept = shard.fingerprint, kept_row(shard.rows)
-        if kept and kept.median_ms and now["model"] == ledger.structures[job.model]:
+        if kept and kept.median_ms and now["model"] == view.structures[job.model]:
             now.pop("measurements", None)  # Their run ids, which always differ.
             whole = {r.candidate: r.median_ms for r in shard.rows if r.boundary == WHOLE_MODEL}
             header, changed = shard.header, "; ".join(changes(before or now, now))
@@ -111,7 +111,7 @@ def _precisions(row: Row) -> tuple[str, str]:
     return ", ".join(f"{count} in {math}" for math, count in counts), ", ".join(precise)
 
 
-def mixed_table(ledger: Ledger) -> Table:
+def mixed_table(view: CurrentView) -> Table:
     rows = [
         (
             model,
@@ -124,8 +124,8 @@ def mixed_table(ledger: Ledger) -> Table:
             *_precisions(row),
             row.reason or "",
         )
-        for model in ledger.structures
-        for shard in mixes_of(ledger, model)
+        for model in view.structures
+        for shard in mixes_of(view, model)
         for row in shard.rows
         if row.boundary == WHOLE_MODEL
     ]
@@ -133,10 +133,10 @@ def mixed_table(ledger: Ledger) -> Table:
     return Table((*columns, "boundaries", "kept in fp32", "note"), rows).without_blank_columns()
 
 
-def history_table(ledger: Ledger) -> Table:
+def history_table(view: CurrentView) -> Table:
     rows: list[tuple[str, ...]] = []
-    for job in ledger.past_confirmations:
-        if runs := past_runs(ledger, job):
+    for job in view.past_confirmations:
+        if runs := past_runs(view, job):
             rows += [
                 (
                     job.model,

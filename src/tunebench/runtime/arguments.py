@@ -8,8 +8,8 @@ import numpy as np
 
 from tunebench.devices import interop
 from tunebench.errors import InputError
-from tunebench.graph.graph import Graph, Port
-from tunebench.graph.precision import EXACT_INTEGERS
+from tunebench.ir.graph import Graph, Port
+from tunebench.ir.precision import EXACT_INTEGERS
 
 
 def gather(

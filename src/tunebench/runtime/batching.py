@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from tunebench.errors import DoesNotFitError
-from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Math
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Math
 from tunebench.runtime.memory import block_bytes, place_tensors
 
 PORT_COPIES = 3

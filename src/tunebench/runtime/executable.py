@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from tunebench.backends.base import Storage
 from tunebench.devices.base import Buffer, Launch
 from tunebench.errors import PlanError, PlanWarning
-from tunebench.graph.graph import Graph
-from tunebench.graph.problem import Layout
+from tunebench.ir.graph import Graph
+from tunebench.ir.problem import Layout
+from tunebench.plan.file import Step, by_boundary
 from tunebench.runtime.batching import ByteBudget
-from tunebench.runtime.program import Assembler, BoundStep, Toolbox
-from tunebench.tuning.plan import Step, by_boundary
+from tunebench.runtime.program import BoundStep, OpenBackends, ProgramBuilder
 
 KEPT_UNTUNED = 8
 
@@ -25,10 +25,10 @@ class Executable:
 
 
 @dataclass
-class Shelf:
+class ExecutableCache:
     """Builds executables as they are needed. It keeps the tuned ones, and the latest others."""
 
-    toolbox: Toolbox
+    backends: OpenBackends
     storage: Storage
     budget: ByteBudget
     strict: bool = False
@@ -54,7 +54,7 @@ class Shelf:
             len(self._untuned) >= KEPT_UNTUNED
             or nbytes + sum(held for _, held in self._untuned.values()) > self.budget.nbytes
         ):
-            self.toolbox.device.synchronize()
+            self.backends.device.synchronize()
             del self._untuned[next(iter(self._untuned))]
         self._untuned[key] = self._build(graph, size, borrowed, tuned=False), nbytes
         return self._untuned[key][0]
@@ -63,20 +63,20 @@ class Shelf:
         """An imported model's constants are folded at its sizes, so others cannot share them."""
         self._first_structure = self._first_structure or graph.structure
         shares = not graph.results or graph.structure == self._first_structure
-        return self.storage if shares else Storage(self.toolbox.device)
+        return self.storage if shares else Storage(self.backends.device)
 
     def _build(
         self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool = True
     ) -> Executable:
-        device, math = self.toolbox.device, self.budget.math
+        device, math = self.backends.device, self.budget.math
         layouts = [port.tensor.layout(size, math) for port in (*graph.inputs, graph.output)]
         *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
         for buffer in inputs:
             device.fill(buffer, 0)
-        assembler = Assembler(
-            graph, size, math, self.toolbox, self._storage_for(graph), inputs, output
+        builder = ProgramBuilder(
+            graph, size, math, self.backends, self._storage_for(graph), inputs, output
         )
-        program = assembler.assemble(by_boundary(steps))
+        program = builder.assemble(by_boundary(steps))
         if tuned and program.gone:
             self._report(program.gone, size)
         if device.kind == "cuda":

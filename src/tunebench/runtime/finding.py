@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tunebench.devices.cards import Card
+from tunebench.devices.identity import GpuInfo, cpu_name, identify
 from tunebench.errors import ConfigError, InvalidGeometryError, PlanError, TunebenchError
 from tunebench.files import expand_user, user_plan_folder
-from tunebench.graph.graph import Graph
-from tunebench.host.identity import GpuInfo, cpu_name, identify
-from tunebench.models.network import Dimensions, Network, Workload
-from tunebench.tuning.plan import Plan
+from tunebench.frontends.network import Dimensions, Network, Workload
+from tunebench.ir.graph import Graph
+from tunebench.plan.file import Plan
 
 PLAN_VARIABLE = "TUNEBENCH_PLAN"
 
@@ -49,7 +49,7 @@ def _resembles_a_plan(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Seeker:
+class PlanFinder:
     network: Network
     source: str
     """As plans name it."""

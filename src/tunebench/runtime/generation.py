@@ -8,10 +8,10 @@ import numpy as np
 from tunebench.backends.base import Storage
 from tunebench.devices.base import Buffer, Launch
 from tunebench.errors import ExecutionError
-from tunebench.graph.graph import Graph, Tensor
-from tunebench.graph.precision import Array, Math
-from tunebench.runtime.program import Assembler, Program, Toolbox
-from tunebench.tuning.plan import Step
+from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.precision import Array, Math
+from tunebench.plan.file import Step
+from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
 
 Planned = tuple[Graph, Mapping[str, Step]]
 
@@ -30,10 +30,16 @@ class Generator:
     """Holds the memory and the recorded step of one batch size and one capacity."""
 
     def __init__(
-        self, toolbox: Toolbox, storage: Storage, math: Math, batch: int, step: Planned, nbytes: int
+        self,
+        backends: OpenBackends,
+        storage: Storage,
+        math: Math,
+        batch: int,
+        step: Planned,
+        nbytes: int,
     ) -> None:
-        self._toolbox, self._storage, self._math = toolbox, storage, math
-        self._device, self.batch, self.graph = toolbox.device, batch, step[0]
+        self._backends, self._storage, self._math = backends, storage, math
+        self._device, self.batch, self.graph = backends.device, batch, step[0]
         self.block = self._device.allocate(nbytes)
         self._result = self.graph.output.tensor.layout(batch, math)
         self._logits = self._device.allocate(self._result.nbytes)
@@ -47,9 +53,11 @@ class Generator:
         self._prompt: tuple[int, Launch] | None = None
 
     def _assemble(self, planned: Planned, ids: Buffer) -> Program:
-        tools, (graph, steps) = (self._toolbox, self._storage), planned
+        tools, (graph, steps) = (self._backends, self._storage), planned
         ports = [ids], self._logits
-        return Assembler(graph, self.batch, self._math, *tools, *ports, self.block).assemble(steps)
+        return ProgramBuilder(graph, self.batch, self._math, *tools, *ports, self.block).assemble(
+            steps
+        )
 
     def _likeliest(self, length: int, penalty: float) -> Array:
         """The token that follows the first `length`, each of which is made less likely."""

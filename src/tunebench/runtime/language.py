@@ -11,32 +11,35 @@ from typing import Any
 import numpy as np
 
 from tunebench.errors import ConfigError, InputError
-from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Array
-from tunebench.models.generation_config import GenerationConfig, read_generation_config
-from tunebench.models.network import Workload
+from tunebench.frontends.checkpoints.generation_config import (
+    GenerationConfig,
+    read_generation_config,
+)
+from tunebench.frontends.network import Workload
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Array
+from tunebench.plan.file import Step, by_boundary
 from tunebench.runtime.arguments import as_items, gather
-from tunebench.runtime.conveyor import Phases
-from tunebench.runtime.executable import Executable, Shelf
+from tunebench.runtime.executable import Executable, ExecutableCache
 from tunebench.runtime.generation import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
-from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, Model, Recipe, Serving
-from tunebench.tuning.plan import Step, by_boundary
+from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, CallOptions, LoadedPlan, Model
+from tunebench.runtime.transfers import Phases
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
 
 
-def _nearest_steps(recipes: Sequence[Recipe], tokens: int, batch: int) -> Sequence[Step]:
+def _nearest_steps(loaded_plans: Sequence[LoadedPlan], tokens: int, batch: int) -> Sequence[Step]:
     """Those that were tuned for the most similar work. They name kernels, which fit other sizes."""
 
     def length(workload: Workload) -> int:
         return workload.tokens or workload.sequence_length or 1
 
     tuned = [
-        (abs(log(size / batch)), abs(log(length(recipe.workload) / tokens)), each.steps)
-        for recipe in recipes
-        for size, each in recipe.tuned.items()
+        (abs(log(size / batch)), abs(log(length(loaded.workload) / tokens)), each.steps)
+        for loaded in loaded_plans
+        for size, each in loaded.tuned.items()
     ]
     return min(tuned, key=lambda entry: entry[:2])[2] if tuned else ()
 
@@ -49,24 +52,26 @@ def _pad_after_the_end(tokens: Array, ends: Array, padding: int) -> None:
 class LanguageModel(Model):
     """What `tunebench.load` returns for a decoder."""
 
-    def __init__(self, recipes: Sequence[Recipe], serving: Serving) -> None:
+    def __init__(self, loaded_plans: Sequence[LoadedPlan], options: CallOptions) -> None:
         """One recipe for each tuned workload, all with the same toolbox and math."""
-        self._prompts = [each for each in recipes if not each.workload.generated_tokens]
-        self._generations = [each for each in recipes if each.workload.generated_tokens]
-        untuned = replace(recipes[0], workload=Workload(), tuned={})
-        super().__init__(next(iter(self._prompts), untuned), serving)
+        self._prompts = [each for each in loaded_plans if not each.workload.generated_tokens]
+        self._generations = [each for each in loaded_plans if each.workload.generated_tokens]
+        untuned = replace(loaded_plans[0], workload=Workload(), tuned={})
+        super().__init__(next(iter(self._prompts), untuned), options)
         self._generator: Generator | None = None
         if self._generations:
             self._try_out(self._generations[0])
 
-    def _try_out(self, recipe: Recipe) -> None:
+    def _try_out(self, loaded: LoadedPlan) -> None:
         """Uploads its weights, and reports the kernels that are gone, before the first call."""
-        graph = recipe.network.graph(recipe.workload)
-        shelf = Shelf(recipe.toolbox, self._shelf.storage, self._budget, recipe.strict)
+        graph = loaded.network.graph(loaded.workload)
+        executables = ExecutableCache(
+            loaded.backends, self._executables.storage, self._budget, loaded.strict
+        )
         with self._device.in_use():
-            for size, each in recipe.tuned.items():
+            for size, each in loaded.tuned.items():
                 if size <= self._budget.most_items(graph):
-                    shelf.tuned(graph, size, each.steps)
+                    executables.tuned(graph, size, each.steps)
 
     @property
     def tuned_batches(self) -> tuple[int, ...]:
@@ -98,7 +103,7 @@ class LanguageModel(Model):
 
     def _sized(self, workload: Workload) -> Graph:
         try:
-            return self._recipe.network.graph(workload)
+            return self._loaded.network.graph(workload)
         except ConfigError as error:
             raise InputError(str(error)) from error
 
@@ -119,11 +124,11 @@ class LanguageModel(Model):
         if graph is self._graph and size in self._tuned:
             return super()._executable(graph, size)
         steps = _nearest_steps(self._prompts, graph.inputs[0].shape[0], size)
-        return self._shelf.untuned(graph, size, steps)
+        return self._executables.untuned(graph, size, steps)
 
     @cached_property
     def _generation_config(self) -> GenerationConfig:
-        network = self._recipe.network
+        network = self._loaded.network
         if not network.complete(Workload()).tokens:
             raise InputError(
                 f"{network.checkpoint.origin} was saved or loaded without a language-model head, "
@@ -182,8 +187,8 @@ class LanguageModel(Model):
                 bytes_out=result.nbytes,
             )
             result = xp.asarray(result)
-        if self._serving.listener:
-            self._serving.listener(record)
+        if self._options.listener:
+            self._options.listener(record)
         return result
 
     def _continuations(
@@ -209,13 +214,13 @@ class LanguageModel(Model):
 
     def _generator_for(self, batch: int, prompt: Graph, step: Graph, tokens: int) -> Generator:
         """The last one, if it has room."""
-        math, last = self._recipe.math, self._generator
+        math, last = self._loaded.math, self._generator
         nbytes = max(block_bytes(place_tensors(graph, batch, math)) for graph in (prompt, step))
         if last and (last.batch, last.graph) == (batch, step) and last.block.nbytes >= nbytes:
             return last
         last = self._generator = None  # Its memory is freed first.
         planned = step, by_boundary(_nearest_steps(self._generations, tokens, batch))
-        tools = self._recipe.toolbox, self._shelf.storage
+        tools = self._loaded.backends, self._executables.storage
         self._generator = Generator(*tools, math, batch, planned, nbytes)
         return self._generator
 
@@ -224,6 +229,6 @@ class LanguageModel(Model):
             return self._generator.graph
         capacity = max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
         try:
-            return self._recipe.network.graph(Workload(generated_tokens=capacity))
+            return self._loaded.network.graph(Workload(generated_tokens=capacity))
         except ConfigError:  # The model has fewer positions, which may still be enough.
             return self._sized(Workload(generated_tokens=tokens))

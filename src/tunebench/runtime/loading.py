@@ -11,19 +11,19 @@ from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card, open_context, usable_cards
 from tunebench.errors import ConfigError, LibraryForbiddenError, NoUsableGpuError
 from tunebench.files import expand_user
-from tunebench.graph.precision import parse_math
-from tunebench.ledger.rows import MIXED_BACKEND
-from tunebench.models import open_network
-from tunebench.models.network import Task, Workload, dimensions_from
-from tunebench.models.sources import public_name, short_name
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Task, Workload, dimensions_from
+from tunebench.frontends.sources import public_name, short_name
+from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
-from tunebench.runtime.finding import Seeker
+from tunebench.plan.file import Plan
+from tunebench.runtime.finding import PlanFinder
 from tunebench.runtime.language import LanguageModel
-from tunebench.runtime.model import Model, Serving
+from tunebench.runtime.load_options import LoadOptions
+from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.plugged import Spec, plugin_specs
-from tunebench.runtime.recipes import Choices
 from tunebench.runtime.telemetry import Sink, listener_for
-from tunebench.tuning.plan import Plan
+from tunebench.store.rows import MIXED_BACKEND
 
 
 def load(
@@ -76,10 +76,10 @@ def load(
         raise ConfigError("plan is empty. Name a plan file or a results folder, or leave it out.")
     name = public_name(os.fspath(source))
     listener = None if telemetry is None else listener_for(telemetry)
-    serving = Serving(
+    options = CallOptions(
         label or name, batch_bytes and int(batch_bytes), fill_ratio, bool(cpu_fallback), listener
     )
-    choices = Choices(
+    choices = LoadOptions(
         math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
@@ -108,18 +108,20 @@ def load(
                 raise
 
         names = name, id_from(short_name(os.fspath(source))), id
-        seeker = Seeker(network, *names, cards.result(), cpu_allowed, choices.workload.dimensions)
+        finder = PlanFinder(
+            network, *names, cards.result(), cpu_allowed, choices.workload.dimensions
+        )
         if plan is not None:
-            found: Plan | None = seeker.choose(expand_user(plan))
+            found: Plan | None = finder.choose(expand_user(plan))
         else:
-            found = None if chosen else seeker.discover()
+            found = None if chosen else finder.discover()
         if found:
-            recipes = choices.tuned(network, found, seeker.card_for(found))
+            loaded_plans = choices.tuned(network, found, finder.card_for(found))
         else:
-            recipes = [choices.untuned(network, next(iter(cards.result()), None))]
-        if network.graph(recipes[0].workload).state:
-            return LanguageModel(recipes, serving)
-        return Model(recipes[0], serving)
+            loaded_plans = [choices.untuned(network, next(iter(cards.result()), None))]
+        if network.graph(loaded_plans[0].workload).state:
+            return LanguageModel(loaded_plans, options)
+        return Model(loaded_plans[0], options)
 
 
 def _sole(cards: list[Card]) -> list[Card]:

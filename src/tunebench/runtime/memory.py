@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tunebench.devices.base import ALIGNMENT
 from tunebench.devices.launches import round_up
-from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Math
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Math
 
 
 @dataclass(frozen=True)

@@ -21,17 +21,17 @@ from tunebench.errors import (
     InvalidGeometryError,
     OutOfMemoryError,
 )
-from tunebench.graph.graph import Graph
-from tunebench.graph.precision import Math
-from tunebench.models.network import Network, Workload
+from tunebench.frontends.network import Network, Workload
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Math
+from tunebench.plan.file import Step
 from tunebench.runtime.arguments import as_items, gather, name_outputs
 from tunebench.runtime.batching import ByteBudget, split_batch, split_evenly
 from tunebench.runtime.call_lock import CallLock
-from tunebench.runtime.conveyor import Batch, Conveyor, Phases, run_on_cpu
-from tunebench.runtime.executable import Executable, Shelf
-from tunebench.runtime.program import Toolbox
+from tunebench.runtime.executable import Executable, ExecutableCache
+from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
-from tunebench.tuning.plan import Step
+from tunebench.runtime.transfers import Batch, Phases, TransferPipeline, run_on_cpu
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
@@ -48,11 +48,11 @@ class Tuned:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LoadedPlan:
     """What runs, as `load` has decided it."""
 
     network: Network
-    toolbox: Toolbox
+    backends: OpenBackends
     math: Math
     """Of the activations and of default steps. A tuned step has its own."""
     workload: Workload = field(default_factory=Workload)
@@ -61,7 +61,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Serving:
+class CallOptions:
     """How calls are run."""
 
     label: str = "model"
@@ -84,33 +84,38 @@ class Model:
     """What `tunebench.load` returns. Calls from several threads take turns."""
 
     def __init__(
-        self, recipe: Recipe, serving: Serving = Serving(), storage: Storage | None = None
+        self,
+        loaded: LoadedPlan,
+        options: CallOptions = CallOptions(),
+        storage: Storage | None = None,
     ) -> None:
-        self._recipe, self._serving = recipe, serving
-        self._device: Device = recipe.toolbox.device
+        self._loaded, self._options = loaded, options
+        self._device: Device = loaded.backends.device
         self._lock = CallLock(survives_fork=self._device.kind == "cpu")
         storage = storage or Storage(self._device)
-        self._workload = recipe.network.complete(recipe.workload)
-        self._graph = recipe.network.graph(self._workload)
-        self._graph.require_own(recipe.network.checkpoint.origin)
+        self._workload = loaded.network.complete(loaded.workload)
+        self._graph = loaded.network.graph(self._workload)
+        self._graph.require_own(loaded.network.checkpoint.origin)
         self.last_call: Telemetry | None = None
-        if recipe.math == "fp16":
+        if loaded.math == "fp16":
             self._graph.check_fp16_range()
         with self._device.in_use():
-            nbytes = serving.batch_bytes or int(serving.fill_ratio * self._device.free_bytes())
-            self._budget = ByteBudget(nbytes, recipe.math)
-            self._shelf = Shelf(recipe.toolbox, storage, self._budget, recipe.strict)
+            nbytes = options.batch_bytes or int(options.fill_ratio * self._device.free_bytes())
+            self._budget = ByteBudget(nbytes, loaded.math)
+            self._executables = ExecutableCache(
+                loaded.backends, storage, self._budget, loaded.strict
+            )
             most = self._budget.most_items(self._graph)
-            self._tuned = {size: each for size, each in recipe.tuned.items() if size <= most}
+            self._tuned = {size: each for size, each in loaded.tuned.items() if size <= most}
             for size in self._tuned:
-                with suppress(*[OutOfMemoryError] * serving.cpu_fallback):  # A call tries again.
+                with suppress(*[OutOfMemoryError] * options.cpu_fallback):  # A call tries again.
                     self._executable(self._graph, size)
 
     @property
     def math(self) -> str:
         """`mixed` where each boundary has a precision of its own."""
-        steps = (step for each in self._recipe.tuned.values() for step in each.steps)
-        return "mixed" if any(s.math != self._recipe.math for s in steps) else self._recipe.math
+        steps = (step for each in self._loaded.tuned.values() for step in each.steps)
+        return "mixed" if any(s.math != self._loaded.math for s in steps) else self._loaded.math
 
     @property
     def device(self) -> str:
@@ -134,7 +139,7 @@ class Model:
         batches = list(self.tuned_batches)
         tuning = f"tuned for batches {batches}" if batches else "untuned"
         return (
-            f"<tunebench.Model {self._recipe.network.architecture.name} on {self.device} in "
+            f"<tunebench.Model {self._loaded.network.architecture.name} on {self.device} in "
             f"{self.math}, {tuning}>"
         )
 
@@ -184,14 +189,14 @@ class Model:
                 fallback=call.failures[0] if call.failures else None,
                 gpu_ms=phases["gpu_ms"] if xp is np else None,
             )
-        if self._serving.listener:
-            self._serving.listener(record)
+        if self._options.listener:
+            self._options.listener(record)
         return name_outputs(graph, result, xp) if out is None else out
 
     def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> Telemetry:
         facts = {phase: phases[phase] for phase in PHASES} | facts
         self.last_call = Telemetry(
-            label=self._serving.label if label is None else str(label),
+            label=self._options.label if label is None else str(label),
             calls=1,
             wall_ms=1e3 * (time.perf_counter() - start),
             **facts,
@@ -210,7 +215,7 @@ class Model:
             for x, port in zip(arrays, graph.inputs, strict=True)
         ):
             return graph  # Shapes cannot tell all workloads apart.
-        network = self._recipe.network
+        network = self._loaded.network
         workload = network.workload_of([array.shape for array in arrays])
         try:
             graph = graph if workload == self._workload else network.graph(workload)
@@ -257,35 +262,37 @@ class Model:
 
     def _executable(self, graph: Graph, size: int) -> Executable:
         if graph is self._graph and size in self._tuned:
-            return self._shelf.tuned(graph, size, self._tuned[size].steps)
-        return self._shelf.untuned(graph, size)
+            return self._executables.tuned(graph, size, self._tuned[size].steps)
+        return self._executables.untuned(graph, size)
 
     @cached_property
-    def _conveyor(self) -> Conveyor:
-        return Conveyor(self._device)
+    def _transfers(self) -> TransferPipeline:
+        return TransferPipeline(self._device)
 
     @cached_property
-    def _cpu_shelf(self) -> Shelf:
+    def _cpu_executables(self) -> ExecutableCache:
         cpu = Cpu()
-        return Shelf(Toolbox(cpu, ["cpu"]), Storage(cpu), ByteBudget(self._budget.nbytes, "fp32"))
+        return ExecutableCache(
+            OpenBackends(cpu, ["cpu"]), Storage(cpu), ByteBudget(self._budget.nbytes, "fp32")
+        )
 
     def _run_through_gpu(self, call: _Call) -> None:
         def rescue(batch: Batch, error: CallError) -> None:
-            if not self._serving.cpu_fallback:
+            if not self._options.cpu_fallback:
                 raise error
             call.failures.append(str(error))
             for start in range(len(batch.result)):
                 one = slice(start, start + 1)  # The CPU gains nothing from a batch.
                 item = Batch([x[one] for x in batch.inputs], batch.result[one], batch.executable)
-                run_on_cpu(item, self._cpu_shelf.untuned(call.graph, 1), call.phases)
+                run_on_cpu(item, self._cpu_executables.untuned(call.graph, 1), call.phases)
 
         try:
-            conveyor = self._conveyor
+            transfers = self._transfers
         except CallError as error:
             for batch in call.batches:
                 rescue(batch, error)
         else:
-            conveyor.run(call.batches, call.phases, rescue)
+            transfers.run(call.batches, call.phases, rescue)
 
     def _run_in_place(self, call: _Call, arrays: Sequence[Any], streams: set[int]) -> None:
         """Device arrays. The work is ordered on the caller's streams, and nothing waits for it."""

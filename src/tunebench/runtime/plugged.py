@@ -7,10 +7,10 @@ from tunebench.backends import is_plugged
 from tunebench.backends.base import Backend
 from tunebench.errors import PlanError
 from tunebench.files import expand_user
-from tunebench.host.fingerprint import Fingerprint, source_field
+from tunebench.plan.file import Entry, Step
+from tunebench.plan.fingerprint import Fingerprint, source_field
 from tunebench.registry import installed_plugins, plugins_in
-from tunebench.runtime.program import Toolbox
-from tunebench.tuning.plan import Entry, Step
+from tunebench.runtime.program import OpenBackends
 
 Spec = str | os.PathLike[str]
 
@@ -20,14 +20,14 @@ def plugin_specs(given: Spec | Iterable[Spec]) -> tuple[str, ...]:
     return tuple(str(expand_user(s).absolute()) if s.endswith(".py") else s for s in specs)
 
 
-def equip(toolbox: Toolbox, backend: type[Backend]) -> None:
-    if backend.name not in toolbox.allowed:
-        toolbox.allowed = [*toolbox.allowed, backend.name]
-        toolbox.opened[backend.name] = backend(toolbox.device)
+def add_backend(backends: OpenBackends, backend: type[Backend]) -> None:
+    if backend.name not in backends.allowed:
+        backends.allowed = [*backends.allowed, backend.name]
+        backends.opened[backend.name] = backend(backends.device)
 
 
 def admit_plugins(
-    toolbox: Toolbox, entry: Entry, steps: Iterable[Step], specs: Sequence[str]
+    backends: OpenBackends, entry: Entry, steps: Iterable[Step], specs: Sequence[str]
 ) -> Fingerprint:
     """Gives their fields as they are now. Nothing has checked an edited one, so it stays out."""
     now = Fingerprint()
@@ -41,6 +41,6 @@ def admit_plugins(
             )
         sources = source_field(name, backend.own_files())
         if sources.items() <= entry.fingerprint.items():
-            equip(toolbox, backend)
+            add_backend(backends, backend)
         now |= sources | backend.versions()
     return now

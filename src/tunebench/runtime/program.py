@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tunebench.backends import DEFAULT_ORDER, backend_class
-from tunebench.backends.base import Backend, Candidate, Claims, Site, Storage
+from tunebench.backends.base import Backend, Candidate, MemoryUse, Site, Storage
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
-from tunebench.graph.graph import Boundary, Graph
-from tunebench.graph.precision import Math
-from tunebench.graph.problem import Problem
+from tunebench.ir.graph import Boundary, Graph
+from tunebench.ir.precision import Math
+from tunebench.ir.problem import Problem
+from tunebench.plan.file import Step
 from tunebench.runtime.memory import Placement, block_bytes, place_tensors
 from tunebench.runtime.stepping import EVERY_STEP, State
-from tunebench.tuning.plan import Step
 
 
 @dataclass
-class Toolbox:
+class OpenBackends:
     """The backends that may be used on one device. Each is opened when it is first needed."""
 
     device: Device
@@ -57,7 +57,7 @@ class BoundStep:
     candidate: str
     math: Math
     launch: Launch
-    claims: Claims
+    memory: MemoryUse
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,13 @@ class Program:
 
 
 @dataclass
-class Assembler:
+class ProgramBuilder:
     """Makes programs that share their ports, their memory and the steps they have in common."""
 
     graph: Graph
     batch: int
     math: Math
-    toolbox: Toolbox
+    backends: OpenBackends
     storage: Storage
     inputs: Sequence[Buffer]
     output: Buffer
@@ -102,7 +102,7 @@ class Assembler:
 
     @cached_property
     def _buffers(self) -> dict[str, Buffer]:
-        block = self.block or self.toolbox.device.allocate(block_bytes(self._placements))
+        block = self.block or self.backends.device.allocate(block_bytes(self._placements))
         ports = zip(
             (*self.graph.inputs, self.graph.output), (*self.inputs, self.output), strict=True
         )
@@ -111,14 +111,14 @@ class Assembler:
 
     @cached_property
     def _state(self) -> State:
-        return State.of(self.graph, self.batch, self.toolbox.device, self._buffers)
+        return State.of(self.graph, self.batch, self.backends.device, self._buffers)
 
     def assemble(self, planned: Mapping[str, Step]) -> Program:
         """`planned` is by boundary. One with no step gets its default."""
         bound = [self._bind(each, planned.get(each.name)) for each in self.graph.boundaries]
 
         # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
-        def one_pass(_memory: Assembler = self) -> None:
+        def one_pass(_memory: ProgramBuilder = self) -> None:
             for each in bound:
                 each.launch()
 
@@ -130,7 +130,7 @@ class Assembler:
             and (asked.backend, asked.candidate) != (step.backend, step.candidate)
         }
         tensors = block_bytes(self._placements) + self.output.nbytes
-        memory_bytes = tensors + Claims.total(each.claims for each in bound)
+        memory_bytes = tensors + MemoryUse.total(each.memory for each in bound)
         return Program(one_pass, self._state, steps, gone, memory_bytes)
 
     def _place(
@@ -141,7 +141,7 @@ class Assembler:
             inputs = tuple(self._buffers[x.name] for x in boundary.inputs)
             output = self._buffers[boundary.name]
             site = Site(boundary.name, problem, inputs, output, boundary.weights, self.storage)
-            self._bound[key] = BoundStep(*key[1:], candidate.bind(site), site.claims)
+            self._bound[key] = BoundStep(*key[1:], candidate.bind(site), site.memory)
         return self._bound[key]
 
     def _bind(self, boundary: Boundary, step: Step | None) -> BoundStep:
@@ -151,9 +151,9 @@ class Assembler:
         ):
             return self._bound[key]
         problem, declined = boundary.problem(self.batch, step.math if step else self.math), ""
-        where = self.toolbox.where(boundary.name, self.batch, problem.math)
+        where = self.backends.where(boundary.name, self.batch, problem.math)
         try:
-            for backend, candidate in self.toolbox.options(problem, step):
+            for backend, candidate in self.backends.options(problem, step):
                 try:
                     return self._place(boundary, problem, backend, candidate)
                 except UnimplementedError as error:
@@ -162,6 +162,6 @@ class Assembler:
             error.where = where
             raise
         raise NoKernelError(
-            f"No kernel of {' or '.join(self.toolbox.allowed)} runs {where}: {boundary.op} on "
+            f"No kernel of {' or '.join(self.backends.allowed)} runs {where}: {boundary.op} on "
             f"{list(problem.x.shape)}.{declined} Try another math or the cpu backend."
         )

@@ -7,8 +7,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from tunebench.errors import InputError
-from tunebench.graph.graph import Graph, Tensor
-from tunebench.graph.precision import Array
+from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.precision import Array
 from tunebench.runtime.arguments import as_items, gather
 
 MOST_SAMPLES = 32

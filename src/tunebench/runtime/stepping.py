@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
-from tunebench.graph.graph import Graph
+from tunebench.ir.graph import Graph
 
 
 @dataclass(frozen=True)

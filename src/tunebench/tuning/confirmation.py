@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.ledger.rows import MIXED_BACKEND, Row
-from tunebench.ledger.shard import Shard
-from tunebench.tuning.plan import Entry, Step, by_boundary
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.plan.file import Entry, Step, by_boundary
+from tunebench.store.rows import MIXED_BACKEND, Row
+from tunebench.store.shard import Shard
 from tunebench.tuning.selection import Name
 
 DEFAULT, TUNED, DRIVER_ONLY = "default", "tuned", "driver-only"

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import polars as pl
 
-from tunebench.graph.graph import WHOLE_MODEL
-from tunebench.graph.precision import ACTIVATION_TYPE, MATHS
-from tunebench.host.identity import Host
-from tunebench.ledger.current import CANDIDATE_KEY, Ledger
-from tunebench.ledger.records import read_budget
-from tunebench.ledger.rows import PLAN_BACKEND, Header
-from tunebench.settings import Budget
+from tunebench.config.settings import Budget
+from tunebench.devices.identity import Host
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.ir.precision import ACTIVATION_TYPE, MATHS
+from tunebench.plan.file import FORMAT_VERSION, ModelInfo, Plan, Recommended
+from tunebench.store.current import CANDIDATE_KEY, CurrentView
+from tunebench.store.records import read_budget
+from tunebench.store.rows import PLAN_BACKEND, Header
 from tunebench.tuning.confirmation import entry_of, mixed_entry_of
-from tunebench.tuning.plan import FORMAT_VERSION, ModelInfo, Plan, Recommended
 from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, recommend
 
 
@@ -21,26 +21,26 @@ def _info(header: Header, structure: str | None) -> ModelInfo:
     return ModelInfo(header.model, *described, structure or "", tuple(header.path_hashes or ()))
 
 
-def empty_plan(ledger: Ledger, host: Host, model: str) -> Plan:
+def empty_plan(view: CurrentView, host: Host, model: str) -> Plan:
     """Describes a model that only peers have run. It is for reports, and is never written."""
-    info = _info(ledger.latest(model).header, ledger.structures[model])
+    info = _info(view.latest(model).header, view.structures[model])
     return Plan(FORMAT_VERSION, info, host, ())
 
 
-def plans_of(ledger: Ledger, host: Host) -> list[Plan]:
+def plans_of(view: CurrentView, host: Host) -> list[Plan]:
     """A decoder has one for each workload."""
     plans = []
-    for model, structure in sorted(ledger.structures.items()):
-        shards = ledger.confirmations(model)
+    for model, structure in sorted(view.structures.items()):
+        shards = view.confirmations(model)
         entries = sorted(
             filter(None, map(entry_of, shards)), key=lambda e: (e.batch, MATHS.index(e.math))
         )
         if entries:
             latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
             info = _info(latest, structure)
-            mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(ledger, model))))
-            budget = read_budget(ledger.store, ledger.host, model)
-            advice = _recommended(ledger, model, budget)
+            mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(view, model))))
+            budget = read_budget(view.store, view.host, model)
+            advice = _recommended(view, model, budget)
             plans.append(
                 Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice, budget=budget)
             )
@@ -57,11 +57,11 @@ def plan_files(plans: list[Plan]) -> list[Plan]:
     ]
 
 
-def _recommended(ledger: Ledger, model: str, budget: Budget) -> Recommended | None:
+def _recommended(view: CurrentView, model: str, budget: Budget) -> Recommended | None:
     """Among our own plans, since `load` runs no peer."""
     if budget == Budget():
         return None
-    ours = [option for option in options_of(ledger, model) if option.backend in OWN_BACKENDS]
+    ours = [option for option in options_of(view, model) if option.backend in OWN_BACKENDS]
     found = recommend(ours, budget)
     if (best := found.best) is None:
         return None

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import partial
 from math import inf
 
-from tunebench.graph.precision import MATHS, Math
-from tunebench.ledger.current import Ledger
-from tunebench.ledger.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
-from tunebench.ledger.shard import Shard
+from tunebench.config.settings import Budget, Objective
+from tunebench.engines import is_peer
+from tunebench.ir.precision import MATHS, Math
 from tunebench.names import tokens_in
-from tunebench.peers import is_peer
-from tunebench.settings import Budget, Objective
+from tunebench.plan.file import Precision
+from tunebench.store.current import CurrentView
+from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
+from tunebench.store.shard import Shard
 from tunebench.tuning.confirmation import kept_row
-from tunebench.tuning.plan import Precision
+from tunebench.tuning.peer_comparison import peer_rows, same_work
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
-from tunebench.tuning.standings import peer_rows, same_work
 
 OWN_BACKENDS = PLAN_BACKEND, MIXED_BACKEND
 
@@ -164,36 +164,36 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     return Recommendation(budget, options[best], runner_up, binding, why)
 
 
-def options_of(ledger: Ledger, model: str) -> Iterator[Option]:
+def options_of(view: CurrentView, model: str) -> Iterator[Option]:
     """Each confirmed plan, and the fastest variant of each peer on the latest work."""
-    confirmations = ledger.confirmations(model)
+    confirmations = view.confirmations(model)
     latest = sorted(confirmations, key=lambda shard: shard.header.run_id)[-1:]
     option = partial(Option.of, samples=latest[0].fingerprint.get("samples") if latest else None)
     for shard in confirmations:
         if kept := kept_row(shard.rows):
             yield option(shard, kept)
-        rivals = sorted(peer_rows(ledger, shard), key=lambda row: -(row.median_ms or 0))
+        rivals = sorted(peer_rows(view, shard), key=lambda row: -(row.median_ms or 0))
         yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
     confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
     # Nothing checks llama-cpp's output, so it is no option.
-    checked = [s for s in ledger.peer_shards(model) if s.header.job_backend != LLAMA_CPP]
+    checked = [s for s in view.peer_shards(model) if s.header.job_backend != LLAMA_CPP]
     basis = latest or sorted(checked, key=lambda shard: shard.header.run_id)[-1:]
     for shard in checked:
         unrivalled = (shard.header.batch, shard.header.math) not in confirmed
         if unrivalled and same_work(shard, basis[0]):
             timed = sorted((r for r in shard.rows if r.median_ms), key=lambda r: r.median_ms or 0)
             yield from (option(shard, row) for row in timed[:1])
-    for shard in mixes_of(ledger, model):
+    for shard in mixes_of(view, model):
         mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
         yield from (option(shard, row) for row in mixed)
 
 
-def mixes_of(ledger: Ledger, model: str) -> Iterator[Shard]:
+def mixes_of(view: CurrentView, model: str) -> Iterator[Shard]:
     """The mixed plans that were made from the present confirmations."""
     confirmed = {
-        f"{s.header.batch} {s.header.math} {s.header.run_id}" for s in ledger.confirmations(model)
+        f"{s.header.batch} {s.header.math} {s.header.run_id}" for s in view.confirmations(model)
     }
-    for shard in ledger.finished(model, MIXED_BACKEND):
+    for shard in view.finished(model, MIXED_BACKEND):
         sources = (shard.fingerprint["measurements"] or "").split(", ")
         if {f"{shard.header.batch} {source}" for source in sources} <= confirmed:
             yield shard

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from tunebench.backends import BACKENDS, DEFAULT_ORDER
-from tunebench.ledger.rows import Row
+from tunebench.store.rows import Row
 
 TIE = 0.01
 MARGIN_OVER_DEFAULT = 0.02

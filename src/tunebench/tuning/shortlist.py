@@ -5,8 +5,8 @@ from dataclasses import fields
 
 import polars as pl
 
+from tunebench.plan.file import Entry
 from tunebench.tuning.confirmation import Finalist, Shortlist, picks_of
-from tunebench.tuning.plan import Entry
 from tunebench.tuning.selection import Result, finalists
 
 RESULT_COLUMNS = [field.name for field in fields(Result)]

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tunebench.ledger.current import Ledger
-from tunebench.ledger.rows import LLAMA_CPP, Job, Row
-from tunebench.ledger.shard import Shard
-from tunebench.models.network import Workload
+from tunebench.frontends.network import Workload
 from tunebench.names import MARK
+from tunebench.store.current import CurrentView
+from tunebench.store.rows import LLAMA_CPP, Job, Row
+from tunebench.store.shard import Shard
 from tunebench.tuning.confirmation import kept_row
 
 LIKE_CONDITIONS = "cache", "threads", "driver", "power_limit"
@@ -64,17 +64,17 @@ def _beside(peer: Rate, plan: Rate | None) -> Rate:
     return Rate(peer.shard, peer.row, _ratio(plan.tokens_per_s, peer.tokens_per_s))
 
 
-def token_rates(ledger: Ledger) -> Iterator[Rate]:
+def token_rates(view: CurrentView) -> Iterator[Rate]:
     """Each kept plan, and the fastest variant of each peer."""
-    for model in (name for name in ledger.structures if MARK in name):
+    for model in (name for name in view.structures if MARK in name):
         plans = {
             (shard.header.batch, shard.header.math): Rate(shard, kept)
-            for shard in ledger.confirmations(model)
+            for shard in view.confirmations(model)
             if (kept := kept_row(shard.rows))
         }
         yield from plans.values()
-        for shard in ledger.peer_shards(model):
-            if shard.fingerprint["model"] == ledger.structures[model]:
+        for shard in view.peer_shards(model):
+            if shard.fingerprint["model"] == view.structures[model]:
                 timed = (row for row in shard.rows if row.status == "ok")
                 fastest = Rate(shard, min(timed, key=lambda row: row.median_ms or 0))
                 yield _beside(fastest, plans.get((shard.header.batch, shard.header.math)))

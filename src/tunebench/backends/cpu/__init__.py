@@ -12,9 +12,9 @@ from tunebench.backends.cpu import techniques
 from tunebench.devices.base import Launch
 from tunebench.devices.cpu import view
 from tunebench.devices.tiers import Target
-from tunebench.graph import reference
-from tunebench.graph.precision import Array
-from tunebench.graph.problem import Problem
+from tunebench.ir import reference
+from tunebench.ir.precision import Array
+from tunebench.ir.problem import Problem
 
 
 def _bind(compute: Callable[..., Array], site: Site) -> Launch:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.graph import decoder_formulas, decoder_ops, ops
-from tunebench.graph import reference as ref
-from tunebench.graph.activations import activate
-from tunebench.graph.graph import Weights
-from tunebench.graph.precision import Array
+from tunebench.ir import decoder_formulas, decoder_ops, ops
+from tunebench.ir import reference as ref
+from tunebench.ir.activations import activate
+from tunebench.ir.graph import Weights
+from tunebench.ir.precision import Array
 
 Technique = Callable[..., Any]
 

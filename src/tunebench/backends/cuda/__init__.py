@@ -29,8 +29,8 @@ from tunebench.backends.cuda.launching import gpu_of
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
-from tunebench.graph import array_ops, decoder_ops, ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import array_ops, decoder_ops, ops
+from tunebench.ir.problem import Problem
 
 Family = Callable[[Any, Problem, Target], Iterable[Candidate]]
 

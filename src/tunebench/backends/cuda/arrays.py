@@ -16,8 +16,8 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
-from tunebench.graph import array_ops as ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import array_ops as ops
+from tunebench.ir.problem import Problem
 
 NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -inf, "minimum": inf}
 LANES = (1, 8, 32, 256, 1024)

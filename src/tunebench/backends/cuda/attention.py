@@ -10,8 +10,8 @@ from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 
 LARGEST_HEAD = 128
 

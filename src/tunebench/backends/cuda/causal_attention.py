@@ -19,9 +19,9 @@ from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
-from tunebench.graph.decoder_formulas import rotations
-from tunebench.graph.decoder_ops import CausalAttention
-from tunebench.graph.problem import Problem
+from tunebench.ir.decoder_formulas import rotations
+from tunebench.ir.decoder_ops import CausalAttention
+from tunebench.ir.problem import Problem
 
 FEW_QUERIES = (
     Tile(4, 64, 2, 2),

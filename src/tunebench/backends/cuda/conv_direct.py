@@ -14,7 +14,7 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, divisor
-from tunebench.graph import ops
+from tunebench.ir import ops
 
 THREADS = 128
 

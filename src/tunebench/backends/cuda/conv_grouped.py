@@ -13,8 +13,8 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph.array_ops import GroupedConv
-from tunebench.graph.problem import Problem
+from tunebench.ir.array_ops import GroupedConv
+from tunebench.ir.problem import Problem
 
 THREADS = 128
 

@@ -11,7 +11,7 @@ from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import activation_argument, kernel_for, one_launch
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, SLAB_BYTES, Product, Proposal
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
-from tunebench.graph.precision import Array, as_operand
+from tunebench.ir.precision import Array, as_operand
 
 PATCH = 8
 COLUMNS, CELL_BYTES = (32, 64), (16, 32, 64, 128, 256)

@@ -10,7 +10,7 @@ from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import activation_argument, kernel_for, one_launch
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Product, Proposal
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
-from tunebench.graph.precision import Array
+from tunebench.ir.precision import Array
 
 LONGEST_STEP = 16
 # A lane keeps their product in registers.

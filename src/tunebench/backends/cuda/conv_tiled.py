@@ -11,7 +11,7 @@ from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import SLAB_BYTES, SPLITS, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor, round_up
-from tunebench.graph.precision import Array
+from tunebench.ir.precision import Array
 
 # Tile height and width, the warps along each, and stages.
 MMA_TILES = (

@@ -16,7 +16,7 @@ from tunebench.backends.cuda.tiling import (
     Tiling,
 )
 from tunebench.devices.launches import Argument, ceil_div, divisor
-from tunebench.graph.precision import Array, as_operand
+from tunebench.ir.precision import Array, as_operand
 
 # Tile height and width, stages, and blocks that share a multiprocessor.
 TILES = (

@@ -13,10 +13,10 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.array_ops import Softmax
-from tunebench.graph.precision import numpy_type
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.array_ops import Softmax
+from tunebench.ir.precision import numpy_type
+from tunebench.ir.problem import Problem
 
 
 def activate(op: ops.Activate, problem: Problem, target: Target) -> list[Candidate]:

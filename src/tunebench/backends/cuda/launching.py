@@ -9,8 +9,8 @@ from tunebench.backends.base import Candidate, Site
 from tunebench.devices.base import Device, Launch
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu

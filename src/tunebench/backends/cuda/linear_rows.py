@@ -13,8 +13,8 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, MEMORY_LATENCY, Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, check_indexable, divisor
-from tunebench.graph import ops
-from tunebench.graph.precision import numpy_type
+from tunebench.ir import ops
+from tunebench.ir.precision import numpy_type
 
 THREADS = 64
 

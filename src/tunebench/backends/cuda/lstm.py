@@ -14,9 +14,9 @@ from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.launches import Geometry, check_indexable
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.precision import Array, Math
-from tunebench.graph.problem import Layout, Problem
+from tunebench.ir import ops
+from tunebench.ir.precision import Array, Math
+from tunebench.ir.problem import Layout, Problem
 
 Projections = Callable[[Problem], Iterable[Candidate]]
 BARRIER_BYTES = 16

@@ -9,8 +9,8 @@ from tunebench.backends.cuda.launching import KERNELS, by_block_size, vector_wid
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.launches import Argument, check_indexable
 from tunebench.devices.tiers import Target
-from tunebench.graph.array_ops import Call, Load, Map, MapStep
-from tunebench.graph.problem import Problem
+from tunebench.ir.array_ops import Call, Load, Map, MapStep
+from tunebench.ir.problem import Problem
 
 
 def _literal(value: float) -> str:

@@ -14,8 +14,8 @@ from tunebench.backends.cuda.launching import (
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.launches import Argument, Geometry, ceil_div
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 
 MOMENTS_BYTES = 16
 

@@ -8,9 +8,9 @@ from tunebench.backends.cuda import arrays
 from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.array_ops import Reduce
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.array_ops import Reduce
+from tunebench.ir.problem import Problem
 
 
 def max_pool(op: ops.MaxPool, problem: Problem, target: Target) -> list[Candidate]:

@@ -16,8 +16,8 @@ from tunebench.backends.cuda import (
 )
 from tunebench.backends.cuda.tiling import Product, Proposal
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 
 TECHNIQUES = (conv_halo, conv_wgmma, conv_tiled, conv_strip, conv_direct, linear_rows)
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu", "leaky_relu", "abs", "gelu")

@@ -20,10 +20,10 @@ from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.decoder_ops import Projection
-from tunebench.graph.precision import numpy_type
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.decoder_ops import Projection
+from tunebench.ir.precision import numpy_type
+from tunebench.ir.problem import Problem
 
 FEW_ROWS, MOST_ROWS = 8, 32
 """Up to the first, the fused kernel is the best guess. Up to the second, it is worth a try."""

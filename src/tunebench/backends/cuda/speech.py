@@ -19,8 +19,8 @@ from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.problem import Layout, Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Layout, Problem
 
 
 def _tables(op: ops.Filterbank, site: Site) -> Argument:

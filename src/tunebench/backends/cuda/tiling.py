@@ -10,9 +10,9 @@ from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import activation_argument
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.precision import Array, as_operand
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.precision import Array, as_operand
+from tunebench.ir.problem import Problem
 
 SLAB_BYTES = 128
 WIDEST_TILE = 256

@@ -4,9 +4,9 @@ from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
-from tunebench.graph.decoder_ops import LastToken, WordEmbedding
-from tunebench.graph.precision import numpy_type
-from tunebench.graph.problem import Problem
+from tunebench.ir.decoder_ops import LastToken, WordEmbedding
+from tunebench.ir.precision import numpy_type
+from tunebench.ir.problem import Problem
 
 
 def word_embedding(op: WordEmbedding, problem: Problem, target: Target) -> list[Candidate]:

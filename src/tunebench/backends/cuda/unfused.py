@@ -9,8 +9,8 @@ from tunebench.backends.cuda import elementwise, pooling
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target
-from tunebench.graph import ops
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 
 
 def split(

@@ -14,10 +14,10 @@ from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
 from tunebench.devices.base import Device
 from tunebench.devices.compiler import Kernel, source_files
 from tunebench.devices.tiers import Target, missing_math
-from tunebench.graph import ops
-from tunebench.graph.array_ops import GroupedConv
-from tunebench.graph.decoder_ops import CausalAttention, Projection
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.array_ops import GroupedConv
+from tunebench.ir.decoder_ops import CausalAttention, Projection
+from tunebench.ir.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
 HERE = Path(__file__).parent

@@ -13,9 +13,9 @@ from tunebench.backends.base import Candidate, Site
 from tunebench.devices.base import Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError
-from tunebench.graph import ops
-from tunebench.graph.precision import numpy_type
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.precision import numpy_type
+from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu

@@ -16,11 +16,11 @@ from tunebench.backends.cuda.causal_attention import cached_operands
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError, UnimplementedError
-from tunebench.graph import ops
-from tunebench.graph.array_ops import GroupedConv
-from tunebench.graph.decoder_ops import CausalAttention
-from tunebench.graph.precision import ElementType, numpy_type
-from tunebench.graph.problem import Problem
+from tunebench.ir import ops
+from tunebench.ir.array_ops import GroupedConv
+from tunebench.ir.decoder_ops import CausalAttention
+from tunebench.ir.precision import ElementType, numpy_type
+from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu

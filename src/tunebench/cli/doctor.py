@@ -1,0 +1,169 @@
+"""`tunebench doctor`: what is usable on this machine, and how to mend what is not."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+
+from tunebench.backends import backend_class, backends_on
+from tunebench.backends.base import Storage
+from tunebench.backends.library.cublas import cublas_version
+from tunebench.backends.library.cudnn import cudnn_versions
+from tunebench.devices import interop
+from tunebench.devices.cards import Card, visible_cards
+from tunebench.devices.compiler import nvrtc_version
+from tunebench.devices.identity import cpu_name, usable_cores
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+from tunebench.devices.toolchain import check_toolchain
+from tunebench.engines import ort
+from tunebench.engines.llama_cpp import INSTALL, PROGRAM, find_llama_bench
+from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
+from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.measure.case import Case
+from tunebench.measure.oracle import Oracle
+from tunebench.plan.fingerprint import driver_label
+from tunebench.registry import installed_plugins, plugins_in
+from tunebench.runtime.program import OpenBackends, ProgramBuilder
+from tunebench.store.rows import LLAMA_CPP
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    state: str
+    """`ok`; `absent`, where there is just no usable GPU or llama.cpp; or `broken`."""
+    detail: str
+
+
+def _examine(subject: str, test: Callable[[], object]) -> Finding:
+    try:
+        return Finding(subject, "ok", str(test()))
+    except TunebenchError as error:
+        return Finding(
+            subject, "absent" if isinstance(error, NoUsableGpuError) else "broken", str(error)
+        )
+
+
+def _small_model() -> Graph:
+    layers, conv = (
+        Layers(SeededCheckpoint("doctor", {})),
+        ops.Conv(16, (3, 3), padding=(1, 1), activation="relu"),
+    )
+    x = layers.graph.input(Tensor("x", (8, 8, 16), "float32"))
+    layers.linear(
+        "linear",
+        ops.Linear(16),
+        layers.conv("conv", conv, layers.filters("conv", None, conv, 16), x),
+    )
+    return layers.graph.finish()
+
+
+def _try_backend(name: str, card: Card | None) -> str:
+    """Run a convolution and a linear, and check the result."""
+    versions = backend_class(name).versions()
+    graph, device = _small_model(), open_device(card)
+    case = Case(Oracle.of_model(graph), device, 1, "fp32", ERROR_LIMITS["fp32"].model)
+    tools = OpenBackends(device, [name]), Storage(device)
+    program = ProgramBuilder(graph, 1, "fp32", *tools, case.inputs, case.output).assemble({})
+    if fault := case.fault(case.deviation_of(program.launch)):
+        raise ExecutionError(
+            f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the "
+            "libraries."
+        )
+    return "ran a test model correctly with " + ", ".join(
+        f"{library} {v}" for library, v in versions.items()
+    )
+
+
+def _describe(card: Card) -> str:
+    tier = card.target().tier
+    lacking = "".join(f"; no {math}" for math in missing_math(tier))
+    return (
+        f"{card.name}, sm{card.capability}, {card.memory_bytes / 2**30:.0f} GiB, tier "
+        f"sm{tier}{lacking}"
+    )
+
+
+def _try_toolchain(card: Card) -> str:
+    check_toolchain(card)
+    return f"NVRTC {nvrtc_version()} compiles for sm{card.capability}, and the driver runs its code"
+
+
+def _llama_cpp(program: str | None) -> Finding:
+    """It is optional, so it is broken only if it is there and does not start."""
+    if not (program or shutil.which(PROGRAM)):
+        return Finding(f"backend {LLAMA_CPP}", "absent", f"only GGUF files need it. {INSTALL}")
+
+    def describe() -> str:
+        found = find_llama_bench(program)
+        return f"{found.path} runs on the CPU" + (" and CUDA" if found.sees_cuda else " alone")
+
+    return _examine(f"backend {LLAMA_CPP}", describe)
+
+
+def _try_onnxruntime(has_a_gpu: bool) -> str:
+    version, built = ort.runtime().__version__, ort.runtime().get_available_providers()
+    from tunebench.engines.ort.engine import try_provider
+
+    wanted = [name for device, name in ort.PROVIDERS.items() if has_a_gpu or device == "cpu"]
+    working = [try_provider(name) for name in wanted if name in built]
+    advice = "; for the GPU, install onnxruntime-gpu instead" * (working != wanted)
+    return f"version {version} ran a test model correctly on {' and '.join(working)}{advice}"
+
+
+def _onnxruntime(has_a_gpu: bool) -> Finding:
+    if find_spec("onnxruntime") is None:
+        return Finding("backend onnxruntime", "absent", "optional: `pip install onnxruntime`")
+    return _examine("backend onnxruntime", partial(_try_onnxruntime, has_a_gpu))
+
+
+def _try_plugin(spec: str) -> str:
+    found = plugins_in([spec])
+    return f"gives {' and '.join([*found.kernels, *found.peers])}"
+
+
+def findings(llama_bench: str | None = None) -> Iterator[Finding]:
+    yield Finding("processor", "ok", f"{cpu_name()}, {usable_cores()} cores")
+    yield _examine("backend cpu", partial(_try_backend, "cpu", None))
+    driver = _examine("driver", lambda: driver_label(visible_cards()[0]))
+    yield driver
+    cards = visible_cards() if driver.state == "ok" else []
+    usable = []
+    for card in cards:
+        finding = _examine(f"device {card.ordinal}", partial(_describe, card))
+        usable += [card] * (finding.state == "ok")
+        yield finding
+
+    libraries: dict[str, Callable[[], object]] = {
+        "NVRTC": nvrtc_version,
+        "cuBLAS": cublas_version,
+        "cuDNN": lambda: cudnn_versions()["cudnn"],
+        "CuPy": lambda: interop.cupy().__version__,
+    }
+    for subject, test in libraries.items():
+        yield (
+            _examine(subject, test)
+            if usable
+            else Finding(subject, "absent", "not needed without a usable GPU")
+        )
+    for card in usable:
+        yield _examine(f"driver and NVRTC for device {card.ordinal}", partial(_try_toolchain, card))
+    for name in backends_on("cuda"):
+        for card in usable:
+            yield _examine(
+                f"backend {name} on device {card.ordinal}", partial(_try_backend, name, card)
+            )
+        if not usable:
+            yield Finding(
+                f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
+            )
+    yield _onnxruntime(bool(usable))
+    yield _llama_cpp(llama_bench)
+    for spec in installed_plugins():
+        yield _examine(f"plugin {spec}", partial(_try_plugin, spec))

@@ -1,0 +1,36 @@
+"""`tunebench recommend`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tunebench.cli.results import open_results
+from tunebench.config.reader import with_absolute_paths
+from tunebench.config.settings import Budget
+from tunebench.errors import ConfigError
+from tunebench.names import id_of
+from tunebench.report.tables import HostResults
+from tunebench.report.terminal import open_console, print_table
+from tunebench.store.rows import LLAMA_CPP
+
+
+def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, Any]) -> None:
+    given = with_absolute_paths({key: v for key, v in flags.items() if v is not None}, None)
+    budget, store = msgspec.convert(given, Budget) if given else None, open_results(folder)
+    hosts = [HostResults.read(store, name) for name in store.hosts()]
+    known = sorted({model for host in hosts for model in host.view.structures})
+    if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:
+        raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
+    chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
+    ran = {job.backend for host in hosts for job in host.view.histories if job.model in chosen}
+    if ran == {LLAMA_CPP}:
+        raise ConfigError(
+            f"Only {LLAMA_CPP} ran {', '.join(chosen)}, and its output is unchecked, so there is "
+            "nothing to recommend. `tunebench report` prints its rates."
+        )
+    if not any(host.answerable for host in hosts):
+        raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
+    for host in hosts:
+        print_table(open_console(), host.recommendations(chosen, budget), host.host.title)

@@ -1,1 +1,0 @@
-"""What the commands other than `tune` do."""

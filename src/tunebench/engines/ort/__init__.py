@@ -1,0 +1,93 @@
+"""ONNX Runtime as a peer, on the very file that was given. It is imported only for ONNX models."""
+
+import importlib
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from tunebench.config.settings import Settings
+from tunebench.devices.base import DeviceKind
+from tunebench.devices.tiers import Target
+from tunebench.engines import arrays
+from tunebench.engines.base import Commission, Peer, Runner, Subject
+from tunebench.errors import LibraryMissingError
+from tunebench.frontends.sources.companions import read_onnx
+from tunebench.ir.precision import ACTIVATION_TYPE, Math
+
+PROVIDERS: dict[DeviceKind, str] = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
+
+
+def runtime() -> Any:
+    """It comes under several names, so the module is asked and not the list of packages."""
+    try:
+        return importlib.import_module("onnxruntime")
+    except (ImportError, OSError) as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime"
+        problem = "is not installed" if absent else f"does not load ({error})"
+        raise LibraryMissingError(
+            f"The onnxruntime backend needs ONNX Runtime, which {problem}. Run `pip install "
+            "onnxruntime`, or onnxruntime-gpu for its CUDA provider."
+        ) from error
+
+
+@cache
+def _math_of(file: Path, _modified: int) -> Math:
+    """Weights that are only stored in 16 bits, and cast before use, do not count."""
+    import onnx
+
+    graph = read_onnx(file).graph
+    types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
+    types |= {each.name: each.data_type for each in graph.initializer}
+    used = {types.get(name) for node in graph.node if node.op_type != "Cast" for name in node.input}
+    if onnx.TensorProto.BFLOAT16 in used:
+        return "bf16"
+    return "fp16" if onnx.TensorProto.FLOAT16 in used else "fp32"
+
+
+class OnnxRuntime(Peer):
+    name = "onnxruntime"
+    reads = (".onnx",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        runtime()
+        importlib.import_module(f"{__name__}.engine")
+
+    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+        from tunebench.engines.ort.engine import Engine
+
+        engine, device = Engine(commission, self.settings.threads), commission.device.kind
+        variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: engine.runner}
+        if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
+            variants[f"{PROVIDERS[device]}_graph"] = partial(engine.runner, graphed=True)
+        # Its fusions round a quantised model differently, by more than the check allows.
+        if commission.graph.unsupported:
+            variants[f"{PROVIDERS[device]}_unfused"] = partial(engine.runner, fused=False)
+        return variants
+
+    @classmethod
+    def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
+        built = runtime().get_available_providers()
+        return tuple(device for device, provider in PROVIDERS.items() if provider in built)
+
+    @classmethod
+    def missing_math(cls, target: Target | None) -> dict[Math, str]:
+        return super().missing_math(target) if target else {"tf32": "the CPU has no tensor cores"}
+
+    @classmethod
+    def declines_math(cls, subject: Subject, math: Math) -> str | None:
+        """It computes in the types that the file has, so those decide what its rows are called."""
+        assert subject.file
+        own = _math_of(subject.file, subject.file.stat().st_mtime_ns)
+        if ACTIVATION_TYPE[own] == ACTIVATION_TYPE[math]:
+            return None
+        return f"not in {math}, since the file computes in {own}"
+
+    @classmethod
+    def conditions(cls, settings: Settings) -> dict[str, str]:
+        return {"onnxruntime": runtime().__version__}
+
+    @classmethod
+    def sources(cls) -> Iterable[Path]:
+        return [*Path(__file__).parent.glob("*.py"), Path(arrays.__file__)]

@@ -1,0 +1,112 @@
+"""From a source (the Hub, a path, a built-in name) to a graph with checked weights."""
+
+from typing import get_args
+
+from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
+from tunebench.frontends.architectures import (
+    bert,
+    llama,
+    resnet,
+    speaker_embedding,
+    speaker_segmentation,
+    vit,
+)
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
+from tunebench.frontends.network import Architecture, Network, Task
+from tunebench.frontends.sources import BUILTIN, locate, source_format
+
+ARCHITECTURES: tuple[Architecture, ...] = (
+    speaker_segmentation.ARCHITECTURE,
+    speaker_embedding.ARCHITECTURE,
+    bert.ARCHITECTURE,
+    llama.ARCHITECTURE,
+    vit.ARCHITECTURE,
+    resnet.ARCHITECTURE,
+)
+
+
+def open_network(
+    source: str, *, download: bool = True, task: Task = "auto", architecture: str | None = None
+) -> Network:
+    """Recognise the architecture of a source. Its tensors are checked as graphs are built.
+
+    `architecture` says what a checkpoint with no config.json is, such as `resnet50`.
+    """
+    if task not in get_args(Task):
+        raise ConfigError(f"Unknown task {task!r}. Choose from {', '.join(get_args(Task))}.")
+    if not (architecture is None or (isinstance(architecture, str) and architecture)):
+        raise ConfigError(f"architecture is a name such as resnet50, not {architecture!r}.")
+    if source.startswith(BUILTIN):
+        return _as_asked(*_builtin(source), task, architecture)
+    path = locate(source, download=download)
+    if source_format(path) == "gguf":
+        raise SourceError(
+            f"{source} is a GGUF file, which only the llama-cpp backend of `tunebench tune` runs. "
+            "Name the model's safetensors weights instead."
+        )
+    if source_format(path) == "onnx":
+        from tunebench.frontends.onnx import OnnxNetwork  # The onnx package is slow to import.
+
+        if architecture or task != "auto":
+            setting = "architecture" if architecture else "task"
+            raise ConfigError(
+                f"{source} is an ONNX file, which says itself what it computes. Remove `{setting}`."
+            )
+        return OnnxNetwork(path)
+    checkpoint = read_checkpoint(path)
+    return _as_asked(_recognise(checkpoint), checkpoint, task, architecture)
+
+
+def _as_asked(
+    found: Architecture, checkpoint: Checkpoint, task: Task, named: str | None
+) -> Network:
+    if task != "auto" and not found.has_features:
+        raise ConfigError(
+            f"{checkpoint.origin} is a {found.name} model, which has one task. Remove `task`."
+        )
+    if task == "embedding":
+        raise ConfigError(
+            "The task embedding is not implemented. Use the task features, and pool its output "
+            "as the model's modules.json says."
+        )
+    checkpoint.with_head = task == "auto"
+    config = checkpoint.config
+    if found is resnet.ARCHITECTURE and named and not config.get("architecture"):
+        checkpoint.config = {**config, "architecture": named}
+    elif named not in (None, found.name, config.get("model_type"), config.get("architecture")):
+        said = config.get("architecture") or config.get("model_type") or found.name
+        raise ConfigError(
+            f"{checkpoint.origin} says that it is a {said} model, not {named}. Remove "
+            "`architecture` (--architecture), which is for a ResNet with no config.json."
+        )
+    return Network(found, checkpoint, task)
+
+
+def _builtin(source: str) -> tuple[Architecture, Checkpoint]:
+    name = source.removeprefix(BUILTIN)
+    for architecture in ARCHITECTURES:
+        if name in architecture.builtins:
+            return architecture, SeededCheckpoint(source, architecture.builtins[name])
+    names = ", ".join(name for each in ARCHITECTURES for name in each.builtins)
+    raise ConfigError(f"There is no {source}. The built-in models are {names}.")
+
+
+def _recognise(checkpoint: Checkpoint) -> Architecture:
+    for architecture in ARCHITECTURES:
+        if architecture.recognises(checkpoint):
+            return architecture
+    if not checkpoint.config and any(
+        layer in name
+        for name in checkpoint.names
+        for layer in ("encoder.layer.0.", "layers.0.self_attn")
+    ):
+        raise SourceError(
+            f"{checkpoint.origin} looks like a transformer, which needs its config.json. "
+            "Put that file beside the weights."
+        )
+    kind = checkpoint.config.get("model_type") or checkpoint.config.get("architecture")
+    found = f"a {kind!r} model" if kind else f"tensors such as {sorted(checkpoint.names)[:3]}"
+    known = ", ".join(architecture.name for architecture in ARCHITECTURES)
+    raise UnknownArchitectureError(
+        f"{checkpoint.origin} holds {found}. The implemented architectures are {known}."
+    )

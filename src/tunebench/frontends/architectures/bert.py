@@ -1,0 +1,129 @@
+"""BERT-family text encoders and their task heads: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
+
+from dataclasses import replace
+
+from tunebench.errors import ConfigError
+from tunebench.frontends.architectures import heads
+from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.checkpoints.accounting import Implemented
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
+from tunebench.frontends.network import Architecture, Workload
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph, Result, Tensor
+
+MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
+USUAL_LENGTH = 128
+IMPLEMENTED: Implemented = {
+    "hidden_act": ("gelu", "gelu_python"),
+    "position_embedding_type": ("absolute",),
+    "is_decoder": (False,),
+    "is_causal": (False,),
+    "add_cross_attention": (False,),
+}
+
+
+def _padding_id(checkpoint: Checkpoint) -> int | None:
+    """RoBERTa numbers its positions from the padding id; BERT does not."""
+    if checkpoint.config["model_type"] == "bert":
+        return None
+    return checkpoint.setting("pad_token_id", int, 1)
+
+
+def _longest(checkpoint: Checkpoint) -> int:
+    padding_id = _padding_id(checkpoint)
+    skipped = 0 if padding_id is None else padding_id + 1
+    return checkpoint.setting("max_position_embeddings", int) - skipped
+
+
+def _embed(layers: Layers, ids: Tensor) -> Tensor:
+    setting = layers.checkpoint.setting
+    width = setting("hidden_size", int)
+    words, positions, token_types = (
+        layers.take(f"embeddings.{kind}_embeddings.weight", rows, width)
+        for kind, rows in (
+            ("word", ids.vocabulary),
+            ("position", setting("max_position_embeddings", int)),
+            ("token_type", setting("type_vocab_size", int, 2)),
+        )
+    )
+    op = ops.TokenEmbedding(ids.vocabulary, width, _padding_id(layers.checkpoint))
+    weights = {"words": words, "positions": positions + token_types[0]}
+    return layers.graph.add("embeddings", op, ids, weights=weights)
+
+
+def _sequence_classifier(layers: Layers, x: Tensor) -> Graph:
+    dense, last = "classifier.dense", "classifier.out_proj"
+    if layers.checkpoint.config["model_type"] == "bert":
+        dense, last = "pooler.dense", "classifier"
+    x = layers.graph.add("first_token", ops.FirstToken(), x)
+    x = layers.tanh(f"{dense}.tanh", layers.linear(dense, ops.Linear(x.shape[-1]), x))
+    layers.linear(last, ops.Linear(heads.label_count(layers.checkpoint, last)), x)
+    return layers.graph.finish()
+
+
+def _token_classifier(layers: Layers, x: Tensor) -> Graph:
+    layers.linear("classifier", ops.Linear(heads.label_count(layers.checkpoint, "classifier")), x)
+    return layers.graph.finish()
+
+
+def _question_answering(layers: Layers, x: Tensor) -> Graph:
+    length = x.shape[0]
+    layers.channels_first("qa_outputs.split", layers.linear("qa_outputs", ops.Linear(2), x))
+    results = Result("start_logits", (length,)), Result("end_logits", (length,))
+    return replace(layers.graph.finish(seen_as=(2 * length,)), results=results)
+
+
+HEADS = {
+    heads.SEQUENCE_CLASSIFIER: _sequence_classifier,
+    heads.TOKEN_CLASSIFIER: _token_classifier,
+    heads.QUESTION_ANSWERING: _question_answering,
+}
+
+
+def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+    head = heads.head_of(checkpoint, "Bert|Roberta|XLMRoberta", usual=heads.NO_HEAD)
+    checkpoint.require(IMPLEMENTED, *heads.other_head(head, *HEADS))
+    length, setting = workload.sequence_length, checkpoint.setting
+    assert length
+    if length > _longest(checkpoint):
+        raise ConfigError(
+            f"{checkpoint.origin} has positions for {_longest(checkpoint)} tokens, and "
+            f"sequence_length is {length}. Choose a shorter one."
+        )
+    layers = Layers(checkpoint)
+    graph, norm = layers.graph, ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
+    ids = graph.input(Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int)))
+    mask = graph.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
+
+    x = layers.norm("embeddings.LayerNorm", norm, _embed(layers, ids))
+    project, expand = ops.Linear(x.shape[-1]), ops.Linear(setting("intermediate_size", int), "gelu")
+    for index in range(setting("num_hidden_layers", int)):
+        layer = f"encoder.layer.{index}"
+        mixed = layers.self_attention(f"{layer}.attention.self", x, mask)
+        x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
+        x = layers.norm(f"{layer}.attention.output.LayerNorm", norm, x)
+        wide = layers.linear(f"{layer}.intermediate.dense", expand, x)
+        x = layers.linear(f"{layer}.output.dense", project, wide, x)
+        x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
+    return HEADS[head](layers, x) if head in HEADS else graph.finish()
+
+
+ARCHITECTURE = Architecture(
+    name="bert",
+    recognises=lambda checkpoint: checkpoint.config.get("model_type") in MODEL_TYPES,
+    build=_build,
+    builtins={
+        "minilm": {
+            "model_type": "bert",
+            "vocab_size": 30522,
+            "max_position_embeddings": 512,
+            "hidden_size": 384,
+            "intermediate_size": 1536,
+            "num_attention_heads": 12,
+            "num_hidden_layers": 6,
+        }
+    },
+    usual_workload=lambda checkpoint: Workload(min(USUAL_LENGTH, _longest(checkpoint))),
+    workload_of=lambda x: Workload(x[1] if len(x) == 2 else None),
+    has_features=True,
+)

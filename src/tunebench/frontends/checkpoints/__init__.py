@@ -1,0 +1,1 @@
+"""Safetensors checkpoints: their tensors, their configs and their adapters."""

@@ -1,0 +1,259 @@
+"""Named tensors, handed out only after their type, shape and values are checked."""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from math import inf, prod, sqrt
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tunebench.errors import (
+    NonFiniteError,
+    SourceError,
+    TensorMissingError,
+    TensorShapeError,
+    TensorTypeError,
+    UnknownArchitectureError,
+)
+from tunebench.files import digest
+from tunebench.frontends.checkpoints.accounting import (
+    IN_EVERY_CONFIG,
+    Implemented,
+    custom_code,
+    is_harmless,
+    other_values,
+)
+from tunebench.frontends.checkpoints.adapter import NO_ADAPTER, Adapter, LowRankUpdate, read_adapter
+from tunebench.frontends.checkpoints.stored import StoredTensor, stored_tensors
+from tunebench.frontends.checkpoints.tensor_names import by_plain_name, plain_name, plain_names
+from tunebench.frontends.sources.companions import CONFIG, beside, read_json_object
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
+from tunebench.limits import TENSOR_ELEMENTS
+
+FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
+TOKEN_TABLES = ("word_embeddings.weight", "embed_tokens.weight")
+# The heads that may share a token table, and whether they do where the config does not say.
+TIED_HEADS = {
+    "cls.predictions.decoder.weight": True,
+    "lm_head.decoder.weight": True,
+    "lm_head.weight": False,
+}
+Setting = TypeVar("Setting", int, float, str, bool)
+
+
+class Checkpoint:
+    """The tensors of a safetensors file or its shards, and the config.json and adapter beside it.
+
+    Tensors go by their plain names, so `module.` and the like matter neither in the file nor in
+    what is asked for.
+    """
+
+    seeded = False
+    with_head = True
+    """False where the caller wants the last hidden state, whatever head was saved."""
+
+    def __init__(
+        self,
+        origin: str,
+        config: Mapping[str, Any],
+        index: Mapping[str, StoredTensor],
+        adapter: Adapter = NO_ADAPTER,
+    ) -> None:
+        self.origin, self.config, self._index, self.adapter = origin, config, index, adapter
+        self._stored_as = by_plain_name(index)
+        self._checked: dict[StoredTensor | str, Array] = {}
+        self._taken: set[str] = set()
+        self.derived: dict[str, Mapping[str, Array]] = {}
+        """Weights that an architecture has made from these, for all of its graphs to share."""
+
+    @property
+    def names(self) -> Iterable[str]:
+        return [*self._stored_as, *self.adapter.replacements]
+
+    def __contains__(self, name: str) -> bool:
+        return bool(self._matches(name)) or plain_name(name) in self.adapter.replacements
+
+    def shape(self, name: str, rank: int) -> Shape:
+        """The stored shape, for architectures that read their sizes off the tensors."""
+        entry = self._entry(name)
+        if len(entry.shape) != rank or 0 in entry.shape:
+            raise self._wrong_shape(entry, f"{rank} axes, none empty")
+        return entry.shape
+
+    def take(self, name: str, *shape: int) -> Array:
+        """The tensor as float32, with the adapter merged into it."""
+        values = self._read(self._entry(name), shape)
+        self._taken.add(plain_name(name))
+        if update := self.adapter.updates.get(plain_name(name)):
+            return self.finite(f"{name} with its adapter", self._merged(values, update))
+        return values
+
+    def _merged(self, weight: Array, update: LowRankUpdate) -> Array:
+        rows, *others = weight.shape[::-1] if update.transposed else weight.shape
+        down = self._read(update.down, (update.rank, *others))
+        up = self._read(update.up, (rows, update.rank, *[1] * len(others[1:])))
+        with np.errstate(over="ignore", invalid="ignore"):
+            change = update.scale * up.reshape(rows, -1) @ down.reshape(len(down), -1)
+            merged: Array = weight + (
+                change.T if update.transposed else change.reshape(weight.shape)
+            )
+        return merged
+
+    def _read(self, entry: StoredTensor, shape: Shape) -> Array:
+        if entry.kind not in FLOAT_TYPES:
+            raise TensorTypeError(
+                f"{self.origin}: tensor {entry.key} has type {entry.kind}, expected one of "
+                f"{', '.join(FLOAT_TYPES)}. Export the model without quantisation."
+            )
+        if entry.shape != shape:
+            raise self._wrong_shape(entry, str(list(shape)))
+        if entry not in self._checked:
+            TENSOR_ELEMENTS.check(prod(shape), f"{self.origin}: tensor {entry.key}")
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = entry.read().astype(np.float32, copy=False)
+            self._checked[entry] = self.finite(entry.key, values)
+        return self._checked[entry]
+
+    def release(self, name: str) -> None:
+        """For a tensor that lives on in another form. Taking it again reads it again."""
+        self._checked.pop(name if self.seeded else self._entry(name), None)
+
+    def refuse_unread(self, unused: str) -> None:
+        """Once a graph is built. `unused` is a pattern for what its architecture never reads."""
+        read = {self._index[each] for name in self._taken for each in self._matches(name)}
+        left = [(plain, self._index[name]) for name, plain in plain_names(self._index).items()]
+        left = [(name, entry) for name, entry in left if entry not in read]
+        adapted = {name: update.down for name, update in self.adapter.updates.items()}
+        adapted |= self.adapter.replacements
+        left += [(name, entry) for name, entry in adapted.items() if name not in self._taken]
+        unread = sorted(
+            entry.key
+            for name, entry in left
+            if not re.fullmatch(unused, name)
+            and not is_harmless(name, self._taken, prod(entry.shape) == 1, self.with_head)
+        )
+        if unread:
+            more = f" and {len(unread) - 1} more" if unread[1:] else ""
+            raise UnknownArchitectureError(
+                f"{self.origin} holds tensor {unread[0]}{more}, which the architecture has no "
+                "place for. Merge low-rank pairs into their weights, remove what the model does "
+                "not use, or export it to ONNX."
+            )
+
+    def finite(self, name: str, values: Array) -> Array:
+        if not np.isfinite(values).all():
+            index = tuple(int(i) for i in np.argwhere(~np.isfinite(values))[0])
+            raise NonFiniteError(
+                f"{self.origin}: tensor {name} holds {values[index]} at index {list(index)}, "
+                "which is not finite. The checkpoint is damaged; fetch or export it again."
+            )
+        return values
+
+    def setting(self, key: str, kind: type[Setting], default: Setting | None = None) -> Setting:
+        value: Any = self.config.get(key, default)
+        if kind is float and type(value) is int and abs(value) < 1 << 53:
+            value = float(value)  # JSON has one kind of number.
+        least = 1 if kind is int and default is None else 0
+        out_of_range = type(value) in (int, float) and not least <= value < inf
+        if out_of_range or type(value) is not kind:
+            wanted = f"finite and at least {least}" if out_of_range else f"of type {kind.__name__}"
+            raise SourceError(
+                f"The config.json of {self.origin} needs {key} to be {wanted}, and has "
+                f"{value!r}. Use the file that was published with the weights."
+            )
+        return value
+
+    def listed(self, key: str) -> list[str]:
+        given = self.config.get(key) or []
+        return [str(each) for each in (given if isinstance(given, list) else [given])]
+
+    def require(self, implemented: Implemented, *lacking: str) -> None:
+        """Refuse, in one message, what is `lacking` and what else the config asks for."""
+        weights = {"transformers_weights": (Path(self.origin).name,)}
+        others = other_values(self.config, {**implemented, **IN_EVERY_CONFIG, **weights})
+        if features := [*others, *custom_code(self.config), *lacking]:
+            raise self.unimplemented(" and ".join(features))
+
+    def unimplemented(self, feature: str) -> UnknownArchitectureError:
+        return UnknownArchitectureError(
+            f"{self.origin} uses {feature}, which is not implemented. docs/models.md lists what is."
+        )
+
+    @cached_property
+    def identity(self) -> str:
+        """A hash of the weights, and of the adapter."""
+        files = sorted({entry.file for entry in self._index.values()}) or [Path(self.origin)]
+        return digest(chunk for path in (*files, *self.adapter.files) for chunk in chunks_of(path))
+
+    def _matches(self, name: str) -> list[str]:
+        name = plain_name(name)
+        if name not in self._stored_as and name.endswith(TOKEN_TABLES):
+            for head, usually in TIED_HEADS.items():
+                if head in self._stored_as and self.config.get("tie_word_embeddings", usually):
+                    return self._stored_as[head]
+        if name not in self._stored_as and name == "lm_head.weight":
+            tied = self.config.get("tie_word_embeddings")
+            return self._stored_as.get("embed_tokens.weight", []) if tied else []
+        return self._stored_as.get(name, [])
+
+    def _entry(self, name: str) -> StoredTensor:
+        if replacement := self.adapter.replacements.get(plain_name(name)):
+            return replacement
+        matches = self._matches(name)
+        if not matches:
+            raise TensorMissingError(
+                f"{self.origin}: tensor {name} is missing. Check that the file is a whole model."
+            )
+        if len({self._index[each] for each in matches}) > 1:
+            raise SourceError(
+                f"{self.origin} holds both {matches[0]} and {matches[1]}, and either could be "
+                f"{name}. Save one model to a file."
+            )
+        return self._index[matches[0]]
+
+    def _wrong_shape(self, entry: StoredTensor, expected: str) -> TensorShapeError:
+        return TensorShapeError(
+            f"{self.origin}: tensor {entry.key} has shape {list(entry.shape)}, expected "
+            f"{expected}. Check that the weights belong to this architecture."
+        )
+
+
+def chunks_of(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(1 << 24), b"")
+
+
+class SeededCheckpoint(Checkpoint):
+    """Makes up whatever tensor it is asked for, scaled so that activations stay near one."""
+
+    seeded = True
+
+    def __init__(self, origin: str, config: Mapping[str, Any]) -> None:
+        super().__init__(origin, config, {})
+
+    def take(self, name: str, *shape: int) -> Array:
+        if name not in self._checked:
+            rng = np.random.default_rng(zlib.crc32(name.encode()))
+            values = rng.random(shape, np.float32) * 2 - 1
+            if len(shape) > 1:
+                values *= sqrt(3 / prod(shape[1:]))
+            elif name.endswith(("weight", "running_var")):
+                values = 1 + 0.25 * values
+            else:
+                values *= 0.15
+            self._checked[name] = values
+        return self._checked[name]
+
+    @cached_property
+    def identity(self) -> str:
+        return "seeded"
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    tensors, file = stored_tensors(path), beside(path, CONFIG)
+    config = read_json_object(file) if file.exists() else {}
+    return Checkpoint(str(path), config, tensors, read_adapter(path))

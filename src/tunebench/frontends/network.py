@@ -1,0 +1,157 @@
+"""An architecture joined to its weights."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import prod
+from numbers import Integral
+from typing import Any, Literal
+from urllib.parse import parse_qsl, urlencode
+
+from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchError
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
+from tunebench.ir.graph import Graph
+from tunebench.ir.ops import Shape
+from tunebench.limits import TENSOR_ELEMENTS
+
+Dimensions = tuple[tuple[str, int], ...]
+Task = Literal["auto", "features", "embedding"]
+"""What the checkpoint was saved to compute, its last hidden state, or its sentence vector."""
+ONLY_FOR_DECODERS = (
+    "Only a decoder takes gguf, prompt_tokens (-p) and generated_tokens (-n), and only with its "
+    "language-model head."
+)
+_SIZE = "([1-9][0-9]{0,17})"
+
+
+def dimensions_from(sizes: Mapping[str, int] | None) -> Dimensions:
+    if not isinstance(sizes, Mapping | None):
+        raise ConfigError(f"dimensions maps names to sizes, and got {sizes!r}.")
+    for name, size in (sizes or {}).items():
+        if not (isinstance(name, str) and isinstance(size, Integral) and int(size) >= 1):
+            raise ConfigError(f"The dimension {name!r} needs a size of at least 1, not {size!r}.")
+    return tuple(sorted((name, int(size)) for name, size in (sizes or {}).items()))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The input sizes that an architecture leaves open. None takes the model's usual one."""
+
+    sequence_length: int | None = None
+    image_size: tuple[int, int] | None = None
+    prompt_tokens: int | None = None
+    """A decoder's prefill: one pass over this many tokens, into an empty cache."""
+    generated_tokens: int | None = None
+    """A decoder's decode: this many steps of one token each, from an empty cache."""
+    dimensions: Dimensions = ()
+    """An ONNX model's dynamic dimensions, sorted by name. A usual size of 0 means it has none."""
+
+    def __post_init__(self) -> None:
+        if self.prompt_tokens and self.generated_tokens:
+            raise ConfigError("A workload is a prompt or a generation, never both.")
+
+    @classmethod
+    def from_label(cls, label: str | None) -> "Workload":
+        """Labels are read from files. One that makes no sense asks for nothing."""
+        label = label or ""
+        if re.fullmatch(f"[^=,]+={_SIZE}(,[^=,]+={_SIZE})*", label):
+            return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
+        if match := re.fullmatch(f"seq{_SIZE}", label):
+            return cls(sequence_length=int(match[1]))
+        if match := re.fullmatch(f"pp{_SIZE}", label):
+            return cls(prompt_tokens=int(match[1]))
+        if match := re.fullmatch(f"tg{_SIZE}", label):
+            return cls(generated_tokens=int(match[1]))
+        match = re.fullmatch(f"{_SIZE}x{_SIZE}", label)
+        return cls(image_size=(int(match[1]), int(match[2]))) if match else cls()
+
+    @property
+    def label(self) -> str | None:
+        if self.dimensions:
+            return urlencode(self.dimensions).replace("&", ",")
+        if self.sequence_length:
+            return f"seq{self.sequence_length}"
+        if self.tokens:
+            return f"{'pp' if self.prompt_tokens else 'tg'}{self.tokens}"
+        return "{}x{}".format(*self.image_size) if self.image_size else None
+
+    @property
+    def tokens(self) -> int | None:
+        """How many tokens of each sequence a decoder handles in one timed run."""
+        return self.prompt_tokens or self.generated_tokens
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    recognises: Callable[[Checkpoint], bool]
+    build: Callable[[Checkpoint, Workload], Graph]
+    builtins: Mapping[str, Mapping[str, Any]]
+    """The config of each seeded model, by name."""
+    usual_workload: Callable[[Checkpoint], Workload] = lambda _: Workload()
+    workload_of: Callable[[Shape], Workload] = lambda _: Workload()
+    """The workload that the shape of a caller's first input asks for."""
+    unused_tensors: str = ""
+    """A pattern for those that its checkpoints may hold, and that do not change the output."""
+    has_features: bool = False
+    """Whether it can leave its head off."""
+
+
+@dataclass
+class Network:
+    architecture: Architecture
+    checkpoint: Checkpoint
+    task: Task = "auto"
+    _latest: dict[Workload, Graph] = field(default_factory=dict)
+
+    def complete(self, asked: Workload) -> Workload:
+        """Fill in the usual sizes, and refuse those that the architecture does not have."""
+        usual = self.architecture.usual_workload(self.checkpoint)
+        for option in ("sequence_length", "image_size", "tokens", "dimensions"):
+            offered = getattr(usual, option) or (option == "sequence_length" and usual.tokens)
+            if getattr(asked, option) and not offered:
+                advice = ONLY_FOR_DECODERS if option == "tokens" else "Remove that setting."
+                raise ConfigError(
+                    f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
+                    f"{option} to choose. {advice}"
+                )
+        if usual.dimensions:
+            return Workload(dimensions=self._sized(dict(usual.dimensions), dict(asked.dimensions)))
+        return usual if asked == Workload() else asked
+
+    def _sized(self, usual: dict[str, int], asked: dict[str, int]) -> Dimensions:
+        origin = self.checkpoint.origin
+        if unknown := sorted(asked.keys() - usual.keys()):
+            close = difflib.get_close_matches(unknown[0], usual, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(usual)}."
+            raise ConfigError(f"{origin} has no dimension {unknown[0]!r} to choose. {hint}")
+        if unset := [name for name, size in (usual | asked).items() if not size]:
+            flags = " ".join(f"--dimension {name}=SIZE" for name in unset)
+            raise ConfigError(
+                f"{origin} leaves {', '.join(unset)} open. Pass {flags}, or set `dimensions`."
+            )
+        return dimensions_from(usual | asked)
+
+    def workload_of(self, shapes: Sequence[Shape]) -> Workload:
+        return self.complete(self.architecture.workload_of(shapes[0]))
+
+    def unchecked_graph(self, workload: Workload) -> Graph:
+        """As `graph`, without running the model."""
+        return self.graph(workload)
+
+    def graph(self, workload: Workload = Workload()) -> Graph:
+        workload = self.complete(workload)
+        if workload not in self._latest:
+            try:
+                graph = self.architecture.build(self.checkpoint, workload)
+            except SizeMismatchError:
+                raise
+            except InvalidGeometryError as error:
+                raise SizeMismatchError(f"{self.checkpoint.origin}: {error}") from error
+            self.checkpoint.refuse_unread(self.architecture.unused_tensors)
+            for tensor in (x for each in graph.boundaries for x in (*each.inputs, each.output)):
+                what = f"{self.checkpoint.origin}: one item of {tensor.name}"
+                TENSOR_ELEMENTS.check(prod(tensor.shape), what)
+            self._latest = {workload: graph}
+        return self._latest[workload]

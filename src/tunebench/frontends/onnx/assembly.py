@@ -1,0 +1,82 @@
+"""A graph from an ONNX file at fixed sizes. One run of the file is one item."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tunebench.frontends.onnx.emission import boundaries_of
+from tunebench.frontends.onnx.fusion import fused
+from tunebench.frontends.onnx.indexing import concatenated, indices_among
+from tunebench.frontends.onnx.reading import OnnxFile
+from tunebench.frontends.onnx.stand_in import OrtReference
+from tunebench.frontends.onnx.translation import Translation
+from tunebench.frontends.onnx.values import Computed, Value, all_inputs, in_order, reshaped
+from tunebench.ir import ops
+from tunebench.ir.array_ops import Map
+from tunebench.ir.graph import Graph, Port, Result, Tensor, UnsupportedModel
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import EXACT_INTEGERS
+
+
+def assemble(file: OnnxFile, translation: Translation) -> Graph:
+    """Of a translation that declined nothing."""
+    outputs = list(translation.outputs.values())
+    root = fused(
+        concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
+    )
+    order = in_order(root, all_inputs)
+    given: dict[Value, Tensor] = {
+        x: input_tensor(x, order, translation.bounds.get(x, EXACT_INTEGERS))
+        for x in translation.inputs
+    }
+    boundaries = boundaries_of(root, given)
+    for each in (each for each in boundaries if not isinstance(each.op, Map)):
+        for name, weight in each.weights.items():
+            file.finite(f"{each.name}.{name}", weight)
+    results = _results({name: x.shape for name, x in translation.outputs.items()})
+    ports = tuple(map(_port, given.values()))
+    return Graph(ports, boundaries, _output(boundaries[-1].name, results), results=results)
+
+
+def unsupported(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ...]) -> Graph:
+    """A graph with no boundaries. It runs the file once, to learn the shapes of its outputs."""
+    stand_in = OrtReference(file, inputs, reasons)
+    results = _results(stand_in.shapes)
+    return Graph(
+        tuple(map(_port, inputs)),
+        (),
+        _output("output", results),
+        results=results,
+        unsupported=UnsupportedModel(reasons, file.identity, stand_in.solve),
+    )
+
+
+def input_tensor(x: Value, order: Sequence[Value] = (), bound: int = EXACT_INTEGERS) -> Tensor:
+    """What an integer input may hold shows in what reads it."""
+    if not x.integral:
+        return Tensor(x.name, x.shape, "float32")
+    tensor = Tensor(x.name, x.shape, "int64", "integers")
+    attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
+    if any(x in each.inputs for each in attentions):
+        return replace(tensor, content="padding_mask", vocabulary=2)
+    if rows := indices_among(order).get(x):
+        return replace(tensor, vocabulary=min(rows, bound))
+    return (
+        replace(tensor, content="amounts", vocabulary=bound) if bound < EXACT_INTEGERS else tensor
+    )
+
+
+def _port(tensor: Tensor) -> Port:
+    return Port(tensor, tensor.shape[1:], *tensor.shape[:1])
+
+
+def _results(shapes: Mapping[str, Shape]) -> tuple[Result, ...]:
+    return tuple(Result(name, shape[1:], *shape[:1]) for name, shape in shapes.items())
+
+
+def _output(name: str, results: Sequence[Result]) -> Port:
+    tensor = Tensor(name, (sum(each.size for each in results),), "float32")
+    return (
+        Port(tensor, tensor.shape)
+        if results[1:]
+        else Port(tensor, results[0].shape, results[0].rows)
+    )

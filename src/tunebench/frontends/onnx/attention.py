@@ -1,0 +1,184 @@
+"""Finds self-attention among the products, views and masks that an exporter wrote for it."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from math import sqrt
+
+import numpy as np
+
+from tunebench.frontends.onnx.elements import Given, elements
+from tunebench.frontends.onnx.idioms import factors
+from tunebench.frontends.onnx.values import (
+    Apply,
+    Computed,
+    Input,
+    Value,
+    View,
+    dense,
+    in_order,
+    scalar,
+    unreshaped,
+)
+from tunebench.ir import ops
+from tunebench.ir.array_formulas import strided
+from tunebench.ir.array_ops import Access, MatMul, Softmax
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
+
+HEAD_SIZES = range(8, 129, 8)
+"""Those that the kernels take in every math mode."""
+HIDDEN = -5000
+"""A score under this has no share in a softmax."""
+RATIONAL = {"add", "subtract", "multiply", "divide", "where"}
+TRIED = 1 << 22
+"""A mask is tried on every score up to this many, and on a sample of a long sequence's."""
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    count: int
+    heads: int
+    length: int
+    head: int
+
+
+def _made_by(value: Value, kind: type) -> Computed | None:
+    value = unreshaped(value)
+    return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
+
+
+def _since_boundaries(value: Value) -> list[Value]:
+    return in_order(value, lambda x: () if isinstance(x, Computed) else x.inputs)
+
+
+def _without_nan_guard(value: Value) -> Value:
+    """PyTorch zeroes the rows that are all masked."""
+    match unreshaped(value):
+        case Apply(function="where", inputs=(Apply(function="equal", inputs=(same, no)), zero, x)):
+            is_number = isinstance(same, Apply) and (same.function, same.inputs) == (
+                "equal",
+                (x, x),
+            )
+            if is_number and scalar(no) == scalar(zero) == 0:
+                return x
+    return value
+
+
+def _traced(value: Value) -> tuple[float, Value, Array]:
+    """Back through views and numbers: a factor, a source, and where each element lies in that."""
+    scale, others = factors(value)
+    if isinstance(value, View) and value.is_strided:
+        scale, source, places = _traced(value.inputs[0])
+        return scale, source, strided(places.reshape(1, -1), value.access, value.shape).ravel()
+    if len(others) == 1 and others[0] is not value:
+        inner, source, places = _traced(others[0])
+        return scale * inner, source, places
+    return 1, value, np.arange(value.size)
+
+
+def _projection(value: Value, sizes: _Sizes, order: Shape = (0, 2, 1, 3)) -> Computed | None:
+    """The linear whose columns `value` splits into heads, cut down to those columns.
+
+    `order` takes [count, length, heads, head] to the axes of `value`.
+    """
+    scale, linear, places = _traced(value)
+    if not isinstance(linear, Computed) or linear.op != ops.Linear(linear.shape[-1]):
+        return None
+    columns = slice(places[0], places[0] + sizes.heads * sizes.head)
+    chosen = np.arange(linear.size).reshape(-1, linear.shape[-1])[:, columns]
+    if linear.inputs[1:] or chosen.shape != (sizes.count * sizes.length, sizes.heads * sizes.head):
+        return None
+    by_head = chosen.reshape(sizes.count, sizes.length, sizes.heads, sizes.head).transpose(order)
+    if not np.array_equal(by_head.ravel(), places):
+        return None
+    return replace(linear, weights={name: w[columns] * scale for name, w in linear.weights.items()})
+
+
+def _scale_and_mask(
+    logits: Value, scores: Value, sizes: _Sizes
+) -> tuple[float, list[Value]] | None:
+    """Exporters build masks in many ways, so this tries what lies between on numbers."""
+    scale, others = factors(unreshaped(logits))
+    if list(map(unreshaped, others)) == [scores]:
+        return scale, []
+    between = _since_boundaries(logits)
+    masks: list[Value] = [x for x in between if isinstance(x, Input | Computed) and x is not scores]
+    if len(masks) > 1 or any(
+        not x.integral or x.shape != (sizes.count, sizes.length) for x in masks
+    ):
+        return None
+    following = {scores}
+    for value in (x for x in between if following & set(x.inputs)):
+        rational = isinstance(value, Apply) and value.function in RATIONAL
+        if not rational and unreshaped(value) is value:
+            return None
+        following.add(value)
+
+    rng = np.random.default_rng(0)
+    places = np.arange(scores.size) if scores.size <= TRIED else rng.integers(0, scores.size, TRIED)
+    raw, some = rng.uniform(1, 2, len(places)), rng.random(sizes.count * sizes.length) < 0.5
+    keys = places // (scores.size // sizes.count) * sizes.length + places % sizes.length
+    ratios = np.empty(0)
+    for kept in (some, ~some) if masks else (np.ones_like(some),):
+        given: Given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
+        found, shown = elements(logits, places, given), kept[keys]
+        if not (found[~shown] < HIDDEN).all():
+            return None
+        ratios = np.append(ratios, found[shown] / raw[shown])
+    scaled = np.isfinite(ratios).all() and np.ptp(ratios) <= 1e-9 * abs(ratios[0])
+    return (float(ratios[0]), masks) if scaled else None
+
+
+def recognised(value: Value, indices: Container[Value]) -> Value | None:
+    """`value` is the heads' output, turned back to [count, length, heads, head].
+
+    Masks are tried on 0 and 1 alone, so none may be among the model's `indices`, such as token ids.
+    """
+    if not (
+        isinstance(value, View) and value.rank == 4 and (mixed := _made_by(value.inputs[0], MatMul))
+    ):
+        return None
+    count, length, heads, head = value.shape
+    sizes, (n, h, t, d) = (
+        _Sizes(count, heads, length, head),
+        dense((count, heads, length, head)).strides,
+    )
+    square, tall = (count * heads, length, length), (count * heads, length, head)
+    if (
+        value.access != Access((n, t, h, d))
+        or mixed.forms != (square, tall)
+        or head not in HEAD_SIZES
+    ):
+        return None
+    shares = _made_by(_without_nan_guard(mixed.inputs[0]), Softmax)
+    if not shares or (shares.op, shares.forms[0][1:]) != (Softmax(), (length, 1)):
+        return None
+    (logits,) = shares.inputs
+    scores = next(filter(None, (_made_by(x, MatMul) for x in _since_boundaries(logits))), None)
+    if (
+        not scores
+        or scores.forms != (tall, (count * heads, head, length))
+        or logits.size != scores.size
+    ):
+        return None
+
+    q, k = (
+        _projection(scores.inputs[0], sizes),
+        _projection(scores.inputs[1], sizes, (0, 2, 3, 1)),
+    )
+    v = _projection(mixed.inputs[1], sizes)
+    if not (q and k and v and len({unreshaped(each.inputs[0]) for each in (q, k, v)}) == 1):
+        return None
+    if not (found := _scale_and_mask(logits, scores, sizes)):
+        return None
+    (scale, masks), width = found, heads * head
+    if any(mask in indices for mask in masks):
+        return None
+    gain = scale * sqrt(head)  # The kernel divides by that root itself.
+    weights = {
+        n: np.concatenate([w * gain, k.weights[n], v.weights[n]]) for n, w in q.weights.items()
+    }
+    qkv = replace(q, shape=(count, length, 3 * width), op=ops.Linear(3 * width), weights=weights)
+    forms = qkv.shape, *(mask.shape for mask in masks)
+    op = ops.Attention(heads)
+    return Computed(shape=value.shape, inputs=(qkv, *masks), op=op, forms=forms, name=shares.name)

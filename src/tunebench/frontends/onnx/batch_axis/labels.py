@@ -1,0 +1,201 @@
+"""Where each axis of an operator's inputs goes, written as in an einsum.
+
+Axes with the same label correspond, and the operator treats each place along them alone. An axis
+that it works along has None, lies past the end of its term, or has a label that the outputs lack.
+An input with no term, such as a weight, may not depend on the batch.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from tunebench.frontends.onnx.batch_axis.dependence import Dependence, require
+from tunebench.frontends.onnx.nodes import Node
+from tunebench.frontends.onnx.operators import arithmetic, products, reductions
+from tunebench.ir.ops import Shape
+
+Term = Sequence[Hashable]
+
+
+class Labels(NamedTuple):
+    inputs: Sequence[Term | None]
+    outputs: Sequence[Term]
+    broadcasts: bool = False
+
+
+def carried(
+    labels: Labels, shapes: Sequence[Shape | None], given: Sequence[Dependence]
+) -> list[Dependence]:
+    """The batch axis of each output. A shape is None where an input is left out."""
+    operands = [
+        (term or (), shape, x)
+        for term, shape, x in zip_longest(labels.inputs, shapes, given)
+        if shape is not None
+    ]
+    batches, runs = set(), set[int]()
+    for term, shape, x in operands:
+        if x.axis is None:
+            require(x.is_fixed)
+        else:
+            require(x.axis < len(term) and term.count(term[x.axis]) == 1)
+            batches.add((term[x.axis], shape[x.axis]))
+            runs |= {x.run} if x.run else set()
+    require(len(batches) == 1 and len(runs) <= 1)
+    ((label, _),) = batches
+    require(label is not None and all(label in term for term in labels.outputs))
+    for term, shape, x in operands:
+        if x.axis is None and label in term:
+            require(labels.broadcasts and shape[term.index(label)] == 1)
+    return [Dependence(term.index(label), max(runs, default=None)) for term in labels.outputs]
+
+
+def from_the_right(rank: int) -> Term:
+    return range(-rank, 0)
+
+
+def _elementwise(node: Node) -> Labels:
+    inputs = [from_the_right(x.rank) if x else None for x in node.inputs]
+    return Labels(inputs, [from_the_right(node.outputs[0].rank)] * len(node.outputs), True)
+
+
+def _along(node: Node, axes: Iterable[int], operands: int = 1, dropped: bool = False) -> Labels:
+    rank = node.inputs[0].rank
+    chosen = {axis % rank for axis in axes}
+    term = [None if axis in chosen else axis for axis in range(rank)]
+    result = [axis for axis in term if axis is not None] if dropped else term
+    return Labels([term] * operands, [result] * len(node.outputs))
+
+
+def _axis(node: Node, default: int) -> int:
+    return int(node.attributes.get("axis", default) % node.inputs[0].rank)
+
+
+def _from_its_axis_on(node: Node, default: int = -1) -> Labels:
+    return _along(node, range(_axis(node, default), node.inputs[0].rank))
+
+
+def _softmax(node: Node) -> Labels:
+    return _from_its_axis_on(node, 1) if node.opset < 13 else _along(node, [_axis(node, -1)])
+
+
+def _reduction(node: Node) -> Labels:
+    every = range(0 if node.attributes.get("noop_with_empty_axes") else node.inputs[0].rank)
+    axes = [_axis(node, 0)] if node.operator.startswith("Arg") else node.integers(1, "axes")
+    return _along(node, axes or every, dropped=not node.attributes.get("keepdims", 1))
+
+
+def _by_sample(node: Node, operands: int = 1) -> Labels:
+    """The first axis alone is kept apart."""
+    return Labels([["sample"]] * operands, [["sample"]])
+
+
+def _batch_norm(node: Node) -> Labels:
+    require(len(node.outputs) == 1 and not node.attributes.get("training_mode"))
+    return _by_sample(node)
+
+
+def _pad(node: Node) -> Labels:
+    pads, axes = node.integers(1, "pads"), node.integers(3) or range(node.inputs[0].rank)
+    return _along(node, [axis for n, axis in enumerate(axes) if any(pads[n :: len(axes)])])
+
+
+def _squeeze(node: Node) -> Labels:
+    single = [axis for axis, n in enumerate(node.inputs[0].shape) if n == 1]
+    return _along(node, node.integers(1, "axes") or single, dropped=True)
+
+
+def _unsqueeze(node: Node) -> Labels:
+    rank = node.outputs[0].rank
+    added = {axis % rank for axis in node.integers(1, "axes")}
+    return Labels([[axis for axis in range(rank) if axis not in added]], [range(rank)])
+
+
+def _transpose(node: Node) -> Labels:
+    axes = range(node.inputs[0].rank)
+    return Labels([axes], [node.attributes.get("perm") or axes[::-1]])
+
+
+def _gather(node: Node) -> Labels:
+    axis, table, indices = _axis(node, 0), range(node.inputs[0].rank), node.inputs[1]
+    chosen = from_the_right(indices.rank)
+    return Labels([table, chosen], [[*table[:axis], *chosen, *table[axis + 1 :]]])
+
+
+def _gather_elements(node: Node) -> Labels:
+    axes = range(node.inputs[0].rank)
+    return Labels([[None if axis == _axis(node, 0) else axis for axis in axes], axes], [axes])
+
+
+def _gather_nd(node: Node) -> Labels:
+    (table, indices), shared = node.inputs, node.attributes.get("batch_dims", 0)
+    chosen, rest = range(indices.rank - 1), from_the_right(table.rank - shared - indices.shape[-1])
+    return Labels(
+        [[*range(shared), *[None] * indices.shape[-1], *rest], chosen], [[*chosen, *rest]]
+    )
+
+
+def _matmul(node: Node) -> Labels:
+    a, b = (x.rank for x in node.inputs[:2])
+    rows, columns = ["row"] * (a > 1), ["column"] * (b > 1)
+    terms = [*from_the_right(a - 2), *rows, None], [*from_the_right(b - 2), None, *columns]
+    return Labels(terms, [[*from_the_right(max(a, b) - 2), *rows, *columns]], True)
+
+
+def _gemm(node: Node) -> Labels:
+    a = "km" if node.attributes.get("transA") else "mk"
+    b = "nk" if node.attributes.get("transB") else "kn"
+    return Labels([a, b, *("mn"[2 - c.rank :] for c in node.inputs[2:] if c)], ["mn"], True)
+
+
+def _einsum(node: Node) -> Labels:
+    terms, result = products.einsum_labels(node.attributes["equation"], node.inputs)
+    return Labels(terms, [result], True)
+
+
+def _recurrent(node: Node) -> Labels:
+    sample = 0 if node.attributes.get("layout") else 1
+    x = state = [*[None] * sample, "sample"]
+    y = [*[None] * 2 * sample, "sample"]
+    return Labels([x, None, None, None, ["sample"], state, state], [y, state, state])
+
+
+def _all(names: str, rule: Callable[[Node], Labels]) -> dict[str, Callable[[Node], Labels]]:
+    return dict.fromkeys(names.split(), rule)
+
+
+LABELS: dict[str, Callable[[Node], Labels]] = {
+    **dict.fromkeys(arithmetic.OPERATORS, _elementwise),
+    **_all("Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh IsInf Mod Shrink", _elementwise),
+    **_all("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", _elementwise),
+    **{f"Reduce{name}": _reduction for name in reductions.REDUCERS},
+    **_all("ArgMax ArgMin", _reduction),
+    **_all("Softmax LogSoftmax Hardmax", _softmax),
+    **_all("LayerNormalization RMSNormalization", _from_its_axis_on),
+    **_all("Conv ConvTranspose ConvInteger QLinearConv DepthToSpace SpaceToDepth", _by_sample),
+    **_all("MaxPool AveragePool LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool", _by_sample),
+    **_all("InstanceNormalization GroupNormalization LRN STFT", _by_sample),
+    **_all("MatMul MatMulInteger", _matmul),
+    **_all("LSTM GRU RNN", _recurrent),
+    **_all("TopK LpNormalization", lambda node: _along(node, [_axis(node, -1)])),
+    **_all(
+        "QuantizeLinear DequantizeLinear",
+        lambda node: _along(node, [_axis(node, 1)] if node.inputs[1].size > 1 else []),
+    ),
+    "BatchNormalization": _batch_norm,
+    "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
+    "CumSum": lambda node: _along(node, node.integers(1)),
+    "Det": lambda node: _along(node, [-2, -1], dropped=True),
+    "Einsum": _einsum,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Gemm": _gemm,
+    "GridSample": lambda node: _by_sample(node, 2),
+    "Pad": _pad,
+    "Split": lambda node: _along(node, [_axis(node, 0)]),
+    "Squeeze": _squeeze,
+    "Transpose": _transpose,
+    "Trilu": lambda node: _along(node, [-2, -1]),
+    "Unsqueeze": _unsqueeze,
+}
+"""It has operators that we do not implement too, so that ONNX Runtime is timed on whole batches."""

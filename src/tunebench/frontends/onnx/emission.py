@@ -1,0 +1,205 @@
+"""Turns values into boundaries. Elementwise work with one destination becomes one `Map`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tunebench.frontends.onnx.trial_inputs import tamed
+from tunebench.frontends.onnx.values import (
+    Apply,
+    Computed,
+    Constant,
+    Value,
+    View,
+    dense,
+    in_order,
+    scalar,
+    unreshaped,
+)
+from tunebench.ir import ops
+from tunebench.ir.array_ops import Access, Call, Load, Map, MapStep, Softmax
+from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor, Weights
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
+
+WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
+"""Not all of their candidates can give the float32 that a model ends in."""
+
+
+def boundaries_of(root: Value, given: Mapping[Value, Tensor]) -> tuple[Boundary, ...]:
+    """The last one writes `root` in float32."""
+    order = in_order(root, lambda value: () if value in given else value.inputs)
+    emitter, stored = _Emitter(given), _stored(order, given)
+    for value in order:
+        if value in stored and value not in given:
+            emitter.store(value)
+    return emitter.finish(root)
+
+
+def _stored(order: Sequence[Value], given: Iterable[Value]) -> set[Value]:
+    """The values that are written to memory. The others are computed where they are needed."""
+    stored, needed_by = {order[-1], *given}, defaultdict[Value, set[Value]](set)
+    for value in reversed(order):
+        if isinstance(value, Computed) or (isinstance(value, Apply) and len(needed_by[value]) > 1):
+            stored.add(value)
+        for place, x in enumerate(value.inputs):
+            is_source = isinstance(value, View) and place == 0 and not isinstance(x, Constant)
+            if isinstance(value, Computed) or is_source:
+                stored.add(x)
+            needed_by[x] |= {value} if value in stored else needed_by[value]
+    return stored
+
+
+def _joined(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
+    """The same elements along as few axes as every access allows."""
+    boxes = [each.box or [(0, n) for n in shape] for each in accesses]
+    axes: list[tuple[int, list[tuple[int, int, int]]]] = []  # A length; stride, start and end.
+    for axis, n in enumerate(shape):
+        own = [(each.strides[axis], *box[axis]) for each, box in zip(accesses, boxes, strict=True)]
+        pairs = list(zip(axes[-1][1], own, strict=True)) if axes else []
+        if n == 1:
+            continue
+        if axes and all(outer[0] == s * n and (a, b) == (0, n) for outer, (s, a, b) in pairs):
+            own = [(s, start * n, end * n) for (_, start, end), (s, _, _) in pairs]
+            axes.append((axes.pop()[0] * n, own))
+        else:
+            axes.append((n, own))
+    axes = axes or [(1, [(0, 0, 1)] * len(accesses))]
+
+    def shortened(place: int, access: Access) -> Access:
+        box = tuple(own[place][1:] for _, own in axes) if access.box else None
+        return replace(access, strides=tuple(own[place][0] for _, own in axes), box=box)
+
+    return tuple(n for n, _ in axes), [shortened(*each) for each in enumerate(accesses)]
+
+
+class _Chain:
+    """The steps of one `Map`, and what they read."""
+
+    def __init__(self, root: Value, tensors: Mapping[Value, Tensor]) -> None:
+        self._tensors, self._numbers, self._steps = (
+            tensors,
+            dict[Value, int](),
+            dict[MapStep, int](),
+        )
+        self.inputs: list[Tensor] = []
+        self.weights: dict[str, Array] = {}
+        for value in in_order(root, self._operands):
+            self._numbers[value] = self._steps.setdefault(self._step(value), len(self._steps))
+        loads = [step for step in self._steps if isinstance(step, Load)]
+        shape, accesses = _joined(root.shape, [load.access for load in loads])
+        joined = {a: replace(a, access=b) for a, b in zip(loads, accesses, strict=True)}
+        self.op = Map(shape, tuple(joined[s] if isinstance(s, Load) else s for s in self._steps))
+
+    def _operands(self, value: Value) -> Sequence[Value]:
+        return () if value in self._tensors else value.inputs[isinstance(value, View) :]
+
+    def _step(self, value: Value) -> MapStep:
+        operands = tuple(self._numbers[x] for x in self._operands(value))
+        if value in self._tensors:
+            return Load(self._source(value), dense(value.shape))
+        if isinstance(value, Apply):
+            return Call(value.function, operands)
+        if isinstance(value, View):
+            return Load(self._source(value.inputs[0]), value.access, *operands)
+        assert isinstance(value, Constant)
+        if (number := scalar(value)) is not None:
+            with np.errstate(over="ignore"):
+                return float(np.float32(number))
+        return Load(self._weight(value.compact), dense(value.compact.shape))
+
+    def _source(self, value: Value) -> int | str:
+        if isinstance(value, Constant):
+            return self._weight(value.array)
+        stored = self._tensors[value]
+        if (tensor := replace(stored, shape=stored.item_shape, count=1)) not in self.inputs:
+            self.inputs.append(tensor)
+        return self.inputs.index(tensor)
+
+    def _weight(self, values: Array) -> str:
+        self.weights[name := f"w{len(self.weights)}"] = values.reshape(-1)
+        return name
+
+    @property
+    def masks(self) -> bool:
+        """Whether it holds a number that is beyond fp16, as an additive mask does."""
+        numbers = [step for step in self.op.steps if isinstance(step, float)]
+        numbers += [float(end) for w in self.weights.values() for end in (w.min(), w.max())]
+        return any(abs(number) > LARGEST_HALF for number in numbers)
+
+
+class _Emitter:
+    def __init__(self, given: Mapping[Value, Tensor]) -> None:
+        self._tensors, self._boundaries = dict(given), list[Boundary]()
+        self._names = Counter(tensor.name for tensor in given.values())
+        self._names[WHOLE_MODEL] += 1
+        self._masked: set[str] = set()
+        self._narrowed: dict[Tensor, Tensor] = {}
+
+    def store(self, value: Value) -> None:
+        if unreshaped(value) is not value:
+            self._tensors[value] = self._tensors[value.inputs[0]]
+        elif isinstance(value, Computed):
+            self._tensors[value] = self._compute(value)
+        else:
+            self._tensors[value] = self._map(value)
+
+    def finish(self, root: Value) -> tuple[Boundary, ...]:
+        result, last = self._tensors[root], self._boundaries[-1] if self._boundaries else None
+        if (
+            not last
+            or last.output != result
+            or isinstance(last.op, WRITE_HALF_ONLY)
+            or (isinstance(last.op, ops.Linear) and last.inputs[1:])
+        ):
+            self._copy(result, "float32")
+        *earlier, last = self._boundaries
+        return *earlier, replace(last, output=replace(last.output, element="float32"))
+
+    def _add(
+        self, op: ops.Op, inputs: Sequence[Tensor], output: Tensor, weights: Weights
+    ) -> Tensor:
+        name = wanted = output.name or type(op).__name__
+        while self._names[name]:
+            self._names[wanted] += 1
+            name = f"{wanted}~{self._names[wanted]}"
+        self._names[name] += 1
+        with np.errstate(over="ignore"):
+            stored = {key: np.ascontiguousarray(w, np.float32) for key, w in weights.items()}
+        self._boundaries.append(Boundary(op, tuple(inputs), replace(output, name=name), stored))
+        return self._boundaries[-1].output
+
+    def _map(self, value: Value) -> Tensor:
+        chain = _Chain(value, self._tensors)
+        masks = chain.masks or any(x.name in self._masked for x in chain.inputs)
+        output = Tensor(value.name, chain.op.shape, "float32" if masks else None)
+        if value.integral:
+            output = replace(output, element="float32", content="integers")
+        # An operation learns its batch from its first input, so a constant gets one too.
+        inputs = chain.inputs or [next(iter(self._tensors.values()))]
+        inputs = tamed(chain.op, inputs, chain.weights, masks)
+        output = self._add(chain.op, inputs, output, chain.weights)
+        self._masked |= {output.name} if masks else set()
+        return output
+
+    def _copy(self, x: Tensor, element: ElementType | None) -> Tensor:
+        shape = (x.layout(1, "fp32").size,)
+        flat = replace(x, shape=shape, count=1)
+        return self._add(
+            Map(shape, (Load(0, dense(shape)),)), [flat], Tensor(x.name, shape, element), {}
+        )
+
+    def _compute(self, value: Computed) -> Tensor:
+        inputs: list[Tensor] = []
+        for operand, (count, *shape) in zip(value.inputs, value.forms, strict=True):
+            x = self._tensors[operand]
+            as_it_is = (isinstance(value.op, Softmax) and x.content == "values") or (
+                isinstance(value.op, ops.Attention) and inputs
+            )
+            if x.element and not as_it_is:  # The kernels read the math mode's own type.
+                x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)
+            inputs.append(replace(x, shape=tuple(shape), count=count))
+        output = Tensor(value.name, value.op.output_shape(inputs[0].shape), count=inputs[0].count)
+        return self._add(value.op, inputs, output, value.weights)

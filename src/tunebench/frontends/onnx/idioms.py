@@ -1,0 +1,84 @@
+"""GELU and layer norm, as exporters spell them out for opsets that lack them."""
+
+from math import isclose, prod, sqrt
+
+from tunebench.frontends.onnx.operators.reductions import normalised
+from tunebench.frontends.onnx.values import Apply, Computed, Value, View, apply, dense, scalar
+from tunebench.ir.array_ops import Access, Reduce
+
+
+def factors(value: Value, depth: int = 3) -> tuple[float, list[Value]]:
+    """A product as one number and its other factors."""
+    if (number := scalar(value)) is not None:
+        return number, []
+    match value:
+        case Apply(function="multiply", inputs=operands) if depth:
+            parts = [factors(each, depth - 1) for each in operands]
+            return prod(number for number, _ in parts), [x for _, others in parts for x in others]
+        case Apply(function="divide", inputs=(x, by)) if depth and (divisor := scalar(by)):
+            number, others = factors(x, depth - 1)
+            return number / divisor, others
+    return 1, [value]
+
+
+def _addend(value: Value) -> tuple[Value, float]:
+    """A sum as a value and a number."""
+    if isinstance(value, Apply) and value.function == "add":
+        for x, other in (value.inputs, value.inputs[::-1]):
+            if (number := scalar(other)) is not None:
+                return x, number
+    return value, 0
+
+
+def _same(a: Value, b: Value) -> bool:
+    if isinstance(a, View) and isinstance(b, View):
+        return (a.shape, a.inputs, a.access) == (b.shape, b.inputs, b.access)
+    return a is b
+
+
+def gelu(value: Value) -> Value | None:
+    """x (1 + erf(x / sqrt 2)) / 2, multiplied in any order."""
+    half, others = factors(value)
+    if half != 0.5 or len(others) != 2:
+        return None
+    for x, gate in (others, others[::-1]):
+        match _addend(gate):
+            case Apply(function="erf", inputs=(argument,)), 1:
+                scale, inner = factors(argument)
+                if isclose(scale, sqrt(0.5), rel_tol=1e-6) and len(inner) == 1 and _same(x, *inner):
+                    return apply("gelu", x)
+    return None
+
+
+def _for_each_row(value: Value) -> Value | None:
+    """What `value` repeats along its last axis."""
+    if isinstance(value, View) and value.access == Access((*dense(value.shape[:-1]).strides, 0)):
+        return value.inputs[0] if value.inputs[0].size == prod(value.shape[:-1]) else None
+    return None
+
+
+def _averaged(value: Value | None) -> Value | None:
+    """What `value` is the mean of, along the last axis."""
+    if isinstance(value, Computed) and value.op == Reduce("add", averaged=True):
+        (x,), ((_, length, inner),) = value.inputs, value.forms
+        return x if (length, inner) == (x.shape[-1], 1) else None
+    return None
+
+
+def layer_norm(value: Value) -> Value | None:
+    """(x - mean x) / sqrt(mean (x - mean x)² + eps)."""
+    match value:
+        case Apply(
+            function="divide", inputs=(Apply(function="subtract", inputs=(x, mean)) as centred, by)
+        ):
+            root, averaged = _for_each_row(by), _averaged(_for_each_row(mean))
+            if (
+                isinstance(root, Apply)
+                and root.function == "sqrt"
+                and averaged
+                and _same(averaged, x)
+            ):
+                variance, eps = _addend(root.inputs[0])
+                if (squares := _averaged(variance)) and factors(squares) == (1, [centred, centred]):
+                    return normalised(x, [-1], eps)
+    return None

@@ -1,0 +1,25 @@
+"""How each ONNX operator that we implement turns values into values.
+
+A function takes the node's inputs by position, with None for one left out, and its attributes by
+keyword. An attribute that it does not name is declined. It may also ask for `opset`, and for the
+number of `outputs`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from tunebench.frontends.onnx.operators import (
+    arithmetic,
+    convolution,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+)
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    name: function
+    for family in (arithmetic, convolution, movement, products, recurrent, reductions, resampling)
+    for name, function in family.OPERATORS.items()
+}

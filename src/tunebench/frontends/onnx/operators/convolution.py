@@ -1,0 +1,125 @@
+"""Convolutions in one and two dimensions, plain and transposed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunebench.frontends.architectures.layers import PIXEL_ALIGNMENT
+from tunebench.frontends.onnx.indexing import padded
+from tunebench.frontends.onnx.operators.products import linear
+from tunebench.frontends.onnx.operators.windows import Slide, halves, slides
+from tunebench.frontends.onnx.values import Declined, Value, computed, known, reshaped, transposed
+from tunebench.ir import ops
+from tunebench.ir.array_ops import GroupedConv
+from tunebench.ir.precision import Array
+
+Integers = Sequence[int]
+
+
+def _image(x: Value, weight: Value, axes: list[Slide]) -> tuple[Value, Array, list[Slide]]:
+    """In two dimensions, a signal being one row, and with the channels last."""
+    if len(axes) > 2:
+        raise Declined(f"in {len(axes)} dimensions")
+    filters = known(weight, "weights").astype(np.float32, copy=False)
+    if len(axes) == 1:
+        x = reshaped(x, (*x.shape[:2], 1, -1))
+        filters, axes = filters[:, :, None], [Slide(1), *axes]
+    return transposed(x, (0, 2, 3, 1)), filters.transpose(0, 2, 3, 1), axes
+
+
+def _finished(y: Value, rank: int, bias: Value | None) -> Value:
+    y = transposed(y + bias if bias else y, (0, 3, 1, 2))
+    return y if rank == 4 else reshaped(y, (*y.shape[:2], -1))
+
+
+def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> Value:
+    """The kernels pad both sides alike. Any more is written out first."""
+    down, across = axes
+    padding = tuple(max(0, min(a.before, a.after, a.reach - 1)) for a in axes)
+    margins = [(a.before - both, a.after - both) for a, both in zip(axes, padding, strict=True)]
+    added = PIXEL_ALIGNMENT - 3 if (x.shape[-1], groups) == (3, 1) else 0
+    x = padded(x, [(0, 0), *margins, (0, added)], as_listed=True)
+    filters = np.pad(filters, ((0, 0), (0, 0), (0, 0), (0, added))) if added else filters
+    if filters.shape[-1] * groups != x.shape[-1] or len(filters) % groups:
+        raise ValueError(f"its filters do not fit {x.shape[-1] - added} channels")
+
+    geometry: Any = (down.window, across.window), (down.stride, across.stride), padding
+    op: ops.Op = ops.Conv(len(filters), *geometry)
+    if groups > 1 or down.reach > down.window or across.reach > across.window:
+        dilation = down.dilation, across.dilation
+        op = replace(GroupedConv(len(filters), *geometry), dilation=dilation, groups=groups)
+    elif x.shape[1:3] == (1, 1) == geometry[0]:
+        return linear(x, filters[:, 0, 0])
+    return computed(op, x, x.shape, weight=filters, bias=np.zeros(len(filters), np.float32))
+
+
+def _conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    axes = slides(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    return _finished(_convolved(*_image(x, weight, axes), group), x.rank, bias)
+
+
+def _tiled(x: Value, filters: Array) -> Value:
+    """A transposed convolution whose windows do not overlap: each pixel gives its own patch."""
+    (count, height, width, depth), (_, down, across, channels) = x.shape, filters.shape
+    patches = linear(x, filters.reshape(depth, -1).T)
+    patches = reshaped(patches, (count, height, width, down, across, channels))
+    rows = transposed(patches, (0, 1, 3, 2, 4, 5))
+    return reshaped(rows, (count, height * down, width * across, channels))
+
+
+def _spread(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> Value:
+    """Any other: a plain convolution, mirrored, over the input with zeros between its pixels."""
+    (count, height, width, depth), (down, across) = x.shape, axes
+    gaps = [(0, 0), (0, 0), (0, down.stride - 1), (0, 0), (0, across.stride - 1), (0, 0)]
+    x = padded(reshaped(x, (count, height, 1, width, 1, depth)), gaps, as_listed=True)
+    x = reshaped(x, (count, height * down.stride, width * across.stride, depth))
+    by_group = filters[:, ::-1, ::-1].reshape(groups, depth // groups, *filters.shape[1:])
+    mirrored = by_group.swapaxes(1, 4).reshape(-1, down.window, across.window, depth // groups)
+    plain = [
+        replace(a, stride=1, before=a.reach - 1 - a.before, after=a.reach - a.stride - a.after)
+        for a in axes
+    ]
+    return _convolved(x, mirrored, plain, groups)
+
+
+def _conv_transpose(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    output_padding: Integers = (),
+    output_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    axes = slides(x.shape[2:], weight.shape[2:], strides, dilations, pads, "NOTSET")
+    for place, a in enumerate(axes):
+        extra, before, after = output_padding[place] if output_padding else 0, a.before, a.after
+        if output_shape or auto_pad.startswith("SAME"):
+            wanted = output_shape[place - len(axes)] if output_shape else a.length * a.stride
+            before, after = halves(a.stride * (a.length - 1) + a.reach + extra - wanted, auto_pad)
+        axes[place] = replace(a, before=before, after=after - extra)
+    image, filters, axes = _image(x, weight, axes)
+    if group == 1 and all(a == Slide(a.length, a.stride, a.stride) for a in axes):
+        return _finished(_tiled(image, filters), x.rank, bias)
+    return _finished(_spread(image, filters, axes, group), x.rank, bias)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"Conv": _conv, "ConvTranspose": _conv_transpose}

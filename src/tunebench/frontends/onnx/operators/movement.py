@@ -1,0 +1,195 @@
+"""Operators that only move elements: reshaping, slicing, joining, gathering and padding."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tunebench.frontends.onnx.indexing import concatenated, gathered, gathered_along, padded
+from tunebench.frontends.onnx.operators.resampling import picked
+from tunebench.frontends.onnx.values import (
+    Constant,
+    Declined,
+    Value,
+    apply,
+    broadcast,
+    constant,
+    known,
+    rearranged,
+    reshaped,
+    sliced,
+    transposed,
+)
+from tunebench.ir.precision import Array
+from tunebench.limits import COMPUTED_ELEMENTS
+
+Integers = Sequence[int]
+
+
+def integers(given: Value | None, attribute: Integers | None, what: str) -> list[int] | None:
+    """Many an attribute has become an input in later opsets."""
+    if given:
+        return [int(each) for each in known(given, what).ravel()]
+    return None if attribute is None else list(attribute)
+
+
+def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes = known(shape, "a shape").tolist()
+    return reshaped(x, [n if n or allowzero else x.shape[axis] for axis, n in enumerate(sizes)])
+
+
+def _squeeze(x: Value, given: Value | None = None, *, axes: Integers | None = None) -> Value:
+    chosen = integers(given, axes, "axes")
+    return rearranged(x, lambda a: a.squeeze(tuple(chosen) if chosen else None))
+
+
+def _unsqueeze(x: Value, given: Value | None = None, *, axes: Integers | None = None) -> Value:
+    return rearranged(x, lambda a: np.expand_dims(a, integers(given, axes, "axes") or ()))
+
+
+def _expand(x: Value, shape: Value) -> Value:
+    return broadcast(x, np.broadcast_shapes(x.shape, tuple(known(shape, "a shape").tolist())))
+
+
+def _tile(x: Value, repeats: Value) -> Value:
+    pairs = list(zip(known(repeats, "repeats").tolist(), x.shape, strict=True))
+    single = reshaped(x, [size for n in x.shape for size in (1, n)])
+    return reshaped(broadcast(single, sum(pairs, ())), list(map(prod, pairs)))
+
+
+def _slice(
+    x: Value,
+    first: Value | None = None,
+    last: Value | None = None,
+    along: Value | None = None,
+    strides: Value | None = None,
+    *,
+    starts: Integers | None = None,
+    ends: Integers | None = None,
+    axes: Integers | None = None,
+) -> Value:
+    starts, ends = integers(first, starts, "starts") or [], integers(last, ends, "ends") or []
+    axes = integers(along, axes, "axes") or range(len(starts))
+    steps = integers(strides, None, "steps") or [1] * len(starts)
+    # Going backwards from before the start, ONNX takes the first element and NumPy none.
+    spans = {
+        axis: slice(max(start, -x.shape[axis]), end, step)
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
+    }
+    return sliced(x, spans)
+
+
+def _split(
+    x: Value,
+    given: Value | None = None,
+    *,
+    outputs: int,
+    axis: int = 0,
+    split: Integers | None = None,
+    num_outputs: int = 0,
+) -> list[Value]:
+    sizes = integers(given, split, "sizes") or [-(-x.shape[axis] // outputs)] * outputs
+    ends = accumulate(sizes)
+    return [sliced(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
+
+
+def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    length = x.shape[axis]
+    if isinstance(indices, Constant) and indices.size:
+        places = indices.array.ravel().astype(np.int64)
+        if not -length <= places.min() <= places.max() < length:
+            raise ValueError(f"an index is outside an axis of {length}")
+        if isinstance(x, Constant):
+            return constant(np.take(x.array, indices.array, axis))
+        first = int(places[0]) % length
+        if np.array_equal(places % length, np.arange(first, first + len(places))):
+            shape = *x.shape[:axis], *indices.shape, *x.shape[axis % x.rank + 1 :]
+            return reshaped(sliced(x, {axis: slice(first, first + len(places))}), shape)
+    return gathered(x, indices, axis)
+
+
+def _chosen(x: Value, choose: Callable[[Array], Array]) -> Value:
+    """The elements whose numbers `choose` takes from an array of them all."""
+    places = choose(np.arange(x.size).reshape(x.shape))
+    return _gather(reshaped(x, [-1]), constant(places))
+
+
+def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if not isinstance(indices, Constant):
+        return gathered_along(x, indices, axis)
+    index = list(np.indices(indices.shape, sparse=True))
+    index[axis] = indices.array
+    return _chosen(x, lambda numbers: numbers[*index])
+
+
+def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
+    index = np.moveaxis(known(indices, "indices"), -1, 0)
+    return _chosen(x, lambda numbers: numbers[*batches, *index])
+
+
+def _pad(
+    x: Value,
+    given: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: Any = "constant",
+    pads: Integers | None = None,
+    value: float = 0,
+) -> Value:
+    pads, margins = integers(given, pads, "pads") or [], [(0, 0)] * x.rank
+    for place, axis in enumerate(integers(axes, None, "axes") or range(x.rank)):
+        margins[axis] = pads[place], pads[place + len(pads) // 2]
+    if mode == "constant":
+        return padded(x, margins, known(fill, "a value").item() if fill else value)
+    if min(pads) < 0:
+        raise Declined(f"with negative pads in mode {mode}")
+    for axis, margin in enumerate(margins):
+        COMPUTED_ELEMENTS.check(x.shape[axis] + sum(margin), "The table of a padding's places")
+        x = picked(x, axis, np.pad(np.arange(x.shape[axis]), margin, mode))
+    return x
+
+
+def _trilu(x: Value, diagonal: Value | None = None, *, upper: int = 1) -> Value:
+    shift = known(diagonal, "a diagonal").item() if diagonal else 0
+    rows, columns = np.indices(x.shape[-2:], sparse=True)
+    return apply("where", columns - rows >= shift if upper else columns - rows <= shift, x, 0)
+
+
+def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    (n, _, h, w), b = x.shape, blocksize
+    if mode == "DCR":
+        x = transposed(reshaped(x, (n, b, b, -1, h, w)), (0, 4, 1, 5, 2, 3))
+    else:
+        x = transposed(reshaped(x, (n, -1, b, b, h, w)), (0, 4, 2, 5, 3, 1))
+    return transposed(reshaped(x, (n, h * b, w * b, -1)), (0, 3, 1, 2))
+
+
+def _space_to_depth(x: Value, *, blocksize: int) -> Value:
+    (n, c, h, w), b = x.shape, blocksize
+    x = transposed(reshaped(x, (n, c, h // b, b, w // b, b)), (0, 2, 4, 3, 5, 1))
+    return transposed(reshaped(x, (n, h // b, w // b, -1)), (0, 3, 1, 2))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Reshape": _reshape,
+    "Flatten": lambda x, *, axis=1: reshaped(x, (prod(x.shape[:axis]), prod(x.shape[axis:]))),
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "Transpose": lambda x, *, perm=(): transposed(x, perm or range(x.rank)[::-1]),
+    "Expand": _expand,
+    "Tile": _tile,
+    "Slice": _slice,
+    "Split": _split,
+    "Concat": lambda *parts, axis: concatenated(parts, axis),
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "Pad": _pad,
+    "Trilu": _trilu,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
+}

@@ -1,0 +1,204 @@
+"""Reductions, softmax and norms."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from tunebench.frontends.onnx.axes import Along
+from tunebench.frontends.onnx.indexing import padded
+from tunebench.frontends.onnx.operators.movement import integers
+from tunebench.frontends.onnx.values import Declined, Value, apply, known, reshaped
+from tunebench.ir import ops
+from tunebench.ir.array_ops import Combiner, Reduce, Softmax
+
+WIDEST_LAYER_NORM = 4096
+"""Its kernel holds a row in registers."""
+WIDEST_INSTANCE_NORM, MOST_INSTANCES = 1024, 64
+TERMS = 12
+"""Each round of an elementwise sum adds this many, so that two rounds cover 128 tokens."""
+
+Reducer = Callable[[Value, Sequence[int]], Value]
+
+
+def _moved(x: Value, axis: int, before: int, after: int) -> Value:
+    margins = [(0, 0)] * x.rank
+    margins[axis] = before, after
+    return padded(x, margins)
+
+
+def _counted(x: Value, axis: int) -> Value:
+    """A sum of integers, which stay exact in every math mode only in elementwise work."""
+    while (length := x.shape[axis]) > 1:
+        left = -(-length // TERMS)
+        first, *others = (_moved(x, axis, -n, n + left - length) for n in range(0, length, left))
+        x = sum(others, first)
+    return x
+
+
+def _reduced(function: Combiner, x: Value, axes: Iterable[int], averaged: bool = False) -> Value:
+    """It keeps the axes."""
+    if x.integral and x.size and (function, averaged) == ("add", False):
+        return reduce(_counted, axes, x)
+    along = Along.axes(x, axes)
+    return x if along.form[1] == 1 else along.through(Reduce(function, averaged), length=1)
+
+
+summed, _largest = partial(_reduced, "add"), partial(_reduced, "maximum")
+_mean = partial(summed, averaged=True)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    peak = _largest(x, axes)
+    peak = apply("where", apply("equal", peak - peak, 0), peak, 0.0)  # Infinity shifts nothing.
+    return apply("log", summed(apply("exp", x - peak), axes)) + peak
+
+
+def _reduction(reducer: Reducer) -> Callable[..., Value]:
+    def operator(
+        x: Value,
+        given: Value | None = None,
+        *,
+        axes: Sequence[int] | None = None,
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Value:
+        if keepdims not in (0, 1):
+            raise ValueError(f"keepdims is {keepdims}")
+        chosen = integers(given, axes, "axes") or range(0 if noop_with_empty_axes else x.rank)
+        y, dropped = reducer(x, chosen), {axis % x.rank for axis in chosen if not keepdims}
+        return reshaped(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
+
+    return operator
+
+
+def _cumulative_sum(x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    """By rounds of adding shifted copies, which keeps integers exact in every math mode."""
+    axis = known(along, "an axis").item()
+    length, span = x.shape[axis], 1
+
+    def shifted(x: Value, by: int) -> Value:
+        return _moved(x, axis, -by, by) if reverse else _moved(x, axis, by, -by)
+
+    x = shifted(x, 1) if exclusive else x
+    while span < length:
+        x = sum((shifted(x, by) for by in range(span, length, span)[: TERMS - 1]), x)
+        span *= TERMS
+    return x
+
+
+def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
+    """Until opset 13 it ran over all the axes from `axis` on."""
+    if axis is not None and not -x.rank <= axis < x.rank:
+        raise ValueError(f"it has no axis {axis}")
+    first = (axis if axis is not None else 1 if opset < 13 else -1) % x.rank
+    return Along.axes(x, range(first, x.rank) if opset < 13 else [first]).through(
+        Softmax(logarithm)
+    )
+
+
+def normalised(x: Value, axes: Sequence[int], eps: float) -> Value:
+    along = Along.axes(x, axes)
+    outer, length, inner = along.form
+    if inner == 1 and length <= WIDEST_LAYER_NORM:
+        rows = Along(along.value, along.order, 0, along.start)  # The row is its last axis.
+        return rows.through(ops.LayerNorm(eps), scale=np.ones(length), shift=np.zeros(length))
+    if inner <= WIDEST_INSTANCE_NORM and outer <= MOST_INSTANCES:
+        return along.through(ops.InstanceNorm(eps), scale=np.ones(inner), shift=np.zeros(inner))
+    centred = x - _mean(x, axes)
+    return centred / _rms(centred, axes, eps)
+
+
+def _rms(x: Value, axes: Sequence[int], eps: float) -> Value:
+    return apply("sqrt", _mean(x * x, axes) + eps)
+
+
+def _by_channel(values: Value, x: Value) -> Value:
+    return reshaped(values, (-1, *[1] * (x.rank - 2)))
+
+
+def _layer_norm(
+    x: Value,
+    scale: Value,
+    shift: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    axes = range(axis % x.rank, x.rank)
+    y, mean = normalised(x, axes, epsilon) * scale, _mean(x, axes)
+    return [y + shift if shift else y, mean, apply("divide", 1, _rms(x - mean, axes, epsilon))]
+
+
+def _rms_norm(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    return x / _rms(x, range(axis % x.rank, x.rank), epsilon) * scale
+
+
+def _instance_norm(x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
+    return normalised(x, range(2, x.rank), epsilon) * _by_channel(scale, x) + _by_channel(shift, x)
+
+
+def _group_norm(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    groups = reshaped(x, (x.shape[0], num_groups, x.shape[1] // num_groups, -1))
+    scale, shift = (reshaped(each, (num_groups, -1, 1)) for each in (scale, shift))
+    return reshaped(normalised(groups, (2, 3), epsilon) * scale + shift, x.shape)
+
+
+def _batch_norm(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    outputs: int,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    if training_mode or outputs > 1:  # Until opset 14, only its outputs told.
+        raise Declined("in training mode")
+    if not spatial:
+        raise Declined("with spatial=0")
+    gain = scale / apply("sqrt", variance + epsilon)
+    return x * _by_channel(gain, x) + _by_channel(shift - mean * gain, x)
+
+
+REDUCERS: dict[str, Reducer] = {
+    "Sum": summed,
+    "Mean": _mean,
+    "Max": _largest,
+    "Min": partial(_reduced, "minimum"),
+    "Prod": partial(_reduced, "multiply"),
+    "L1": lambda x, axes: summed(apply("abs", x), axes),
+    "L2": lambda x, axes: apply("sqrt", summed(x * x, axes)),
+    "SumSquare": lambda x, axes: summed(x * x, axes),
+    "LogSum": lambda x, axes: apply("log", summed(x, axes)),
+    "LogSumExp": _log_sum_exp,
+}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{f"Reduce{name}": _reduction(reducer) for name, reducer in REDUCERS.items()},
+    "CumSum": _cumulative_sum,
+    "GlobalAveragePool": lambda x: _mean(x, range(2, x.rank)),
+    "GlobalMaxPool": lambda x: _largest(x, range(2, x.rank)),
+    "Softmax": partial(_softmax, logarithm=False),
+    "LogSoftmax": partial(_softmax, logarithm=True),
+    "LayerNormalization": _layer_norm,
+    "RMSNormalization": _rms_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "BatchNormalization": _batch_norm,
+}

@@ -1,0 +1,162 @@
+"""An ONNX file: its nodes, its checked tensors, and the dimensions that it leaves open."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, inliner, numpy_helper
+
+from tunebench.errors import UnknownArchitectureError, WeightsFileError
+from tunebench.files import digest
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint, chunks_of
+from tunebench.frontends.sources.companions import external_data, inside, read_onnx
+from tunebench.frontends.sources.formats import check_weights_file
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
+from tunebench.limits import GRAPH_NODES, TENSOR_ELEMENTS
+
+MEND = "Fetch or export it again."
+
+
+def dtype_of(element: int) -> np.dtype[np.generic] | None:
+    """None for a type that is not a real number."""
+    try:
+        dtype: np.dtype[np.generic] = helper.tensor_dtype_to_np_dtype(element)
+    except KeyError:
+        return None
+    usual = dtype.kind in "biuf" and dtype.isbuiltin == 1
+    return dtype if usual or element == TensorProto.BFLOAT16 else None
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input. A dynamic dimension goes by its name."""
+
+    name: str
+    element: int
+    dimensions: tuple[int | str, ...]
+
+    @property
+    def integral(self) -> bool:
+        return helper.tensor_dtype_to_np_dtype(self.element).kind in "biu"
+
+    def shape(self, sizes: Mapping[str, int]) -> Shape:
+        return tuple(sizes[each] if isinstance(each, str) else each for each in self.dimensions)
+
+
+class OnnxFile(Checkpoint):
+    """All of it is read here, so that what later happens on the disk changes nothing."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), {}, {})
+        self.path, self.model = path, read_onnx(path)
+        if not (self.model.graph.output and self.model.opset_import):
+            raise self.damaged("it has no graph, or is cut short")
+        parts = [inside(path.parent, n, path) for n in sorted(set(external_data(self.model)))]
+        GRAPH_NODES.check(self._node_count(), f"The graph of {path}")
+        if self.model.functions:
+            try:
+                self.model = inliner.inline_local_functions(self.model)
+            except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+                raise self.damaged(str(error)) from error
+        self.opsets = {each.domain: each.version for each in self.model.opset_import}
+        stored = {tensor.name for tensor in self.model.graph.initializer}
+        self.inputs = [self._declared(x) for x in self.model.graph.input if x.name not in stored]
+        self._refuse_repeated_names()
+        if not self.inputs:
+            raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
+        for part in parts:
+            check_weights_file(part)
+        for tensor in _external_tensors(self.model) if parts else ():
+            with self._reading(tensor):
+                tensor.raw_data = self._external_bytes(tensor)
+            tensor.ClearField("data_location")
+        self.identity = digest(chunk for each in (path, *parts) for chunk in chunks_of(each))
+
+    def damaged(self, why: str) -> WeightsFileError:
+        return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
+
+    def _refuse_repeated_names(self) -> None:
+        graph = self.model.graph
+        written = [x.name for x in (*self.inputs, *graph.initializer)]
+        written += (name for node in graph.node for name in node.output if name)
+        for verb, names in (("written", written), ("listed", [x.name for x in graph.output])):
+            if twice := [name for name, count in Counter(names).items() if count > 1]:
+                raise self.damaged(f"{twice[0]} is {verb} twice")
+
+    def _node_count(self) -> int:
+        """With its functions written out, which is counted before it is done."""
+        functions = {(each.domain, each.name): each.node for each in self.model.functions}
+        counts: dict[tuple[str, str], int] = {}
+
+        def weight(node: onnx.NodeProto, depth: int) -> int:
+            if depth > 100:
+                raise self.damaged("its functions call each other without end")
+            if (key := (node.domain, node.op_type)) in functions and key not in counts:
+                counts[key] = sum(weight(each, depth + 1) for each in functions[key])
+            inner = (each for attribute in node.attribute for each in attribute.g.node)
+            return counts.get(key, 1) + sum(weight(each, depth + 1) for each in inner)
+
+        return sum(weight(node, 0) for node in self.model.graph.node)
+
+    def _declared(self, info: onnx.ValueInfoProto) -> Declared:
+        kind = info.type.tensor_type
+        if not isinstance(info.name, str):
+            raise self.damaged("a name is not text")
+        if dtype_of(kind.elem_type) is None or not kind.HasField("shape"):
+            raise UnknownArchitectureError(
+                f"The input {info.name} of {self.origin} is not a tensor of real numbers with a "
+                "known rank. Export the model with such inputs alone."
+            )
+
+        def dimension(axis: int, size: onnx.TensorShapeProto.Dimension) -> int | str:
+            if size.HasField("dim_value") and size.dim_value >= 0:
+                return int(size.dim_value)
+            unnamed = f"{info.name}.{axis}" if axis else "batch"
+            return str(size.dim_param).strip("?") or unnamed
+
+        sizes = tuple(dimension(*each) for each in enumerate(kind.shape.dim))
+        return Declared(info.name, kind.elem_type, sizes)
+
+    def array(self, tensor: TensorProto) -> Array:
+        with self._reading(tensor):
+            values: Array = numpy_helper.to_array(tensor)
+        return values
+
+    @contextmanager
+    def _reading(self, tensor: TensorProto) -> Iterator[None]:
+        TENSOR_ELEMENTS.check(prod(tensor.dims), f"{self.origin}: tensor {tensor.name}")
+        try:
+            yield
+        except (KeyError, TypeError, ValueError, OSError, OverflowError) as error:
+            raise self.damaged(f"tensor {tensor.name} cannot be read ({error})") from error
+
+    def _external_bytes(self, tensor: TensorProto) -> bytes:
+        place = {each.key: each.value for each in tensor.external_data}
+        path = inside(self.path.parent, str(place["location"]), self.path)
+        needed = prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        offset, length = int(place.get("offset", 0)), int(place.get("length", needed))
+        if not 0 <= offset <= offset + length <= path.stat().st_size:
+            raise WeightsFileError(
+                f"{path} is cut short: tensor {tensor.name} ends at byte {offset + length:,}, and "
+                f"the file at {path.stat().st_size:,}. {MEND}"
+            )
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+
+def _external_tensors(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield from [message] * (message.data_location == TensorProto.EXTERNAL)
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _external_tensors(child)

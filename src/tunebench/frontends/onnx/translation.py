@@ -1,0 +1,315 @@
+"""Walks an ONNX graph at fixed sizes: folds what is constant, and turns the rest into values."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
+
+from tunebench.errors import SizeMismatchError
+from tunebench.frontends.onnx.integers import IntegerWork
+from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated
+from tunebench.frontends.onnx.operators import OPERATORS, movement
+from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
+from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
+from tunebench.frontends.onnx.values import (
+    Apply,
+    Computed,
+    Constant,
+    Declined,
+    Input,
+    Value,
+    constant,
+    in_order,
+    source_of,
+)
+from tunebench.ir.graph import UnsupportedModel
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
+from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
+
+OF_SHAPES = ("Shape", "Size")
+USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
+NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
+"""Prefixes. Their results vary, are not tensors, or may take for ever."""
+FOLDED_BY_US = ("GatherElements", "Slice")
+"""The reference errs on indices that are shorter than the data, and on a start before the first."""
+REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
+"""Folding knows only the meaning that each has had since that opset."""
+TAKE_DOUBLES = (*movement.OPERATORS, "Abs", "Clip", "Max", "Min", "Neg", "Relu", "Where")
+"""They only choose among their inputs, so rounding those comes to rounding the result."""
+OLDEST_OPSET = 7
+"""Before it, operators broadcast by other rules."""
+SHAPE_SIZED = 64
+"""Inference is told the values of constants up to this size, since those may be shapes.
+It refuses those in int32, though some operators take them."""
+SIZED_BY_INT32 = ("Range", "OneHot")
+AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+WRONG_ARGUMENTS = ValueError, TypeError, IndexError, KeyError, ArithmeticError
+Inferred = tuple[int, Shape | None]
+
+
+@cache
+def _keywords(operator: Callable[..., Any]) -> set[str]:
+    parameters = inspect.signature(operator).parameters.values()
+    return {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+
+
+def _type_name(element: int) -> str:
+    names = TensorProto.DataType
+    return str(names.Name(element)).lower() if element in names.values() else "unknown"
+
+
+class Translation:
+    """After something that is not implemented it goes on, so as to name all such at once."""
+
+    def __init__(self, file: OnnxFile, sizes: Mapping[str, int]) -> None:
+        self._file, self._reasons = file, dict[str, None]()
+        self._opset = next((file.opsets[each] for each in STANDARD if each in file.opsets), 0)
+        self._elements = {x.name: x.element for x in file.inputs}
+        self._lacking: dict[str, str] = {}
+        self.inputs = [
+            Input(shape=x.shape(sizes), name=x.name, integral=x.integral) for x in file.inputs
+        ]
+        self._values: dict[str, Value | None] = {x.name: x for x in self.inputs}
+        """None where not even the shape is known."""
+        self.nodes: list[Node] = []
+        self.outputs: dict[str, Value] = {}
+        self.bounds: dict[Value, int] = {}
+        """How far from 0 each input of wide integers may lie."""
+        self._integers = IntegerWork()
+        for x, declared in zip(self.inputs, file.inputs, strict=True):
+            if x.integral:
+                self._integers.inputs[x] = helper.tensor_dtype_to_np_dtype(declared.element)
+        for x in self.inputs:
+            self._check_size(x.name, x.shape)
+            if not x.size:
+                raise UnsupportedModel.refusal(
+                    file.origin, [f"an empty input ({x.name})"], "Drop it."
+                )
+        if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
+            self._reasons[f"opset {self._opset}"] = None
+        else:
+            self._walk(file.model.graph)
+            self.outputs = {each.name: self._output(each.name) for each in file.model.graph.output}
+        try:
+            self.bounds = self._integers.bounds(list(self.outputs.values()))
+        except Declined as declined:
+            self._reasons[str(declined)] = None
+
+    @property
+    def types(self) -> set[int]:
+        """Those of all its tensors."""
+        return set(self._elements.values())
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return tuple(self._reasons)
+
+    def _check_size(self, name: str, shape: Shape) -> None:
+        TENSOR_ELEMENTS.check(prod(shape), f"{self._file.origin}: tensor {name}")
+
+    def _read(self, name: str) -> Value | None:
+        if name not in self._values:
+            raise self._file.damaged(f"{name} is read before it is written")
+        if name in self._lacking:
+            self._reasons[self._lacking[name]] = None
+        return self._values[name]
+
+    def _output(self, name: str) -> Value:
+        value = self._read(name)
+        if value and self._elements[name] not in FLOATS:
+            self._reasons[f"an output of type {_type_name(self._elements[name])} ({name})"] = None
+        elif value and not value.size:
+            self._reasons[f"an empty output ({name})"] = None
+        return value or constant(0)
+
+    def _define(self, name: str, values: Array) -> None:
+        self._values[name] = constant(values)
+        self._elements[name] = helper.np_dtype_to_tensor_dtype(values.dtype)
+
+    def _walk(self, graph: onnx.GraphProto) -> None:
+        for tensor in graph.initializer:
+            self._define(tensor.name, self._file.array(tensor))
+        for sparse in graph.sparse_initializer:
+            self._values[sparse.values.name] = None
+            self._lacking[sparse.values.name] = "sparse weights"
+        for node in graph.node:
+            try:
+                self._translate(node)
+            except (
+                *WRONG_ARGUMENTS,
+                shape_inference.InferenceError,
+                onnx.checker.ValidationError,
+            ) as error:
+                shapes = [list(x.shape) for name in node.input if (x := self._values.get(name))]
+                raise SizeMismatchError(
+                    f"{self._file.origin}: its {node.op_type} node {node.name!r} cannot take "
+                    f"inputs of shapes {shapes}: "
+                    f"{str(error).strip().rstrip('.')}. Check the dimensions, or export it again."
+                ) from error
+            self._record(node)
+
+    def _record(self, node: NodeProto) -> None:
+        if node.op_type == "If" and isinstance(self._values[node.input[0]], Constant):
+            return  # Its branch stands for it.
+        inputs, outputs = (
+            [self._values.get(n) if n else None for n in names]
+            for names in (node.input, node.output)
+        )
+        self.nodes.append(Node(node, self._opset, inputs, outputs))
+
+    def _translate(self, node: NodeProto) -> None:
+        inputs = [self._read(name) if name else None for name in node.input]
+        present = [x for x, name in zip(inputs, node.input, strict=True) if name]
+        if node.domain not in STANDARD or not onnx.defs.has(node.op_type, self._opset):
+            return self._decline(node, ".".join(filter(None, (node.domain, node.op_type))))
+        if onnx.defs.get_schema(node.op_type, self._opset).deprecated:
+            return self._decline(node, f"{node.op_type} in opset {self._opset}, which withdrew it")
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            return self._define(node.output[0], self._file.array(node.attribute[0].t))
+        if node.op_type == "If" and isinstance(inputs[0], Constant):
+            return self._take_branch(node, "then_branch" if inputs[0].array else "else_branch")
+        if None in present:  # It may prove to be constant, so only what never is gets named.
+            unnamed = node.op_type in (*OPERATORS, *USUALLY_FOLDED)
+            return self._decline(node, None if unnamed else node.op_type)
+
+        inferred = self._infer(node, inputs)
+        described = node.op_type in OF_SHAPES or node.op_type == "CastLike"
+        needed = present[: len(present) - described]
+        if all(isinstance(x, Constant) for x in needed) and self._folds(node):
+            made = sum(prod(shape or ()) for _, shape in inferred)
+            if made > sum(x.size for x in needed if x):
+                COMPUTED_ELEMENTS.check(made, f"{self._file.origin}: tensor {node.output[0]}")
+            return self._fold(node, inputs)
+        try:
+            return self._apply(node, inputs, inferred)
+        except Declined as declined:
+            return self._decline(node, f"{node.op_type} {declined}".strip(), inferred)
+
+    def _folds(self, node: NodeProto) -> bool:
+        operator = node.op_type
+        if operator == "Resize" and attributes_of(node).get("mode", "nearest") == "nearest":
+            return False  # The reference takes other pixels than ONNX Runtime and PyTorch.
+        return not operator.startswith(
+            NEVER_FOLDED + FOLDED_BY_US
+        ) and self._opset >= REDEFINED.get(operator, 0)
+
+    def _decline(
+        self, node: NodeProto, reason: str | None, inferred: Sequence[Inferred] = ()
+    ) -> None:
+        self._reasons |= {reason: None} if reason else {}
+        self._values |= dict.fromkeys(node.output)
+        for name, (element, shape) in zip(node.output, inferred, strict=False):
+            if shape is not None and dtype_of(element) is not None:
+                self._values[name] = Input(shape=shape, integral=element not in FLOATS)
+                self._elements[name] = element
+
+    def _take_branch(self, node: NodeProto, which: str) -> None:
+        branch = helper.get_node_attr_value(node, which)
+        self._walk(branch)
+        for name, inner in zip(node.output, branch.output, strict=True):
+            self._values[name] = self._read(inner.name)
+            self._elements[name] = self._elements.get(inner.name, 0)
+            choice = helper.make_node("If", [node.input[0], inner.name], [name])
+            self.nodes.append(Node(choice, self._opset, (), ()))
+
+    def _infer(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Inferred]:
+        """ONNX's own check of a node, and the type and shape of each output."""
+        if any(attribute.HasField("g") for attribute in node.attribute):
+            return []  # A subgraph reads values that the node does not list.
+        given = {name: x for name, x in zip(node.input, inputs, strict=True) if x}
+        types = {
+            n: helper.make_tensor_type_proto(self._elements[n], x.shape) for n, x in given.items()
+        }
+        data = {
+            name: numpy_helper.from_array(x.array, name)
+            for name, x in given.items()
+            if isinstance(x, Constant) and x.size <= SHAPE_SIZED
+            if x.array.dtype != np.int32 or node.op_type in SIZED_BY_INT32
+        }
+        schema = onnx.defs.get_schema(node.op_type, self._opset)
+        opsets = [helper.make_opsetid("", self._opset)]
+        found = shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
+        inferred: list[Inferred] = []
+        for name in node.output:
+            kind = found.get(name, onnx.TypeProto()).tensor_type
+            fixed = kind.HasField("shape") and all(n.HasField("dim_value") for n in kind.shape.dim)
+            shape = tuple(n.dim_value for n in kind.shape.dim)
+            self._check_size(name, shape)
+            inferred.append((kind.elem_type, shape if fixed else None))
+        return inferred
+
+    def _fold(self, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+        def array(name: str, x: Value) -> Array:
+            if isinstance(x, Constant):
+                return x.array
+            return np.broadcast_to(np.zeros((), dtype_of(self._elements[name])), x.shape)
+
+        feeds = {name: array(name, x) for name, x in zip(node.input, inputs, strict=True) if x}
+        outputs = [name for name in node.output if name]
+        try:
+            results = evaluated(node, self._opset, feeds)
+        except (NotImplementedError, RuntimeError, AssertionError, AttributeError, ImportError):
+            return self._decline(node, f"{node.op_type} of these constants")
+        if any(isinstance(each, list) or each is None for each in results):
+            return self._decline(node, node.op_type)
+        for name, values in zip(outputs, results, strict=False):
+            self._define(name, np.asarray(values))
+        return None
+
+    def _apply(self, node: NodeProto, inputs: Sequence[Any], inferred: Sequence[Inferred]) -> None:
+        if node.op_type == "CastLike":
+            results = cast(inputs[0], to=inferred[0][0])
+        elif operator := OPERATORS.get(node.op_type):
+            attributes = attributes_of(node)
+            if unknown := sorted(attributes.keys() - _keywords(operator)):
+                raise Declined(f"with {' and '.join(unknown)}")
+            if attributes.get("auto_pad", "") not in AUTO_PADS:
+                raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
+            context = {"opset": self._opset, "outputs": len(node.output)}
+            attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
+            results = operator(*map(self._computable, inputs, node.input), **attributes)
+        else:
+            raise Declined
+
+        made = results if isinstance(results, list) else [results]
+        self._decline(node, None, inferred)
+        for place, name in enumerate(node.output[len(made) :], len(made) + 1):
+            self._lacking[name] = f"output {place} of {node.op_type}"
+        for name, value, (element, _) in zip(node.output, made, inferred, strict=False):
+            may_wrap = element not in (*WIDE_INTEGERS, TensorProto.BOOL)
+            computes = isinstance(source_of(value)[0], Apply)
+            if element not in FLOATS and (not value.integral or (may_wrap and computes)):
+                raise Declined(f"on {_type_name(element)}")
+            self._check_size(name, value.shape)
+            if isinstance(value, Constant):  # Later folding goes by the type of its array.
+                self._define(name, value.array.astype(dtype_of(element), copy=False))
+                continue
+            new = [x for x in in_order(value, lambda x: () if x.name else x.inputs) if not x.name]
+            self._watch_precision(node, new)
+            if element == TensorProto.INT32:
+                self._integers.in_32_bits.setdefault(value, node.op_type)
+            self._values[name], self._elements[name] = value, element
+            for each in new:
+                each.name = str(node.name or name).strip("/").replace("/", ".")
+
+    def _watch_precision(self, node: NodeProto, made: Sequence[Value]) -> None:
+        """We compute in float32, which holds neither every double nor every integer."""
+        types = [self._elements[name] for name in node.input if name]
+        work = [x for x in made if isinstance(x, Apply | Computed)]
+        if work and TensorProto.DOUBLE in types and node.op_type not in TAKE_DOUBLES:
+            raise Declined("on double")
+        if types[node.op_type == "Where"] not in FLOATS:
+            self._integers.operators |= dict.fromkeys(work, node.op_type)
+
+    def _computable(self, x: Value | None, name: str) -> Value | None:
+        if x and dtype_of(element := self._elements[name]) is None:
+            raise Declined(f"on {_type_name(element)}")
+        if isinstance(x, Constant) and not x.integral:
+            return constant(x.array.astype(np.result_type(np.float32, x.array), copy=False))
+        return x

@@ -1,0 +1,95 @@
+"""Chooses the random inputs that a `Map` is checked on. On most, a root or a quotient is wild."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from tunebench.ir.array_formulas import FUNCTIONS
+from tunebench.ir.array_ops import Call, Load, Map
+from tunebench.ir.graph import Content, Tensor, Weights
+from tunebench.ir.precision import ERROR_LIMITS, LARGEST_HALF, Array
+from tunebench.ir.random_inputs import sample_item
+
+NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
+JUMP = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
+FEW = 16
+"""So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
+PLACES = 2003
+"""How many elements are tried. A prime, so that few strides meet the same values twice."""
+TAME = ERROR_LIMITS["fp16"].boundary / 3
+
+
+def tamed(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> list[Tensor]:
+    """`inputs` with the first contents on which `op` is tame, or else with the likeliest.
+
+    Only one that `masks` may give numbers beyond fp16.
+    """
+    choices = list(_choices(op, inputs))
+    return next((each for each in choices if _is_tame(op, each, weights, masks)), choices[0])
+
+
+def _likeliest(op: Map) -> Content:
+    functions = {
+        step.function
+        for step in op.steps
+        if isinstance(step, Call)
+        if step.function != "divide" or not isinstance(op.steps[step.arguments[1]], float)
+    }
+    if functions & NEED_POSITIVE:
+        return "positive"
+    return "coarse" if functions & JUMP or prod(op.shape) < FEW else "values"
+
+
+def _choices(op: Map, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    def holding(content: Content) -> list[Tensor]:
+        return [replace(x, content=content) if x.content == "values" else x for x in inputs]
+
+    yield holding(_likeliest(op))
+    yield holding("coarse")
+    yield (positive := holding("positive"))
+    for larger in positive:  # As a mean square is larger than a squared mean.
+        yield [replace(x, content="counts") if x is larger else x for x in positive]
+    yield [replace(x, content="counts") for x in inputs]
+    yield [replace(x, vocabulary=1) if x.content == "integers" else x for x in positive]
+
+
+def _is_tame(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> bool:
+    """Whether a faultless kernel would pass its check in fp16 with ease."""
+    rng = np.random.default_rng(0)
+    places = np.array([rng.integers(0, n, PLACES) for n in op.shape])
+    given = [sample_item(replace(x, shape=(PLACES,), count=1), rng) for x in inputs]
+    stored = [v if x.element else v.astype(np.float16) for x, v in zip(inputs, given, strict=True)]
+    with np.errstate(all="ignore"):
+        exact = _at(places, op, given, weights, np.float64)
+        rounded = _at(places, op, stored, weights, np.float32)
+        fits = ~(np.abs(exact) > LARGEST_HALF)  # NaN stays in, and fails the comparison.
+        error, size = (np.linalg.norm(x[fits]) for x in (rounded - exact, exact))
+    return bool((masks or fits.all()) and error <= TAME * size)
+
+
+def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real: type) -> Array:
+    """The result at `places` [axes, N] alone, from inputs that repeat their few values."""
+    values, items = list[Array](), np.arange(PLACES)
+
+    def load(step: Load) -> Array:
+        access, source = step.access, step.source
+        starts, ends = np.array(access.box or [(0, n) for n in op.shape]).T[..., None]
+        at = access.offset + np.array(access.strides) @ (places - starts)
+        found, otherwise = ((starts <= places) & (places < ends)).all(0), access.fill
+        if step.index is not None:
+            row = values[step.index]
+            found, otherwise = (-access.choices <= row) & (row < access.choices), np.nan
+            at += row.astype(np.int64) % access.choices * access.choice_stride
+        # Each place stands for another item, so that even one element meets many values.
+        tensor, item = (weights[source], 0) if isinstance(source, str) else (inputs[source], items)
+        return np.where(found, tensor[(at + item) % len(tensor)].astype(real), otherwise)
+
+    for step in op.steps:
+        if isinstance(step, Call):
+            result = FUNCTIONS[step.function](*(values[each] for each in step.arguments))
+        else:
+            result = load(step) if isinstance(step, Load) else np.full(PLACES, step)
+        values.append(np.asarray(result, real))
+    return values[-1]

@@ -1,0 +1,233 @@
+"""A model as a list of boundaries, each one operation with its fused epilogue."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import prod
+from typing import Literal
+
+import numpy as np
+
+from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchitectureError
+from tunebench.files import digest
+from tunebench.ir import array_ops, decoder_ops, ops
+from tunebench.ir.keys import key_of
+from tunebench.ir.ops import Op, Shape
+from tunebench.ir.precision import ACTIVATION_TYPE, LARGEST_HALF, Array, ElementType, Math
+from tunebench.ir.problem import Layout, Problem
+
+WHOLE_MODEL = "model"
+SELECTIONS = ops.FirstToken, ops.TokenEmbedding, decoder_ops.LastToken, decoder_ops.WordEmbedding
+Weights = Mapping[str, Array]
+Content = Literal[
+    "values",
+    "waveform",
+    "tokens",
+    "padding_mask",
+    "frame_weights",
+    "cache",
+    "position",
+    "integers",
+    "amounts",  # Integers that choose no rows. Their vocabulary only bounds them.
+    "coarse",
+    "positive",
+    "counts",
+]
+STATE: tuple[Content, ...] = ("cache", "position")
+"""What a decoder keeps between steps. Boundaries take it as input, and callers never see it."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """One item's worth of a value. With no fixed element type, the math mode chooses it."""
+
+    name: str
+    shape: Shape
+    element: ElementType | None = None
+    content: Content = "values"
+    vocabulary: int = 0
+    """How many values a token or a position can take, or rows an integer can choose from."""
+    count: int = 1
+    """How many of `shape` an item holds. To an operation, each of them is an item."""
+
+    @property
+    def item_shape(self) -> Shape:
+        return self.shape if self.count == 1 else (self.count, *self.shape)
+
+    def layout(self, batch: int, math: Math) -> Layout:
+        return Layout((batch * self.count, *self.shape), self.element or ACTIVATION_TYPE[math])
+
+
+@dataclass(frozen=True)
+class Port:
+    """A tensor as callers see it: `rows` rows of `shape` an item, over the same memory."""
+
+    tensor: Tensor
+    shape: Shape
+    rows: int = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output of an imported model: `rows` rows of `shape` an item."""
+
+    name: str
+    shape: Shape
+    rows: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.rows * prod(self.shape)
+
+
+@dataclass(frozen=True)
+class UnsupportedModel:
+    """Stands in for the boundaries of a model that we cannot compute."""
+
+    reasons: tuple[str, ...]
+    """Everything in it that is not implemented."""
+    identity: str
+    solve: Callable[[Sequence[Array]], Array]
+    """Its output for a batch, by another engine."""
+
+    @staticmethod
+    def refusal(origin: str, reasons: Sequence[str], advice: str) -> UnknownArchitectureError:
+        return UnknownArchitectureError(
+            f"{origin} uses what tunebench does not implement: {'; '.join(reasons)}. {advice}"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Boundary:
+    op: Op
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+    weights: Weights
+
+    @property
+    def name(self) -> str:
+        return self.output.name
+
+    def problem(self, batch: int, math: Math) -> Problem:
+        inputs = tuple(tensor.layout(batch, math) for tensor in self.inputs)
+        return Problem(self.op, inputs, self.output.layout(batch, math), math)
+
+    def traffic(self, batch: int, math: Math) -> int:
+        """The fewest bytes that it must move: each tensor once."""
+        problem = self.problem(batch, math)
+        if isinstance(self.op, SELECTIONS):
+            return 2 * problem.output.nbytes  # These read only the rows that they select.
+        weights = sum(weight.size for weight in self.weights.values())
+        tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
+        if isinstance(self.op, array_ops.Map):  # It may read a few rows of a large table.
+            sizes = [
+                *(x.nbytes for x in problem.inputs),
+                *(w.nbytes for w in self.weights.values()),
+            ]
+            return problem.output.nbytes + sum(min(n, 4 * problem.output.size) for n in sizes)
+        if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
+            sides = zip(self.op.window, self.op.stride, strict=True)
+            tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
+        if isinstance(self.op, decoder_ops.CausalAttention) and problem.inputs[2:]:
+            tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
+        return tensors + Layout((weights,), ACTIVATION_TYPE[math]).nbytes
+
+    @property
+    def signature(self) -> str:
+        """Equal for boundaries that are the same work."""
+        tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
+        return f"{key_of(self.op)} {tensors}"
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    inputs: tuple[Port, ...]
+    boundaries: tuple[Boundary, ...]
+    output: Port
+    at_once: "Graph | None" = None
+    """Where the boundaries are one step of many, a graph with the same result in one pass."""
+    results: tuple[Result, ...] = ()
+    """An imported model's outputs, which lie one after another in each item of `output`."""
+    unsupported: UnsupportedModel | None = None
+    batched: bool = True
+    """False for an imported model whose file takes one item at a time."""
+
+    @cached_property
+    def state(self) -> tuple[Tensor, ...]:
+        """The caches in their order, and then the position."""
+        used = dict.fromkeys(x for boundary in self.boundaries for x in boundary.inputs)
+        return tuple(x for content in STATE for x in used if x.content == content)
+
+    @property
+    def steps(self) -> int:
+        """How many passes over the boundaries make one run. The output is that of the last."""
+        return next((x.vocabulary for x in self.state if x.content == "position"), 1)
+
+    @cached_property
+    def groups(self) -> list[list[Boundary]]:
+        """The boundaries by equal work. The first of a group is measured for all of it."""
+        groups: dict[str, list[Boundary]] = {}
+        for boundary in self.boundaries:
+            groups.setdefault(boundary.signature, []).append(boundary)
+        return list(groups.values())
+
+    @cached_property
+    def structure(self) -> str:
+        """A hash of names, operations, shapes and wiring, but not of the weights' values."""
+        if self.unsupported:
+            return digest([f"{key_of(self.inputs)} {key_of(self.results)}".encode()])
+        return digest(
+            f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
+            for each in self.boundaries
+        )
+
+    def require_own(self, origin: str) -> None:
+        if self.unsupported:
+            raise UnsupportedModel.refusal(
+                origin,
+                self.unsupported.reasons,
+                "`tunebench tune` can still time it on ONNX Runtime.",
+            )
+
+    def check_fp16_range(self) -> None:
+        for boundary in self.boundaries:
+            if isinstance(boundary.op, array_ops.Map):
+                continue  # Its weights stay float32.
+            for name, weight in boundary.weights.items():
+                if max(weight.max(), -weight.min()) > LARGEST_HALF:
+                    index = tuple(int(i) for i in np.argwhere(np.abs(weight) > LARGEST_HALF)[0])
+                    raise Fp16RangeError(
+                        f"Tensor {boundary.name}.{name} (channels last, norms folded in) holds "
+                        f"{weight[index]:g} at index {list(index)}, outside fp16's range of "
+                        f"±{LARGEST_HALF:g}. Use fp32, tf32 or bf16 for this model."
+                    )
+
+
+@dataclass
+class GraphBuilder:
+    inputs: list[Port] = field(default_factory=list)
+    boundaries: list[Boundary] = field(default_factory=list)
+
+    def input(self, tensor: Tensor, seen_as: Shape | None = None, rows: int = 1) -> Tensor:
+        self.inputs.append(Port(tensor, seen_as or tensor.shape, rows))
+        return tensor
+
+    def add(self, name: str, op: Op, *inputs: Tensor, weights: Weights | None = None) -> Tensor:
+        output = Tensor(name, op.output_shape(inputs[0].shape))
+        if isinstance(op, ops.Conv | ops.Linear) and inputs[1:] and inputs[1].shape != output.shape:
+            raise InvalidGeometryError(
+                f"Boundary {name} adds a residual of shape {inputs[1].shape} to {output.shape}."
+            )
+        stored = {key: np.ascontiguousarray(w, np.float32) for key, w in (weights or {}).items()}
+        self.boundaries.append(Boundary(op, inputs, output, stored))
+        return output
+
+    def finish(self, seen_as: Shape | None = None, rows: int = 1) -> Graph:
+        """Make the last boundary the output, which is float32 in every math mode."""
+        *earlier, last = self.boundaries
+        output = Tensor(last.name, last.output.shape, "float32")
+        return Graph(
+            tuple(self.inputs),
+            (*earlier, Boundary(last.op, last.inputs, output, last.weights)),
+            Port(output, seen_as or output.shape, rows),
+        )

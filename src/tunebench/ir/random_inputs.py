@@ -1,0 +1,37 @@
+"""Random, non-zero test values that suit what a tensor holds."""
+
+import numpy as np
+
+from tunebench.ir.graph import Tensor
+from tunebench.ir.precision import Array
+
+
+def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
+    """One item of `tensor`, as float32 or int64."""
+    shape = tensor.item_shape
+    match tensor.content:
+        case "values" | "cache":
+            return rng.standard_normal(shape, np.float32)
+        case "waveform":
+            return rng.uniform(-0.5, 0.5, shape).astype(np.float32)
+        case "tokens":
+            return rng.integers(0, tensor.vocabulary, shape)
+        case "position":  # Near the middle, where a step costs what the mean one does.
+            return rng.integers(7 * tensor.vocabulary // 16, 9 * tensor.vocabulary // 16 + 1, 1)
+        case "padding_mask":
+            last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
+            return (np.arange(shape[-1]) <= last).astype(np.int64)
+        case "integers" | "amounts":
+            rows = tensor.vocabulary if tensor.content == "integers" else 0
+            values = rng.integers(0, rows or 2, shape)
+            if not rows and shape[-1:] > (1,):
+                values[..., 0] = 1  # It may be a mask, which must leave something to attend to.
+            return values
+        case "counts":
+            return rng.integers(2, 9, shape).astype(np.float32)
+        case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.
+            return rng.integers(-24, 25, shape).astype(np.float32) / 8
+        case "positive":  # Where roots, logarithms and quotients are tame.
+            return rng.integers(32, 64, shape).astype(np.float32) / 64
+        case "frame_weights":
+            return rng.random(shape, np.float32) * (rng.random(shape) > 0.3)

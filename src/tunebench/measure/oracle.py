@@ -1,0 +1,123 @@
+"""Seeded inputs for a boundary or a model, and their float64 outputs, cached across jobs."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from tunebench.files import cached, digest
+from tunebench.ir import random_inputs, reference
+from tunebench.ir.graph import Boundary, Graph, Tensor
+from tunebench.ir.precision import Array, Math, numpy_type
+
+DISTINCT_ITEMS = 3
+"""Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
+FEW_OUTPUTS, DRAWS = 4, 4
+
+
+def item_order(batch: int) -> Array:
+    """Which distinct item each place of a batch holds. Neighbours always differ."""
+    steps = np.random.default_rng(0).integers(1, DISTINCT_ITEMS, batch)
+    steps[:DISTINCT_ITEMS] = 1
+    return (np.cumsum(steps) - 1) % DISTINCT_ITEMS
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The distinct items of a batch."""
+
+    inputs: Sequence[Sequence[Array]]
+    """Those of each item, in the types that they are stored in."""
+    answers: Array
+
+    @property
+    def nbytes(self) -> int:
+        return self.answers.nbytes + sum(x.nbytes for item in self.inputs for x in item)
+
+
+@dataclass(frozen=True)
+class Oracle:
+    inputs: Sequence[Tensor]
+    output: Tensor
+    boundaries: Sequence[Boundary]
+    solve: Callable[[Sequence[Array]], Array]
+    samples: Sequence[Array] = ()
+    """For each input, the items to ask about. Without them, items are random."""
+    identity: str = ""
+    """What decides the answers, where there are no boundaries to."""
+    _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
+
+    @classmethod
+    def of_boundary(cls, boundary: Boundary) -> "Oracle":
+        solve = partial(reference.exact_boundary, boundary)
+        return cls(boundary.inputs, boundary.output, [boundary], solve)
+
+    @classmethod
+    def of_model(cls, graph: Graph, samples: Sequence[Array] = ()) -> "Oracle":
+        inputs = [port.tensor for port in graph.inputs]
+        return cls(
+            inputs,
+            graph.output.tensor,
+            graph.boundaries,
+            partial(reference.exact_model, graph),
+            samples,
+            f"{graph.unsupported.identity} {graph.structure}" if graph.unsupported else "",
+        )
+
+    def items(self, batch: int) -> range:
+        return range(len(self.samples[0]) if self.samples else min(batch, DISTINCT_ITEMS))
+
+    def examples(self, batch: int, math: Math) -> Examples:
+        """Made once, so that a job can have them ready before it takes its device."""
+        if (batch, math) not in self._examples:
+            items = self.items(batch)
+            types = [numpy_type(tensor.layout(1, math).element) for tensor in self.inputs]
+            inputs = [list(map(np.asarray, self.given(item), types)) for item in items]
+            answers = np.stack([self.answer(item) for item in items])
+            self._examples[batch, math] = Examples(inputs, answers)
+        return self._examples[batch, math]
+
+    def given(self, item: int) -> list[Array]:
+        return self._drawn(self._draw_for(item))
+
+    def answer(self, item: int) -> Array:
+        return self._solved(self._draw_for(item))
+
+    def _draw_for(self, item: int) -> int:
+        """A few outputs may all nearly cancel, and then no kernel has a small relative error."""
+        if self.samples or prod(self.output.item_shape) >= FEW_OUTPUTS:
+            return item
+        draws = range(item, DRAWS * DISTINCT_ITEMS, DISTINCT_ITEMS)
+        return max(draws, key=lambda draw: float(np.abs(self._solved(draw)).max()))
+
+    def _drawn(self, draw: int) -> list[Array]:
+        if self.samples:
+            return [values[draw] for values in self.samples]
+        rng = np.random.default_rng(draw)
+        return [random_inputs.sample_item(tensor, rng) for tensor in self.inputs]
+
+    def _solved(self, draw: int) -> Array:
+        """Computed in float64, and kept as float32, which is 300 times finer than any limit."""
+
+        def solve() -> bytes:
+            answer = self.solve([x[None] for x in self._drawn(draw)])[0]
+            np.save(content := io.BytesIO(), np.asarray(answer, np.float32))
+            return content.getvalue()
+
+        return np.asarray(np.load(io.BytesIO(cached(f"references/{self._key}-{draw}.npy", solve))))
+
+    @cached_property
+    def _key(self) -> str:
+        parts: list[bytes | memoryview] = [
+            path.read_bytes() for path in (*reference.FILES, Path(random_inputs.__file__))
+        ]
+        parts.append(np.__version__.encode())  # Its generators may change between versions.
+        parts.append(f"{self.identity} {self.inputs}".encode())
+        for boundary in self.boundaries:
+            parts.append(f"{boundary.signature} {boundary.inputs}".encode())
+            parts += [weight.data for weight in boundary.weights.values()]
+        return digest([*parts, *(values.data for values in self.samples)])

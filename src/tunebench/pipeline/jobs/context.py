@@ -1,0 +1,144 @@
+"""What a job's child process works with: its device, its model and its bench."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from math import inf
+
+from tunebench.backends import backend_class, backends_on, is_plugged
+from tunebench.backends.base import Candidate, Site, Storage
+from tunebench.devices.base import Device, Launch
+from tunebench.devices.opening import open_device
+from tunebench.devices.sensors import Sensors
+from tunebench.ir.graph import WHOLE_MODEL, Boundary, Graph
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
+from tunebench.measure.case import Case
+from tunebench.measure.energy import joules_per_launch
+from tunebench.measure.inspection import inspector_for
+from tunebench.measure.oracle import Oracle
+from tunebench.measure.race import StoppingRule
+from tunebench.measure.supervisor import SupervisorLink
+from tunebench.pipeline.jobs.preparation import Preparation, Task
+from tunebench.pipeline.jobs.quiet import guard_of
+from tunebench.runtime.plugged import add_backend
+from tunebench.runtime.program import OpenBackends
+from tunebench.store.rows import Row
+from tunebench.tuning.confirmation import Finalist
+
+
+@dataclass
+class JobContext:
+    """A job's device and model, opened."""
+
+    ready: Preparation
+    link: SupervisorLink
+    device: Device
+    backends: OpenBackends
+    sensors: Sensors
+    deadline: float = inf
+    _slow: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, task: Task, link: SupervisorLink) -> "JobContext":
+        settings, ready = task.run.settings, Preparation.of(task)
+        with link.awaiting_device() as card:
+            device = open_device(card, settings.tier)
+        deadline = time.monotonic() + task.seconds
+        backends = OpenBackends(device, backends_on(device.kind, settings.driver_only))
+        for name in filter(is_plugged, task.run.local_host(task.job.host).environments):
+            add_backend(backends, backend_class(name, settings.plugins))
+        return cls(ready, link, device, backends, Sensors(card), deadline)
+
+    @property
+    def task(self) -> Task:
+        return self.ready.task
+
+    @property
+    def graph(self) -> Graph:
+        return self.ready.graph
+
+    def oracle(self, boundary: Boundary | None) -> Oracle:
+        """About one boundary, or else the whole model."""
+        ready = self.ready.oracles.pop(boundary.name if boundary else WHOLE_MODEL, None)
+        return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
+
+    def case(self, oracle: Oracle, whole: bool = True) -> Case:
+        job, limits = self.task.job, ERROR_LIMITS[self.task.job.math]
+        limit = limits.model if whole else limits.boundary
+        return Case(oracle, self.device, job.batch, job.math, limit)
+
+    def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:
+        """In a pass of its own, after all timing."""
+        seconds, wait = self.task.run.settings.energy_seconds, self.device.synchronize
+        if not seconds or not launch_ms:
+            return None
+        joules = joules_per_launch(launch, launch_ms, wait, self.sensors.joules, seconds)
+        return joules and joules / self.task.job.batch
+
+    def whole_row(self) -> Row:
+        """What is known of the whole model before it runs."""
+        job, boundaries, steps = self.task.job, self.graph.boundaries, self.graph.steps
+        flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
+        traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
+        return Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
+
+    @cached_property
+    def bench(self) -> Bench:
+        cold = self.task.run.settings.cache == "cold"
+        return Bench(
+            self.device,
+            self.link,
+            self.sensors,
+            inspector_for(self.device).evictor() if cold else None,
+        )
+
+    def unfinished(self) -> list[list[Boundary]]:
+        return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
+
+    def deliver(self, rows: list[Row]) -> None:
+        guard_of(self.task.run).require_no_intruder(self.sensors)
+        self.link.deliver(rows)
+
+    def race(
+        self,
+        group: list[Boundary],
+        field: Iterable[tuple[Finalist, Candidate]],
+        rule: StoppingRule,
+        search_limit: SearchLimit,
+    ) -> list[Row]:
+        """Check and time candidates on the first boundary of a group."""
+        job, boundary, storage = self.task.job, group[0], Storage(self.device)
+        problem, case = (
+            boundary.problem(job.batch, job.math),
+            self.case(self.oracle(boundary), whole=False),
+        )
+        traffic, names = boundary.traffic(job.batch, job.math), [each.name for each in group]
+        work = Row(boundary.name, job.backend, same_work=names, flops=problem.flops, bytes=traffic)
+
+        def unbound(who: Finalist, candidate: Candidate) -> UnboundCandidate:
+            row = replace(work, backend=who.backend, candidate=who.candidate, rank=who.rank)
+            site = Site(boundary.name, problem, case.inputs, case.output, boundary.weights, storage)
+            return UnboundCandidate(row, partial(candidate.bind, site), candidate.effort)
+
+        return self.bench.measure(case, (unbound(*pair) for pair in field), rule, search_limit)
+
+    def offers(self, backend: str, boundary: Boundary) -> list[tuple[Finalist, Candidate]]:
+        problem = boundary.problem(self.task.job.batch, self.task.job.math)
+        candidates = list(self.backends.candidates(backend, problem))
+        self._slow[backend, boundary.name] = [each.name for each in candidates if each.effort > 1]
+        return [(Finalist(backend, each.name, rank), each) for rank, each in enumerate(candidates)]
+
+    def slow_to_load(self, backend: str, boundary: Boundary) -> list[str]:
+        """By name. It is known from the offers, unless a worker that has died asked for those."""
+        if (backend, boundary.name) not in self._slow:
+            self.offers(backend, boundary)
+        return self._slow[backend, boundary.name]
+
+    def where(self, boundary: str) -> str:
+        return self.backends.where(boundary, self.task.job.batch, self.task.job.math)
+
+
+def in_job_context(do: Callable[[JobContext], None], task: Task, link: SupervisorLink) -> None:
+    do(JobContext.open(task, link))

@@ -1,0 +1,102 @@
+"""The part of a job that needs no device, and so is done while another job still holds it."""
+
+import importlib
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+
+from threadpoolctl import threadpool_limits
+
+from tunebench.backends import BACKENDS, backend_class, backends_on, family_of
+from tunebench.backends.cuda import own_candidates
+from tunebench.config.settings import ModelSettings
+from tunebench.devices.cards import visible_cards
+from tunebench.devices.sensors import Sensors
+from tunebench.engines import is_peer, peer_class
+from tunebench.engines.base import Peer, Subject
+from tunebench.errors import LibraryMissingError
+from tunebench.frontends.network import Network, Workload
+from tunebench.ir.graph import WHOLE_MODEL, Graph
+from tunebench.measure.oracle import Oracle
+from tunebench.pipeline.run import Run
+from tunebench.pipeline.scheduling.configured import open_graph
+from tunebench.pipeline.scheduling.model_jobs import subject_of
+from tunebench.plan.fingerprint import drop_tf32_overrides
+from tunebench.runtime.samples import read_samples
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+
+READY_EXAMPLES_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Task:
+    run: Run
+    job: Job
+    model: ModelSettings
+    seconds: float = inf
+    """Its share of the time budget."""
+
+
+@dataclass
+class Preparation:
+    task: Task
+    network: Network
+    workload: Workload
+    graph: Graph
+    oracles: dict[str, Oracle] = field(default_factory=dict)
+    peer: Peer | None = None
+    loading_ms: float = 0
+    """What it took to load the libraries."""
+
+    @classmethod
+    def of(cls, task: Task) -> "Preparation":
+        job, settings = task.job, task.run.settings
+        drop_tf32_overrides()
+        ready = cls(task, *open_graph(task.model))
+        if is_peer(job.backend):
+            ready.peer = peer_class(job.backend, settings.plugins)(settings)
+        if task.run.local_host(job.host).cards:
+            ready._load_libraries()
+            ready._list_candidates()
+            ready._work_examples()
+        threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
+        return ready
+
+    @property
+    def subject(self) -> Subject:
+        return subject_of(self.network, self.workload, self.graph)
+
+    @cached_property
+    def on_samples(self) -> Oracle | None:
+        file = self.task.model.samples
+        return Oracle.of_model(self.graph, read_samples(file, self.graph)) if file else None
+
+    def _load_libraries(self) -> None:
+        job, settings = self.task.job, self.task.run.settings
+        importlib.import_module("tunebench.devices.tensor_maps")
+        Sensors(visible_cards()[0])  # Starts the driver and NVML, and opens no context.
+        start = time.perf_counter()
+        for name in backends_on("cuda", settings.driver_only):
+            if job.backend in (name, PLAN_BACKEND, MIXED_BACKEND):
+                with suppress(LibraryMissingError):  # It is raised again if it is needed.
+                    backend_class(name).versions()
+        self.loading_ms = 1e3 * (time.perf_counter() - start)
+
+    def _list_candidates(self) -> None:
+        job, target = self.task.job, self.task.run.local_host(self.task.job.host).target
+        if target and job.backend in ("cuda", PLAN_BACKEND):
+            for first, *_ in self.graph.groups:  # The backend keeps the lists.
+                next(own_candidates(first.problem(job.batch, job.math), target), None)
+
+    def _work_examples(self) -> None:
+        job, room = self.task.job, READY_EXAMPLES_BYTES
+        if family_of(job.backend) not in BACKENDS:
+            self.oracles[WHOLE_MODEL] = Oracle.of_model(self.graph)
+        if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):
+            self.oracles |= {g[0].name: Oracle.of_boundary(g[0]) for g in self.graph.groups}
+        on_samples = self.on_samples if job.backend in (PLAN_BACKEND, MIXED_BACKEND) else None
+        for oracle in filter(None, [*self.oracles.values(), on_samples]):
+            if room > 0:
+                room -= oracle.examples(job.batch, job.math).nbytes

@@ -1,0 +1,130 @@
+"""Checks and times plans within a job, as the very programs that `load` would run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import msgspec
+
+from tunebench.backends.base import Storage
+from tunebench.errors import DoesNotFitError, NoKernelError, OutOfMemoryError
+from tunebench.files import digest
+from tunebench.measure.accuracy import AccuracyCheck
+from tunebench.measure.bench import UnboundCandidate
+from tunebench.measure.bound import BoundPlan
+from tunebench.measure.case import Case
+from tunebench.measure.race import StoppingRule
+from tunebench.pipeline.jobs.context import JobContext
+from tunebench.pipeline.jobs.end_to_end import end_to_end
+from tunebench.pipeline.jobs.measuring import whole_rule
+from tunebench.plan.file import Step
+from tunebench.runtime.model import CallOptions, LoadedPlan, Model, Tuned
+from tunebench.runtime.program import ProgramBuilder
+from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
+from tunebench.store.rows import Row
+from tunebench.tuning.in_place_search import name_of
+from tunebench.tuning.selection import Interval
+
+Steps = Mapping[str, Step]
+"""By boundary, in the model's order."""
+
+
+def _as_stored(steps: Steps) -> list[Step]:
+    return [replace(step, boundaries=(name,)) for name, step in steps.items()]
+
+
+def _program_key(steps: Steps) -> str:
+    return digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
+
+
+class WholeModel:
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._storage, self._row = (
+            context,
+            Storage(context.device),
+            context.whole_row(),
+        )
+        self._oracle = context.oracle(None)
+        self._case = context.case(self._oracle)
+        self._builder = self._builder_on(self._case)
+        self._caches_filled = False
+        self._errors: dict[str, float] = {}
+
+    def _builder_on(self, ports: Case | AccuracyCheck) -> ProgramBuilder:
+        job, context = self._context.task.job, self._context
+        tools = context.backends, self._storage
+        return ProgramBuilder(
+            context.graph, job.batch, job.math, *tools, ports.inputs, ports.output
+        )
+
+    def _bind(self, steps: Steps, passes: slice) -> BoundPlan:
+        program = self._builder.assemble(steps)
+        for name, candidate in program.gone.items():
+            raise NoKernelError(f"{candidate} no longer binds at {name}.")
+        return BoundPlan(program, self._row.backend, passes)
+
+    def _unbound(self, steps: Steps, passes: slice = EVERY_STEP) -> UnboundCandidate:
+        row = replace(self._row, candidate=_program_key(steps))
+        return UnboundCandidate(row, partial(self._bind, steps, passes))
+
+    def time(self, plans: Mapping[str, Steps]) -> list[Row]:
+        """A row for each plan. Plans with the same steps are one program, which is timed once."""
+        candidates = {name: self._unbound(steps) for name, steps in plans.items()}
+        distinct = {unbound.row.candidate: unbound for unbound in candidates.values()}.values()
+        measured = self._context.bench.measure(self._case, distinct, whole_rule(self._context))
+        rows = {row.candidate: row for row in measured}
+        return [
+            replace(
+                rows[unbound.row.candidate],
+                candidate=name,
+                steps=msgspec.json.encode(_as_stored(plans[name])).decode(),
+            )
+            for name, unbound in candidates.items()
+        ]
+
+    def compare(self, plans: Sequence[Steps], rule: StoppingRule) -> list[Interval | None]:
+        """A generation is too long to repeat so often, so plans meet on its last token alone."""
+        if self._context.graph.steps > 1 and not self._caches_filled:
+            self._builder.assemble(plans[0]).launch()
+            self._caches_filled = True
+        candidates = [self._unbound(steps, LAST_STEP) for steps in plans]
+        return [
+            Interval(each.median_ms, each.ci_low_ms, each.ci_high_ms) if each else None
+            for each in self._context.bench.compare(self._case, candidates, rule)
+        ]
+
+    @cached_property
+    def _accuracy(self) -> tuple[AccuracyCheck, ProgramBuilder]:
+        context, job = self._context, self._context.task.job
+        accuracy = AccuracyCheck(
+            context.ready.on_samples or self._oracle, context.device, job.batch, job.math
+        )
+        return accuracy, self._builder_on(accuracy)
+
+    def error_of(self, steps: Steps) -> float:
+        """On the user's samples, or else on the random items of every check."""
+        if (key := _program_key(steps)) not in self._errors:
+            accuracy, builder = self._accuracy
+            self._errors[key] = accuracy.error_of(builder.assemble(steps).launch)
+        return self._errors[key]
+
+    def served(self, row: Row, steps: Steps) -> Row:
+        """Adds what is asked only of a plan to deploy: whole calls, energy, the user's samples."""
+        context, job = self._context, self._context.task.job
+        tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
+        loaded = LoadedPlan(
+            context.ready.network, context.backends, job.math, context.ready.workload, tuned
+        )
+        try:
+            if context.ready.on_samples:
+                row = replace(row, sample_error=self.error_of(steps))
+            model = Model(loaded, CallOptions(fill_ratio=1), self._storage)
+            if not model.tuned_batches:  # It would run default steps at a smaller size instead.
+                raise DoesNotFitError("There is no room for a second copy of the batch.")
+            row = end_to_end(
+                row, model, context.graph, self._oracle.examples(job.batch, job.math), job
+            )
+            replay = self._builder.assemble(steps).recorded()
+            return replace(row, joules_per_item=context.joules_per_item(replay, row.median_ms))
+        except (OutOfMemoryError, DoesNotFitError) as error:  # The plan is confirmed, and stands.
+            return replace(row, warning=f"not all of it was measured end to end: {error}")

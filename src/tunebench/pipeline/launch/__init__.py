@@ -1,0 +1,1 @@
+"""Starts Snakemake, and answers the Snakefile when that starts."""

@@ -1,0 +1,1 @@
+"""Works out which jobs a run needs."""

@@ -1,0 +1,47 @@
+"""Estimates what a job needs, for `--fit-host` and for a cluster's scheduler."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tunebench.engines import is_peer
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import MATHS, Math
+from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.store.rows import Job
+
+CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
+GPU_OVERHEAD = 1536 << 20
+"""A context, and the libraries' workspaces."""
+COPIES = 3
+"""Weights come in several forms at once, and checks and NumPy's temporaries need room too."""
+PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
+GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
+"""Of one pass of the model. A job makes about a hundred, and the device may be a slow one."""
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A rough estimate of what a job needs."""
+
+    ram_bytes: int
+    gpu_bytes: int
+    seconds: float = 60
+
+
+@lru_cache(maxsize=len(MATHS))
+def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
+    """The bytes of the weights, and for one item those of a job's tensors, and the FLOPs."""
+    weights = sum(w.nbytes for boundary in graph.boundaries for w in boundary.weights.values())
+    ports = sum(port.tensor.layout(1, math).nbytes for port in (*graph.inputs, graph.output))
+    flops = sum(each.problem(1, math).flops for each in graph.boundaries)
+    return weights, COPIES * block_bytes(place_tensors(graph, 1, math)) + ports, flops
+
+
+def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
+    weights, item_bytes, item_flops = _size(graph, job.math)
+    device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
+    ram, seconds = (PEER_RAM, PEER_S) if is_peer(job.backend) else (0, JOB_S)
+    if on_gpu:
+        ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
+        return Footprint(ram, GPU_OVERHEAD + device, seconds)
+    return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)

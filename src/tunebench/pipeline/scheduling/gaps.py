@@ -1,0 +1,102 @@
+"""What a run was asked for, and has no plan for when it ends."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tunebench.devices.tiers import missing_math
+from tunebench.engines import is_peer
+from tunebench.errors import IncompleteError
+from tunebench.files import write_json
+from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.scheduling.model_jobs import ModelJobs
+from tunebench.plan.fingerprint import changes
+from tunebench.store.records import Request
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+
+MOST_NAMED = 10
+SAME_MODEL = "model", "weights", "gguf"
+"""Fingerprint fields. If only others differ, an earlier plan is stale, and still a plan."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    what: str
+    reason: str
+    lacking_math: str | None = None
+    """The host lacks this math. That is no gap if another host of the run has it."""
+
+
+def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
+    """Those that no job could fill. `auto` asks only for the maths that a host has."""
+    model = run.settings.model(found.model.full_name)
+    plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
+    if found.why_no_plan:
+        if plans or not found.requests:  # None is asked of peers, nor of a GGUF file.
+            yield Gap(model.id, found.why_no_plan)
+    elif model.math or run.settings.math != "auto":
+        for job, why in ((request.job, request.impossible) for request in plans):
+            if why:
+                yield Gap(f"{model.id} in {job.math} on {job.host}", why, job.math)
+
+
+def _is_met(run: Run, request: Request) -> bool:
+    history, job = run.store.history(request.job), request.job
+    if history.good is None or changes(history.fingerprint, request.fingerprint, SAME_MODEL):
+        return False
+    return run.store.latest_structure(job.host, job.model) == request.fingerprint["model"]
+
+
+def gaps_left(folder: RunFolder, found: ModelJobs) -> Iterator[Gap]:
+    """Where only peers were asked for, any peer's measurement stands in for the plan."""
+    run, cases = folder.run, defaultdict[tuple[str, int, str], list[Request]](list)
+    yield from foreseen_gaps(run, found)
+    planned = any(request.job.backend == PLAN_BACKEND for request in found.requests)
+    for request in found.requests:
+        if not request.impossible and request.job.backend != MIXED_BACKEND:
+            cases[request.job.host, request.job.batch, request.job.precision].append(request)
+    for (host, batch, math), requests in cases.items():
+        decisive = [each for each in requests if each.job.backend == PLAN_BACKEND or not planned]
+        if not decisive or any(_is_met(run, each) for each in decisive):
+            continue
+        setbacks = _setbacks(folder, [each.job for each in requests], planned)
+        if not (setbacks and setbacks[0].excused):
+            reason = next((each.reason for each in setbacks if each.reason), "it was not measured")
+            yield Gap(f"{found.model.full_name} at batch {batch} in {math} on {host}", reason)
+
+
+def _setbacks(folder: RunFolder, jobs: Sequence[Job], planned: bool) -> list[Receipt]:
+    """The likeliest cause first: a failure, and else the earliest job that was skipped."""
+    paths = (folder.receipt(job) for job in jobs if not (planned and is_peer(job.backend)))
+    receipts = [folder.read(path, Receipt) for path in paths if path.exists()]
+    return [each for kind in ("failed", "skipped") for each in receipts if each.outcome == kind]
+
+
+def unfilled(gaps: Sequence[Gap], local_hosts: Sequence[LocalHost]) -> list[Gap]:
+    """Less those that another of these hosts makes up for."""
+    lacking = [missing_math(s.target.tier if s.target else None) for s in local_hosts if s.confirms]
+    return [
+        gap
+        for gap in dict.fromkeys(gaps)
+        if gap.lacking_math is None or all(gap.lacking_math in maths for maths in lacking)
+    ]
+
+
+def require_no_gaps(gaps: Sequence[Gap], local_hosts: Sequence[LocalHost]) -> None:
+    if lines := [f"  {gap.what}: {gap.reason}" for gap in unfilled(gaps, local_hosts)]:
+        more = [f"  and {len(lines) - MOST_NAMED} more"] * (len(lines) > MOST_NAMED)
+        advice = "The rest is done. Mend the cause and run again, or leave these out of the run."
+        raise IncompleteError(
+            "\n".join(["There is no plan for:", *lines[:MOST_NAMED], *more, advice])
+        )
+
+
+def verdict_step(start: RunFolder, *targets: str) -> None:
+    """On a cluster this comes after every target's report, so that a gap holds none of them up."""
+    gaps, local_hosts = list[Gap](), list[LocalHost]()
+    for root in (start.root / target for target in targets):
+        local_hosts += start.read(root / "identity.json", Run).local_hosts
+        if (root / "report.json").exists():
+            gaps += start.read(root / "report.json", list[Gap])
+    require_no_gaps(gaps, local_hosts)
+    write_json(start.root / "verdict.json", Receipt("ok"))

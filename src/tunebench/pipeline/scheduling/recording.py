@@ -1,0 +1,85 @@
+"""Labels a job's rows, and adds them to the results."""
+
+import json
+from datetime import UTC, datetime
+
+import msgspec
+
+from tunebench.engines import is_peer
+from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.pipeline.run import Run
+from tunebench.pipeline.scheduling.model_jobs import ModelJobs
+from tunebench.plan.fingerprint import Fingerprint
+from tunebench.store.records import Request, read_requests, requests_of, write_requests
+from tunebench.store.rows import PLAN_BACKEND, Header, Job, Outcome, Row
+from tunebench.store.shard import Shard
+
+
+def add_shard(
+    run: Run,
+    found: ModelJobs,
+    job: Job,
+    fingerprint: Fingerprint,
+    outcome: Outcome,
+    rows: list[Row],
+) -> None:
+    model = found.model
+    header = Header(
+        run_id=run.id,
+        host=job.host,
+        model=model.id,
+        job_backend=job.backend,
+        batch=job.batch,
+        math=job.precision,
+        device=run.local_host(job.host).device,
+        outcome=outcome,
+        measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+        fingerprint=json.dumps(fingerprint),
+        source=model.source,
+        seeded=model.seeded,
+        architecture=model.architecture,
+        workload=model.workload,
+        cache=fingerprint.get("cache") or run.settings.cache,
+        threads=run.settings.threads,
+        why_no_plan=found.why_no_plan,
+        model_name=found.resolved.name,
+        path_hashes=list(model.path_hashes),
+        host_json=msgspec.json.encode(run.local_host(job.host).host).decode(),
+    )
+    run.store.add(Shard(header, rows))
+
+
+def _unrecorded_refusals(run: Run, found: ModelJobs) -> list[Request]:
+    """The jobs that cannot run, as far as the results do not say so yet."""
+    refusals = [request for request in found.requests if request.impossible]
+    known = {
+        (request.job, request.impossible)
+        for host in {request.job.host for request in refusals}
+        for request in read_requests(run.store, host)
+    }
+    return [request for request in refusals if (request.job, request.impossible) not in known]
+
+
+def is_recorded(run: Run, found: ModelJobs) -> bool:
+    """Whether the results have an intact list of the model's jobs, with those that cannot run."""
+    hosts = {request.job.host for request in found.requests}
+    intact = all(requests_of(run.store, host, found.model.full_name) for host in hosts)
+    return intact and not _unrecorded_refusals(run, found)
+
+
+def record_requests(run: Run, found: ModelJobs) -> None:
+    """A job that a peer declines gets its skipped row at once, and is never due.
+
+    So does a plan that was made before and cannot be now, so that it does not pass for current.
+    """
+    for request in _unrecorded_refusals(run, found):
+        job, why, history = request.job, request.impossible, run.store.history(request.job)
+        lost = job.backend == PLAN_BACKEND and history.good
+        if (is_peer(job.backend) or lost) and history.failure_reason != f"skipped: {why}":
+            row = Row(
+                WHOLE_MODEL, job.backend, status="unsupported" if lost else "skipped", reason=why
+            )
+            add_shard(run, found, job, request.fingerprint, "skipped", [row])
+    for host in {request.job.host for request in found.requests}:
+        own = [request for request in found.requests if request.job.host == host]
+        write_requests(run.store, host, found.model.full_name, own)

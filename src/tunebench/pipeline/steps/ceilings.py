@@ -1,0 +1,113 @@
+"""The most that a host can do: the bandwidth of a copy, and the rate of a matrix product."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+
+from threadpoolctl import threadpool_limits
+
+from tunebench.backends import backends_on
+from tunebench.backends.base import Site, Storage
+from tunebench.backends.cuda import CudaBackend
+from tunebench.devices.base import DeviceKind
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.opening import open_device
+from tunebench.devices.sensors import Sensors
+from tunebench.devices.tiers import missing_math
+from tunebench.errors import TunebenchError
+from tunebench.files import write_json
+from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
+from tunebench.ir import ops
+from tunebench.ir.graph import Boundary, Tensor
+from tunebench.ir.precision import ERROR_LIMITS, MATHS, Math
+from tunebench.measure.bench import Bench, UnboundCandidate
+from tunebench.measure.case import Case
+from tunebench.measure.oracle import Oracle
+from tunebench.measure.supervisor import SupervisorLink
+from tunebench.output import say
+from tunebench.pipeline.jobs.device_slot import DeviceSlot
+from tunebench.pipeline.jobs.measuring import SEARCH
+from tunebench.pipeline.jobs.quiet import guard_of
+from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.scheduling.footprints import Footprint
+from tunebench.runtime.program import OpenBackends
+from tunebench.store.records import Ceilings, write_ceilings
+from tunebench.store.rows import Row
+
+COPY, COPY_ITEM, PRODUCT_ROWS = "copy", 1 << 20, 32
+# The copy's items, far past any cache; then the product's items, and its depth and width.
+SIZES: dict[DeviceKind, tuple[int, int, int]] = {"cuda": (128, 256, 4096), "cpu": (64, 32, 1024)}
+CANDIDATES = 3
+FOOTPRINT = Footprint(ram_bytes=1 << 30, gpu_bytes=2 << 30)
+
+
+def _trials(local: LocalHost) -> Iterator[tuple[str, Boundary, int, Math]]:
+    copies, products, side = SIZES["cuda" if local.cards else "cpu"]
+    layers = Layers(SeededCheckpoint("ceilings", {}))
+    layers.graph.add(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
+    layers.linear("product", ops.Linear(side), Tensor("x", (PRODUCT_ROWS, side)))
+    copy, product = layers.graph.boundaries
+    yield COPY, copy, copies, "fp32"
+    lacking = missing_math(local.target.tier if local.target else None)
+    yield from ((math, product, products, math) for math in MATHS if math not in lacking)
+
+
+def ceiling_kernels(local: LocalHost) -> Iterator[Kernel]:
+    """To compile with the others, so that the card does not wait for them."""
+    if target := local.target:
+        for _, boundary, batch, math in _trials(local):
+            yield from CudaBackend.kernels(boundary.problem(batch, math), target, CANDIDATES)
+
+
+def _measure(run: Run, host: str, link: SupervisorLink) -> None:
+    settings, trials = run.settings, list(_trials(run.local_host(host)))
+    threadpool_limits(settings.threads)
+    oracles = {boundary: Oracle.of_boundary(boundary) for _, boundary, _, _ in trials}
+    for _, boundary, batch, math in trials:
+        oracles[boundary].examples(batch, math)
+    with link.awaiting_device() as card:
+        device = open_device(card, settings.tier)
+    ours, sensors = (
+        backends_on(device.kind, "library" not in run.local_host(host).environments),
+        Sensors(card),
+    )
+    backends, bench = OpenBackends(device, ours), Bench(device, link, sensors)
+    for name, boundary, batch, math in trials:
+        if link.has_delivered(name):
+            continue
+        problem, storage = boundary.problem(batch, math), Storage(device)
+        case = Case(oracles[boundary], device, batch, math, ERROR_LIMITS[math].boundary)
+        site = partial(Site, name, problem, case.inputs, case.output, boundary.weights, storage)
+        work = Row(name, "", flops=problem.flops, bytes=boundary.traffic(batch, math))
+        candidates = [
+            UnboundCandidate(
+                replace(work, backend=backend, candidate=each.name), partial(each.bind, site())
+            )
+            for backend in ours
+            for each in backends.candidates(backend, problem)[:CANDIDATES]
+        ]
+        rows = bench.measure(case, candidates, SEARCH[device.kind])
+        guard_of(run).require_no_intruder(sensors)
+        link.deliver(rows)
+
+
+def ceilings_step(folder: RunFolder, host: str) -> None:
+    """A failure costs only the roofline, so it does not count against the run."""
+    run, local = folder.run, folder.run.local_host(host)
+    try:
+        turn = DeviceSlot(run, host, "The host's ceilings", len(MATHS) + 1, FOOTPRINT)
+        rows = turn.take(partial(_measure, run, host), run.settings.timeout)
+    except TunebenchError as error:
+        say(f"The host's ceilings were not measured: {error}")
+        rows = []
+    timed = sorted((row for row in rows if row.status == "ok"), key=lambda r: -(r.median_ms or 0))
+    best = {row.boundary: row for row in timed}
+    if COPY in best and (bandwidth := best[COPY].gib_per_s):
+        rates = {math: best[math].tflop_per_s or 0 for math in MATHS if math in best}
+        today = datetime.now(UTC).isoformat(timespec="seconds")
+        write_ceilings(
+            run.store, host, Ceilings(bandwidth, rates, today, local.conditions(run.settings))
+        )
+    write_json(folder.output("ceilings", host), Receipt("ok" if COPY in best else "failed"))

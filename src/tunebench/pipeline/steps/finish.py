@@ -1,0 +1,77 @@
+"""The last step: judge the run, publish its results, and say where they went."""
+
+import shutil
+from itertools import product
+
+from filelock import FileLock
+
+from tunebench.errors import NothingSucceededError
+from tunebench.files import write_json
+from tunebench.output import say
+from tunebench.pipeline.run import Receipt, Run, RunFolder
+from tunebench.pipeline.scheduling.gaps import gaps_left, require_no_gaps
+from tunebench.pipeline.scheduling.model_jobs import ModelJobs, read_model_jobs
+from tunebench.pipeline.scheduling.outputs import output_file
+from tunebench.report.ownership import check_plan_file
+from tunebench.report.publish import publish
+from tunebench.report.terminal import print_results
+from tunebench.store.records import write_budget
+from tunebench.tuning.plans import plan_files
+
+
+def _surveys(folder: RunFolder) -> list[ModelJobs | None]:
+    """Of the models that had anything due or amiss."""
+    fetched = (model for model in folder.run.models if folder.output("fetch", model).exists())
+    return [read_model_jobs(folder, model) for model in fetched]
+
+
+def _why_nothing_succeeded(folder: RunFolder, surveys: list[ModelJobs | None]) -> str | None:
+    """Why the run came to nothing, if it did."""
+    if len(surveys) == len(folder.run.models) and not any(surveys):
+        return "every model's weights are absent."
+    receipts = [folder.read(path, Receipt) for path in folder.receipts()]
+    if folder.run.only_retries or any(receipt.outcome == "ok" for receipt in receipts):
+        return None
+    return next((each.reason for each in receipts if each.outcome in ("skipped", "failed")), None)
+
+
+def _store_budget(run: Run) -> None:
+    for local, model in product(run.local_hosts, run.models):
+        if run.sets_budget(local, model):
+            write_budget(run.store, local.host.name, model, run.settings.budget)
+
+
+def report_step(folder: RunFolder) -> None:
+    run, settings = folder.run, folder.run.settings
+    models = [model.full_name for model in settings.models]
+    surveys = _surveys(folder)
+    try:
+        if failure := _why_nothing_succeeded(folder, surveys):
+            raise NothingSucceededError(
+                "Every due job was skipped or failed, so the plans and reports are unchanged. "
+                f"The first: {failure}"
+            )
+        gaps = [gap for found in surveys if found for gap in gaps_left(folder, found)]
+        _store_budget(run)
+        # Targets finish at different times, and each rewrites the index of all.
+        with FileLock(folder.root.parent / ".publishing"):
+            published = publish(run.store, [local.host.name for local in run.local_hosts])
+        for results in published:
+            print_results(results, models)
+            say("")
+            if settings.dry_run:
+                say("Dry run: no plan or report was kept.")
+                continue
+            for plan in plan_files([p for p in results.plans if p.model.id in settings.ids]):
+                say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
+                if path := output_file(run, results.host.name, plan.model.id):
+                    check_plan_file(path)  # It may have appeared since the run began.
+                    write_json(path.resolve(), plan)
+                    say(f"Plan: {path}")
+            say(f"Report: {run.store.root / results.host.name / 'report.html'}")
+    finally:
+        if settings.dry_run:
+            shutil.rmtree(run.store.root, ignore_errors=True)
+    if not run.on_a_cluster:
+        require_no_gaps(gaps, run.local_hosts)
+    write_json(folder.root / "report.json", gaps)

@@ -1,0 +1,124 @@
+"""The plan file: the tuned settings of one model on one host."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from tunebench.config.settings import Budget
+from tunebench.devices.identity import Host
+from tunebench.errors import FormatVersionError, PlanError
+from tunebench.ir.precision import Math
+from tunebench.names import full_name
+
+FORMAT_VERSION = 1
+Precision = Math | Literal["mixed"]
+
+
+@dataclass(frozen=True)
+class Step:
+    boundaries: tuple[str, ...]
+    backend: str
+    candidate: str
+    math: Math
+    median_ms: float | None = None
+    tie: bool = False
+    why: str = ""
+
+
+def by_boundary(steps: Iterable[Step]) -> dict[str, Step]:
+    return {name: step for step in steps for name in step.boundaries}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How to run one batch size in one math mode."""
+
+    batch: int
+    math: Math
+    choice: str
+    """The whole-model candidate that was kept: `tuned`, `default`, `driver-only` or `mixed`."""
+    why: str
+    median_ms: float
+    default_ms: float | None
+    rel_error: float | None
+    run_id: str
+    fingerprint: dict[str, str | None]
+    steps: tuple[Step, ...]
+    driver_only_steps: tuple[Step, ...] | None = None
+    driver_only_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    id: str
+    source: str
+    seeded: bool
+    architecture: str
+    workload: str | None
+    structure: str
+    path_hashes: tuple[str, ...] = ()
+    """Of a local source. They tell it from another file of its name, and reveal no folder."""
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.id, self.workload)
+
+
+@dataclass(frozen=True)
+class Recommended:
+    """What `load` runs unasked."""
+
+    batch: int
+    math: Precision
+    why: str
+    sizes: dict[int, Precision]
+    """That batch, and the smaller ones that are within the limits too, for calls of few items."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    format_version: int
+    model: ModelInfo
+    host: Host
+    entries: tuple[Entry, ...]
+    mixed: tuple[Entry, ...] = ()
+    """Those whose steps are partly in tf32 and partly in fp32, to meet a limit on the error."""
+    recommended: Recommended | None = None
+    """The best of these under the config's budget, if it set one and anything fits."""
+    other_workloads: tuple["Plan", ...] = ()
+    """A decoder's file holds a plan for each of its workloads. The one tuned last leads."""
+    budget: Budget | None = None
+    """The objective and limits that `recommended` was chosen under."""
+
+    @property
+    def workloads(self) -> tuple["Plan", ...]:
+        return replace(self, other_workloads=()), *self.other_workloads
+
+    @property
+    def last_run(self) -> str:
+        return max(entry.run_id for entry in self.entries)
+
+    @classmethod
+    def read(cls, path: Path) -> "Plan":
+        try:
+            content = msgspec.json.decode(
+                path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict
+            )
+            version = content.get("format_version")
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise FormatVersionError(path, version, FORMAT_VERSION)
+            plan = msgspec.convert(content, cls, str_keys=True)
+        except OSError as error:
+            raise PlanError(
+                f"Cannot read the plan {path}: {error.strerror}. Check the path."
+            ) from error
+        except msgspec.MsgspecError as error:
+            raise PlanError(
+                f"{path} is not a plan ({error}). `tunebench report` writes it again."
+            ) from error
+        if any(min((e.batch for e in each.entries), default=0) < 1 for each in plan.workloads):
+            raise PlanError(f"{path} holds no usable entry. `tunebench report` writes it again.")
+        return plan

@@ -1,0 +1,123 @@
+"""Turns what a caller of `load` chose, and a plan if there is one, into what is to run."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tunebench.backends import BACKENDS, backend_class, backends_on
+from tunebench.devices.cards import Card
+from tunebench.devices.opening import open_device
+from tunebench.devices.tiers import missing_math
+from tunebench.errors import MathUnsupportedError, PlanError, PlanWarning
+from tunebench.frontends.network import Network, Workload
+from tunebench.ir.precision import MATHS, Math, parse_math
+from tunebench.plan.file import Entry, Plan, Step
+from tunebench.plan.fingerprint import changes, device_fields, kernel_field
+from tunebench.runtime.model import LoadedPlan, Tuned
+from tunebench.runtime.plugged import admit_plugins
+from tunebench.runtime.program import OpenBackends
+from tunebench.store.rows import MIXED_BACKEND
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    math: str | None
+    """A math mode, or `mixed`."""
+    driver_only: bool
+    strict: bool
+    plugins: tuple[str, ...]
+    workload: Workload
+
+    def _backends(
+        self, card: Card | None, tier: str, math: Math, driver_only: bool
+    ) -> OpenBackends:
+        if reason := missing_math(card.target(tier).tier if card else None).get(math):
+            raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
+        device = open_device(card, tier, guest=True)
+        return OpenBackends(device, backends_on(device.kind, driver_only))
+
+    def untuned(self, network: Network, card: Card | None) -> LoadedPlan:
+        if self.math == MIXED_BACKEND:
+            raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
+        math = parse_math(self.math or "fp32")
+        backends = self._backends(card, "auto", math, self.driver_only)
+        for name in backends.allowed:  # A broken installation shows now, not at the first call.
+            backend_class(name).versions()
+        return LoadedPlan(network, backends, math, self.workload)
+
+    def _entries(self, plan: Plan, most_precise: Math) -> tuple[Math, list[Entry]]:
+        """The math of default steps, and the entries to run."""
+        stored = {(entry.batch, entry.math): entry for entry in plan.entries}
+        mixed = {entry.batch: entry for entry in plan.mixed}
+        if advice := None if self.math else plan.recommended:
+            sizes = advice.sizes.items()
+            entries = [mixed.get(n) if p == "mixed" else stored.get((n, p)) for n, p in sizes]
+            return "fp32" if advice.math == "mixed" else advice.math, list(filter(None, entries))
+        if self.math != MIXED_BACKEND:
+            math = parse_math(self.math or most_precise)
+            return math, [entry for entry in plan.entries if entry.math == math]
+        if not mixed:
+            raise PlanError(
+                f"The plan for {plan.model.id} has no mixed steps. Tune fp32 and tf32 with a "
+                "max_error that tf32 alone does not meet."
+            )
+        precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
+        return "fp32", list((precise | mixed).values())
+
+    def tuned(self, network: Network, plan: Plan, card: Card | None) -> list[LoadedPlan]:
+        """One for each workload. A decoder's share their caches, so all take the first's math."""
+        first = self._loaded(network, plan, card)
+        loaded_plans, driver_only = [first], "library" not in first.backends.allowed
+        for other in plan.other_workloads:
+            if any(entry.math == first.math for entry in other.entries):
+                math = MIXED_BACKEND if self.math == MIXED_BACKEND and other.mixed else first.math
+                alike = replace(self, math=math, driver_only=driver_only)
+                loaded_plans.append(alike._loaded(network, other, card, first.backends))
+        return loaded_plans
+
+    def _loaded(
+        self, network: Network, plan: Plan, card: Card | None, backends: OpenBackends | None = None
+    ) -> LoadedPlan:
+        maths = sorted({entry.math for entry in plan.entries}, key=MATHS.index)
+        math, entries = self._entries(plan, maths[0])
+        basis = (entries or plan.entries)[0].fingerprint
+        driver_only = self.driver_only or basis.get("policy") == "driver-only"
+        backends = backends or self._backends(card, basis.get("tier") or "auto", math, driver_only)
+        workload = Workload.from_label(plan.model.workload)
+
+        tuned = {}
+        doubts = [] if entries else [f"it has no steps for {math}, only for {', '.join(maths)}"]
+        for entry in entries:
+            steps, median_ms = entry.steps, entry.median_ms
+            if driver_only and any(step.backend == "library" for step in steps):
+                steps, median_ms = entry.driver_only_steps or (), entry.driver_only_ms or median_ms
+                doubts += [f"it has no driver-only steps for batch {entry.batch}"] * (not steps)
+            tuned[entry.batch] = Tuned(steps, median_ms)
+            plugged = admit_plugins(backends, entry, steps, self.plugins)
+            doubts += changes(entry.fingerprint, plugged, plugged)
+            doubts += _changes_since(entry, steps, network, workload, card)
+        if doubts:
+            problem = (
+                f"The plan for {plan.model.id} is out of date: {'; '.join(dict.fromkeys(doubts))}."
+            )
+            if self.strict:
+                raise PlanError(f"{problem} Tune again, or drop strict=True.")
+            warnings.warn(
+                f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=4
+            )
+        return LoadedPlan(network, backends, math, workload, tuned, self.strict)
+
+
+def _changes_since(
+    entry: Entry, steps: Sequence[Step], network: Network, workload: Workload, card: Card | None
+) -> list[str]:
+    """Only what the steps depend on, so a driver-only plan never asks after the libraries."""
+    tier, graph = entry.fingerprint.get("tier") or "auto", network.graph(workload)
+    now = device_fields(card, tier)
+    now |= {"model": graph.structure, "weights": network.checkpoint.identity}
+    for backend in BACKENDS.keys() & {step.backend for step in steps}:
+        now |= backend_class(backend).versions()
+        now |= kernel_field(
+            backend, graph, entry.batch, entry.math, card.target(tier) if card else None
+        )
+    return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))

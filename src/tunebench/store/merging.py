@@ -1,0 +1,100 @@
+"""Checks the results of another machine, and adds them to a store."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from tunebench.backends import BACKENDS
+from tunebench.devices.identity import Host
+from tunebench.engines import PEERS
+from tunebench.errors import ShardError
+from tunebench.files import write_atomically
+from tunebench.store import records
+from tunebench.store.folder import Store
+from tunebench.store.records import read_host
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND
+from tunebench.store.shard import Shard
+
+KNOWN_BACKENDS = {*BACKENDS, *PEERS, PLAN_BACKEND, MIXED_BACKEND}
+
+
+def _mismatch(shard: Shard, host: Host, path: Path) -> str | None:
+    header, hardware = shard.header, host.gpu.name if host.gpu else host.cpu
+    measured_on = shard.fingerprint.get("device", hardware)
+    plugged_in = f"{header.job_backend}_kernels" in shard.fingerprint
+    if header.job_backend not in KNOWN_BACKENDS and not plugged_in:
+        return f"its backend {header.job_backend!r} is unknown"
+    if header.run_id != path.stem:
+        return f"it is named for run {path.stem} but holds run {header.run_id}"
+    if (header.device == "cuda", measured_on) != (host.gpu is not None, hardware):
+        return f"it lies under {host.title}, but ran as {header.device} on {measured_on}"
+    return None
+
+
+def checked_shards(store: Store, name: str) -> Iterator[Path]:
+    """Each of a host's shards, once its format, its host and its backend are found to be right."""
+    host = read_host(store, name)
+    if not host.name == name == host.name_from_parts:
+        raise ShardError(
+            f"{store.root / name} is refused: its host.json describes {host.name_from_parts}. "
+            "Give the folder its own name back; a `label` keeps like machines apart."
+        )
+    for job in store.jobs(name):
+        for path, shard in zip(store.paths(job), store.shards(job), strict=True):
+            if problem := _mismatch(shard, host, path):
+                raise ShardError(f"Shard {path} is refused: {problem}. Move it away and try again.")
+            yield path
+
+
+def _is_ahead(source: Store, target: Store, host: str, model: str = "*") -> bool:
+    """By run ids, which keep their order when a clock is set back."""
+    theirs, ours = (
+        max((path.stem for path in store.shard_paths(host, model)), default="")
+        for store in (source, target)
+    )
+    return theirs > ours
+
+
+def _copy_records(source: Store, target: Store, host: str) -> None:
+    """What was last asked of a model goes with its latest shards, as a host's ceilings do."""
+    if not target.has_host(host):
+        records.write_host(target, read_host(source, host))
+    budgeted = records.budgeted_models(source, host)
+    for model in {job.model for job in source.jobs(host)}:
+        if _is_ahead(source, target, host, model):
+            if requests := records.requests_of(source, host, model):
+                records.write_requests(target, host, model, requests)
+            if model in budgeted:
+                records.write_budget(target, host, model, records.read_budget(source, host, model))
+    new, old = records.read_ceilings(source, host), records.read_ceilings(target, host)
+    if new and (old is None or _is_ahead(source, target, host)):
+        records.write_ceilings(target, host, new)
+
+
+def merge(sources: Sequence[tuple[Store, str]], target: Store) -> dict[str, int]:
+    """Everything is checked before anything is written. Gives the count of new shards, by host."""
+    shards: dict[Path, Path] = {}
+    hosts = {name: read_host(target, name) for name in target.hosts()}
+    for source, name in sources:
+        if hosts.setdefault(name, read_host(source, name)) != read_host(source, name):
+            raise ShardError(
+                f"{source.root / name} is refused: another host has that name already. Tune one of "
+                "them again with a `label`."
+            )
+        for path in checked_shards(source, name):
+            place = path.relative_to(source.root)
+            twin = target.root / place if (target.root / place).exists() else shards.get(place)
+            if twin is None:
+                shards[place] = path
+            elif twin.read_bytes() != path.read_bytes():
+                raise ShardError(
+                    f"Shard {path} is refused: {twin} has its name and other contents, and "
+                    "measurements are never replaced. Move one of them away."
+                )
+        for model in records.budgeted_models(source, name):
+            records.read_budget(source, name, model)
+
+    for source, name in sources:
+        _copy_records(source, target, name)
+        for path in (path for path in shards.values() if source.root / name in path.parents):
+            write_atomically(target.root / path.relative_to(source.root), path.read_bytes())
+    return {name: sum(place.parts[0] == name for place in shards) for _, name in sources}

@@ -1,0 +1,138 @@
+"""The small files beside a host's shards: what the host is, and what was last asked of it.
+
+A damaged one is read from its copy in a shard or plan, or else counts as absent.
+"""
+
+import codecs
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tunebench.config.settings import Budget
+from tunebench.devices.identity import Host
+from tunebench.errors import PlanError, ShardError
+from tunebench.files import write_json
+from tunebench.ir.precision import Math
+from tunebench.plan.file import Plan
+from tunebench.store.folder import Store
+from tunebench.store.rows import Job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A job of the latest run, with the fingerprint it was to have. Reports list the unmet."""
+
+    job: Job
+    fingerprint: dict[str, str | None]
+    impossible: str | None = None
+    """Why this host cannot run it at all."""
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The most that a host was seen to do: on a large copy, and on a large matrix product."""
+
+    gib_per_s: float
+    tflop_per_s: dict[Math, float]
+    measured_at: str
+    fingerprint: dict[str, str | None]
+
+
+def _read(path: Path, kind: type[T]) -> T | None:
+    try:
+        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+    except (OSError, ValueError, msgspec.MsgspecError):
+        return None
+
+
+def _plans(store: Store, host: str) -> Iterator[Plan]:
+    for path in sorted((store.root / host).glob("tuned/[!.]*.json")):
+        with suppress(PlanError):
+            yield from Plan.read(path).workloads
+
+
+def write_host(store: Store, host: Host) -> None:
+    write_json(store.root / host.name / "host.json", host)
+
+
+def read_host(store: Store, name: str) -> Host:
+    path = store.root / name / "host.json"
+    if host := _read(path, Host) or next((plan.host for plan in _plans(store, name)), None):
+        return host
+    for shard in store.finished_shards(name, "*"):
+        if shard.header.host_json:
+            return msgspec.json.decode(shard.header.host_json, type=Host)
+    raise ShardError(
+        f"{path} is missing or damaged, and no plan or shard has a copy. Tune again on that host, "
+        "which keeps its measurements, or move its folder away."
+    )
+
+
+def write_ceilings(store: Store, host: str, ceilings: Ceilings) -> None:
+    write_json(store.root / host / "ceilings.json", ceilings)
+
+
+def read_ceilings(store: Store, host: str) -> Ceilings | None:
+    return _read(store.root / host / "ceilings.json", Ceilings)
+
+
+def ceilings_are_damaged(store: Store, host: str) -> bool:
+    return (store.root / host / "ceilings.json").exists() and not read_ceilings(store, host)
+
+
+def budget_path(store: Store, host: str, model: str) -> Path:
+    return store.root / host / "budgets" / f"{model}.json"
+
+
+def budgeted_models(store: Store, host: str) -> list[str]:
+    return sorted(path.stem for path in (store.root / host).glob("budgets/[!.]*.json"))
+
+
+def has_budget(store: Store, host: str, model: str, budget: Budget) -> bool:
+    return _read(budget_path(store, host, model), Budget) == budget
+
+
+def write_budget(store: Store, host: str, model: str, budget: Budget) -> None:
+    if not has_budget(store, host, model, budget):
+        write_json(budget_path(store, host, model), budget)
+
+
+def read_budget(store: Store, host: str, model: str) -> Budget:
+    """The last one that a tune was given for this model. Losing it changes what `load` runs."""
+    path = budget_path(store, host, model)
+    if not path.exists():
+        return Budget()
+    copies = (plan.budget for plan in _plans(store, host) if plan.model.full_name == model)
+    if budget := _read(path, Budget) or next(copies, None):
+        return budget
+    raise ShardError(
+        f"{path} is damaged, and no plan has a copy. Tune {model} with its objective and limits "
+        "again, or delete that file to do without them."
+    )
+
+
+def mend_records(store: Store, host: str) -> None:
+    """Writes again the damaged ones that have a copy."""
+    if not _read(store.root / host / "host.json", Host):
+        write_json(store.root / host / "host.json", read_host(store, host))
+    for model in budgeted_models(store, host):
+        write_budget(store, host, model, read_budget(store, host, model))
+
+
+def write_requests(store: Store, host: str, model: str, requests: list[Request]) -> None:
+    write_json(store.root / host / "requested" / f"{model}.json", requests)
+
+
+def requests_of(store: Store, host: str, model: str) -> list[Request] | None:
+    return _read(store.root / host / "requested" / f"{model}.json", list[Request])
+
+
+def read_requests(store: Store, host: str) -> list[Request]:
+    paths = sorted((store.root / host).glob("requested/[!.]*.json"))
+    return [request for path in paths for request in _read(path, list[Request]) or ()]

@@ -1,0 +1,66 @@
+"""NVRTC compiles for every tier with no GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import pytest
+from support.boundaries import BOUNDARIES
+
+import tunebench
+from tunebench.backends.cuda import own_candidates
+from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
+from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
+from tunebench.errors import CompileError, LibraryMissingError
+from tunebench.files import cache_folder
+from tunebench.ir.precision import MATHS
+from tunebench.measure.inspection import CHECKSUM, compare_kernel
+from tunebench.measure.timers import PAUSE
+
+HOPPER_ONLY = {"conv_wgmma.cu", "conv_halo.cu"}
+
+
+@pytest.fixture(autouse=True)
+def _nvrtc():
+    try:
+        nvrtc_version()
+    except LibraryMissingError as error:
+        pytest.skip(str(error))
+
+
+def target_of(tier):
+    return Target(tier, tier, 132, SHARED_BYTES[tier])
+
+
+@pytest.mark.parametrize("tier", TIERS.values())
+def test_every_kernel_compiles_in_every_math(tier):
+    target = target_of(tier)
+    kernels = {
+        (kernel.source, math): kernel
+        for make in BOUNDARIES.values()
+        for math in MATHS
+        for candidate in own_candidates(make().problem(2, math), target)
+        for kernel in candidate.kernels
+    }
+    chosen = [*kernels.values(), CHECKSUM, PAUSE, compare_kernel("float16")]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
+    everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
+    assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
+
+
+def test_a_kernel_that_does_not_compile_is_named_with_its_tier_and_line(tmp_path):
+    source = tmp_path / "broken.cu"
+    source.write_text('extern "C" __global__ void broken() {\n  undeclared();\n}\n')
+    with pytest.raises(CompileError, match=r"(?s)broken.cu N=3 .* tier sm80.*broken.cu\(2\)"):
+        compile_kernel(Kernel.of(source, N=3), target_of(80))
+
+
+def test_a_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUNEBENCH_CACHE", str(tmp_path))
+    whole = compile_kernel(CHECKSUM, target_of(80))
+    (entry,) = (cache_folder() / "kernels").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compile_kernel(CHECKSUM, target_of(80)) == whole
+    assert whole.startswith(b"\x7fELF")

@@ -1,0 +1,125 @@
+"""The kernels' own source, run on the CPU. tests/gpu runs every candidate on a real card."""
+
+import json
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from support.boundaries import (
+    BOUNDARIES,
+    assert_all_right,
+    attention,
+    faults,
+    one_of_each_technique,
+)
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.records import shard
+from support.tiny import images, plan_run, tiny_config
+
+from tunebench.backends.base import Site, Storage
+from tunebench.backends.cuda import CudaBackend, own_candidates
+from tunebench.devices.sensors import Sensors
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.measure.supervisor import Progress, SupervisorLink
+from tunebench.pipeline.jobs.confirming import confirm
+from tunebench.pipeline.jobs.context import JobContext
+from tunebench.pipeline.jobs.measuring import measure
+from tunebench.pipeline.jobs.mixing import mix
+from tunebench.pipeline.jobs.preparation import Preparation, Task
+from tunebench.pipeline.scheduling.configured import open_graph
+from tunebench.plan.file import Step
+from tunebench.runtime.program import OpenBackends
+from tunebench.store.rows import Job
+from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
+
+pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+
+
+@pytest.mark.parametrize("math", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", BOUNDARIES)
+def test_kernels_match_the_reference(name, math):
+    backend = CudaBackend(EmulatedGpu())
+    assert_all_right(faults(backend, BOUNDARIES[name](), 2, math, one_of_each_technique))
+
+
+@pytest.mark.parametrize("math", ["tf32", "bf16"])
+@pytest.mark.parametrize("name", ["conv 3x3 with residual", "attention masked"])
+def test_the_other_tensor_core_types_match_the_reference(name, math):
+    backend = CudaBackend(EmulatedGpu())
+    assert_all_right(faults(backend, BOUNDARIES[name](), 2, math, one_of_each_technique))
+
+
+def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():
+    def by_lanes(candidates):
+        return {candidate.name.partition("_s")[0]: candidate for candidate in candidates}.values()
+
+    found = faults(CudaBackend(EmulatedGpu(tier=75)), BOUNDARIES["lstm"](), 1, "fp32", by_lanes)
+    assert_all_right(found)
+    assert any(name.startswith("persistent_l2") for name in found)
+
+
+def emulated_job(run, backend, math, work):
+    """The rows of one job on the tiny model."""
+    model = replace(run.settings.model("tiny"), image_size=8)
+    gpu, link = EmulatedGpu(), SupervisorLink(Progress(), send=lambda _: None)
+    ready = Preparation(Task(run, Job("host", "tiny", backend, 1, math), model), *open_graph(model))
+    work(JobContext(ready, link, gpu, OpenBackends(gpu, ["cuda"]), Sensors(None)))
+    return link.progress.rows
+
+
+def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
+    run, finalists = plan_run(tiny_config(tmp_path, candidates=2), None).run, defaultdict(list)
+    for row in emulated_job(run, "cuda", "fp16", measure):
+        assert (row.status, row.backend_active) == ("ok", "cuda")
+        finalists[row.boundary].append(Finalist("cuda", row.candidate, row.rank))
+    rows = emulated_job(run, "plan", "fp16", partial(confirm, Shortlist(finalists, {}, {})))
+    entry, kept = entry_of(shard(rows)), kept_row(rows)
+
+    assert [step.boundaries[0] for step in entry.driver_only_steps] == list(finalists)
+    assert 0 < entry.rel_error < ERROR_LIMITS["fp16"].model
+    assert kept.end_to_end_ms > kept.gpu_ms > kept.cpu_ms == 0
+
+
+def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_path):
+    np.save(tmp_path / "samples.npy", images(2, 8))
+    config = tiny_config(tmp_path, max_error=1.0)
+    config["models"][0] |= {"image_size": 8, "samples": str(tmp_path / "samples.npy")}
+    graph = open_graph(plan_run(config, None).run.settings.model("tiny"))[2]
+
+    def first_guesses(math, ms):
+        def step(each):
+            guess, *_ = own_candidates(each.problem(1, math), EmulatedGpu().target)
+            return Step((each.name,), "cuda", guess.name, math, ms)
+
+        return SimpleNamespace(steps=list(map(step, graph.boundaries)))
+
+    def rows_under(limit):
+        run = plan_run(config | {"max_error": limit}, None).run
+        pure = first_guesses("fp32", 2), first_guesses("tf32", 1)
+        return {
+            row.candidate: row for row in emulated_job(run, "mixed", "tf32", partial(mix, pure))
+        }
+
+    loose = rows_under(1.0)
+    assert list(loose) == ["fp32", "tf32"]
+    limit = loose["tf32"].sample_error / 2
+    mixed = rows_under(limit)["mixed"]
+    assert (mixed.status, mixed.backend_active) == ("ok", "mixed")
+    assert loose["fp32"].sample_error < mixed.sample_error <= limit
+    assert {step["math"] for step in json.loads(mixed.steps)} == {"fp32", "tf32"}
+
+
+@pytest.mark.parametrize("math", ["fp32", "fp16"])
+def test_what_cannot_be_a_mask_gives_nan_in_its_own_item_alone(math):
+    gpu, boundary = EmulatedGpu(), attention(70, heads=1, head=16, masked=True)
+    problem, mask = boundary.problem(4, math), np.ones((4, 70), np.int64)
+    mask[0, :69], mask[1], mask[2, 69] = 0, 0, -10000
+    x = np.ones(problem.x.shape, problem.x.element)
+    inputs, output = (gpu.upload(x), gpu.upload(mask)), gpu.allocate(problem.output.nbytes)
+    for candidate in one_of_each_technique(own_candidates(problem, gpu.target)):
+        candidate.bind(Site("x", problem, inputs, output, {}, Storage(gpu)))()
+        found = gpu.read(output, problem.output)
+        assert np.isnan(found[1:3]).all() and np.allclose(found[::3], 1, atol=1e-3)

@@ -1,0 +1,210 @@
+"""The onnxruntime backend, on files that the tests write."""
+
+import sys
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from support.doubles.machine import FakeMachine
+from support.plugged import EXAMPLES
+from support.tiny import cli, plan_run, timings, tiny_config, tune, write_config
+
+from tunebench.cli.doctor import findings
+from tunebench.devices.cpu import Cpu
+from tunebench.engines.pytorch import Eager
+from tunebench.errors import ConfigError, LibraryMissingError
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.measure.supervisor import Progress, SupervisorLink
+from tunebench.pipeline.jobs.context import in_job_context
+from tunebench.pipeline.jobs.measuring import measure_peer
+from tunebench.pipeline.jobs.preparation import Task
+
+pytest.importorskip("onnxruntime")
+from tunebench.engines.ort.engine import Engine, Placement
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+def write(path, nodes, inputs, outputs, **weights):
+    def ports(described):
+        return [helper.make_tensor_value_info(name, *rest) for name, rest in described.items()]
+
+    stored = [numpy_helper.from_array(values, name) for name, values in weights.items()]
+    graph = helper.make_graph(nodes, "test", ports(inputs), ports(outputs), stored)
+    onnx.save(
+        helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)]), path
+    )
+    return {"id": path.stem, "source": str(path)}
+
+
+def random(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def two_in_two_out(folder, batch="n"):
+    """One input is int32, which our ports are not."""
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["rows"]),
+        helper.make_node("MatMul", ["x", "w"], ["y"]),
+    ]
+    inputs = {"ids": (TensorProto.INT32, [batch, 3]), "x": (TensorProto.FLOAT, [batch, 8])}
+    outputs = {"rows": (TensorProto.FLOAT, [batch, 3, 4]), "y": (TensorProto.FLOAT, [batch, 5])}
+    return write(folder / "plain.onnx", nodes, inputs, outputs, table=random(9, 4), w=random(8, 5))
+
+
+def unsupported(folder):
+    nodes = [helper.make_node("Det", ["x"], ["d"]), helper.make_node("Hardmax", ["x"], ["h"])]
+    outputs = {"d": (TensorProto.FLOAT, ["n", 2]), "h": (TensorProto.FLOAT, ["n", 2, 3, 3])}
+    return write(folder / "odd.onnx", nodes, {"x": (TensorProto.FLOAT, ["n", 2, 3, 3])}, outputs)
+
+
+def schedule(folder, model, **settings):
+    return plan_run(tiny_config(folder, models=[model], **settings), None)
+
+
+def rows_of(folder, model, batch, **settings):
+    planned = schedule(folder, model, backends=["onnxruntime"], batches=[batch], **settings)
+    (job,), link = planned.due, SupervisorLink(Progress(), send=lambda _: None)
+    in_job_context(
+        measure_peer, Task(planned.run, job, planned.run.settings.model(job.model)), link
+    )
+    return link.progress.rows
+
+
+@pytest.mark.parametrize(("declared", "batch"), [("n", 1), ("n", 5), (1, 4), (2, 3)])
+def test_it_matches_the_reference_at_any_batch(tmp_path, declared, batch):
+    (row,) = rows_of(tmp_path, two_in_two_out(tmp_path, declared), batch)
+    assert (row.status, row.reason, row.candidate, row.provider) == ("ok", None, CPU, CPU)
+    assert (row.backend_active, row.device_active) == ("onnxruntime", "cpu")
+    assert row.rel_error < ERROR_LIMITS["fp32"].model
+
+
+def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
+    def model(name, kind, *nodes):
+        ports = ({each: (kind, ["n", 8])} for each in "xy")
+        return write(tmp_path / name, nodes, *ports, w=random(8, 8).astype(np.float16))
+
+    half = model("half.onnx", TensorProto.FLOAT16, helper.make_node("MatMul", ["x", "w"], ["y"]))
+    (row,) = rows_of(tmp_path, half, 2, math=["fp32", "fp16"])
+    assert ERROR_LIMITS["fp32"].model < row.rel_error < ERROR_LIMITS["fp16"].model
+    with pytest.raises(ConfigError, match="not in fp32, since the file computes in fp16"):
+        schedule(tmp_path, half, backends=["onnxruntime"])
+
+    cast = helper.make_node("Cast", ["w"], ["wide"], to=TensorProto.FLOAT)
+    stored = model(
+        "stored.onnx", TensorProto.FLOAT, cast, helper.make_node("MatMul", ["x", "wide"], ["y"])
+    )
+    planned = schedule(tmp_path, stored, backends=["onnxruntime"], math=["fp32", "fp16"])
+    assert [job.math for job in planned.due] == ["fp32"]
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_cuda_session_that_falls_back_to_the_cpu_is_rejected(tmp_path, monkeypatch):
+    """This build is asked for the CUDA provider, as a build that cannot load it would be."""
+    start = Engine.__init__
+
+    def on_a_gpu(self, *arguments):
+        monkeypatch.setattr(Cpu, "kind", "cpu")
+        start(self, *arguments)
+        monkeypatch.setattr(Cpu, "kind", "cuda")
+        self._device = "cuda"
+
+    if CUDA in sys.modules["onnxruntime"].get_available_providers():
+        pytest.skip("needs a build without CUDA")
+    monkeypatch.setattr(Engine, "__init__", on_a_gpu)
+    rows = rows_of(tmp_path, two_in_two_out(tmp_path), 1)
+    assert [row.candidate for row in rows] == [CUDA, f"{CUDA}_graph"]
+    for row in rows:
+        assert (row.status, row.median_ms, row.provider) == ("crashed", None, CPU)
+        assert f"it ran as {CPU} on cpu, and not as onnxruntime on cuda" in row.reason
+
+
+def test_the_device_is_where_most_of_the_floats_were_computed():
+    def events(provider, kind, count):
+        return [{"args": {"provider": provider, "output_type_shape": [{kind: [1]}]}}] * count
+
+    shapes = Placement.of([{"name": "start"}, *events(CUDA, "float", 2), *events(CPU, "int64", 9)])
+    assert (shapes.device, str(shapes)) == ("cuda", CUDA)
+    mixed = Placement(Counter({CUDA: 2, CPU: 3}))
+    assert (mixed.device, str(mixed)) == ("cpu", f"{CPU} (3 nodes) + {CUDA} (2 nodes)")
+
+
+def test_a_build_for_the_cpu_is_never_filed_under_the_gpu(tmp_path, monkeypatch):
+    FakeMachine().install(monkeypatch)
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [CPU])
+
+    def due(model):
+        jobs = schedule(tmp_path, model, backends="auto").due
+        return {("h100" in job.host, job.backend) for job in jobs}
+
+    ours = {(True, "cuda"), (True, "library"), (True, "plan")}
+    assert due(two_in_two_out(tmp_path)) == ours | {(False, "onnxruntime")}
+    assert due(unsupported(tmp_path)) == {(False, "onnxruntime")}
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [CUDA, CPU])
+    assert due(unsupported(tmp_path)) == {(True, "onnxruntime")}
+
+
+def test_without_it_the_operators_and_the_way_out_are_named(tmp_path, monkeypatch):
+    with pytest.raises(ConfigError, match=r"Nothing can run.*Det.*Hardmax.*onnxruntime"):
+        schedule(tmp_path, unsupported(tmp_path), backends=["cpu"])
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    model = two_in_two_out(tmp_path)
+    assert {job.backend for job in schedule(tmp_path, model, backends="auto").due} == {
+        "cpu",
+        "plan",
+    }
+    with pytest.raises(LibraryMissingError, match="pip install onnxruntime"):
+        schedule(tmp_path, model, backends=["onnxruntime"])
+
+
+def test_pytorch_declines_an_onnx_model(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Eager, "conditions", lambda _: {"torch": "2.11"})
+    planned = schedule(tmp_path, two_in_two_out(tmp_path), backends=["torch", "onnxruntime"])
+    assert [job.backend for job in planned.due] == ["onnxruntime"]
+    assert "torch skips plain: torch has no layers for ONNX" in capsys.readouterr().out
+
+
+def test_doctor_runs_a_model_on_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (found,) = (each for each in findings() if each.subject == "backend onnxruntime")
+    assert (found.state, CPU in found.detail) == ("ok", True)
+
+
+def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    example = str(EXAMPLES / "backend_plugin/onnx_reference.py")
+    settings = {"models": [unsupported(tmp_path)], "backends": "auto", "batches": [2]}
+    config = write_config(tmp_path, **settings)
+    done = cli("tune", "--config", config, "--plugin", example, cwd=tmp_path)
+
+    assert (done.returncode, "There is no plan for" in done.stderr) == (3, True), done.stderr
+    assert set(timings(tmp_path)["backend", "candidate", "status", "provider"].rows()) == {
+        ("onnxruntime", CPU, "ok", CPU),
+        ("onnxruntime", f"{CPU}_unfused", "ok", CPU),
+        ("onnx-reference", "default", "ok", None),
+    }
+    (report,) = tmp_path.glob("results/*/report.md")
+    for text in (done.stdout, report.read_text()):
+        assert all(word in text for word in ("Det", "Hardmax", "at batch 2 in fp32"))
+    assert not list(tmp_path.glob("results/*/tuned/*"))
+    again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
+    assert again.due == {}
+    peers_only = settings | {"backends": ["onnxruntime"]}
+    assert not plan_run(tiny_config(tmp_path, **peers_only), None).publish
+
+
+@pytest.mark.slow
+def test_it_stands_beside_the_plan_and_skips_other_files(tmp_path):
+    models = [two_in_two_out(tmp_path), *tiny_config(tmp_path)["models"]]
+    settings = {"models": models, "backends": ["cpu", "onnxruntime"]}
+    assert "Against the peers" in tune(tmp_path, **settings).stdout
+    assert set(
+        timings(tmp_path).filter(backend="onnxruntime")["model", "status", "reason"].rows()
+    ) == {
+        ("plain", "ok", None),
+        ("tiny", "skipped", "onnxruntime runs only .onnx files"),
+    }
+    assert "Up to date" in cli("tune", "--config", write_config(tmp_path, **settings)).stdout

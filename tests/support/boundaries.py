@@ -1,0 +1,247 @@
+"""Small, awkward boundaries of every operation, and a way to check candidates on them."""
+
+import numpy as np
+
+from tunebench.backends.base import Site, Storage
+from tunebench.errors import UnimplementedError
+from tunebench.frontends import open_network
+from tunebench.ir import array_ops, ops
+from tunebench.ir.array_formulas import FUNCTIONS
+from tunebench.ir.array_ops import Access, Call, GroupedConv, Load, Map
+from tunebench.ir.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
+from tunebench.ir.graph import GraphBuilder, Tensor
+from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.measure.case import Case
+from tunebench.measure.oracle import Oracle
+
+
+def boundary(op, *inputs, last=False, **weight_shapes):
+    """Inputs are shapes or tensors. As the `last` boundary, it writes float32."""
+    rng, builder = np.random.default_rng(0), GraphBuilder()
+    tensors = [x if isinstance(x, Tensor) else Tensor(f"x{i}", x) for i, x in enumerate(inputs)]
+    weights = {
+        name: rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
+        for name, shape in weight_shapes.items()
+    }
+    builder.add("under_test", op, *tensors, weights=weights)
+    return (builder.finish() if last else builder).boundaries[0]
+
+
+def product(op, x, residual=False, last=False):
+    weight = (op.channels, *getattr(op, "window", ()), x[-1])
+    inputs = [x, op.output_shape(x)] if residual else [x]
+    return boundary(op, *inputs, last=last, weight=weight, bias=(op.channels,))
+
+
+def attention(length, heads, head, masked):
+    mask = [Tensor("mask", (length,), "int64", "padding_mask")] if masked else []
+    return boundary(ops.Attention(heads), (length, 3 * heads * head), *mask)
+
+
+def embedding(padding_id):
+    ids = Tensor("ids", (37,), "int64", "tokens", 5)
+    return boundary(ops.TokenEmbedding(5, 24, padding_id), ids, words=(5, 24), positions=(40, 24))
+
+
+def lstm(frames, width, hidden, layers):
+    shapes = {}
+    for n in range(layers):
+        shapes[f"{n}.weight"] = 8 * hidden, 2 * hidden if n else width
+        shapes[f"{n}.bias"] = (8 * hidden,)
+        shapes[f"{n}.recurrent"] = 2, 4 * hidden, hidden
+    made = boundary(ops.Lstm(hidden, layers), (1, frames, width), **shapes)
+    for n in range(layers):
+        made.weights[f"{n}.recurrent"] *= np.sqrt(4 * hidden)
+    return made
+
+
+def projection(op, x, residual=False, last=False):
+    inputs = [x, op.output_shape(x)] if residual else [x]
+    bias = {"bias": (op.columns,)} if op.biased else {}
+    return boundary(op, *inputs, last=last, weight=(op.columns, x[-1]), **bias)
+
+
+def position(length):
+    return Tensor("position", (1,), "int64", "position", length)
+
+
+def causal_attention(length, heads, groups, head, step=False):
+    qkv = 1 if step else length, (heads + 2 * groups) * head
+    cache = Tensor("cache", (2, groups, length + 3, head), content="cache")
+    op = CausalAttention(heads, groups, length)
+    return boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,))
+
+
+def word_embedding(step):
+    ids = Tensor("ids", (37,), "int64", "tokens", 50)
+    return boundary(WordEmbedding(50, 24, step), ids, *[position(37)] * step, words=(50, 24))
+
+
+def filterbank(samples):
+    real, builder = open_network("builtin://embedding").graph().boundaries[0], GraphBuilder()
+    waveform = Tensor("waveform", (samples,), "float32", "waveform")
+    builder.add("under_test", real.op, waveform, weights=real.weights)
+    return builder.boundaries[0]
+
+
+def every_function():
+    """The sum of them all, on values where each is defined."""
+    steps = [Load(0, Access((1,))), Load(1, Access((1,))), Call("less", (0, 1))]
+    for name, function in FUNCTIONS.items():
+        arguments = (2, 0, 1) if name == "where" else (0, 1)[: getattr(function, "nin", 1)]
+        steps += [Call(name, arguments), Call("add", (len(steps) - 1, len(steps)))]
+    inputs = (Tensor(name, (520,), content="positive") for name in "ab")
+    return boundary(Map((520,), tuple(steps)), *inputs)
+
+
+def rearrangement():
+    """Whole vectors with a ragged box, a reversed transpose, and a broadcast weight."""
+    steps = (
+        Load(0, Access((16, 1), 2, box=((1, 5), (2, 13)), fill=-1.5)),
+        Load(1, Access((-1, 6), 5)),
+        Load("w0", Access((0, 1))),
+        Call("multiply", (1, 2)),
+        Call("maximum", (0, 3)),
+    )
+    return boundary(Map((6, 16), steps), (4, 16), (16, 6), w0=(16,))
+
+
+def look_up():
+    """Rows of a weight, and then columns of an input."""
+    steps = (
+        Load(0, Access((1, 0))),
+        Load("w0", Access((0, 1), choices=8, choice_stride=8), index=0),
+        Load(0, Access((0, -1), 7)),
+        Load(1, Access((8, 0), choices=8, choice_stride=1), index=2),
+        Call("add", (1, 3)),
+    )
+    ids = Tensor("ids", (8,), "int64", "integers", 8)
+    return boundary(Map((8, 8), steps), ids, (8, 8), w0=(8, 8))
+
+
+def resample(function):
+    made = boundary(array_ops.Resample(5, 3, function), (7, 24), places=(5, 3), shares=(5, 3))
+    made.weights["places"][:] = np.random.default_rng(0).integers(0, 7, (5, 3))
+    return made
+
+
+def grouped(op, x):
+    weight = op.channels, *op.window, x[-1] // op.groups
+    return boundary(op, x, weight=weight, bias=(op.channels,))
+
+
+BOUNDARIES = {
+    "conv 3x3 with residual": lambda: product(
+        ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 11, 32), residual=True
+    ),
+    "conv 3x3 of 64": lambda: product(
+        ops.Conv(64, (3, 3), padding=(1, 1), activation="relu"), (7, 9, 64)
+    ),
+    "conv strided, wide": lambda: product(ops.Conv(136, (3, 2), (2, 1), (1, 0)), (9, 6, 40)),
+    "conv 1x1 strided": lambda: product(ops.Conv(40, (1, 1), (2, 2)), (7, 8, 32)),
+    "conv stem": lambda: product(ops.Conv(24, (7, 7), (2, 2), (3, 3), "relu"), (13, 14, 4)),
+    "conv stem of 64": lambda: product(ops.Conv(64, (7, 7), (2, 2), (3, 3), "relu"), (21, 36, 4)),
+    "conv 3x3 strided": lambda: product(
+        ops.Conv(64, (3, 3), (2, 2), (1, 1), "relu"), (19, 20, 32), residual=True
+    ),
+    "conv of one channel": lambda: product(
+        ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 10, 1)
+    ),
+    "conv of odd channels": lambda: product(
+        ops.Conv(7, (2, 3), (1, 2), (1, 2), "gelu"), (5, 7, 3), residual=True
+    ),
+    "conv sinc with pool": lambda: product(
+        ops.Conv(20, (1, 51), (1, 10), activation="abs", pool=3), (1, 700, 1)
+    ),
+    "conv with pool": lambda: product(ops.Conv(60, (1, 5), pool=3), (1, 79, 80)),
+    "conv with unfused pool": lambda: product(ops.Conv(6, (1, 3), pool=2), (2, 9, 3)),
+    "linear gelu": lambda: product(ops.Linear(264, "gelu"), (19, 72)),
+    "linear with residual": lambda: product(ops.Linear(48), (5, 520), residual=True),
+    "linear last": lambda: product(ops.Linear(50), (128,), last=True),
+    "linear log-softmax": lambda: product(ops.Linear(7, "log_softmax"), (1, 21, 32), last=True),
+    "linear of odd depth": lambda: product(ops.Linear(9, "leaky_relu"), (3, 37)),
+    "channels last": lambda: boundary(ops.ChannelsLast(4), Tensor("x", (3, 9, 11), "float32")),
+    "max pool": lambda: boundary(ops.MaxPool((3, 3), (2, 2), (1, 1)), (9, 10, 24)),
+    "mean pool": lambda: boundary(ops.MeanPool(), (7, 7, 40)),
+    "layer norm": lambda: boundary(ops.LayerNorm(1e-12), (5, 392), scale=(392,), shift=(392,)),
+    "layer norm last": lambda: boundary(
+        ops.LayerNorm(1e-5), (3, 37), last=True, scale=(37,), shift=(37,)
+    ),
+    "instance norm": lambda: boundary(
+        ops.InstanceNorm(1e-5, "leaky_relu"), (1, 211, 60), scale=(60,), shift=(60,)
+    ),
+    "instance norm of a waveform": lambda: boundary(
+        ops.InstanceNorm(1e-5), Tensor("x", (1, 9001, 1), "float32"), scale=(1,), shift=(1,)
+    ),
+    "attention masked": lambda: attention(70, heads=2, head=32, masked=True),
+    "attention": lambda: attention(19, heads=1, head=64, masked=False),
+    "token embedding": lambda: embedding(padding_id=None),
+    "token embedding with padding": lambda: embedding(padding_id=1),
+    "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
+    "first token": lambda: boundary(ops.FirstToken(), (7, 24)),
+    "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
+    "map of every function": every_function,
+    "map that rearranges": rearrangement,
+    "map that looks up": look_up,
+    "reduce to a mean": lambda: boundary(array_ops.Reduce("add", averaged=True), (1100, 24)),
+    "reduce to a minimum": lambda: boundary(array_ops.Reduce("minimum"), (37, 1), last=True),
+    "softmax": lambda: boundary(array_ops.Softmax(), (1100, 1)),
+    "softmax down columns": lambda: boundary(array_ops.Softmax(logarithm=True), (9, 37)),
+    "resample": lambda: resample("add"),
+    "matmul": lambda: boundary(array_ops.MatMul(70), (67, 21), (21, 70)),
+    "recurrence": lambda: boundary(array_ops.Recurrence(), (6, 148), recurrent=(148, 37)),
+    "conv depthwise": lambda: grouped(
+        GroupedConv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
+    ),
+    "conv grouped and dilated": lambda: grouped(
+        GroupedConv(32, (3, 3), (1, 1), (1, 2), dilation=(2, 3), groups=2), (8, 11, 16)
+    ),
+    "word embedding": lambda: word_embedding(step=False),
+    "word embedding of a step": lambda: word_embedding(step=True),
+    "last token": lambda: boundary(LastToken(), (7, 24)),
+    "projection gated": lambda: projection(Projection(40, 1e-5, True, True), (3, 72)),
+    "projection deep with residual": lambda: projection(Projection(21), (1, 3272), residual=True),
+    "projection last": lambda: projection(Projection(50, 0.1), (1, 72), last=True),
+    "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
+    "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
+    "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
+    "filterbank": lambda: filterbank(2100),
+    "stats pool": lambda: boundary(
+        ops.StatsPool(3), (13, 2, 20), Tensor("masks", (3, 59), "float32", "frame_weights")
+    ),
+}
+
+
+def faults(backend, under_test, batch, math, choose=list):
+    """What is wrong with each chosen candidate, by name: None for one that is right."""
+    device, problem, found = backend.device, under_test.problem(batch, math), {}
+    case = Case(Oracle.of_boundary(under_test), device, batch, math, ERROR_LIMITS[math].boundary)
+    for candidate in choose(backend.candidates(problem)):
+        site = Site("x", problem, case.inputs, case.output, under_test.weights, Storage(device))
+        try:
+            launch = candidate.bind(site)
+        except UnimplementedError:
+            continue
+        # Twice, since a kernel must also leave its counters and scratch fit for the next launch.
+        fault = case.fault(case.deviation_of(launch)) or case.fault(case.deviation_of(launch))
+        found[candidate.name] = fault or (None if case.intact() else "it wrote out of bounds")
+    return found
+
+
+def one_of_each_technique(candidates):
+    """For checks that are too slow for every variant."""
+    chosen = {}
+    for each in candidates:
+        key = (
+            each.kernels[0].source,
+            "split_k" in each.name,
+            "cluster4" in each.name,
+            "cluster2" in each.name,
+        )
+        chosen.setdefault(key, each)
+    return chosen.values()
+
+
+def assert_all_right(found):
+    assert found, "there was no candidate"
+    assert {name: fault for name, fault in found.items() if fault} == {}

@@ -1,0 +1,91 @@
+"""The onnx package's own node cases, for every operator that we claim."""
+
+import copy
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+import tunebench
+from tunebench.errors import UnknownArchitectureError
+from tunebench.frontends.onnx.operators import OPERATORS
+from tunebench.frontends.onnx.translation import OLDEST_OPSET
+
+BFLOAT16_RTOL = 2**-6
+"""As in the package's own runner."""
+COUNTS = TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64
+
+
+@cache
+def cases_by_operator():
+    found = defaultdict(list)
+    with warnings.catch_warnings(action="ignore"):
+        for case in collect_testcases(None):
+            first, *others = case.model.graph.node
+            if not others and first.op_type in OPERATORS:
+                found[first.op_type] += [case, *_in_float32(case)]
+    return found
+
+
+def _in_float32(case):
+    """Arithmetic on doubles is declined, and some operators have no other cases."""
+    given, wanted = case.data_sets[0]
+    if (
+        getattr(given[0] if given else None, "dtype", None) == np.float64
+        and "cast" not in case.name
+    ):
+        model = copy.deepcopy(case.model)
+        for port in (*model.graph.input, *model.graph.output):
+            if port.type.tensor_type.elem_type == TensorProto.DOUBLE:
+                port.type.tensor_type.elem_type = TensorProto.FLOAT
+        given = [x.astype(np.float32) if x.dtype == np.float64 else x for x in given]
+        yield replace(case, model=model, data_sets=[(given, wanted)])
+
+
+def _as_array(value):
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else value
+
+
+def _as_a_model(case, weights):
+    """Its last inputs become `weights`, and its truths and integers come out as floats."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    graph = model.graph
+    model.opset_import[0].version = max(OLDEST_OPSET, model.opset_import[0].version)
+    for info, values in zip(graph.input[len(graph.input) - len(weights) :], weights, strict=True):
+        graph.initializer.append(numpy_helper.from_array(np.asarray(values), info.name))
+    for output in graph.output:
+        if output.type.tensor_type.elem_type in COUNTS:
+            name, output.name = output.name, f"{output.name}_as_float"
+            output.type.tensor_type.elem_type = TensorProto.FLOAT
+            graph.node.append(helper.make_node("Cast", [name], [output.name], to=TensorProto.FLOAT))
+    return model
+
+
+def check_operator(operator, path, backend):
+    """Each case passes or is declined by name, with all its inputs open and with only the first."""
+    passed = 0
+    for case in cases_by_operator()[operator]:
+        given, wanted = ([_as_array(x) for x in side] for side in case.data_sets[0])
+        for count in {1, len(given)}:
+            onnx.save(_as_a_model(case, given[count:]), path)
+            try:
+                found = tunebench.load(path, backend=backend)(*given[:count])
+            except UnknownArchitectureError as error:
+                named = operator, "an empty input", "an empty output", "an output of", "The input"
+                assert any(each in str(error).replace(str(path), "") for each in named), error
+                continue
+            outputs = list(found.values()) if isinstance(found, dict) else [found]
+            for actual, expected in zip(outputs, wanted, strict=True):
+                assert actual.shape == (expected.shape or (1,)), case.name
+                rtol = BFLOAT16_RTOL if expected.dtype.name == "bfloat16" else case.rtol
+                tolerance = {"rtol": rtol, "atol": max(case.atol, 1e-6), "err_msg": case.name}
+                np.testing.assert_allclose(actual, expected.astype(float), **tolerance)
+            passed += 1
+    assert passed, f"no case of {operator} ran"
+    return passed

@@ -1,0 +1,39 @@
+"""Small ONNX models from text, and ONNX Runtime as their judge."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import numpy_helper, parser
+
+from tunebench.frontends import open_network
+from tunebench.ir.random_inputs import sample_item
+
+
+def save(path, text, opset=18, **weights):
+    """A weight is an array, or the shape of a random one."""
+    model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> model {text}')
+    rng = np.random.default_rng(0)
+    for name, given in weights.items():
+        values = rng.standard_normal(given, np.float32) if isinstance(given, tuple) else given
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
+    onnx.save(model, path)
+    return path
+
+
+def random_inputs(source, items):
+    rng = np.random.default_rng(items)
+    return {
+        port.tensor.name: np.concatenate([sample_item(port.tensor, rng) for _ in range(items)])
+        for port in open_network(str(source)).graph().inputs
+    }
+
+
+def error_against_onnx_runtime(model, path, inputs):
+    """The worst relative error among the outputs."""
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    found, wanted = model(**inputs), session.run(None, inputs)
+    if isinstance(found, dict):
+        assert list(found) == [output.name for output in session.get_outputs()]
+    pairs = list(zip(found.values() if isinstance(found, dict) else [found], wanted, strict=True))
+    assert all(ours.shape == theirs.shape for ours, theirs in pairs)
+    return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])

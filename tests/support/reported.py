@@ -1,0 +1,105 @@
+"""A results folder with one of everything that a report shows, from made-up records."""
+
+from dataclasses import replace
+
+import msgspec
+
+from support.doubles.records import JOB, shard, timed, whole
+from tunebench.devices.identity import Host
+from tunebench.plan.file import Step
+from tunebench.report.publish import publish
+from tunebench.store.folder import Store
+from tunebench.store.records import Ceilings, write_ceilings, write_host
+from tunebench.store.rows import Row
+
+WORK = {"model": "0123", "weights": "a"}
+CALL = {
+    "end_to_end_ms": 5.0,
+    "end_to_end_p95_ms": 5.5,
+    "joules_per_item": 0.25,
+    "plan_ms": 0.1,
+    "pack_ms": 1.0,
+    "upload_ms": 0.5,
+    "gpu_ms": 2.0,
+    "readback_ms": 0.4,
+}
+
+
+def steps(*each):
+    return msgspec.json.encode(each).decode()
+
+
+def confirmation(job, ms, boundary="fc", driver="2", why="ties with plain", **columns):
+    """The default takes twice `ms`."""
+    picks = Step((boundary,), "cpu", "fast", job.math, 0.75 * ms, tie=True, why=why)
+    small = Step(("pool",), "cpu", "mean", job.math, 0.25 * ms)
+    figures = {"p95_ms": 1.1 * ms, "rel_error": 1e-6 if job.math == "fp32" else 1e-3}
+    samples = [0.98 * ms, ms, 1.1 * ms]
+    tuned = replace(whole("tuned", ms, "fast", **figures, **CALL), samples_ms=samples)
+    rows = [
+        timed(boundary, candidate="fast", ms=0.75 * ms, flops=8000, bytes=100, tflop_per_s=2.0),
+        whole("default", 2 * ms, "plain"),
+        replace(tuned, steps=steps(picks, small)),
+    ]
+    return shard(rows, replace(job, backend="plan"), WORK | {"driver": driver}, **columns)
+
+
+def _mix(job, pure):
+    maths = {"fc": "tf32", "pool": "fp32"}
+    mixed = steps(*(Step((name,), "cpu", name, math, 1.25) for name, math in maths.items()))
+    rows = [
+        timed("model", "mixed", name, ms, device_active="cpu", rel_error=error, p95_ms=ms)
+        for name, ms, error in (("fp32", 4.0, 1e-6), ("tf32", 2.0, 1e-3), ("mixed", 2.5, 5e-5))
+    ]
+    rows[-1] = replace(rows[-1], steps=mixed)
+    sources = ", ".join(f"{each.header.math} {each.header.run_id}" for each in pure)
+    fingerprint = WORK | {"max_error": "0.0001", "measurements": sources}
+    return shard(rows, replace(job, backend="mixed", math="tf32"), fingerprint)
+
+
+def write_everything(folder):
+    """Batch 8 in tf32 has the most throughput: 2 ms, against 3 ms for PyTorch and 2.5 ms before."""
+    store, large = Store(folder), replace(JOB, batch=8)
+    quick = replace(large, math="tf32")
+    write_host(store, Host(JOB.host, "Some CPU"))
+    write_ceilings(store, JOB.host, Ceilings(100.0, {"fp32": 4.0, "tf32": 8.0}, "2026-01-02", {}))
+    losers = [
+        timed(candidate="shaky", ms=12.0, warning="timings vary by 14%"),
+        Row("fc", "cpu", "sloppy", "wrong", "its error is 0.3"),
+        Row("fc", "cpu", "huge", "unsupported", "it needs a workspace of 9 GiB"),
+    ]
+    store.add(shard(losers, JOB, WORK))
+    store.add(confirmation(JOB, 1.0))
+    store.add(confirmation(quick, 2.5, driver="1", run_id="20200101-000000-000000"))
+    pure = confirmation(large, 4.0), confirmation(quick, 2.0)
+    peer = timed("model", "torch", "eager", 3.0, device_active="cpu", p95_ms=3.1, rel_error=1e-3)
+    peer_job = replace(quick, backend="torch")
+    for each in (*pure, _mix(large, pure), shard([peer], peer_job, WORK | {"driver": "2"})):
+        store.add(each)
+    failure = Row("model", "cpu", status="failed", reason="the worker was killed")
+    store.add(shard([failure], replace(JOB, batch=64), WORK, outcome="failed"))
+    return store
+
+
+def write_text_everywhere(folder, text):
+    """`text` as the model, the boundary, the source, the reasons, the driver and the label."""
+    store, job = Store(folder), replace(JOB, model=text.replace("/", ""))
+    write_host(store, Host(JOB.host, "Some CPU", label=text))
+    store.add(shard([Row(text, "cpu", text, "wrong", text)], job, WORK))
+    for driver in ("1", text):
+        store.add(confirmation(job, 1.0, text, driver, text, source=text, workload=text))
+    store.add(
+        shard(
+            [Row("model", "plan", status="skipped", reason=text)],
+            replace(job, backend="plan"),
+            WORK,
+            outcome="skipped",
+        )
+    )
+    return store
+
+
+def published(store):
+    """The folder of the host, with its reports written."""
+    publish(store, store.hosts())
+    return store.root / store.hosts()[0]

@@ -1,9 +1,0 @@
-import pytest
-from onnx_cases import check_operator
-
-from tunebench.models.onnx.operators import OPERATORS
-
-
-@pytest.mark.parametrize("operator", OPERATORS)
-def test_the_node_cases_of_onnx_pass_or_are_declined_by_name(operator, tmp_path):
-    check_operator(operator, tmp_path / "case.onnx", "cpu")
