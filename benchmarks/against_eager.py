@@ -18,7 +18,7 @@ import timm
 import torch
 
 import tunebench
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 ROUNDS, CALLS = 5, 40
@@ -79,7 +79,9 @@ def main(results="results"):
                 f"| {math} | {batch} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} | "
                 f"{error:.1e} |"
             )
-            missed |= not error <= ERROR_LIMITS[math].model or (math != "fp32" and ours >= theirs)
+            missed |= not error <= PRECISIONS[math].model_error or (
+                math != "fp32" and ours >= theirs
+            )
     return int(missed)
 
 

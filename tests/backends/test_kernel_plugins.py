@@ -31,6 +31,7 @@ from tunebench.pipeline.jobs.preparation import Preparation, Task
 from tunebench.pipeline.scheduling.due import evidence_for, full_fingerprint
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
 from tunebench.plan.file import FORMAT_VERSION, Plan
+from tunebench.runtime import load_options
 from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of
 from tunebench.tuning.selection import Result, default_of, pick
@@ -49,7 +50,7 @@ def schedule(tmp_path, plugin, monkeypatch):
     """For a pretend GPU, whose jobs run on the emulator."""
     FakeMachine().install(monkeypatch)
     monkeypatch.setattr("tunebench.plugins.kernels.nvrtc_version", lambda: "13.0")
-    for module in (job_context, loaded_plans):
+    for module in (job_context, load_options):
         monkeypatch.setattr(
             module, "open_device", lambda card, *_, **__: EmulatedGpu() if card else Cpu()
         )

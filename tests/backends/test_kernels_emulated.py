@@ -22,7 +22,7 @@ from support.tiny import images, plan_run, tiny_config
 from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.devices.sensors import Sensors
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.confirming import confirm
 from tunebench.pipeline.jobs.context import JobContext
@@ -79,7 +79,7 @@ def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
     entry, kept = entry_of(shard(rows)), kept_row(rows)
 
     assert [step.boundaries[0] for step in entry.driver_only_steps] == list(finalists)
-    assert 0 < entry.rel_error < ERROR_LIMITS["fp16"].model
+    assert 0 < entry.rel_error < PRECISIONS["fp16"].model_error
     assert kept.end_to_end_ms > kept.gpu_ms > kept.cpu_ms == 0
 
 

@@ -15,7 +15,7 @@ from tunebench.cli.doctor import findings
 from tunebench.devices.cpu import Cpu
 from tunebench.engines.pytorch import Eager
 from tunebench.errors import ConfigError, LibraryMissingError
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import in_job_context
 from tunebench.pipeline.jobs.measuring import measure_peer
@@ -78,7 +78,7 @@ def test_it_matches_the_reference_at_any_batch(tmp_path, declared, batch):
     (row,) = rows_of(tmp_path, two_in_two_out(tmp_path, declared), batch)
     assert (row.status, row.reason, row.candidate, row.provider) == ("ok", None, CPU, CPU)
     assert (row.backend_active, row.device_active) == ("onnxruntime", "cpu")
-    assert row.rel_error < ERROR_LIMITS["fp32"].model
+    assert row.rel_error < PRECISIONS["fp32"].model_error
 
 
 def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
@@ -88,7 +88,7 @@ def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
 
     half = model("half.onnx", TensorProto.FLOAT16, helper.make_node("MatMul", ["x", "w"], ["y"]))
     (row,) = rows_of(tmp_path, half, 2, math=["fp32", "fp16"])
-    assert ERROR_LIMITS["fp32"].model < row.rel_error < ERROR_LIMITS["fp16"].model
+    assert PRECISIONS["fp32"].model_error < row.rel_error < PRECISIONS["fp16"].model_error
     with pytest.raises(ConfigError, match="not in fp32, since the file computes in fp16"):
         schedule(tmp_path, half, backends=["onnxruntime"])
 

@@ -26,7 +26,6 @@ from tunebench.errors import (
 from tunebench.files import write_json
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
-from tunebench.ir import decoder_formulas
 from tunebench.ir.reference import exact_model
 from tunebench.measure.bound import BoundPlan
 from tunebench.measure.case import Case
@@ -351,9 +350,9 @@ def test_load_runs_the_prompts_plan_and_then_the_steps(tmp_path, folder, network
     ran, offered = [], techniques.for_op(network.graph().boundaries[-1].op)
     for name in ("for_prompts", "for_steps"):
 
-        def spy(*arguments, name=name):
+        def spy(op, *arguments, name=name):
             ran.append(name)
-            return decoder_formulas.project(*arguments)
+            return op.formula(*arguments)
 
         monkeypatch.setitem(offered, name, spy)
     with warnings.catch_warnings(action="error"):

@@ -99,7 +99,7 @@ def test_a_weight_outside_fp16s_range_is_refused_for_fp16_alone(tmp_path):
     with pytest.raises(
         errors.Fp16RangeError, match=r"fc.weight .* holds -100000 at index \[2, 5\]"
     ):
-        open_network(str(tmp_path)).graph().check_fp16_range()
+        open_network(str(tmp_path)).graph().check_range(["fp16"])
     assert np.isfinite(tunebench.load(tmp_path, backend="cpu")(images(1))).all()
 
 

@@ -14,8 +14,8 @@ from test_kernels import backend_at
 
 import tunebench
 from tunebench.engines.llama_cpp import find_llama_bench
-from tunebench.ir.decoder_ops import Projection
-from tunebench.ir.precision import ERROR_LIMITS, MATHS
+from tunebench.ir import ops
+from tunebench.ir.precision import MATHS, PRECISIONS
 
 pytestmark = pytest.mark.gpu
 SMOLLM2_LAYER = {
@@ -42,7 +42,7 @@ def upstream(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["cuda", "library"])
 def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
     backend_at(backend, "auto", math)
-    (folder, logits_of), limit = upstream, ERROR_LIMITS[math].model
+    (folder, logits_of), limit = upstream, PRECISIONS[math].model_error
     model = tunebench.load(folder, backend=backend, math=math)
     for batch, length in ((1, 7), (3, 250)):
         tokens = model.generate(token_ids(batch, length), 32, eos_token_id=[])
@@ -78,7 +78,7 @@ def test_random_shapes(math):
         groups, head, gated = draw(1, 3), 16 * draw(1, 8), draw(0, 1)
         heads, op = (
             groups * draw(1, 4),
-            Projection(draw(1, 300), 1e-5, bool(gated), bool(draw(0, 1))),
+            ops.Linear(draw(1, 300), eps=1e-5, gated=bool(gated), biased=bool(draw(0, 1))),
         )
         for under_test in (
             causal_attention(draw(1, 700), heads, groups, head),
@@ -86,7 +86,9 @@ def test_random_shapes(math):
             projection(op, (draw(1, 3), draw(1, 700) * 2 ** draw(0, 3)), residual=not gated),
         ):
             found = faults(backend, under_test, draw(1, 3), math, lambda every: islice(every, 2))
-            assert_all_right({(under_test.signature, name): fault for name, fault in found.items()})
+            assert_all_right(
+                {(under_test.signature(), name): fault for name, fault in found.items()}
+            )
 
 
 def test_a_cuda_build_of_llama_bench_is_timed_beside_the_plan(tmp_path):

@@ -12,7 +12,7 @@ from support.tiny import cli, images, run, timings, tune, write_config
 import tunebench
 from tunebench.devices import interop
 from tunebench.errors import InputError
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -72,7 +72,7 @@ def test_both_backends_are_measured_as_labelled_with_readings(tuned):
 def test_tf32_overrides_do_not_reach_the_measurements(tuned):
     fp32 = timings(tuned).filter(math="fp32")
     assert "wrong" not in set(fp32["status"])
-    assert fp32["rel_error"].max() <= ERROR_LIMITS["fp32"].boundary
+    assert fp32["rel_error"].max() <= PRECISIONS["fp32"].boundary_error
 
 
 @pytest.mark.parametrize("override", ["0", "1"])
@@ -105,21 +105,21 @@ print(json.dumps([error, model.candidates(1)]))
     assert done.returncode == 0, done.stderr
     error, steps = json.loads(done.stdout)
     assert steps["encoder.layer.0.attention.attention"].startswith("library:cudnn")
-    assert error < ERROR_LIMITS["fp16"].model
+    assert error < PRECISIONS["fp16"].model_error
 
 
 def test_one_plan_gives_the_same_kernels_and_output_in_fresh_processes(tuned):
     first, second = (in_a_fresh_process(tuned, math="tf32") for _ in range(2))
     assert first == second
     assert first["timers"] == []
-    assert error_of(first["output"], tuned, images(2)) < ERROR_LIMITS["tf32"].model
+    assert error_of(first["output"], tuned, images(2)) < PRECISIONS["tf32"].model_error
 
 
 def test_a_driver_only_plan_maps_neither_cudnn_nor_cublas(tuned):
     described = in_a_fresh_process(tuned, driver_only=True)
     assert described["libraries"] == []
     assert {step.partition(":")[0] for step in described["steps"].values()} == {"cuda"}
-    assert error_of(described["output"], tuned, images(2)) < ERROR_LIMITS["fp32"].model
+    assert error_of(described["output"], tuned, images(2)) < PRECISIONS["fp32"].model_error
 
     script = (
         "import tunebench; tunebench.load('builtin://resnet18', backend='library'); "
@@ -144,7 +144,7 @@ def test_a_forced_tier_and_a_cold_cache_run_and_are_recorded(tmp_path):
     assert {json.loads(text)["tier"] for text in rows["fingerprint"]} == {"sm75"}
     described = in_a_fresh_process(tmp_path)
     assert described["libraries"] == []
-    assert error_of(described["output"], tmp_path, images(2)) < ERROR_LIMITS["fp16"].model
+    assert error_of(described["output"], tmp_path, images(2)) < PRECISIONS["fp16"].model_error
 
 
 def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tmp_path):
@@ -180,7 +180,7 @@ def test_device_arrays_stay_on_the_device_at_any_batch(tuned, batch):
         result = model(cupy.asarray(images(batch)))
         assert isinstance(result, cupy.ndarray)
         assert np.array_equal(result.get(), model(images(batch)))
-    assert error_of(model(images(batch)), tuned, images(batch)) < ERROR_LIMITS["fp32"].model
+    assert error_of(model(images(batch)), tuned, images(batch)) < PRECISIONS["fp32"].model_error
     with pytest.raises(InputError, match="runs on the CPU"):
         tunebench.load(tuned / "tiny.safetensors", backend="cpu")(cupy.asarray(images(batch)))
 
@@ -196,7 +196,7 @@ def test_a_call_is_one_graph_launch_and_allocates_nothing(tuned, monkeypatch):
     with cupy.cuda.using_allocator(pytest.fail):
         assert model(x, out=out) is out
     assert len(launches) == 1
-    assert error_of(out.get(), tuned, images(2)) < ERROR_LIMITS["fp32"].model
+    assert error_of(out.get(), tuned, images(2)) < PRECISIONS["fp32"].model_error
 
 
 def test_doctor_finds_everything_usable():
@@ -222,4 +222,4 @@ def test_a_capture_while_serving_disturbs_no_other_thread(tuned):
         finally:
             done.set()
     assert other.result() > 0
-    assert max(errors) < ERROR_LIMITS["fp32"].model
+    assert max(errors) < PRECISIONS["fp32"].model_error

@@ -5,7 +5,7 @@ from support.tiny import timings, tune
 from test_kernels import backend_at
 
 import tunebench
-from tunebench.ir.precision import ERROR_LIMITS, MATHS
+from tunebench.ir.precision import MATHS, PRECISIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +22,7 @@ def test_a_head_matches_the_cpu(tmp_path, name, backend, math):
     folder, x = HEADS[name](tmp_path)
     wanted = as_array(tunebench.load(folder, backend="cpu")(x))
     output = as_array(tunebench.load(folder, backend=backend, math=math)(x))
-    assert np.linalg.norm(output - wanted) / np.linalg.norm(wanted) < ERROR_LIMITS[math].model
+    assert np.linalg.norm(output - wanted) / np.linalg.norm(wanted) < PRECISIONS[math].model_error
 
 
 def test_heads_are_tuned_beside_pytorch(tmp_path):

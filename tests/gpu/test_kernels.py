@@ -146,4 +146,4 @@ def test_random_shapes_of_each_family(make, math):
     for _ in range(6):
         under_test, backend = make(draw, math), backend_at("cuda", "auto", math)
         found = faults(backend, under_test, draw(1, 5), math, one_of_each_technique)
-        assert_all_right({(under_test.signature, name): fault for name, fault in found.items()})
+        assert_all_right({(under_test.signature(), name): fault for name, fault in found.items()})

@@ -8,7 +8,7 @@ from support.tiny import timings, tune
 import tunebench
 from tunebench.devices import interop
 from tunebench.frontends.onnx.operators import OPERATORS
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 TWO_OUTPUTS = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z) {
@@ -34,7 +34,8 @@ def test_an_export_is_tuned_and_matches_onnx_runtime(name, math, tmp_path):
     model = tunebench.load(path, tmp_path / "results", strict=True)
     assert (model.device, model.tuned_batches) == ("cuda", (4,))
     assert (
-        error_against_onnx_runtime(model, path, random_inputs(path, 5)) < ERROR_LIMITS[math].model
+        error_against_onnx_runtime(model, path, random_inputs(path, 5))
+        < PRECISIONS[math].model_error
     )
 
 
@@ -43,7 +44,8 @@ def test_an_export_runs_on_our_kernels_alone(name, tmp_path):
     path = exported(name, tmp_path)
     model = tunebench.load(path, backend="cuda")
     assert (
-        error_against_onnx_runtime(model, path, random_inputs(path, 3)) < ERROR_LIMITS["fp32"].model
+        error_against_onnx_runtime(model, path, random_inputs(path, 3))
+        < PRECISIONS["fp32"].model_error
     )
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from support.tiny import timings, tune
 
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +28,7 @@ def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path)
     }
     assert set(rows["status"]) == {"ok"}, rows["reason"].to_list()
     assert set(rows["device_active"]) == {"cuda"}
-    assert 0 < rows["rel_error"].min() <= rows["rel_error"].max() < ERROR_LIMITS["fp16"].model
+    assert 0 < rows["rel_error"].min() <= rows["rel_error"].max() < PRECISIONS["fp16"].model_error
     assert rows["model_memory_bytes"].min() > 0
     assert "Against PyTorch" in done.stdout
 

@@ -8,7 +8,7 @@ from support.tiny import IMAGE, images, run, timings, tune
 
 import tunebench
 from tunebench.errors import OutOfMemoryError
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.store.folder import Store
 from tunebench.store.records import read_ceilings
 
@@ -51,7 +51,7 @@ def error_of(found, folder, x):
 def test_many_batches_pass_through_pinned_buffers_in_flat_memory(tuned):
     model, used = loaded(tuned), []
     for count in (1, 100, 1000):
-        assert error_of(model(images(count)), tuned, images(count)) < ERROR_LIMITS["fp32"].model
+        assert error_of(model(images(count)), tuned, images(count)) < PRECISIONS["fp32"].model_error
         record = model.last_call
         assert record.mode == "gpu"
         assert min(record.upload_ms, record.gpu_ms, record.readback_ms) > 0
@@ -70,7 +70,7 @@ def test_a_batch_that_finds_no_memory_falls_back_only_where_allowed(tuned):
                     hoard.append(strict._device.allocate(nbytes))
     with pytest.raises(OutOfMemoryError):
         strict(x)
-    assert error_of(lenient(x), tuned, x) < ERROR_LIMITS["fp32"].model
+    assert error_of(lenient(x), tuned, x) < PRECISIONS["fp32"].model_error
     assert (lenient.last_call.mode, "OUT_OF_MEMORY" in lenient.last_call.fallback) == ("cpu", True)
     hoard.clear()
     lenient(x)

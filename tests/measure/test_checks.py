@@ -11,7 +11,7 @@ from support.doubles.emulator import EmulatedGpu, compiler_works
 from tunebench.backends.cpu import CpuBackend
 from tunebench.devices.cpu import Cpu, view
 from tunebench.ir import ops
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle, item_order
 
@@ -90,4 +90,4 @@ def test_a_single_logit_passes_in_fp16_whatever_its_weights():
         oracle = Oracle.of_boundary(linear)
         examples = oracle.examples(1, "fp16")
         rounded = oracle.solve([x[None] for x in examples.inputs[0]])
-        assert abs(rounded / examples.answers - 1).item() < ERROR_LIMITS["fp16"].boundary, seed
+        assert abs(rounded / examples.answers - 1).item() < PRECISIONS["fp16"].boundary_error, seed

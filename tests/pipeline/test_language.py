@@ -67,7 +67,7 @@ def test_inspect_shows_a_step_of_generation(tmp_path):
     assert lines[1].endswith("(llama), tg8, batch 1, fp32")
     assert lines[5].split()[:4] == [
         "model.layers.0.self_attn.qkv_proj",
-        "Projection",
+        "Linear",
         "1x1x64",
         "1x1x128",
     ]

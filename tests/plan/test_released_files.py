@@ -24,7 +24,7 @@ from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.ir.random_inputs import sample_item
 from tunebench.plan.file import Plan, by_boundary
 
@@ -71,7 +71,7 @@ def run_under(plan_path, plan, options, batch, math):
         np.hstack([y.ravel() for y in (x.values() if isinstance(x, dict) else [x])])
         for x in (model(*inputs), tunebench.load(**options, backend="cpu")(*inputs))
     )
-    assert np.linalg.norm(found - wanted) <= ERROR_LIMITS[math].model * np.linalg.norm(wanted)
+    assert np.linalg.norm(found - wanted) <= PRECISIONS[math].model_error * np.linalg.norm(wanted)
     return model
 
 

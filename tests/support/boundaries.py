@@ -5,12 +5,10 @@ import numpy as np
 from tunebench.backends.base import Site, Storage
 from tunebench.errors import UnimplementedError
 from tunebench.frontends import open_network
-from tunebench.ir import array_ops, ops
-from tunebench.ir.array_formulas import FUNCTIONS
-from tunebench.ir.array_ops import Access, Call, GroupedConv, Load, Map
-from tunebench.ir.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
+from tunebench.ir import ops
 from tunebench.ir.graph import GraphBuilder, Tensor
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.ops import FUNCTIONS, Access, Call, Load, Map
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
@@ -33,9 +31,11 @@ def product(op, x, residual=False, last=False):
     return boundary(op, *inputs, last=last, weight=weight, bias=(op.channels,))
 
 
-def attention(length, heads, head, masked):
+def attention(length, heads, head, masked, groups=None):
     mask = [Tensor("mask", (length,), "int64", "padding_mask")] if masked else []
-    return boundary(ops.Attention(heads), (length, 3 * heads * head), *mask)
+    return boundary(
+        ops.Attention(heads, groups=groups), (length, (heads + 2 * (groups or heads)) * head), *mask
+    )
 
 
 def embedding(padding_id):
@@ -68,13 +68,14 @@ def position(length):
 def causal_attention(length, heads, groups, head, step=False):
     qkv = 1 if step else length, (heads + 2 * groups) * head
     cache = Tensor("cache", (2, groups, length + 3, head), content="cache")
-    op = CausalAttention(heads, groups, length)
+    op = ops.Attention(heads, groups=groups, length=length)
     return boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,))
 
 
 def word_embedding(step):
     ids = Tensor("ids", (37,), "int64", "tokens", 50)
-    return boundary(WordEmbedding(50, 24, step), ids, *[position(37)] * step, words=(50, 24))
+    op = ops.TokenEmbedding(50, 24, positioned=False, step=step)
+    return boundary(op, ids, *[position(37)] * step, words=(50, 24))
 
 
 def filterbank(samples):
@@ -120,7 +121,7 @@ def look_up():
 
 
 def resample(function):
-    made = boundary(array_ops.Resample(5, 3, function), (7, 24), places=(5, 3), shares=(5, 3))
+    made = boundary(ops.Resample(5, 3, function), (7, 24), places=(5, 3), shares=(5, 3))
     made.weights["places"][:] = np.random.default_rng(0).integers(0, 7, (5, 3))
     return made
 
@@ -175,6 +176,7 @@ BOUNDARIES = {
     ),
     "attention masked": lambda: attention(70, heads=2, head=32, masked=True),
     "attention": lambda: attention(19, heads=1, head=64, masked=False),
+    "attention grouped": lambda: attention(21, heads=4, head=16, masked=True, groups=2),
     "token embedding": lambda: embedding(padding_id=None),
     "token embedding with padding": lambda: embedding(padding_id=1),
     "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
@@ -183,25 +185,30 @@ BOUNDARIES = {
     "map of every function": every_function,
     "map that rearranges": rearrangement,
     "map that looks up": look_up,
-    "reduce to a mean": lambda: boundary(array_ops.Reduce("add", averaged=True), (1100, 24)),
-    "reduce to a minimum": lambda: boundary(array_ops.Reduce("minimum"), (37, 1), last=True),
-    "softmax": lambda: boundary(array_ops.Softmax(), (1100, 1)),
-    "softmax down columns": lambda: boundary(array_ops.Softmax(logarithm=True), (9, 37)),
+    "reduce to a mean": lambda: boundary(ops.Reduce("add", averaged=True), (1100, 24)),
+    "reduce to a minimum": lambda: boundary(ops.Reduce("minimum"), (37, 1), last=True),
+    "softmax": lambda: boundary(ops.Softmax(), (1100, 1)),
+    "softmax down columns": lambda: boundary(ops.Softmax(logarithm=True), (9, 37)),
     "resample": lambda: resample("add"),
-    "matmul": lambda: boundary(array_ops.MatMul(70), (67, 21), (21, 70)),
-    "recurrence": lambda: boundary(array_ops.Recurrence(), (6, 148), recurrent=(148, 37)),
+    "matmul": lambda: boundary(ops.MatMul(70), (67, 21), (21, 70)),
+    "recurrence": lambda: boundary(ops.Lstm(37, 1, bare=True), (6, 148), recurrent=(148, 37)),
     "conv depthwise": lambda: grouped(
-        GroupedConv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
+        ops.Conv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
     ),
     "conv grouped and dilated": lambda: grouped(
-        GroupedConv(32, (3, 3), (1, 1), (1, 2), dilation=(2, 3), groups=2), (8, 11, 16)
+        ops.Conv(32, (3, 3), (1, 1), (1, 2), dilation=(2, 3), groups=2), (8, 11, 16)
     ),
     "word embedding": lambda: word_embedding(step=False),
     "word embedding of a step": lambda: word_embedding(step=True),
-    "last token": lambda: boundary(LastToken(), (7, 24)),
-    "projection gated": lambda: projection(Projection(40, 1e-5, True, True), (3, 72)),
-    "projection deep with residual": lambda: projection(Projection(21), (1, 3272), residual=True),
-    "projection last": lambda: projection(Projection(50, 0.1), (1, 72), last=True),
+    "last token": lambda: boundary(ops.LastToken(), (7, 24)),
+    "projection gated": lambda: projection(ops.Linear(40, eps=1e-5, gated=True), (3, 72)),
+    "projection deep with residual": lambda: projection(
+        ops.Linear(21, biased=False), (1, 3272), residual=True
+    ),
+    "projection normed with gelu": lambda: projection(ops.Linear(24, "gelu", eps=0.1), (2, 40)),
+    "projection last": lambda: projection(
+        ops.Linear(50, eps=0.1, biased=False), (1, 72), last=True
+    ),
     "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
     "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
     "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
@@ -215,7 +222,9 @@ BOUNDARIES = {
 def faults(backend, under_test, batch, math, choose=list):
     """What is wrong with each chosen candidate, by name: None for one that is right."""
     device, problem, found = backend.device, under_test.problem(batch, math), {}
-    case = Case(Oracle.of_boundary(under_test), device, batch, math, ERROR_LIMITS[math].boundary)
+    case = Case(
+        Oracle.of_boundary(under_test), device, batch, math, PRECISIONS[math].boundary_error
+    )
     for candidate in choose(backend.candidates(problem)):
         site = Site("x", problem, case.inputs, case.output, under_test.weights, Storage(device))
         try:

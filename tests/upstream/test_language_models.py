@@ -11,7 +11,7 @@ from tunebench.devices.cpu import Cpu
 from tunebench.engines.base import Commission
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
@@ -38,7 +38,10 @@ def assert_matches(model, upstream, ids, count):
     import torch
 
     wanted = upstream(torch.tensor(ids)).logits.numpy()
-    assert np.linalg.norm(model(ids) - wanted) / np.linalg.norm(wanted) < ERROR_LIMITS["fp32"].model
+    assert (
+        np.linalg.norm(model(ids) - wanted) / np.linalg.norm(wanted)
+        < PRECISIONS["fp32"].model_error
+    )
     everything = {"attention_mask": torch.ones(ids.shape), "max_new_tokens": count}
     tokens = upstream.generate(torch.tensor(ids), do_sample=False, **everything)
     np.testing.assert_array_equal(model.generate(ids, count), tokens.numpy(), strict=True)
@@ -71,7 +74,7 @@ def test_pytorch_runs_a_workload_from_an_empty_cache(tmp_path, workload):
     from tunebench.engines.pytorch.decoder_engine import DecoderEngine
 
     graph = open_network(str(write_decoder(tmp_path))).graph(workload)
-    case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", ERROR_LIMITS["fp32"].model)
+    case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", PRECISIONS["fp32"].model_error)
     engine = DecoderEngine(Commission(graph, 2, "fp32", Cpu(), case.inputs, case.output), 1)
 
     for backend, runner in {

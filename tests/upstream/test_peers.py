@@ -1,7 +1,5 @@
 """The PyTorch peers on the CPU. tests/gpu has their graphs."""
 
-from inspect import getmodule
-
 import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES
@@ -11,14 +9,20 @@ from support.tiny import cli, timings, tune, write_config
 from tunebench.devices.cpu import Cpu
 from tunebench.engines.base import Commission
 from tunebench.frontends import open_network
-from tunebench.ir import array_ops
+from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
 # Only ONNX models, which PyTorch declines, have the general operations in full.
-BUILT_IN = [name for name, make in BOUNDARIES.items() if getmodule(make().op) is not array_ops]
+GENERAL = ops.Map, ops.Reduce, ops.Softmax, ops.Resample, ops.MatMul
+BUILT_IN = [
+    name
+    for name, make in BOUNDARIES.items()
+    if not isinstance(make().op, GENERAL)
+    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated")
+]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -28,7 +32,7 @@ def test_each_operation_matches_the_reference(name):
     only = BOUNDARIES[name]()
     inputs = tuple(Port(x, x.shape) for x in only.inputs)
     graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
-    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].boundary)
+    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].boundary_error)
     runner = Engine(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
@@ -44,7 +48,7 @@ def test_each_head_matches_the_reference(tmp_path, name):
     folder, x = HEADS[name](tmp_path)
     network = open_network(str(folder))
     graph = network.graph(network.workload_of([x.shape]))
-    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", ERROR_LIMITS["fp32"].model)
+    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].model_error)
     commission = Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output)
     runner = (DecoderEngine if graph.state else Engine)(commission, 1).eager()
 

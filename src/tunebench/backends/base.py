@@ -9,7 +9,7 @@ from typing import ClassVar
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.tiers import Target
-from tunebench.ir.graph import Weights
+from tunebench.ir.ops import Weights
 from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
 

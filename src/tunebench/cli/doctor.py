@@ -24,7 +24,7 @@ from tunebench.frontends.architectures.layers import Layers
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Tensor
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.plan.fingerprint import driver_label
@@ -68,7 +68,7 @@ def _try_backend(name: str, card: Card | None) -> str:
     """Run a convolution and a linear, and check the result."""
     versions = backend_class(name).versions()
     graph, device = _small_model(), open_device(card)
-    case = Case(Oracle.of_model(graph), device, 1, "fp32", ERROR_LIMITS["fp32"].model)
+    case = Case(Oracle.of_model(graph), device, 1, "fp32", PRECISIONS["fp32"].model_error)
     tools = OpenBackends(device, [name]), Storage(device)
     program = ProgramBuilder(graph, 1, "fp32", *tools, case.inputs, case.output).assemble({})
     if fault := case.fault(case.deviation_of(program.launch)):

@@ -8,17 +8,20 @@ from typing import Any
 from tunebench.devices.base import Buffer
 from tunebench.devices.driver import api, call
 from tunebench.ir.ops import Conv
-from tunebench.ir.precision import ACTIVATION_TYPE, ELEMENT_BYTES, Math
+from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, Math
 
 DESCRIPTOR_BYTES = 128
 # With TFLOAT32 the engine rounds as it copies; the tensor cores alone would cut the low bits off.
-DATA_TYPES = {"tf32": "TFLOAT32", "fp16": "FLOAT16", "bf16": "BFLOAT16"}
+DATA_TYPES = {"float32": "TFLOAT32", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}
 
 
 def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
-    size, inner_first = ELEMENT_BYTES[ACTIVATION_TYPE[math]], list(reversed(shape))
+    size, inner_first = ELEMENT_BYTES[PRECISIONS[math].activations], list(reversed(shape))
     return [
-        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[math]}"),
+        getattr(
+            api.CUtensorMapDataType,
+            f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[PRECISIONS[math].activations]}",
+        ),
         len(shape),
         buffer.address,
         [api.cuuint64_t(extent) for extent in inner_first],
@@ -44,7 +47,7 @@ def tiled(
 ) -> bytes:
     """Copies one `box` of the tensor at a time."""
     extents = [api.cuuint32_t(extent) for extent in reversed(box)]
-    swizzle = f"{box[-1] * ELEMENT_BYTES[ACTIVATION_TYPE[math]]}B" if swizzled else "NONE"
+    swizzle = f"{box[-1] * ELEMENT_BYTES[PRECISIONS[math].activations]}B" if swizzled else "NONE"
     return _encode("Tiled", [*_tensor(buffer, shape, math), extents], [1] * len(shape), swizzle)
 
 
@@ -52,6 +55,6 @@ def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Ma
     """Copies what one filter tap sees at `pixels` consecutive outputs, 128 bytes of each."""
     (top, left), (height, width), (down, across) = op.padding, op.window, op.stride
     corners = [-left, -top], [left - width + 1, top - height + 1]
-    channels = 128 // ELEMENT_BYTES[ACTIVATION_TYPE[math]]
+    channels = 128 // ELEMENT_BYTES[PRECISIONS[math].activations]
     arguments = [*_tensor(buffer, shape, math), *corners, channels, pixels]
     return _encode("Im2col", arguments, [1, across, down, 1], swizzle="128B")

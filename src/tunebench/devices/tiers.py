@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tunebench.errors import DeviceTooOldError, TierError
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import PRECISIONS, Math
 
 TIERS = {"sm75": 75, "sm80": 80, "sm90": 90, "sm120": 120}
 # The most shared memory that a block gets on each tier's own cards.
@@ -52,9 +52,12 @@ def choose_tier(asked: str, device: str, capability: int) -> int:
 
 
 def missing_math(tier: int | None) -> dict[Math, str]:
-    """The math modes that a tier lacks, each with the reason. No tier means the CPU."""
+    """The precisions that a tier lacks, each with the reason. No tier means the CPU."""
     if tier is None:
-        return dict.fromkeys(("tf32", "fp16", "bf16"), "the cpu backend computes in fp32 only")
-    if tier < 80:
-        return dict.fromkeys(("tf32", "bf16"), f"its tensor cores need sm80, and this is sm{tier}")
-    return {}
+        reason = "the cpu backend computes in fp32 only"
+        return {math: reason for math, each in PRECISIONS.items() if each.tensor_cores}
+    return {
+        math: f"its tensor cores need sm{each.least_tier}, and this is sm{tier}"
+        for math, each in PRECISIONS.items()
+        if tier < each.least_tier
+    }

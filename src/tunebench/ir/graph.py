@@ -1,6 +1,6 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
@@ -10,15 +10,14 @@ import numpy as np
 
 from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchitectureError
 from tunebench.files import digest
-from tunebench.ir import array_ops, decoder_ops, ops
+from tunebench.ir import ops
 from tunebench.ir.keys import key_of
-from tunebench.ir.ops import Op, Shape
-from tunebench.ir.precision import ACTIVATION_TYPE, LARGEST_HALF, Array, ElementType, Math
+from tunebench.ir.ops import Op, Shape, Weights
+from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array, ElementType, Math
 from tunebench.ir.problem import Layout, Problem
 
 WHOLE_MODEL = "model"
-SELECTIONS = ops.FirstToken, ops.TokenEmbedding, decoder_ops.LastToken, decoder_ops.WordEmbedding
-Weights = Mapping[str, Array]
+SELECTIONS = ops.FirstToken, ops.TokenEmbedding, ops.LastToken
 Content = Literal[
     "values",
     "waveform",
@@ -55,7 +54,9 @@ class Tensor:
         return self.shape if self.count == 1 else (self.count, *self.shape)
 
     def layout(self, batch: int, math: Math) -> Layout:
-        return Layout((batch * self.count, *self.shape), self.element or ACTIVATION_TYPE[math])
+        return Layout(
+            (batch * self.count, *self.shape), self.element or PRECISIONS[math].activations
+        )
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Boundary:
             return 2 * problem.output.nbytes  # These read only the rows that they select.
         weights = sum(weight.size for weight in self.weights.values())
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
-        if isinstance(self.op, array_ops.Map):  # It may read a few rows of a large table.
+        if isinstance(self.op, ops.Map):  # It may read a few rows of a large table.
             sizes = [
                 *(x.nbytes for x in problem.inputs),
                 *(w.nbytes for w in self.weights.values()),
@@ -128,15 +129,14 @@ class Boundary:
         if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
             sides = zip(self.op.window, self.op.stride, strict=True)
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
-        if isinstance(self.op, decoder_ops.CausalAttention) and problem.inputs[2:]:
+        if isinstance(self.op, ops.Attention) and problem.inputs[2:]:
             tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
-        return tensors + Layout((weights,), ACTIVATION_TYPE[math]).nbytes
+        return tensors + Layout((weights,), problem.precision.weights).nbytes
 
-    @property
-    def signature(self) -> str:
+    def signature(self, in_decoder: bool = False) -> str:
         """Equal for boundaries that are the same work."""
         tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
-        return f"{key_of(self.op)} {tensors}"
+        return f"{key_of(self.op, in_decoder)} {tensors}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +168,7 @@ class Graph:
         """The boundaries by equal work. The first of a group is measured for all of it."""
         groups: dict[str, list[Boundary]] = {}
         for boundary in self.boundaries:
-            groups.setdefault(boundary.signature, []).append(boundary)
+            groups.setdefault(boundary.signature(), []).append(boundary)
         return list(groups.values())
 
     @cached_property
@@ -176,8 +176,9 @@ class Graph:
         """A hash of names, operations, shapes and wiring, but not of the weights' values."""
         if self.unsupported:
             return digest([f"{key_of(self.inputs)} {key_of(self.results)}".encode()])
+        decoder = bool(self.state)
         return digest(
-            f"{each.name} {each.signature} {[x.name for x in each.inputs]}".encode()
+            f"{each.name} {each.signature(decoder)} {[x.name for x in each.inputs]}".encode()
             for each in self.boundaries
         )
 
@@ -189,9 +190,11 @@ class Graph:
                 "`tunebench tune` can still time it on ONNX Runtime.",
             )
 
-    def check_fp16_range(self) -> None:
-        for boundary in self.boundaries:
-            if isinstance(boundary.op, array_ops.Map):
+    def check_range(self, maths: Iterable[Math]) -> None:
+        """Only float16 has a narrower range than the weights may need."""
+        narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
+        for boundary in self.boundaries if narrow else ():
+            if isinstance(boundary.op, ops.Map):
                 continue  # Its weights stay float32.
             for name, weight in boundary.weights.items():
                 if max(weight.max(), -weight.min()) > LARGEST_HALF:

@@ -7,6 +7,8 @@ released must never change. tests/fixtures holds such files.
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from tunebench.ir import ops
+
 ALWAYS_SPELLED = {
     "Access": "strides offset box fill choices choice_stride",
     "Conv": "channels window stride padding activation pool",
@@ -28,16 +30,33 @@ ALWAYS_SPELLED = {
     "WordEmbedding": "vocabulary channels step",
 }
 """The fields that format 1 spells even at their defaults. Nothing is ever added to this."""
+IMPLIED = {"Recurrence": "hidden layers bare", "WordEmbedding": "positioned"}
 
 
-def key_of(value: Any) -> str:
+def kind_of(value: Any, in_decoder: bool = False) -> str:
+    """Its class's name, except that format 1 has other names for operations with some options."""
+    match value:
+        case ops.Conv() if value.options & {"groups", "dilation"}:
+            return "GroupedConv"
+        case ops.Linear() if in_decoder or value.options & {"eps", "gated", "biased"}:
+            return "Projection"
+        case ops.Attention(length=int()):
+            return "CausalAttention"
+        case ops.TokenEmbedding(positioned=False):
+            return "WordEmbedding"
+        case ops.Lstm(bare=True):
+            return "Recurrence"
+    return type(value).__name__
+
+
+def key_of(value: Any, in_decoder: bool = False) -> str:
     """A field at its default adds nothing, so adding a field changes no existing key."""
     if isinstance(value, tuple):
         return f"({', '.join(map(key_of, value))}{',' * (len(value) == 1)})"
     if not is_dataclass(value):
         return repr(value)
-    kind = type(value).__name__
-    always = ALWAYS_SPELLED.get(kind, "").split()
+    kind = kind_of(value, in_decoder)
+    always, implied = (table.get(kind, "").split() for table in (ALWAYS_SPELLED, IMPLIED))
     given = [f.name for f in fields(value) if getattr(value, f.name) != f.default]
-    names = dict.fromkeys([*always, *given])
+    names = dict.fromkeys(name for name in (*always, *given) if name not in implied)
     return f"{kind}({', '.join(f'{name}={key_of(getattr(value, name))}' for name in names)})"

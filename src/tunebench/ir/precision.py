@@ -1,7 +1,7 @@
-"""Math modes, and the element types that they store."""
+"""Precisions, which users choose with `math`, and the element types that they store."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,37 +11,40 @@ from tunebench.errors import ConfigError
 Array = NDArray[Any]
 Math = Literal["fp32", "tf32", "fp16", "bf16"]
 ElementType = Literal["float32", "float16", "bfloat16", "int64"]
-
-MATHS: tuple[Math, ...] = get_args(Math)
-"""From the most precise to the least."""
-
-ACTIVATION_TYPE: dict[Math, ElementType] = {
-    "fp32": "float32",
-    "tf32": "float32",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-}
 ELEMENT_BYTES: dict[ElementType, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8}
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
 """Imported models compute on integers in float32, which is exact up to here."""
-MATH_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
-class ErrorLimit:
-    """The largest relative L2 error against float64 that a math mode may show."""
+class Precision:
+    """All that the rest of the code knows of a precision. Sums are float32 in every one."""
 
-    boundary: float
-    model: float
+    activations: ElementType
+    weights: ElementType
+    boundary_error: float
+    """The largest relative L2 error against float64 that one boundary may show."""
+    model_error: float
+    aliases: tuple[str, ...] = ()
+    tensor_cores: bool = True
+    """Whether products may use them. The cpu backend has only the precisions that do not."""
+    least_tier: int = 75
+    automatic: bool = True
+    """Whether it is tuned on a GPU without being named."""
 
 
-ERROR_LIMITS: dict[Math, ErrorLimit] = {
-    "fp32": ErrorLimit(2e-5, 1e-4),
-    "tf32": ErrorLimit(2e-3, 1e-2),
-    "fp16": ErrorLimit(3e-3, 2e-2),
-    "bf16": ErrorLimit(2e-2, 1e-1),
+PRECISIONS: dict[Math, Precision] = {
+    "fp32": Precision("float32", "float32", 2e-5, 1e-4, ("float32",), tensor_cores=False),
+    "tf32": Precision("float32", "float32", 2e-3, 1e-2, least_tier=80),
+    "fp16": Precision("float16", "float16", 3e-3, 2e-2, ("float16", "half")),
+    "bf16": Precision(
+        "bfloat16", "bfloat16", 2e-2, 1e-1, ("bfloat16",), least_tier=80, automatic=False
+    ),
 }
+MATHS = tuple(PRECISIONS)
+"""From the most precise to the least."""
+MATH_ALIASES = {alias: math for math, each in PRECISIONS.items() for alias in each.aliases}
 
 
 def parse_math(text: str) -> Math:
@@ -63,8 +66,9 @@ def numpy_type(element: ElementType) -> np.dtype[Any]:
 
 def as_operand(values: Array, math: Math) -> Array:
     """Weights as a matrix product in `math` reads them."""
-    stored = np.ascontiguousarray(values, numpy_type(ACTIVATION_TYPE[math]))
-    if math != "tf32":
+    precision = PRECISIONS[math]
+    stored = np.ascontiguousarray(values, numpy_type(precision.activations))
+    if not (precision.tensor_cores and precision.activations == "float32"):
         return stored
     # Tensor cores cut the low 13 bits off, which would shrink every weight. Round instead.
     rounded: Array = (stored.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)

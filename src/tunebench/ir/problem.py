@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from tunebench.ir.ops import Op, Shape
-from tunebench.ir.precision import ELEMENT_BYTES, ElementType, Math
+from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, ElementType, Math, Precision
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class Problem:
     def derive(cls, op: Op, inputs: tuple[Layout, ...], out: ElementType, math: Math) -> "Problem":
         batch, *item = inputs[0].shape
         return cls(op, inputs, Layout((batch, *op.output_shape(tuple(item))), out), math)
+
+    @property
+    def precision(self) -> Precision:
+        return PRECISIONS[self.math]
 
     @property
     def x(self) -> Layout:

@@ -118,6 +118,6 @@ class Oracle:
         parts.append(np.__version__.encode())  # Its generators may change between versions.
         parts.append(f"{self.identity} {self.inputs}".encode())
         for boundary in self.boundaries:
-            parts.append(f"{boundary.signature} {boundary.inputs}".encode())
+            parts.append(f"{boundary.signature()} {boundary.inputs}".encode())
             parts += [weight.data for weight in boundary.weights.values()]
         return digest([*parts, *(values.data for values in self.samples)])

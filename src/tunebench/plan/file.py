@@ -14,7 +14,7 @@ from tunebench.ir.precision import Math
 from tunebench.names import full_name
 
 FORMAT_VERSION = 1
-Precision = Math | Literal["mixed"]
+PlanMath = Math | Literal["mixed"]
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class Recommended:
     """What `load` runs unasked."""
 
     batch: int
-    math: Precision
+    math: PlanMath
     why: str
-    sizes: dict[int, Precision]
+    sizes: dict[int, PlanMath]
     """That batch, and the smaller ones that are within the limits too, for calls of few items."""
 
 

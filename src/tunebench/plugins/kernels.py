@@ -38,6 +38,8 @@ class KernelPlugin(ABC):
     source: ClassVar[str]
     """The .cu file, relative to the Python file. Its `extern "C"` function has the file's name."""
     op: ClassVar[type[Op]]
+    options: ClassVar[Sequence[str]] = ()
+    """The operation's keyword-only attributes that it implements, such as a `Conv`'s `groups`."""
     space: ClassVar[Mapping[str, Sequence[int]]] = {}
     """The values of each macro. IN and OUT, the element types, and TIER are set as well."""
     overlaps: ClassVar[bool] = False
@@ -90,7 +92,8 @@ class PluggedBackend(Backend):
     @classmethod
     def offers(cls, problem: Problem, target: Target) -> Iterator[Candidate]:
         plugin = cls.plugin
-        if not isinstance(problem.op, plugin.op) or problem.math in missing_math(target.tier):
+        known = isinstance(problem.op, plugin.op) and problem.op.options <= set(plugin.options)
+        if not known or problem.math in missing_math(target.tier):
             return
         given: dict[str, int | str] = {
             "IN": C_TYPES.get(problem.x.element, "long long"),

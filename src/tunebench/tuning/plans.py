@@ -7,7 +7,7 @@ import polars as pl
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.ir.graph import WHOLE_MODEL
-from tunebench.ir.precision import ACTIVATION_TYPE, MATHS
+from tunebench.ir.precision import MATHS, PRECISIONS
 from tunebench.plan.file import FORMAT_VERSION, ModelInfo, Plan, Recommended
 from tunebench.store.current import CANDIDATE_KEY, CurrentView
 from tunebench.store.records import read_budget
@@ -66,7 +66,7 @@ def _recommended(view: CurrentView, model: str, budget: Budget) -> Recommended |
     if (best := found.best) is None:
         return None
     # One loaded model has one type of activations.
-    alike = [x for x in ours if ACTIVATION_TYPE[x.math] == ACTIVATION_TYPE[best.math]]
+    alike = [x for x in ours if PRECISIONS[x.math].activations == PRECISIONS[best.math].activations]
     sizes = {}
     for batch in sorted({option.batch for option in alike if option.batch < best.batch}):
         if fitting := recommend([x for x in alike if x.batch == batch], budget).best:

@@ -9,7 +9,7 @@ from tunebench.config.settings import Budget, Objective
 from tunebench.engines import is_peer
 from tunebench.ir.precision import MATHS, Math
 from tunebench.names import tokens_in
-from tunebench.plan.file import Precision
+from tunebench.plan.file import PlanMath
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
 from tunebench.store.shard import Shard
@@ -49,7 +49,7 @@ class Option:
         return self.row.backend
 
     @property
-    def precision(self) -> Precision:
+    def precision(self) -> PlanMath:
         return "mixed" if self.backend == MIXED_BACKEND else self.math
 
     @property

@@ -28,7 +28,7 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def candidates(self, problem: Problem) -> Iterator[Candidate]:
-        if problem.math == "fp32":
+        if not problem.precision.tensor_cores:
             for name, compute in techniques.for_op(problem.op).items():
                 yield Candidate(name, partial(_bind, compute))
 

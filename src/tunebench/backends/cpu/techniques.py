@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.ir import decoder_formulas, decoder_ops, ops
-from tunebench.ir import reference as ref
-from tunebench.ir.activations import activate
-from tunebench.ir.graph import Weights
+from tunebench.ir import ops
+from tunebench.ir.ops import Weights, activate
 from tunebench.ir.precision import Array
 
 Technique = Callable[..., Any]
@@ -18,7 +16,7 @@ Technique = Callable[..., Any]
 
 def _im2col(op: ops.Conv, weights: Weights, x: Array, *residual: Array, block_bytes: int) -> Any:
     """One matrix product for each block of output rows whose patches fill `block_bytes`."""
-    patches, weight = ref.windows(x, op), weights["weight"].reshape(op.channels, -1)
+    patches, weight = op.patches(x), weights["weight"].reshape(op.channels, -1)
     y = np.empty((*patches.shape[:3], op.channels), np.float32)
     rows = max(1, block_bytes // (4 * prod(patches.shape[2:])))
     for item in range(len(x)):
@@ -26,12 +24,11 @@ def _im2col(op: ops.Conv, weights: Weights, x: Array, *residual: Array, block_by
             block = np.ascontiguousarray(patches[item, top : top + rows])
             target = y[item, top : top + rows].reshape(-1, op.channels)
             np.matmul(block.reshape(len(target), -1), weight.T, out=target)
-    return ref.epilogue(op, y, weights["bias"], residual)
+    return op.epilogue(y, weights, *residual)
 
 
-def _transposed_product(op: ops.Linear, weights: Weights, x: Array, *residual: Array) -> Any:
-    y = (weights["weight"] @ x.reshape(-1, x.shape[-1]).T).T.reshape(*x.shape[:-1], -1)
-    return ref.epilogue(op, y, weights["bias"], residual)
+def _plain(op: ops.Op, weights: Weights, *inputs: Array, **how: Any) -> Any:
+    return op.formula(weights, *inputs, **how)
 
 
 def _channel_by_channel(op: ops.ChannelsLast, weights: Weights, x: Array) -> Any:
@@ -42,7 +39,7 @@ def _channel_by_channel(op: ops.ChannelsLast, weights: Weights, x: Array) -> Any
 
 
 def _shifted_maxima(op: ops.MaxPool, weights: Weights, x: Array) -> Any:
-    patches = ref.windows(x, op, fill=-np.inf)
+    patches = op.patches(x)
     return reduce(np.maximum, (patches[:, :, :, r, s] for r, s in np.ndindex(op.window)))
 
 
@@ -70,10 +67,10 @@ def _instance_norm_by_channel(op: ops.InstanceNorm, weights: Weights, x: Array) 
 
 
 def _attention_in_place(op: ops.Attention, weights: Weights, x: Array, *mask: Array) -> Any:
-    queries, keys, values = ref.split_heads(x, op.heads)
+    queries, keys, values = x.reshape(*x.shape[:2], 3, op.heads, -1).transpose(2, 0, 3, 1, 4)
     scores = (queries / sqrt(queries.shape[-1])) @ keys.swapaxes(2, 3)
     if mask:
-        np.copyto(scores, ref.MASKED_SCORE, where=mask[0][:, None, None] == 0)
+        np.copyto(scores, ops.MASKED_SCORE, where=mask[0][:, None, None] == 0)
     scores -= scores.max(-1, keepdims=True)
     np.exp(scores, out=scores)
     mixed = scores @ values / scores.sum(-1, keepdims=True)
@@ -103,28 +100,28 @@ def _lstm_both_ways(op: ops.Lstm, weights: Weights, x: Array) -> Any:
 
 
 def _filterbank_in_float64(op: ops.Filterbank, weights: Weights, x: Array) -> Any:
-    return ref.formula(op, weights, x.astype(np.float64))
+    return op.formula(weights, x.astype(np.float64))
 
 
 def _stats_pool_by_mask(op: ops.StatsPool, weights: Weights, x: Array, masks: Array) -> Any:
     """One mask at a time, so that the temporaries stay in the cache."""
-    parts = [ref.formula(op, weights, x, masks[:, [i]]) for i in range(op.masks)]
+    parts = [op.formula(weights, x, masks[:, [i]]) for i in range(op.masks)]
     return np.concatenate(parts, axis=1)
 
 
 def _by_item(op: ops.Op, weights: Weights, *inputs: Array) -> Any:
     items = ([x[i : i + 1] for x in inputs] for i in range(len(inputs[0])))
-    return np.concatenate([ref.formula(op, weights, *item) for item in items])
+    return np.concatenate([op.formula(weights, *item) for item in items])
 
 
-_PLAIN: dict[str, Technique] = {"plain": ref.formula}
+_PLAIN: dict[str, Technique] = {"plain": _plain}
 _TECHNIQUES: dict[type[ops.Op], dict[str, Technique]] = {
     ops.Conv: {
         "im2col_4mib": partial(_im2col, block_bytes=4 << 20),
         "im2col_512kib": partial(_im2col, block_bytes=512 << 10),
         **_PLAIN,
     },
-    ops.Linear: {**_PLAIN, "transposed_product": _transposed_product},
+    ops.Linear: {**_PLAIN, "transposed_product": partial(_plain, swapped=True)},
     ops.ChannelsLast: {"channel_by_channel": _channel_by_channel, **_PLAIN},
     ops.MaxPool: {"shifted_maxima": _shifted_maxima, **_PLAIN},
     ops.MeanPool: {**_PLAIN, "as_product": _mean_as_product},
@@ -134,17 +131,14 @@ _TECHNIQUES: dict[type[ops.Op], dict[str, Technique]] = {
     ops.Lstm: {"both_ways_at_once": _lstm_both_ways, **_PLAIN},
     ops.Filterbank: {**_PLAIN, "float64": _filterbank_in_float64},
     ops.StatsPool: {**_PLAIN, "by_mask": _stats_pool_by_mask},
-    decoder_ops.Projection: {
-        **_PLAIN,
-        "transposed_product": partial(decoder_formulas.project, product=lambda x, w: (w @ x.T).T),
-    },
-    decoder_ops.CausalAttention: {
-        **_PLAIN,
-        "by_32_queries": partial(decoder_formulas.causal_attention, queries_at_once=32),
-    },
+}
+_BY_ITEM: dict[str, Technique] = {**_PLAIN, "by_item": _by_item}
+_WITH_OPTIONS: dict[type[ops.Op], dict[str, Technique]] = {
+    ops.Linear: _TECHNIQUES[ops.Linear],
+    ops.Attention: {**_PLAIN, "by_32_queries": partial(_plain, queries_at_once=32)},
 }
 
 
 def for_op(op: ops.Op) -> dict[str, Technique]:
     """By name, the best guess first."""
-    return _TECHNIQUES.get(type(op), {**_PLAIN, "by_item": _by_item})
+    return (_WITH_OPTIONS if op.options else _TECHNIQUES).get(type(op), _BY_ITEM)

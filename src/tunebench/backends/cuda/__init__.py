@@ -13,15 +13,13 @@ from tunebench.backends.base import Backend, Candidate
 from tunebench.backends.cuda import (
     arrays,
     attention,
-    causal_attention,
-    conv_grouped,
     elementwise,
+    linear,
     lstm,
     mapping,
     norms,
     pooling,
     products,
-    projection,
     speech,
     tokens,
 )
@@ -29,19 +27,20 @@ from tunebench.backends.cuda.launching import gpu_of
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
-from tunebench.ir import array_ops, decoder_ops, ops
+from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 Family = Callable[[Any, Problem, Target], Iterable[Candidate]]
 
 FAMILIES: dict[type[ops.Op], Family] = {
     ops.Conv: products.candidates,
-    ops.Linear: products.candidates,
+    ops.Linear: linear.candidates,
     ops.Activate: elementwise.activate,
     ops.ChannelsLast: elementwise.channels_last,
-    ops.TokenEmbedding: elementwise.token_embedding,
-    ops.ClassToken: elementwise.shift_tokens,
-    ops.FirstToken: elementwise.shift_tokens,
+    ops.TokenEmbedding: tokens.embedding,
+    ops.ClassToken: tokens.shift,
+    ops.FirstToken: tokens.shift,
+    ops.LastToken: tokens.shift,
     ops.MaxPool: pooling.max_pool,
     ops.MeanPool: pooling.mean_pool,
     ops.LayerNorm: norms.layer_norm,
@@ -50,17 +49,11 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.Lstm: lstm.candidates,
     ops.Filterbank: speech.filterbank,
     ops.StatsPool: speech.stats_pool,
-    array_ops.Map: mapping.candidates,
-    array_ops.Reduce: arrays.reduce,
-    array_ops.Softmax: arrays.softmax,
-    array_ops.Resample: arrays.resample,
-    array_ops.MatMul: arrays.matmul,
-    array_ops.Recurrence: arrays.recurrence,
-    array_ops.GroupedConv: conv_grouped.candidates,
-    decoder_ops.WordEmbedding: tokens.word_embedding,
-    decoder_ops.LastToken: tokens.last_token,
-    decoder_ops.Projection: projection.candidates,
-    decoder_ops.CausalAttention: causal_attention.candidates,
+    ops.Map: mapping.candidates,
+    ops.Reduce: arrays.reduce,
+    ops.Softmax: arrays.softmax,
+    ops.Resample: arrays.resample,
+    ops.MatMul: arrays.matmul,
 }
 
 

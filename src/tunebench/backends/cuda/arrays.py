@@ -1,4 +1,4 @@
-"""Reductions, softmax, resampling, products of two activations, and the general LSTM."""
+"""Reductions, softmax, resampling, and products of two activations."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -14,9 +14,9 @@ from tunebench.backends.cuda.launching import (
     one_launch,
     vector_width,
 )
-from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.ir import array_ops as ops
+from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 NEUTRAL = {"add": 0.0, "multiply": 1.0, "maximum": -inf, "minimum": inf}
@@ -91,18 +91,3 @@ def matmul(op: ops.MatMul, problem: Problem, target: Target) -> Iterator[Candida
 
     crowded = problem.output.size >= 64 * 64 * target.multiprocessors
     return map(tiled, (4, 2, 1) if crowded else (2, 1, 4))
-
-
-def recurrence(op: ops.Recurrence, problem: Problem, target: Target) -> Iterator[Candidate]:
-    batch, rows, hidden = problem.output.shape
-    shared_bytes = 6 * hidden * 4
-
-    def arguments(site: Site) -> tuple[Argument, ...]:
-        weights = site.constant("gates last", lambda: site.weights["recurrent"].T)
-        return site.x, site.output, weights, rows - 1, hidden
-
-    if shared_bytes <= target.shared_bytes:
-        for threads in dict.fromkeys(min(round_up(4 * hidden, 32), n) for n in (1024, 512)):
-            geometry = partial(Geometry, (batch,), threads, shared_bytes)
-            kernel = kernel_for("recurrence", problem)
-            yield one_launch(f"gate_per_thread_t{threads}", kernel, geometry, arguments)

@@ -1,129 +1,138 @@
-"""Fused attention over whole sequences."""
+"""Attention: an encoder's, and with a rotary embedding and a cache a decoder's prompt and step."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from math import e, log2, sqrt
+
+import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda.launching import kernel_for, one_launch
-from tunebench.devices.base import Buffer
-from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
+from tunebench.backends.cuda.flash_attention import Flash, Heads, Tile, softmax_scale
+from tunebench.backends.cuda.launching import (
+    covering,
+    gpu_of,
+    kernel_for,
+    one_launch,
+    vector_width,
+)
+from tunebench.devices.base import Buffer, Launch, in_order
+from tunebench.devices.compiler import Kernel
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
-from tunebench.ir import ops
+from tunebench.ir.ops import Attention, rotations
 from tunebench.ir.problem import Problem
 
-LARGEST_HEAD = 128
+FEW_QUERIES = (
+    Tile(4, 64, 2, 2),
+    Tile(2, 64, 4, 2),
+    Tile(2, 64, 4),
+    Tile(2, 32, 4, 2),
+    Tile(2, 64, 2, 2),
+)
+MANY_QUERIES = Tile(4, 64, 1, 2), Tile(8, 64, 1, 2), Tile(4, 64)
+# A step's threads, and keys for each seat.
+STEP_BLOCKS = (256, 4), (512, 2), (128, 4), (256, 2), (128, 8), (256, 8), (512, 4)
 
 
-@dataclass(frozen=True)
-class Heads:
-    """Where a tensor of heads starts, and its strides in elements."""
-
-    start: Buffer
-    item: int
-    head: int
-    token: int
+def _turns(site: Site) -> Buffer:
+    capacity, frequencies = site.problem.inputs[1].shape[3], site.weights["frequencies"]
+    return site.constant(
+        ("turns", capacity), lambda: rotations(frequencies, np.arange(capacity)).astype(np.float32)
+    )
 
 
-@dataclass(frozen=True)
-class Tile:
-    """A block of attention_mma.cu."""
-
-    teams: int
-    """Of `splits` warps and 16 queries each."""
-    keys: int
-    splits: int = 1
-    stages: int = 1
-
-    @property
-    def label(self) -> str:
-        split, staged = f"_split{self.splits}" * (self.splits > 1), "_s2" * (self.stages > 1)
-        return f"q{16 * self.teams}_k{self.keys}{split}{staged}"
+def cached_operands(site: Site) -> tuple[Heads, Heads, Heads]:
+    """For the site that `after_rotation` gives: the rotated queries, and the cache."""
+    queries, cache = site.problem.inputs
+    (_, _, width), (_, _, groups, capacity, head) = queries.shape, cache.shape
+    keys = Heads(site.inputs[1], cache.item_size, capacity * head, head)
+    offset = groups * capacity * head * cache.element_bytes
+    values = replace(keys, start=keys.start.part(offset, keys.start.nbytes - offset))
+    return Heads(site.x, queries.item_size, head, width), keys, values
 
 
-def softmax_scale(head: int) -> float:
-    """For a softmax that uses exp2."""
-    return log2(e) / sqrt(head)
+def rotation_kernel(problem: Problem) -> Kernel:
+    vector = vector_width(problem, problem.inputs[1].shape[-1])
+    return kernel_for("rotate_into_cache", problem, VECTOR=vector)
 
 
-@dataclass(frozen=True)
-class Flash:
-    """The kernels for one problem, whose output is [batch, length, heads * head]."""
-
-    problem: Problem
-    target: Target
-    heads: int
-    groups: int
-    operands: Callable[[Site], tuple[Heads, Heads, Heads]]
-    """The queries, keys and values."""
-    causal: bool = False
-
-    @property
-    def head(self) -> int:
-        return self.problem.output.shape[-1] // self.heads
-
-    @property
-    def crowded(self) -> bool:
-        batch, length, _ = self.problem.output.shape
-        return batch * self.heads * ceil_div(length, 64) >= self.target.multiprocessors
-
-    def _tile_bytes(self, keys: int) -> int:
-        return keys * (2 * (self.head * self.problem.x.element_bytes + 16) + 4)
-
-    def _arguments(self, site: Site) -> tuple[Argument, ...]:
-        operands = ((x.start, x.item, x.head, x.token) for x in self.operands(site))
-        mask, length = None if self.causal else site.second_input, self.problem.output.shape[1]
-        sizes = length, divisor(self.heads // self.groups), softmax_scale(self.head)
-        return ((*operands, mask, site.output, *sizes),)
-
-    def _candidate(
-        self, name: str, source: str, queries: int, threads: int, shared: int, **defines: int
-    ) -> Candidate:
-        batch, length, _ = self.problem.output.shape
-        grid = ceil_div(length, queries), self.heads, batch
-        kernel = kernel_for(source, self.problem, HEAD=self.head, CAUSAL=self.causal, **defines)
-        geometry = partial(Geometry, grid, threads, shared, roomy=True)
-        return one_launch(name, kernel, geometry, self._arguments)
-
-    def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
-        math, room = self.problem.math, self.target.shared_bytes
-        if self.head * self.problem.x.element_bytes % 16 or self.head > LARGEST_HEAD:
-            return
-        for tile in tiles if math != "fp32" and self.head % 16 == 0 else ():
-            threads = 32 * tile.teams * tile.splits
-            sums_bytes = threads * (2 * self.head + 16) * (tile.splits > 1)
-            shared = max(tile.stages * tile.splits * self._tile_bytes(tile.keys), sums_bytes)
-            if shared <= room:
-                yield self._candidate(
-                    *(f"flash_mma_{tile.label}", "attention_mma", 16 * tile.teams, threads, shared),
-                    KEYS=tile.keys,
-                    SPLITS=tile.splits,
-                    STAGES=tile.stages,
-                )
-        keys = 64 if self._tile_bytes(64) <= room else 32
-        for lanes in (4, 8, 1) if math == "fp32" else (4,):
-            yield self._candidate(
-                *(
-                    f"flash_fma_l{lanes}",
-                    "attention_fma",
-                    128 // lanes,
-                    128,
-                    self._tile_bytes(keys),
-                ),
-                KEYS=keys,
-                LANES=lanes,
-            )
+def rotated(problem: Problem) -> Problem:
+    """What is left of a prompt's attention once its queries are rotated and its cache is filled."""
+    return replace(problem, inputs=(problem.output.of(problem.x.element), problem.inputs[1]))
 
 
-def candidates(op: ops.Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
-    _, length, width = problem.output.shape
+def after_rotation(
+    op: Attention, problem: Problem, attentions: Iterable[Candidate]
+) -> Iterator[Candidate]:
+    """Each candidate for the `rotated` problem, behind the kernel that rotates."""
+    (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
+    kernel, vector = rotation_kernel(problem), vector_width(problem, head)
+    count = problem.x.size // vector
+    axes = (
+        divisor(head // vector),
+        divisor(op.heads + 2 * op.key_heads),
+        divisor(problem.x.shape[1]),
+    )
+
+    def bind(attention: Candidate, site: Site) -> Launch:
+        queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
+        tensors, sizes = (site.x, _turns(site), queries, cache), (count, *axes, op.heads, capacity)
+        geometry = replace(covering(count, 256), roomy=True)
+        rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes)
+        return in_order(
+            [rotate, attention.bind(site.part("mix", rest, (queries, cache), site.output))]
+        )
+
+    for each in attentions:
+        yield replace(each, bind=partial(bind, each), kernels=(*each.kernels, kernel))
+
+
+def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
+    *_, capacity, head = problem.inputs[1].shape
+    vector = vector_width(problem, head)
+    lanes, queries = 1 << (head // vector - 1).bit_length(), problem.batch * op.heads
+    partial_bytes = round_up(4 * (head + 2), 16)
+
+    def arguments(splits: int, site: Site) -> tuple[Argument, ...]:
+        partials, arrivals = None, None
+        if splits > 1:
+            partials = site.scratch(queries * splits * partial_bytes)
+            arrivals = site.device.upload(np.zeros(queries, np.uint32))
+        sizes = op.key_heads, capacity, divisor(op.heads // op.key_heads), softmax_scale(head)
+        return ((*site.inputs, _turns(site), site.output, partials, arrivals, *sizes),)
+
+    for threads, rounds in STEP_BLOCKS if lanes <= 32 else ():
+        spans = ceil_div(capacity, threads // lanes * rounds)
+        splits = max(1, min(spans, target.multiprocessors // queries))
+        grid, shared = (op.heads, problem.batch, splits), threads // 32 * partial_bytes
+        shape = {"HEAD": head, "VECTOR": vector, "LANES": lanes, "THREADS": threads}
+        yield one_launch(
+            f"held_cache_t{threads}_r{rounds}",
+            kernel_for("attention_step", problem, **shape, ROUNDS=rounds),
+            partial(Geometry, grid, threads, shared, roomy=True),
+            partial(arguments, splits),
+        )
+
+
+def _uncached(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
+    (_, length, pitch), head = problem.x.shape, problem.output.shape[-1] // op.heads
 
     def operands(site: Site) -> tuple[Heads, Heads, Heads]:
-        starts = (site.x.part(i * width * problem.x.element_bytes, 0) for i in range(3))
-        q, k, v = (Heads(x, length * 3 * width, width // op.heads, 3 * width) for x in starts)
+        firsts = 0, op.heads, op.heads + op.key_heads
+        starts = (site.x.part(first * head * problem.x.element_bytes, 0) for first in firsts)
+        q, k, v = (Heads(start, length * pitch, head, pitch) for start in starts)
         return q, k, v
 
-    flash = Flash(problem, target, op.heads, op.heads, operands)
+    flash = Flash(problem, target, op.heads, op.key_heads, operands)
     teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
     return flash.candidates(Tile(count, keys) for count in teams for keys in (64, 128))
+
+
+def candidates(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
+    if not op.length:
+        return _uncached(op, problem, target)
+    if problem.inputs[2:]:
+        return _step(op, problem, target)
+    flash = Flash(rotated(problem), target, op.heads, op.key_heads, cached_operands, causal=True)
+    tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
+    return after_rotation(op, problem, flash.candidates(tiles))

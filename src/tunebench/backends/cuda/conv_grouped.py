@@ -13,13 +13,15 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.ir.array_ops import GroupedConv
+from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 THREADS = 128
 
 
-def candidates(op: GroupedConv, problem: Problem, target: Target) -> Iterator[Candidate]:
+def candidates(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Candidate]:
+    if problem.inputs[1:] or op.pool > 1 or op.activation == "log_softmax":
+        return
     batch, height, width, channels = problem.x.shape
     _, out_height, out_width, _ = problem.output.shape
     depthwise, group_columns = op.groups == op.channels == channels, op.channels // op.groups

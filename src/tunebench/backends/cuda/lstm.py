@@ -9,11 +9,11 @@ import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import elementwise, products
-from tunebench.backends.cuda.launching import KERNELS, gpu_of
+from tunebench.backends.cuda.launching import KERNELS, gpu_of, kernel_for, one_launch
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import C_TYPES, Kernel
-from tunebench.devices.launches import Geometry, check_indexable
-from tunebench.devices.tiers import Target
+from tunebench.devices.launches import Argument, Geometry, check_indexable, round_up
+from tunebench.devices.tiers import Target, missing_math
 from tunebench.ir import ops
 from tunebench.ir.precision import Array, Math
 from tunebench.ir.problem import Layout, Problem
@@ -112,7 +112,8 @@ def with_projections(
         return in_order(launches)
 
     recurrences = _recurrences(op.hidden, batch, target)
-    maths: list[Math] = ["fp32"] if problem.math == "fp32" or target.tier < 80 else ["tf32", "fp32"]
+    has_tf32 = problem.precision.tensor_cores and "tf32" not in missing_math(target.tier)
+    maths: list[Math] = ["tf32", "fp32"] if has_tf32 else ["fp32"]
     for rank in range(ranks):
         for math in maths:
             linear = ops.Linear(8 * op.hidden)
@@ -130,7 +131,25 @@ def with_projections(
                 )
 
 
+def _bare(problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, rows, hidden = problem.output.shape
+    shared_bytes = 6 * hidden * 4
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        weights = site.constant("gates last", lambda: site.weights["recurrent"].T)
+        return site.x, site.output, weights, rows - 1, hidden
+
+    if shared_bytes <= target.shared_bytes:
+        for threads in dict.fromkeys(min(round_up(4 * hidden, 32), n) for n in (1024, 512)):
+            geometry = partial(Geometry, (batch,), threads, shared_bytes)
+            kernel = kernel_for("recurrence", problem)
+            yield one_launch(f"gate_per_thread_t{threads}", kernel, geometry, arguments)
+
+
 def candidates(op: ops.Lstm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    if op.bare:
+        return _bare(problem, target)
+
     def projections(product: Problem) -> Iterable[Candidate]:
         return products.candidates(ops.Linear(8 * op.hidden), product, target)
 

@@ -9,7 +9,7 @@ from tunebench.backends.cuda.launching import KERNELS, by_block_size, vector_wid
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.launches import Argument, check_indexable
 from tunebench.devices.tiers import Target
-from tunebench.ir.array_ops import Call, Load, Map, MapStep
+from tunebench.ir.ops import Call, Load, Map, MapStep
 from tunebench.ir.problem import Problem
 
 

@@ -9,7 +9,7 @@ from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Reduce
+from tunebench.ir.ops import Reduce
 from tunebench.ir.problem import Problem
 
 

@@ -5,21 +5,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from tunebench.backends.base import Candidate
-from tunebench.backends.cuda import (
-    conv_direct,
-    conv_halo,
-    conv_strip,
-    conv_tiled,
-    conv_wgmma,
-    linear_rows,
-    unfused,
-)
+from tunebench.backends.cuda import conv_grouped, techniques, unfused
 from tunebench.backends.cuda.tiling import Product, Proposal
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
-TECHNIQUES = (conv_halo, conv_wgmma, conv_tiled, conv_strip, conv_direct, linear_rows)
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu", "leaky_relu", "abs", "gelu")
 PLAUSIBLE = 4
 """A technique gets an early try if its best estimate is within this factor of the lowest."""
@@ -43,10 +34,12 @@ def _ordered(proposals: list[Proposal]) -> list[Candidate]:
 @lru_cache(maxsize=1024)
 def _fused(problem: Problem, target: Target) -> list[Candidate]:
     product = Product(problem, target)
-    return _ordered([proposal for each in TECHNIQUES for proposal in each.propose(product)])
+    return _ordered([proposal for each in techniques.MODULES for proposal in each.propose(product)])
 
 
 def candidates(op: ops.Conv | ops.Linear, problem: Problem, target: Target) -> Iterable[Candidate]:
+    if isinstance(op, ops.Conv) and op.options:
+        return conv_grouped.candidates(op, problem, target)
     fused = _fused(problem, target) if op.activation in FUSABLE else []
     return fused or unfused.completed(
         op, problem, target, FUSABLE, lambda core: _fused(core, target)

@@ -1,33 +1,50 @@
-"""The two ends of a decoder: looking tokens up, and keeping the last."""
+"""Looks tokens up, adds a class token, or keeps one token."""
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
+from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
-from tunebench.ir.decoder_ops import LastToken, WordEmbedding
+from tunebench.ir import ops
 from tunebench.ir.precision import numpy_type
 from tunebench.ir.problem import Problem
 
 
-def word_embedding(op: WordEmbedding, problem: Problem, target: Target) -> list[Candidate]:
-    vector = vector_width(problem, op.channels)
-    count, stored = problem.output.size // vector, numpy_type(problem.output.element)
+def embedding(op: ops.TokenEmbedding, problem: Problem, target: Target) -> list[Candidate]:
+    vector, stored = vector_width(problem, op.channels), numpy_type(problem.output.element)
+    (batch, length), count = problem.x.shape, problem.output.size // vector
+
+    def words(site: Site) -> Buffer:
+        return site.constant("words", lambda: site.weights["words"].astype(stored, copy=False))
+
+    def alone(site: Site) -> tuple[Argument, ...]:
+        sizes = divisor(op.channels // vector), length, op.vocabulary
+        return site.x, site.second_input, site.output, count, words(site), *sizes
+
+    def with_positions(site: Site) -> tuple[Argument, ...]:
+        sizes = length, op.channels, op.vocabulary, -1 if op.padding_id is None else op.padding_id
+        return site.x, site.output, batch * length, words(site), site.weight("positions"), *sizes
+
+    if not op.positioned:
+        kernel = kernel_for("word_embedding", problem, VECTOR=vector)
+        return by_block_size("lookup", kernel, count, alone)
+    kernel, threads = kernel_for("token_embedding", problem, VECTOR=vector), 32 * batch * length
+    return [] if op.step else by_block_size("token_per_warp", kernel, threads, with_positions)
+
+
+def shift(
+    op: ops.ClassToken | ops.FirstToken | ops.LastToken, problem: Problem, target: Target
+) -> list[Candidate]:
+    vector = vector_width(problem, problem.x.shape[-1])
+    given, made, token = (
+        n // vector for n in (problem.x.item_size, problem.output.item_size, problem.x.shape[-1])
+    )
+    places = {ops.ClassToken: token, ops.FirstToken: 0, ops.LastToken: token - given}[type(op)]
+    count = problem.batch * made
 
     def arguments(site: Site) -> tuple[Argument, ...]:
-        words = site.constant("words", lambda: site.weights["words"].astype(stored, copy=False))
-        sizes = divisor(op.channels // vector), problem.x.shape[1], op.vocabulary
-        return site.x, site.second_input, site.output, count, words, *sizes
+        added = site.weight("positions") if isinstance(op, ops.ClassToken) else None
+        return site.x, site.output, count, added, places, given, divisor(made)
 
-    kernel = kernel_for("word_embedding", problem, VECTOR=vector)
-    return by_block_size("lookup", kernel, count, arguments)
-
-
-def last_token(op: LastToken, problem: Problem, target: Target) -> list[Candidate]:
-    _, length, width = problem.x.shape
-    vector = vector_width(problem, width)
-    pieces, count = width // vector, problem.output.size // vector
-    sizes = -(length - 1) * pieces, length * pieces, divisor(pieces)
     kernel = kernel_for("shift_tokens", problem, VECTOR=vector)
-    return by_block_size(
-        "copy", kernel, count, lambda site: (site.x, site.output, count, None, *sizes)
-    )
+    return by_block_size("copy", kernel, count, arguments)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunebench.backends.base import Backend, Candidate
-from tunebench.backends.cuda import CudaBackend, causal_attention, lstm, projection, unfused
+from tunebench.backends.cuda import CudaBackend, attention, linear, lstm, unfused
 from tunebench.backends.cuda.launching import gpu_of
 from tunebench.backends.library.cublas import Cublas, cublas_version
 from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
@@ -15,8 +15,6 @@ from tunebench.devices.base import Device
 from tunebench.devices.compiler import Kernel, source_files
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.ir import ops
-from tunebench.ir.array_ops import GroupedConv
-from tunebench.ir.decoder_ops import CausalAttention, Projection
 from tunebench.ir.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
@@ -38,19 +36,17 @@ class LibraryBackend(Backend):
         match op:
             case ops.Conv():
                 return unfused.completed(op, problem, target, FUSABLE, self._cudnn.convolutions)
-            case GroupedConv():
-                return self._cudnn.convolutions(problem)
+            case ops.Linear() if op.options:
+                return linear.around(op, problem, self.candidates)
             case ops.Linear():
                 return unfused.completed(op, problem, target, FUSABLE, self._cublas.linears)
-            case ops.Lstm():
+            case ops.Lstm(bare=False):
                 return lstm.with_projections(op, problem, target, self._cublas.linears, ranks=1)
-            case ops.Attention():
+            case ops.Attention() if not op.options:
                 return self._cudnn.attentions(op, problem)
-            case Projection():
-                return projection.around(op, problem, self._cublas.linears)
-            case CausalAttention() if not problem.inputs[2:]:  # cuDNN has no rotating step.
-                mixes = self._cudnn.causal_attentions(op, causal_attention.rotated(problem))
-                return causal_attention.after_rotation(op, problem, mixes)
+            case ops.Attention(length=int()) if not problem.inputs[2:]:  # cuDNN has no such step.
+                mixes = self._cudnn.causal_attentions(op, attention.rotated(problem))
+                return attention.after_rotation(op, problem, mixes)
         return ()
 
     @classmethod
@@ -66,13 +62,14 @@ class LibraryBackend(Backend):
 
     @classmethod
     def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:
-        if isinstance(problem.op, ops.Conv | ops.Linear):
-            _, tail = unfused.split(problem.op, problem, target, FUSABLE)
+        op = problem.op
+        if isinstance(op, ops.Conv | ops.Linear):
+            _, tail = unfused.split(op, problem, target, FUSABLE)
             yield from (kernel for _, candidate in tail for kernel in candidate.kernels)
-        elif isinstance(problem.op, Projection):
-            yield from projection.small_kernels(problem.op, problem).values()
-        elif isinstance(problem.op, CausalAttention):
-            yield causal_attention.rotation_kernel(problem)
-        elif isinstance(problem.op, ops.Lstm):
+        if isinstance(op, ops.Linear):
+            yield from linear.small_kernels(op, problem).values()
+        elif isinstance(op, ops.Attention) and op.length:
+            yield attention.rotation_kernel(problem)
+        elif isinstance(op, ops.Lstm):
             own = CudaBackend.kernels(problem, target, width=3)
             yield from (kernel for kernel in own if kernel.source.stem in ("lstm", "activate"))

@@ -27,8 +27,6 @@ TRANSPOSE = 1
 REDUCE_IN_COMPUTE_TYPE = 2
 NO_ALGORITHM = ("NOT_SUPPORTED", "INVALID_VALUE")
 
-# NVIDIA_TF32_OVERRIDE=1 turns plain 32F into tf32. The pedantic type is immune to it.
-COMPUTE_TYPES = {"fp32": COMPUTE_32F_PEDANTIC, "tf32": COMPUTE_32F_FAST_TF32}
 WORKSPACE_LIMIT = 32 << 20
 MOST_ALGORITHMS = 16
 NAME_PARTS = {
@@ -78,7 +76,9 @@ class _Matmul:
         rows, attributes = problem.x.size // depth, api.MatmulDescAttribute
         inner, outer = DATA_TYPES[problem.x.element], DATA_TYPES[problem.output.element]
         with _calling("cublasLtMatmulDescCreate"):
-            compute = COMPUTE_TYPES.get(problem.math, COMPUTE_32F)
+            # NVIDIA_TF32_OVERRIDE=1 turns plain 32F into tf32. The pedantic type is immune to it.
+            compute = COMPUTE_32F_FAST_TF32 if problem.x.element == "float32" else COMPUTE_32F
+            compute = compute if problem.precision.tensor_cores else COMPUTE_32F_PEDANTIC
             self.operation = api.matmul_desc_create(compute, DATA_TYPES["float32"])
             describe = partial(_set, api.matmul_desc_set_attribute, self.operation)
             describe(attributes.TRANSA, np.int32(TRANSPOSE))

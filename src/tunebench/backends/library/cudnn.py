@@ -12,13 +12,11 @@ from math import sqrt
 from typing import TYPE_CHECKING, Any
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda.causal_attention import cached_operands
+from tunebench.backends.cuda.attention import cached_operands
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError, UnimplementedError
 from tunebench.ir import ops
-from tunebench.ir.array_ops import GroupedConv
-from tunebench.ir.decoder_ops import CausalAttention
 from tunebench.ir.precision import ElementType, numpy_type
 from tunebench.ir.problem import Problem
 
@@ -122,7 +120,7 @@ class _Graph:
         # cuDNN takes tf32 for fp32 tensors unasked, and a result must not vary between runs.
         notes = api.numerical_note
         barred = [notes.NONDETERMINISTIC, notes.REDUCED_PRECISION_REDUCTION]
-        if self.problem.math == "fp32":
+        if not self.problem.precision.tensor_cores:
             barred += [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS]
         graph.deselect_numeric_notes(barred)
 
@@ -183,15 +181,14 @@ class Cudnn:
 
     def convolutions(self, problem: Problem) -> Iterator[Candidate]:
         op, graph = problem.op, self._new_graph(problem)
-        assert isinstance(op, ops.Conv | GroupedConv)
-        groups, dilation = (op.groups, op.dilation) if isinstance(op, GroupedConv) else (1, (1, 1))
+        assert isinstance(op, ops.Conv)
         output = _channels_last(problem.output.shape)
         x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
         filters = graph.weight(
-            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3] // groups))
+            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3] // op.groups))
         )
         y = graph.nodes.conv_fprop(
-            x, filters, padding=list(op.padding), stride=list(op.stride), dilation=list(dilation)
+            x, filters, padding=list(op.padding), stride=list(op.stride), dilation=list(op.dilation)
         )
         # The residual comes before the bias: that is the pattern of cuDNN's precompiled kernels.
         if problem.inputs[1:]:
@@ -215,7 +212,7 @@ class Cudnn:
         y, _ = graph.nodes.sdpa(q, k, v, generate_stats=False, attn_scale=1 / sqrt(head))
         return graph.candidates(y, axes(width))
 
-    def causal_attentions(self, op: CausalAttention, problem: Problem) -> Iterator[Candidate]:
+    def causal_attentions(self, op: ops.Attention, problem: Problem) -> Iterator[Candidate]:
         """Of rotated queries, over the start of a cache."""
         (batch, length, width), cache = problem.x.shape, problem.inputs[1]
         *_, capacity, head = cache.shape
@@ -223,7 +220,7 @@ class Cudnn:
             return iter(())  # cuDNN takes half types only, and one query to mean a step.
         graph = self._new_graph(problem)
         by_token = [batch, op.heads, length, head], [length * width, head, width, 1]
-        cached = [batch, op.groups, length, head], [cache.item_size, capacity * head, head, 1]
+        cached = [batch, op.key_heads, length, head], [cache.item_size, capacity * head, head, 1]
 
         def operand(index: int, site: Site) -> Buffer:
             return cached_operands(site)[index].start

@@ -13,7 +13,7 @@ from tunebench.engines import arrays
 from tunebench.engines.base import Commission, Peer, Runner, Subject
 from tunebench.errors import LibraryMissingError
 from tunebench.frontends.sources.companions import read_onnx
-from tunebench.ir.precision import ACTIVATION_TYPE, Math
+from tunebench.ir.precision import PRECISIONS, Math
 
 PROVIDERS: dict[DeviceKind, str] = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
@@ -80,7 +80,7 @@ class OnnxRuntime(Peer):
         """It computes in the types that the file has, so those decide what its rows are called."""
         assert subject.file
         own = _math_of(subject.file, subject.file.stat().st_mtime_ns)
-        if ACTIVATION_TYPE[own] == ACTIVATION_TYPE[math]:
+        if PRECISIONS[own].activations == PRECISIONS[math].activations:
             return None
         return f"not in {math}, since the file computes in {own}"
 

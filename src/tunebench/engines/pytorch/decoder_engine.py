@@ -14,7 +14,7 @@ from tunebench.engines.base import Commission, Runner
 from tunebench.engines.pytorch.decoder_layers import CausalAttention, Place
 from tunebench.engines.pytorch.engine import Engine, Values, require_compiled
 from tunebench.engines.pytorch.layers import Layer
-from tunebench.ir.precision import ACTIVATION_TYPE
+from tunebench.ir.precision import PRECISIONS
 
 BOUNDARIES_A_BLOCK = 5
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
@@ -49,7 +49,7 @@ class DecoderEngine(Engine):
     def __init__(self, commission: Commission, threads: int) -> None:
         super().__init__(commission, threads)
         graph, batch = commission.graph, commission.batch
-        dtype = getattr(torch, ACTIVATION_TYPE[commission.math])
+        dtype = getattr(torch, PRECISIONS[commission.math].activations)
         zeros = partial(torch.zeros, device=self._place, dtype=dtype)
         self._caches = [zeros(batch, *x.shape) for x in graph.state if x.content == "cache"]
         self._nothing = zeros(batch, *graph.boundaries[0].output.shape)

@@ -1,4 +1,4 @@
-"""A decoder's operations in PyTorch, with a static cache."""
+"""A decoder's attention in PyTorch, with a static cache."""
 
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -10,33 +10,8 @@ from torch.nn import functional
 from torch.nn.attention import sdpa_kernel
 
 from tunebench.engines.pytorch.layers import Layer
-from tunebench.ir import decoder_ops
-from tunebench.ir.decoder_formulas import rotations
-from tunebench.ir.ops import Op
+from tunebench.ir.ops import rotations
 from tunebench.ir.precision import Array
-
-
-class WordEmbedding(Layer):
-    def forward(self, ids: Tensor, position: Tensor | None = None) -> Tensor:
-        return functional.embedding(
-            ids if position is None else ids.gather(1, position), self.words
-        )
-
-
-class LastToken(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, -1:].clone()
-
-
-class Projection(Layer):
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.op.eps is not None:
-            x = functional.rms_norm(x, x.shape[-1:], eps=self.op.eps)
-        y = functional.linear(x, self.weight, self.bias if self.op.biased else None)
-        if self.op.gated:
-            gate, up = y.chunk(2, -1)
-            y = functional.silu(gate) * up
-        return y if residual is None else y.add_(residual)
 
 
 class Place(NamedTuple):
@@ -110,9 +85,3 @@ class CausalAttention(Layer):
         else:
             mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
         return mixed.flatten(1)[:, None]
-
-
-DECODER_LAYERS: dict[type[Op], type[Layer]] = {
-    getattr(decoder_ops, layer.__name__): layer
-    for layer in (WordEmbedding, LastToken, Projection, CausalAttention)
-}

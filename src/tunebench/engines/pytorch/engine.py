@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.cpu import view
 from tunebench.engines.base import Commission, Runner
-from tunebench.engines.pytorch.decoder_layers import DECODER_LAYERS
+from tunebench.engines.pytorch.decoder_layers import CausalAttention
 from tunebench.engines.pytorch.layers import LAYERS, Conv, Layer, attention_bias
 from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary
-from tunebench.ir.precision import ACTIVATION_TYPE, numpy_type
+from tunebench.ir.precision import PRECISIONS, numpy_type
 from tunebench.ir.problem import Layout
 
 if TYPE_CHECKING:
@@ -80,7 +80,9 @@ class Engine:
         torch.set_grad_enabled(False)
         torch.set_num_threads(threads)
         if self.on_gpu:
-            self._take_over(cast("Gpu", commission.device), allow_tf32=math != "fp32")
+            self._take_over(
+                cast("Gpu", commission.device), allow_tf32=PRECISIONS[math].tensor_cores
+            )
         self._place = torch.device("cuda" if self.on_gpu else "cpu")
         self._inputs = {
             port.tensor.name: self._wrap(buffer, port.tensor.layout(batch, math))
@@ -88,9 +90,10 @@ class Engine:
         }
         self._output = self._wrap(commission.output, graph.output.tensor.layout(batch, math))
 
-        dtype = getattr(torch, ACTIVATION_TYPE[math])
+        dtype = getattr(torch, PRECISIONS[math].activations)
+        kinds = LAYERS | ({ops.Attention: CausalAttention} if graph.state else {})
         self._layers = {
-            each: (LAYERS | DECODER_LAYERS)[type(each.op)](each, dtype).to(self._place).eval()
+            each: kinds[type(each.op)](each, dtype).to(self._place).eval()
             for each in graph.boundaries
         }
         self._last_reader = {x.name: each.name for each in graph.boundaries for x in each.inputs}

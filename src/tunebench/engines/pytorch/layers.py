@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tunebench.ir import array_ops, ops
+from tunebench.ir import ops
 from tunebench.ir.graph import Boundary
 from tunebench.ir.precision import Array
 
@@ -81,7 +81,12 @@ class Conv(Layer):
 
 class Linear(Layer):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, self.weight, self.bias)
+        if self.op.eps is not None:
+            x = functional.rms_norm(x, x.shape[-1:], eps=self.op.eps)
+        y = functional.linear(x, self.weight, self.bias if self.op.biased else None)
+        if self.op.gated:
+            gate, up = y.chunk(2, -1)
+            y = functional.silu(gate) * up
         return ACTIVATIONS[self.op.activation](y if residual is None else y.add_(residual))
 
 
@@ -142,8 +147,12 @@ def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class TokenEmbedding(Layer):
-    def forward(self, ids: Tensor) -> Tensor:
-        words = functional.embedding(ids, self.words)
+    def forward(self, ids: Tensor, position: Tensor | None = None) -> Tensor:
+        words = functional.embedding(
+            ids if position is None else ids.gather(1, position), self.words
+        )
+        if not self.op.positioned:
+            return words
         if self.op.padding_id is None:
             return words + self.positions[: ids.shape[1]]
         real = ids != self.op.padding_id
@@ -159,6 +168,11 @@ class ClassToken(Layer):
 class FirstToken(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return x[:, 0].clone()
+
+
+class LastToken(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return x[:, -1:].clone()
 
 
 class Lstm(Layer):
@@ -214,16 +228,16 @@ class Map(Layer):
     def forward(self, *inputs: Tensor) -> Tensor:
         values: list[Any] = []
         for step in self.op.steps:
-            if isinstance(step, array_ops.Load):
+            if isinstance(step, ops.Load):
                 values.append(self._load(inputs[int(step.source)], step.access))
-            elif isinstance(step, array_ops.Call):
+            elif isinstance(step, ops.Call):
                 values.append(FUNCTIONS[step.function](*[values[n] for n in step.arguments]))
             else:
                 values.append(step)
         result: Tensor = values[-1]
         return result.contiguous()
 
-    def _load(self, x: Tensor, access: array_ops.Access) -> Tensor:
+    def _load(self, x: Tensor, access: ops.Access) -> Tensor:
         shape, strides = self.op.shape, access.strides
         if access.box:
             ((start, end),) = access.box
@@ -235,5 +249,5 @@ class Map(Layer):
 
 
 LAYERS: dict[type[ops.Op], type[Layer]] = {
-    (vars(ops) | vars(array_ops))[layer.__name__]: layer for layer in Layer.__subclasses__()
+    getattr(ops, layer.__name__): layer for layer in Layer.__subclasses__()
 }

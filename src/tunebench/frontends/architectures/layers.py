@@ -7,8 +7,8 @@ import numpy as np
 
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Access, Call, Load, Map
 from tunebench.ir.graph import GraphBuilder, Tensor
+from tunebench.ir.ops import Access, Call, Load, Map
 from tunebench.ir.precision import Array
 
 BATCH_NORM_EPS = 1e-5

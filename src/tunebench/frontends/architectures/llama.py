@@ -11,8 +11,9 @@ from tunebench.frontends.architectures import heads, rotary
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
-from tunebench.ir.decoder_ops import CausalAttention, LastToken, Projection, WordEmbedding
-from tunebench.ir.graph import Graph, GraphBuilder, Tensor, Weights
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph, GraphBuilder, Tensor
+from tunebench.ir.ops import Weights
 from tunebench.ir.precision import Array
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")
@@ -127,9 +128,8 @@ class _Decoder:
         fused = self.checkpoint.derived
         if name not in fused:
             fused[name] = self._fuse(parts, inputs[0].shape[-1], norm, biased)
-        op = Projection(
-            sum(parts.values()) // (1 + gated), self.eps if norm else None, gated, biased
-        )
+        channels, eps = sum(parts.values()) // (1 + gated), self.eps if norm else None
+        op = ops.Linear(channels, eps=eps, gated=gated, biased=biased)
         return self.graph.add(name, op, *inputs, weights=fused[name])
 
     def _attention(self, layer: str, x: Tensor, *position: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class _Decoder:
             biased=biased or self.checkpoint.config["model_type"] == "qwen2",
         )
         cache = Tensor(f"{name}.cache", (2, self.groups, self.length, size), content="cache")
-        op = CausalAttention(self.heads, self.groups, self.length)
+        op = ops.Attention(self.heads, groups=self.groups, length=self.length)
         weights = {"frequencies": rotary.frequencies(self.checkpoint, size)}
         mixed = self.graph.add(name, op, qkv, cache, *position, weights=weights)
         out = f"{name}.o_proj"
@@ -169,20 +169,22 @@ class _Decoder:
         derived = self.checkpoint.derived
         if NORM not in derived:
             derived[NORM] = {"weight": np.diag(self.checkpoint.take(f"{NORM}.weight", self.width))}
-        return self.graph.add(NORM, Projection(self.width, self.eps), x, weights=derived[NORM])
+        return self.graph.add(
+            NORM, ops.Linear(self.width, eps=self.eps, biased=False), x, weights=derived[NORM]
+        )
 
     def build(self, step: bool = False, last_only: bool = False) -> Graph:
         graph = self.graph
         ids = graph.input(Tensor("input_ids", (self.length,), "int64", "tokens", self.vocabulary))
         position = [Tensor("position", (1,), "int64", "position", self.length)] * step
         words = {"words": self._matrix(EMBEDDING, self.vocabulary, self.width)}
-        lookup = WordEmbedding(self.vocabulary, self.width, step)
+        lookup = ops.TokenEmbedding(self.vocabulary, self.width, positioned=False, step=step)
         x = graph.add(EMBEDDING, lookup, ids, *position, weights=words)
         for index in range(self.checkpoint.setting("num_hidden_layers", int)):
             layer = f"model.layers.{index}"
             x = self._mlp(layer, self._attention(layer, x, *position))
         if last_only:
-            x = graph.add("last_token", LastToken(), x)
+            x = graph.add("last_token", ops.LastToken(), x)
         if _head(self.checkpoint) == heads.NO_HEAD:
             self._final_norm(x)
         else:

@@ -9,8 +9,8 @@ from tunebench.frontends.architectures.resnet_config import read_resnet_config
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Access, Call, Load, Map
 from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.ops import Access, Call, Load, Map
 
 STAGE_WIDTHS = (64, 128, 256, 512)
 

@@ -11,9 +11,8 @@ from tunebench.frontends.onnx.stand_in import OrtReference
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.frontends.onnx.values import Computed, Value, all_inputs, in_order, reshaped
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Map
 from tunebench.ir.graph import Graph, Port, Result, Tensor, UnsupportedModel
-from tunebench.ir.ops import Shape
+from tunebench.ir.ops import Map, Shape
 from tunebench.ir.precision import EXACT_INTEGERS
 
 

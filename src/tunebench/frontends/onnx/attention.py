@@ -20,9 +20,7 @@ from tunebench.frontends.onnx.values import (
     unreshaped,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_formulas import strided
-from tunebench.ir.array_ops import Access, MatMul, Softmax
-from tunebench.ir.ops import Shape
+from tunebench.ir.ops import Access, MatMul, Shape, Softmax, strided
 from tunebench.ir.precision import Array
 
 HEAD_SIZES = range(8, 129, 8)

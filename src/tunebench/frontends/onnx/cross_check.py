@@ -103,7 +103,7 @@ class _Comparison:
             ]
             values = {name: x for name, x in values.items() if last_reader.get(name) is not each}
             with np.errstate(all="ignore"):
-                values[each.name] = reference.formula(each.op, each.weights, *given)
+                values[each.name] = each.op.formula(each.weights, *given)
         ends = np.cumsum([each.size for each in graph.results])[:-1]
         return np.split(np.ravel(values[graph.output.tensor.name]), ends)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from tunebench.frontends.onnx.values import Apply, Constant, Value, View, scalar, unreshaped
-from tunebench.ir.array_formulas import FUNCTIONS
+from tunebench.ir.ops import FUNCTIONS
 from tunebench.ir.precision import Array
 
 Given = Mapping[Value, Callable[[Array], Array]]

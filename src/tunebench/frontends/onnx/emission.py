@@ -19,9 +19,9 @@ from tunebench.frontends.onnx.values import (
     unreshaped,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Access, Call, Load, Map, MapStep, Softmax
-from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor, Weights
-from tunebench.ir.ops import Shape
+from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
+from tunebench.ir.keys import kind_of
+from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax, Weights
 from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
@@ -151,7 +151,7 @@ class _Emitter:
         if (
             not last
             or last.output != result
-            or isinstance(last.op, WRITE_HALF_ONLY)
+            or (isinstance(last.op, WRITE_HALF_ONLY) and not last.op.options)
             or (isinstance(last.op, ops.Linear) and last.inputs[1:])
         ):
             self._copy(result, "float32")
@@ -161,7 +161,7 @@ class _Emitter:
     def _add(
         self, op: ops.Op, inputs: Sequence[Tensor], output: Tensor, weights: Weights
     ) -> Tensor:
-        name = wanted = output.name or type(op).__name__
+        name = wanted = output.name or kind_of(op)
         while self._names[name]:
             self._names[wanted] += 1
             name = f"{wanted}~{self._names[wanted]}"

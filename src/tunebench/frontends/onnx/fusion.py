@@ -22,7 +22,6 @@ from tunebench.frontends.onnx.values import (
     unreshaped,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_ops import GroupedConv
 from tunebench.ir.precision import Array
 
 ReadOnce = Callable[[Value], bool]
@@ -31,7 +30,6 @@ ACTIVATIONS: dict[type[ops.Op], tuple[str, ...]] = {
     ops.Conv: ("relu", "abs", "gelu"),
     ops.Linear: ("relu", "abs", "gelu"),
     ops.InstanceNorm: ("relu", "abs", "gelu"),
-    GroupedConv: ("relu",),
     ops.LayerNorm: (),
 }
 """The operations that end in a scale and a shift, and the activations that may follow those."""
@@ -83,7 +81,9 @@ def _with(producer: Computed, function: str, other: Value) -> Computed | None:
     weights, has_residual = dict(producer.weights), len(producer.inputs) > 1
     values = _by_channel(other, len(weights[offset]))
     if values is None:
-        takes_one = isinstance(producer.op, ops.Conv | ops.Linear) and not has_residual
+        takes_one = isinstance(producer.op, ops.Conv | ops.Linear) and not (
+            has_residual or producer.op.options
+        )
         if function != "add" or isinstance(other, Constant) or not takes_one:
             return None
         count, *shape = producer.forms[0]
@@ -114,7 +114,7 @@ def _absorbed(value: Value, read_once: ReadOnce) -> Value | None:
             continue
         if other and (joined := _with(producer, value.function, other[0])):
             return reshaped(joined, value.shape)
-        if value.function in ACTIVATIONS[type(op)]:
+        if value.function in (("relu",) if op.options else ACTIVATIONS[type(op)]):
             return reshaped(
                 replace(producer, op=replace(op, activation=value.function)), value.shape
             )

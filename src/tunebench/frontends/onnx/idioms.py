@@ -4,7 +4,7 @@ from math import isclose, prod, sqrt
 
 from tunebench.frontends.onnx.operators.reductions import normalised
 from tunebench.frontends.onnx.values import Apply, Computed, Value, View, apply, dense, scalar
-from tunebench.ir.array_ops import Access, Reduce
+from tunebench.ir.ops import Access, Reduce
 
 
 def factors(value: Value, depth: int = 3) -> tuple[float, list[Value]]:

@@ -20,8 +20,7 @@ from tunebench.frontends.onnx.values import (
     untransposed,
     view_of,
 )
-from tunebench.ir.array_ops import Access
-from tunebench.ir.ops import Pair, Shape
+from tunebench.ir.ops import Access, Pair, Shape
 from tunebench.ir.precision import EXACT_INTEGERS
 
 

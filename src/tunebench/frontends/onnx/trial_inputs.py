@@ -6,10 +6,9 @@ from math import prod
 
 import numpy as np
 
-from tunebench.ir.array_formulas import FUNCTIONS
-from tunebench.ir.array_ops import Call, Load, Map
-from tunebench.ir.graph import Content, Tensor, Weights
-from tunebench.ir.precision import ERROR_LIMITS, LARGEST_HALF, Array
+from tunebench.ir.graph import Content, Tensor
+from tunebench.ir.ops import FUNCTIONS, Call, Load, Map, Weights
+from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array
 from tunebench.ir.random_inputs import sample_item
 
 NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
@@ -18,7 +17,7 @@ FEW = 16
 """So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
 """How many elements are tried. A prime, so that few strides meet the same values twice."""
-TAME = ERROR_LIMITS["fp16"].boundary / 3
+TAME = PRECISIONS["fp16"].boundary_error / 3
 
 
 def tamed(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> list[Tensor]:

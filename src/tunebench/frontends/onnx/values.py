@@ -12,9 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tunebench.ir.array_formulas import FUNCTIONS
-from tunebench.ir.array_ops import Access
-from tunebench.ir.ops import Op, Shape
+from tunebench.ir.ops import FUNCTIONS, Access, Op, Shape
 from tunebench.ir.precision import EXACT_INTEGERS, Array
 
 Operand: TypeAlias = "Value | float | Array"

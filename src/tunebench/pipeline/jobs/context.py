@@ -12,7 +12,7 @@ from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
 from tunebench.devices.sensors import Sensors
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Graph
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
 from tunebench.measure.case import Case
 from tunebench.measure.energy import joules_per_launch
@@ -65,8 +65,8 @@ class JobContext:
         return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
-        job, limits = self.task.job, ERROR_LIMITS[self.task.job.math]
-        limit = limits.model if whole else limits.boundary
+        job, limits = self.task.job, PRECISIONS[self.task.job.math]
+        limit = limits.model_error if whole else limits.boundary_error
         return Case(oracle, self.device, job.batch, job.math, limit)
 
     def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:

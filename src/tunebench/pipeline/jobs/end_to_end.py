@@ -8,7 +8,7 @@ import numpy as np
 
 from tunebench.errors import ExecutionError
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import ERROR_LIMITS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.oracle import Examples, item_order
 from tunebench.measure.statistics import Summary
 from tunebench.runtime.model import Model
@@ -28,7 +28,7 @@ def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Jo
     outputs = list(result.values()) if isinstance(result, dict) else [result]
     found = np.concatenate([each.reshape(job.batch, -1) for each in outputs], axis=1)
     error = np.linalg.norm(found.ravel() - wanted) / np.linalg.norm(wanted)
-    if not error <= ERROR_LIMITS[job.math].model:
+    if not error <= PRECISIONS[job.math].model_error:
         raise ExecutionError(
             f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
             "This is a bug in tunebench."

@@ -18,7 +18,7 @@ from tunebench.files import digest, expand_user
 from tunebench.frontends.network import Network, Workload
 from tunebench.frontends.sources import is_path, public_name
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import PRECISIONS, Math
 from tunebench.pipeline.run import LocalHost, Run, RunFolder
 from tunebench.pipeline.scheduling.configured import open_graph
 from tunebench.pipeline.scheduling.due import PURE_MATHS, pure_plans
@@ -39,7 +39,7 @@ from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Job
 METHOD = "2"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
-GPU_MATHS: tuple[Math, ...] = ("fp32", "tf32", "fp16")
+GPU_MATHS = tuple(math for math, each in PRECISIONS.items() if each.automatic)
 
 
 @dataclass(frozen=True)
@@ -222,8 +222,7 @@ def model_jobs(model: ModelSettings, run: Run, download: bool) -> ModelJobs:
         for request in _requests(model, subject, checkpoint.identity, local, run)
     ]
     jobs = [request.job for request in requests if not request.impossible]
-    if any(job.math == "fp16" for job in jobs):
-        graph.check_fp16_range()
+    graph.check_range(job.math for job in jobs)
     info = ModelInfo(
         id=model.id,
         source=public_name(model.source),

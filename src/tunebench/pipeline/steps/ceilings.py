@@ -21,7 +21,7 @@ from tunebench.frontends.architectures.layers import Layers
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
-from tunebench.ir.precision import ERROR_LIMITS, MATHS, Math
+from tunebench.ir.precision import MATHS, PRECISIONS, Math
 from tunebench.measure.bench import Bench, UnboundCandidate
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
@@ -78,7 +78,7 @@ def _measure(run: Run, host: str, link: SupervisorLink) -> None:
         if link.has_delivered(name):
             continue
         problem, storage = boundary.problem(batch, math), Storage(device)
-        case = Case(oracles[boundary], device, batch, math, ERROR_LIMITS[math].boundary)
+        case = Case(oracles[boundary], device, batch, math, PRECISIONS[math].boundary_error)
         site = partial(Site, name, problem, case.inputs, case.output, boundary.weights, storage)
         work = Row(name, "", flops=problem.flops, bytes=boundary.traffic(batch, math))
         candidates = [

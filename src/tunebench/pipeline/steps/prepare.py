@@ -20,7 +20,7 @@ from tunebench.errors import CompileError, SourceMissingError
 from tunebench.files import write_atomically, write_json
 from tunebench.frontends.sources import HUB
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import ACTIVATION_TYPE
+from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.timers import PAUSE
@@ -91,7 +91,7 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
         for first, *_ in graph.groups
         if job.backend != MIXED_BACKEND and not is_peer(job.backend)
     ]
-    elements = {ACTIVATION_TYPE[job.math] for job, _ in problems}
+    elements = {PRECISIONS[job.math].activations for job, _ in problems}
     lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
     kinds = cache(partial(backend_class, plugins=run.settings.plugins))
     for job, problem in problems:

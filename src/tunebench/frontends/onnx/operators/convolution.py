@@ -12,7 +12,6 @@ from tunebench.frontends.onnx.operators.products import linear
 from tunebench.frontends.onnx.operators.windows import Slide, halves, slides
 from tunebench.frontends.onnx.values import Declined, Value, computed, known, reshaped, transposed
 from tunebench.ir import ops
-from tunebench.ir.array_ops import GroupedConv
 from tunebench.ir.precision import Array
 
 Integers = Sequence[int]
@@ -46,10 +45,9 @@ def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> 
         raise ValueError(f"its filters do not fit {x.shape[-1] - added} channels")
 
     geometry: Any = (down.window, across.window), (down.stride, across.stride), padding
-    op: ops.Op = ops.Conv(len(filters), *geometry)
+    op = ops.Conv(len(filters), *geometry)
     if groups > 1 or down.reach > down.window or across.reach > across.window:
-        dilation = down.dilation, across.dilation
-        op = replace(GroupedConv(len(filters), *geometry), dilation=dilation, groups=groups)
+        op = replace(op, dilation=(down.dilation, across.dilation), groups=groups)
     elif x.shape[1:3] == (1, 1) == geometry[0]:
         return linear(x, filters[:, 0, 0])
     return computed(op, x, x.shape, weight=filters, bias=np.zeros(len(filters), np.float32))

@@ -20,7 +20,7 @@ from tunebench.frontends.onnx.values import (
     transposed,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_ops import MatMul
+from tunebench.ir.ops import MatMul
 from tunebench.ir.precision import Array
 
 

@@ -19,7 +19,6 @@ from tunebench.frontends.onnx.values import (
     transposed,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Recurrence
 from tunebench.ir.precision import Array
 
 USUAL_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
@@ -40,7 +39,7 @@ def _one_way(drive: Value, recurrent: Array, start: Value, backwards: bool) -> l
     hidden = recurrent.shape[1]
     first_row = padded(start, [(0, 0), (0, 0), (0, 2 * hidden)])
     rows = concatenated([first_row, sliced(drive, BACKWARDS) if backwards else drive], 1)
-    y = computed(Recurrence(), rows, rows.shape, recurrent=recurrent)
+    y = computed(ops.Lstm(hidden, 1, bare=True), rows, rows.shape, recurrent=recurrent)
     states, *last = (sliced(y, {1: span}) for span in (slice(-1), slice(-2, -1), slice(-1, None)))
     return [sliced(states, BACKWARDS) if backwards else states, *last]
 

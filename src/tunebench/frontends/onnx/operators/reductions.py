@@ -11,7 +11,7 @@ from tunebench.frontends.onnx.indexing import padded
 from tunebench.frontends.onnx.operators.movement import integers
 from tunebench.frontends.onnx.values import Declined, Value, apply, known, reshaped
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Combiner, Reduce, Softmax
+from tunebench.ir.ops import Combiner, Reduce, Softmax
 
 WIDEST_LAYER_NORM = 4096
 """Its kernel holds a row in registers."""

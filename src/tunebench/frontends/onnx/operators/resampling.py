@@ -19,7 +19,7 @@ from tunebench.frontends.onnx.values import (
     transposed,
 )
 from tunebench.ir import ops
-from tunebench.ir.array_ops import Combiner, Resample
+from tunebench.ir.ops import Combiner, Resample
 from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.limits import COMPUTED_ELEMENTS
 

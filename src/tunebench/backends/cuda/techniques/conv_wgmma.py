@@ -72,7 +72,7 @@ def _applies(product: Product) -> bool:
     walked = (product.shape[2] + 2 * op.padding[1] - op.window[1]) // op.stride[1] + 1
     return (
         product.target.tier == 90
-        and product.problem.math != "fp32"
+        and product.problem.precision.tensor_cores
         and pixel_bytes % 16 == 0
         and pixel_bytes >= 64
         and max(op.stride) <= LONGEST_STRIDE

@@ -23,7 +23,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     step, run = op.stride[1] * channels, op.window[1] * channels
     columns = round_up(ceil_div(op.channels, 4), 4)
     if (
-        problem.math != "fp32"
+        problem.precision.tensor_cores
         or (op.window[0], op.stride[0], op.padding) != (1, 1, (0, 0))
         or problem.inputs[1:]
         or step > min(LONGEST_STEP, run // 2)

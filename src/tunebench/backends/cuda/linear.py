@@ -1,4 +1,4 @@
-"""A decoder's products: fused whole for a few rows, and else any linear between small kernels."""
+"""A linear: one kernel for a few rows, or else a norm's kernel, any product and a gate's."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -21,7 +21,6 @@ from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.decoder_ops import Projection
 from tunebench.ir.precision import numpy_type
 from tunebench.ir.problem import Problem
 
@@ -35,7 +34,7 @@ SHORT_COLUMN_BYTES = 1536
 SMALL_KERNEL_THREADS = 256
 
 
-def _fused(op: Projection, problem: Problem) -> Iterator[Candidate]:
+def _fused(op: ops.Linear, problem: Problem) -> Iterator[Candidate]:
     depth = problem.x.shape[-1]
     rows = problem.x.size // depth
     together = min(rows, ROWS_A_WARP)
@@ -60,7 +59,7 @@ def _fused(op: Projection, problem: Problem) -> Iterator[Candidate]:
         )
 
 
-def small_kernels(op: Projection, problem: Problem) -> dict[str, Kernel]:
+def small_kernels(op: ops.Linear, problem: Problem) -> dict[str, Kernel]:
     """Those that a linear needs around it, by name."""
     depth, kernels = problem.x.shape[-1], {}
     if op.eps is not None:
@@ -74,11 +73,15 @@ def small_kernels(op: Projection, problem: Problem) -> dict[str, Kernel]:
 
 
 def around(
-    op: Projection, problem: Problem, linears: Callable[[Problem], Iterable[Candidate]]
+    op: ops.Linear, problem: Problem, linears: Callable[[Problem], Iterable[Candidate]]
 ) -> Iterator[Candidate]:
     """Each candidate that `linears` has for the bare product, with the norm and the gate."""
+    if op.gated and (problem.inputs[1:] or op.activation != "none"):
+        return
     element = problem.x.element if op.gated else problem.output.element
-    core = Problem.derive(ops.Linear(op.columns), problem.inputs, element, problem.math)
+    core = Problem.derive(
+        ops.Linear(op.columns, op.activation), problem.inputs, element, problem.math
+    )
     rows, kernels = problem.x.size // problem.x.shape[-1], small_kernels(op, problem)
 
     def bind(linear: Candidate, site: Site) -> Launch:
@@ -120,9 +123,13 @@ def _linears(target: Target, problem: Problem) -> list[Candidate]:
     return [each for trio in zip_longest(whole[::2], whole[1::2], split) for each in trio if each]
 
 
-def candidates(op: Projection, problem: Problem, target: Target) -> Iterator[Candidate]:
+def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
     rows = problem.x.size // problem.x.shape[-1]
-    fused = list(_fused(op, problem)) if rows <= MOST_ROWS else []
-    tiled = list(around(op, problem, partial(_linears, target)))
+    if op.options:
+        tiled = list(around(op, problem, partial(_linears, target)))
+    else:
+        tiled = list(products.candidates(op, problem, target))
+    fusable = tiled and rows <= MOST_ROWS and op.activation == "none"
+    fused = list(_fused(op, problem)) if fusable else []
     front = (fused, []) if rows <= FEW_ROWS else (tiled[:4], fused[:2])
     yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])

@@ -102,7 +102,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     op, problem, target, halo = product.op, product.problem, product.target, Halo.of(product)
     if (
         target.tier != 90
-        or problem.math == "fp32"
+        or not problem.precision.tensor_cores
         or problem.x.element != problem.output.element
         or op.pool > 1
         or op.channels not in COLUMNS

@@ -71,7 +71,7 @@ def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:
 
 
 def propose(product: Product) -> Iterator[Proposal]:
-    runs, tensor_cores = Runs.of(product), product.problem.math != "fp32"
+    runs, tensor_cores = Runs.of(product), product.problem.precision.tensor_cores
     copy_bytes = runs.piece * product.element_bytes
     if copy_bytes < 4:
         return

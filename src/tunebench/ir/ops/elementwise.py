@@ -1,0 +1,134 @@
+"""Operations that compute each element on its own, or only move elements."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tunebench.ir.ops.base import Op, Pair, Shape, Weights
+from tunebench.ir.ops.functions import FUNCTIONS, Activation, activate
+from tunebench.ir.precision import Array
+
+
+@dataclass(frozen=True)
+class Activate(Op):
+    activation: Activation
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        return activate(x, self.activation)
+
+
+@dataclass(frozen=True)
+class ChannelsLast(Op):
+    """[C, H, W] to [H, W, channels]. The added channels are zero; they align the pixels."""
+
+    channels: int
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x[1], x[2], self.channels
+
+    def flops(self, x: Shape) -> int:
+        return 0
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        return np.pad(
+            np.moveaxis(x, 1, 3), ((0, 0), (0, 0), (0, 0), (0, self.channels - x.shape[1]))
+        )
+
+
+@dataclass(frozen=True)
+class Access:
+    """Where each element of a result lies in a dense tensor, in elements."""
+
+    strides: Shape
+    offset: int = 0
+    box: tuple[Pair, ...] | None = None
+    """The start and end along each axis, counted from which it reads. Outside is `fill`."""
+    fill: float = 0
+    choices: int = 0
+    """Where an index chooses among rows, how many there are. A negative one counts from the end."""
+    choice_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    source: int | str
+    """The number of an input, or the name of a weight."""
+    access: Access
+    index: int | None = None
+    """The step that chooses the row. One that names no row gives NaN."""
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    """One of `FUNCTIONS`."""
+    arguments: tuple[int, ...]
+    """Earlier steps, by number."""
+
+
+MapStep = Load | Call | float
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """Computes each element on its own, by a list of steps whose last is the result.
+
+    Its loads also transpose, broadcast, slice, pad and look up.
+    """
+
+    shape: Shape
+    steps: tuple[MapStep, ...]
+
+    def output_shape(self, x: Shape) -> Shape:
+        return self.shape
+
+    def flops(self, x: Shape) -> int:
+        return prod(self.shape) * sum(isinstance(step, Call) for step in self.steps)
+
+    def formula(self, weights: Weights, x: Array, *more: Array) -> Any:
+        inputs = x, *more
+        real = np.result_type(*inputs, np.float32)
+        values: list[Any] = []
+
+        def evaluate(step: MapStep) -> Any:
+            match step:
+                case Call(function, arguments):
+                    return FUNCTIONS[function](*(values[each] for each in arguments))
+                case Load(source, access, index):
+                    tensor = weights[source][None] if isinstance(source, str) else inputs[source]
+                    flat = np.ascontiguousarray(tensor).reshape(len(tensor), -1)
+                    if index is None:
+                        return strided(flat, access, self.shape)
+                    return _gathered(flat, access, self.shape, values[index])
+            return np.full((1,) * (1 + len(self.shape)), step)
+
+        with np.errstate(all="ignore"):  # A branch that `where` drops may be undefined.
+            for step in self.steps:
+                values.append(np.asarray(evaluate(step), real))  # noqa: PERF401
+        return np.broadcast_to(values[-1], (len(x), *self.shape))
+
+
+def _gathered(flat: Array, access: Access, shape: Shape, index: Array) -> Any:
+    named = (index >= -access.choices) & (index < access.choices)
+    at = np.where(named, index, 0).astype(np.int64) % access.choices * access.choice_stride
+    axes = np.indices(shape, sparse=True)
+    at = at + access.offset + sum(a * s for a, s in zip(axes, access.strides, strict=True))
+    found = np.take_along_axis(flat, at.reshape(len(at), -1), axis=1)
+    return np.where(named, found.reshape(-1, *shape), np.nan)
+
+
+def strided(flat: Array, access: Access, shape: Shape) -> Array:
+    sizes = [end - start for start, end in access.box] if access.box else shape
+    strides = flat.strides[0], *(stride * flat.itemsize for stride in access.strides)
+    inside: Array = as_strided(flat[:, access.offset :], (len(flat), *sizes), strides)
+    if not access.box:
+        return inside
+    whole = np.full((len(flat), *shape), access.fill, np.result_type(flat, np.float32))
+    whole[:, *(slice(*span) for span in access.box)] = inside
+    return whole

@@ -1,0 +1,90 @@
+"""Elementwise functions as plain NumPy, in the precision of their arguments."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from math import pi, sqrt
+from typing import Any, Literal
+
+import numpy as np
+
+from tunebench.ir.precision import Array
+
+Activation = Literal["none", "relu", "leaky_relu", "abs", "gelu", "log_softmax"]
+Combiner = Literal["add", "multiply", "maximum", "minimum"]
+LEAKY_SLOPE = 0.01
+
+
+def activate(x: Array, activation: Activation) -> Any:
+    match activation:
+        case "none":
+            return x
+        case "relu":
+            return np.maximum(x, 0)
+        case "leaky_relu":
+            return np.maximum(x, x * LEAKY_SLOPE)
+        case "abs":
+            return np.abs(x)
+        case "gelu":
+            return 0.5 * x * (1 + erf(x * sqrt(0.5)))
+        case "log_softmax":
+            shifted = x - x.max(-1, keepdims=True)
+            return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def erf(x: Array) -> Any:
+    if x.dtype == np.float64:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), np.float64)
+    # NumPy has no erf. Abramowitz and Stegun 7.1.26 is good to 1.5e-7, which is float32's own.
+    t = 1 / (1 + 0.3275911 * np.abs(x))
+    series = 1.061405429 * t
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series += coefficient
+        series *= t
+    return np.copysign(1 - series * np.exp(-x * x), x)
+
+
+def _erf_near_zero(x: Array) -> Any:
+    """In float32, `erf` has a small absolute error, which near 0 is a large relative one."""
+    if x.dtype == np.float64:
+        return erf(x)
+    squares = x * x
+    series = 2 / sqrt(pi) * x * (1 + squares * (squares * (1 / 10 - squares / 42) - 1 / 3))
+    return np.where(squares < 1 / 16, series, erf(x))
+
+
+def sigmoid(x: Array) -> Any:
+    with np.errstate(over="ignore"):  # By tanh it would lose its small values.
+        return 1 / (1 + np.exp(-x))
+
+
+COMBINERS: dict[Combiner, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{str(name): function for name, function in COMBINERS.items()},
+    **{name: partial(activate, activation=name) for name in ("relu", "abs", "gelu")},
+    "subtract": np.subtract,
+    "divide": np.divide,
+    "power": np.power,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "erf": _erf_near_zero,
+    "tanh": np.tanh,
+    "sigmoid": sigmoid,
+    "softplus": lambda x: np.logaddexp(x, 0),
+    "sin": np.sin,
+    "cos": np.cos,
+    "floor": np.floor,
+    "trunc": np.trunc,
+    "rint": np.rint,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "equal": np.equal,
+    "where": np.where,
+}
+"""kernels/functions.cuh has the same. A boolean is 1 or 0."""

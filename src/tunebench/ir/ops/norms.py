@@ -1,0 +1,72 @@
+"""Norms and softmax."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.functions import Activation, activate
+from tunebench.ir.precision import Array
+
+
+@dataclass(frozen=True)
+class LayerNorm(Op):
+    """Normalises over the last axis. Weights: `scale`, `shift`."""
+
+    eps: float
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x
+
+    def flops(self, x: Shape) -> int:
+        return 7 * prod(x)
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.eps)
+        return normal * weights["scale"] + weights["shift"]
+
+
+@dataclass(frozen=True)
+class InstanceNorm(Op):
+    """Normalises each channel over all other axes, then activates. Weights: `scale`, `shift`.
+
+    With `eps` None it only subtracts the mean, and has no weights.
+    """
+
+    eps: float | None
+    activation: Activation = "none"
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x
+
+    def flops(self, x: Shape) -> int:
+        return 7 * prod(x)
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        axes = tuple(range(1, x.ndim - 1))
+        # NumPy adds naively along outer axes, which over thousands of frames needs float64.
+        y = x - x.mean(axes, np.float64, keepdims=True).astype(x.dtype)
+        if self.eps is not None:
+            variance = np.square(y).mean(axes, np.float64, keepdims=True).astype(x.dtype)
+            y = y / np.sqrt(variance + self.eps) * weights["scale"] + weights["shift"]
+        return activate(y, self.activation)
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Along the first axis of [L, C]."""
+
+    logarithm: bool = False
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x
+
+    def flops(self, x: Shape) -> int:
+        return 5 * prod(x)
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        with np.errstate(invalid="ignore"):  # A row that is all masked gives NaN.
+            logs = activate(x.swapaxes(1, 2), "log_softmax").swapaxes(1, 2)
+        return logs if self.logarithm else np.exp(logs)

@@ -1,0 +1,67 @@
+"""Matrix products."""
+
+from dataclasses import KW_ONLY, dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.functions import Activation, activate
+from tunebench.ir.precision import Array
+
+
+@dataclass(frozen=True)
+class Linear(Op):
+    """Matrix product over the last axis, bias, optional residual (a second input), activation.
+
+    Weights: `weight` [N, K], and `bias` [N] if `biased`.
+    """
+
+    channels: int
+    activation: Activation = "none"
+    _: KW_ONLY
+    eps: float | None = None
+    """With one, an RMS norm comes first. Its scale is folded into the weight."""
+    gated: bool = False
+    """N is then twice `channels`, and SiLU of the first half multiplies the second."""
+    biased: bool = True
+
+    @property
+    def columns(self) -> int:
+        return self.channels * (1 + self.gated)
+
+    def output_shape(self, x: Shape) -> Shape:
+        return *x[:-1], self.channels
+
+    def flops(self, x: Shape) -> int:
+        return 2 * prod(x) * self.columns
+
+    def formula(self, weights: Weights, x: Array, *residual: Array, swapped: bool = False) -> Any:
+        rows, weight = x.reshape(-1, x.shape[-1]), weights["weight"]
+        if self.eps is not None:
+            rows = rows / np.sqrt(np.vecdot(rows, rows)[:, None] / x.shape[-1] + self.eps)
+        y = (weight @ rows.T).T if swapped else rows @ weight.T
+        if self.biased:
+            y += weights["bias"]
+        if self.gated:
+            half = 0.5 * y[:, : self.channels]
+            y = (half + half * np.tanh(half)) * y[:, self.channels :]  # SiLU, with no overflow.
+        y = y.reshape(*x.shape[:-1], -1)
+        return activate(y + residual[0] if residual else y, self.activation)
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """The product of two inputs, [M, K] and [K, columns]."""
+
+    columns: int
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x[0], self.columns
+
+    def flops(self, x: Shape) -> int:
+        return 2 * prod(x) * self.columns
+
+    def formula(self, weights: Weights, x: Array, *more: Array) -> Any:
+        return x @ more[0]
