@@ -166,7 +166,7 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
     load = partial(tunebench.load, tmp_path / "tiny.safetensors", tmp_path / "plan.json")
     model, x = load(plugins=plugin, strict=True), images(1, 8)
     assert model.candidates(1)["fc"] == f"{KERNEL}:{finalists['fc'][0].candidate}"
-    assert np.allclose(model(x), tunebench.load(found.local.source, backend="cpu")(x), atol=1e-4)
+    assert np.allclose(model(x), tunebench.load(found.resolved.source, backend="cpu")(x), atol=1e-4)
     assert str(tmp_path) not in (tmp_path / "plan.json").read_text()
 
     with pytest.raises(PlanError, match=r"plugin warp_linear, which is not here.*plugins="):
