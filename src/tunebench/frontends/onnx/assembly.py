@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tunebench.frontends.onnx.emission import boundaries_of
-from tunebench.frontends.onnx.fusion import fused
-from tunebench.frontends.onnx.indexing import concatenated, indices_among
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.stand_in import OrtReference
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.frontends.onnx.values import Computed, Value, all_inputs, in_order, reshaped
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Result, Tensor, UnsupportedModel
+from tunebench.ir.indexing import concatenated, indices_among
 from tunebench.ir.ops import Map, Shape
 from tunebench.ir.precision import EXACT_INTEGERS
+from tunebench.ir.values import Computed, Value, all_inputs, in_order, reshaped
+from tunebench.lowering.emission import boundaries_of
+from tunebench.lowering.fusion import fused
 
 
 def assemble(file: OnnxFile, translation: Translation) -> Graph:

@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto
 
+from tunebench import ir, lowering
 from tunebench.errors import StorageError
 from tunebench.files import cache_folder, digest, write_atomically
 from tunebench.frontends.onnx.evaluators import CannotRun, Evaluator, feeds_for, fit_to_judge
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir import reference
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Array
 from tunebench.ir.random_inputs import sample_item
@@ -63,7 +63,8 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
 
 @cache
 def _importer_version() -> str:
-    sources = (*sorted(Path(__file__).parent.rglob("*.py")), *reference.FILES)
+    folders = (Path(each).parent for each in (__file__, ir.__file__, lowering.__file__))
+    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
     return digest(path.read_bytes() for path in sources)
 
 

@@ -13,9 +13,9 @@ from onnx.reference import ReferenceEvaluator
 from tunebench.frontends.onnx.nodes import Node
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.frontends.onnx.translation import REDEFINED
-from tunebench.frontends.onnx.values import known
 from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
+from tunebench.ir.values import known
 
 LARGE_WEIGHT = 1024
 """In elements. Smaller ones may be shapes, which an evaluator wants to see in the model."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.values import (
+from tunebench.ir.precision import EXACT_INTEGERS
+from tunebench.ir.values import (
     Apply,
     Computed,
     Constant,
@@ -21,7 +22,6 @@ from tunebench.frontends.onnx.values import (
     all_inputs,
     in_order,
 )
-from tunebench.ir.precision import EXACT_INTEGERS
 
 BOUNDS = [EXACT_INTEGERS >> n for n in range(20)]
 """What an input of 32 or 64 bits may be held to. A model that needs under 32 is declined."""

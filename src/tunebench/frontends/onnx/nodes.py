@@ -10,8 +10,8 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tunebench.frontends.onnx.values import Value, known
 from tunebench.ir.precision import Array
+from tunebench.ir.values import Value, known
 
 STANDARD = ("", "ai.onnx")
 

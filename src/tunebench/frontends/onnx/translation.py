@@ -16,7 +16,10 @@ from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evalua
 from tunebench.frontends.onnx.operators import OPERATORS, movement
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
-from tunebench.frontends.onnx.values import (
+from tunebench.ir.graph import UnsupportedModel
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Apply,
     Computed,
     Constant,
@@ -27,9 +30,6 @@ from tunebench.frontends.onnx.values import (
     in_order,
     source_of,
 )
-from tunebench.ir.graph import UnsupportedModel
-from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Array
 from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 
 OF_SHAPES = ("Shape", "Size")

@@ -14,7 +14,7 @@ from tunebench.frontends.onnx.batch_axis.shapes import MAKERS, RESHAPERS
 from tunebench.frontends.onnx.batch_axis.steps import UNEVEN, steps_of
 from tunebench.frontends.onnx.nodes import Node
 from tunebench.frontends.onnx.translation import WRONG_ARGUMENTS, Translation
-from tunebench.frontends.onnx.values import Constant, Declined
+from tunebench.ir.values import Constant, Declined
 
 
 def keeps_rows_apart(translation: Translation) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from tunebench.frontends.onnx.batch_axis.dependence import Dependence, MayMix, require
 from tunebench.frontends.onnx.batch_axis.labels import Labels, carried, from_the_right
 from tunebench.frontends.onnx.nodes import Node
-from tunebench.frontends.onnx.values import known
+from tunebench.ir.values import known
 
 Given = Sequence[Dependence]
 TO_THE_END = (1 << 31) - 1

@@ -7,8 +7,8 @@ import numpy as np
 
 from tunebench.frontends.onnx.batch_axis.dependence import require
 from tunebench.frontends.onnx.nodes import Node, evaluated
-from tunebench.frontends.onnx.values import Constant
 from tunebench.ir.precision import Array
+from tunebench.ir.values import Constant
 
 MOVE_THEIR_FIRST_INPUT = (
     *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),

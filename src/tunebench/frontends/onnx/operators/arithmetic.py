@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from tunebench.frontends.onnx.values import Declined, Operand, Value, apply, known, scalar
+from tunebench.ir.values import Declined, Operand, Value, apply, known, scalar
 
 FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 WIDE_INTEGERS = TensorProto.INT32, TensorProto.INT64

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from tunebench.frontends.architectures.layers import PIXEL_ALIGNMENT
-from tunebench.frontends.onnx.indexing import padded
 from tunebench.frontends.onnx.operators.products import linear
 from tunebench.frontends.onnx.operators.windows import Slide, halves, slides
-from tunebench.frontends.onnx.values import Declined, Value, computed, known, reshaped, transposed
 from tunebench.ir import ops
+from tunebench.ir.indexing import padded
 from tunebench.ir.precision import Array
+from tunebench.ir.values import Declined, Value, computed, known, reshaped, transposed
 
 Integers = Sequence[int]
 

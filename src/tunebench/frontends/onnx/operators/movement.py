@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.indexing import concatenated, gathered, gathered_along, padded
 from tunebench.frontends.onnx.operators.resampling import picked
-from tunebench.frontends.onnx.values import (
+from tunebench.ir.indexing import concatenated, gathered, gathered_along, padded
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Constant,
     Declined,
     Value,
@@ -22,7 +23,6 @@ from tunebench.frontends.onnx.values import (
     sliced,
     transposed,
 )
-from tunebench.ir.precision import Array
 from tunebench.limits import COMPUTED_ELEMENTS
 
 Integers = Sequence[int]

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.operators.reductions import summed
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.ops import MatMul
+from tunebench.ir.precision import Array
+from tunebench.ir.reductions import summed
+from tunebench.ir.values import (
     Computed,
     Constant,
     Declined,
@@ -19,9 +22,6 @@ from tunebench.frontends.onnx.values import (
     reshaped,
     transposed,
 )
-from tunebench.ir import ops
-from tunebench.ir.ops import MatMul
-from tunebench.ir.precision import Array
 
 
 def linear(x: Value, weight: Array) -> Value:

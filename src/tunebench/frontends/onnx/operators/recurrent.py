@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.indexing import concatenated, padded
 from tunebench.frontends.onnx.operators.products import linear
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.indexing import concatenated, padded
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Declined,
     Value,
     computed,
@@ -18,8 +20,6 @@ from tunebench.frontends.onnx.values import (
     sliced,
     transposed,
 )
-from tunebench.ir import ops
-from tunebench.ir.precision import Array
 
 USUAL_ACTIVATIONS = ["Sigmoid", "Tanh", "Tanh"]
 PERSISTENT_WIDTHS = (32, 64, 96, 128)

@@ -1,52 +1,17 @@
 """Reductions, softmax and norms."""
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from tunebench.frontends.onnx.axes import Along
-from tunebench.frontends.onnx.indexing import padded
 from tunebench.frontends.onnx.operators.movement import integers
-from tunebench.frontends.onnx.values import Declined, Value, apply, known, reshaped
-from tunebench.ir import ops
-from tunebench.ir.ops import Combiner, Reduce, Softmax
-
-WIDEST_LAYER_NORM = 4096
-"""Its kernel holds a row in registers."""
-WIDEST_INSTANCE_NORM, MOST_INSTANCES = 1024, 64
-TERMS = 12
-"""Each round of an elementwise sum adds this many, so that two rounds cover 128 tokens."""
+from tunebench.ir.axes import Along
+from tunebench.ir.ops import Softmax
+from tunebench.ir.reductions import TERMS, averaged, moved, normalised, reduced, rms, summed
+from tunebench.ir.values import Declined, Value, apply, known, reshaped
 
 Reducer = Callable[[Value, Sequence[int]], Value]
-
-
-def _moved(x: Value, axis: int, before: int, after: int) -> Value:
-    margins = [(0, 0)] * x.rank
-    margins[axis] = before, after
-    return padded(x, margins)
-
-
-def _counted(x: Value, axis: int) -> Value:
-    """A sum of integers, which stay exact in every math mode only in elementwise work."""
-    while (length := x.shape[axis]) > 1:
-        left = -(-length // TERMS)
-        first, *others = (_moved(x, axis, -n, n + left - length) for n in range(0, length, left))
-        x = sum(others, first)
-    return x
-
-
-def _reduced(function: Combiner, x: Value, axes: Iterable[int], averaged: bool = False) -> Value:
-    """It keeps the axes."""
-    if x.integral and x.size and (function, averaged) == ("add", False):
-        return reduce(_counted, axes, x)
-    along = Along.axes(x, axes)
-    return x if along.form[1] == 1 else along.through(Reduce(function, averaged), length=1)
-
-
-summed, _largest = partial(_reduced, "add"), partial(_reduced, "maximum")
-_mean = partial(summed, averaged=True)
+_largest = partial(reduced, "maximum")
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -79,7 +44,7 @@ def _cumulative_sum(x: Value, along: Value, *, exclusive: int = 0, reverse: int 
     length, span = x.shape[axis], 1
 
     def shifted(x: Value, by: int) -> Value:
-        return _moved(x, axis, -by, by) if reverse else _moved(x, axis, by, -by)
+        return moved(x, axis, -by, by) if reverse else moved(x, axis, by, -by)
 
     x = shifted(x, 1) if exclusive else x
     while span < length:
@@ -98,22 +63,6 @@ def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) 
     )
 
 
-def normalised(x: Value, axes: Sequence[int], eps: float) -> Value:
-    along = Along.axes(x, axes)
-    outer, length, inner = along.form
-    if inner == 1 and length <= WIDEST_LAYER_NORM:
-        rows = Along(along.value, along.order, 0, along.start)  # The row is its last axis.
-        return rows.through(ops.LayerNorm(eps), scale=np.ones(length), shift=np.zeros(length))
-    if inner <= WIDEST_INSTANCE_NORM and outer <= MOST_INSTANCES:
-        return along.through(ops.InstanceNorm(eps), scale=np.ones(inner), shift=np.zeros(inner))
-    centred = x - _mean(x, axes)
-    return centred / _rms(centred, axes, eps)
-
-
-def _rms(x: Value, axes: Sequence[int], eps: float) -> Value:
-    return apply("sqrt", _mean(x * x, axes) + eps)
-
-
 def _by_channel(values: Value, x: Value) -> Value:
     return reshaped(values, (-1, *[1] * (x.rank - 2)))
 
@@ -128,14 +77,14 @@ def _layer_norm(
     stash_type: int = 1,
 ) -> list[Value]:
     axes = range(axis % x.rank, x.rank)
-    y, mean = normalised(x, axes, epsilon) * scale, _mean(x, axes)
-    return [y + shift if shift else y, mean, apply("divide", 1, _rms(x - mean, axes, epsilon))]
+    y, mean = normalised(x, axes, epsilon) * scale, averaged(x, axes)
+    return [y + shift if shift else y, mean, apply("divide", 1, rms(x - mean, axes, epsilon))]
 
 
 def _rms_norm(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    return x / _rms(x, range(axis % x.rank, x.rank), epsilon) * scale
+    return x / rms(x, range(axis % x.rank, x.rank), epsilon) * scale
 
 
 def _instance_norm(x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
@@ -179,10 +128,10 @@ def _batch_norm(
 
 REDUCERS: dict[str, Reducer] = {
     "Sum": summed,
-    "Mean": _mean,
+    "Mean": averaged,
     "Max": _largest,
-    "Min": partial(_reduced, "minimum"),
-    "Prod": partial(_reduced, "multiply"),
+    "Min": partial(reduced, "minimum"),
+    "Prod": partial(reduced, "multiply"),
     "L1": lambda x, axes: summed(apply("abs", x), axes),
     "L2": lambda x, axes: apply("sqrt", summed(x * x, axes)),
     "SumSquare": lambda x, axes: summed(x * x, axes),
@@ -192,7 +141,7 @@ REDUCERS: dict[str, Reducer] = {
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"Reduce{name}": _reduction(reducer) for name, reducer in REDUCERS.items()},
     "CumSum": _cumulative_sum,
-    "GlobalAveragePool": lambda x: _mean(x, range(2, x.rank)),
+    "GlobalAveragePool": lambda x: averaged(x, range(2, x.rank)),
     "GlobalMaxPool": lambda x: _largest(x, range(2, x.rank)),
     "Softmax": partial(_softmax, logarithm=False),
     "LogSoftmax": partial(_softmax, logarithm=True),

@@ -6,9 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.axes import Along
 from tunebench.frontends.onnx.operators.windows import Slide, slides
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.axes import Along
+from tunebench.ir.ops import Combiner, Resample
+from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.values import (
     Constant,
     Declined,
     Value,
@@ -18,9 +21,6 @@ from tunebench.frontends.onnx.values import (
     memory_order,
     transposed,
 )
-from tunebench.ir import ops
-from tunebench.ir.ops import Combiner, Resample
-from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.limits import COMPUTED_ELEMENTS
 
 Integers = Sequence[int]

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 
-from tunebench.frontends.onnx.values import (
+from tunebench.ir.ops import Op, Shape
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Declined,
     Value,
     computed,
@@ -12,8 +14,6 @@ from tunebench.frontends.onnx.values import (
     transposed,
     untransposed,
 )
-from tunebench.ir.ops import Op, Shape
-from tunebench.ir.precision import Array
 
 
 @dataclass(frozen=True)

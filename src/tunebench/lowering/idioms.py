@@ -2,9 +2,9 @@
 
 from math import isclose, prod, sqrt
 
-from tunebench.frontends.onnx.operators.reductions import normalised
-from tunebench.frontends.onnx.values import Apply, Computed, Value, View, apply, dense, scalar
 from tunebench.ir.ops import Access, Reduce
+from tunebench.ir.reductions import normalised
+from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar
 
 
 def factors(value: Value, depth: int = 3) -> tuple[float, list[Value]]:

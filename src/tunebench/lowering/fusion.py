@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx import attention, idioms
-from tunebench.frontends.onnx.indexing import indices_among
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.indexing import indices_among
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Apply,
     Computed,
     Constant,
@@ -21,8 +22,7 @@ from tunebench.frontends.onnx.values import (
     scalar,
     unreshaped,
 )
-from tunebench.ir import ops
-from tunebench.ir.precision import Array
+from tunebench.lowering import attention, idioms
 
 ReadOnce = Callable[[Value], bool]
 Rule = Callable[[Value, ReadOnce], Value | None]

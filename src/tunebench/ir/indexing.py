@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunebench.frontends.onnx.values import (
+from tunebench.ir.ops import Access, Pair, Shape
+from tunebench.ir.precision import EXACT_INTEGERS
+from tunebench.ir.values import (
     Constant,
     Declined,
     Value,
@@ -20,8 +22,6 @@ from tunebench.frontends.onnx.values import (
     untransposed,
     view_of,
 )
-from tunebench.ir.ops import Access, Pair, Shape
-from tunebench.ir.precision import EXACT_INTEGERS
 
 
 def padded(x: Value, margins: Sequence[Pair], fill: float = 0, as_listed: bool = False) -> Value:

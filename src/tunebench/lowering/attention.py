@@ -6,9 +6,10 @@ from math import sqrt
 
 import numpy as np
 
-from tunebench.frontends.onnx.elements import Given, elements
-from tunebench.frontends.onnx.idioms import factors
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.ops import Access, MatMul, Shape, Softmax, strided
+from tunebench.ir.precision import Array
+from tunebench.ir.values import (
     Apply,
     Computed,
     Input,
@@ -19,9 +20,8 @@ from tunebench.frontends.onnx.values import (
     scalar,
     unreshaped,
 )
-from tunebench.ir import ops
-from tunebench.ir.ops import Access, MatMul, Shape, Softmax, strided
-from tunebench.ir.precision import Array
+from tunebench.lowering.elements import Given, elements
+from tunebench.lowering.idioms import factors
 
 HEAD_SIZES = range(8, 129, 8)
 """Those that the kernels take in every math mode."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tunebench.frontends.onnx.values import Apply, Constant, Value, View, scalar, unreshaped
 from tunebench.ir.ops import FUNCTIONS
 from tunebench.ir.precision import Array
+from tunebench.ir.values import Apply, Constant, Value, View, scalar, unreshaped
 
 Given = Mapping[Value, Callable[[Array], Array]]
 

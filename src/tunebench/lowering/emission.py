@@ -6,8 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tunebench.frontends.onnx.trial_inputs import tamed
-from tunebench.frontends.onnx.values import (
+from tunebench.ir import ops
+from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
+from tunebench.ir.keys import kind_of
+from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax, Weights
+from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
+from tunebench.ir.values import (
     Apply,
     Computed,
     Constant,
@@ -18,11 +22,7 @@ from tunebench.frontends.onnx.values import (
     scalar,
     unreshaped,
 )
-from tunebench.ir import ops
-from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
-from tunebench.ir.keys import kind_of
-from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax, Weights
-from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
+from tunebench.lowering.trial_inputs import tamed
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""

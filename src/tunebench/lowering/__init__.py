@@ -1,0 +1,1 @@
+"""From a plain graph of values to boundaries: folding, fusion, attention and layouts."""
