@@ -86,6 +86,7 @@ def test_harmless_tensors_and_stray_keys_change_nothing(tmp_path, model, tensor)
         ("bert", {"is_causal": True}, "is_causal: True"),
         ("bert", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("bert", {"per_layer_config": {"0": {"layer_norm_eps": 1}}}, "per_layer_config"),
+        ("bert", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         ("resnet", {"model_args": {"output_stride": 8}}, "model_args with output_stride: 8"),
         ("resnet", {"model_args": {"act_layer": "silu"}}, "act_layer: 'silu'"),
         ("resnet", {"model_args": {"new_in_timm": 1}}, "new_in_timm"),
@@ -135,9 +136,24 @@ def test_an_adapter_is_merged(tmp_path, base, settings, scale):
     np.testing.assert_allclose(adapted(IDS), wanted, atol=1e-5)
 
 
-def test_an_adapter_brings_the_head_that_it_was_trained_with(base):
-    save_adapter(base, PAIR | linear("classifier", 3), task_type="TOKEN_CLS")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"task_type": "TOKEN_CLS"},
+        {"auto_mapping": {"base_model_class": "BertForTokenClassification"}},
+    ],
+)
+def test_an_adapter_brings_the_head_that_it_was_trained_with(base, settings):
+    save_adapter(base, PAIR | linear("classifier", 3), **settings)
     assert tunebench.load(base, backend="cpu")(IDS).shape == (1, 4, 3)
+
+
+def test_an_adapter_s_head_of_unknown_kind_is_never_dropped(tmp_path):
+    save_folder(tmp_path, bert_tensors(), BERT_CONFIG | {"architectures": ["BertModel"]})
+    save_adapter(tmp_path, PAIR | linear("classifier", 3))
+    with pytest.raises(SourceError, match="holds a task head"):
+        tunebench.load(tmp_path, backend="cpu")
+    assert tunebench.load(tmp_path, backend="cpu", task="features")(IDS).shape == (1, 4, 8)
 
 
 def test_the_identity_of_the_weights_covers_the_adapter(base):

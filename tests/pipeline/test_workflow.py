@@ -336,6 +336,14 @@ def test_absent_weights_stop_the_run_before_any_job_unless_they_may_be_skipped(t
     assert "Skipping gone" in tune(tuned, "--skip-missing", models=models, **USUAL).stdout
 
 
+def test_a_tuned_model_that_is_skipped_as_absent_fails_a_comparison(tuned):
+    before = shutil.copytree(tuned / "results", tuned / "before")
+    models = [{"id": "tiny", "source": "gone"}, {"id": "other", "source": "tiny.safetensors"}]
+    tune(tuned, "--skip-missing", models=models)
+    assert print_comparison(str(before), str(tuned / "results"), False, allow_missing=False) == 1
+    assert print_comparison(str(before), str(tuned / "results"), False, allow_missing=True) == 0
+
+
 def test_without_a_network_it_says_how_to_go_on(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     done = cli(

@@ -71,6 +71,20 @@ def test_a_page_of_the_users_stops_tune_report_and_merge_before_they_write(store
             assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_a_page_that_the_user_added_to_is_kept(store, page):
+    path = store.root / page.format(host=JOB.host)
+    ours = path.read_bytes()
+    for edited in (ours + b"My notes.\n", ours.replace(b"tiny", b"tiny (ours)")):
+        path.write_bytes(edited)
+        with pytest.raises(ConfigError, match="not a report as tunebench wrote it"):
+            write_reports(store.root, False, [])
+        assert path.read_bytes() == edited
+    path.write_bytes(ours.replace(b"\n", b"\r\n"))
+    write_reports(store.root, False, [])
+    assert path.read_bytes() == ours
+
+
 def test_the_committed_pages_and_plans_are_ours_with_any_line_ends(tmp_path):
     hosts = [read_host(COMMITTED, name) for name in COMMITTED.hosts()]
     check_pages(COMMITTED, hosts)

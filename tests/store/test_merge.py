@@ -111,3 +111,27 @@ def test_the_committed_results_pass_the_same_checks_and_are_of_two_hosts():
     counts = [len(list(checked_shards(COMMITTED, host))) for host in COMMITTED.hosts()]
     assert len(counts) >= 2
     assert min(counts) > 0
+
+
+def test_another_model_s_plan_is_replaced_only_by_results_that_knew_of_it(tmp_path):
+    def tuned(folder, run_id, weights):
+        store, host = machine(tmp_path / folder)
+        job = replace(JOB, host=host, backend="plan")
+        fields = {"model": "0123", "weights": weights}
+        store.add(
+            shard([whole("tuned", 1.0, "plain")], job, fields, run_id=run_id, **named(weights))
+        )
+        return store, host
+
+    def named(place):
+        return {"source": "best.onnx", "path_hashes": [place]}
+
+    first, second, target = tuned("a", "x1", "a"), tuned("b", "x2", "b"), Store(tmp_path / "all")
+    with pytest.raises(ShardError, match="is another model"):
+        merge([first, second], target)
+    merge([first], target)
+    before = contents(target.root)
+    with pytest.raises(ShardError, match="is another model"):
+        merge([second], target)
+    assert contents(target.root) == before
+    assert merge([tuned("a", "x3", "b")], target)[first[1]] > 0

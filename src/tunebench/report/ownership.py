@@ -1,6 +1,7 @@
 """Tells the files that tunebench wrote from the user's, so that only its own are replaced.
 
-Ours are known by how they begin, which also holds for one that was cut short.
+Ours are known by how they begin, which also holds for one that was cut short. A page ends in its
+checksum, which shows whether it was edited since.
 """
 
 import codecs
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError, PlanError
+from tunebench.files import digest
 from tunebench.plan.file import Plan
 from tunebench.store.folder import Store
 
@@ -26,6 +28,7 @@ INDEX_OPENING = b"# Results\n\nEach host stands alone: timings are never pooled.
 REPORT_PHRASE = b"[report.html](report.html) has the same with plots."
 PLAN_OPENING = b'{\n "format_version": 1,\n "model": {\n  "id": '
 EXPORT_OPENINGS = b"run_id,host,model,job_backend,", b'[{"run_id":', b"[]\n"
+SIGNATURE = re.compile(rb"<!-- tunebench (\w+) -->")
 CONTROL_CHARACTER = re.compile(rb"[\x00-\x08]")
 
 
@@ -54,8 +57,20 @@ def _is_noise(head: bytes) -> bool:
     return head.startswith(bytes(4)) or (undecodable and bool(CONTROL_CHARACTER.search(head)))
 
 
+def _checksum(page: bytes) -> bytes:
+    """Blind to white space, which Git and editors change."""
+    return digest(page.removeprefix(codecs.BOM_UTF8).split()).encode()
+
+
+def signed(page: str) -> bytes:
+    content = page.encode()
+    return b"%b\n<!-- tunebench %b -->\n" % (content, _checksum(content))
+
+
 def _is_page(opening: bytes, path: Path) -> bool:
-    head = _head(path)
+    head, parts = _head(path), SIGNATURE.split(path.read_bytes(), maxsplit=1)
+    if parts[1:] and b"\0" not in parts[0]:
+        return parts[1] == _checksum(parts[0] + parts[2])
     return _opens_with(path, opening) or REPORT_PHRASE in head or _is_noise(head)
 
 
@@ -83,7 +98,7 @@ def check_pages(store: Store, hosts: Iterable[Host]) -> None:
         openings[store.root / host.name / "report.md"] = f"# {host.title}\n\nMeasured ".encode()
     advice = "Move it away, or choose another results folder."
     for path, opening in openings.items():
-        _check(path, partial(_is_page, opening), "a report of tunebench's", advice)
+        _check(path, partial(_is_page, opening), "a report as tunebench wrote it", advice)
 
 
 def check_plan_file(path: Path) -> None:

@@ -11,7 +11,7 @@ from tunebench.files import write_atomically, write_json
 from tunebench.report import markdown, pages
 from tunebench.report.exports import exported_rows
 from tunebench.report.outline import Outline
-from tunebench.report.ownership import check_pages
+from tunebench.report.ownership import check_pages, signed
 from tunebench.report.tables import HostResults
 from tunebench.store import checksums
 from tunebench.store.folder import Store
@@ -36,9 +36,9 @@ def _publish_host(store: Store, outline: Outline) -> None:
         write_json(store.plan_path(host, plan.model.id), plan)
     write_atomically(store.root / host / "timings.parquet", _timings_file(results))
     write_atomically(
-        store.root / host / "report.md", markdown.host_report(results, outline).encode()
+        store.root / host / "report.md", signed(markdown.host_report(results, outline))
     )
-    write_atomically(store.root / host / "report.html", pages.host_page(outline).encode())
+    write_atomically(store.root / host / "report.html", signed(pages.host_page(outline)))
 
 
 def publish(store: Store, hosts: Collection[str]) -> list[HostResults]:
@@ -51,7 +51,7 @@ def publish(store: Store, hosts: Collection[str]) -> list[HostResults]:
     chosen = [outline for outline in everyone if outline.results.view.host in hosts]
     for outline in chosen:
         _publish_host(store, outline)
-    write_atomically(store.root / "index.html", pages.index_page(everyone).encode())
-    write_atomically(store.root / "RESULTS.md", markdown.index(everyone).encode())
+    write_atomically(store.root / "index.html", signed(pages.index_page(everyone)))
+    write_atomically(store.root / "RESULTS.md", signed(markdown.index(everyone)))
     checksums.mark_published(store, sources)
     return [outline.results for outline in chosen]

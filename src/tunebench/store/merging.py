@@ -8,8 +8,10 @@ from tunebench.devices.identity import Host
 from tunebench.engines import PEERS
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
+from tunebench.names import id_of
 from tunebench.store import records
 from tunebench.store.folder import Store
+from tunebench.store.origin import stored_origin
 from tunebench.store.records import read_host
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND
 from tunebench.store.shard import Shard
@@ -54,6 +56,20 @@ def _is_ahead(source: Store, target: Store, host: str, model: str = "*") -> bool
     return theirs > ours
 
 
+def _check_ids(source: Store, other: Store, host: str) -> None:
+    """One store may have replaced a model on purpose, and then has its runs too."""
+    for model in sorted({id_of(job.model) for job in source.jobs(host)}):
+        new, old = (stored_origin(store, host, model) for store in (source, other))
+        if new and old and not new.is_same_model(old):
+            runs = ({path.stem for path in store.shard_paths(host)} for store in (source, other))
+            if not {new.run_id, old.run_id} & set.intersection(*runs):
+                raise ShardError(
+                    f"{source.root / host} is refused: its {model} is from {new.source}, and that "
+                    f"of {other.root / host} is another model, from {old.source}. Tune one of them "
+                    f"again with another --id, or move its shards/{model} away."
+                )
+
+
 def _copy_records(source: Store, target: Store, host: str) -> None:
     """What was last asked of a model goes with its latest shards, as a host's ceilings do."""
     if not target.has_host(host):
@@ -92,6 +108,8 @@ def merge(sources: Sequence[tuple[Store, str]], target: Store) -> dict[str, int]
                 )
         for model in records.budgeted_models(source, name):
             records.read_budget(source, name, model)
+        for other in {target, *(store for store, host in sources if host == name)} - {source}:
+            _check_ids(source, other, name)
 
     for source, name in sources:
         _copy_records(source, target, name)

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from support.onnx_models import save
 from support.random_models import Draft
@@ -115,6 +116,29 @@ def test_the_reference_evaluator_turns_no_random_model_away(seed, tmp_path, monk
     onnx.save((draft := Draft(seed)).model(), path := tmp_path / "random.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert load(path, {"batch": 2} if draft.dynamic else {}).math == "fp32"
+
+
+@pytest.mark.parametrize("opset", [9, 13, 15])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "BatchNormalization<momentum=0.9>(x, w, w, w, w)",
+        "BatchNormalization(x, w, w, w, w)",
+        'MaxPool<kernel_shape=[2, 2], auto_pad="SAME_LOWER">(x)',
+        'AveragePool<kernel_shape=[2, 2], auto_pad="SAME_LOWER">(x)',
+        'MaxPool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER">(x)',
+        'AveragePool<kernel_shape=[3, 3], strides=[2, 2], auto_pad="SAME_UPPER">(x)',
+    ],
+)
+def test_the_reference_evaluator_s_own_faults_turn_no_model_away(
+    node, opset, tmp_path, monkeypatch
+):
+    text = f"(float[N, 3, 6, 6] x) => (float[] y) {{ y = {node} }}"
+    path = save(tmp_path / "model.onnx", text, opset, w=np.float32([0.5, 1, 2]))
+    x = np.random.default_rng(0).standard_normal((1, 3, 6, 6), np.float32)
+    (wanted,) = onnxruntime.InferenceSession(str(path)).run(None, {"x": x})
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    np.testing.assert_allclose(load(path, {})(x), wanted, atol=1e-5)
 
 
 def test_a_loaded_model_never_reads_its_files_again(tmp_path):

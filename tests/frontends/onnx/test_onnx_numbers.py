@@ -73,6 +73,15 @@ def test_what_is_rounded_only_at_its_end_is_computed(declared, nodes, x, tmp_pat
     np.testing.assert_array_equal(loaded(path)(x), theirs(path, x))
 
 
+def test_a_double_comes_out_only_if_it_was_a_float(tmp_path):
+    path = save(tmp_path / "a.onnx", "(double[N, 2] x) => (double[] y) { y = Relu(x) }")
+    with pytest.raises(UnknownArchitectureError, match="an output of type double"):
+        loaded(path)
+    path = save(tmp_path / "b.onnx", "(float[N, 2] x) => (double[] y) { y = Cast<to=11>(x) }")
+    x = np.float32([[0.1, 3e9]])
+    np.testing.assert_array_equal(loaded(path)(x), theirs(path, x))
+
+
 @pytest.mark.parametrize("backend", ["cpu", EMULATED])
 def test_an_input_is_held_to_the_range_in_which_the_model_is_exact(backend, tmp_path):
     nodes = "a = Mul(x, x) b = Add(a, x) c = Sub(b, a) y = Cast<to=1>(c)"

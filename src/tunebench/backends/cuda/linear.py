@@ -25,7 +25,7 @@ from tunebench.ir.precision import numpy_type
 from tunebench.ir.problem import Problem
 
 FEW_ROWS, MOST_ROWS = 8, 32
-"""Up to the first, the fused kernel is the best guess. Up to the second, it is worth a try."""
+"""Up to the first, the fused kernel is a decoder's best guess. Up to the second, it is tried."""
 ROWS_A_WARP = 4
 BLOCKS = (32, 128), (16, 128), (32, 256), (16, 256), (8, 128), (16, 64), (32, 64), (8, 256)
 """The fused kernel's lanes a column, and its threads."""
@@ -131,5 +131,5 @@ def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Can
         tiled = list(products.candidates(op, problem, target))
     fusable = tiled and rows <= MOST_ROWS and op.activation == "none"
     fused = list(_fused(op, problem)) if fusable else []
-    front = (fused, []) if rows <= FEW_ROWS else (tiled[:4], fused[:2])
+    front = (fused, []) if rows <= FEW_ROWS and op.options else (tiled[:4], fused[:2])
     yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])

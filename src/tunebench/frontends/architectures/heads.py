@@ -30,18 +30,21 @@ def head_of(checkpoint: Checkpoint, families: str, usual: str) -> str:
     """
     if not checkpoint.with_head:
         return NO_HEAD
-    if trained_for := ADAPTER_HEADS.get(str(checkpoint.adapter.task_type)):
+    adapter, classes = checkpoint.adapter, checkpoint.listed("architectures")
+    if trained_for := ADAPTER_HEADS.get(str(adapter.task_type)):
         return trained_for  # The config.json is that of the base model.
-    heads = {re.sub(f"(?i)^({families})", "", name) for name in checkpoint.listed("architectures")}
-    if heads:
-        return " and ".join(sorted({NO_HEAD if head in PRETRAINING else head for head in heads}))
-    stored = [name for name in checkpoint.names if name.startswith(TASK_MODULES)]
-    if stored and usual != IMAGE_CLASSIFIER:
+    brought = [x for x in (*adapter.replacements, *adapter.updates) if x.startswith(TASK_MODULES)]
+    if brought and adapter.model_class:
+        classes = [str(adapter.model_class)]
+    heads = {re.sub(f"(?i)^({families})", "", name) for name in classes}
+    head = " and ".join(sorted({NO_HEAD if each in PRETRAINING else each for each in heads}))
+    stored = brought if head else [x for x in checkpoint.names if x.startswith(TASK_MODULES)]
+    if stored and (head or usual) in (NO_HEAD, CAUSAL_LM):
         raise UnknownArchitectureError(
             f"{checkpoint.origin} holds a task head ({stored[0]}), and its config.json does not "
             f"say which. Name the model's class under `architectures` there; {FEATURES_ADVICE}."
         )
-    return usual
+    return head or usual
 
 
 def other_head(head: str, *implemented: str) -> list[str]:

@@ -10,7 +10,11 @@ from typing import Any
 Implemented = Mapping[str, tuple[object, ...]]
 """For each key that changes the output upstream, the values that we compute. Null is unset."""
 
-IN_EVERY_CONFIG: Implemented = {"quantization_config": ({},), "per_layer_config": ({},)}
+IN_EVERY_CONFIG: Implemented = {
+    "quantization_config": ({},),
+    "per_layer_config": ({},),
+    "configuration_files": ([],),  # Other configs, of which transformers takes one by its version.
+}
 
 _BUFFERS = re.compile(r"(.*\.)?(position_ids|token_type_ids|num_batches_tracked|inv_freq)")
 _BESIDE_THE_MODEL = re.compile(

@@ -27,10 +27,10 @@ IMPLEMENTED: Implemented = {
 }
 USED = (
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "task_type"),
-    *("target_modules", "exclude_modules", "layers_to_transform"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "auto_mapping"),
 )
 HARMLESS = (
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "runtime_config"),
+    *("base_model_name_or_path", "revision", "peft_version", "runtime_config"),
     *("inference_mode", "lora_dropout", "eva_config"),  # For training.
     *("bias", "modules_to_save", "layers_pattern"),  # The tensors show these.
     *("megatron_core", "qalora_group_size"),  # Of features that other keys turn on.
@@ -58,11 +58,13 @@ class Adapter:
 
     files: tuple[Path, ...]
     task_type: object
+    model_class: object
+    """The class that it was trained in, which peft records where there is no task type."""
     replacements: Mapping[str, StoredTensor]
     updates: Mapping[str, LowRankUpdate]
 
 
-NO_ADAPTER = Adapter((), None, {}, {})
+NO_ADAPTER = Adapter((), None, None, {}, {})
 
 
 def read_adapter(weights: Path) -> Adapter:
@@ -91,7 +93,9 @@ def read_adapter(weights: Path) -> Adapter:
                 "again."
             ) from error
         updates[plain_name(f"{factor['module']}.weight")] = update
-    return Adapter((path, file), config.get("task_type"), replacements, updates)
+    mapping = config.get("auto_mapping")
+    model_class = mapping.get("base_model_class") if isinstance(mapping, Mapping) else None
+    return Adapter((path, file), config.get("task_type"), model_class, replacements, updates)
 
 
 def _adapter_weights(config: Path, base: Path) -> Path:

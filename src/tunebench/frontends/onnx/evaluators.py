@@ -132,7 +132,7 @@ def _misleads_the_reference(node: Node) -> bool:
         case "AveragePool" | "MaxPool":  # It is right on an image that is padded evenly.
             pads = node.attributes.get("pads", ())
             usual = len(pads) == 4 and len(set(pads)) == 1 and not node.attributes.get("ceil_mode")
-            return any(pads) and not usual
+            return (any(pads) and not usual) or node.attributes.get("auto_pad") == "SAME_LOWER"
         case "GatherElements":
             return bool(node.inputs[0].shape != node.inputs[1].shape)
         case "Slice":  # Going backwards from before the start.

@@ -38,7 +38,7 @@ NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Seq
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
 FOLDED_BY_US = ("GatherElements", "Slice")
 """The reference errs on indices that are shorter than the data, and on a start before the first."""
-REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11}
+REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "BatchNormalization": 14}
 """Folding knows only the meaning that each has had since that opset."""
 TAKE_DOUBLES = (*movement.OPERATORS, "Abs", "Clip", "Max", "Min", "Neg", "Relu", "Where")
 """They only choose among their inputs, so rounding those comes to rounding the result."""
@@ -72,6 +72,8 @@ class Translation:
         self._opset = next((file.opsets[each] for each in STANDARD if each in file.opsets), 0)
         self._elements = {x.name: x.element for x in file.inputs}
         self._lacking: dict[str, str] = {}
+        self._rounded = {x.name for x in file.inputs if x.element == TensorProto.DOUBLE}
+        """The doubles that may hold what float32 cannot."""
         self.inputs = [
             Input(shape=x.shape(sizes), name=x.name, integral=x.integral) for x in file.inputs
         ]
@@ -122,7 +124,7 @@ class Translation:
 
     def _output(self, name: str) -> Value:
         value = self._read(name)
-        if value and self._elements[name] not in FLOATS:
+        if value and (self._elements[name] not in FLOATS or name in self._rounded):
             self._reasons[f"an output of type {_type_name(self._elements[name])} ({name})"] = None
         elif value and not value.size:
             self._reasons[f"an empty output ({name})"] = None
@@ -131,6 +133,8 @@ class Translation:
     def _define(self, name: str, values: Array) -> None:
         self._values[name] = constant(values)
         self._elements[name] = helper.np_dtype_to_tensor_dtype(values.dtype)
+        if values.dtype == np.float64:
+            self._rounded.add(name)
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
@@ -215,6 +219,7 @@ class Translation:
         for name, inner in zip(node.output, branch.output, strict=True):
             self._values[name] = self._read(inner.name)
             self._elements[name] = self._elements.get(inner.name, 0)
+            self._rounded.update([name] * (inner.name in self._rounded))
             choice = helper.make_node("If", [node.input[0], inner.name], [name])
             self.nodes.append(Node(choice, self._opset, (), ()))
 
@@ -295,6 +300,8 @@ class Translation:
             if element == TensorProto.INT32:
                 self._integers.in_32_bits.setdefault(value, node.op_type)
             self._values[name], self._elements[name] = value, element
+            if element == TensorProto.DOUBLE and self._rounded.intersection(node.input):
+                self._rounded.add(name)
             for each in new:
                 each.name = str(node.name or name).strip("/").replace("/", ".")
 

@@ -1,12 +1,14 @@
 """Labels a job's rows, and adds them to the results."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import msgspec
 
 from tunebench.engines import is_peer
 from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.names import id_of
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import Fingerprint
@@ -83,3 +85,18 @@ def record_requests(run: Run, found: ModelJobs) -> None:
     for host in {request.job.host for request in found.requests}:
         own = [request for request in found.requests if request.job.host == host]
         write_requests(run.store, host, found.model.full_name, own)
+
+
+def absence_shards(run: Run, model_id: str) -> list[Shard]:
+    """Skipped rows for a model whose files are gone, so that its times do not pass for current."""
+    now, shards = datetime.now(UTC).isoformat(timespec="seconds"), []
+    for job in (job for local in run.local_hosts for job in run.store.jobs(local.host.name)):
+        if id_of(job.model) == model_id and (job.backend == PLAN_BACKEND or is_peer(job.backend)):
+            history = run.store.history(job)
+            if history.good and not history.failure:
+                row = Row(WHOLE_MODEL, job.backend, status="skipped", reason="its files are absent")
+                header = history.good.header
+                shards.append(
+                    Shard(replace(header, run_id=run.id, outcome="skipped", measured_at=now), [row])
+                )
+    return shards

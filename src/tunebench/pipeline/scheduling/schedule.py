@@ -17,13 +17,14 @@ from tunebench.pipeline.scheduling.due import PURE_MATHS, ceilings_are_due, why_
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.pipeline.scheduling.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.scheduling.gguf_jobs import gguf_jobs
-from tunebench.pipeline.scheduling.id_clashes import Origin, check_id_clashes
+from tunebench.pipeline.scheduling.id_clashes import check_id_clashes
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs, all_jobs, model_jobs
 from tunebench.pipeline.scheduling.outputs import check_destinations
-from tunebench.pipeline.scheduling.recording import is_recorded
+from tunebench.pipeline.scheduling.recording import absence_shards, is_recorded
 from tunebench.pipeline.scheduling.refusals import check_maths, refusals_of
 from tunebench.pipeline.scheduling.workloads import by_workload
 from tunebench.store.checksums import is_published
+from tunebench.store.origin import Origin
 from tunebench.store.records import Request, budget_path, ceilings_are_damaged, has_budget
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 
@@ -145,13 +146,14 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
 
     due: dict[Job, str] = {}
     footprints: dict[str, Footprint] = {}
-    present, surveys = [], []
+    present, surveys, vanished = [], [], []
     for model in run.settings.models:
         try:
             found = model_jobs(model, run, download)
         except SourceMissingError as error:
             if download or not model.source.startswith(HUB):
                 skip_absent(model, run, error)
+                vanished += [model.full_name] if absence_shards(run, model.id) else []
                 continue
             due |= {job: "not downloaded yet" for job, lacks in all_jobs(model, run) if not lacks}
             due |= {job: "not downloaded yet" for job, _, why in gguf_jobs(model, run) if not why}
@@ -185,5 +187,6 @@ def schedule_for(run: Run, download: bool = False) -> Schedule:
         if not published:
             say("The plans or reports are outdated or damaged, and will be written again.")
     declined = [f.model.full_name for f in surveys if _has_a_gap(run, f) or not is_recorded(run, f)]
+    declined += vanished
     publish = bool(due or declined or ceilings or run.settings.output) or not published
     return Schedule(run, list(due.items()), publish, ceilings, footprints, declined)

@@ -32,7 +32,7 @@ from tunebench.pipeline.run import Receipt, Run, RunFolder, skip_absent
 from tunebench.pipeline.scheduling.configured import open_graph
 from tunebench.pipeline.scheduling.due import ceilings_are_due, why_due
 from tunebench.pipeline.scheduling.model_jobs import model_jobs, read_model_jobs
-from tunebench.pipeline.scheduling.recording import record_requests
+from tunebench.pipeline.scheduling.recording import absence_shards, record_requests
 from tunebench.pipeline.steps.ceilings import ceiling_kernels
 from tunebench.runtime.samples import read_samples
 from tunebench.store.records import write_host
@@ -76,6 +76,8 @@ def fetch_step(folder: RunFolder, model_id: str) -> None:
         found = model_jobs(model, run, download=True)
     except SourceMissingError as error:
         skip_absent(model, run, error)
+        for shard in absence_shards(run, model.id) if model == first else ():
+            run.store.add(shard)
         write_json(output, None)
         return
     record_requests(run, found)

@@ -62,10 +62,11 @@ extern "C" __global__ void __launch_bounds__(256, 1)
 #pragma unroll
       for (int piece = 0; piece < PIECES; ++piece) {
         const Floats<VECTOR> value = widen(given[piece]);
-        const float counts = depth(pass, piece) < DEPTH;  // A branch would hold the loads back.
-        if (NORM) squares[i] += counts * dot(value, value);
+        // A branch would hold the loads back, and a factor of 0 would turn infinities into NaN.
+        const auto counted = [&](float sum) { return depth(pass, piece) < DEPTH ? sum : 0.0f; };
+        if (NORM) squares[i] += counted(dot(value, value));
 #pragma unroll
-        for (int m = 0; m < MATRICES; ++m) sums[i][m] += counts * dot(value, widen(held[m][piece]));
+        for (int m = 0; m < MATRICES; ++m) sums[i][m] += counted(dot(value, widen(held[m][piece])));
       }
     }
   }
