@@ -1,6 +1,7 @@
 """The example kernel: compiled by NVRTC, run on the emulator, scheduled for a pretend GPU."""
 
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,7 +22,7 @@ from tunebench.devices.cpu import Cpu
 from tunebench.devices.sensors import Sensors
 from tunebench.devices.tiers import SHARED_BYTES, Target
 from tunebench.errors import ConfigError, PlanError, PluginError
-from tunebench.files import write_json
+from tunebench.files import digest, write_json
 from tunebench.ir import ops
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs import context as job_context
@@ -49,7 +50,7 @@ def plugin(tmp_path):
 def schedule(tmp_path, plugin, monkeypatch):
     """For a pretend GPU, whose jobs run on the emulator."""
     FakeMachine().install(monkeypatch)
-    monkeypatch.setattr("tunebench.plugins.kernels.nvrtc_version", lambda: "13.0")
+    monkeypatch.setattr("tunebench.backends.plugins.nvrtc_version", lambda: "13.0")
     for module in (job_context, load_options):
         monkeypatch.setattr(
             module, "open_device", lambda card, *_, **__: EmulatedGpu() if card else Cpu()
@@ -130,8 +131,11 @@ def test_an_edit_remeasures_only_the_plugin(schedule, plugin, suffix):
     store_everything(schedule().run)
     assert not schedule().due
 
-    with plugin.with_suffix(suffix).open("a") as file:
-        file.write("\n")
+    comment, code = ("// A note.\n", "int n;\n") if suffix == ".cu" else ("# A note.\n", "N = 1\n")
+    file = plugin.with_suffix(suffix)
+    file.write_text(file.read_text() + comment)
+    assert not schedule().due
+    file.write_text(file.read_text() + code)
     again = schedule()
     assert {job.backend for job in again.due} == {KERNEL, "plan"}
     assert list(evidence_for(requests_of(again.run)["plan"], again.run)) == ["cuda"]
@@ -168,6 +172,13 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
     assert model.candidates(1)["fc"] == f"{KERNEL}:{finalists['fc'][0].candidate}"
     assert np.allclose(model(x), tunebench.load(found.resolved.source, backend="cpu")(x), atol=1e-4)
     assert str(tmp_path) not in (tmp_path / "plan.json").read_text()
+
+    files = (path.read_bytes() for path in (plugin, plugin.with_suffix(".cu")))
+    as_released = {f"{KERNEL}_kernels": digest(sorted(files))}
+    old = replace(entry, fingerprint=entry.fingerprint | as_released)
+    write_json(tmp_path / "old.json", replace(Plan.read(tmp_path / "plan.json"), entries=(old,)))
+    released = tunebench.load(found.resolved.source, tmp_path / "old.json", plugins=plugin)
+    assert released.candidates(1) == model.candidates(1)
 
     with pytest.raises(PlanError, match=r"plugin warp_linear, which is not here.*plugins="):
         load()

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tunebench.errors import ConfigError
+from tunebench.errors import ConfigError, PluginError
+from tunebench.plugin_loader import plugin_backend
 
 if TYPE_CHECKING:
     from tunebench.backends.base import Backend
@@ -29,11 +30,6 @@ BACKENDS = {
 DEFAULT_ORDER = ("library", "cuda", "cpu")
 
 
-def plugin_backend(plugin: str) -> str:
-    """Each kernel plugin is a backend of its own, in the cuda backend's family."""
-    return f"cuda.{plugin}"
-
-
 def family_of(backend: str) -> str:
     return "cuda" if is_plugged(backend) else backend
 
@@ -49,9 +45,11 @@ def backends_on(device: "DeviceKind", driver_only: bool = False) -> list[str]:
 
 def backend_class(name: str, plugins: Sequence[str] = ()) -> "type[Backend]":
     if is_plugged(name):
-        from tunebench.plugins.finding import find_plugins
+        from tunebench.backends.plugins import plugged_backends  # It imports every kernel family.
 
-        return find_plugins(plugins).kernel(name)
+        if backend := plugged_backends(plugins).get(name):
+            return backend
+        raise PluginError(f"No plugin gives the backend {name}. Was one edited during the run?")
     if name not in BACKENDS:
         raise ConfigError(f"Unknown backend {name!r}. Choose from {', '.join(BACKENDS)}.")
     module, _, attribute = BACKENDS[name].location.partition(":")

@@ -10,6 +10,7 @@ from tunebench.backends import backend_class, backends_on
 from tunebench.backends.base import Storage
 from tunebench.backends.library.cublas import cublas_version
 from tunebench.backends.library.cudnn import cudnn_versions
+from tunebench.backends.plugins import plugged_backends
 from tunebench.devices import interop
 from tunebench.devices.cards import Card, visible_cards
 from tunebench.devices.compiler import nvrtc_version
@@ -19,6 +20,7 @@ from tunebench.devices.tiers import missing_math
 from tunebench.devices.toolchain import check_toolchain
 from tunebench.engines import ort
 from tunebench.engines.llama_cpp import INSTALL, PROGRAM, find_llama_bench
+from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
 from tunebench.frontends.architectures.layers import Layers
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
@@ -28,7 +30,7 @@ from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.plan.fingerprint import driver_label
-from tunebench.registry import installed_plugins, plugins_in
+from tunebench.plugin_loader import installed_plugins
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
 from tunebench.store.rows import LLAMA_CPP
 
@@ -124,8 +126,7 @@ def _onnxruntime(has_a_gpu: bool) -> Finding:
 
 
 def _try_plugin(spec: str) -> str:
-    found = plugins_in([spec])
-    return f"gives {' and '.join([*found.kernels, *found.peers])}"
+    return f"gives {' and '.join([*plugged_backends([spec]), *plugged_peers([spec])])}"
 
 
 def findings(llama_bench: str | None = None) -> Iterator[Finding]:

@@ -22,7 +22,7 @@ from tunebench.files import workflow_folder
 from tunebench.frontends.sources import is_path, short_name
 from tunebench.frontends.sources.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.names import id_from
-from tunebench.registry import check_backends, installed_plugins
+from tunebench.plugin_loader import installed_plugins
 
 __all__ = ["Config", "read_config_file", "schema", "settings_from", "with_absolute_paths"]
 
@@ -176,8 +176,6 @@ def settings_from(raw: Mapping[str, Any], base: Path | None = None) -> Settings:
     if config["tier"] != "auto":
         parse_tier(config["tier"])
     plugins = list(dict.fromkeys([*config["plugins"], *installed_plugins()]))
-    lists = (each.get("backends", ()) for each in (config, *config["targets"]))
-    check_backends((name for names in lists if names != "auto" for name in names), plugins)
     config |= {
         "plugins": plugins,
         "given_keys": given_keys,

@@ -1,14 +1,14 @@
 """What the runtime and the timers need from a device."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 
-from tunebench.devices.queues import Queue
 from tunebench.errors import BufferLengthError
 from tunebench.ir.precision import Array, numpy_type
 from tunebench.ir.problem import Layout
@@ -47,6 +47,40 @@ def in_order(launches: Iterable[Launch]) -> Launch:
             step()
 
     return launch
+
+
+class Mark:
+    """A point in a queue. It can be set again once nothing waits for it."""
+
+    reached_s = 0.0
+
+    def synchronize(self) -> None:
+        """Wait until its queue has got there."""
+
+    def ms_since(self, earlier: Self) -> float:
+        return 1e3 * (self.reached_s - earlier.reached_s)
+
+
+class Queue:
+    """Transfers in order. A GPU's run later, so leave an array alone until a mark is reached."""
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+
+    def new_mark(self) -> Mark:
+        return Mark()
+
+    def set(self, mark: Mark) -> None:
+        mark.reached_s = time.perf_counter()
+
+    def wait_for(self, mark: Mark) -> None:
+        """Hold later work back until a mark of another queue is reached."""
+
+    def upload(self, target: Buffer, values: Array) -> None:
+        self.device.write(target, values)
+
+    def download(self, values: Array, source: Buffer) -> None:
+        self.device.read_into(values, source)
 
 
 class Device(ABC):

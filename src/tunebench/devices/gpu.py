@@ -124,13 +124,13 @@ class Gpu(Device):
         call("cuStreamSynchronize", self.stream)
 
     def main_queue(self) -> Stream:
-        return Stream(self, self.stream)
+        return Stream(self, self.context, self.stream)
 
     def new_queue(self) -> Stream:
-        return Stream(self)
+        return Stream(self, self.context)
 
     def allocate_host(self, nbytes: int) -> Array:
-        return pinned(self, nbytes)
+        return pinned(self.context, nbytes)
 
     def launcher(
         self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None

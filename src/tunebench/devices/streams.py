@@ -1,23 +1,19 @@
 """A GPU's queues and marks, which are CUDA's streams and events, and its pinned host memory."""
 
 import ctypes
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 
-from tunebench.devices.base import Buffer
+from tunebench.devices.base import Buffer, Device, Mark, Queue
 from tunebench.devices.driver import api, call, release_with
-from tunebench.devices.queues import Mark, Queue
 from tunebench.ir.precision import Array
-
-if TYPE_CHECKING:
-    from tunebench.devices.gpu import Gpu
 
 
 class Event(Mark):
-    def __init__(self, gpu: "Gpu") -> None:
+    def __init__(self, context: Any) -> None:
         self.handle = call("cuEventCreate", api.CUevent_flags.CU_EVENT_DEFAULT)
-        release_with(self, gpu.context, "cuEventDestroy", self.handle)
+        release_with(self, context, "cuEventDestroy", self.handle)
 
     def synchronize(self) -> None:
         call("cuEventSynchronize", self.handle)
@@ -27,18 +23,16 @@ class Event(Mark):
 
 
 class Stream(Queue):
-    device: "Gpu"
-
-    def __init__(self, gpu: "Gpu", handle: Any = None) -> None:
+    def __init__(self, gpu: Device, context: Any, handle: Any = None) -> None:
         """A new stream, unless it is given one."""
         super().__init__(gpu)
-        self.handle = handle
+        self._context, self.handle = context, handle
         if handle is None:
             self.handle = call("cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            release_with(self, gpu.context, "cuStreamDestroy", self.handle)
+            release_with(self, context, "cuStreamDestroy", self.handle)
 
     def new_mark(self) -> Mark:
-        return Event(self.device)
+        return Event(self._context)
 
     def set(self, mark: Mark) -> None:
         call("cuEventRecord", cast(Event, mark).handle, self.handle)
@@ -55,8 +49,8 @@ class Stream(Queue):
         call("cuMemcpyDtoHAsync", values.ctypes.data, source.address, values.nbytes, self.handle)
 
 
-def pinned(gpu: "Gpu", nbytes: int) -> Array:
+def pinned(context: Any, nbytes: int) -> Array:
     address = int(call("cuMemHostAlloc", max(nbytes, 1), 0))
     memory: Any = (ctypes.c_char * nbytes).from_address(address)
-    release_with(memory, gpu.context, "cuMemFreeHost", address)
+    release_with(memory, context, "cuMemFreeHost", address)
     return np.frombuffer(memory, np.uint8)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tunebench.backends import BACKENDS, family_of
+from tunebench.errors import PluginError
 from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND
 
 if TYPE_CHECKING:
@@ -25,9 +26,11 @@ def is_peer(backend: str) -> bool:
 
 def peer_class(name: str, plugins: Sequence[str] = ()) -> "type[Peer]":
     if name not in PEERS:
-        from tunebench.plugins.finding import find_plugins
+        from tunebench.engines.plugins import plugged_peers
 
-        return find_plugins(plugins).peer(name)
+        if peer := plugged_peers(plugins).get(name):
+            return peer
+        raise PluginError(f"No plugin gives the backend {name}. Was one edited during the run?")
     module, _, attribute = PEERS[name].partition(":")
     found: type[Peer] = getattr(importlib.import_module(module), attribute)
     return found

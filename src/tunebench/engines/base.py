@@ -1,7 +1,7 @@
 """The protocol between peers and the job that times them."""
 
 import inspect
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from tunebench.errors import LibraryMissingError
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
+from tunebench.plugin_loader import Plugin
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,7 @@ class Runner:
     """The part of the engine that was seen to run the model, where it has several."""
 
 
-class Peer(ABC):
-    name: ClassVar[str]
+class Peer(Plugin):
     reads: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the files that it takes. With none, it builds its model from our graph.
 

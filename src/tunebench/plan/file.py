@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import msgspec
 
@@ -14,6 +14,8 @@ from tunebench.ir.precision import Math
 from tunebench.names import full_name
 
 FORMAT_VERSION = 1
+MIXED: Final = "mixed"
+"""Stands for a precision, where each boundary has its own."""
 PlanMath = Math | Literal["mixed"]
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tunebench.backends import backend_class
+from tunebench.code_hash import code_hash
 from tunebench.devices.cards import Card
 from tunebench.devices.identity import cpu_name
 from tunebench.devices.sensors import Sensors
 from tunebench.devices.tiers import Target
-from tunebench.files import digest
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
 
@@ -50,7 +50,7 @@ def kernel_field(
 
 
 def source_field(backend: str, sources: Iterable[Path]) -> Fingerprint:
-    return {f"{backend}_kernels": digest(sorted(path.read_bytes() for path in sources))}
+    return {f"{backend}_kernels": code_hash(sources)}
 
 
 def changes(

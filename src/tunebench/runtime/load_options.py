@@ -11,12 +11,11 @@ from tunebench.devices.tiers import missing_math
 from tunebench.errors import MathUnsupportedError, PlanError, PlanWarning
 from tunebench.frontends.network import Network, Workload
 from tunebench.ir.precision import MATHS, Math, parse_math
-from tunebench.plan.file import Entry, Plan, Step
+from tunebench.plan.file import MIXED, Entry, Plan, Step
 from tunebench.plan.fingerprint import changes, device_fields, kernel_field
 from tunebench.runtime.model import LoadedPlan, Tuned
 from tunebench.runtime.plugged import admit_plugins
 from tunebench.runtime.program import OpenBackends
-from tunebench.store.rows import MIXED_BACKEND
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class LoadOptions:
         return OpenBackends(device, backends_on(device.kind, driver_only))
 
     def untuned(self, network: Network, card: Card | None) -> LoadedPlan:
-        if self.math == MIXED_BACKEND:
+        if self.math == MIXED:
             raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
         math = parse_math(self.math or "fp32")
         backends = self._backends(card, "auto", math, self.driver_only)
@@ -51,9 +50,9 @@ class LoadOptions:
         mixed = {entry.batch: entry for entry in plan.mixed}
         if advice := None if self.math else plan.recommended:
             sizes = advice.sizes.items()
-            entries = [mixed.get(n) if p == "mixed" else stored.get((n, p)) for n, p in sizes]
-            return "fp32" if advice.math == "mixed" else advice.math, list(filter(None, entries))
-        if self.math != MIXED_BACKEND:
+            entries = [mixed.get(n) if p == MIXED else stored.get((n, p)) for n, p in sizes]
+            return "fp32" if advice.math == MIXED else advice.math, list(filter(None, entries))
+        if self.math != MIXED:
             math = parse_math(self.math or most_precise)
             return math, [entry for entry in plan.entries if entry.math == math]
         if not mixed:
@@ -70,7 +69,7 @@ class LoadOptions:
         loaded_plans, driver_only = [first], "library" not in first.backends.allowed
         for other in plan.other_workloads:
             if any(entry.math == first.math for entry in other.entries):
-                math = MIXED_BACKEND if self.math == MIXED_BACKEND and other.mixed else first.math
+                math = MIXED if self.math == MIXED and other.mixed else first.math
                 alike = replace(self, math=math, driver_only=driver_only)
                 loaded_plans.append(alike._loaded(network, other, card, first.backends))
         return loaded_plans

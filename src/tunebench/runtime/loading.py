@@ -16,14 +16,13 @@ from tunebench.frontends.network import Task, Workload, dimensions_from
 from tunebench.frontends.sources import public_name, short_name
 from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
-from tunebench.plan.file import Plan
+from tunebench.plan.file import MIXED, Plan
 from tunebench.runtime.finding import PlanFinder
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.plugged import Spec, plugin_specs
 from tunebench.runtime.telemetry import Sink, listener_for
-from tunebench.store.rows import MIXED_BACKEND
 
 
 def load(
@@ -80,7 +79,7 @@ def load(
         label or name, batch_bytes and int(batch_bytes), fill_ratio, bool(cpu_fallback), listener
     )
     choices = LoadOptions(
-        math if math in (None, MIXED_BACKEND) else parse_math(math or ""),
+        math if math in (None, MIXED) else parse_math(math or ""),
         driver_only or backend == "cuda",
         strict,
         plugin_specs(plugins),

@@ -4,8 +4,8 @@ import random
 from collections import deque
 from functools import partial
 
+from tunebench.devices.base import Mark, Queue
 from tunebench.devices.cpu import Cpu
-from tunebench.devices.queues import Mark, Queue
 from tunebench.errors import CallError, OutOfMemoryError
 
 

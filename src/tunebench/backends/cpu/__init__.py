@@ -1,5 +1,6 @@
 """NumPy on BLAS, in fp32."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,10 +10,11 @@ from threadpoolctl import threadpool_info
 
 from tunebench.backends.base import Backend, Candidate, Site
 from tunebench.backends.cpu import techniques
+from tunebench.code_hash import files_behind
 from tunebench.devices.base import Launch
 from tunebench.devices.cpu import view
 from tunebench.devices.tiers import Target
-from tunebench.ir import reference
+from tunebench.ir import ops
 from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
 
@@ -40,4 +42,5 @@ class CpuBackend(Backend):
 
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
-        return Path(__file__), Path(techniques.__file__), *reference.FILES
+        formulas = files_behind(sys.modules[type(problem.op).__module__], ops.__name__)
+        return Path(__file__), Path(techniques.__file__), *formulas

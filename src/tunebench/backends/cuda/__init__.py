@@ -1,12 +1,9 @@
 """Our own kernels, compiled by NVRTC. They cover every operation and need only the driver."""
 
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
 from itertools import islice
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from tunebench.backends.base import Backend, Candidate
@@ -24,6 +21,7 @@ from tunebench.backends.cuda import (
     tokens,
 )
 from tunebench.backends.cuda.launching import gpu_of
+from tunebench.code_hash import files_behind
 from tunebench.devices.compiler import Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target, missing_math
@@ -62,14 +60,6 @@ def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from FAMILIES[type(problem.op)](problem.op, problem, target)
 
 
-@cache
-def _modules_behind(module: ModuleType) -> frozenset[Path]:
-    """A family's file, and those of this package that it draws on."""
-    used = {inspect.getmodule(value) for value in vars(module).values()} - {module}
-    ours = [each for each in used if each and each.__name__.startswith(f"{__name__}.")]
-    return frozenset({Path(inspect.getfile(module))}).union(*map(_modules_behind, ours))
-
-
 class CudaBackend(Backend):
     name = "cuda"
 
@@ -85,7 +75,7 @@ class CudaBackend(Backend):
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterator[Path]:
         assert target
-        yield from _modules_behind(sys.modules[FAMILIES[type(problem.op)].__module__])
+        yield from files_behind(sys.modules[FAMILIES[type(problem.op)].__module__], __name__)
         for source in {kernel.source for kernel in cls.kernels(problem, target, sys.maxsize)}:
             yield from source_files(source)
 

@@ -12,6 +12,7 @@ from typing import Any
 from tunebench.config.origins import anchored
 from tunebench.config.reader import settings_from
 from tunebench.config.settings import NodeKind, Settings
+from tunebench.engines.names import check_backends
 from tunebench.errors import SourceMissingError, TunebenchError
 from tunebench.frontends.gguf_file import read_gguf
 from tunebench.frontends.sources import HUB, locate, refresh
@@ -87,6 +88,7 @@ def begin(settings: Settings, submits: bool = False, submitted: bool = False) ->
         settings = replace(settings, targets=(NodeKind("cluster"),))
     if submitted:
         return Start(os.environ[RUN_VARIABLE], settings)
+    check_backends(settings)
     for source in {each for model in settings.models for each in (model.source, *model.gguf)}:
         refresh(source)
     begun = Start(new_run_id(), settings)

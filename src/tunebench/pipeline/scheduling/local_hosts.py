@@ -3,18 +3,19 @@
 from pathlib import Path
 
 from tunebench.backends import backend_class, backends_on
+from tunebench.backends.plugins import plugged_backends
 from tunebench.config.settings import Settings
 from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card, usable_cards
 from tunebench.devices.identity import Host, identify
 from tunebench.devices.toolchain import check_toolchain
 from tunebench.engines import PEERS, is_peer, peer_class
+from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import LibraryMissingError, NoUsableGpuError, TunebenchError, WrongHostError
 from tunebench.frontends.sources import locate
 from tunebench.output import say
 from tunebench.pipeline.run import LocalHost
 from tunebench.plan.fingerprint import changes, device_fields
-from tunebench.registry import plugged_kernels, plugged_peers
 from tunebench.store.rows import LLAMA_CPP
 
 
@@ -108,7 +109,7 @@ def find_local_hosts(settings: Settings) -> list[LocalHost]:
         say(f"No usable GPU, so {what}. ({str(error).partition('. ')[0]}.)")
         on_cpu = [] if alone else ["cpu"]
 
-    plugged = plugged_kernels(settings.plugins)
+    plugged = list(plugged_backends(settings.plugins))
     if on_gpu and kinds:
         on_gpu += plugged
     elif plugged:

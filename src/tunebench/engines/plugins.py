@@ -1,6 +1,6 @@
 """A user's whole-model backend, held to the protocol of peers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -9,7 +9,7 @@ from tunebench.devices.base import DeviceKind
 from tunebench.engines.base import Peer
 from tunebench.errors import PluginError
 from tunebench.ir.precision import Math
-from tunebench.plugins.blame import blaming
+from tunebench.plugin_loader import blaming, load_plugins
 
 ANSWERS: dict[str, Any] = {
     "conditions": dict[str, str],
@@ -30,7 +30,7 @@ def _checked(peer: type[Peer], hook: str, answer: Any = Any) -> Callable[..., An
     return call
 
 
-def vetted(peer: type[Peer]) -> type[Peer]:
+def _vetted(peer: type[Peer]) -> type[Peer]:
     """The same peer, but whatever goes wrong outside a variant names it."""
     for member in ("reads", "packages", "variant_names"):
         try:
@@ -43,3 +43,8 @@ def vetted(peer: type[Peer]) -> type[Peer]:
     methods = {hook: _checked(peer, hook) for hook in ("__init__", "variants")}
     asked = {hook: staticmethod(_checked(peer, hook, kind)) for hook, kind in ANSWERS.items()}
     return type(peer.__name__, (peer,), {**methods, **asked})
+
+
+def plugged_peers(specs: Sequence[str]) -> dict[str, type[Peer]]:
+    plugins = load_plugins(specs).items()
+    return {name: _vetted(each) for name, each in plugins if issubclass(each, Peer)}

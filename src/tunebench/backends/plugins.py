@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,9 +13,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from tunebench.backends import plugin_backend
 from tunebench.backends.base import Backend, Candidate, Site
 from tunebench.backends.cuda.launching import gpu_of
+from tunebench.code_hash import code_hash
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.compiler import C_TYPES, INCLUDE, Kernel, nvrtc_version, source_files
 from tunebench.devices.launches import Argument, Geometry, check_indexable
@@ -24,17 +24,16 @@ from tunebench.errors import PluginError, UnimplementedError
 from tunebench.files import digest
 from tunebench.ir.ops import Op
 from tunebench.ir.problem import Problem
-from tunebench.plugins.blame import PACKAGE, blaming
+from tunebench.plugin_loader import Plugin, blaming, load_plugins, own_modules, plugin_backend
 
 Point = Mapping[str, int]
 MOST_POINTS = 1024
 RESERVED_MACROS = "IN", "OUT", "TIER", "SOURCE_HASH"
 
 
-class KernelPlugin(ABC):
+class KernelPlugin(Plugin):
     """One CUDA kernel for one kind of operation. Each point of its space is a candidate."""
 
-    name: ClassVar[str]
     source: ClassVar[str]
     """The .cu file, relative to the Python file. Its `extern "C"` function has the file's name."""
     op: ClassVar[type[Op]]
@@ -54,13 +53,6 @@ class KernelPlugin(ABC):
     @abstractmethod
     def arguments(self, site: Site, point: Point) -> Sequence[Argument]:
         """In the order of the function's parameters."""
-
-
-def own_modules(plugin: type) -> list[Path]:
-    """The files of a plugin's class, and of its bases that are not ours."""
-    bases = (base for base in plugin.__mro__ if base.__module__ not in ("builtins", "abc"))
-    files = dict.fromkeys(Path(inspect.getfile(base)) for base in bases)
-    return [file for file in files if PACKAGE not in file.parents]
 
 
 def _as_argument(value: object) -> Argument:
@@ -134,7 +126,7 @@ class PluggedBackend(Backend):
     @classmethod
     def versions(cls) -> dict[str, str]:
         """Our headers are apart from its sources, so that our upgrade is no edit to the plugin."""
-        headers = digest(file.read_bytes() for file in cls.files if file.parent == INCLUDE)
+        headers = code_hash(file for file in cls.files if file.parent == INCLUDE)
         return {"nvrtc": nvrtc_version(), f"headers_of_{cls.name}_kernels": headers}
 
     @classmethod
@@ -194,7 +186,7 @@ def _arity(source: Path) -> int | None:
     return len(lists[0].split(","))
 
 
-def backend_for(plugin: type[KernelPlugin]) -> type[PluggedBackend]:
+def _backend_for(plugin: type[KernelPlugin]) -> type[PluggedBackend]:
     """Checks all that can be checked with no model and no compiler."""
     op = getattr(plugin, "op", None)
     if not (isinstance(op, type) and issubclass(op, Op)):
@@ -211,3 +203,10 @@ def backend_for(plugin: type[KernelPlugin]) -> type[PluggedBackend]:
             "source_hash": digest(file.read_bytes() for file in files),
         }
     return type(plugin.__name__, (PluggedBackend,), members)
+
+
+def plugged_backends(specs: Sequence[str]) -> dict[str, type[PluggedBackend]]:
+    """By the name of the backend."""
+    plugins = load_plugins(specs).values()
+    backends = (_backend_for(each) for each in plugins if issubclass(each, KernelPlugin))
+    return {backend.name: backend for backend in backends}

@@ -4,12 +4,12 @@ docs/plugins.md shows both.
 """
 
 from tunebench.backends.base import Site
+from tunebench.backends.plugins import KernelPlugin
 from tunebench.devices.launches import Geometry, ceil_div
 from tunebench.engines.arrays import ArrayPeer
 from tunebench.engines.base import Commission, Peer, Runner, Subject
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
-from tunebench.plugins.kernels import KernelPlugin
 
 __all__ = [
     "ArrayPeer",
