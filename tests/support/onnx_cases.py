@@ -52,7 +52,7 @@ def _as_array(value):
 
 
 def _as_a_model(case, weights):
-    """Its last inputs become `weights`, and its truths and integers come out as floats."""
+    """Its last inputs become `weights`, and its booleans and integers come out as floats."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     graph = model.graph

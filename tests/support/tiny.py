@@ -91,7 +91,7 @@ def plan_run(config, base):
 
 
 def supervised(do, folder, backend, math="fp32", batch=2, **settings):
-    """The rows of `do(workshop)`, run in a real worker process under the real supervisor."""
+    """The rows of `do(context)`, run in a real worker process under the real supervisor."""
     planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
     (local,) = planned.local_hosts
     job = Job(local.host.name, "tiny", backend, batch, math)

@@ -56,6 +56,8 @@ def foreign_load(run_pid: int) -> float:
 
 @dataclass(frozen=True)
 class QuietGuard:
+    """Finds what would disturb a timing, and waits for it to end."""
+
     max_load: float
     """Zero turns the whole guard off."""
     max_wait_s: float

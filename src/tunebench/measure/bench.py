@@ -1,4 +1,4 @@
-"""Admits the candidates of one case, races those that are right, and makes their rows."""
+"""Checks the candidates of one case, times those that are right, and makes their rows."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,19 +41,21 @@ FIRST_WARM_UP_S, LATER_WARM_UP_S = 0.5, 0.05
 
 @dataclass(frozen=True)
 class UnboundCandidate:
+    """A candidate that is yet to be set up on the device."""
+
     row: Row
     """Names it, and holds whatever is known before it runs."""
     bind: Callable[[], Launch | BoundCandidate]
     effort: int = 1
 
     @property
-    def suspect(self) -> CandidateId:
+    def id(self) -> CandidateId:
         return CandidateId(self.row.boundary, self.row.backend, self.row.candidate or "")
 
 
 @dataclass(frozen=True)
 class SearchLimit:
-    """How far down a list of entrants to go. One that is right is always sought."""
+    """How many candidates to measure. The search goes past it until one is found to be right."""
 
     width: float = inf
     """The most effort to spend on those that do not decline."""
@@ -63,6 +65,8 @@ class SearchLimit:
 
 @dataclass
 class Bench:
+    """Checks and times candidates on one device, inside the supervised worker."""
+
     device: Device
     link: SupervisorLink
     sensors: Sensors
@@ -76,50 +80,50 @@ class Bench:
         rule: StoppingRule,
         search_limit: SearchLimit = SearchLimit(),
     ) -> list[Row]:
-        """A row for each entrant within reach."""
-        admitted: list[tuple[UnboundCandidate, Timer]] = []
+        """A row for each candidate within the limit."""
+        passed: list[tuple[UnboundCandidate, Timer]] = []
         rejected, spent = [], 0
         for unbound in candidates:
             if spent and spent + unbound.effort > search_limit.width:
                 continue
-            if admitted and time.monotonic() > search_limit.deadline:
+            if passed and time.monotonic() > search_limit.deadline:
                 break
-            row, timer = self._admit(case, unbound)
+            row, timer = self._check_or_reject(case, unbound)
             if timer:
-                admitted.append((replace(unbound, row=row), timer))
+                passed.append((replace(unbound, row=row), timer))
             else:
                 rejected.append(row)
             spent += unbound.effort * (row.status != "unsupported")
-        timed = self._race(admitted, rule) if admitted else []
+        timed = self._race(passed, rule) if passed else []
         self.link.working_on(None)
         return timed + rejected
 
     def compare(
         self, case: Case, candidates: Sequence[UnboundCandidate], rule: StoppingRule
     ) -> list[Summary | None]:
-        """A quick race of whole models whose steps have each passed. None for one that fails."""
+        """Quick timings of whole models whose steps have each passed. None for one that fails."""
         timers = {i: timer for i, each in enumerate(candidates) if (timer := self._try(case, each))}
         draws = [partial(self._draw, candidates[i], timer) for i, timer in timers.items()]
-        lanes = dict(zip(timers, race(draws, rule), strict=True))
+        series = dict(zip(timers, race(draws, rule), strict=True))
         self.link.working_on(None)
         return [
-            Summary.of(lanes[i].samples) if i in lanes else None for i in range(len(candidates))
+            Summary.of(series[i].samples) if i in series else None for i in range(len(candidates))
         ]
 
     def _try(self, case: Case, unbound: UnboundCandidate) -> Timer | None:
-        if unbound.suspect in self.link.progress.banned:
+        if unbound.id in self.link.progress.banned:
             return None
         with suppress(*REJECTIONS, CallError), self._blaming(unbound):
-            timer = self._contender(unbound).timer(self.evict)
+            timer = self._bind(unbound).timer(self.evict)
             return None if case.fault(case.deviation_of(timer.run)) else timer
         return None
 
-    def _contender(self, unbound: UnboundCandidate) -> BoundCandidate:
+    def _bind(self, unbound: UnboundCandidate) -> BoundCandidate:
         bound = unbound.bind()
         return bound if isinstance(bound, BoundCandidate) else BoundCandidate(self.device, bound)
 
-    def _admit(self, case: Case, unbound: UnboundCandidate) -> tuple[Row, Timer | None]:
-        if verdict := self.link.progress.banned.get(unbound.suspect):
+    def _check_or_reject(self, case: Case, unbound: UnboundCandidate) -> tuple[Row, Timer | None]:
+        if verdict := self.link.progress.banned.get(unbound.id):
             return replace(unbound.row, **verdict._asdict()), None
         try:
             with self._blaming(unbound):
@@ -134,13 +138,13 @@ class Bench:
 
     def _check(self, case: Case, unbound: UnboundCandidate) -> tuple[Row, Timer | None]:
         start = time.perf_counter()
-        contender = self._contender(unbound)
+        bound = self._bind(unbound)
         setup_ms = 1e3 * (time.perf_counter() - start)
 
-        deviation, timer = case.deviation_of(contender.into_output(contender.launch)), None
+        deviation, timer = case.deviation_of(bound.into_output(bound.launch)), None
         if not case.fault(deviation):
-            timer = contender.timer(self.evict)
-            deviation = case.deviation_of(contender.into_output(timer.run))
+            timer = bound.timer(self.evict)
+            deviation = case.deviation_of(bound.into_output(timer.run))
         if not case.intact():
             raise SpoiledError("wrong", "it altered its input, or wrote outside its output")
 
@@ -153,14 +157,14 @@ class Bench:
         if fault := case.fault(deviation):
             return replace(row, status="wrong", reason=fault), None
         assert timer
-        backend, device = contender.observe(timer)
+        backend, device = bound.observe(timer)
         seen = replace(row, backend_active=backend, device_active=device)
-        return replace(seen, model_memory_bytes=contender.memory_bytes), timer
+        return replace(seen, model_memory_bytes=bound.memory_bytes), timer
 
     @contextmanager
     def _blaming(self, unbound: UnboundCandidate) -> Iterator[None]:
         """Tell the supervisor who is at work, and give up the process if the device is lost."""
-        self.link.working_on(unbound.suspect)
+        self.link.working_on(unbound.id)
         try:
             yield
         except SpoiledError:
@@ -173,34 +177,32 @@ class Bench:
             raise
 
     def _draw(self, unbound: UnboundCandidate, timer: Timer) -> list[float]:
-        self.link.working_on(unbound.suspect)
+        self.link.working_on(unbound.id)
         try:
             return timer.draw()
         except Exception as error:
             raise SpoiledError("crashed", _describe(error)) from error
 
-    def _race(
-        self, admitted: list[tuple[UnboundCandidate, Timer]], rule: StoppingRule
-    ) -> list[Row]:
-        draws = [partial(self._draw, unbound, timer) for unbound, timer in admitted]
+    def _race(self, passed: list[tuple[UnboundCandidate, Timer]], rule: StoppingRule) -> list[Row]:
+        draws = [partial(self._draw, unbound, timer) for unbound, timer in passed]
         warm_up(draws[0], self.sensors.clock_share, self._warm_up_s)
         self._warm_up_s = LATER_WARM_UP_S
-        lanes = race(draws, rule)
+        series = race(draws, rule)
         conditions = {**asdict(self.sensors.read()), "peak_memory_bytes": self.device.used_bytes()}
         return [
-            replace(_timed(unbound.row, timer, lane), **conditions)
-            for (unbound, timer), lane in zip(admitted, lanes, strict=True)
+            replace(_timed(unbound.row, timer, each), **conditions)
+            for (unbound, timer), each in zip(passed, series, strict=True)
         ]
 
 
-def _timed(row: Row, timer: Timer, lane: SampleSeries) -> Row:
-    summary = Summary.of(lane.samples)
+def _timed(row: Row, timer: Timer, series: SampleSeries) -> Row:
+    summary = Summary.of(series.samples)
     gib_per_s, tflop_per_s = summary.rates(row.bytes, row.flops)
     return replace(
         row,
         **asdict(summary),
-        samples_ms=lane.samples,
-        stopped=lane.stop,
+        samples_ms=series.samples,
+        stopped=series.stop,
         warning=summary.warning,
         method=timer.method,
         launches_per_sample=timer.repeats,

@@ -1,4 +1,4 @@
-"""A question set up on a device, with the checks that a candidate must pass."""
+"""Test inputs and an output buffer on a device, with the checks that a candidate must pass."""
 
 import numpy as np
 

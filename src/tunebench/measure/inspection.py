@@ -1,4 +1,4 @@
-"""Looks at buffers where they are, since copying a batch to the host takes longer than timing."""
+"""Compares and hashes buffers on their device, since a copy to the host outlasts a timing."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -69,6 +69,8 @@ def compare_kernel(element: ElementType) -> Kernel:
 
 
 class Inspector(ABC):
+    """Builds the comparisons and checksums that run on one kind of device."""
+
     @abstractmethod
     def comparer(
         self, buffer: Buffer, layout: Layout, reference: Reference

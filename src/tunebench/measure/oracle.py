@@ -41,6 +41,8 @@ class Examples:
 
 @dataclass(frozen=True)
 class Oracle:
+    """Gives test inputs, and the right answer to each."""
+
     inputs: Sequence[Tensor]
     output: Tensor
     boundaries: Sequence[Boundary]

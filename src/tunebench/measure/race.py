@@ -1,4 +1,4 @@
-"""Decides how long to time each of several contenders. It sees only numbers."""
+"""Decides how long to time each of several candidates. It sees only numbers."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from typing import Literal
 from tunebench.measure.statistics import Summary
 
 Draw = Callable[[], Sequence[float]]
-"""Runs a contender for a moment, and gives a few samples in milliseconds."""
+"""Runs a candidate for a moment, and gives a few samples in milliseconds."""
 Clock = Callable[[], float]
 Stop = Literal["precise", "slower", "time cap", "count"]
 
@@ -20,13 +20,15 @@ FULL_CLOCK = 0.8
 
 @dataclass(frozen=True)
 class StoppingRule:
+    """When a candidate has been timed for long enough."""
+
     precision: float
     """The half-width of the median's confidence interval to aim for, as a share of the median."""
     cap_s: float
-    """The time that one contender may take, once it has `fewest` samples."""
+    """The time that one candidate may take, once it has `fewest` samples."""
     fewest: int = 6
     behind: float = 1.05
-    """With `fewest` samples, a contender this far above the best is dropped."""
+    """With `fewest` samples, a candidate this far above the best is dropped."""
     outclassed: float = 1.5
     """The same, with as few as three."""
     counted: bool = False
@@ -42,6 +44,8 @@ class StoppingRule:
 
 @dataclass
 class SampleSeries:
+    """One candidate's samples so far, and why it stopped if it has."""
+
     draw: Draw
     samples: list[float] = field(default_factory=list)
     spent_s: float = 0
@@ -74,38 +78,39 @@ def warm_up(
 def race(
     draws: Sequence[Draw], rule: StoppingRule, now: Clock = time.perf_counter
 ) -> list[SampleSeries]:
-    """Sample the contenders in turns, so that drift hits all alike, and drop clear losers early."""
-    lanes = [SampleSeries(draw) for draw in draws]
-    running = list(lanes)
+    """Sample the candidates in turns, so that drift hits all alike, and drop clear losers early."""
+    everyone = [SampleSeries(draw) for draw in draws]
+    running = list(everyone)
     while running:
-        for lane in running:
+        for series in running:
             start = now()
-            lane.samples += lane.draw()
-            lane.spent_s += now() - start
+            series.samples += series.draw()
+            series.spent_s += now() - start
         running = _review(running[::-1], rule)
     if rule.counted:
         return [
             SampleSeries(each.draw, each.samples[: rule.fewest], each.spent_s, "count")
-            for each in lanes
+            for each in everyone
         ]
-    return lanes
+    return everyone
 
 
 def _review(running: list[SampleSeries], rule: StoppingRule) -> list[SampleSeries]:
-    """Who goes on. The finalists stop together, so that their samples span the same time."""
-    summaries = [Summary.of(lane.samples) for lane in running]
+    """Those that go on. The finalists stop together, so that their samples span the same time."""
+    summaries = [Summary.of(series.samples) for series in running]
     best = min(summary.ci_high_ms for summary in summaries)
     finalists = []
-    for lane, summary in zip(running, summaries, strict=True):
-        lead = rule.behind if len(lane.samples) >= rule.fewest else rule.outclassed
-        if len(lane.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
-            lane.stop = "slower"
+    for series, summary in zip(running, summaries, strict=True):
+        lead = rule.behind if len(series.samples) >= rule.fewest else rule.outclassed
+        if len(series.samples) >= 3 and summary.ci_low_ms > lead * best > 0:
+            series.stop = "slower"
         else:
-            finalists.append((lane, summary))
+            finalists.append((series, summary))
     if all(
-        len(lane.samples) >= rule.fewest and (rule.satisfied(summary) or lane.spent_s >= rule.cap_s)
-        for lane, summary in finalists
+        len(series.samples) >= rule.fewest
+        and (rule.satisfied(summary) or series.spent_s >= rule.cap_s)
+        for series, summary in finalists
     ):
-        for lane, summary in finalists:
-            lane.stop = "precise" if rule.satisfied(summary) else "time cap"
-    return [lane for lane in running if lane.stop is None]
+        for series, summary in finalists:
+            series.stop = "precise" if rule.satisfied(summary) else "time cap"
+    return [series for series in running if series.stop is None]

@@ -29,12 +29,14 @@ class CandidateId(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """Why a candidate is not to be run again."""
+
     status: Status
     reason: str
 
 
 class SpoiledError(Exception):
-    """The candidate at work left the process unfit for others."""
+    """The running candidate corrupted memory or lost the device, so the worker must end."""
 
     def __init__(self, status: Status, reason: str) -> None:
         self.verdict = Verdict(status, reason)
@@ -54,7 +56,7 @@ class Progress:
 
 @dataclass
 class SupervisorLink:
-    """The worker's side."""
+    """The worker's end of its pipe to the supervisor."""
 
     progress: Progress
     send: Callable[[object], None]
@@ -73,8 +75,8 @@ class SupervisorLink:
         finally:
             self.receive()
 
-    def working_on(self, suspect: CandidateId | None) -> None:
-        self.send(suspect)
+    def working_on(self, current: CandidateId | None) -> None:
+        self.send(current)
 
     def deliver(self, rows: list[Row]) -> None:
         self.progress.rows += rows
@@ -118,7 +120,7 @@ def _serve(work: Work, progress: Progress, pipe: Connection) -> None:
     os._exit(0)  # A lost CUDA context can hang the usual shutdown.
 
 
-def supervise(work: Work, turn: DeviceSlot, timeout_s: float) -> list[Row]:
+def supervise(work: Work, slot: DeviceSlot, timeout_s: float) -> list[Row]:
     progress, spawn = Progress(), multiprocessing.get_context("spawn")
     while True:
         ours, theirs = spawn.Pipe()
@@ -126,38 +128,36 @@ def supervise(work: Work, turn: DeviceSlot, timeout_s: float) -> list[Row]:
         worker.start()
         theirs.close()
         try:
-            if _follow(worker, ours, progress, turn, timeout_s):
+            if _follow(worker, ours, progress, slot, timeout_s):
                 return progress.rows
         finally:
-            if (
-                worker.is_alive()
-            ):  # It may have started a program, which would keep the device busy.
+            if worker.is_alive():  # A program that it started would keep the device busy.
                 kill_tree(psutil.Process(worker.pid))
             worker.join()
             ours.close()
 
 
 def _follow(
-    worker: BaseProcess, pipe: Connection, progress: Progress, turn: DeviceSlot, timeout_s: float
+    worker: BaseProcess, pipe: Connection, progress: Progress, slot: DeviceSlot, timeout_s: float
 ) -> bool:
     """True once the work is done; false after banning the candidate that ended this worker."""
-    suspect: CandidateId | None = None
+    current: CandidateId | None = None
     while True:
-        message = _receive(worker, pipe, timeout_s if suspect else timeout_s * SET_UP_PATIENCE)
+        message = _receive(worker, pipe, timeout_s if current else timeout_s * SET_UP_PATIENCE)
         match message:
             case CandidateId() | None:
-                suspect = message
+                current = message
             case str() if message == _READY:
-                _tell(pipe, turn().card)
-                turn().await_quiet()
+                _tell(pipe, slot().card)
+                slot().await_quiet()
                 _tell(pipe, None)
             case list():
                 progress.rows += message
-                turn().on_delivery()
+                slot().on_delivery()
             case TunebenchError():
                 raise message
-            case Verdict() if suspect:
-                progress.banned[suspect] = message
+            case Verdict() if current:
+                progress.banned[current] = message
                 return False
             case Verdict():
                 raise WorkerError(

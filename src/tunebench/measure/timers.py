@@ -139,7 +139,7 @@ def timer_for(
     evict: Launch | None = None,
     whole_model: Callable[[Launch], Launch] | None = None,
 ) -> Timer:
-    """The truest timer that can hold `launch`, whose kernels must have run once already.
+    """The most exact timer that works for `launch`, whose kernels must have run once already.
 
     Where `launch` is one pass of a model, `whole_model` makes a whole run of such a pass.
     """

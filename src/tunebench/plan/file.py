@@ -21,6 +21,8 @@ PlanMath = Math | Literal["mixed"]
 
 @dataclass(frozen=True)
 class Step:
+    """The candidate that was picked for some boundaries of equal work."""
+
     boundaries: tuple[str, ...]
     backend: str
     candidate: str

@@ -50,6 +50,8 @@ def _resembles_a_plan(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class PlanFinder:
+    """Chooses, among the plans in a file or folder, the one for this model on this machine."""
+
     network: Network
     source: str
     """As plans name it."""

@@ -70,7 +70,7 @@ class Generator:
         tokens = np.asarray(logits.argmax(1))  # NaN wins, so the winners show any.
         if not np.isfinite(logits[np.arange(self.batch), tokens]).all():
             raise ExecutionError(
-                f"The model's logits are not finite in {self._math}. Use a math of wider range."
+                f"The model's logits are not finite in {self._math}. Use bf16, tf32 or fp32."
             )
         return tokens
 

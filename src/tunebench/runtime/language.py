@@ -53,7 +53,7 @@ class LanguageModel(Model):
     """What `tunebench.load` returns for a decoder."""
 
     def __init__(self, loaded_plans: Sequence[LoadedPlan], options: CallOptions) -> None:
-        """One recipe for each tuned workload, all with the same toolbox and math."""
+        """One plan for each tuned workload, all with the same backends and precision."""
         self._prompts = [each for each in loaded_plans if not each.workload.generated_tokens]
         self._generations = [each for each in loaded_plans if each.workload.generated_tokens]
         untuned = replace(loaded_plans[0], workload=Workload(), tuned={})

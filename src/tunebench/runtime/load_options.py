@@ -21,7 +21,7 @@ from tunebench.runtime.program import OpenBackends
 @dataclass(frozen=True)
 class LoadOptions:
     math: str | None
-    """A math mode, or `mixed`."""
+    """A precision, or `mixed`."""
     driver_only: bool
     strict: bool
     plugins: tuple[str, ...]

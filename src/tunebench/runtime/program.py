@@ -62,6 +62,8 @@ class BoundStep:
 
 @dataclass(frozen=True)
 class Program:
+    """A whole model at one batch size, with every step bound to its memory."""
+
     one_pass: Launch
     """Each boundary once."""
     state: State
