@@ -16,8 +16,7 @@ from statistics import geometric_mean
 import torch
 
 import tunebench
-from tunebench.config.file import read_config_file
-from tunebench.config.reader import settings_from
+from tunebench.config.reader import read_config, settings_from
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import identify
 from tunebench.pipeline.scheduling.configured import open_graph
@@ -25,7 +24,7 @@ from tunebench.report.tables import HostResults
 from tunebench.store.folder import Store
 from tunebench.tuning.peer_comparison import peer_comparisons
 
-SETTINGS = settings_from(read_config_file(Path(__file__).parents[1] / "config/peers.yaml"))
+SETTINGS = settings_from(read_config(Path(__file__).parents[1] / "config/peers.yaml"))
 CASES = 16
 SIDE, COPY_BYTES = 8192, 1 << 30
 NARROW_CONVOLUTION = {"model": "embedding", "boundary": "resnet.layer1.0.conv1", "batch": 32}

@@ -12,9 +12,9 @@ from support import ROOT
 from support.tiny import run, write_tiny
 
 from tunebench.cli.tune import config_from_flags
-from tunebench.config.origins import anchored
-from tunebench.config.reader import settings_from
-from tunebench.errors import ConfigError
+from tunebench.config.reader import from_snakemake, settings_from
+from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.frontends.sources import locate
 
 UNTIDY = """\
 models:
@@ -53,13 +53,13 @@ def project(tmp_path, monkeypatch):
     return tmp_path / "my project"
 
 
-def clean_settings(project, results):
+def clean_settings(project, **more):
     models = [
         {"id": "a", "source": str(project / "mes modèles/é.safetensors"), "image_size": 32},
         {"id": "b", "source": str(project.parent / "b.safetensors"), "math": ["fp32"]},
     ]
     clean = {"models": models, "batches": [8], "math": ["fp16", "fp32"], "backends": ["cpu"]}
-    return settings_from(clean | {"threads": 1, "results": str(results / "résultats")})
+    return settings_from(clean | more | {"threads": 1, "results": str(project / "résultats")})
 
 
 def as_windows_saves(path, text):
@@ -77,41 +77,52 @@ def assert_snakemake_reads(expected, snakefile, *arguments):
 
 def test_through_the_command(project):
     as_windows_saves(project / "config.yaml", UNTIDY)
-    config = config_from_flags(Path("~/my project/config.yaml"), [], {}, {})
-    assert settings_from(config) == clean_settings(project, results=project)
+    config = config_from_flags(Path("~/my project/config.yaml"), [], {})
+    assert settings_from(config) == clean_settings(project)
 
 
 @pytest.mark.parametrize("text", [UNTIDY, json.dumps(yaml.safe_load(UNTIDY), indent=2)], ids=len)
 def test_through_snakemake_with_a_second_file_in_another_folder(project, text):
     Path("more.yaml").write_text("threads: 1")
-    files = as_windows_saves(project / "config", text), "more.yaml"
-    assert_snakemake_reads(clean_settings(project, project), INCLUDING, "--configfile", *files)
+    (project / "first.yaml").write_text("output: x")
+    files = project / "first.yaml", as_windows_saves(project / "config", text), "more.yaml"
+    expected = clean_settings(project, output=str(Path.cwd() / "x"))
+    assert_snakemake_reads(expected, INCLUDING, "--configfile", *files, "--config", "output=x")
 
 
-def test_through_a_workflow_that_imports_ours_and_keeps_the_results_in_its_own_folder(project):
-    as_windows_saves(project / "theirs.yaml", "tuning:\n  " + UNTIDY.replace("\n", "\n  "))
-    assert_snakemake_reads(clean_settings(project, results=Path.cwd()), IMPORTING)
+def test_through_a_workflow_that_imports_ours_whose_paths_start_from_the_working_folder(project):
+    theirs = "theirs: 1\ntheirs: 2\ntuning:\n  "  # The importer's keys are not ours to judge.
+    as_windows_saves(project / "theirs.yaml", theirs + UNTIDY.replace("\n", "\n  "))
+    assert_snakemake_reads(clean_settings(Path.cwd()), IMPORTING)
 
 
 def test_a_path_given_with_snakemakes_config_flag_starts_from_the_working_folder(project):
     (project / "config.yaml").write_text("results: theirs")
-    config = anchored({"results": "mine"}, [project / "config.yaml"], imported=False)
-    assert settings_from(config).results == str(Path.cwd() / "mine")
+    config = from_snakemake({"results": "theirs"}, [project / "config.yaml"], {"results"})
+    assert settings_from(config).results == str(Path.cwd() / "theirs")
 
 
 def test_a_key_set_twice_is_refused_though_snakemake_keeps_the_last(project):
     (project / "config.yaml").write_text("batches: 1\nbatches: 2")
     with pytest.raises(ConfigError, match="sets 'batches' twice"):
-        anchored({"batches": 2}, [project / "config.yaml"], imported=False)
-    assert anchored({"batches": 2}, [project / "config.yaml"], imported=True) == {"batches": 2}
+        from_snakemake({"batches": 2}, [project / "config.yaml"], ())
 
 
-def test_what_exists_only_in_the_working_folder_is_still_used_with_a_note(project, capsys):
+def test_a_flag_overrides_its_rival_key_by_both_ways_in(project):
+    content = {"models": ["builtin://minilm"], "include_library": True}
+    (path := project / "config.yaml").write_text(json.dumps(content))
+    flags = {"models_dir": "mes modèles", "driver_only": True}
+    settings = settings_from(from_snakemake(content | flags, [path], flags))
+    assert (settings.ids, settings.driver_only) == ({"segmentation", "embedding"}, True)
+    assert settings == settings_from(config_from_flags(path, [], flags))
+
+
+def test_what_exists_only_in_the_working_folder_is_not_used_and_the_error_says_where(project):
     Path("earlier").mkdir()
-    settings = settings_from({"results": "earlier", "models": ["absent"]}, project)
-    assert settings.results == str(Path.cwd() / "earlier")
-    assert settings.models[0].source == str(project / "absent")
-    assert capsys.readouterr().err.startswith("Note: earlier is not beside its config file")
+    settings = settings_from({"results": "earlier", "models": ["earlier"]}, project)
+    assert settings.results == settings.models[0].source == str(project / "earlier")
+    with pytest.raises(SourceMissingError, match=f"{project}/earlier does not exist"):
+        locate(settings.models[0].source, download=False)
 
 
 def test_a_name_that_snakemake_turned_into_a_number_is_refused_with_a_quoting_that_works(project):

@@ -15,8 +15,7 @@ from support.tiny_decoder import decoder_tensors, write_decoder
 
 import tunebench
 from tunebench.cli.doctor import findings
-from tunebench.config.origins import anchored
-from tunebench.config.reader import settings_from
+from tunebench.config.reader import from_snakemake, settings_from
 from tunebench.engines.llama_cpp import find_llama_bench
 from tunebench.errors import (
     ConfigError,
@@ -251,7 +250,7 @@ def test_a_suite_is_a_config_for_the_command_and_for_snakemake(models, tmp_path,
     monkeypatch.chdir(tmp_path)
 
     settings = settings_from(suite, path.parent)
-    assert settings == settings_from(anchored(suite, [path], imported=False))
+    assert settings == settings_from(from_snakemake(suite, [path], ()))
     (model,) = settings.models
     assert (model.source, model.devices) == (str(models / "Q8_0.gguf"), ("metal", "cpu"))
     assert (model.name, model.estimated_ram_gb, settings.max_load) == ("Tiny Q8_0", 1.5, 0)

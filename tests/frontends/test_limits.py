@@ -10,7 +10,7 @@ from support.saved import INDEX
 from support.tiny import plan_run, tiny_config
 
 from tunebench import limits
-from tunebench.config.file import read_config_file
+from tunebench.config.reader import read_config
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.frontends.sources.companions import parts_of
@@ -69,12 +69,12 @@ ALIASES = "a0: &a0 {x: 1}\n" + "".join(
 def test_a_config_of_too_many_values(tmp_path, text):
     (tmp_path / "config.yaml").write_text(text)
     with refused("more than the limit of 20,000 values"):
-        read_config_file(tmp_path / "config.yaml")
+        read_config(tmp_path / "config.yaml")
 
 
 def test_weights_in_place_of_a_config(tmp_path):
     with refused("Check that this is the config file"):
-        read_config_file(sparse(tmp_path / "config.yaml", b"", 1 << 32))
+        read_config(sparse(tmp_path / "config.yaml", b"", 1 << 32))
 
 
 def test_too_many_jobs(tmp_path):

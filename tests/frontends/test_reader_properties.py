@@ -14,8 +14,8 @@ from support.saved import BERT_CONFIG, INDEX, bert_tensors, save_folder, save_sh
 from support.tiny import RESNET_CONFIG, tiny_tensors
 
 from tunebench import TunebenchError
-from tunebench.config.file import read_config_file
-from tunebench.config.reader import schema, settings_from
+from tunebench.config.reader import read_config, settings_from
+from tunebench.config.settings import OPTIONS
 from tunebench.errors import WeightsFileError
 from tunebench.frontends import open_network
 from tunebench.frontends.sources.companions import inside
@@ -28,7 +28,7 @@ CONFIG = {
         {"source": "net.onnx", "dimensions": {"height": 8}, "samples": "x.npy"},
     ],
     "targets": [{"name": "t", "backends": ["cpu"], "cpus": 2}],
-} | {key: rule["default"] for key, rule in schema()["properties"].items() if rule.get("default")}
+} | json.loads(json.dumps({key: each.default for key, each in OPTIONS.items() if each.default}))
 CONFIG["results"] = "out"
 
 ODD = [
@@ -151,7 +151,7 @@ def test_a_damaged_config_json(folder, config):
 @given(
     with_a_value_changed(CONFIG).map(lambda config: json.dumps(config).encode())
     | with_bytes_changed(yaml.safe_dump(CONFIG).encode())
-    | st.dictionaries(st.sampled_from(list(schema()["properties"])), VALUES, max_size=1).map(
+    | st.dictionaries(st.sampled_from(list(OPTIONS)), VALUES, max_size=1).map(
         lambda config: json.dumps(config).encode()
     )
 )
@@ -159,7 +159,7 @@ def test_a_damaged_config_json(folder, config):
 def test_a_damaged_config(folder, content):
     (folder / "config.yaml").write_bytes(content)
     with suppress(TunebenchError):
-        assert settings_from(read_config_file(folder / "config.yaml"), folder).models
+        assert settings_from(read_config(folder / "config.yaml")).models
 
 
 def test_the_undamaged_config_is_accepted():

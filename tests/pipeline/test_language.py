@@ -36,7 +36,7 @@ def test_the_flags_mean_what_they_do_to_llama_bench(tmp_path):
     assert names(config) == ["llm@pp512", "llm@tg128", "tiny"]
 
     flags = {"prompt_tokens": ("4,128", "8"), "generated_tokens": ("0",)}
-    asked = config_from_flags(None, [], {}, flags) | config
+    asked = config_from_flags(None, [], flags) | config
     assert names(asked) == ["llm@pp128", "llm@pp4", "llm@pp8", "tiny"]
     with pytest.raises(ConfigError, match="llm has no workload"):
         names(asked | {"prompt_tokens": 0})

@@ -11,12 +11,14 @@ from tunebench.pipeline.launch.start import RUN_VARIABLE, announce_failure, is_n
 from tunebench.pipeline.cluster.submissions import receipts
 
 logger.addFilter(is_news)
+# As a module, it is handed its config as values, and the importer's files are not ours to read.
+is_module = workflow.modifier.base_snakefile is not None
 begun = start(
     config,
-    [*workflow.configfiles, *workflow.overwrite_configfiles],
+    files=[] if is_module else [*workflow.configfiles, *workflow.overwrite_configfiles],
+    flags=workflow.config_settings.config,
     submits=not workflow.local_exec,
     submitted=workflow.remote_exec,
-    imported=workflow.modifier.base_snakefile is not None,
 )
 
 RUN = f"{begun.folder}/{{target}}"

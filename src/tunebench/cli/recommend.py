@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tunebench.cli.results import open_results
-from tunebench.config.reader import with_absolute_paths
+from tunebench.config.reader import checked
 from tunebench.config.settings import Budget
 from tunebench.errors import ConfigError
 from tunebench.names import id_of
@@ -17,8 +17,8 @@ from tunebench.store.rows import LLAMA_CPP
 
 
 def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, Any]) -> None:
-    given = with_absolute_paths({key: v for key, v in flags.items() if v is not None}, None)
-    budget, store = msgspec.convert(given, Budget) if given else None, open_results(folder)
+    budget = msgspec.convert(checked(flags), Budget) if flags else None
+    store = open_results(folder)
     hosts = [HostResults.read(store, name) for name in store.hosts()]
     known = sorted({model for host in hosts for model in host.view.structures})
     if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:

@@ -1,9 +1,10 @@
 """Reads a `suite.json`, the list of GGUF models that the frink engine benchmarks, as a config."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tunebench.config.settings import OPTIONS
 from tunebench.errors import ConfigError
 from tunebench.files import expand_user
 
@@ -46,12 +47,10 @@ def _model(entry: Any, place: int, root: Path) -> dict[str, Any]:
     }
 
 
-def config_of_suite(
-    suite: Mapping[str, Any], folder: Path | None, known: Collection[str]
-) -> dict[str, Any]:
-    """`folder` holds the file. Our `known` keys may stand in it, and other keys are remarks."""
+def config_of_suite(suite: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
+    """`folder` holds the file. Our own keys may stand in it, and other keys are remarks."""
     root = folder.resolve().parent if folder else Path.cwd()
-    config = {key: value for key, value in suite.items() if key in known}
+    config = {key: value for key, value in suite.items() if key in OPTIONS}
     given = {ours: suite[theirs] for theirs, ours in SETTINGS.items() if theirs in suite}
     models = [_model(entry, place, root) for place, entry in enumerate(suite["models"])]
     return given | config | {"models": models}

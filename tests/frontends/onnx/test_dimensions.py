@@ -33,7 +33,7 @@ def test_flags_mean_what_the_config_key_does(monkeypatch):
     ("arguments", "message"),
     [
         ("a.onnx --dimension 8", "takes NAME=SIZE"),
-        ("a.onnx --dimension h=0", "dimensions.h: 0 is less than"),
+        ("a.onnx --dimension h=0", "dimensions.h: 0 is not a whole number from 1"),
         ("a.onnx --dimension h=8 --dimension h=9", "gives h two sizes"),
         ("--dimension h=8", "--dimension goes with a SOURCE"),
     ],

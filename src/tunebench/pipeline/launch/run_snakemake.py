@@ -9,14 +9,14 @@ from snakemake.cli import main as snakemake
 from snakemake.common.configfile import load_configfile
 from snakemake_interface_common.exceptions import WorkflowError
 
-from tunebench.config.file import read_config_file
+from tunebench.config.reader import parse_file
 from tunebench.errors import ConfigError, TunebenchError
 from tunebench.files import can_write_in
 from tunebench.pipeline.launch.user import missing_user_variables
 
 
 def _check_config_file(path: Path) -> None:
-    read_config_file(path)
+    parse_file(path)
     try:
         load_configfile(path)
     except UnicodeError as error:

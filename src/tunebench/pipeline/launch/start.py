@@ -4,13 +4,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tunebench.config.origins import anchored
-from tunebench.config.reader import settings_from
+from tunebench.config.reader import from_snakemake, settings_from
 from tunebench.config.settings import NodeKind, Settings
 from tunebench.engines.names import check_backends
 from tunebench.errors import SourceMissingError, TunebenchError
@@ -104,18 +103,18 @@ def begin(settings: Settings, submits: bool = False, submitted: bool = False) ->
 
 def start(
     config: Mapping[str, Any],
-    files: Sequence[str | Path] | None,
+    files: Sequence[str | Path],
+    flags: Collection[str],
     submits: bool,
     submitted: bool,
-    imported: bool = False,
 ) -> Start:
     """Snakemake `submits` jobs to a cluster, or is itself one that was `submitted`, or neither.
 
-    `files` are those that `config` was merged from, with the one that prevails last.
+    `files` are those that `config` was merged from, and `flags` the keys that `--config` set.
     """
     drop_tf32_overrides()
     try:
-        absolute = anchored(config, [Path(file) for file in files or ()], imported)
+        absolute = from_snakemake(config, [Path(file) for file in files], flags)
         begun = begin(settings_from(absolute), submits, submitted)
         has_jobs = begun.settings.targets or begun.schedules[THIS_MACHINE].publish
         if has_jobs and not submitted:
