@@ -19,12 +19,13 @@ import tunebench
 from tunebench.config.reader import read_config, settings_from
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import identify
-from tunebench.pipeline.scheduling.configured import open_graph
+from tunebench.pipeline.run import RunModel
 from tunebench.report.tables import HostResults
 from tunebench.store.folder import Store
 from tunebench.tuning.peer_comparison import peer_comparisons
 
 SETTINGS = settings_from(read_config(Path(__file__).parents[1] / "config/peers.yaml"))
+MODELS = {model.id: model for model in SETTINGS.models}
 CASES = 16
 SIDE, COPY_BYTES = 8192, 1 << 30
 NARROW_CONVOLUTION = {"model": "embedding", "boundary": "resnet.layer1.0.conv1", "batch": 32}
@@ -52,7 +53,7 @@ def ceilings():
 
 
 def floor_ms(job, bandwidth, rate):
-    _, _, graph = open_graph(SETTINGS.model(job.model))
+    graph = RunModel.of(MODELS[job.model]).open()[1].graph
     work = job.batch, job.math
     return sum(
         max(each.problem(*work).flops / rate, each.traffic(*work) / bandwidth)
@@ -100,7 +101,7 @@ def main(folder="results"):
     cases = [case for case in peer_comparisons(results.view) if case.job.model in SETTINGS.ids]
     if len(cases) != CASES:
         sys.exit(f"{folder} has a peer for {len(cases)} cases on this card, not {CASES}.")
-    plans = {(SETTINGS.model(case.job.model).source, case.job.math) for case in cases}
+    plans = {(MODELS[case.job.model].source, case.job.math) for case in cases}
     slowest_load = max(load_s(source, folder, math) for source, math in plans)
     print_cases(cases)
 

@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tunebench.config.reader import settings_from
+from tunebench.files import write_json
 from tunebench.pipeline.run import Run
 from tunebench.store.folder import Store
 from tunebench.store.records import read_host, write_host
@@ -61,7 +62,7 @@ def main(source, scratch):
     store = Store(scratch / "results")
     write_host(store, read_host(source, host))
     run = Run("scale", settings_from({"results": str(store.root)}), (), os.getpid())
-    (scratch / "run.json").write_text(run.encode())
+    write_json(scratch / "run.json", run)
     shards, written, costs = relabelled(source.root / host / "shards"), 0, []
 
     print("shards  aggregate s  publish s  CPU s  ms a shard  peak GB  page MB")

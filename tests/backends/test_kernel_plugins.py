@@ -26,11 +26,11 @@ from tunebench.files import digest, write_json
 from tunebench.ir import ops
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs import context as job_context
-from tunebench.pipeline.jobs.confirming import confirm
-from tunebench.pipeline.jobs.measuring import measure
 from tunebench.pipeline.jobs.preparation import Preparation, Task
 from tunebench.pipeline.scheduling.due import evidence_for, full_fingerprint
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
+from tunebench.pipeline.steps.confirm import confirm
+from tunebench.pipeline.steps.measure import measure_kernels
 from tunebench.plan.file import FORMAT_VERSION, Plan
 from tunebench.runtime import load_options
 from tunebench.store.rows import Job
@@ -73,12 +73,12 @@ def rows_of(run, backend, work):
     link = SupervisorLink(
         Progress(), send=lambda _: None, receive=lambda: run.local_hosts[0].cards[0]
     )
-    job_context.in_job_context(work, Task(run, job, run.settings.model("tiny")), link)
+    job_context.in_job_context(work, Task(run, job, run.model("tiny")), link)
     return link.progress.rows
 
 
 def requests_of(run):
-    found = model_jobs(run.settings.model("tiny"), run, download=False)
+    found = model_jobs(run.model("tiny"), run)
     return {request.job.backend: request for request in found.requests}
 
 
@@ -155,14 +155,14 @@ def test_a_plugin_that_leaves_or_takes_nothing_has_the_plan_confirmed_again(
 def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugin, tmp_path):
     edit(plugin, '(2, 8), "VECTOR": (1, 4)', '(2, 8), "VECTOR": (4,)')
     run, finalists = schedule().run, defaultdict(list)
-    rows = [row for row in rows_of(run, KERNEL, measure) if row.status != "unsupported"]
+    rows = [row for row in rows_of(run, KERNEL, measure_kernels) if row.status != "unsupported"]
     assert [(row.boundary, row.status, row.backend_active) for row in rows] == [
         ("fc", "ok", "cuda")
     ] * 2  # Both points, though `candidates` is 1.
     finalists["fc"].append(Finalist(KERNEL, rows[0].candidate, 0))
     rows = rows_of(run, "plan", partial(confirm, Shortlist(finalists, {}, {})))
 
-    request, found = requests_of(run)["plan"], model_jobs(run.settings.model("tiny"), run, False)
+    request, found = requests_of(run)["plan"], model_jobs(run.model("tiny"), run)
     entry = entry_of(shard(rows, request.job, request.fingerprint))
     write_json(
         tmp_path / "plan.json", Plan(FORMAT_VERSION, found.model, run.local_hosts[0].host, (entry,))
@@ -170,14 +170,16 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
     load = partial(tunebench.load, tmp_path / "tiny.safetensors", tmp_path / "plan.json")
     model, x = load(plugins=plugin, strict=True), images(1, 8)
     assert model.candidates(1)["fc"] == f"{KERNEL}:{finalists['fc'][0].candidate}"
-    assert np.allclose(model(x), tunebench.load(found.resolved.source, backend="cpu")(x), atol=1e-4)
+    assert np.allclose(
+        model(x), tunebench.load(found.resolved.source.path, backend="cpu")(x), atol=1e-4
+    )
     assert str(tmp_path) not in (tmp_path / "plan.json").read_text()
 
     files = (path.read_bytes() for path in (plugin, plugin.with_suffix(".cu")))
     as_released = {f"{KERNEL}_kernels": digest(sorted(files))}
     old = replace(entry, fingerprint=entry.fingerprint | as_released)
     write_json(tmp_path / "old.json", replace(Plan.read(tmp_path / "plan.json"), entries=(old,)))
-    released = tunebench.load(found.resolved.source, tmp_path / "old.json", plugins=plugin)
+    released = tunebench.load(found.resolved.source.path, tmp_path / "old.json", plugins=plugin)
     assert released.candidates(1) == model.candidates(1)
 
     with pytest.raises(PlanError, match=r"plugin warp_linear, which is not here.*plugins="):
@@ -207,7 +209,9 @@ def test_a_faulty_candidate_is_rejected_with_its_cause(
 ):
     edit(plugin, '(2, 8), "VECTOR": (1, 4)', '(2,), "VECTOR": (4,)')
     edit(plugin.with_suffix(suffix), old, new)
-    (row,) = (row for row in rows_of(schedule().run, KERNEL, measure) if row.boundary == "fc")
+    (row,) = (
+        row for row in rows_of(schedule().run, KERNEL, measure_kernels) if row.boundary == "fc"
+    )
     assert (row.status, row.median_ms) == (status, None)
     assert reason in row.reason
 

@@ -24,12 +24,12 @@ from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.devices.sensors import Sensors
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
-from tunebench.pipeline.jobs.confirming import confirm
 from tunebench.pipeline.jobs.context import JobContext
-from tunebench.pipeline.jobs.measuring import measure
-from tunebench.pipeline.jobs.mixing import mix
 from tunebench.pipeline.jobs.preparation import Preparation, Task
-from tunebench.pipeline.scheduling.configured import open_graph
+from tunebench.pipeline.run import RunModel
+from tunebench.pipeline.steps.confirm import confirm
+from tunebench.pipeline.steps.measure import measure_kernels
+from tunebench.pipeline.steps.mix import mix
 from tunebench.plan.file import Step
 from tunebench.runtime.program import OpenBackends
 from tunebench.store.rows import Job
@@ -63,16 +63,16 @@ def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():
 
 def emulated_job(run, backend, math, work):
     """The rows of one job on the tiny model."""
-    model = replace(run.settings.model("tiny"), image_size=8)
+    model = RunModel.of(replace(run.model("tiny").settings, image_size=8))
     gpu, link = EmulatedGpu(), SupervisorLink(Progress(), send=lambda _: None)
-    ready = Preparation(Task(run, Job("host", "tiny", backend, 1, math), model), *open_graph(model))
+    ready = Preparation(Task(run, Job("host", "tiny", backend, 1, math), model), *model.open())
     work(JobContext(ready, link, gpu, OpenBackends(gpu, ["cuda"]), Sensors(None)))
     return link.progress.rows
 
 
 def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
     run, finalists = plan_run(tiny_config(tmp_path, candidates=2), None).run, defaultdict(list)
-    for row in emulated_job(run, "cuda", "fp16", measure):
+    for row in emulated_job(run, "cuda", "fp16", measure_kernels):
         assert (row.status, row.backend_active) == ("ok", "cuda")
         finalists[row.boundary].append(Finalist("cuda", row.candidate, row.rank))
     rows = emulated_job(run, "plan", "fp16", partial(confirm, Shortlist(finalists, {}, {})))
@@ -87,7 +87,7 @@ def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_pat
     np.save(tmp_path / "samples.npy", images(2, 8))
     config = tiny_config(tmp_path, max_error=1.0)
     config["models"][0] |= {"image_size": 8, "samples": str(tmp_path / "samples.npy")}
-    graph = open_graph(plan_run(config, None).run.settings.model("tiny"))[2]
+    graph = plan_run(config, None).run.model("tiny").open()[1].graph
 
     def first_guesses(math, ms):
         def step(each):

@@ -20,6 +20,7 @@ from tunebench.devices.identity import identify
 from tunebench.devices.lease import is_leased, lease
 from tunebench.devices.sensors import Sensors
 from tunebench.pipeline.jobs import device_slot
+from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.footprints import Footprint
 
 A100 = {"name": "NVIDIA A100-SXM4-40GB", "capability": 80, "memory_gib": 40}
@@ -202,7 +203,7 @@ def test_an_idle_desktop_disturbs_nothing(monkeypatch, apart, percent, clock_mhz
 def turn_on(monkeypatch, folder, cards, max_wait_s=0):
     FakeMachine(cards).install(monkeypatch)
     run = plan_run(tiny_config(folder, backends=["cuda"]), None).run
-    monkeypatch.setattr(device_slot, "guard_of", lambda _: QuietGuard(0.75, max_wait_s, lambda: 0))
+    monkeypatch.setattr(Run, "guard", QuietGuard(0.75, max_wait_s, lambda: 0))
     return device_slot.DeviceSlot(
         run, run.local_hosts[0].host.name, "A job", 1, Footprint(0, 0)
     )._holding()
@@ -262,7 +263,7 @@ def test_a_job_opens_its_device_during_the_look_at_the_cores_and_times_only_afte
         return 0.1 if calms_down else 0.9
 
     patience, run = time.monotonic() + 60, plan_run(tiny_config(tmp_path), None).run
-    monkeypatch.setattr(device_slot, "guard_of", lambda _: QuietGuard(0.75, 0, load))
+    monkeypatch.setattr(Run, "guard", QuietGuard(0.75, 0, load))
     turn = device_slot.DeviceSlot(run, run.local_hosts[0].host.name, "A job", 1, Footprint(0, 0))
     with nullcontext() if calms_down else pytest.raises(errors.HostBusyError, match="90%"):
         turn.take(partial(open_and_time, tmp_path), timeout_s=60)

@@ -27,9 +27,9 @@ from tunebench.errors import (
 from tunebench.frontends.gguf_file import read_gguf
 from tunebench.measure.supervisor import HeldDevice, Progress, SupervisorLink, supervise
 from tunebench.pipeline.cluster.submissions import needs_a_gpu
-from tunebench.pipeline.jobs.llama_benching import run_llama_bench
 from tunebench.pipeline.jobs.preparation import Task
 from tunebench.pipeline.launch.start import Start
+from tunebench.pipeline.steps.measure import measure_self_timed
 
 real = pytest.mark.skipif(not shutil.which("llama-bench"), reason="needs llama-bench on the PATH")
 
@@ -56,21 +56,25 @@ def schedule(tmp_path, monkeypatch):
     return plan
 
 
+def its_jobs(planned):
+    return [job for job in planned.due if job.backend == "llama-cpp"]
+
+
 def placed(planned):
-    jobs = planned.jobs(["llama-cpp"])
+    jobs = its_jobs(planned)
     return sorted((planned.run.local_host(job.host).device, job.precision) for job in jobs)
 
 
 def task_of(planned):
-    (job,) = planned.jobs(["llama-cpp"])
-    return Task(planned.run, job, planned.run.settings.model(job.model))
+    (job,) = its_jobs(planned)
+    return Task(planned.run, job, planned.run.model(job.model))
 
 
 def rows_of(planned):
     task = task_of(planned)
     card = next(iter(planned.run.local_host(task.job.host).cards), None)
     link = SupervisorLink(Progress(), lambda _: None, lambda: card)
-    run_llama_bench(task, link)
+    measure_self_timed(task, link)
     return link.progress.rows
 
 
@@ -205,7 +209,7 @@ def test_what_did_not_run_as_asked_is_never_a_timing(
 def test_a_hung_variant_dies_with_its_worker_and_the_other_is_timed(models, schedule, tmp_path):
     program = write_llama_bench(tmp_path, hangs=True)
     task = task_of(schedule(str(models / "F16.gguf"), llama_bench=program))
-    rows = supervise(partial(run_llama_bench, task), HeldDevice, timeout_s=1.5)
+    rows = supervise(partial(measure_self_timed, task), HeldDevice, timeout_s=1.5)
     assert [row.status for row in rows] == ["timeout", "ok"]
     commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
     assert not any(program in command for command in commands)

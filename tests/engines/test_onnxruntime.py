@@ -18,11 +18,11 @@ from tunebench.errors import ConfigError, LibraryMissingError
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import in_job_context
-from tunebench.pipeline.jobs.measuring import measure_peer
 from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.steps.measure import measure_peer
 
 pytest.importorskip("onnxruntime")
-from tunebench.engines.ort.engine import Engine, Placement
+from tunebench.engines.ort.model import OrtModel, Placement
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
@@ -67,9 +67,7 @@ def schedule(folder, model, **settings):
 def rows_of(folder, model, batch, **settings):
     planned = schedule(folder, model, backends=["onnxruntime"], batches=[batch], **settings)
     (job,), link = planned.due, SupervisorLink(Progress(), send=lambda _: None)
-    in_job_context(
-        measure_peer, Task(planned.run, job, planned.run.settings.model(job.model)), link
-    )
+    in_job_context(measure_peer, Task(planned.run, job, planned.run.model(job.model)), link)
     return link.progress.rows
 
 
@@ -103,7 +101,7 @@ def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_cuda_session_that_falls_back_to_the_cpu_is_rejected(tmp_path, monkeypatch):
     """This build is asked for the CUDA provider, as a build that cannot load it would be."""
-    start = Engine.__init__
+    start = OrtModel.__init__
 
     def on_a_gpu(self, *arguments):
         monkeypatch.setattr(Cpu, "kind", "cpu")
@@ -113,7 +111,7 @@ def test_a_cuda_session_that_falls_back_to_the_cpu_is_rejected(tmp_path, monkeyp
 
     if CUDA in sys.modules["onnxruntime"].get_available_providers():
         pytest.skip("needs a build without CUDA")
-    monkeypatch.setattr(Engine, "__init__", on_a_gpu)
+    monkeypatch.setattr(OrtModel, "__init__", on_a_gpu)
     rows = rows_of(tmp_path, two_in_two_out(tmp_path), 1)
     assert [row.candidate for row in rows] == [CUDA, f"{CUDA}_graph"]
     for row in rows:

@@ -80,7 +80,7 @@ def test_a_declined_job_has_a_skipped_row_and_is_never_due(tmp_path, peer, capsy
     assert "torch skips tiny: torch runs only .other files." in capsys.readouterr().out
 
     run = first.run
-    record_requests(run, model_jobs(run.settings.model("tiny"), run, download=False))
+    record_requests(run, model_jobs(run.model("tiny"), run))
     rows = CurrentView(run.store, run.local_hosts[0].host.name).rows()
     assert rows["backend", "status", "reason"].rows() == [
         ("torch", "skipped", "torch runs only .other files")

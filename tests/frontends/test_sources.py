@@ -227,7 +227,7 @@ def test_a_tune_sees_a_new_revision(hub, tmp_path):
         hub.files = {"model.safetensors": save(tiny_tensors(seed)), "config.json": config}
         locate(REPOSITORY, download=True)
         run = plan_run(tiny_config(tmp_path, models=[REPOSITORY]), None).run
-        return locate(run.settings.models[0].source, download=False).read_bytes()
+        return run.models[0].source.path.read_bytes()
 
     config = json.dumps(RESNET_CONFIG).encode()
     assert [weights_when_planned(seed) for seed in (1, 2)] == [

@@ -7,7 +7,7 @@ from support.tiny import tiny_config
 from tunebench.config.reader import settings_from
 from tunebench.files import cache_folder, cached
 from tunebench.measure.oracle import Oracle
-from tunebench.pipeline.scheduling.configured import open_graph
+from tunebench.pipeline.run import RunModel
 
 DAMAGE = {
     "zeroed values": lambda path: np.save(path, np.zeros_like(np.load(path))),
@@ -25,7 +25,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_reference_is_computed_again(tmp_path, cache, damage):
-    graph = open_graph(settings_from(tiny_config(tmp_path)).models[0])[2]
+    graph = RunModel.of(settings_from(tiny_config(tmp_path)).models[0]).open()[1].graph
     right = Oracle.of_model(graph).answer(0)
     (entry,) = cache.rglob("*.npy")
     whole = entry.read_bytes()

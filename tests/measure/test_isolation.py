@@ -8,7 +8,7 @@ from support.doubles.saboteur import VICTIM, measure_with
 from support.tiny import supervised
 
 from tunebench.errors import InvalidGeometryError
-from tunebench.pipeline.jobs.measuring import measure
+from tunebench.pipeline.steps.measure import measure_kernels
 
 BACKENDS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -85,7 +85,7 @@ def test_a_slow_launcher_shows_as_host_overhead_and_not_as_device_time(tmp_path)
 
 def measure_in_no_time(context):
     context.deadline = 0
-    measure(context)
+    measure_kernels(context)
 
 
 def test_with_the_time_budget_spent_only_each_first_guess_is_measured(tmp_path):

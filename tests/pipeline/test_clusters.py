@@ -47,9 +47,7 @@ def test_a_job_takes_any_like_node_and_refuses_every_other(tmp_path, monkeypatch
     FakeMachine().install(monkeypatch)
     meant = plan_target(tmp_path, begin(tmp_path, {"name": "a"}), "a").run
     alike = FakeMachine().install(monkeypatch)
-    assert [card.uuid for card in cards_here(*meant.local_hosts, meant.settings)] == [
-        alike.cards[0].uuid
-    ]
+    assert [card.uuid for card in cards_here(*meant.local_hosts, meant)] == [alike.cards[0].uuid]
 
     for node, message in (
         (FakeMachine([FakeCard("NVIDIA H200")]), "meant for NVIDIA H100.*landed on NVIDIA H200"),
@@ -58,7 +56,7 @@ def test_a_job_takes_any_like_node_and_refuses_every_other(tmp_path, monkeypatch
     ):
         node.install(monkeypatch)
         with pytest.raises(WrongHostError, match=message):
-            cards_here(*meant.local_hosts, meant.settings)
+            cards_here(*meant.local_hosts, meant)
 
 
 def test_resources_follow_the_estimate_and_double_with_each_attempt_up_to_the_limits():

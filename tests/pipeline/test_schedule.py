@@ -24,8 +24,8 @@ class Lab:
         self.folder, self.machine = folder, FakeMachine().install(monkeypatch)
         self.run = self.schedule().run
         write_host(self.run.store, self.run.local_hosts[0].host)
-        for model in self.run.settings.models:
-            found = model_jobs(model, self.run, download=False)
+        for model in self.run.models:
+            found = model_jobs(model, self.run)
             labels = {"source": found.model.source, "path_hashes": list(found.model.path_hashes)}
             for request in found.requests:
                 rows = [timed(backend=request.job.backend, device_active="cuda")]
@@ -57,7 +57,7 @@ def lab(tmp_path, monkeypatch):
 def edit(monkeypatch, name):
     read = Path.read_bytes
     monkeypatch.setattr(
-        Path, "read_bytes", lambda path: read(path) + b"// edited" * (path.name == name)
+        Path, "read_bytes", lambda path: read(path) + b"\nedited = 1" * (path.name == name)
     )
 
 
@@ -125,16 +125,15 @@ def test_driver_only_confirms_again_without_measuring_again(lab):
 
 def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_fp32_and_tf32_are_tuned(lab):
     assert lab.due(max_error=1e-4) == lab.due(max_latency_ms=1, objective="energy") == {}
-    mixes = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").jobs(
-        ["mixed"]
-    )
+    due = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").due
+    mixes = [job for job in due if job.backend == "mixed"]
     assert [(job.batch, job.math) for job in mixes] == [(1, "tf32"), (4, "tf32")]
 
 
 def test_a_run_with_no_budget_still_makes_the_mixed_plans_of_the_stored_one(lab):
     write_budget(lab.run.store, lab.job.host, "tiny", Budget(max_error=1e-4))
     run = lab.schedule(math=["fp32", "tf32"]).run
-    requests = model_jobs(run.settings.model("tiny"), run, download=False).requests
+    requests = model_jobs(run.model("tiny"), run).requests
     assert [r.fingerprint["max_error"] for r in requests if r.job.backend == "mixed"] == ["0.0001"]
 
     assert "tiny mixed" not in lab.due(math=["fp32"])
@@ -147,7 +146,7 @@ def test_a_run_with_no_budget_still_makes_the_mixed_plans_of_the_stored_one(lab)
 def test_a_math_that_was_named_and_that_no_host_has_is_a_gap(lab):
     def gaps(**settings):
         run = lab.schedule(**settings).run
-        found = model_jobs(run.settings.model("tiny"), run, download=False)
+        found = model_jobs(run.model("tiny"), run)
         return [gap.what[:12] for gap in unfilled(list(foreseen_gaps(run, found)), run.local_hosts)]
 
     assert gaps(backends=["cpu"], math=["fp32", "fp16"]) == ["tiny in fp16"]
@@ -164,7 +163,7 @@ def test_a_skipped_job_is_due_again(lab):
 def test_rows_that_a_narrowed_run_leaves_behind_are_stale_once_the_host_has_changed(lab):
     lab.machine.driver = "590.2"
     run = lab.schedule(batches=[4]).run
-    requests = model_jobs(run.settings.model("tiny"), run, download=False).requests
+    requests = model_jobs(run.model("tiny"), run).requests
     write_requests(run.store, lab.job.host, "tiny", requests)
     reasons = {each.job: each.reason for each in CurrentView(run.store, lab.job.host).missing_work}
     assert reasons[lab.job].startswith("driver changed from 580.1")

@@ -240,7 +240,7 @@ def test_a_model_that_can_no_longer_be_planned_fails_a_comparison(tuned):
     odd = {"id": "tiny", "source": str(write_unsupported(tuned / "odd.onnx"))}
     other = tiny_config(tuned)["models"][0] | {"id": "other"}
     run = plan_run(tiny_config(tuned, models=[odd, other], **USUAL), None).run
-    record_requests(run, model_jobs(run.settings.model("tiny"), run, download=False))
+    record_requests(run, model_jobs(run.model("tiny"), run))
     assert print_comparison(f"{run.store.root}@{before}", str(run.store.root), False, True) == 1
 
 

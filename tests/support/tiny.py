@@ -11,13 +11,14 @@ import polars as pl
 from safetensors.numpy import save_file
 
 from tunebench.config.reader import settings_from
+from tunebench.files import write_json
 from tunebench.measure.supervisor import HeldDevice, supervise
-from tunebench.pipeline.cluster.targets import identify_step, plan_step
 from tunebench.pipeline.jobs.context import in_job_context
 from tunebench.pipeline.jobs.preparation import Task
 from tunebench.pipeline.launch.start import THIS_MACHINE, begin
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.schedule import Schedule
+from tunebench.pipeline.steps import identify, plan
 from tunebench.store.rows import Job
 
 IMAGE = 32
@@ -95,7 +96,7 @@ def supervised(do, folder, backend, math="fp32", batch=2, **settings):
     planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
     (local,) = planned.local_hosts
     job = Job(local.host.name, "tiny", backend, batch, math)
-    task, card = Task(planned, job, planned.settings.model("tiny")), next(iter(local.cards), None)
+    task, card = Task(planned, job, planned.model("tiny")), next(iter(local.cards), None)
     return supervise(
         partial(in_job_context, do, task), lambda: HeldDevice(card), planned.settings.timeout
     )
@@ -104,6 +105,7 @@ def supervised(do, folder, backend, math="fp32", batch=2, **settings):
 def plan_target(folder, begun, target):
     """The schedule of one target of a cluster."""
     here = RunFolder(folder / target)
-    identify_step(here, begun.run_of(target).encode())
-    plan_step(here)
+    write_json(here.root / "request.json", begun.run_of(target))
+    identify.main(here)
+    plan.main(here)
     return here.read(here.root / "schedule.json", Schedule)

@@ -37,8 +37,13 @@ def test_peers_run_beside_our_backends_and_alone_prefer_the_gpu(tmp_path, monkey
 
 
 def test_a_peer_that_is_not_installed_is_named_before_any_job(tmp_path, monkeypatch):
-    monkeypatch.setattr(metadata, "version", lambda _: metadata.distribution("no such package"))
-    with pytest.raises(LibraryMissingError, match=r"torch-compile backend needs PyTorch.*pip"):
+    def absent(package):
+        raise metadata.PackageNotFoundError(package)
+
+    monkeypatch.setattr(metadata, "version", absent)
+    with pytest.raises(
+        LibraryMissingError, match=r"torch-compile backend needs torch.*pip install torch"
+    ):
         due(tmp_path, "cpu", "torch-compile")
 
 

@@ -71,11 +71,11 @@ def test_smollm2_matches_transformers_in_logits_and_in_32_greedy_tokens(backend)
 
 @pytest.mark.parametrize("workload", [Workload(prompt_tokens=9), Workload(generated_tokens=5)])
 def test_pytorch_runs_a_workload_from_an_empty_cache(tmp_path, workload):
-    from tunebench.engines.pytorch.decoder_engine import DecoderEngine
+    from tunebench.engines.pytorch.decoder import TorchDecoder
 
     graph = open_network(str(write_decoder(tmp_path))).graph(workload)
     case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", PRECISIONS["fp32"].model_error)
-    engine = DecoderEngine(Commission(graph, 2, "fp32", Cpu(), case.inputs, case.output), 1)
+    engine = TorchDecoder(Commission(graph, 2, "fp32", Cpu(), case.inputs, case.output), 1)
 
     for backend, runner in {
         "torch": engine.eager(),

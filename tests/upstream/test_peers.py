@@ -27,13 +27,13 @@ BUILT_IN = [
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_operation_matches_the_reference(name):
-    from tunebench.engines.pytorch.engine import Engine
+    from tunebench.engines.pytorch.model import TorchModel
 
     only = BOUNDARIES[name]()
     inputs = tuple(Port(x, x.shape) for x in only.inputs)
     graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
     case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].boundary_error)
-    runner = Engine(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
+    runner = TorchModel(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
     assert case.intact()
@@ -42,15 +42,15 @@ def test_each_operation_matches_the_reference(name):
 
 @pytest.mark.parametrize("name", HEADS)
 def test_each_head_matches_the_reference(tmp_path, name):
-    from tunebench.engines.pytorch.decoder_engine import DecoderEngine
-    from tunebench.engines.pytorch.engine import Engine
+    from tunebench.engines.pytorch.decoder import TorchDecoder
+    from tunebench.engines.pytorch.model import TorchModel
 
     folder, x = HEADS[name](tmp_path)
     network = open_network(str(folder))
     graph = network.graph(network.workload_of([x.shape]))
     case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].model_error)
     commission = Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output)
-    runner = (DecoderEngine if graph.state else Engine)(commission, 1).eager()
+    runner = (TorchDecoder if graph.state else TorchModel)(commission, 1).eager()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
 

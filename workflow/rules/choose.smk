@@ -49,9 +49,9 @@ rule confirm:
         gpu_queue=QUEUED,
     params:
         step=QUEUED_STEP,
+        job=its_key("plan"),
     shell:
-        "{params.step:q} confirm {wildcards.host:q} {wildcards.model:q}"
-        " {wildcards.batch} {wildcards.math} 2> {log:q}"
+        "{params.step:q} confirm {params.job:q} 2> {log:q}"
 
 
 rule mix:
@@ -71,5 +71,6 @@ rule mix:
         gpu_queue=QUEUED,
     params:
         step=QUEUED_STEP,
+        job=its_key("mixed", "tf32"),
     shell:
-        "{params.step:q} mix {wildcards.host:q} {wildcards.model:q} {wildcards.batch} 2> {log:q}"
+        "{params.step:q} mix {params.job:q} 2> {log:q}"

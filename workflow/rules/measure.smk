@@ -14,9 +14,9 @@ rule measure:
         gpu_queue=QUEUED,
     params:
         step=QUEUED_STEP,
+        job=its_key(),
     shell:
-        "{params.step:q} measure {wildcards.host:q} {wildcards.model:q} {wildcards.backend}"
-        " {wildcards.batch} {wildcards.math} 2> {log:q}"
+        "{params.step:q} measure {params.job:q} 2> {log:q}"
 
 
 rule ceilings:

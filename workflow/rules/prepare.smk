@@ -9,10 +9,8 @@ rule probe:
         "../envs/jobs.yaml"
     params:
         step=STEP,
-        run=lambda wildcards: schedule_of(wildcards.target).run.encode(),
-        hosts=lambda wildcards: schedule_of(wildcards.target).hosts,
     shell:
-        "{params.step:q} probe {params.run:q} {params.hosts:q} 2> {log:q}"
+        "{params.step:q} probe 2> {log:q}"
 
 
 rule fetch:

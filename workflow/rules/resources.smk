@@ -16,6 +16,10 @@ def its_job(backend=None, math=None):
     return lambda w: [Job.of(w.host, w.model, backend or w.backend, int(w.batch), math or w.math)]
 
 
+def its_key(backend=None, math=None):
+    return lambda w: its_job(backend, math)(w)[0].key
+
+
 def its_bundle(w):
     return bundles(schedule_of(w.target), begun.kind(w.target), w.stage, w.host)[int(w.index)]
 

@@ -13,9 +13,8 @@ rule identify:
         **on_a_node(),
     params:
         step=STEP,
-        run=lambda wildcards: begun.run_of(wildcards.target).encode(),
     shell:
-        "{params.step:q} identify {params.run:q} 2> {log:q}"
+        "{params.step:q} identify 2> {log:q}"
 
 
 checkpoint plan:

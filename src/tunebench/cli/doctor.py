@@ -1,16 +1,15 @@
 """`tunebench doctor`: what is usable on this machine, and how to mend what is not."""
 
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
 from tunebench.backends import backend_class, backends_on
 from tunebench.backends.base import Storage
 from tunebench.backends.library.cublas import cublas_version
 from tunebench.backends.library.cudnn import cudnn_versions
 from tunebench.backends.plugins import plugged_backends
+from tunebench.config.settings import Budget, Settings
 from tunebench.devices import interop
 from tunebench.devices.cards import Card, visible_cards
 from tunebench.devices.compiler import nvrtc_version
@@ -18,8 +17,8 @@ from tunebench.devices.identity import cpu_name, usable_cores
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
 from tunebench.devices.toolchain import check_toolchain
-from tunebench.engines import ort
-from tunebench.engines.llama_cpp import INSTALL, PROGRAM, find_llama_bench
+from tunebench.engines import PEERS, engine_of
+from tunebench.engines.base import NotInstalledError
 from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
 from tunebench.frontends.architectures.layers import Layers
@@ -32,24 +31,24 @@ from tunebench.measure.oracle import Oracle
 from tunebench.plan.fingerprint import driver_label
 from tunebench.plugin_loader import installed_plugins
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
-from tunebench.store.rows import LLAMA_CPP
 
 
 @dataclass(frozen=True)
 class Finding:
     subject: str
     state: str
-    """`ok`; `absent`, where there is just no usable GPU or llama.cpp; or `broken`."""
+    """`ok`; `absent`, where there is just no usable GPU or an optional peer; or `broken`."""
     detail: str
 
 
 def _examine(subject: str, test: Callable[[], object]) -> Finding:
     try:
         return Finding(subject, "ok", str(test()))
+    except NotInstalledError as error:
+        return Finding(subject, "absent", f"Optional. {error}")
     except TunebenchError as error:
-        return Finding(
-            subject, "absent" if isinstance(error, NoUsableGpuError) else "broken", str(error)
-        )
+        state = "absent" if isinstance(error, NoUsableGpuError) else "broken"
+        return Finding(subject, state, str(error))
 
 
 def _small_model() -> Graph:
@@ -97,34 +96,6 @@ def _try_toolchain(card: Card) -> str:
     return f"NVRTC {nvrtc_version()} compiles for sm{card.capability}, and the driver runs its code"
 
 
-def _llama_cpp(program: str | None) -> Finding:
-    """It is optional, so it is broken only if it is there and does not start."""
-    if not (program or shutil.which(PROGRAM)):
-        return Finding(f"backend {LLAMA_CPP}", "absent", f"only GGUF files need it. {INSTALL}")
-
-    def describe() -> str:
-        found = find_llama_bench(program)
-        return f"{found.path} runs on the CPU" + (" and CUDA" if found.sees_cuda else " alone")
-
-    return _examine(f"backend {LLAMA_CPP}", describe)
-
-
-def _try_onnxruntime(has_a_gpu: bool) -> str:
-    version, built = ort.runtime().__version__, ort.runtime().get_available_providers()
-    from tunebench.engines.ort.engine import try_provider
-
-    wanted = [name for device, name in ort.PROVIDERS.items() if has_a_gpu or device == "cpu"]
-    working = [try_provider(name) for name in wanted if name in built]
-    advice = "; for the GPU, install onnxruntime-gpu instead" * (working != wanted)
-    return f"version {version} ran a test model correctly on {' and '.join(working)}{advice}"
-
-
-def _onnxruntime(has_a_gpu: bool) -> Finding:
-    if find_spec("onnxruntime") is None:
-        return Finding("backend onnxruntime", "absent", "optional: `pip install onnxruntime`")
-    return _examine("backend onnxruntime", partial(_try_onnxruntime, has_a_gpu))
-
-
 def _try_plugin(spec: str) -> str:
     return f"gives {' and '.join([*plugged_backends([spec]), *plugged_peers([spec])])}"
 
@@ -164,7 +135,9 @@ def findings(llama_bench: str | None = None) -> Iterator[Finding]:
             yield Finding(
                 f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
             )
-    yield _onnxruntime(bool(usable))
-    yield _llama_cpp(llama_bench)
+    settings = Settings(models=(), threads=1, budget=Budget(), llama_bench=llama_bench)
+    for name in PEERS:
+        test = partial(engine_of(name).self_test, settings, has_a_gpu=bool(usable))
+        yield _examine(f"backend {name}", test)
     for spec in installed_plugins():
         yield _examine(f"plugin {spec}", partial(_try_plugin, spec))

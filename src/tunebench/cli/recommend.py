@@ -9,11 +9,11 @@ import msgspec
 from tunebench.cli.results import open_results
 from tunebench.config.reader import checked
 from tunebench.config.settings import Budget
+from tunebench.engines import is_self_timed
 from tunebench.errors import ConfigError
 from tunebench.names import id_of
 from tunebench.report.tables import HostResults
 from tunebench.report.terminal import open_console, print_table
-from tunebench.store.rows import LLAMA_CPP
 
 
 def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, Any]) -> None:
@@ -25,10 +25,10 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
     chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
     ran = {job.backend for host in hosts for job in host.view.histories if job.model in chosen}
-    if ran == {LLAMA_CPP}:
+    if ran and all(map(is_self_timed, ran)):
         raise ConfigError(
-            f"Only {LLAMA_CPP} ran {', '.join(chosen)}, and its output is unchecked, so there is "
-            "nothing to recommend. `tunebench report` prints its rates."
+            f"Only {' and '.join(sorted(ran))} ran {', '.join(chosen)}, and its output is "
+            "unchecked, so there is nothing to recommend. `tunebench report` prints its rates."
         )
     if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")

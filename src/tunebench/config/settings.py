@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from msgspec import Meta
 
 from tunebench.ir.precision import PRECISIONS, Math
-from tunebench.names import full_name
 
 # The panels of `tunebench tune --help`.
 WHAT, LANGUAGE, BUDGET = "What to tune", "Language models", "What to recommend"
@@ -107,14 +106,6 @@ class ModelSettings:
     """Whether the user chose the id."""
     usual_math: Math | None = None
     """Taken when no math is asked for, if the device has it."""
-    gguf_only: bool = False
-    """Whether the source was found to be a GGUF file itself."""
-    workload: str | None = None
-    """A decoder's `pp<N>` or `tg<N>`, once the run has made an entry for each."""
-
-    @property
-    def full_name(self) -> str:
-        return full_name(self.id, self.workload)
 
 
 @dataclass(frozen=True)
@@ -245,9 +236,6 @@ class Settings:
     @property
     def ids(self) -> set[str]:
         return {model.id for model in self.models}
-
-    def model(self, name: str) -> ModelSettings:
-        return next(model for model in self.models if model.full_name == name)
 
 
 class Option(NamedTuple):

@@ -1,36 +1,39 @@
-"""Other engines that run a whole model, measured beside our plans. Each is imported if chosen."""
+"""Whatever runs a whole model: our own plans, and the peers that are measured beside them."""
 
-import importlib
+import pkgutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from tunebench.backends import BACKENDS, family_of
+from tunebench.engines.base import Engine, Plans, SelfTimedEngine
+from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import PluginError
-from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND
-
-if TYPE_CHECKING:
-    from tunebench.engines.base import Peer
+from tunebench.store.rows import is_peer
 
 PEERS = {
-    LLAMA_CPP: "tunebench.engines.llama_cpp:LlamaCpp",
+    "llama-cpp": "tunebench.engines.llama_cpp:LlamaCpp",
     "onnxruntime": "tunebench.engines.ort:OnnxRuntime",
     "torch": "tunebench.engines.pytorch:Eager",
     "torch-compile": "tunebench.engines.pytorch:Compiled",
 }
+"""The built-in ones. Each is imported only when it is chosen."""
 
 
-def is_peer(backend: str) -> bool:
-    """Going by the name alone, so that results can be read where the peer is not installed."""
-    return family_of(backend) not in (*BACKENDS, PLAN_BACKEND, MIXED_BACKEND)
+def engine_of(backend: str, plugins: Sequence[str] = ()) -> type[Engine]:
+    """The engine that a job's backend belongs to. Every kernel backend works for our plans."""
+    if not is_peer(backend):
+        return Plans
+    if backend in PEERS:
+        found: type[Engine] = pkgutil.resolve_name(PEERS[backend])
+        return found
+    if peer := plugged_peers(plugins).get(backend):
+        return peer
+    raise PluginError(f"No plugin gives the backend {backend}. Was one edited during the run?")
 
 
-def peer_class(name: str, plugins: Sequence[str] = ()) -> "type[Peer]":
-    if name not in PEERS:
-        from tunebench.engines.plugins import plugged_peers
+def is_self_timed(backend: str) -> bool:
+    """A plugin never is, so its results can be read where it is not installed."""
+    return backend in PEERS and issubclass(engine_of(backend), SelfTimedEngine)
 
-        if peer := plugged_peers(plugins).get(name):
-            return peer
-        raise PluginError(f"No plugin gives the backend {name}. Was one edited during the run?")
-    module, _, attribute = PEERS[name].partition(":")
-    found: type[Peer] = getattr(importlib.import_module(module), attribute)
-    return found
+
+def readers_of(suffix: str) -> list[str]:
+    """The built-in peers that take files with this suffix."""
+    return [name for name in PEERS if suffix in engine_of(name).reads]

@@ -1,4 +1,8 @@
-"""The protocol between peers and the job that times them."""
+"""The protocol of engines: what one takes, where it runs, and how it is checked and timed.
+
+`Plans` and each `Peer` are checked against the reference and timed by tunebench. A
+`SelfTimedEngine` is a program that reports its own timings, and nothing checks its output.
+"""
 
 import inspect
 from abc import abstractmethod
@@ -9,17 +13,20 @@ from typing import ClassVar
 
 from tunebench.config.settings import Settings
 from tunebench.devices.base import Buffer, Device, DeviceKind, Launch
+from tunebench.devices.cards import Card
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import LibraryMissingError
+from tunebench.frontends.gguf_file import GgufFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
 from tunebench.plugin_loader import Plugin
+from tunebench.store.rows import PLAN_BACKEND
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model, as a peer sees it when it decides whether to take it."""
+    """A model, as an engine sees it when it decides whether to take it."""
 
     graph: Graph
     workload: Workload
@@ -50,11 +57,11 @@ class Commission:
 
 @dataclass(frozen=True)
 class Runner:
-    """One way to run the model, set up. It keeps its result where it likes, at no cost to it."""
+    """One variant of a peer, ready to run. It may keep its result in memory of its own."""
 
     launch: Launch
     collect: Callable[[Launch], None]
-    """Spoils the last result, runs what it is given, and copies the new one to the output."""
+    """Overwrites the last result, runs the launch, and copies the new result to the output."""
     replays_a_graph: bool
     backend_active: str
     device_active: str
@@ -63,7 +70,23 @@ class Runner:
     """The part of the engine that was seen to run the model, where it has several."""
 
 
-class Peer(Plugin):
+@dataclass(frozen=True)
+class ReportedTiming:
+    """What a self-timed engine says of one variant."""
+
+    samples_ms: list[float]
+    device: str
+    device_name: str
+    build: str
+
+
+class NotInstalledError(LibraryMissingError):
+    """An optional engine is absent, as opposed to present and broken."""
+
+
+class Engine(Plugin):
+    """What the scheduler asks before any job runs. None of it may be slow."""
+
     reads: ClassVar[tuple[str, ...]] = ()
     """The suffixes of the files that it takes. With none, it builds its model from our graph.
 
@@ -71,25 +94,12 @@ class Peer(Plugin):
     """
     packages: ClassVar[tuple[str, ...]] = ()
     """The distributions that it needs. A new version of one calls for new timings."""
+    caveat: ClassVar[str] = ""
+    """For reports: how its timings differ from ours."""
 
     def __init__(self, settings: Settings) -> None:
         """Does the imports. The job does not hold its device yet."""
         self.settings = settings
-
-    @abstractmethod
-    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        """Each way to run the model, by name."""
-
-    @classmethod
-    def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
-        """What this installation of it can run on, found quickly."""
-        return "cuda", "cpu"
-
-    @classmethod
-    def missing_math(cls, target: Target | None) -> dict[Math, str]:
-        """The maths that it lacks, each with the reason. No target means the CPU."""
-        lacking = missing_math(target.tier if target else None)
-        return lacking if target else dict.fromkeys(lacking, "on the CPU only fp32 is timed")
 
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:
@@ -102,24 +112,100 @@ class Peer(Plugin):
 
     @classmethod
     def declines_math(cls, subject: Subject, math: Math) -> str | None:
-        """Why it does not run a model that it takes in a math that it has."""
+        """Why it does not run a model in this math, although the device supports it."""
         return None
 
     @classmethod
+    def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
+        """What this installation of it can run on."""
+        return "cuda", "cpu"
+
+    @classmethod
+    def wants_a_gpu(cls, settings: Settings) -> bool:
+        """Whether its jobs ask a cluster for one. This is asked on the login node."""
+        return "cuda" in cls.devices(settings)
+
+    @classmethod
+    def missing_math(cls, target: Target | None) -> dict[Math, str]:
+        """The precisions that it lacks, each with the reason. No target means the CPU."""
+        return missing_math(target.tier if target else None)
+
+    @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
-        """Its versions and options, found quickly. Raises `LibraryMissingError` if it is absent."""
+        """Its versions and options. Raises `LibraryMissingError` if it is absent."""
         from importlib import metadata  # Slow to import, and every job imports this file.
 
         try:
             return {package: metadata.version(package) for package in cls.packages}
         except metadata.PackageNotFoundError as error:
-            raise LibraryMissingError(
-                f"The {cls.name} backend needs {error.name}, which is not installed. Install it, "
-                "or drop that backend."
+            raise NotInstalledError(
+                f"The {cls.name} backend needs {error.name}, which is not installed. Run `pip "
+                f"install {error.name}`, or drop that backend."
             ) from error
 
     @classmethod
     def sources(cls) -> Iterable[Path]:
         """The files that decide how it runs a model. An edit to one calls for new timings."""
-        bases = cls.__mro__[: cls.__mro__.index(Peer)]
-        return {Path(inspect.getfile(base)) for base in bases if issubclass(base, Peer)}
+        bases = (base for base in cls.__mro__ if issubclass(base, Engine))
+        return {Path(inspect.getfile(base)) for base in bases if base.__module__ != __name__}
+
+    @classmethod
+    def self_test(cls, settings: Settings, has_a_gpu: bool) -> str:
+        """For `doctor`: says what works, or raises."""
+        found = cls.conditions(settings)
+        return ", ".join(["is installed", *(f"{name} {found[name]}" for name in cls.packages)])
+
+
+class Plans(Engine):
+    """Our own. Its variants are the default, tuned and driver-only plans that `confirm` builds."""
+
+    name = PLAN_BACKEND
+    NO_GGUF = "only llama.cpp runs a GGUF file"
+
+    @classmethod
+    def declines(cls, subject: Subject, batch: int) -> str | None:
+        return subject.why_no_plan
+
+
+class Peer(Engine):
+    """Another engine, which runs inside our job on the same inputs as our plans."""
+
+    @abstractmethod
+    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
+        """Each way to run the model, by name."""
+
+    @classmethod
+    def missing_math(cls, target: Target | None) -> dict[Math, str]:
+        lacking = super().missing_math(target)
+        return lacking if target else dict.fromkeys(lacking, "on the CPU only fp32 is timed")
+
+
+class SelfTimedEngine(Engine):
+    """A benchmark program. It has one job for each GGUF file of a model, at batch 1.
+
+    It runs on the `devices` that the model lists, and is never recommended.
+    """
+
+    reads = (".gguf",)
+    method: ClassVar[str]
+    """What its rows say in the column of that name."""
+
+    @abstractmethod
+    def variants(
+        self, file: Path, workload: Workload, card: Card | None
+    ) -> dict[str, Callable[[], ReportedTiming]]:
+        """Each way to run the model, by name. One that fails raises `ExecutionError`."""
+
+    @classmethod
+    def precision_of(cls, file: GgufFile, target: Target | None) -> str:
+        """The math or quantisation that its rows for this file are filed under."""
+        return file.precision
+
+    @classmethod
+    def declines(cls, subject: Subject, batch: int) -> str | None:
+        return "it has no GGUF file" + "; name its twin with `gguf`" * bool(subject.workload.tokens)
+
+    @classmethod
+    def wants_a_gpu(cls, settings: Settings) -> bool:
+        """Only a node with a GPU could tell whether its build uses one, so the models decide."""
+        return any("cuda" in model.devices or not model.devices for model in settings.models)

@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -17,11 +17,12 @@ import msgspec
 from tunebench.config.settings import Settings
 from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card
-from tunebench.engines.base import Commission, Peer, Runner, Subject
-from tunebench.errors import ExecutionError, LibraryMissingError
+from tunebench.devices.tiers import Target
+from tunebench.engines.base import NotInstalledError, ReportedTiming, SelfTimedEngine
+from tunebench.errors import ConfigError, ExecutionError, LibraryMissingError
 from tunebench.files import digest
+from tunebench.frontends.gguf_file import GgufFile
 from tunebench.frontends.network import Workload
-from tunebench.store.rows import LLAMA_CPP
 
 PROGRAM = "llama-bench"
 INSTALL = (
@@ -58,10 +59,6 @@ class Result:
     devices: str = "auto"
 
     @property
-    def build(self) -> str:
-        return f"b{self.build_number} {self.build_commit} ({self.backends})"
-
-    @property
     def device(self) -> str:
         """A CPU build reports 99 GPU layers too, so that alone says nothing."""
         gpus = [name.lower() for name in self.backends.split(",") if name not in ON_THE_CPU]
@@ -72,12 +69,14 @@ class Result:
         return gpus[0] if self.devices == "auto" else self.devices.rstrip("0123456789").lower()
 
     @property
-    def device_name(self) -> str:
-        return self.cpu_info if self.device == "cpu" else self.gpu_info
+    def timing(self) -> ReportedTiming:
+        name = self.cpu_info if self.device == "cpu" else self.gpu_info
+        build = f"b{self.build_number} {self.build_commit} ({self.backends})"
+        return ReportedTiming([ns / 1e6 for ns in self.samples_ns], self.device, name, build)
 
 
 def _dying_with_us() -> Callable[[], object] | None:
-    """Else a killed job would leave it on a device that the next job takes for free."""
+    """Otherwise a killed job would leave it running on a device that seems to be free."""
     if sys.platform != "linux":
         return None
     return partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -109,7 +108,7 @@ class LlamaBench:
 
     @property
     def identity(self) -> str:
-        """It tells its build only with a result, and its kernels lie in libraries of their own."""
+        """A hash of the program and its libraries' sizes. It prints its build only after a run."""
         real = self.path.resolve()
         folders = real.parent, real.parent.parent / "lib"
         found = (path for each in folders for name in LIBRARIES for path in each.glob(name))
@@ -118,7 +117,7 @@ class LlamaBench:
 
     def run(
         self, file: Path, workload: Workload, card: Card | None, threads: int, flags: Sequence[str]
-    ) -> Result:
+    ) -> ReportedTiming:
         tokens = workload.prompt_tokens or 0, workload.generated_tokens or 0
         # It would split a path at its commas, so the folders stay out of it.
         command = [self.path, "-m", file.name, "-p", tokens[0], "-n", tokens[1], "-t", threads]
@@ -141,7 +140,7 @@ class LlamaBench:
             ) from error
         for result in results:
             if (result.n_prompt, result.n_gen) == tokens and min(result.samples_ns, default=0) > 0:
-                return result
+                return result.timing
         raise ExecutionError(f"{PROGRAM} gave no timing of {workload.label}. Update llama.cpp.")
 
 
@@ -181,31 +180,46 @@ def find_llama_bench(named: str | None) -> LlamaBench:
     place = Path(named, PROGRAM) if named and Path(named).is_dir() else named or PROGRAM
     if found := shutil.which(place):
         return _examined(Path(found).absolute())
-    problem = f"{place} is not a program" if named else f"{PROGRAM} is not on the PATH"
-    raise LibraryMissingError(f"The {LLAMA_CPP} backend cannot run: {problem}. {INSTALL}")
+    if named:
+        raise LibraryMissingError(f"llama-cpp cannot run: {place} is not a program. {INSTALL}")
+    raise NotInstalledError(f"llama-cpp cannot run: {PROGRAM} is not on the PATH. {INSTALL}")
 
 
-class LlamaCpp(Peer):
-    """A model with a GGUF file gets its jobs from `pipeline.gguf_jobs`. Any other is declined."""
+class LlamaCpp(SelfTimedEngine):
+    name, method = "llama-cpp", PROGRAM
+    caveat = (
+        "llama-cpp is timed by llama-bench's own clock, keeps its cache in fp16 whatever the "
+        "weights are, and has its output unchecked, so it is never the recommendation."
+    )
 
-    name = LLAMA_CPP
-    reads = (".gguf",)
+    def variants(
+        self, file: Path, workload: Workload, card: Card | None
+    ) -> dict[str, Callable[[], ReportedTiming]]:
+        program, settings = find_llama_bench(self.settings.llama_bench), self.settings
+        count = "-r", str(settings.repetitions or USUAL_REPETITIONS)
+        run = partial(program.run, file, workload, card, settings.threads)
+        return {name: partial(run, (*flags, *count)) for name, flags in VARIANTS.items()}
 
-    def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        return {}  # Nothing of it runs under our timer.
+    @classmethod
+    def precision_of(cls, file: GgufFile, target: Target | None) -> str:
+        """llama.cpp lets cuBLAS use TF32 on F32 weights, and a label must not promise more."""
+        if "," in file.path.name:
+            raise ConfigError(
+                f"{PROGRAM} cannot open {file.path}, whose name has a comma. Rename it."
+            )
+        rounded = file.precision == "fp32" and "tf32" not in cls.missing_math(target)
+        return "tf32" if rounded else file.precision
 
     @classmethod
     def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
-        return ("cuda", "cpu") if find_llama_bench(settings.llama_bench).sees_cuda else ("cpu",)
-
-    @classmethod
-    def declines(cls, subject: Subject, batch: int) -> str | None:
-        return "it has no GGUF file" + "; name its twin with `gguf`" * bool(subject.workload.tokens)
+        on_gpu = find_llama_bench(settings.llama_bench).sees_cuda and cls.wants_a_gpu(settings)
+        return ("cuda", "cpu") if on_gpu else ("cpu",)
 
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
         return {"llama_bench": find_llama_bench(settings.llama_bench).identity}
 
     @classmethod
-    def sources(cls) -> Iterable[Path]:
-        return [Path(__file__)]
+    def self_test(cls, settings: Settings, has_a_gpu: bool) -> str:
+        found = find_llama_bench(settings.llama_bench)
+        return f"{found.path} runs on the CPU" + (" and CUDA" if found.sees_cuda else " alone")

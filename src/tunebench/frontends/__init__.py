@@ -13,7 +13,7 @@ from tunebench.frontends.architectures import (
 )
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
 from tunebench.frontends.network import Architecture, Network, Task
-from tunebench.frontends.sources import BUILTIN, locate, source_format
+from tunebench.frontends.sources import Source, resolve
 
 ARCHITECTURES: tuple[Architecture, ...] = (
     speaker_segmentation.ARCHITECTURE,
@@ -26,7 +26,7 @@ ARCHITECTURES: tuple[Architecture, ...] = (
 
 
 def open_network(
-    source: str, *, download: bool = True, task: Task = "auto", architecture: str | None = None
+    source: Source | str, *, task: Task = "auto", architecture: str | None = None
 ) -> Network:
     """Recognise the architecture of a source. Its tensors are checked as graphs are built.
 
@@ -36,21 +36,22 @@ def open_network(
         raise ConfigError(f"Unknown task {task!r}. Choose from {', '.join(get_args(Task))}.")
     if not (architecture is None or (isinstance(architecture, str) and architecture)):
         raise ConfigError(f"architecture is a name such as resnet50, not {architecture!r}.")
-    if source.startswith(BUILTIN):
+    source = resolve(source) if isinstance(source, str) else source
+    if source.builtin is not None:
         return _as_asked(*_builtin(source), task, architecture)
-    path = locate(source, download=download)
-    if source_format(path) == "gguf":
+    path = source.path
+    if source.format == "gguf":
         raise SourceError(
-            f"{source} is a GGUF file, which only the llama-cpp backend of `tunebench tune` runs. "
-            "Name the model's safetensors weights instead."
+            f"{source.name} is a GGUF file, which only the llama-cpp backend of `tunebench tune` "
+            "runs. Name the model's safetensors weights instead."
         )
-    if source_format(path) == "onnx":
+    if source.format == "onnx":
         from tunebench.frontends.onnx import OnnxNetwork  # The onnx package is slow to import.
 
         if architecture or task != "auto":
             setting = "architecture" if architecture else "task"
             raise ConfigError(
-                f"{source} is an ONNX file, which says itself what it computes. Remove `{setting}`."
+                f"{source.name} is an ONNX file, which defines its own output. Remove `{setting}`."
             )
         return OnnxNetwork(path)
     checkpoint = read_checkpoint(path)
@@ -82,13 +83,13 @@ def _as_asked(
     return Network(found, checkpoint, task)
 
 
-def _builtin(source: str) -> tuple[Architecture, Checkpoint]:
-    name = source.removeprefix(BUILTIN)
+def _builtin(source: Source) -> tuple[Architecture, Checkpoint]:
+    name = source.builtin or ""
     for architecture in ARCHITECTURES:
         if name in architecture.builtins:
-            return architecture, SeededCheckpoint(source, architecture.builtins[name])
+            return architecture, SeededCheckpoint(source.name, architecture.builtins[name])
     names = ", ".join(name for each in ARCHITECTURES for name in each.builtins)
-    raise ConfigError(f"There is no {source}. The built-in models are {names}.")
+    raise ConfigError(f"There is no {source.name}. The built-in models are {names}.")
 
 
 def _recognise(checkpoint: Checkpoint) -> Architecture:

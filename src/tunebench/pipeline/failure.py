@@ -36,13 +36,13 @@ def read_failure(folder: Path) -> Failure | None:
 
 
 def crash_logs(folder: Path) -> list[Path]:
-    """The logs of jobs that met an error that nobody expected."""
+    """The logs of jobs that met an unexpected error."""
     logs = folder.glob("**/logs/**/*.log")
     return [path for path in logs if CRASH_SIGN.search(path.read_bytes())]
 
 
 def claim_run(folder: Path) -> int:
-    """Marks a new folder as a run's, which is going until the returned descriptor is closed."""
+    """Marks a new folder as a run's, and as in use until the returned descriptor is closed."""
     folder.mkdir(parents=True, exist_ok=True)
     marker = os.open(folder / MARKER, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o644)
     with suppress(OSError):  # Where a file system has no locks, nothing is ever pruned.

@@ -1,7 +1,8 @@
 """One start of the workflow: its settings, its hosts, and the folder where its jobs meet."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import os
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from math import inf
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -10,20 +11,28 @@ import msgspec
 
 from tunebench.backends import BACKENDS
 from tunebench.config.settings import Budget, ModelSettings, Settings
+from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card
+from tunebench.devices.guards import QuietGuard, foreign_load
 from tunebench.devices.identity import Host
 from tunebench.devices.tiers import Target
-from tunebench.engines import is_peer
-from tunebench.errors import SourceMissingError
-from tunebench.output import say
+from tunebench.engines.base import Subject
+from tunebench.frontends import open_network
+from tunebench.frontends.gguf_file import GgufFile, read_gguf
+from tunebench.frontends.network import Network, Workload
+from tunebench.frontends.sources import Source, resolve
+from tunebench.names import full_name
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.folder import Store
 from tunebench.store.records import read_budget
-from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
 T = TypeVar("T")
 COMPILING_SHARE = 0.25
-RULES = {PLAN_BACKEND: "confirm", MIXED_BACKEND: "mix"}
+
+
+def rule_of(job: Job) -> str:
+    return {PLAN_BACKEND: "confirm", MIXED_BACKEND: "mix"}.get(job.backend, "measure")
 
 
 @dataclass(frozen=True)
@@ -38,15 +47,15 @@ class LocalHost:
     """The device and the libraries, for each backend that is to run here."""
 
     @property
-    def device(self) -> str:
+    def device(self) -> DeviceKind:
         return "cuda" if self.cards else "cpu"
 
     @property
-    def confirms(self) -> bool:
-        """Whether plans are made here, which they are not if only peers run."""
+    def makes_plans(self) -> bool:
+        """False if only peers run here."""
         return not all(map(is_peer, self.environments))
 
-    def conditions(self, settings: Settings) -> Fingerprint:
+    def ceiling_conditions(self, settings: Settings) -> Fingerprint:
         """What its ceilings depend on."""
         ours = (fields for name, fields in self.environments.items() if name in BACKENDS)
         merged = {name: value for fields in ours for name, value in fields.items()}
@@ -54,14 +63,70 @@ class LocalHost:
 
 
 @dataclass(frozen=True)
+class RunModel:
+    """A model of the config, with its sources resolved. A decoder has one for each workload."""
+
+    settings: ModelSettings
+    source: Source
+    twins: tuple[Source, ...] = ()
+    """The same model as GGUF files."""
+    workload: str | None = None
+
+    @classmethod
+    def of(cls, settings: ModelSettings) -> "RunModel":
+        source, *twins = (resolve(x, download=False) for x in (settings.source, *settings.gguf))
+        return cls(settings, source, tuple(twins))
+
+    @property
+    def id(self) -> str:
+        return self.settings.id
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.id, self.workload)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.source.format == "gguf"
+
+    @property
+    def gguf_files(self) -> list[GgufFile]:
+        """Those that are present, its own first."""
+        sources = (self.source, *self.twins) if self.is_gguf else self.twins
+        return [_header(each.path, each.path.stat().st_mtime_ns) for each in sources if each.file]
+
+    def network(self) -> Network:
+        asked = self.settings
+        return open_network(self.source, task=asked.task, architecture=asked.architecture)
+
+    def open(self) -> tuple[Network, Subject]:
+        """Builds the graph at the configured sizes, which reads and checks every tensor."""
+        network, side = self.network(), self.settings.image_size
+        asked = replace(
+            Workload.from_label(self.workload),
+            sequence_length=self.settings.sequence_length,
+            image_size=(side, side) if side else None,
+            dimensions=self.settings.dimensions,
+        )
+        workload, file = network.complete(asked), self.source.path if self.source.file else None
+        return network, Subject(network.graph(workload), workload, file)
+
+
+@cache
+def _header(path: Path, changed_ns: int) -> GgufFile:
+    return read_gguf(path)
+
+
+@dataclass(frozen=True)
 class Run:
     id: str
     settings: Settings
-    local_hosts: tuple[LocalHost, ...]
+    models: tuple[RunModel, ...]
     pid: int | None
     """Snakemake's: the load of its descendants is the run's own. None for a cluster's target."""
-    models: tuple[str, ...] = ()
-    """The ids of those that were not skipped from the start."""
+    local_hosts: tuple[LocalHost, ...] = ()
+    present: tuple[str, ...] = ()
+    """The full names of the models that were not skipped from the start."""
     due_jobs: int = 0
     only_retries: bool = False
     """Whether some work is up to date, and all that is due was skipped or failed last time."""
@@ -72,8 +137,8 @@ class Run:
 
     @property
     def hosts_at_most(self) -> int:
-        """Those with plans, of the whole start, in which this run may be one target's."""
-        return max(sum(local.confirms for local in self.local_hosts), len(self.settings.targets))
+        """The most hosts that can get a plan, counting the other targets of a cluster."""
+        return max(sum(local.makes_plans for local in self.local_hosts), len(self.settings.targets))
 
     @property
     def compile_seconds(self) -> float:
@@ -89,26 +154,33 @@ class Run:
     def store(self) -> Store:
         return Store(Path(self.settings.results))
 
+    @property
+    def guard(self) -> QuietGuard:
+        load = partial(foreign_load, self.pid or os.getpid())
+        return QuietGuard(self.settings.max_load, self.settings.max_wait, load)
+
+    def model(self, name: str) -> RunModel:
+        return next(model for model in self.models if model.full_name == name)
+
     def local_host(self, host: str) -> LocalHost:
         return next(local for local in self.local_hosts if local.host.name == host)
 
     def sets_budget(self, local: LocalHost, model: str) -> bool:
         """A run with no budget leaves the stored one, and so does a run of peers alone."""
-        asked = model in {each.full_name for each in self.settings.models}
+        asked = model in {each.full_name for each in self.models}
         has_plan = self.store.plan_path(local.host.name, model).exists()
-        return asked and self.settings.budget != Budget() and (local.confirms or not has_plan)
+        return asked and self.settings.budget != Budget() and (local.makes_plans or not has_plan)
 
     def budget_for(self, host: str, model: str) -> Budget:
         if self.sets_budget(self.local_host(host), model):
             return self.settings.budget
         return read_budget(self.store, host, model)
 
-    def encode(self) -> str:
-        return msgspec.json.encode(self).decode()
-
 
 @dataclass(frozen=True)
 class Receipt:
+    """The output of a job's rule. The measurements themselves go to the results folder."""
+
     outcome: Literal["ok", "current", "skipped", "failed"]
     reason: str | None = None
     excused: bool = False
@@ -129,20 +201,12 @@ class RunFolder:
         return self.root / rule / f"{name}.{suffix}"
 
     def receipt(self, job: Job) -> Path:
-        return self.output(RULES.get(job.backend, "measure"), job.key)
+        return self.output(rule_of(job), job.key)
 
     def receipts(self) -> list[Path]:
-        folders = [self.root / rule for rule in ("measure", *RULES.values())]
+        folders = [self.root / rule for rule in ("measure", "confirm", "mix")]
         return [path for folder in folders for path in sorted(folder.rglob("*.json"))]
 
     @staticmethod
     def read(path: Path, kind: type[T]) -> T:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-
-
-def skip_absent(model: ModelSettings, run: Run, error: SourceMissingError, part: str = "") -> None:
-    """Say that the model is skipped, or refuse to go on where that was not allowed."""
-    if not run.settings.skip_missing:
-        advice = " To tune the others, pass --skip-missing." * (len(run.settings.ids) > 1)
-        raise SourceMissingError(f"Model {model.id}: {error}{advice}") from error
-    say(f"Skipping {part}{model.full_name}: {error}")

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tunebench.config.settings import Budget
-from tunebench.engines import is_peer
 from tunebench.plan.file import Plan
 from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
-from tunebench.store.rows import MIXED_BACKEND, Job
+from tunebench.store.rows import MIXED_BACKEND, Job, is_peer
 from tunebench.tuning.peer_comparison import PeerComparison
 from tunebench.tuning.recommendation import Option, Recommendation
 

@@ -5,12 +5,13 @@ from dataclasses import astuple
 
 import polars as pl
 
+from tunebench.engines import engine_of, is_self_timed
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
 from tunebench.names import id_of
 from tunebench.report.tables import HostResults, Table, figure
 from tunebench.store.current import CANDIDATE_KEY
-from tunebench.store.rows import LLAMA_CPP, PLAN_BACKEND
+from tunebench.store.rows import PLAN_BACKEND
 from tunebench.tuning.token_rates import Estimate, Rate
 
 TITLE = "Tokens a second"
@@ -19,10 +20,6 @@ CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
     f"{GAP} It is given only at the same math and batch. ± is half the median's 95% interval, or "
     "of the range under six samples, and the gap's range is the widest that both intervals allow."
-)
-LLAMA_CPP_NOTE = (
-    "llama-cpp is timed by llama-bench's own clock, keeps its cache in fp16 whatever the weights "
-    "are, and has its output unchecked, so it is never the recommendation."
 )
 BRIEF = "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
 
@@ -80,15 +77,16 @@ def ledger_table(results: HostResults, models: Collection[str] | None = None) ->
 
 
 def ledger_notes(results: HostResults) -> list[str]:
-    theirs = [rate for rate in results.token_rates if rate.job.backend == LLAMA_CPP]
-    builds = (f"llama-bench {rate.row.build} ran on {rate.row.device_name}." for rate in theirs)
+    theirs = [rate for rate in results.token_rates if is_self_timed(rate.job.backend)]
+    builds = (f"{r.row.method} {r.row.build} ran on {r.row.device_name}." for r in theirs)
     skipped = (
         f"{rate.shard.header.model}: {row.reason}."
         for rate in theirs
         for row in rate.shard.rows
         if row.status == "skipped"
     )
-    return list(dict.fromkeys([*builds, *skipped, *[LLAMA_CPP_NOTE] * bool(theirs)]))
+    caveats = (engine_of(rate.job.backend).caveat for rate in theirs)
+    return list(dict.fromkeys([*builds, *skipped, *caveats]))
 
 
 def gaps(results: HostResults) -> pl.DataFrame:

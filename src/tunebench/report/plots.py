@@ -7,7 +7,6 @@ from math import ceil
 import polars as pl
 
 from tunebench.backends import is_plugged
-from tunebench.engines import is_peer
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
 from tunebench.plan.file import Entry, Step
@@ -17,7 +16,7 @@ from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
 from tunebench.report.tables import HostResults, figure
 from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
 from tunebench.store.records import Ceilings
-from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row, is_peer
 from tunebench.tuning.confirmation import mixed_entry_of
 from tunebench.tuning.recommendation import Option, Recommendation, mixes_of
 

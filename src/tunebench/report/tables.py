@@ -9,12 +9,13 @@ import polars as pl
 from tunebench.backends import BACKENDS
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
+from tunebench.engines import is_self_timed
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.plan.file import Plan
 from tunebench.store.current import CurrentView
 from tunebench.store.folder import Store
 from tunebench.store.records import Ceilings, read_budget, read_ceilings, read_host
-from tunebench.store.rows import LLAMA_CPP, PLAN_BACKEND
+from tunebench.store.rows import PLAN_BACKEND
 from tunebench.tuning.peer_comparison import PeerComparison, peer_comparisons
 from tunebench.tuning.plans import empty_plan, plans_of, with_selection
 from tunebench.tuning.recommendation import (
@@ -160,7 +161,8 @@ class HostResults:
     def recommendations(self, models: Collection[str], budget: Budget | None = None) -> Table:
         rows = []
         for model in (model for model in self.view.structures if model in models):
-            if self.view.finished(model, LLAMA_CPP) and not self.options[model]:
+            peers = (shard.header.job_backend for shard in self.view.peer_shards(model))
+            if any(map(is_self_timed, peers)) and not self.options[model]:
                 continue
             advice = self.recommendation(model, budget)
             choice = ("nothing", "", "", "", "", "", "")

@@ -13,7 +13,7 @@ from tunebench.errors import ConfigError, LibraryForbiddenError, NoUsableGpuErro
 from tunebench.files import expand_user
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Task, Workload, dimensions_from
-from tunebench.frontends.sources import public_name, short_name
+from tunebench.frontends.sources import resolve, short_name
 from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
 from tunebench.plan.file import MIXED, Plan
@@ -73,11 +73,7 @@ def load(
         )
     if plan == "":
         raise ConfigError("plan is empty. Name a plan file or a results folder, or leave it out.")
-    name = public_name(os.fspath(source))
     listener = None if telemetry is None else listener_for(telemetry)
-    options = CallOptions(
-        label or name, batch_bytes and int(batch_bytes), fill_ratio, bool(cpu_fallback), listener
-    )
     choices = LoadOptions(
         math if math in (None, MIXED) else parse_math(math or ""),
         driver_only or backend == "cuda",
@@ -97,7 +93,9 @@ def load(
     with ExitStack() as opened, ThreadPoolExecutor(3) as pool:
         cards = pool.submit(lambda: [] if backend == "cpu" else _cards(device, required=chosen))
         pool.submit(lambda: [opened.callback(open_context(card)) for card in _sole(cards.result())])
-        network = open_network(os.fspath(source), task=task, architecture=architecture)
+        resolved = resolve(os.fspath(source))
+        network = open_network(resolved, task=task, architecture=architecture)
+        name = resolved.public_name
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
         try:
@@ -106,7 +104,7 @@ def load(
             if dimensions:  # Without them, a plan may yet know the open sizes.
                 raise
 
-        names = name, id_from(short_name(os.fspath(source))), id
+        names = name, id_from(short_name(resolved.name)), id
         finder = PlanFinder(
             network, *names, cards.result(), cpu_allowed, choices.workload.dimensions
         )
@@ -118,6 +116,13 @@ def load(
             loaded_plans = choices.tuned(network, found, finder.card_for(found))
         else:
             loaded_plans = [choices.untuned(network, next(iter(cards.result()), None))]
+        options = CallOptions(
+            label or name,
+            batch_bytes and int(batch_bytes),
+            fill_ratio,
+            bool(cpu_fallback),
+            listener,
+        )
         if network.graph(loaded_plans[0].workload).state:
             return LanguageModel(loaded_plans, options)
         return Model(loaded_plans[0], options)

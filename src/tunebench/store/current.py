@@ -7,14 +7,13 @@ from functools import cached_property
 import polars as pl
 
 from tunebench.backends import BACKENDS, is_plugged
-from tunebench.engines import is_peer
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.names import MARK, TOKEN_WORKLOAD
 from tunebench.plan.fingerprint import Fingerprint, changes
 from tunebench.store.folder import History, Store
 from tunebench.store.parquet import SCHEMA
 from tunebench.store.records import Request, read_requests
-from tunebench.store.rows import LLAMA_CPP, PLAN_BACKEND, Job
+from tunebench.store.rows import PLAN_BACKEND, Job, is_peer
 from tunebench.store.shard import Shard
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")
@@ -33,9 +32,9 @@ class MissingWork:
     """Of the earlier measurement that still stands, if there is one."""
 
 
-def _general(job: Job, fingerprint: Fingerprint) -> Fingerprint:
+def _general(fingerprint: Fingerprint) -> Fingerprint:
     """The fields that are the same for all jobs of one model in one run."""
-    own = ("gguf", "cache") if job.backend == LLAMA_CPP else ()  # Its cache is always hot.
+    own = ("gguf", "cache") if "gguf" in fingerprint else ()  # Such a job's cache is always hot.
     return {k: v for k, v in fingerprint.items() if k not in own and not k.endswith("_kernels")}
 
 
@@ -160,7 +159,7 @@ class CurrentView:
         """For each model, what its latest run found that holds for any of its jobs."""
         conditions = {model: {"model": structure} for model, structure in self.structures.items()}
         for request in (each for each in self.requests.values() if not each.impossible):
-            general = _general(request.job, request.fingerprint)
+            general = _general(request.fingerprint)
             conditions.setdefault(request.job.model, {}).update(general)
         return conditions
 
@@ -179,7 +178,7 @@ class CurrentView:
         ):
             return "its candidates were measured again, and the run was stopped before this job"
         wanted = request.fingerprint if request else self._conditions[job.model]
-        had = history.fingerprint if request else _general(job, history.fingerprint)
+        had = history.fingerprint if request else _general(history.fingerprint)
         shared = [name for name in wanted if name in had]
         return "; ".join(changes(history.fingerprint, wanted, shared)) or None
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 SHARDS_AT_ONCE = 250
-CASE_FOLDER = re.compile(r"b(\d+)-([a-z][a-z0-9_]*)")
+CASE_FOLDER = re.compile(r"b\d+-[a-z][a-z0-9_]*")
 SHARD_FILE = "[!.]*.parquet"
 """macOS puts a `._` file beside each file that it copies."""
 RUN_ID = "%Y%m%d-%H%M%S-%f"
@@ -96,8 +96,7 @@ class Store:
         return self.root / host / "tuned" / f"{id_of(model)}.json"
 
     def _folder(self, job: Job) -> Path:
-        case = f"b{job.batch}-{job.precision}"
-        return self.root / job.host / "shards" / job.model / job.backend / case
+        return self.root / job.host / "shards" / job.key.partition("/")[2]
 
     def path_of(self, shard: Shard) -> Path:
         return self._folder(shard.header.job) / f"{shard.header.run_id}.parquet"
@@ -117,11 +116,11 @@ class Store:
     def jobs(self, host: str) -> list[Job]:
         jobs = []
         for folder in {path.parent for path in self.shard_paths(host)}:
-            if not (case := CASE_FOLDER.fullmatch(folder.name)):
+            if not CASE_FOLDER.fullmatch(folder.name):
                 raise ShardError(
                     f"{folder} is not the folder of a job. Move it away and run again."
                 )
-            jobs.append(Job.of(host, folder.parts[-3], folder.parts[-2], int(case[1]), case[2]))
+            jobs.append(Job.from_key("/".join((host, *folder.parts[-3:]))))
         return sorted(jobs)
 
     def paths(self, job: Job) -> list[Path]:

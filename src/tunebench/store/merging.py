@@ -5,7 +5,6 @@ from pathlib import Path
 
 from tunebench.backends import BACKENDS
 from tunebench.devices.identity import Host
-from tunebench.engines import PEERS
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
 from tunebench.names import id_of
@@ -16,14 +15,13 @@ from tunebench.store.records import read_host
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND
 from tunebench.store.shard import Shard
 
-KNOWN_BACKENDS = {*BACKENDS, *PEERS, PLAN_BACKEND, MIXED_BACKEND}
-
 
 def _mismatch(shard: Shard, host: Host, path: Path) -> str | None:
     header, hardware = shard.header, host.gpu.name if host.gpu else host.cpu
     measured_on = shard.fingerprint.get("device", hardware)
-    plugged_in = f"{header.job_backend}_kernels" in shard.fingerprint
-    if header.job_backend not in KNOWN_BACKENDS and not plugged_in:
+    # Every peer and plugin fingerprints its own code.
+    own = header.job_backend in (*BACKENDS, PLAN_BACKEND, MIXED_BACKEND)
+    if not own and f"{header.job_backend}_kernels" not in shard.fingerprint:
         return f"its backend {header.job_backend!r} is unknown"
     if header.run_id != path.stem:
         return f"it is named for run {path.stem} but holds run {header.run_id}"

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tunebench.backends import BACKENDS, family_of
 from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
 
 FORMAT_VERSION = 1
-LLAMA_CPP = "llama-cpp"
 PLAN_BACKEND = "plan"
 MIXED_BACKEND = "mixed"
 """Of the job that finds a precision for each boundary under an error limit, and of its rows."""
@@ -24,6 +24,11 @@ Status = Literal[
     "failed",
 ]
 Outcome = Literal["ok", "skipped", "failed"]
+
+
+def is_peer(backend: str) -> bool:
+    """Going by the name alone, so that results can be read where the peer is not installed."""
+    return family_of(backend) not in (*BACKENDS, PLAN_BACKEND, MIXED_BACKEND)
 
 
 @dataclass(frozen=True, order=True)
@@ -45,6 +50,12 @@ class Job:
             if precision == math:
                 return cls(host, model, backend, batch, math)
         return cls(host, model, backend, batch, "fp32", precision)
+
+    @classmethod
+    def from_key(cls, key: str) -> "Job":
+        host, model, backend, case = key.split("/")
+        batch, _, precision = case.partition("-")
+        return cls.of(host, model, backend, int(batch[1:]), precision)
 
     @property
     def precision(self) -> str:
@@ -111,7 +122,7 @@ class Row:
     device_active: str | None = None
     build: str | None = None
     device_name: str | None = None
-    """These two are as llama-bench gives them."""
+    """These two are as a self-timed engine reports them."""
     provider: str | None = None
     """Of a peer's row: the part of that engine that was seen to run, where it has several."""
 

@@ -6,12 +6,12 @@ from functools import partial
 from math import inf
 
 from tunebench.config.settings import Budget, Objective
-from tunebench.engines import is_peer
+from tunebench.engines import is_self_timed
 from tunebench.ir.precision import MATHS, Math
 from tunebench.names import tokens_in
 from tunebench.plan.file import PlanMath
 from tunebench.store.current import CurrentView
-from tunebench.store.rows import LLAMA_CPP, MIXED_BACKEND, PLAN_BACKEND, Row
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Row, is_peer
 from tunebench.store.shard import Shard
 from tunebench.tuning.confirmation import kept_row
 from tunebench.tuning.peer_comparison import peer_rows, same_work
@@ -165,7 +165,7 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
 
 
 def options_of(view: CurrentView, model: str) -> Iterator[Option]:
-    """Each confirmed plan, and the fastest variant of each peer on the latest work."""
+    """Each confirmed plan, and the fastest variant of each checked peer on the latest work."""
     confirmations = view.confirmations(model)
     latest = sorted(confirmations, key=lambda shard: shard.header.run_id)[-1:]
     option = partial(Option.of, samples=latest[0].fingerprint.get("samples") if latest else None)
@@ -175,8 +175,7 @@ def options_of(view: CurrentView, model: str) -> Iterator[Option]:
         rivals = sorted(peer_rows(view, shard), key=lambda row: -(row.median_ms or 0))
         yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
     confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
-    # Nothing checks llama-cpp's output, so it is no option.
-    checked = [s for s in view.peer_shards(model) if s.header.job_backend != LLAMA_CPP]
+    checked = [s for s in view.peer_shards(model) if not is_self_timed(s.header.job_backend)]
     basis = latest or sorted(checked, key=lambda shard: shard.header.run_id)[-1:]
     for shard in checked:
         unrivalled = (shard.header.batch, shard.header.math) not in confirmed

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tunebench.frontends.network import Workload
 from tunebench.names import MARK
 from tunebench.store.current import CurrentView
-from tunebench.store.rows import LLAMA_CPP, Job, Row
+from tunebench.store.rows import Job, Row
 from tunebench.store.shard import Shard
 from tunebench.tuning.confirmation import kept_row
 
@@ -58,7 +58,7 @@ def _beside(peer: Rate, plan: Rate | None) -> Rate:
     if plan is None:
         return Rate(peer.shard, peer.row, why_no_gap=f"no plan in {peer.job.precision}")
     ours, theirs = plan.shard.fingerprint, peer.shard.fingerprint
-    fields = (*LIKE_CONDITIONS, *["weights"] * (peer.job.backend != LLAMA_CPP))
+    fields = (*LIKE_CONDITIONS, *["weights"] * ("weights" in theirs))
     if unlike := [name for name in fields if ours.get(name) != theirs.get(name)]:
         return Rate(peer.shard, peer.row, why_no_gap=f"the plan had other {' and '.join(unlike)}")
     return Rate(peer.shard, peer.row, _ratio(plan.tokens_per_s, peer.tokens_per_s))

@@ -11,7 +11,7 @@ from tunebench.backends.base import Candidate
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Geometry
 from tunebench.errors import InvalidGeometryError, UnimplementedError
-from tunebench.pipeline.jobs.measuring import measure
+from tunebench.pipeline.steps.measure import measure_kernels
 
 FAULTS = Kernel.of(Path(__file__).with_name("faults.cu"))
 VICTIM = "fc"
@@ -132,4 +132,4 @@ def measure_with(tricks, context):
     context.backends.opened[job.backend] = Saboteur(
         real, victim.problem(job.batch, job.math), tricks
     )
-    measure(context)
+    measure_kernels(context)

@@ -10,12 +10,11 @@ from tunebench.config.settings import Settings
 from tunebench.devices.base import DeviceKind
 from tunebench.devices.tiers import Target
 from tunebench.engines import arrays
-from tunebench.engines.base import Commission, Peer, Runner, Subject
+from tunebench.engines.base import Commission, NotInstalledError, Peer, Runner, Subject
+from tunebench.engines.ort.providers import PROVIDERS
 from tunebench.errors import LibraryMissingError
 from tunebench.frontends.sources.companions import read_onnx
 from tunebench.ir.precision import PRECISIONS, Math
-
-PROVIDERS: dict[DeviceKind, str] = {"cuda": "CUDAExecutionProvider", "cpu": "CPUExecutionProvider"}
 
 
 def runtime() -> Any:
@@ -25,7 +24,7 @@ def runtime() -> Any:
     except (ImportError, OSError) as error:
         absent = isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime"
         problem = "is not installed" if absent else f"does not load ({error})"
-        raise LibraryMissingError(
+        raise (NotInstalledError if absent else LibraryMissingError)(
             f"The onnxruntime backend needs ONNX Runtime, which {problem}. Run `pip install "
             "onnxruntime`, or onnxruntime-gpu for its CUDA provider."
         ) from error
@@ -52,18 +51,18 @@ class OnnxRuntime(Peer):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         runtime()
-        importlib.import_module(f"{__name__}.engine")
+        importlib.import_module(f"{__name__}.model")
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        from tunebench.engines.ort.engine import Engine
+        from tunebench.engines.ort.model import OrtModel
 
-        engine, device = Engine(commission, self.settings.threads), commission.device.kind
-        variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: engine.runner}
+        model, device = OrtModel(commission, self.settings.threads), commission.device.kind
+        variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: model.runner}
         if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
-            variants[f"{PROVIDERS[device]}_graph"] = partial(engine.runner, graphed=True)
+            variants[f"{PROVIDERS[device]}_graph"] = partial(model.runner, graphed=True)
         # Its fusions round a quantised model differently, by more than the check allows.
         if commission.graph.unsupported:
-            variants[f"{PROVIDERS[device]}_unfused"] = partial(engine.runner, fused=False)
+            variants[f"{PROVIDERS[device]}_unfused"] = partial(model.runner, fused=False)
         return variants
 
     @classmethod
@@ -91,3 +90,13 @@ class OnnxRuntime(Peer):
     @classmethod
     def sources(cls) -> Iterable[Path]:
         return [*Path(__file__).parent.glob("*.py"), Path(arrays.__file__)]
+
+    @classmethod
+    def self_test(cls, settings: Settings, has_a_gpu: bool) -> str:
+        version, built = runtime().__version__, runtime().get_available_providers()
+        from tunebench.engines.ort.model import try_provider
+
+        wanted = [name for device, name in PROVIDERS.items() if has_a_gpu or device == "cpu"]
+        working = [try_provider(name) for name in wanted if name in built]
+        advice = "; for the GPU, install onnxruntime-gpu instead" * (working != wanted)
+        return f"version {version} ran a test model correctly on {' and '.join(working)}{advice}"

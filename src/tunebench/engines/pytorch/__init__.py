@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Callable, Iterable
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,14 +12,13 @@ from tunebench.errors import LibraryMissingError
 from tunebench.frontends.sources.formats import source_format
 
 if TYPE_CHECKING:
-    from tunebench.engines.pytorch.engine import Engine
-
-MISSING = "The {} backend needs PyTorch, which {}. Run `pip install torch`, or drop that backend."
+    from tunebench.engines.pytorch.model import TorchModel
 
 
 class Eager(Peer):
     name = "torch"
-    modules: tuple[str, ...] = ("tunebench.engines.pytorch.engine",)
+    packages = ("torch",)
+    modules: tuple[str, ...] = ("tunebench.engines.pytorch.model",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -28,31 +26,26 @@ class Eager(Peer):
             for module in self.modules:
                 importlib.import_module(module)
         except (ImportError, OSError) as error:
-            problem = f"does not load ({error})"
-            raise LibraryMissingError(MISSING.format(self.name, problem)) from error
+            raise LibraryMissingError(
+                f"The {self.name} backend needs PyTorch, which does not load ({error}). Run "
+                "`pip install torch`, or drop that backend."
+            ) from error
 
-    def _engine(self, commission: Commission) -> "Engine":
-        from tunebench.engines.pytorch.decoder_engine import DecoderEngine
-        from tunebench.engines.pytorch.engine import Engine
+    def _model(self, commission: Commission) -> "TorchModel":
+        from tunebench.engines.pytorch.decoder import TorchDecoder
+        from tunebench.engines.pytorch.model import TorchModel
 
-        kind = DecoderEngine if commission.graph.state else Engine
+        kind = TorchDecoder if commission.graph.state else TorchModel
         return kind(commission, self.settings.threads)
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        engine = self._engine(commission)
-        variants: dict[str, Callable[[], Runner]] = {"eager": engine.eager}
-        if engine.on_gpu:
-            variants["eager_graph"] = partial(engine.eager, graphed=True)
-        if engine.can_fuse:
-            variants["eager_fused_graph"] = partial(engine.eager, graphed=True, fused=True)
+        model = self._model(commission)
+        variants: dict[str, Callable[[], Runner]] = {"eager": model.eager}
+        if model.on_gpu:
+            variants["eager_graph"] = partial(model.eager, graphed=True)
+        if model.can_fuse:
+            variants["eager_fused_graph"] = partial(model.eager, graphed=True, fused=True)
         return variants
-
-    @classmethod
-    def conditions(cls, settings: Settings) -> dict[str, str]:
-        try:
-            return {"torch": metadata.version("torch")}
-        except metadata.PackageNotFoundError as error:
-            raise LibraryMissingError(MISSING.format(cls.name, "is not installed")) from error
 
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:
@@ -70,11 +63,11 @@ class Compiled(Eager):
     modules = (*Eager.modules, "torch._inductor.compile_fx")
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        engine = self._engine(commission)
-        variants, suffix = engine.compiled_variants(), "_graph" * engine.on_gpu
+        model = self._model(commission)
+        variants, suffix = model.compiled_variants(), "_graph" * model.on_gpu
         if self.settings.max_autotune:
             mode = "max-autotune-no-cudagraphs"  # The graph is captured around it instead.
-            variants[f"max_autotune{suffix}"] = partial(engine.compiled, mode)
+            variants[f"max_autotune{suffix}"] = partial(model.compiled, mode)
         return variants
 
     @classmethod

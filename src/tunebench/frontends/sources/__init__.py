@@ -1,38 +1,66 @@
-"""Finds the weights file that a source names."""
+"""Resolves a source (a built-in name, a path or a Hub id) to its weights file."""
 
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tunebench.errors import SourceError, SourceMissingError
 from tunebench.files import expand_user
-from tunebench.frontends.sources.folders import USUAL_FILE, choose_weights, entry_for, names_in
-from tunebench.frontends.sources.formats import PICKLES, source_format, suffix_of
+from tunebench.frontends.sources.folders import choose_weights, entry_for, names_in
+from tunebench.frontends.sources.formats import SUFFIXES, Format, source_format, suffix_of
 from tunebench.frontends.sources.hub import HUB, HubSource, from_hub, update_from_hub
-
-__all__ = [
-    "BUILTIN",
-    "HUB",
-    "PICKLES",
-    "USUAL_FILE",
-    "is_path",
-    "locate",
-    "public_name",
-    "refresh",
-    "short_name",
-    "source_format",
-]
 
 BUILTIN = "builtin://"
 
 
+@dataclass(frozen=True)
+class Source:
+    """What `resolve` found. It is passed down, so that every reader sees the same file."""
+
+    name: str
+    """As the user wrote it."""
+    file: str | None = None
+    format: Format | None = None
+    """Of the file, or going by the name while there is no file."""
+    missing: str | None = None
+    """Why there is no file, unless the model is built in."""
+    awaits_download: bool = False
+
+    @property
+    def path(self) -> Path:
+        if self.file is None:
+            raise SourceMissingError(self.missing or f"{self.name} has no file.")
+        return Path(self.file)
+
+    @property
+    def suffix(self) -> str:
+        return Path(self.file or self.name).suffix.lower()
+
+    @property
+    def builtin(self) -> str | None:
+        return self.name.removeprefix(BUILTIN) if self.name.startswith(BUILTIN) else None
+
+    @property
+    def public_name(self) -> str:
+        """As results may show it: a local path loses its folders."""
+        return Path(self.name).name if is_path(self.name) else self.name
+
+
+def resolve(name: str, *, download: bool = True) -> Source:
+    """Absent files are no error yet, since a run may download or skip them."""
+    if name.startswith(BUILTIN):
+        return Source(name)
+    try:
+        path = locate(name, download=download)
+        return Source(name, str(path), source_format(path))
+    except SourceMissingError as error:
+        by_name = SUFFIXES.get(suffix_of(name) or "")
+        return Source(name, None, by_name, str(error), name.startswith(HUB) and not download)
+
+
 def is_path(source: str) -> bool:
     return "://" not in source
-
-
-def public_name(source: str) -> str:
-    """The source as results may show it: a local path loses its folders."""
-    return Path(source).name if is_path(source) else source
 
 
 def short_name(source: str) -> str:

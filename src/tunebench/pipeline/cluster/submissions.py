@@ -1,20 +1,17 @@
 """What a cluster is asked for: which jobs share a submission, and each one's resources."""
 
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from math import ceil
 
 from tunebench.backends import BACKENDS
 from tunebench.config.settings import NodeKind
-from tunebench.engines import is_peer, peer_class
-from tunebench.errors import ExecutionError
-from tunebench.files import write_json
-from tunebench.pipeline.run import RULES, Receipt, Run, RunFolder
+from tunebench.engines import engine_of
+from tunebench.pipeline.run import Run, RunFolder, rule_of
 from tunebench.pipeline.scheduling.footprints import Footprint
-from tunebench.pipeline.scheduling.local_hosts import cuda_is_wanted
+from tunebench.pipeline.scheduling.local_hosts import asked_backends
 from tunebench.pipeline.scheduling.schedule import Schedule
-from tunebench.store.rows import LLAMA_CPP, Job
+from tunebench.store.rows import Job, is_peer
 
 OVERHEAD = Footprint(ram_bytes=1 << 30, gpu_bytes=0, seconds=240)
 """Of Snakemake itself, and of starting Python from a shared file system."""
@@ -22,9 +19,8 @@ OVERHEAD = Footprint(ram_bytes=1 << 30, gpu_bytes=0, seconds=240)
 
 def _jobs(schedule: Schedule, stage: str, host: str) -> list[Job]:
     """Those of a stage become ready together: `measure`, `peers`, `confirm` or `mix`."""
-    backends = {job.backend for job in schedule.due}
-    stages = {name: "peers" if is_peer(name) else RULES.get(name, "measure") for name in backends}
-    return schedule.jobs([name for name in backends if stages[name] == stage], host)
+    jobs = (job for job in schedule.due if job.host == host)
+    return [job for job in jobs if stage == ("peers" if is_peer(job.backend) else rule_of(job))]
 
 
 def bundles(schedule: Schedule, kind: NodeKind, stage: str, host: str) -> list[list[Job]]:
@@ -45,41 +41,11 @@ def receipts(
     ]
 
 
-def step_arguments(job: Job) -> list[str]:
-    step, batch = RULES.get(job.backend, "measure"), str(job.batch)
-    rest = {
-        "measure": [job.backend, batch, job.precision],
-        "confirm": [batch, job.math],
-        "mix": [batch],
-    }
-    return [step, job.host, job.model, *rest[step]]
-
-
-def bundle_step(folder: RunFolder, host: str, stage: str, index: str) -> None:
-    """Each job still has a process of its own. Another attempt does only what is left."""
-    schedule = folder.read(folder.root / "schedule.json", Schedule)
-    kind = next(each for each in folder.run.settings.targets if each.name == folder.root.name)
-    jobs = bundles(schedule, kind, stage, host)[int(index)]
-    command = [sys.executable, "-m", "tunebench.pipeline", str(folder.root)]
-    for job in jobs:
-        if not folder.receipt(job).exists():
-            subprocess.run([*command, *step_arguments(job)], check=False)
-    if lost := [str(job) for job in jobs if not folder.receipt(job).exists()]:
-        raise ExecutionError(f"These jobs did not finish: {', '.join(lost)}. Run again to resume.")
-    write_json(folder.output("bundle", f"{host}/{stage}-{index}"), Receipt("ok"))
-
-
 def needs_a_gpu(run: Run) -> bool:
-    settings = run.settings
-    if settings.backends == "auto":
-        return True
-    if ours := [name for name in settings.backends if name in BACKENDS]:
+    settings, backends = run.settings, asked_backends(run)
+    if ours := [name for name in backends if name in BACKENDS]:
         return any(BACKENDS[name].device == "cuda" for name in ours)
-    if LLAMA_CPP in settings.backends:  # Only a node with a GPU could tell if its build uses one.
-        return cuda_is_wanted(settings)
-    return any(
-        "cuda" in peer_class(name, settings.plugins).devices(settings) for name in settings.backends
-    )
+    return any(engine_of(name, settings.plugins).wants_a_gpu(settings) for name in backends)
 
 
 def resources(

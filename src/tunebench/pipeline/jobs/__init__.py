@@ -1,1 +1,1 @@
-"""What the rules that hold a device share."""
+"""What the steps that hold a device share."""

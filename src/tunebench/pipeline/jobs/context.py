@@ -21,16 +21,21 @@ from tunebench.measure.oracle import Oracle
 from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import SupervisorLink
 from tunebench.pipeline.jobs.preparation import Preparation, Task
-from tunebench.pipeline.jobs.quiet import guard_of
 from tunebench.runtime.plugged import add_backend
 from tunebench.runtime.program import OpenBackends
 from tunebench.store.rows import Row
 from tunebench.tuning.confirmation import Finalist
 
+SEARCH = {"cuda": StoppingRule(0.01, cap_s=0.02), "cpu": StoppingRule(0.03, cap_s=0.05)}
+WHOLE = {
+    "cuda": StoppingRule(0.002, cap_s=0.1, fewest=15, behind=inf, outclassed=inf),
+    "cpu": StoppingRule(0.02, cap_s=1.5, behind=inf, outclassed=inf),
+}
+
 
 @dataclass
 class JobContext:
-    """A job's device and model, opened."""
+    """The open device and loaded model that one job works with."""
 
     ready: Preparation
     link: SupervisorLink
@@ -60,7 +65,7 @@ class JobContext:
         return self.ready.graph
 
     def oracle(self, boundary: Boundary | None) -> Oracle:
-        """About one boundary, or else the whole model."""
+        """The reference answers of one boundary, or with None of the whole model."""
         ready = self.ready.oracles.pop(boundary.name if boundary else WHOLE_MODEL, None)
         return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
 
@@ -76,6 +81,12 @@ class JobContext:
             return None
         joules = joules_per_launch(launch, launch_ms, wait, self.sensors.joules, seconds)
         return joules and joules / self.task.job.batch
+
+    @property
+    def whole_rule(self) -> StoppingRule:
+        """When to stop timing a whole model, whichever engine runs it."""
+        count = self.task.model.workload and self.task.run.settings.repetitions
+        return StoppingRule.exactly(count) if count else WHOLE[self.device.kind]
 
     def whole_row(self) -> Row:
         """What is known of the whole model before it runs."""
@@ -98,7 +109,7 @@ class JobContext:
         return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
 
     def deliver(self, rows: list[Row]) -> None:
-        guard_of(self.task.run).require_no_intruder(self.sensors)
+        self.task.run.guard.require_no_intruder(self.sensors)
         self.link.deliver(rows)
 
     def race(

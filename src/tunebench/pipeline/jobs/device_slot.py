@@ -13,7 +13,6 @@ from tunebench.devices.sensors import Sensors
 from tunebench.measure.supervisor import HeldDevice, Work, supervise
 from tunebench.output import say
 from tunebench.pipeline.jobs.progress import progress_bar
-from tunebench.pipeline.jobs.quiet import guard_of
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.pipeline.scheduling.local_hosts import cards_here
@@ -32,7 +31,7 @@ class DeviceSlot:
     @cached_property
     def _cards(self) -> tuple[Card, ...]:
         local = self.run.local_host(self.host)
-        return cards_here(local, self.run.settings) if self.run.on_a_cluster else local.cards
+        return cards_here(local, self.run) if self.run.on_a_cluster else local.cards
 
     def take(self, work: Work, timeout_s: float) -> list[Row]:
         if self.run.settings.fit_host:
@@ -46,7 +45,7 @@ class DeviceSlot:
     @contextmanager
     def _holding(self) -> Iterator[HeldDevice]:
         waiting = partial(say, f"{self.title} is waiting for another job to leave the device.")
-        guard = guard_of(self.run)
+        guard = self.run.guard
         with lease(self._cards, waiting, CardChooser(guard, self._cards, say).accept) as card:
             sensors, began = Sensors(card), time.monotonic()
             if card and self.run.settings.fit_host:

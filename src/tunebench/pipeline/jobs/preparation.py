@@ -11,18 +11,15 @@ from threadpoolctl import threadpool_limits
 
 from tunebench.backends import BACKENDS, backend_class, backends_on, family_of
 from tunebench.backends.cuda import own_candidates
-from tunebench.config.settings import ModelSettings
 from tunebench.devices.cards import visible_cards
 from tunebench.devices.sensors import Sensors
-from tunebench.engines import is_peer, peer_class
+from tunebench.engines import engine_of
 from tunebench.engines.base import Peer, Subject
 from tunebench.errors import LibraryMissingError
-from tunebench.frontends.network import Network, Workload
+from tunebench.frontends.network import Network
 from tunebench.ir.graph import WHOLE_MODEL, Graph
 from tunebench.measure.oracle import Oracle
-from tunebench.pipeline.run import Run
-from tunebench.pipeline.scheduling.configured import open_graph
-from tunebench.pipeline.scheduling.model_jobs import subject_of
+from tunebench.pipeline.run import Run, RunModel
 from tunebench.plan.fingerprint import drop_tf32_overrides
 from tunebench.runtime.samples import read_samples
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
@@ -32,9 +29,11 @@ READY_EXAMPLES_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class Task:
+    """What a worker process is given."""
+
     run: Run
     job: Job
-    model: ModelSettings
+    model: RunModel
     seconds: float = inf
     """Its share of the time budget."""
 
@@ -43,8 +42,7 @@ class Task:
 class Preparation:
     task: Task
     network: Network
-    workload: Workload
-    graph: Graph
+    subject: Subject
     oracles: dict[str, Oracle] = field(default_factory=dict)
     peer: Peer | None = None
     loading_ms: float = 0
@@ -54,23 +52,23 @@ class Preparation:
     def of(cls, task: Task) -> "Preparation":
         job, settings = task.job, task.run.settings
         drop_tf32_overrides()
-        ready = cls(task, *open_graph(task.model))
-        if is_peer(job.backend):
-            ready.peer = peer_class(job.backend, settings.plugins)(settings)
+        ready = cls(task, *task.model.open())
+        if issubclass(engine := engine_of(job.backend, settings.plugins), Peer):
+            ready.peer = engine(settings)
         if task.run.local_host(job.host).cards:
             ready._load_libraries()
             ready._list_candidates()
-            ready._work_examples()
+            ready._compute_examples()
         threadpool_limits(settings.threads)  # Snakemake sets one thread for each of its cores.
         return ready
 
     @property
-    def subject(self) -> Subject:
-        return subject_of(self.network, self.workload, self.graph)
+    def graph(self) -> Graph:
+        return self.subject.graph
 
     @cached_property
     def on_samples(self) -> Oracle | None:
-        file = self.task.model.samples
+        file = self.task.model.settings.samples
         return Oracle.of_model(self.graph, read_samples(file, self.graph)) if file else None
 
     def _load_libraries(self) -> None:
@@ -90,7 +88,7 @@ class Preparation:
             for first, *_ in self.graph.groups:  # The backend keeps the lists.
                 next(own_candidates(first.problem(job.batch, job.math), target), None)
 
-    def _work_examples(self) -> None:
+    def _compute_examples(self) -> None:
         job, room = self.task.job, READY_EXAMPLES_BYTES
         if family_of(job.backend) not in BACKENDS:
             self.oracles[WHOLE_MODEL] = Oracle.of_model(self.graph)

@@ -16,7 +16,6 @@ from tunebench.measure.case import Case
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
 from tunebench.pipeline.jobs.end_to_end import end_to_end
-from tunebench.pipeline.jobs.measuring import whole_rule
 from tunebench.plan.file import Step
 from tunebench.runtime.model import CallOptions, LoadedPlan, Model, Tuned
 from tunebench.runtime.program import ProgramBuilder
@@ -39,11 +38,8 @@ def _program_key(steps: Steps) -> str:
 
 class WholeModel:
     def __init__(self, context: JobContext) -> None:
-        self._context, self._storage, self._row = (
-            context,
-            Storage(context.device),
-            context.whole_row(),
-        )
+        self._context, self._storage = context, Storage(context.device)
+        self._row = context.whole_row()
         self._oracle = context.oracle(None)
         self._case = context.case(self._oracle)
         self._builder = self._builder_on(self._case)
@@ -71,7 +67,7 @@ class WholeModel:
         """A row for each plan. Plans with the same steps are one program, which is timed once."""
         candidates = {name: self._unbound(steps) for name, steps in plans.items()}
         distinct = {unbound.row.candidate: unbound for unbound in candidates.values()}.values()
-        measured = self._context.bench.measure(self._case, distinct, whole_rule(self._context))
+        measured = self._context.bench.measure(self._case, distinct, self._context.whole_rule)
         rows = {row.candidate: row for row in measured}
         return [
             replace(
@@ -113,7 +109,7 @@ class WholeModel:
         context, job = self._context, self._context.task.job
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
         loaded = LoadedPlan(
-            context.ready.network, context.backends, job.math, context.ready.workload, tuned
+            context.ready.network, context.backends, job.math, context.ready.subject.workload, tuned
         )
         try:
             if context.ready.on_samples:

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,13 @@ from tunebench.config.reader import from_snakemake, settings_from
 from tunebench.config.settings import NodeKind, Settings
 from tunebench.engines.names import check_backends
 from tunebench.errors import SourceMissingError, TunebenchError
+from tunebench.files import write_json
 from tunebench.frontends.gguf_file import read_gguf
-from tunebench.frontends.sources import HUB, locate, refresh
-from tunebench.pipeline.cluster.targets import run_for
+from tunebench.frontends.sources import refresh
 from tunebench.pipeline.failure import claim_run, crash_logs, read_failure, record_failure
-from tunebench.pipeline.run import Run, RunFolder, skip_absent
-from tunebench.pipeline.scheduling.configured import open_graph
-from tunebench.pipeline.scheduling.gguf_jobs import is_gguf
-from tunebench.pipeline.scheduling.local_hosts import find_local_hosts
+from tunebench.pipeline.run import Run, RunFolder, RunModel
+from tunebench.pipeline.scheduling.local_hosts import asked_backends, find_local_hosts
+from tunebench.pipeline.scheduling.models import skip_absent
 from tunebench.pipeline.scheduling.schedule import Schedule, schedule_for
 from tunebench.plan.fingerprint import drop_tf32_overrides
 from tunebench.store.folder import new_run_id
@@ -34,6 +34,8 @@ CHATTER = re.compile(r"Select jobs|Execute \d+ jobs|Finished jobid|Conda environ
 
 @dataclass
 class Start:
+    """One start of Snakemake. It has a run for each target."""
+
     id: str
     settings: Settings
     schedules: dict[str, Schedule] = field(default_factory=dict)
@@ -50,17 +52,36 @@ class Start:
     def kind(self, target: str) -> NodeKind | None:
         return next((kind for kind in self.settings.targets if kind.name == target), None)
 
+    @cached_property
+    def models(self) -> tuple[RunModel, ...]:
+        """The one place where a tune resolves its sources."""
+        return tuple(map(RunModel.of, self.settings.models))
+
     def run_of(self, target: str) -> Run:
         """As far as it is known before any host is."""
         settings = self.settings
         if settings.dry_run:
             scratch = (self.folder / target / "results").absolute()
             settings = replace(settings, results=str(scratch), output=None)
-        kind = self.kind(target)
-        return run_for(kind, self.id, settings) if kind else Run(self.id, settings, (), os.getpid())
+        if (kind := self.kind(target)) is None:
+            return Run(self.id, settings, self.models, os.getpid())
+        label = kind.label or settings.label
+        run = Run(self.id, replace(settings, label=label, threads=kind.cpus), self.models, None)
+        # With `auto` made explicit, a node without a GPU is an error and not a CPU's results.
+        backends = kind.backends or tuple(asked_backends(run))
+        return replace(run, settings=replace(run.settings, backends=backends))
+
+    def hand_over(self) -> None:
+        """Makes the run's folder, with what each target's first rule reads."""
+        claim_run(self.folder)  # For as long as Snakemake lives.
+        for target in self.targets:
+            if target in self.schedules:
+                write_json(self.folder / target / "schedule.json", self.schedules[target])
+            else:
+                write_json(self.folder / target / "request.json", self.run_of(target))
 
     def schedule(self, target: str, wait: Callable[[], object]) -> Schedule:
-        """`wait` leaves by an exception as long as the target has not been probed."""
+        """`wait` raises as long as the target has not been probed."""
         if target not in self.schedules:
             wait()
             self.schedules[target] = RunFolder.read(
@@ -71,14 +92,11 @@ class Start:
 
 def _check_models(run: Run) -> None:
     """A bad file should not have to wait in a queue to be found."""
-    for model in run.settings.models:
+    for model in run.models:
         try:
-            if is_gguf(model.source):
-                read_gguf(locate(model.source, download=False))
-            else:
-                open_graph(model)
+            read_gguf(model.source.path) if model.is_gguf else model.open()
         except SourceMissingError as error:
-            if not (model.source.startswith(HUB) or run.settings.skip_missing):
+            if not (model.source.awaits_download or run.settings.skip_missing):
                 skip_absent(model, run, error)
 
 
@@ -96,8 +114,9 @@ def begin(settings: Settings, submits: bool = False, submitted: bool = False) ->
         _check_models(begun.run_of(begun.targets[0]))
     else:
         run = begun.run_of(THIS_MACHINE)
-        found = replace(run, local_hosts=tuple(find_local_hosts(run.settings)))
-        begun.schedules[THIS_MACHINE] = schedule_for(found)
+        begun.schedules[THIS_MACHINE] = schedule_for(
+            replace(run, local_hosts=find_local_hosts(run))
+        )
     return begun
 
 
@@ -116,9 +135,8 @@ def start(
     try:
         absolute = from_snakemake(config, [Path(file) for file in files], flags)
         begun = begin(settings_from(absolute), submits, submitted)
-        has_jobs = begun.settings.targets or begun.schedules[THIS_MACHINE].publish
-        if has_jobs and not submitted:
-            claim_run(begun.folder)  # For as long as Snakemake lives.
+        if not submitted and (begun.settings.targets or begun.schedules[THIS_MACHINE].publish):
+            begun.hand_over()
         return begun
     except TunebenchError as error:
         record_failure(RUNS, error)

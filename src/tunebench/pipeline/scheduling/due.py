@@ -1,4 +1,4 @@
-"""Whether a job is due, and what earlier jobs it draws on."""
+"""Whether a job is due (needs measuring), and what earlier jobs it draws on."""
 
 from dataclasses import replace
 
@@ -21,7 +21,7 @@ def evidence_for(request: Request, run: Run) -> dict[str, History]:
     A plugin counts only if this run has it, and only as it is now.
     """
     local = run.local_host(request.job.host)
-    backends = backends_on("cuda" if local.cards else "cpu", run.settings.driver_only)
+    backends = backends_on(local.device, run.settings.driver_only)
     backends += filter(is_plugged, local.environments)
     histories = {name: run.store.history(replace(request.job, backend=name)) for name in backends}
 
@@ -61,10 +61,8 @@ def why_due(request: Request, run: Run) -> str | None:
     if any(each and each.header.run_id == run.id for each in (history.good, history.failure)):
         return None  # A cluster is running the job again, after it had done its work.
     if history.failure:
-        return (
-            "its last attempt "
-            f"{'was skipped' if history.failure.header.outcome == 'skipped' else 'failed'}"
-        )
+        skipped = history.failure.header.outcome == "skipped"
+        return f"its last attempt {'was skipped' if skipped else 'failed'}"
     if history.good is None:
         return "new"
     if differences := changes(history.fingerprint, full_fingerprint(request, run)):
@@ -77,6 +75,9 @@ def why_due(request: Request, run: Run) -> str | None:
 
 
 def ceilings_are_due(run: Run, host: str) -> bool:
-    known, now = read_ceilings(run.store, host), run.local_host(host).conditions(run.settings)
+    known, now = (
+        read_ceilings(run.store, host),
+        run.local_host(host).ceiling_conditions(run.settings),
+    )
     outdated = known is None or bool(changes(known.fingerprint, now, now))
     return run.settings.ceilings and (run.settings.remeasure or outdated)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tunebench.engines import is_peer
+from tunebench.config.settings import ModelSettings
+from tunebench.frontends.gguf_file import GgufFile
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import MATHS, Math
 from tunebench.runtime.memory import block_bytes, place_tensors
-from tunebench.store.rows import Job
+from tunebench.store.rows import Job, is_peer
 
 CPU_JOB_RAM, GPU_JOB_RAM = 256 << 20, 1536 << 20
 GPU_OVERHEAD = 1536 << 20
@@ -15,6 +16,8 @@ GPU_OVERHEAD = 1536 << 20
 COPIES = 3
 """Weights come in several forms at once, and checks and NumPy's temporaries need room too."""
 PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
+FILE_ROOM = 1.25
+"""Times a GGUF file's size: beside the weights lie the cache and the activations."""
 GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
 """Of one pass of the model. A job makes about a hundred, and the device may be a slow one."""
 
@@ -45,3 +48,9 @@ def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
         ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)
     return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)
+
+
+def footprint_of_file(file: GgufFile, model: ModelSettings, on_gpu: bool) -> Footprint:
+    told, weights = int((model.estimated_ram_gb or 0) * 2**30), int(FILE_ROOM * file.nbytes)
+    ram = told or weights + (GPU_JOB_RAM if on_gpu else CPU_JOB_RAM)
+    return Footprint(ram, on_gpu * (GPU_OVERHEAD + weights), PEER_S)

@@ -4,15 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tunebench.devices.tiers import missing_math
-from tunebench.engines import is_peer
+from tunebench.engines.base import Plans
 from tunebench.errors import IncompleteError
-from tunebench.files import write_json
 from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import changes
 from tunebench.store.records import Request
-from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
 MOST_NAMED = 10
 SAME_MODEL = "model", "weights", "gguf"
@@ -29,7 +27,7 @@ class Gap:
 
 def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
     """Those that no job could fill. `auto` asks only for the maths that a host has."""
-    model = run.settings.model(found.model.full_name)
+    model = found.resolved.settings
     plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
     if found.why_no_plan:
         if plans or not found.requests:  # None is asked of peers, nor of a GGUF file.
@@ -73,8 +71,8 @@ def _setbacks(folder: RunFolder, jobs: Sequence[Job], planned: bool) -> list[Rec
 
 
 def unfilled(gaps: Sequence[Gap], local_hosts: Sequence[LocalHost]) -> list[Gap]:
-    """Less those that another of these hosts makes up for."""
-    lacking = [missing_math(s.target.tier if s.target else None) for s in local_hosts if s.confirms]
+    """Leaves out a lacking math that another of these hosts has."""
+    lacking = [Plans.missing_math(each.target) for each in local_hosts if each.makes_plans]
     return [
         gap
         for gap in dict.fromkeys(gaps)
@@ -89,14 +87,3 @@ def require_no_gaps(gaps: Sequence[Gap], local_hosts: Sequence[LocalHost]) -> No
         raise IncompleteError(
             "\n".join(["There is no plan for:", *lines[:MOST_NAMED], *more, advice])
         )
-
-
-def verdict_step(start: RunFolder, *targets: str) -> None:
-    """On a cluster this comes after every target's report, so that a gap holds none of them up."""
-    gaps, local_hosts = list[Gap](), list[LocalHost]()
-    for root in (start.root / target for target in targets):
-        local_hosts += start.read(root / "identity.json", Run).local_hosts
-        if (root / "report.json").exists():
-            gaps += start.read(root / "report.json", list[Gap])
-    require_no_gaps(gaps, local_hosts)
-    write_json(start.root / "verdict.json", Receipt("ok"))

@@ -1,7 +1,5 @@
 """Finds the hosts on this machine, and the backends that are to run on each."""
 
-from pathlib import Path
-
 from tunebench.backends import backend_class, backends_on
 from tunebench.backends.plugins import plugged_backends
 from tunebench.config.settings import Settings
@@ -9,14 +7,13 @@ from tunebench.devices.base import DeviceKind
 from tunebench.devices.cards import Card, usable_cards
 from tunebench.devices.identity import Host, identify
 from tunebench.devices.toolchain import check_toolchain
-from tunebench.engines import PEERS, is_peer, peer_class
+from tunebench.engines import PEERS, engine_of, is_self_timed, readers_of
 from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import LibraryMissingError, NoUsableGpuError, TunebenchError, WrongHostError
-from tunebench.frontends.sources import locate
 from tunebench.output import say
-from tunebench.pipeline.run import LocalHost
+from tunebench.pipeline.run import LocalHost, Run
 from tunebench.plan.fingerprint import changes, device_fields
-from tunebench.store.rows import LLAMA_CPP
+from tunebench.store.rows import is_peer
 
 
 def _local_host(
@@ -27,7 +24,7 @@ def _local_host(
 
     def libraries(name: str) -> dict[str, str]:
         if is_peer(name):
-            return peer_class(name, settings.plugins).conditions(settings)
+            return engine_of(name, settings.plugins).conditions(settings)
         return backend_class(name, settings.plugins).versions()
 
     environments = {name: device | libraries(name) for name in backends}
@@ -36,29 +33,12 @@ def _local_host(
     return LocalHost(host, tuple(cards), card.target(settings.tier) if card else None, environments)
 
 
-def _suffix_of(source: str) -> str:
-    """Of a model's file, or of its name as long as there is no file."""
-    try:
-        return locate(source, download=False).suffix.lower()
-    except (TunebenchError, OSError):
-        return Path(source).suffix.lower()
-
-
-def only_gguf(settings: Settings) -> bool:
-    return all(_suffix_of(model.source) == ".gguf" for model in settings.models)
-
-
-def cuda_is_wanted(settings: Settings) -> bool:
-    """Of llama-cpp. A model that lists no devices wants whichever there is."""
-    return any("cuda" in model.devices or not model.devices for model in settings.models)
-
-
-def _usual_peers(settings: Settings) -> list[str]:
+def _usual_peers(run: Run) -> list[str]:
     """Those that are installed and read the file of some model, and plugins that take graphs."""
-    sources = (source for model in settings.models for source in (model.source, *model.gguf))
-    suffixes, found = set(map(_suffix_of, sources)), []
+    settings, found = run.settings, []
+    suffixes = {source.suffix for model in run.models for source in (model.source, *model.twins)}
     for name in (*PEERS, *plugged_peers(settings.plugins)):
-        peer = peer_class(name, settings.plugins)
+        peer = engine_of(name, settings.plugins)
         if suffixes.intersection(peer.reads) or not (peer.reads or name in PEERS):
             try:
                 peer.conditions(settings)
@@ -68,26 +48,25 @@ def _usual_peers(settings: Settings) -> list[str]:
     return found
 
 
-def _asked_backends(settings: Settings) -> list[str]:
-    if settings.backends != "auto":
-        return list(settings.backends)
-    if only_gguf(settings):
-        return [LLAMA_CPP]
-    return backends_on("cuda", settings.driver_only) + _usual_peers(settings)
+def asked_backends(run: Run) -> list[str]:
+    """On a cluster `auto` adds no peer, since the login node cannot tell what a node has."""
+    if run.settings.backends != "auto":
+        return list(run.settings.backends)
+    if all(model.is_gguf for model in run.models):
+        return readers_of(".gguf")
+    ours = backends_on("cuda", run.settings.driver_only)
+    return ours if run.on_a_cluster else ours + _usual_peers(run)
 
 
-def _devices_of(peer: str, settings: Settings) -> tuple[DeviceKind, ...]:
-    devices = peer_class(peer, settings.plugins).devices(settings)
-    return ("cpu",) if peer == LLAMA_CPP and not cuda_is_wanted(settings) else devices
-
-
-def find_local_hosts(settings: Settings) -> list[LocalHost]:
+def find_local_hosts(run: Run) -> tuple[LocalHost, ...]:
     """Peers run wherever our own backends do, and alone they take a GPU if there is one.
 
     One that cannot run on any of those hosts brings in the host that it can run on.
     """
-    asked = _asked_backends(settings)
-    peers = {name: _devices_of(name, settings) for name in asked if is_peer(name)}
+    settings, asked = run.settings, asked_backends(run)
+    peers = {
+        name: engine_of(name, settings.plugins).devices(settings) for name in asked if is_peer(name)
+    }
     on_gpu = [name for name in asked if name in backends_on("cuda")]
     on_cpu = [name for name in asked if name in backends_on("cpu")]
     alone = asked == list(peers)
@@ -118,21 +97,21 @@ def find_local_hosts(settings: Settings) -> list[LocalHost]:
     local_hosts = [
         _local_host(host, cards, on_gpu + beside_gpu, settings) for host, cards in kinds.items()
     ]
-    twice = {LLAMA_CPP} if any("cpu" in model.devices for model in settings.models) else set()
-    settled = set(beside_gpu) - twice
+    cpu_listed = any("cpu" in model.devices for model in settings.models)
+    settled = {name for name in beside_gpu if not (cpu_listed and is_self_timed(name))}
     beside_cpu = [name for name in peers_on("cpu") if on_cpu or name not in settled]
     if on_cpu or beside_cpu:
         local_hosts.append(
             _local_host(identify(None, settings.label), [], on_cpu + beside_cpu, settings)
         )
-    return local_hosts
+    return tuple(local_hosts)
 
 
-def cards_here(expected: LocalHost, settings: Settings) -> tuple[Card, ...]:
+def cards_here(expected: LocalHost, run: Run) -> tuple[Card, ...]:
     """This node's cards of the expected host. Refuses a node that is not what the probe found."""
     advice = "Narrow the target with a constraint or a gpu_type, so that its nodes are alike."
     try:
-        found = find_local_hosts(settings)
+        found = find_local_hosts(run)
     except TunebenchError as error:
         raise WrongHostError(f"This job was meant for {expected.host.title}. {error}") from error
     here = next((local for local in found if local.host == expected.host), None)

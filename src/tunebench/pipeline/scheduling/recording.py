@@ -6,14 +6,13 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from tunebench.engines import is_peer
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.names import id_of
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.records import Request, read_requests, requests_of, write_requests
-from tunebench.store.rows import PLAN_BACKEND, Header, Job, Outcome, Row
+from tunebench.store.rows import PLAN_BACKEND, Header, Job, Outcome, Row, is_peer
 from tunebench.store.shard import Shard
 
 
@@ -44,7 +43,7 @@ def add_shard(
         cache=fingerprint.get("cache") or run.settings.cache,
         threads=run.settings.threads,
         why_no_plan=found.why_no_plan,
-        model_name=found.resolved.name,
+        model_name=found.resolved.settings.name,
         path_hashes=list(model.path_hashes),
         host_json=msgspec.json.encode(run.local_host(job.host).host).decode(),
     )

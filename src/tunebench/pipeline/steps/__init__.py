@@ -1,1 +1,1 @@
-"""What the rules of the workflow do."""
+"""One module for each rule of the workflow. Its `main` takes the run's folder and arguments."""

@@ -14,7 +14,7 @@ from tunebench.devices.base import DeviceKind
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.opening import open_device
 from tunebench.devices.sensors import Sensors
-from tunebench.devices.tiers import missing_math
+from tunebench.engines.base import Plans
 from tunebench.errors import TunebenchError
 from tunebench.files import write_json
 from tunebench.frontends.architectures.layers import Layers
@@ -27,9 +27,8 @@ from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.measure.supervisor import SupervisorLink
 from tunebench.output import say
+from tunebench.pipeline.jobs.context import SEARCH
 from tunebench.pipeline.jobs.device_slot import DeviceSlot
-from tunebench.pipeline.jobs.measuring import SEARCH
-from tunebench.pipeline.jobs.quiet import guard_of
 from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.runtime.program import OpenBackends
@@ -44,13 +43,13 @@ FOOTPRINT = Footprint(ram_bytes=1 << 30, gpu_bytes=2 << 30)
 
 
 def _trials(local: LocalHost) -> Iterator[tuple[str, Boundary, int, Math]]:
-    copies, products, side = SIZES["cuda" if local.cards else "cpu"]
+    copies, products, side = SIZES[local.device]
     layers = Layers(SeededCheckpoint("ceilings", {}))
     layers.graph.add(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
     layers.linear("product", ops.Linear(side), Tensor("x", (PRODUCT_ROWS, side)))
     copy, product = layers.graph.boundaries
     yield COPY, copy, copies, "fp32"
-    lacking = missing_math(local.target.tier if local.target else None)
+    lacking = Plans.missing_math(local.target)
     yield from ((math, product, products, math) for math in MATHS if math not in lacking)
 
 
@@ -69,11 +68,8 @@ def _measure(run: Run, host: str, link: SupervisorLink) -> None:
         oracles[boundary].examples(batch, math)
     with link.awaiting_device() as card:
         device = open_device(card, settings.tier)
-    ours, sensors = (
-        backends_on(device.kind, "library" not in run.local_host(host).environments),
-        Sensors(card),
-    )
-    backends, bench = OpenBackends(device, ours), Bench(device, link, sensors)
+    ours = backends_on(device.kind, "library" not in run.local_host(host).environments)
+    backends, bench = OpenBackends(device, ours), Bench(device, link, Sensors(card))
     for name, boundary, batch, math in trials:
         if link.has_delivered(name):
             continue
@@ -89,16 +85,16 @@ def _measure(run: Run, host: str, link: SupervisorLink) -> None:
             for each in backends.candidates(backend, problem)[:CANDIDATES]
         ]
         rows = bench.measure(case, candidates, SEARCH[device.kind])
-        guard_of(run).require_no_intruder(sensors)
+        run.guard.require_no_intruder(bench.sensors)
         link.deliver(rows)
 
 
-def ceilings_step(folder: RunFolder, host: str) -> None:
+def main(folder: RunFolder, host: str) -> None:
     """A failure costs only the roofline, so it does not count against the run."""
     run, local = folder.run, folder.run.local_host(host)
     try:
-        turn = DeviceSlot(run, host, "The host's ceilings", len(MATHS) + 1, FOOTPRINT)
-        rows = turn.take(partial(_measure, run, host), run.settings.timeout)
+        slot = DeviceSlot(run, host, "The host's ceilings", len(MATHS) + 1, FOOTPRINT)
+        rows = slot.take(partial(_measure, run, host), run.settings.timeout)
     except TunebenchError as error:
         say(f"The host's ceilings were not measured: {error}")
         rows = []
@@ -108,6 +104,8 @@ def ceilings_step(folder: RunFolder, host: str) -> None:
         rates = {math: best[math].tflop_per_s or 0 for math in MATHS if math in best}
         today = datetime.now(UTC).isoformat(timespec="seconds")
         write_ceilings(
-            run.store, host, Ceilings(bandwidth, rates, today, local.conditions(run.settings))
+            run.store,
+            host,
+            Ceilings(bandwidth, rates, today, local.ceiling_conditions(run.settings)),
         )
     write_json(folder.output("ceilings", host), Receipt("ok" if COPY in best else "failed"))

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from tunebench.devices.base import Launch
 from tunebench.engines.arrays import read_calls, write_results
 from tunebench.engines.base import Commission, Runner
-from tunebench.engines.ort import PROVIDERS
+from tunebench.engines.ort.providers import PROVIDERS
 from tunebench.errors import ExecutionError
 from tunebench.frontends.sources.companions import read_onnx
 from tunebench.ir.precision import Array
@@ -59,7 +59,7 @@ def _open(model: str | bytes, options: Any, provider: str, settings: Mapping[str
     return session
 
 
-def _spoilt(right: Array) -> Array:
+def _poisoned(right: Array) -> Array:
     return np.full_like(right, np.nan) if right.dtype.kind == "f" else np.array(~right)
 
 
@@ -96,7 +96,7 @@ def try_provider(provider: str) -> str:
     return provider
 
 
-class Engine:
+class OrtModel:
     def __init__(self, commission: Commission, threads: int) -> None:
         self._commission, self._threads = commission, threads
         self._device = commission.device.kind
@@ -173,7 +173,7 @@ class Engine:
         for feed in self._feeds:
             bindings.append(session.io_binding())
             inputs.append({name: place(x) for name, x in feed.items()})
-            results.append([place(_spoilt(y)) for y in trial.outputs])
+            results.append([place(_poisoned(y)) for y in trial.outputs])
             for name, value in inputs[-1].items():
                 bindings[-1].bind_ortvalue_input(name, value)
             for name, value in zip(names, results[-1], strict=True):
@@ -186,7 +186,7 @@ class Engine:
         def collect(run: Launch) -> None:
             for outputs in results:
                 for value, right in zip(outputs, trial.outputs, strict=True):
-                    value.update_inplace(_spoilt(right))
+                    value.update_inplace(_poisoned(right))
             run()
             write_results(self._commission, [[y.numpy() for y in ys] for ys in results])
 

@@ -1,32 +1,20 @@
-"""The steps between measuring and confirming: aggregate and select."""
-
-import io
+"""Names each boundary's finalists across backends, for `confirm` to time again."""
 
 import polars as pl
 
-from tunebench.files import write_atomically, write_json
+from tunebench.files import write_json
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.due import evidence_for
-from tunebench.pipeline.scheduling.model_jobs import read_model_jobs
-from tunebench.store.current import CurrentView
+from tunebench.pipeline.scheduling.model_jobs import fetched_models
 from tunebench.store.rows import PLAN_BACKEND
 from tunebench.tuning.confirmation import entry_of
 from tunebench.tuning.shortlist import shortlist_of
 
 
-def aggregate_step(folder: RunFolder, host: str) -> None:
-    table = io.BytesIO()
-    CurrentView(folder.run.store, host).rows().write_parquet(table)
-    write_atomically(folder.output("aggregate", host, "parquet"), table.getvalue())
-
-
-def select_step(folder: RunFolder, host: str) -> None:
+def main(folder: RunFolder, host: str) -> None:
     run, shortlists = folder.run, {}
     rows = pl.read_parquet(folder.output("aggregate", host, "parquet"))
-    surveys = [
-        read_model_jobs(folder, path.stem) for path in (folder.root / "fetch").glob("*.json")
-    ]
-    for request in (request for found in surveys if found for request in found.requests):
+    for request in (r for found in fetched_models(folder) if found for r in found.requests):
         job = request.job
         if (job.host, job.backend) == (host, PLAN_BACKEND) and not request.impossible:
             history = run.store.history(job)

@@ -1,16 +1,19 @@
-"""What the worker of a `confirm` job does: the finalists side by side, then the whole model."""
+"""Times the finalists side by side, builds the plans, and checks and times each as a whole."""
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 
 from tunebench.errors import NoKernelError
 from tunebench.ir.graph import Boundary
 from tunebench.measure.bench import SearchLimit
 from tunebench.measure.race import StoppingRule
-from tunebench.pipeline.jobs.context import JobContext
+from tunebench.pipeline.jobs.attempt import run_job
+from tunebench.pipeline.jobs.context import JobContext, in_job_context
 from tunebench.pipeline.jobs.whole_model import Steps, WholeModel
-from tunebench.store.rows import Row
+from tunebench.pipeline.run import RunFolder
+from tunebench.store.rows import Job, Row
 from tunebench.tuning.confirmation import Finalist, Shortlist, kept_row
 from tunebench.tuning.in_place_search import InPlaceSearch, Picks
 from tunebench.tuning.plan_builder import PlanBuilder
@@ -26,7 +29,7 @@ CAREFUL_LOOK = {
 
 def confirm(shortlist: Shortlist, context: JobContext) -> None:
     for group in context.unfinished():
-        context.deliver(_final(context, group, shortlist.finalists.get(group[0].name, [])))
+        context.deliver(_race_finalists(context, group, shortlist.finalists.get(group[0].name, [])))
 
     rows, whole = context.link.progress.rows, WholeModel(context)
     firsts = [group[0] for group in context.graph.groups]
@@ -59,7 +62,9 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
     )
 
 
-def _final(context: JobContext, group: list[Boundary], finalists: list[Finalist]) -> list[Row]:
+def _race_finalists(
+    context: JobContext, group: list[Boundary], finalists: list[Finalist]
+) -> list[Row]:
     rule, first = FINAL[context.device.kind], group[0]
     if finalists:
         backends = dict.fromkeys(finalist.backend for finalist in finalists)
@@ -82,3 +87,10 @@ def _final(context: JobContext, group: list[Boundary], finalists: list[Finalist]
             f"No kernel runs {context.where(first.name)}.{why} Try another math or backend."
         )
     return rows
+
+
+def main(folder: RunFolder, key: str) -> None:
+    job = Job.from_key(key)
+    shortlists = folder.read(folder.output("select", job.host), dict[str, Shortlist])
+    shortlist = shortlists.get(key, Shortlist({}, {}, {}))
+    run_job(folder, job, partial(in_job_context, partial(confirm, shortlist)))

@@ -1,4 +1,4 @@
-"""The last step: judge the run, publish its results, and say where they went."""
+"""Judges the run, publishes its results, and says where they went."""
 
 import shutil
 from itertools import product
@@ -10,7 +10,7 @@ from tunebench.files import write_json
 from tunebench.output import say
 from tunebench.pipeline.run import Receipt, Run, RunFolder
 from tunebench.pipeline.scheduling.gaps import gaps_left, require_no_gaps
-from tunebench.pipeline.scheduling.model_jobs import ModelJobs, read_model_jobs
+from tunebench.pipeline.scheduling.model_jobs import ModelJobs, fetched_models
 from tunebench.pipeline.scheduling.outputs import output_file
 from tunebench.report.ownership import check_plan_file
 from tunebench.report.publish import publish
@@ -19,15 +19,8 @@ from tunebench.store.records import write_budget
 from tunebench.tuning.plans import plan_files
 
 
-def _surveys(folder: RunFolder) -> list[ModelJobs | None]:
-    """Of the models that had anything due or amiss."""
-    fetched = (model for model in folder.run.models if folder.output("fetch", model).exists())
-    return [read_model_jobs(folder, model) for model in fetched]
-
-
-def _why_nothing_succeeded(folder: RunFolder, surveys: list[ModelJobs | None]) -> str | None:
-    """Why the run came to nothing, if it did."""
-    if len(surveys) == len(folder.run.models) and not any(surveys):
+def _why_nothing_succeeded(folder: RunFolder, fetched: list[ModelJobs | None]) -> str | None:
+    if len(fetched) == len(folder.run.present) and not any(fetched):
         return "every model's weights are absent."
     receipts = [folder.read(path, Receipt) for path in folder.receipts()]
     if folder.run.only_retries or any(receipt.outcome == "ok" for receipt in receipts):
@@ -36,22 +29,22 @@ def _why_nothing_succeeded(folder: RunFolder, surveys: list[ModelJobs | None]) -
 
 
 def _store_budget(run: Run) -> None:
-    for local, model in product(run.local_hosts, run.models):
+    for local, model in product(run.local_hosts, run.present):
         if run.sets_budget(local, model):
             write_budget(run.store, local.host.name, model, run.settings.budget)
 
 
-def report_step(folder: RunFolder) -> None:
+def main(folder: RunFolder) -> None:
     run, settings = folder.run, folder.run.settings
-    models = [model.full_name for model in settings.models]
-    surveys = _surveys(folder)
+    models = [model.full_name for model in run.models]
+    fetched = fetched_models(folder)
     try:
-        if failure := _why_nothing_succeeded(folder, surveys):
+        if failure := _why_nothing_succeeded(folder, fetched):
             raise NothingSucceededError(
                 "Every due job was skipped or failed, so the plans and reports are unchanged. "
                 f"The first: {failure}"
             )
-        gaps = [gap for found in surveys if found for gap in gaps_left(folder, found)]
+        gaps = [gap for found in fetched if found for gap in gaps_left(folder, found)]
         _store_budget(run)
         # Targets finish at different times, and each rewrites the index of all.
         with FileLock(folder.root.parent / ".publishing"):

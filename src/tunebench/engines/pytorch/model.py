@@ -73,7 +73,7 @@ def require_compiled(runner: Runner) -> Runner:
     return runner
 
 
-class Engine:
+class TorchModel:
     def __init__(self, commission: Commission, threads: int) -> None:
         graph, batch, math = commission.graph, commission.batch, commission.math
         self.on_gpu = commission.device.kind == "cuda"

@@ -1,12 +1,17 @@
-"""What the worker of a `mix` job does: tf32 wherever the limit on the error allows, else fp32."""
+"""Builds a mixed plan: tf32 wherever the limit on the error allows, else fp32."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
-from tunebench.pipeline.jobs.context import JobContext
+from tunebench.pipeline.jobs.attempt import run_job
+from tunebench.pipeline.jobs.context import JobContext, in_job_context
 from tunebench.pipeline.jobs.whole_model import Steps, WholeModel
+from tunebench.pipeline.run import RunFolder
+from tunebench.pipeline.scheduling.due import pure_plans
 from tunebench.plan.file import Entry, by_boundary
-from tunebench.store.rows import MIXED_BACKEND
+from tunebench.store.rows import MIXED_BACKEND, Job
+from tunebench.tuning.confirmation import entry_of
 from tunebench.tuning.mixing import lowerable
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
 
@@ -35,3 +40,9 @@ def mix(pure: Sequence[Entry | None], context: JobContext) -> None:
         else:
             rows.append(row)
     context.deliver(rows)
+
+
+def main(folder: RunFolder, key: str) -> None:
+    job = Job.from_key(key)
+    pure = [entry_of(shard) for shard in pure_plans(job, folder.run)]
+    run_job(folder, job, partial(in_job_context, partial(mix, pure)))

@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend
 from tunebench.devices.base import Launch
 from tunebench.engines.base import Commission, Runner
 from tunebench.engines.pytorch.decoder_layers import CausalAttention, Place
-from tunebench.engines.pytorch.engine import Engine, Values, require_compiled
 from tunebench.engines.pytorch.layers import Layer
+from tunebench.engines.pytorch.model import TorchModel, Values, require_compiled
 from tunebench.ir.precision import PRECISIONS
 
 BOUNDARIES_A_BLOCK = 5
@@ -45,7 +45,7 @@ def _exit(layers: Sequence[Layer], x: Tensor, addend: Tensor) -> tuple[Tensor, b
     return x.float(), torch.compiler.is_compiling()
 
 
-class DecoderEngine(Engine):
+class TorchDecoder(TorchModel):
     def __init__(self, commission: Commission, threads: int) -> None:
         super().__init__(commission, threads)
         graph, batch = commission.graph, commission.batch

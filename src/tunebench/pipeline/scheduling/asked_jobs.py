@@ -1,0 +1,105 @@
+"""The jobs that the config asks for, before any graph is built."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tunebench.config.settings import ModelSettings, Settings
+from tunebench.devices.cards import usable_cards
+from tunebench.engines import engine_of, is_self_timed
+from tunebench.engines.base import Plans, SelfTimedEngine
+from tunebench.errors import ConfigError, NoUsableGpuError
+from tunebench.frontends.gguf_file import GgufFile
+from tunebench.ir.precision import PRECISIONS, Math
+from tunebench.pipeline.run import LocalHost, Run, RunModel
+from tunebench.pipeline.scheduling.due import PURE_MATHS, pure_plans
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+
+GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
+GPU_MATHS = tuple(math for math, each in PRECISIONS.items() if each.automatic)
+
+AskedJobs = Iterator[tuple[Job, str | None]]
+"""Each job, with the reason if it cannot run."""
+
+
+def _maths(model: ModelSettings, local: LocalHost, settings: Settings) -> tuple[Math, ...]:
+    if model.math:
+        return model.math
+    if settings.math != "auto":
+        return settings.math
+    if local.target is None or model.usual_math in Plans.missing_math(local.target):
+        return ("fp32",)
+    return (model.usual_math,) if model.usual_math else GPU_MATHS
+
+
+def graph_jobs(model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
+    """One for each backend, batch and math. A confirmation comes after the jobs that it needs."""
+    if model.is_gguf:
+        return
+    settings, host, name = run.settings, local.host.name, model.full_name
+    backends = [each for each in local.environments if not (model.twins and is_self_timed(each))]
+    backends += [PLAN_BACKEND] * local.makes_plans
+    lacking = {b: engine_of(b, settings.plugins).missing_math(local.target) for b in backends}
+    usual = GPU_BATCHES if local.target else CPU_BATCHES
+    batches = model.settings.batches or (usual if settings.batches == "auto" else settings.batches)
+    maths = _maths(model.settings, local, settings)
+    pure = set(PURE_MATHS) & set(maths) - Plans.missing_math(local.target).keys()
+    mixes = local.makes_plans and pure and run.budget_for(host, name).max_error
+    for batch in batches:
+        for math in maths:
+            yield from ((Job(host, name, b, batch, math), lacking[b].get(math)) for b in backends)
+        # A run of one of the two maths would otherwise outdate the mixed plan, and leave none.
+        mixed = Job(host, name, MIXED_BACKEND, batch, "tf32")
+        if mixes and (pure == set(PURE_MATHS) or pure_plans(mixed, run)):
+            yield mixed, None
+
+
+def _why_lacking(device: str, backend: str) -> str:
+    if device == "metal":
+        return "this host has no Metal device that tunebench can use"
+    if device == "cpu":
+        return "this run is not on the CPU"
+    try:
+        usable_cards()
+    except NoUsableGpuError:
+        return "this host has no usable GPU"
+    return f"{backend} sees no CUDA device; it may be a CPU build"
+
+
+def skipped_devices(model: RunModel, backend: str, run: Run) -> str | None:
+    """Those that the model lists and a self-timed engine lacks here, each with the reason."""
+    present = {local.device for local in run.local_hosts if backend in local.environments}
+    lacking = [device for device in model.settings.devices if device not in present]
+    return (
+        "; ".join(f"{each} is skipped, as {_why_lacking(each, backend)}" for each in lacking)
+        or None
+    )
+
+
+def file_jobs(model: RunModel, run: Run) -> dict[Job, tuple[GgufFile, str | None]]:
+    """Of self-timed engines: one for each GGUF file and listed device.
+
+    A model with no device to run on gets its jobs all the same, each with the reason.
+    """
+    jobs: dict[Job, tuple[GgufFile, str | None]] = {}
+    for backend in {name: None for local in run.local_hosts for name in local.environments}:
+        if not issubclass(engine := engine_of(backend, run.settings.plugins), SelfTimedEngine):
+            continue
+        hosts = [local for local in run.local_hosts if backend in local.environments]
+        listed = [x for x in hosts if x.device in (model.settings.devices or [x.device])]
+        impossible = None if listed else skipped_devices(model, backend, run)
+        for local, file in product(listed or hosts[:1], model.gguf_files):
+            precision = engine.precision_of(file, local.target)
+            job = Job.of(local.host.name, model.full_name, backend, 1, precision)
+            if job in jobs:
+                raise ConfigError(
+                    f"Model {model.id} has two GGUF files in {file.precision}: "
+                    f"{jobs[job][0].path} and {file.path}. List one as a model of its own."
+                )
+            jobs[job] = file, impossible
+    return jobs
+
+
+def all_jobs(model: RunModel, run: Run) -> AskedJobs:
+    for local in run.local_hosts:
+        yield from graph_jobs(model, local, run)
+    yield from ((job, why) for job, (_, why) in file_jobs(model, run).items())

@@ -1,0 +1,102 @@
+"""Gets a run's models ready to schedule: downloads what must come first, and splits decoders."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from tunebench.engines import is_self_timed
+from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.frontends.architectures.llama import generates
+from tunebench.frontends.sources import Source, resolve
+from tunebench.frontends.sources.companions import CONFIG, read_json_object
+from tunebench.frontends.sources.hub import HubSource
+from tunebench.output import say
+from tunebench.pipeline.run import Run, RunModel
+
+HUB_PATIENCE_S = 3
+FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "repetitions": "-r"}
+
+
+def _hub_says_decoder(source: str) -> bool:
+    """Jobs are listed before any weights are fetched, so this asks for the config alone."""
+    from huggingface_hub import hf_hub_download
+
+    place = HubSource.parse(source)
+    name = Path(place.file or CONFIG).with_name(CONFIG).as_posix()
+    try:
+        file = hf_hub_download(
+            place.repository, name, revision=place.revision, etag_timeout=HUB_PATIENCE_S
+        )
+        return generates(read_json_object(Path(file)))
+    except Exception:  # Whatever it is, the fetch meets it again, and explains it.
+        return False
+
+
+def _is_decoder(model: RunModel) -> bool:
+    asked = model.settings
+    if asked.prompt_tokens or asked.generated_tokens or model.gguf_files:
+        return True  # Opening it refuses a model that is not.
+    if model.source.format == "onnx":
+        return False
+    try:
+        network = model.network()
+    except SourceMissingError:
+        may_be = model.source.awaits_download and asked.task == "auto"
+        return may_be and _hub_says_decoder(model.source.name)
+    return network.architecture.usual_workload(network.checkpoint).tokens is not None
+
+
+def _by_workload(model: RunModel, run: Run) -> list[RunModel]:
+    if (model.settings.sequence_length and not model.gguf_files) or not _is_decoder(model):
+        return [model]
+    prompts = model.settings.prompt_tokens or run.settings.prompt_tokens
+    generations = model.settings.generated_tokens or run.settings.generated_tokens
+    labels = [f"pp{n}" for n in prompts if n] + [f"tg{n}" for n in generations if n]
+    if not labels:
+        raise ConfigError(
+            f"Model {model.id} has no workload: prompt_tokens (-p) and generated_tokens (-n) are "
+            "both 0. Raise one."
+        )
+    return [replace(model, workload=label) for label in labels]
+
+
+def downloaded(source: Source, announce: bool = True) -> Source:
+    if source.awaits_download and announce:
+        say(f"Fetching {source.name}")
+    return resolve(source.name) if source.awaits_download else source
+
+
+def skip_absent(model: RunModel, run: Run, cause: object, part: str = "") -> None:
+    """Says that the model is skipped, or refuses to go on without `skip_missing`."""
+    if not run.settings.skip_missing:
+        advice = " To tune the others, pass --skip-missing." * (len(run.settings.ids) > 1)
+        raise SourceMissingError(f"Model {model.id}: {cause}{advice}")
+    say(f"Skipping {part}{model.full_name}: {cause}")
+
+
+def _with_files(model: RunModel, run: Run) -> RunModel:
+    """A GGUF file's jobs are named for what it holds, and a cluster's nodes may have no network.
+
+    Any other download is left to the `fetch` rule.
+    """
+    used = any(is_self_timed(name) for local in run.local_hosts for name in local.environments)
+    twins = [downloaded(twin) for twin in model.twins if used]
+    for twin in twins:
+        if twin.missing:
+            skip_absent(model, run, twin.missing, "a GGUF twin of ")
+    source = downloaded(model.source) if model.is_gguf or run.on_a_cluster else model.source
+    return replace(model, source=source, twins=tuple(twin for twin in twins if twin.file))
+
+
+def _point_out_unused(models: list[RunModel], keys: tuple[str, ...]) -> None:
+    given = [f"{key} ({flag})" for key, flag in FLAGS.items() if key in keys]
+    if given and not any(model.workload for model in models):
+        say(f"Ignoring {', '.join(given)}: no model here is tuned as a decoder.")
+    given = [key for key in ("batches", "math") if key in keys]
+    if given and all(model.is_gguf for model in models):
+        say(f"Ignoring {', '.join(given)}: a GGUF file runs at batch 1, in the math that it holds.")
+
+
+def models_to_schedule(run: Run) -> tuple[RunModel, ...]:
+    models = [each for model in run.models for each in _by_workload(_with_files(model, run), run)]
+    _point_out_unused(models, run.settings.given_keys)
+    return tuple(models)
