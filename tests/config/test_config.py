@@ -183,7 +183,7 @@ def test_the_documented_flags_are_those_of_the_command():
     flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
     documented = set(re.findall(r"`(--?[a-z][a-z-]*)", tables))
     assert documented <= flags
-    limits = {flag for each in options_of(Budget).values() for flag in each.flags}
+    limits = {each.flags for each in options_of(Budget).values()}
     assert flags - documented - limits <= {"sources", "--config", "--profile", "--ceilings"}
 
 

@@ -28,7 +28,9 @@ CONFIG = {
         {"source": "net.onnx", "dimensions": {"height": 8}, "samples": "x.npy"},
     ],
     "targets": [{"name": "t", "backends": ["cpu"], "cpus": 2}],
-} | json.loads(json.dumps({key: each.default for key, each in OPTIONS.items() if each.default}))
+} | json.loads(
+    json.dumps({key: each.default for key, each in OPTIONS.items() if each.panel and each.default})
+)
 CONFIG["results"] = "out"
 
 ODD = [

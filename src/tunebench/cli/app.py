@@ -19,10 +19,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 FLAGS = {
     name: option
     for name, option in (*settings.OPTIONS.items(), *settings.MODEL_OPTIONS.items())
-    if option.key.panel
+    if option.panel
 }
 METAVARS = {int: "N", float: "NUMBER", settings.MODEL_OPTIONS["dimensions"].kind: "NAME=SIZE"}
-SOURCE_HELP = settings.MODEL_OPTIONS["source"].key.description
+SOURCE_HELP = settings.MODEL_OPTIONS["source"].description
 Results = Annotated[Path, Option(help="The results folder.")]
 RESULTS = Path(settings.OPTIONS["results"].default)
 
@@ -43,7 +43,7 @@ def _root(
 
 
 def _help(option: settings.Option) -> str:
-    text = option.key.description
+    text = option.description
     if option.choices:
         text += f" Choices: {', '.join(option.choices)}."
     if option.default not in (None, (), "auto") and option.kind is not bool:
@@ -55,12 +55,12 @@ def _help(option: settings.Option) -> str:
 def _parameter(name: str) -> Parameter:
     """A config key as a flag. Its value stays text, for the config's reader to check."""
     option = FLAGS[name]
-    metavar = METAVARS.get(option.base_type, "PATH" if option.key.path else "TEXT")
+    metavar = METAVARS.get(option.base_type, "PATH" if option.path else "TEXT")
     flag = Option(
-        *option.flags,
+        *option.flags.split(),
         help=_help(option),
         metavar=None if option.kind is bool else metavar + "..." * option.is_list,
-        rich_help_panel=option.key.panel,
+        rich_help_panel=option.panel,
         show_default=False,
     )
     kind = bool if option.kind is bool else list[str] if option.is_list else str

@@ -21,7 +21,7 @@ def config_from_flags(
     if sources:
         given["models"] = [{"source": source, **of_sources} for source in sources]
     elif of_sources:
-        flag = MODEL_OPTIONS[next(iter(of_sources))].flags[0]
+        flag = MODEL_OPTIONS[next(iter(of_sources))].flags
         raise ConfigError(f"{flag} goes with a SOURCE. In a config file, set it on the model.")
     # Snakemake works in another folder, so the default must be made absolute here.
     results = checked({"results": OPTIONS["results"].default})

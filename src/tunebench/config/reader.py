@@ -11,7 +11,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from math import isfinite
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -145,7 +145,7 @@ def _as_meant(text: str, option: Option) -> Any:
         return BOOLEANS.get(text.lower(), text)
     if option.base_type in (int, float) and NUMBER.fullmatch(text):
         return int(text) if text.lstrip("-").isdecimal() else float(text)
-    text = text.lower() if option.choices or option.key.any_case else text
+    text = text.lower() if option.choices or option.any_case else text
     return MATH_ALIASES.get(text, text) if option.kind is Math else text
 
 
@@ -180,7 +180,7 @@ def _item(value: Any, option: Option, place: str, base: Path | None) -> Any:
         value = msgspec.convert(value, option.kind, strict=isinstance(value, str))
     except ValueError as error:
         raise _wrong_value(value, option, place) from error
-    is_a_path = option.key.path and IS_A_PATH[option.key.path](value)
+    is_a_path = option.path and IS_A_PATH[option.path](value)
     return _absolute(value, base, place) if is_a_path else value
 
 
@@ -189,7 +189,7 @@ def _items(value: Any, option: Option) -> list[Any]:
     is_list = isinstance(value, list | tuple)
     # Flags come as lists, and `-p 8,192` means two prompts, as it does to llama-bench.
     one_number = r".*,0\d.*" if is_list else r"\s*\d{1,3}(,\d{3})+\s*"
-    takes_commas = not (option.key.path or is_dataclass(option.kind))
+    takes_commas = not (option.path or is_dataclass(option.kind))
     items: list[Any] = []
     for each in value if is_list else [value]:
         split = takes_commas and isinstance(each, str) and not re.fullmatch(one_number, each)
@@ -201,7 +201,7 @@ def _value(value: Any, option: Option, place: str, base: Path | None) -> Any:
     if get_origin(option.kind) is tuple:  # A size for each name.
         if not isinstance(value, Mapping):
             raise ConfigError(f"Config key {place}: write it as {{height: 256}}, not {value!r}.")
-        size = option._replace(kind=Count)
+        size = replace(option, kind=Count)
         return {
             str(name): _item(each, size, f"{place}.{name}", base) for name, each in value.items()
         }
@@ -234,7 +234,7 @@ def _section(
     for key, value in raw.items():
         if not (option := options.get(key)):
             raise _unknown_key(str(key), options, place)
-        if value is not None or option.key.required:
+        if value is not None or option.default is MISSING:
             section[key] = _value(value, option, f"{place}.{key}".lstrip("."), base)
         elif option.default is None and not place:  # It takes back an earlier config's value.
             section[key] = None
@@ -247,7 +247,9 @@ def _entry(raw: Any, kind: Any, place: str, base: Path | None) -> Config:
         raise ConfigError(f"Config key {place}: {raw!r} is not `key: value` pairs.")
     options = options_of(kind)
     entry = _section(raw, options, place, base)
-    if lacking := [key for key, each in options.items() if each.key.required and key not in entry]:
+    if lacking := [
+        key for key, each in options.items() if each.default is MISSING and key not in entry
+    ]:
         raise ConfigError(f"Config key {place}: {lacking[0]!r} is required.")
     return entry
 
@@ -293,7 +295,7 @@ def _repeated(names: list[str]) -> list[str]:
 
 
 def _models(config: Config) -> list[Config]:
-    models: list[Config] = config["models"] or []
+    models: list[Config] = [] if config["models"] is MISSING else config["models"]
     if config["models_dir"]:
         folder = Path(config["models_dir"])
         if not (folder.is_dir() or config["skip_missing"]):
