@@ -36,6 +36,7 @@ USERS_TEXTS = [
     b"<!doctype html>\n<title>Why we use tunebench</title>",
     "Résumé".encode("latin-1"),
     "Résumé".encode("utf-16"),
+    "Заметки".encode("utf-16-le"),
 ]
 
 

@@ -108,9 +108,7 @@ class Plan:
     @classmethod
     def read(cls, path: Path) -> "Plan":
         try:
-            content = msgspec.json.decode(
-                path.read_bytes().removeprefix(b"\xef\xbb\xbf"), type=dict
-            )
+            content = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
             version = content.get("format_version")
             if isinstance(version, int) and version > FORMAT_VERSION:
                 raise FormatVersionError(path, version, FORMAT_VERSION)
@@ -119,7 +117,7 @@ class Plan:
             raise PlanError(
                 f"Cannot read the plan {path}: {error.strerror}. Check the path."
             ) from error
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, UnicodeError) as error:
             raise PlanError(
                 f"{path} is not a plan ({error}). `tunebench report` writes it again."
             ) from error

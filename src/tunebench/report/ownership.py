@@ -4,8 +4,8 @@ Ours are known by how they begin, which also holds for one that was cut short. A
 checksum, which shows whether it was edited since.
 """
 
-import codecs
 import re
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -17,25 +17,24 @@ from tunebench.files import digest
 from tunebench.plan.file import Plan
 from tunebench.store.folder import Store
 
-HEAD_BYTES = 4096
-HTML_OPENING = b"""<!doctype html>
+HEAD_LENGTH = 4096
+HTML_OPENING = """<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'sha256-"""
-INDEX_OPENING = b"# Results\n\nEach host stands alone: timings are never pooled."
-REPORT_PHRASE = b"[report.html](report.html) has the same with plots."
-PLAN_OPENING = b'{\n "format_version": 1,\n "model": {\n  "id": '
-EXPORT_OPENINGS = b"run_id,host,model,job_backend,", b'[{"run_id":', b"[]\n"
-SIGNATURE = re.compile(rb"<!-- tunebench (\w+) -->")
-CONTROL_CHARACTER = re.compile(rb"[\x00-\x08]")
+INDEX_OPENING = "# Results\n\nEach host stands alone: timings are never pooled."
+REPORT_PHRASE = "[report.html](report.html) has the same with plots."
+PLAN_OPENING = '{\n "format_version": 1,\n "model": {\n  "id": '
+EXPORT_OPENINGS = "run_id,host,model,job_backend,", '[{"run_id":', "[]\n"
+SIGNATURE = re.compile(r"<!-- tunebench (\w+) -->")
 
 
-def _head(path: Path) -> bytes:
-    """Without what Git or an editor on Windows may have added."""
-    with path.open("rb") as file:
-        return file.read(HEAD_BYTES).removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+def _text(path: Path, length: int = -1) -> str:
+    """Without the mark and the line ends that Git or an editor on Windows may have added."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(length)
 
 
 def _is_blank(path: Path) -> bool:
@@ -44,38 +43,36 @@ def _is_blank(path: Path) -> bool:
         return not any(block.strip(b"\0") for block in iter(partial(file.read, 1 << 20), b""))
 
 
-def _opens_with(path: Path, *openings: bytes) -> bool:
-    head = _head(path)
+def _opens_with(path: Path, *openings: str) -> bool:
+    head = _text(path, HEAD_LENGTH)
     return any(head.startswith(each) or each.startswith(head) for each in openings)
 
 
-def _is_noise(head: bytes) -> bool:
-    """Whether it is text in no encoding, and so nobody's page."""
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return False
-    undecodable = "\N{REPLACEMENT CHARACTER}" in head.decode(errors="replace")
-    return head.startswith(bytes(4)) or (undecodable and bool(CONTROL_CHARACTER.search(head)))
+def _is_noise(content: bytes) -> bool:
+    """Whether it is too random to be anybody's page. Text of this length always compresses."""
+    return content.startswith(bytes(4)) or 1024 <= len(content) <= len(zlib.compress(content))
 
 
-def _checksum(page: bytes) -> bytes:
+def _checksum(page: str) -> str:
     """Blind to white space, which Git and editors change."""
-    return digest(page.removeprefix(codecs.BOM_UTF8).split()).encode()
+    return digest(page.encode().split())
 
 
 def signed(page: str) -> bytes:
-    content = page.encode()
-    return b"%b\n<!-- tunebench %b -->\n" % (content, _checksum(content))
+    return f"{page}\n<!-- tunebench {_checksum(page)} -->\n".encode()
 
 
-def _is_page(opening: bytes, path: Path) -> bool:
-    head, parts = _head(path), SIGNATURE.split(path.read_bytes(), maxsplit=1)
-    if parts[1:] and b"\0" not in parts[0]:
-        return parts[1] == _checksum(parts[0] + parts[2])
-    return _opens_with(path, opening) or REPORT_PHRASE in head or _is_noise(head)
+def _is_page(opening: str, path: Path) -> bool:
+    page, *signature_and_rest = SIGNATURE.split(_text(path), maxsplit=1)
+    if signature_and_rest and "\0" not in page:
+        signature, rest = signature_and_rest
+        return signature == _checksum(page + rest)
+    is_ours = _opens_with(path, opening) or REPORT_PHRASE in page[:HEAD_LENGTH]
+    return is_ours or _is_noise(path.read_bytes())
 
 
 def _is_plan(path: Path) -> bool:
-    if _head(path).lstrip().startswith(b"{"):  # A model's gigabytes are not read.
+    if _text(path, HEAD_LENGTH).lstrip().startswith("{"):  # A model's gigabytes are not read.
         with suppress(PlanError):
             return bool(Plan.read(path))
     return _opens_with(path, PLAN_OPENING)
@@ -95,7 +92,7 @@ def check_pages(store: Store, hosts: Iterable[Host]) -> None:
     openings = {store.root / "index.html": HTML_OPENING, store.root / "RESULTS.md": INDEX_OPENING}
     for host in hosts:
         openings[store.root / host.name / "report.html"] = HTML_OPENING
-        openings[store.root / host.name / "report.md"] = f"# {host.title}\n\nMeasured ".encode()
+        openings[store.root / host.name / "report.md"] = f"# {host.title}\n\nMeasured "
     advice = "Move it away, or choose another results folder."
     for path, opening in openings.items():
         _check(path, partial(_is_page, opening), "a report as tunebench wrote it", advice)

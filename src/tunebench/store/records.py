@@ -3,7 +3,6 @@
 A damaged one is read from its copy in a shard or plan, or else counts as absent.
 """
 
-import codecs
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ class Ceilings:
 
 def _read(path: Path, kind: type[T]) -> T | None:
     try:
-        return msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
     except (OSError, ValueError, msgspec.MsgspecError):
         return None
 
