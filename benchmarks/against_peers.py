@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+import polars as pl
 import torch
 
 import tunebench
@@ -20,7 +21,7 @@ from tunebench.config.reader import read_config, settings_from
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import identify
 from tunebench.pipeline.run import RunModel
-from tunebench.report.tables import HostResults
+from tunebench.report.results import HostResults
 from tunebench.store.folder import Store
 from tunebench.tuning.peer_comparison import peer_comparisons
 
@@ -116,7 +117,7 @@ def main(folder="results"):
         "driver-only gain, geometric mean of the 12": (geometric_mean(own_gains), 1),
     } | {
         f"32-channel 3x3 convolution at batch 32 against cuDNN's best, {math}": (
-            narrow_convolution_gain(results.timings, math),
+            narrow_convolution_gain(pl.concat(results.timings_by_model()), math),
             1.4,
         )
         for math in ("tf32", "fp16")

@@ -17,7 +17,8 @@ from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import identify
 from tunebench.frontends.network import Workload
 from tunebench.names import full_name
-from tunebench.report.tables import HostResults, figure
+from tunebench.report.results import HostResults
+from tunebench.report.tables import figure
 from tunebench.store.folder import Store
 from tunebench.tuning.peer_comparison import peer_comparisons
 

@@ -30,7 +30,7 @@ def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path)
     assert set(rows["device_active"]) == {"cuda"}
     assert 0 < rows["rel_error"].min() <= rows["rel_error"].max() < PRECISIONS["fp16"].model_error
     assert rows["model_memory_bytes"].min() > 0
-    assert "Against PyTorch" in done.stdout
+    assert "Against the peers" in done.stdout
 
 
 def test_a_tight_time_budget_still_gives_a_confirmed_plan(tmp_path):

@@ -1,4 +1,4 @@
-"""A decoder's workloads through the workflow, and the ledger that they end in."""
+"""A decoder's workloads through the workflow, and the table that they end in."""
 
 import shutil
 import warnings
@@ -19,7 +19,8 @@ from tunebench.errors import ConfigError
 from tunebench.frontends.network import Workload
 from tunebench.measure.race import StoppingRule, race
 from tunebench.plan.file import Plan
-from tunebench.report.language import ledger_table
+from tunebench.report.answers import recommendations
+from tunebench.report.language import rates
 from tunebench.report.publish import publish
 from tunebench.store.folder import Store
 from tunebench.store.records import write_host
@@ -86,7 +87,7 @@ def test_repetitions_are_exact_however_many_samples_a_draw_gives(count):
     assert [len(lane.samples) for lane in lanes] == [count] * 2
 
 
-def test_the_ledger_gives_a_gap_only_between_like_rows(tmp_path):
+def test_the_table_gives_a_gap_only_between_like_rows(tmp_path):
     store = Store(tmp_path)
     write_host(store, Host(JOB.host, "Some CPU"))
 
@@ -115,7 +116,7 @@ def test_the_ledger_gives_a_gap_only_between_like_rows(tmp_path):
     (results,) = publish(store, store.hosts())
 
     shown = "test", "batch", "math", "engine", "tokens/s", "gap", "gap range", "note"
-    assert ledger_table(results).keeping(*shown).rows == [
+    assert rates(results).table.keeping(*shown).rows == [
         ("pp20", "1", "fp32", "tunebench", "2000", "", "", ""),
         ("pp20", "1", "fp32", "llama-cpp", "2000", "", "", "the plan had other threads"),
         ("pp20", "1", "fp32", "torch", "666.7", "3.00x", "unknown", ""),
@@ -136,7 +137,7 @@ def test_the_ledger_gives_a_gap_only_between_like_rows(tmp_path):
         ("llm", "fp32", 2000, 0.5),
         ("llm", "q4_k_m", 5000, None),
     ]
-    assert results.recommendations(["llm@tg100"]).keeping("tokens/s").rows == [("2000",)]
+    assert recommendations(results, ["llm@tg100"]).keeping("tokens/s").rows == [("2000",)]
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
 
 

@@ -18,10 +18,12 @@ from tunebench.cli.report import write_reports
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError, FormatVersionError, ShardError
+from tunebench.ir.precision import MATHS
+from tunebench.report.answers import recommendations
 from tunebench.report.drawing import Axis
 from tunebench.report.outline import Outline
-from tunebench.report.plots import plots_of
-from tunebench.report.tables import HostResults
+from tunebench.report.plots import COLOURS, STYLES, plots_of
+from tunebench.report.results import HostResults
 from tunebench.report.terminal import print_results
 from tunebench.store.current import CurrentView
 from tunebench.store.folder import Store
@@ -57,7 +59,7 @@ def test_the_answer_gives_the_gains_and_the_cost_of_a_call(store):
         "over torch": "1.50x",
         "device time": "2.00",
         "end to end": "5.00",
-        "energy an item": "250",
+        "energy per item": "250",
     }
     assert "The runner-up is the mixed tf32 and fp32 plan at batch 8" in answer.remarks[1]
 
@@ -67,9 +69,9 @@ def test_the_stored_budget_decides_unless_another_is_given(store):
     answer, facts = facts_of(store)
     assert "mixed" in answer.verdict
     assert "within error 0.0001. The limit on error binds" in answer.remarks[0]
-    assert (facts["over the fp32 plan"], facts["over PyTorch"]) == ("1.60x", "")
+    assert (facts["over the fp32 plan"], facts["over a peer"]) == ("1.60x", "")
 
-    table = HostResults.read(store, JOB.host).recommendations(["tiny"], Budget("latency"))
+    table = recommendations(HostResults.read(store, JOB.host), ["tiny"], Budget("latency"))
     assert table.keeping("deploy").rows == [("the tuned plan at batch 1 in fp32",)]
 
 
@@ -118,8 +120,15 @@ def test_the_mix_names_the_boundaries_that_stay_precise(store):
 def test_a_recommended_mix_is_the_case_that_is_plotted_first(store):
     write_budget(store, JOB.host, JOB.model, Budget(max_error=1e-4))
     outline = outline_of(store)
-    (case,) = (c for c in plots_of(outline.results, outline.answers[0]).cases if c.shown_first)
-    assert (case.name, list(case.plots[0].legend)) == ("batch 8, mixed", ["fp32", "tf32"])
+    plots = plots_of(outline.results, outline.answers[0])
+    assert plots.first_case == "batch 8, mixed"
+    assert list(plots.cases[plots.first_case][0].legend) == ["fp32", "tf32"]
+
+
+def test_every_precision_has_a_colour_of_its_own():
+    style = (ROOT / "src/tunebench/report/templates/page.css").read_text()
+    assert len({STYLES[math] for math in (*MATHS, "mixed")}) == min(len(MATHS) + 1, COLOURS)
+    assert all(f".colour{index}" in style for index in range(COLOURS))
 
 
 def test_history_says_what_changed_and_leaves_out_other_shapes(store):
@@ -136,7 +145,7 @@ def test_history_says_what_changed_and_leaves_out_other_shapes(store):
 def test_a_roof_bends_where_the_two_ceilings_meet(store):
     outline = outline_of(store)
     chart = plots_of(outline.results, outline.answers[0]).overall[1]
-    (roof,) = (shape for shape in chart.shapes if shape.style == "line roof fp32")
+    (roof,) = (shape for shape in chart.shapes if shape.style == f"line roof {STYLES['fp32']}")
     chart.dot((4e12 / (100 * 2**30), 4.0), "")
     assert roof.path.split("L")[1] == f"{chart.dots[-1].x} {chart.dots[-1].y}"
 

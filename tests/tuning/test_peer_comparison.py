@@ -11,7 +11,9 @@ from support.tiny import plan_run, tiny_config
 from tunebench.devices.identity import identify
 from tunebench.errors import LibraryMissingError
 from tunebench.report.markdown import host_report
-from tunebench.report.tables import HostResults
+from tunebench.report.outline import Outline
+from tunebench.report.results import HostResults
+from tunebench.report.whole_model import peers
 from tunebench.store.current import CurrentView
 from tunebench.store.folder import Store
 
@@ -63,10 +65,10 @@ def results_with(folder, peer_ms, peer_weights="a"):
 )
 def test_the_report_names_the_winner_against_the_fastest_peer(tmp_path, peer_ms, gain, winner):
     results = results_with(tmp_path, peer_ms)
-    table = results.against_peers(["tiny"]).keeping("fastest peer", "gain", "winner")
+    table = peers(results).table.keeping("fastest peer", "gain", "winner")
     assert table.rows == [("torch-compile best", gain, winner)]
-    assert f"| {winner} |" in host_report(results)
+    assert f"| {winner} |" in host_report(Outline(results))
 
 
 def test_a_peer_that_ran_other_weights_is_not_compared(tmp_path):
-    assert results_with(tmp_path, 1.5, peer_weights="b").against_peers(["tiny"]).rows == []
+    assert peers(results_with(tmp_path, 1.5, peer_weights="b")).table.rows == []

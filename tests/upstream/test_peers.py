@@ -65,7 +65,7 @@ def test_both_peers_are_measured_beside_the_plan(tmp_path):
         ("plan", "plan", "cpu", "default"),
         ("plan", "plan", "cpu", "tuned"),
     }
-    assert "Against PyTorch" in done.stdout
+    assert "Against the peers" in done.stdout
     assert "Up to date" in tune(tmp_path, backends=["cpu", "torch", "torch-compile"]).stdout
 
 

@@ -12,7 +12,8 @@ from tunebench.config.settings import Budget
 from tunebench.engines import is_self_timed
 from tunebench.errors import ConfigError
 from tunebench.names import id_of
-from tunebench.report.tables import HostResults
+from tunebench.report.answers import recommendations
+from tunebench.report.results import HostResults
 from tunebench.report.terminal import open_console, print_table
 
 
@@ -33,4 +34,4 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
     for host in hosts:
-        print_table(open_console(), host.recommendations(chosen, budget), host.host.title)
+        print_table(open_console(), recommendations(host, chosen, budget), host.host.title)

@@ -1,11 +1,14 @@
 """What a report opens with: for each model, what to deploy and what that gains."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunebench.config.settings import Budget
+from tunebench.engines import is_self_timed
+from tunebench.ir.precision import MATHS
 from tunebench.plan.file import Plan
-from tunebench.report.tables import HostResults, energy_figure, figure, ratio_figure
+from tunebench.report.results import HostResults
+from tunebench.report.tables import Table, energy_figure, error_figure, figure, ratio_figure
 from tunebench.store.rows import MIXED_BACKEND, Job, is_peer
 from tunebench.tuning.peer_comparison import PeerComparison
 from tunebench.tuning.recommendation import Option, Recommendation
@@ -57,34 +60,30 @@ def _facts(best: Option, plan: Plan, peer_comparisons: list[PeerComparison]) -> 
     def gain(over_ms: float | None) -> str:
         return ratio_figure(over_ms and best.row.median_ms and over_ms / best.row.median_ms)
 
-    # A mix has no default and no peer of its own. What else would meet its limit is fp32.
+    # A mix has no default or peer of its own, so it is set beside the most precise math.
     mixed = best.backend == MIXED_BACKEND
-    entries, math = (plan.mixed, "fp32") if mixed else (plan.entries, best.math)
+    entries, math = (plan.mixed, MATHS[0]) if mixed else (plan.entries, best.math)
     entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
-    standing = next(
+    comparison = next(
         (s for s in peer_comparisons if (s.job.batch, s.job.math) == (best.batch, math)), None
     )
     if is_peer(best.backend):
-        rival = Fact("over tunebench's plan", gain(entry.median_ms if entry else None))
-    elif standing:
-        rival = Fact(
-            f"over {standing.peer.backend}" + " in fp32" * mixed, gain(standing.peer.median_ms)
-        )
+        rival, rival_ms = "tunebench's plan", entry.median_ms if entry else None
+    elif comparison:
+        rival, rival_ms = comparison.peer.backend + f" in {math}" * mixed, comparison.peer.median_ms
     else:
-        rival = Fact("over PyTorch", "")
+        rival, rival_ms = "a peer", None
+    baseline = f"the {math} plan" if mixed else "the default"
     gains = [
-        Fact(
-            "over the fp32 plan" if mixed else "over the default",
-            gain(entry.default_ms if entry else None),
-        ),
-        rival,
+        Fact(f"over {baseline}", gain(entry.default_ms if entry else None)),
+        Fact(f"over {rival}", gain(rival_ms)),
     ]
     return [
         Fact("throughput", *_rate(best)),
         *(gains if plan.entries else []),
         Fact("device time", figure(best.row.median_ms, 3), " ms"),
         Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
-        Fact("energy an item", energy_figure(best.row.joules_per_item), " mJ"),
+        Fact("energy per item", energy_figure(best.row.joules_per_item), " mJ"),
     ]
 
 
@@ -109,17 +108,17 @@ def _remarks(
         ],
     }
     if spans := [_span(values, over) for over, values in gains.items() if values]:
-        yield f"Across batches and maths, the plans gain {', and '.join(spans)}."
+        yield f"Across batches and precisions, the plans gain {', and '.join(spans)}."
 
 
 def answers(results: HostResults) -> Iterator[Answer]:
-    standing_of = {each.job: each for each in results.peer_comparisons}
+    comparison_of = {each.job: each for each in results.peer_comparisons}
     stale = results.view.stale
     for plan in results.answerable:
         model = plan.model.full_name
         advice = results.recommendation(model)
         jobs = [shard.header.job for shard in results.view.confirmations(model)]
-        peer_comparisons = [standing_of[job] for job in jobs if job in standing_of]
+        peer_comparisons = [comparison_of[job] for job in jobs if job in comparison_of]
         facts, warnings = [], []
         if why := results.view.latest(model).header.why_no_plan:
             warnings.append(f"It has no plan, so tunebench.load cannot run it: {why}.")
@@ -133,3 +132,32 @@ def answers(results: HostResults) -> Iterator[Answer]:
                 cause = ", ".join(best.row.throttle_reasons or ["low clock"])
                 warnings.append(f"The GPU was throttled during this measurement: {cause}.")
         yield Answer(plan, advice, facts, list(_remarks(plan, advice, peer_comparisons)), warnings)
+
+
+def recommendations(
+    results: HostResults, models: Collection[str], budget: Budget | None = None
+) -> Table:
+    """The answers in one row each, for the terminal."""
+    rows = []
+    for model in (model for model in results.view.structures if model in models):
+        peers = (shard.header.job_backend for shard in results.view.peer_shards(model))
+        if any(map(is_self_timed, peers)) and not results.options[model]:
+            continue
+        advice = results.recommendation(model, budget)
+        best = advice.best
+        rows.append(
+            {
+                "model": model,
+                "for": advice.budget.objective or "throughput",
+                "deploy": best or "nothing",
+                "p95 ms": best and figure(best.row.p95_ms),
+                "items/s": best and ("" if best.tokens else figure(best.items_per_s)),
+                "tokens/s": best and figure(best.tokens_per_s),
+                "mJ/item": best and energy_figure(best.row.joules_per_item),
+                "MiB": best and figure(best.memory_mib, 3),
+                "error": best and error_figure(best.error),
+                "runner-up": best and advice.runner_up,
+                "why": advice.why,
+            }
+        )
+    return Table.of(rows)

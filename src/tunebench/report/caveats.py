@@ -1,45 +1,79 @@
-"""Tables of the caveats that are too many for the terminal."""
+"""What a reader should know before trusting a figure: gaps, rejections, doubts and ties."""
 
 import polars as pl
 
-from tunebench.report.tables import IN_USE, THROTTLE_REASONS, HostResults, Table
+from tunebench.report.results import BOUNDARY_KEY, IN_USE, HostResults
+from tunebench.report.tables import Section, Table
+
+CANDIDATE = *BOUNDARY_KEY, "backend", "candidate"
+UNSTABLE, THROTTLED = pl.col("warning").is_not_null(), pl.col("throttled").fill_null(False)
+THROTTLE_REASONS = pl.col("throttle_reasons").list.join(", ").fill_null("").replace("", "low clock")
 
 
-def _as_table(frame: pl.DataFrame) -> Table:
-    return Table(tuple(frame.columns), frame.cast(pl.String).fill_null("").rows())
+def missing_work(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            "job": each.job,
+            "state": f"stale, measured {each.measured_at[:10]}" if each.measured_at else "missing",
+            "why": each.reason,
+        }
+        for each in results.view.missing_work
+    )
+    caption = "Jobs that were skipped, failed or are out of date. The next run tries them again."
+    return Section("Stale or missing", caption, table)
 
 
-def ties(results: HostResults) -> Table:
-    """Boundaries that tied alike share a row."""
-    tied: dict[tuple[str, ...], list[str]] = {}
+def rejections(results: HostResults) -> Section:
+    rows = results.measured.filter(
+        ~pl.col("status").is_in(["ok", "unsupported"]), pl.col("candidate").is_not_null()
+    ).select(*CANDIDATE, note=pl.format("{}: {}", "status", "reason"))
+    caption = "None of these was timed. A run with --remeasure tries them again."
+    return Section("Rejected candidates", caption, Table.of(rows.to_dicts()))
+
+
+def doubts(results: HostResults) -> Section:
+    clock = pl.col("sm_clock_mhz").cast(pl.String).fill_null("unknown")
+    throttle = pl.when(THROTTLED).then(
+        pl.format("throttled ({}) at {} MHz", THROTTLE_REASONS, clock)
+    )
+    note = pl.concat_str("warning", throttle, separator="; ", ignore_nulls=True)
+    rows = results.measured.filter(IN_USE, UNSTABLE | THROTTLED).select(*CANDIDATE, note=note)
+    caption = "Selected and whole-model rows. Quote these with care."
+    return Section("Unstable or throttled", caption, Table.of(rows.to_dicts()))
+
+
+def unselected_doubts(results: HostResults) -> Section:
+    key = "model", "batch", "math"
+    groups = results.measured.filter(~IN_USE, UNSTABLE | THROTTLED).group_by(key)
+    counts = groups.agg(
+        UNSTABLE.sum().alias("unstable"),
+        THROTTLED.sum().alias("throttled"),
+        THROTTLE_REASONS.filter(THROTTLED).unique().sort().str.join("; ").alias("throttled by"),
+        pl.col("warning").min().alias("a warning"),
+    )
+    caption = "Counts of the other unstable or throttled candidates. timings.parquet names each."
+    table = Table.of(counts.sort(key).to_dicts())
+    return Section("Unstable or throttled, and not selected", caption, table)
+
+
+def ties(results: HostResults) -> Section:
+    tied: dict[tuple[str, ...], list[str]] = {}  # Boundaries that tied alike share a row.
     for plan in results.plans:
         for entry in plan.entries:
             for step in (step for step in entry.steps if step.tie):
                 key = plan.model.full_name, str(entry.batch), entry.math, step.candidate, step.why
                 tied.setdefault(key, []).extend(step.boundaries)
     rows = [(*key[:3], ", ".join(names), *key[3:]) for key, names in tied.items()]
-    return Table(("model", "batch", "math", "boundaries", "selected", "why"), rows)
+    table = Table(("model", "batch", "math", "boundaries", "selected", "why"), rows)
+    return Section("Ties", "The selected candidate is not clearly faster than another.", table)
 
 
-def declined(results: HostResults) -> Table:
+def unsupported(results: HostResults) -> Section:
     key = "model", "backend", "reason"
     counts = results.measured.filter(status="unsupported").group_by(key).len("candidates")
-    return _as_table(counts.sort(key).select("model", "backend", "candidates", why="reason"))
+    rows = counts.sort(key).select("model", "backend", "candidates", why="reason")
+    caption = "Their backend declined them. timings.parquet names each."
+    return Section("Unsupported candidates", caption, Table.of(rows.to_dicts()))
 
 
-def doubtful_losers(results: HostResults) -> Table:
-    """Counts the unstable and throttled rows that `HostResults.doubts` leaves out."""
-    key = "model", "batch", "math"
-    unstable, throttled = pl.col("warning").is_not_null(), pl.col("throttled").fill_null(False)
-    notes = (
-        results.measured.filter(~IN_USE, unstable | throttled)
-        .with_columns(cause=pl.when(throttled).then(THROTTLE_REASONS))
-        .group_by(key)
-        .agg(
-            unstable.sum().alias("unstable"),
-            throttled.sum().alias("throttled"),
-            pl.col("cause").drop_nulls().unique().sort().str.join("; ").alias("throttled by"),
-            pl.col("warning").min().alias("a warning"),
-        )
-    )
-    return _as_table(notes.sort(key)).without_blank_columns()
+SECTIONS = missing_work, rejections, doubts, unselected_doubts, ties, unsupported

@@ -7,14 +7,14 @@ import polars as pl
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.names import MARK, TOKEN_WORKLOAD
 from tunebench.report.language import gaps
-from tunebench.report.tables import HostResults
+from tunebench.report.results import HostResults
 from tunebench.store.current import CANDIDATE_KEY
 
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
 def exported_rows(results: HostResults) -> Iterator[pl.DataFrame]:
-    """Each model's current rows as files hold them: under its id, with the ledger's figures."""
+    """Each model's current rows as files hold them: under its id, with token rates and gaps."""
     whole = pl.when(pl.col("boundary") == WHOLE_MODEL).then("workload")
     tokens = whole.str.extract(TOKEN_WORKLOAD, 0).str.slice(2).cast(pl.Int64) * pl.col("batch")
     known = gaps(results)

@@ -1,4 +1,4 @@
-"""The ledger of a host's language models: tokens a second for each engine, and the gaps."""
+"""The table of a host's language models: tokens a second for each engine, and the gaps."""
 
 from collections.abc import Collection
 from dataclasses import astuple
@@ -9,12 +9,12 @@ from tunebench.engines import engine_of, is_self_timed
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
 from tunebench.names import id_of
-from tunebench.report.tables import HostResults, Table, figure
+from tunebench.report.results import HostResults
+from tunebench.report.tables import Section, Table, figure
 from tunebench.store.current import CANDIDATE_KEY
 from tunebench.store.rows import PLAN_BACKEND
 from tunebench.tuning.token_rates import Estimate, Rate
 
-TITLE = "Tokens a second"
 GAP = "The gap is tunebench's rate over that engine's, so under 1 tunebench is slower."
 CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
@@ -35,14 +35,11 @@ def _half_width(rate: Estimate) -> str:
     return figure((rate.high - rate.low) / 2, 2) if rate.low and rate.high else ""
 
 
-def _gap(gap: Estimate | None) -> tuple[str, str]:
-    if gap is None:
-        return "", ""
-    span = f"{figure(gap.low, 3)} to {figure(gap.high, 3)}" if gap.low else "unknown"
-    return f"{figure(gap.value, 3)}x", span
+def _range(gap: Estimate) -> str:
+    return f"{figure(gap.low, 3)} to {figure(gap.high, 3)}" if gap.low else "unknown"
 
 
-def _cells(rate: Rate, stale: bool) -> tuple[str, ...]:
+def _cells(rate: Rate, stale: bool) -> dict[str, object]:
     header, row, gap = rate.shard.header, rate.row, rate.gap
     flags = {
         rate.why_no_gap: rate.why_no_gap and not header.why_no_plan,
@@ -52,31 +49,24 @@ def _cells(rate: Rate, stale: bool) -> tuple[str, ...]:
         "throttled": row.throttled,
         "cold cache": header.cache == "cold",
     }
-    return (
-        header.model + " (seeded)" * header.seeded,
-        header.model_name or "",
-        header.workload or "",
-        str(header.batch),
-        header.math,
-        "tunebench" if row.backend == PLAN_BACKEND else row.backend,
-        row.candidate or "",
-        figure(rate.tokens_per_s.value),
-        _half_width(rate.tokens_per_s),
-        *_gap(gap),
-        str(len(row.samples_ms or ())),
-        ", ".join(text for text, holds in flags.items() if holds),
-    )
+    return {
+        "model": header.model + " (seeded)" * header.seeded,
+        "name": header.model_name,
+        "test": header.workload,
+        "batch": header.batch,
+        "math": header.math,
+        "engine": "tunebench" if row.backend == PLAN_BACKEND else row.backend,
+        "variant": row.candidate,
+        "tokens/s": figure(rate.tokens_per_s.value),
+        "±": _half_width(rate.tokens_per_s),
+        "gap": gap and f"{figure(gap.value, 3)}x",
+        "gap range": gap and _range(gap),
+        "samples": len(row.samples_ms or ()),
+        "note": ", ".join(text for text, holds in flags.items() if holds),
+    }
 
 
-def ledger_table(results: HostResults, models: Collection[str] | None = None) -> Table:
-    rates = [rate for rate in results.token_rates if models is None or rate.job.model in models]
-    rows = [_cells(rate, rate.job in results.view.stale) for rate in sorted(rates, key=_order)]
-    case = "model", "name", "test", "batch", "math", "engine", "variant"
-    columns = *case, "tokens/s", "±", "gap", "gap range", "samples", "note"
-    return Table(columns, rows).without_blank_columns()
-
-
-def ledger_notes(results: HostResults) -> list[str]:
+def _notes(results: HostResults) -> list[str]:
     theirs = [rate for rate in results.token_rates if is_self_timed(rate.job.backend)]
     builds = (f"{r.row.method} {r.row.build} ran on {r.row.device_name}." for r in theirs)
     skipped = (
@@ -89,8 +79,15 @@ def ledger_notes(results: HostResults) -> list[str]:
     return list(dict.fromkeys([*builds, *skipped, *caveats]))
 
 
+def rates(results: HostResults, models: Collection[str] | None = None) -> Section:
+    shown = (rate for rate in results.token_rates if models is None or rate.job.model in models)
+    in_order = sorted(shown, key=_order)
+    table = Table.of(_cells(rate, rate.job in results.view.stale) for rate in in_order)
+    return Section("Tokens a second", CAPTION, table, notes=_notes(results))
+
+
 def gaps(results: HostResults) -> pl.DataFrame:
-    """The ledger's gaps, to be joined to the current rows."""
+    """The gaps, to be joined to the current rows."""
     records = []
     for rate in results.token_rates:
         if rate.gap:

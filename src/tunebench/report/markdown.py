@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, Section, side_by_side
-from tunebench.report.tables import HostResults, Table, model_title
+from tunebench.report.outline import NEVER_POOLED, Outline, side_by_side
+from tunebench.report.results import model_title
+from tunebench.report.tables import Section, Table
+from tunebench.report.whole_model import NOTHING_CONFIRMED
 
 MARKUP = re.compile(r"[\\`*|<>\[\]&~$#]|(?<![^\W_])_|_(?![^\W_])")
 LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?=[- ]|$)")
@@ -39,39 +41,34 @@ def _answers(outline: Outline) -> Iterator[str]:
         yield _bullets([*answer.warnings, *answer.remarks])
 
 
-def _section(section: Section) -> Iterator[str]:
-    yield f"### {_text(section.title)}"
-    if not section.table.rows:
-        yield section.if_empty
-        return
-    yield from (_text(section.caption), _table(section.table))
-    if section.notes:
-        yield _bullets(section.notes)
+def _sections(sections: Iterable[Section]) -> Iterator[str]:
+    for section in sections:
+        yield f"### {_text(section.title)}"
+        if section.table.rows:
+            yield from (_text(section.caption), _table(section.table), _bullets(section.notes))
+        else:
+            yield section.if_empty
 
 
-def host_report(results: HostResults, outline: Outline | None = None) -> str:
-    """Takes the outline where the caller has one, since it is costly to make."""
-    outline = outline or Outline(results)
+def _document(blocks: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def host_report(outline: Outline) -> str:
     blocks = [
-        f"# {_text(results.host.title)}",
+        f"# {_text(outline.results.host.title)}",
         f"{_text(outline.subtitle)} [report.html](report.html) has the same with plots.",
     ]
     blocks += ["## What to deploy", *_answers(outline)]
-    for section in outline.view:
-        blocks += ["## Ledger", *_section(section)]
-    for title, sections in outline.chapters.items():
-        blocks += [f"## {title}", *(block for each in sections for block in _section(each))]
-    return "\n\n".join(blocks) + "\n"
+    for title, sections in {"Language models": outline.language, **outline.chapters}.items():
+        blocks += [f"## {title}", *_sections(sections)] if sections else []
+    return _document(blocks)
 
 
 def index(outlines: Sequence[Outline]) -> str:
-    blocks = ["# Results", NEVER_POOLED]
-    blocks += (block for each in side_by_side(outlines) for block in _section(each))
+    blocks = ["# Results", NEVER_POOLED, *_sections(side_by_side(outlines))]
     for outline in outlines:
-        results = outline.results
-        link = f"{quote(results.view.host)}/report.md"
-        blocks += [f"## [{_text(results.host.title)}]({link})", _text(outline.subtitle)]
-        blocks += _answers(outline)
-        blocks += (block for each in outline.view for block in _section(each))
-        blocks += (block for each in outline.headline for block in _section(each))
-    return "\n\n".join(blocks) + "\n"
+        link = f"{quote(outline.results.view.host)}/report.md"
+        blocks += [f"## [{_text(outline.results.host.title)}]({link})", _text(outline.subtitle)]
+        blocks += [*_answers(outline), *_sections([*outline.language, *outline.headline])]
+    return _document(blocks)

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import jinja2
 
-from tunebench.report.outline import NEVER_POOLED, NOTHING_CONFIRMED, Outline, side_by_side
+from tunebench.report.outline import NEVER_POOLED, Outline, side_by_side
 from tunebench.report.plots import plots_of
 from tunebench.report.tables import Table
+from tunebench.report.whole_model import NOTHING_CONFIRMED
 
 TEMPLATES = Path(__file__).with_name("templates")
 NUMBER = re.compile(r"(\d+(\.\d+)?(e[-+]\d+)?x?)?")
@@ -74,8 +75,5 @@ def host_page(outline: Outline) -> str:
 
 
 def index_page(outlines: Sequence[Outline]) -> str:
-    return (
-        _environment()
-        .get_template("index.html")
-        .render(outlines=outlines, note=NEVER_POOLED, comparisons=side_by_side(outlines))
-    )
+    template = _environment().get_template("index.html")
+    return template.render(outlines=outlines, note=NEVER_POOLED, comparisons=side_by_side(outlines))

@@ -6,41 +6,49 @@ from math import ceil
 
 import polars as pl
 
-from tunebench.backends import is_plugged
+from tunebench.backends import BACKENDS, is_plugged
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
 from tunebench.plan.file import Entry, Step
 from tunebench.report.answers import Answer
 from tunebench.report.drawing import Axis, Chart, Point
-from tunebench.report.outline import NO_CEILINGS, NO_HISTORY, NO_PHASES
-from tunebench.report.tables import HostResults, figure
-from tunebench.report.whole_model import PHASES, PastRun, past_runs, phases_ms
+from tunebench.report.provenance import NO_CEILINGS
+from tunebench.report.results import HostResults
+from tunebench.report.tables import figure
+from tunebench.report.whole_model import (
+    NO_HISTORY,
+    NO_PHASES,
+    PHASES,
+    PastRun,
+    past_runs,
+    phases_ms,
+)
 from tunebench.store.records import Ceilings
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, Row, is_peer
 from tunebench.tuning.confirmation import mixed_entry_of
 from tunebench.tuning.recommendation import Option, Recommendation, mixes_of
 
 MOST_BARS, MOST_SAMPLES, MOST_DATES = 11, 100, 5
+COLOURS = 8
+STYLES = {
+    name: f"colour{index % COLOURS}"
+    for series in ((*MATHS, MIXED_BACKEND), PHASES, (*BACKENDS, "plugin"))
+    for index, name in enumerate(series)
+}
+"""The CSS class of each precision, phase and backend, which is the same in every plot."""
 Plot = Chart | str
-
-
-@dataclass(frozen=True)
-class Case:
-    """The plots of one batch and math."""
-
-    name: str
-    shown_first: bool
-    plots: list[Plot]
 
 
 @dataclass(frozen=True)
 class ModelPlots:
     overall: list[Plot]
-    cases: list[Case]
+    cases: dict[str, list[Plot]]
+    """By batch and math."""
+    first_case: str
 
 
-def _precision(option: Option) -> str:
-    return MIXED_BACKEND if option.backend == MIXED_BACKEND else option.math
+def _name(batch: int, math: str) -> str:
+    return f"batch {batch}, {math}"
 
 
 def _spot(option: Option) -> Point:
@@ -53,7 +61,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
     unit = "tokens" if options[0].tokens else "items"
     chart = Chart(
         "Latency against throughput",
-        "Up and to the left is better. A line joins one math's plans from batch to batch.",
+        "Up and to the left is better. A line joins one precision's plans from batch to batch.",
         Axis.log("p95 latency on the device, ms", [*latencies, *filter(None, [limit])]),
         Axis.log(f"{unit} a second", rates),
     )
@@ -63,11 +71,10 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
         chart.label(spots[0], f"batch {batch}", "middle")
     for math in MATHS:
         if spots := [_spot(o) for o in options if (o.backend, o.math) == (PLAN_BACKEND, math)]:
-            chart.line(spots, math)
-            chart.legend[math] = math
+            chart.line(spots, STYLES[math])
+            chart.legend[math] = STYLES[math]
     for option in options:
-        style = _precision(option)
-        chart.legend[style] = style
+        style = chart.legend[option.precision] = STYLES[option.precision]
         if is_peer(option.backend):
             style, chart.legend["a peer"] = f"{style} hollow", "hollow"
         ms, rate = _spot(option)
@@ -93,25 +100,21 @@ def roofline(timed: pl.DataFrame, ceilings: Ceilings | None) -> Plot:
     peaks = {m: peak for m in maths if ceilings and (peak := ceilings.tflop_per_s.get(m))}
     slope = ceilings.gib_per_s * 2**30 / 1e12 if ceilings else 0
     ridges = {math: peak / slope for math, peak in peaks.items() if slope}
-    roofs = (
-        "The roofs are this host's measured ceilings. Cached data can pass the slope."
-        if ridges
-        else NO_CEILINGS
-    )
+    roofs = "The roofs are measured here. A kernel whose data is cached can lie above the slope."
     chart = Chart(
         "Roofline",
-        f"The selected kernel of each boundary, at every batch. {roofs}",
-        Axis.log("FLOPs a byte", [*rows["flops"], *ridges.values()]),
+        f"Each selected kernel, at every batch. {roofs if ridges else NO_CEILINGS}",
+        Axis.log("FLOPs per byte", [*rows["flops"], *ridges.values()]),
         Axis.log("TFLOP/s", [*rows["tflop_per_s"], *peaks.values()]),
-        legend={math: math for math in maths},
+        legend={math: STYLES[math] for math in maths},
     )
     for math, ridge in ridges.items():
         start, peak = max(chart.x.low, chart.y.low / slope), peaks[math]
         corners = [(start, start * slope), (ridge, peak), (chart.x.high, peak)]
-        chart.line(corners, f"roof {math}", f"{math}: {figure(peak, 3)} TFLOP/s")
+        chart.line(corners, f"roof {STYLES[math]}", f"{math}: {figure(peak, 3)} TFLOP/s")
     for boundary, batch, math, intensity, rate in rows.iter_rows():
         tip = f"{boundary}, batch {batch}: {figure(rate, 3)} TFLOP/s"
-        chart.dot((intensity, rate), f"{math} faint", tip, radius=3)
+        chart.dot((intensity, rate), f"{STYLES[math]} faint", tip, radius=3)
     return chart
 
 
@@ -123,7 +126,7 @@ def time_by_phase(options: Sequence[Option]) -> Plot:
         "Where the time goes, by phase",
         "A call on NumPy arrays. The figure is its median time from end to end.",
         Axis.linear("share of the time in all phases", [100], "%"),
-        [f"batch {call.batch}, {_precision(call)}" for call in calls],
+        [_name(call.batch, call.precision) for call in calls],
     )
     seen: set[str] = set()
     for row, call in enumerate(calls):
@@ -131,12 +134,12 @@ def time_by_phase(options: Sequence[Option]) -> Plot:
         start, total = 0.0, sum(phases.values())
         for phase, ms in phases.items():
             end = start + 100 * ms / total
-            chart.bar(row, start, end, phase.lower(), f"{phase}: {figure(ms, 3)} ms")
+            chart.bar(row, start, end, STYLES[phase], f"{phase}: {figure(ms, 3)} ms")
             start = end
         seen.update(phases)
         if call.row.end_to_end_ms:
             chart.label((100, row), f"{figure(call.row.end_to_end_ms, 3)} ms")
-    chart.legend = {phase: phase.lower() for phase in PHASES if phase in seen}
+    chart.legend = {phase: STYLES[phase] for phase in PHASES if phase in seen}
     return chart
 
 
@@ -172,10 +175,10 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
         Axis.linear("ms", [bar[1] for bar in bars]),
         [bar[0] for bar in bars],
     )
-    for row, (name, ms, style, tip) in enumerate(bars):
-        chart.bar(row, 0, ms, style, f"{name}: {tip}")
+    for row, (name, ms, series, tip) in enumerate(bars):
+        chart.bar(row, 0, ms, STYLES.get(series, "others"), f"{name}: {tip}")
         chart.label((ms, row), f"{ms / total:.0%}")
-    chart.legend = {name: name for name in sorted({bar[2] for bar in bars} - {"others"})}
+    chart.legend = {name: STYLES[name] for name in sorted({bar[2] for bar in bars} & STYLES.keys())}
     return chart
 
 
@@ -241,34 +244,30 @@ def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
     view, model, advice = results.view, answer.plan.model.full_name, answer.advice
     options = sorted(results.options[model], key=lambda o: (o.batch, MATHS.index(o.math)))
     shards = {shard.header.job: shard for shard in view.confirmations(model)}
-    favourite = advice.best or advice.runner_up or options[0]
-    first = favourite.batch, _precision(favourite)
-    cases = []
+    peers: dict[tuple[int, str], list[Row]] = {}
+    for option in (option for option in options if is_peer(option.backend)):
+        peers.setdefault((option.batch, option.math), []).append(option.row)
+
+    plots: dict[str, list[Plot]] = {}
     for entry in answer.plan.entries:
-        case, name = (entry.batch, entry.math), f"batch {entry.batch}, {entry.math}"
-        job = Job(view.host, model, PLAN_BACKEND, *case)
+        job = Job(view.host, model, PLAN_BACKEND, entry.batch, entry.math)
+        name = _name(entry.batch, entry.math)
         rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]
-        rows += [o.row for o in options if (o.batch, o.math) == case and is_peer(o.backend)]
-        plots = [
+        plots[name] = [
             time_by_boundary(entry, name),
-            sample_distributions(rows, name),
+            sample_distributions(rows + peers.pop((entry.batch, entry.math), []), name),
             history(past_runs(view, job), name),
         ]
-        cases.append(Case(name, case == first, plots))
-    planned = {(entry.batch, entry.math) for entry in answer.plan.entries}
-    for case in dict.fromkeys((option.batch, option.math) for option in options):
-        rows = [o.row for o in options if (o.batch, o.math) == case and is_peer(o.backend)]
-        if rows and case not in planned:
-            name = "batch {}, {}".format(*case)
-            cases.append(Case(name, case == first, [sample_distributions(rows, name)]))
+    for case, rows in peers.items():  # Those that have no plan beside them.
+        plots[_name(*case)] = [sample_distributions(rows, _name(*case))]
     for shard in mixes_of(view, model):
         if mix := mixed_entry_of(shard):
-            name = f"batch {mix.batch}, {MIXED_BACKEND}"
-            plots = [time_by_boundary(mix, name), sample_distributions(shard.rows, name)]
-            cases.append(Case(name, (mix.batch, MIXED_BACKEND) == first, plots))
+            name = _name(mix.batch, MIXED_BACKEND)
+            plots[name] = [time_by_boundary(mix, name), sample_distributions(shard.rows, name)]
+    favourite = advice.best or advice.runner_up or options[0]
     overall = [
         latency_against_throughput(options, advice),
         roofline(results.timed(model), results.ceilings),
         time_by_phase(options),
     ]
-    return ModelPlots(overall, cases)
+    return ModelPlots(overall, plots, _name(favourite.batch, favourite.precision))

@@ -12,7 +12,7 @@ from tunebench.report import markdown, pages
 from tunebench.report.exports import exported_rows
 from tunebench.report.outline import Outline
 from tunebench.report.ownership import check_pages, signed
-from tunebench.report.tables import HostResults
+from tunebench.report.results import HostResults
 from tunebench.store import checksums
 from tunebench.store.folder import Store
 from tunebench.store.records import mend_records, read_host
@@ -35,9 +35,7 @@ def _publish_host(store: Store, outline: Outline) -> None:
     for plan in plan_files(results.plans):
         write_json(store.plan_path(host, plan.model.id), plan)
     write_atomically(store.root / host / "timings.parquet", _timings_file(results))
-    write_atomically(
-        store.root / host / "report.md", signed(markdown.host_report(results, outline))
-    )
+    write_atomically(store.root / host / "report.md", signed(markdown.host_report(outline)))
     write_atomically(store.root / host / "report.html", signed(pages.host_page(outline)))
 
 

@@ -9,11 +9,15 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from tunebench.output import discard_output
-from tunebench.report import language
-from tunebench.report.tables import LEGEND, HostResults, Table, model_title
+from tunebench.report import caveats, language, whole_model
+from tunebench.report.answers import recommendations
+from tunebench.report.candidates import LEGEND, candidates
+from tunebench.report.results import HostResults, model_title
+from tunebench.report.tables import Section, Table
 
 PIPED_WIDTH, ROOMY_WIDTH = 200, 120
 MOST_NOTES = 10
+BRIEF_CANDIDATE = "boundary", "batch", "math", "backend", "candidate", "median ms", "pick"
 BRIEF_RECOMMENDATION = "model", "for", "deploy", "p95 ms", "items/s", "tokens/s"
 
 
@@ -54,60 +58,44 @@ def print_table(console: Console, table: Table, title: str = "", caption: str = 
         console.print(_printable(caption), style="dim")
 
 
-def _print_notes(
-    console: Console, table: Table, title: str, models: Collection[str] | None
-) -> None:
-    """Each row starts with its model's name."""
-    rows = [row for row in table.rows if models is None or row[0].split()[0] in models]
-    more = len(rows) - MOST_NOTES
-    print_table(
-        console,
-        Table(table.columns, rows[:MOST_NOTES]),
-        title,
-        f"{more} more are in the report." * (more > 0),
-    )
-
-
 def _print_recommendations(console: Console, table: Table) -> None:
-    """Narrow enough for any terminal: the reasons go below."""
-    brief = (name for name in table.columns if name in BRIEF_RECOMMENDATION)
+    """The reasons go below the table, so that it fits any terminal."""
     reasons = table.keeping("model", "why").rows
-    if len({why for _, why in reasons}) == 1:
-        caption = reasons[0][1]
-    else:
-        caption = "\n".join(f"{model}: {why}" for model, why in reasons)
-    print_table(console, table.keeping(*brief), "What to deploy", caption)
+    is_shared = len({why for _, why in reasons}) == 1
+    caption = reasons[0][1] if is_shared else "\n".join(map(": ".join, reasons))
+    print_table(console, table.keeping(*BRIEF_RECOMMENDATION), "What to deploy", caption)
 
 
-def _print_ledger(console: Console, view: Table, host: str, everything: bool) -> None:
+def _print_rates(console: Console, rates: Section, host: str, everything: bool) -> None:
     """A table for each model, since a column of their names would not fit in 80 characters."""
-    names = [name for name in view.columns[1:] if everything or name in language.BRIEF]
-    for model in dict.fromkeys(row[0] for row in view.rows):
-        own = Table(view.columns, [row for row in view.rows if row[0] == model])
-        own = own.keeping(*names).without_blank_columns()
-        title = f"{language.TITLE} of {model} on {host}"
-        print_table(console, own, title, language.GAP * ("gap" in own.columns))
+    columns = rates.table.columns[1:] if everything else language.BRIEF
+    for model in dict.fromkeys(row[0] for row in rates.table.rows):
+        table = rates.table.where(model.__eq__).keeping(*columns)
+        title = f"{rates.title} of {model} on {host}"
+        print_table(console, table, title, language.GAP * ("gap" in table.columns))
 
 
 def print_results(
     results: HostResults, models: Collection[str] | None = None, everything: bool = False
 ) -> None:
-    console = open_console()
+    def is_shown(name: str) -> bool:  # A cell may have more after the model's name.
+        return models is None or name.split()[0] in models
+
+    console, host = open_console(), results.host.title
     titles = {plan.model.full_name: model_title(plan) for plan in results.answerable}
-    shown = [
-        model for model in sorted(results.view.structures) if models is None or model in models
-    ]
+    shown = sorted(filter(is_shown, results.view.structures))
     for model in shown:
-        table = results.candidates(model, everything)
-        brief = table.keeping(
-            "boundary", "batch", "math", "backend", "candidate", "median ms", "pick"
-        )
-        print_table(console, table if everything else brief, titles.get(model, model), LEGEND)
-    _print_notes(console, results.rejections(), "Rejected candidates", models)
-    _print_notes(console, results.doubts(), "Unstable or throttled", models)
-    _print_notes(console, results.missing_work(), "Stale or missing", models)
-    summary = results.summary([p for p in results.plans if p.model.full_name in shown])
-    print_table(console, summary.without_blank_columns(), results.host.title)
-    print_table(console, results.against_peers(shown).without_blank_columns(), results.peers_title)
-    _print_recommendations(console, results.recommendations(shown))
-    _print_ledger(console, language.ledger_table(results, shown), results.host.title, everything)
+        table = candidates(results, model, everything).table
+        table = table if everything else table.keeping(*BRIEF_CANDIDATE)
+        print_table(console, table, titles.get(model, model), LEGEND)
+    for caveat in (caveats.rejections, caveats.doubts, caveats.missing_work):
+        section = caveat(results)
+        table = section.table.where(is_shown)
+        more = len(table.rows) - MOST_NOTES
+        caption = f"{more} more are in the report." * (more > 0)
+        print_table(console, Table(table.columns, table.rows[:MOST_NOTES]), section.title, caption)
+    plans, peers = whole_model.plans(results), whole_model.peers(results)
+    print_table(console, plans.table.where(is_shown), host)
+    print_table(console, peers.table.where(is_shown), peers.title)
+    _print_recommendations(console, recommendations(results, shown))
+    _print_rates(console, language.rates(results, shown), host, everything)

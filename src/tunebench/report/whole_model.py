@@ -1,29 +1,34 @@
-"""Tables of whole-model rows: every option, the phases of a call, mixed precision and history."""
+"""Tables of whole models: plans, peers, options, phases, mixed precision and history."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import msgspec
 
+from tunebench.backends import BACKENDS
 from tunebench.ir.graph import WHOLE_MODEL
-from tunebench.plan.file import Step, by_boundary
+from tunebench.ir.precision import MATHS
+from tunebench.plan.file import Entry, Step, by_boundary
 from tunebench.plan.fingerprint import changes
+from tunebench.report.results import HostResults
 from tunebench.report.tables import (
-    HostResults,
+    Section,
     Table,
     energy_figure,
     error_figure,
     figure,
+    memory_figure,
     ratio_figure,
 )
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
 from tunebench.tuning.confirmation import DEFAULT, kept_row
-from tunebench.tuning.recommendation import Option, mixes_of
+from tunebench.tuning.recommendation import OWN_BACKENDS, Option, mixes_of
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
-CASE = "model", "batch", "math"
+NOTHING_CONFIRMED = "No plan is confirmed yet."
+NO_PHASES = "No call was timed end to end in these results, so there are no phases to show."
+NO_HISTORY = "There is no earlier run to compare with."
 
 
 @dataclass(frozen=True)
@@ -60,95 +65,162 @@ def past_runs(view: CurrentView, job: Job) -> list[PastRun]:
     return runs if len(runs) > 1 else []
 
 
-def _options(results: HostResults) -> Iterator[tuple[tuple[str, str, str], Option]]:
-    for model, options in results.options.items():
-        for option in options:
-            yield (model, str(option.batch), option.math), option
+def _case(model: str, of: Job | Option | Entry) -> dict[str, object]:
+    return {"model": model, "batch": of.batch, "math": of.math}
 
 
-def options_table(results: HostResults) -> Table:
-    rows = [
-        (
-            *case,
-            " ".join(dict.fromkeys((option.backend, option.row.candidate or ""))),
-            figure(option.row.median_ms),
-            figure(option.row.p95_ms),
-            figure(option.row.end_to_end_ms),
-            figure(option.row.end_to_end_p95_ms),
-            energy_figure(option.row.joules_per_item),
-            figure(option.items_per_s),
-            figure(option.memory_mib, 3),
-            error_figure(option.error),
-        )
-        for case, option in _options(results)
+def plans(results: HostResults) -> Section:
+    # A plan that rests on a plugin's stale rows is stale by itself, and none rests on a peer's.
+    ours = (job for job in results.view.stale if job.backend in (*BACKENDS, *OWN_BACKENDS))
+    stale = {(job.model, job.batch, job.precision) for job in ours}
+    entries = [(plan.model, entry) for plan in results.plans for entry in plan.entries]
+    table = Table.of(
+        {
+            "model": model.full_name + " (seeded)" * model.seeded,
+            "batch": entry.batch,
+            "math": entry.math + " (cold cache)" * (entry.fingerprint.get("cache") == "cold"),
+            "plan": entry.choice
+            + " (stale)" * ((model.full_name, entry.batch, entry.math) in stale),
+            "ms": figure(entry.median_ms),
+            "default ms": figure(entry.default_ms),
+            "gain": ratio_figure(entry.default_ms and entry.default_ms / entry.median_ms),
+            "driver-only ms": figure(entry.driver_only_ms),
+            "error": error_figure(entry.rel_error),
+        }
+        for model, entry in entries
+    )
+    caption = (
+        "Median time of the whole model, with its inputs already on the device. The default plan "
+        "is what runs with no measurement, and the driver-only plan uses tunebench's own kernels "
+        "alone. The error is the relative L2 distance from a float64 reference."
+    )
+    notes = [
+        f"{model.full_name}, batch {entry.batch}, {entry.math}: {entry.why}."
+        for model, entry in entries
+        if entry.choice != "tuned" or entry.default_ms is None
     ]
-    times = "device ms", "p95 ms", "end-to-end ms", "end-to-end p95 ms"
-    columns = *CASE, "option", *times, "mJ/item", "items/s", "MiB", "error"
-    return Table(columns, rows).without_blank_columns()
+    return Section("Plans", caption, table, NOTHING_CONFIRMED, notes)
 
 
-def phases_table(results: HostResults) -> Table:
-    rows = [
-        (
-            *case,
-            option.row.candidate or "",
-            figure(option.row.end_to_end_ms),
-            *(figure(ms, 3) for ms in phases.values()),
-        )
-        for case, option in _options(results)
-        if any((phases := phases_ms(option.row)).values())
-    ]
-    columns = *CASE, "plan", "end-to-end ms", *(f"{phase} ms" for phase in PHASES)
-    return Table(columns, rows).without_blank_columns()
+def peers(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            **_case(each.job.model, each.job),
+            "fastest peer": f"{each.peer.backend} {each.peer.candidate}",
+            "peer ms": figure(each.peer.median_ms),
+            "plan ms": figure(each.plan.median_ms),
+            "gain": ratio_figure(each.speed_up(each.plan)),
+            "driver-only gain": ratio_figure(each.speed_up(each.driver_only)),
+            "peer MiB": memory_figure(each.peer.model_memory_bytes),
+            "plan MiB": memory_figure(each.plan.model_memory_bytes),
+            "winner": each.winner,
+        }
+        for each in results.peer_comparisons
+    )
+    caption = (
+        "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
+        "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on "
+        "the GPU."
+    )
+    return Section("Against the peers", caption, table, "No peer was measured on the same work.")
 
 
-def _precisions(row: Row) -> tuple[str, str]:
-    """How many boundaries take each math, and for a mix which stay in fp32."""
+def options(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            **_case(model, option),
+            "option": " ".join(dict.fromkeys((option.backend, option.row.candidate or ""))),
+            "device ms": figure(option.row.median_ms),
+            "p95 ms": figure(option.row.p95_ms),
+            "end-to-end ms": figure(option.row.end_to_end_ms),
+            "end-to-end p95 ms": figure(option.row.end_to_end_p95_ms),
+            "mJ/item": energy_figure(option.row.joules_per_item),
+            "items/s": figure(option.items_per_s),
+            "MiB": figure(option.memory_mib, 3),
+            "error": error_figure(option.error),
+        }
+        for model, of_model in results.options.items()
+        for option in of_model
+    )
+    caption = (
+        "Every option that a recommendation chooses from. Device time starts with the inputs on "
+        "the device, and items/s follows from it. End to end is a whole call on NumPy arrays."
+    )
+    optional = {"end-to-end ms": "End-to-end latency", "mJ/item": "Energy"}
+    notes = [f"{what} was not measured." for c, what in optional.items() if c not in table.columns]
+    return Section("Latency, throughput and energy", caption, table, NOTHING_CONFIRMED, notes)
+
+
+def phases(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            **_case(model, option),
+            "plan": option.row.candidate,
+            "end-to-end ms": figure(option.row.end_to_end_ms),
+            **{f"{phase} ms": figure(ms, 3) for phase, ms in times.items()},
+        }
+        for model, of_model in results.options.items()
+        for option in of_model
+        if any((times := phases_ms(option.row)).values())
+    )
+    caption = "Where a call spends its time. Phases can overlap, so they need not add up to it."
+    return Section("Phases of a call", caption, table, NO_PHASES)
+
+
+def _precisions(row: Row) -> dict[str, str]:
+    """How many boundaries take each math, and for a mix which keep the most precise."""
     steps = msgspec.json.decode(row.steps or "[]", type=list[Step])
     maths = {name: step.math for name, step in by_boundary(steps).items()}
     counts = sorted(Counter(maths.values()).items())
-    precise = (name for name, math in maths.items() if math == "fp32" and len(counts) > 1)
-    return ", ".join(f"{count} in {math}" for math, count in counts), ", ".join(precise)
+    precise = (name for name, math in maths.items() if math == MATHS[0] and len(counts) > 1)
+    return {
+        "boundaries": ", ".join(f"{count} in {math}" for math, count in counts),
+        f"kept in {MATHS[0]}": ", ".join(precise),
+    }
 
 
-def mixed_table(view: CurrentView) -> Table:
-    rows = [
-        (
-            model,
-            str(shard.header.batch),
-            shard.fingerprint.get("max_error") or "",
-            row.candidate or "",
-            figure(row.median_ms),
-            error_figure(row.rel_error),
-            error_figure(row.sample_error),
-            *_precisions(row),
-            row.reason or "",
-        )
-        for model in view.structures
-        for shard in mixes_of(view, model)
+def mixed(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            "model": model,
+            "batch": shard.header.batch,
+            "error limit": shard.fingerprint.get("max_error"),
+            "plan": row.candidate,
+            "ms": figure(row.median_ms),
+            "error": error_figure(row.rel_error),
+            "error on samples": error_figure(row.sample_error),
+            **_precisions(row),
+            "note": row.reason,
+        }
+        for model in results.view.structures
+        for shard in mixes_of(results.view, model)
         for row in shard.rows
         if row.boundary == WHOLE_MODEL
-    ]
-    columns = "model", "batch", "error limit", "plan", "ms", "error", "error on samples"
-    return Table((*columns, "boundaries", "kept in fp32", "note"), rows).without_blank_columns()
+    )
+    caption = (
+        "The plan that gives each boundary its own precision under the error limit, beside the "
+        "plans of one precision on the same inputs. There is none where the faster precision "
+        "meets the limit by itself, or where no boundary can use it."
+    )
+    return Section("Mixed precision", caption, table, "No mixed plan was measured.")
 
 
-def history_table(view: CurrentView) -> Table:
-    rows: list[tuple[str, ...]] = []
-    for job in view.past_confirmations:
-        if runs := past_runs(view, job):
-            rows += [
-                (
-                    job.model,
-                    str(job.batch),
-                    job.math,
-                    run.run_id,
-                    figure(run.ms),
-                    figure(run.default_ms),
-                    ratio_figure(before.ms / run.ms if before else None),
-                    run.changed,
-                )
-                for before, run in zip([None, *runs], runs, strict=False)
-            ]
-    columns = *CASE, "run", "ms", "default ms", "gain on the run before", "what changed"
-    return Table(columns, rows).without_blank_columns()
+def history(results: HostResults) -> Section:
+    runs = {job: past_runs(results.view, job) for job in results.view.past_confirmations}
+    table = Table.of(
+        {
+            **_case(job.model, job),
+            "run": run.run_id,
+            "ms": figure(run.ms),
+            "default ms": figure(run.default_ms),
+            "gain on the run before": ratio_figure(before.ms / run.ms if before else None),
+            "what changed": run.changed,
+        }
+        for job, of_job in runs.items()
+        for before, run in zip([None, *of_job], of_job, strict=False)
+    )
+    caption = (
+        "The kept plan in each run that confirmed it. Times drift from run to run, so let "
+        "tunebench compare judge a difference."
+    )
+    return Section("History", caption, table, NO_HISTORY)

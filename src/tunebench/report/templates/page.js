@@ -30,7 +30,7 @@ function download(name, content) {
   setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
 }
 
-function enliven(section) {
+function addControls(section) {
   const heads = Array.from(section.querySelectorAll("th"));
   const body = section.querySelector("tbody");
   const tools = section.querySelector(".tools");
@@ -80,7 +80,7 @@ function enliven(section) {
   tools.hidden = false;
 }
 
-document.querySelectorAll("details").forEach(enliven);
+document.querySelectorAll("details").forEach(addControls);
 
 for (const model of document.querySelectorAll(".model")) {
   model.querySelector("select").addEventListener("change", ({ target }) => {
