@@ -1,4 +1,4 @@
-"""Files that readers never see half written, and where the shared ones live."""
+"""Atomic writes, the checksummed cache, and the folders that tunebench uses."""
 
 import hashlib
 import os
@@ -58,13 +58,13 @@ def expand_user(path: str | os.PathLike[str]) -> Path:
 
 
 def can_write_in(folder: Path) -> bool:
-    """Once it is made, if it is not there yet. It must be absolute."""
+    """Whether this absolute folder is writable, or could be made."""
     nearest = next(each for each in (folder, *folder.parents) if os.path.lexists(each))
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK)  # noqa: PTH112
 
 
 def _cache_roots() -> list[Path]:
-    """The one that was asked for comes first."""
+    """TUNEBENCH_CACHE if it is set, and then the user's own cache folder."""
     chosen = os.environ.get("TUNEBENCH_CACHE")
     roots = [expand_user(chosen).absolute()] if chosen else []
     with suppress(RuntimeError):  # A user may have no home.
@@ -72,8 +72,8 @@ def _cache_roots() -> list[Path]:
     return [root for root in roots if root.is_absolute()]
 
 
-def _is_ours_alone(folder: Path, mode: int) -> bool:
-    """Makes it if need be."""
+def _make_private(folder: Path, mode: int) -> bool:
+    """Makes the folder if need be. False unless this user, and no other, can write in it."""
     try:
         folder.mkdir(mode, parents=True, exist_ok=True)
         owners, status = {folder.lstat().st_uid, folder.stat().st_uid}, folder.stat()
@@ -92,10 +92,10 @@ def cache_folder() -> Path:
     user = f"user-{os.geteuid()}"
     for root in _cache_roots():
         for folder, mode in ((root, 0o755), (root / user, 0o700)):
-            if _is_ours_alone(folder, mode):
+            if _make_private(folder, mode):
                 return folder
     with suppress(OSError):
-        if _is_ours_alone(folder := Path(tempfile.gettempdir(), f"tunebench-{user}"), 0o700):
+        if _make_private(folder := Path(tempfile.gettempdir(), f"tunebench-{user}"), 0o700):
             return folder
     raise StorageError("No folder can hold the cache. Set TUNEBENCH_CACHE to one that you own.")
 
@@ -105,7 +105,7 @@ def _checksum(name: str, content: bytes) -> bytes:
 
 
 def read_cached(name: str) -> bytes | None:
-    """An entry that is whole, and that this user or root wrote, as when an image was built."""
+    """None unless the checksum matches and the owner is this user, or root as in an image."""
     folders = _cache_roots()[:1]
     with suppress(StorageError):
         folders.insert(0, cache_folder())

@@ -83,7 +83,7 @@ def test_the_index_leads_to_a_page_that_opens_with_the_answer_and_has_every_plot
     wide, narrow = bars.evaluate_all("bars => bars.map(bar => bar.getTotalLength())")
     assert wide / narrow == pytest.approx(3, rel=0.02)
 
-    page.get_by_label("Look into").select_option("batch 1, fp32")
+    page.get_by_label("Show").select_option("batch 1, fp32")
     assert page.locator(".case figure:visible h4").all_text_contents() == [
         "Where the time goes, by boundary: batch 1, fp32",
         "Samples of the whole model: batch 1, fp32",

@@ -1,4 +1,4 @@
-"""The table of a host's language models: tokens a second for each engine, and the gaps."""
+"""The table of a host's language models: tokens per second for each engine, and the gaps."""
 
 from collections.abc import Collection
 from dataclasses import astuple
@@ -19,7 +19,8 @@ GAP = "The gap is tunebench's rate over that engine's, so under 1 tunebench is s
 CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
     f"{GAP} It is given only at the same math and batch. ± is half the median's 95% interval, or "
-    "of the range under six samples, and the gap's range is the widest that both intervals allow."
+    "half the range where there are under six samples. The gap's range is the widest that both "
+    "intervals allow."
 )
 BRIEF = "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
 

@@ -63,7 +63,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
         "Latency against throughput",
         "Up and to the left is better. A line joins one precision's plans from batch to batch.",
         Axis.log("p95 latency on the device, ms", [*latencies, *filter(None, [limit])]),
-        Axis.log(f"{unit} a second", rates),
+        Axis.log(f"{unit} per second", rates),
     )
     for batch in sorted({option.batch for option in options}):
         spots = sorted(_spot(option) for option in options if option.batch == batch)
@@ -100,10 +100,10 @@ def roofline(timed: pl.DataFrame, ceilings: Ceilings | None) -> Plot:
     peaks = {m: peak for m in maths if ceilings and (peak := ceilings.tflop_per_s.get(m))}
     slope = ceilings.gib_per_s * 2**30 / 1e12 if ceilings else 0
     ridges = {math: peak / slope for math, peak in peaks.items() if slope}
-    roofs = "The roofs are measured here. A kernel whose data is cached can lie above the slope."
+    roofs = "The roofs are this host's measured ceilings. Cached data can beat the sloped one."
     chart = Chart(
         "Roofline",
-        f"Each selected kernel, at every batch. {roofs if ridges else NO_CEILINGS}",
+        f"The selected kernel of each boundary, at every batch. {roofs if ridges else NO_CEILINGS}",
         Axis.log("FLOPs per byte", [*rows["flops"], *ridges.values()]),
         Axis.log("TFLOP/s", [*rows["tflop_per_s"], *peaks.values()]),
         legend={math: STYLES[math] for math in maths},
