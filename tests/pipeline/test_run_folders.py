@@ -48,6 +48,8 @@ def test_a_tune_needs_no_home_and_leaves_the_users_folders_in_its_cache(tmp_path
         (lambda path: path.write_text("models: [\n"), "not valid YAML"),
         (lambda path: path.write_text("- a list\n"), "must hold `key: value` pairs"),
         (lambda path: path.write_text("batches: [1]\n", "utf-16"), "only UTF-8"),
+        (lambda path: path.write_text("batches: [1]\n---\n"), "found another document"),
+        (lambda path: path.write_text("batches:\t[1]\n"), "found character '\\t'"),
     ],
 )
 def test_run_tune_names_a_config_file_that_cannot_be_read(tmp_path, capsys, make, message):

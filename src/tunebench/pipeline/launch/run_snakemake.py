@@ -22,7 +22,8 @@ def _check_config_file(path: Path) -> None:
     except UnicodeError as error:
         raise ConfigError(f"Snakemake reads only UTF-8. Save {path} as that.") from error
     except WorkflowError as error:
-        raise ConfigError(f"Snakemake cannot read {path}: {error}") from error
+        cause = " ".join(str(error.__context__ or error).split())  # Its own text has no line.
+        raise ConfigError(f"Snakemake cannot read {path}: {cause}") from error
 
 
 def main(arguments: list[str]) -> None:
