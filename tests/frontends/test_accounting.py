@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.saved import BERT_CONFIG, bert_tensors, linear, prefixed, save_folder
+from support.saved import BERT_CONFIG, bert_tensors, linear, prefixed, save_folder, seeded_tensors
 from support.tiny import RESNET_CONFIG, tiny_tensors
 from support.tiny_decoder import CONFIG, decoder_tensors
 
@@ -16,12 +16,6 @@ from tunebench.frontends import open_network
 
 IDS = np.array([[1, 5, 10, 3]])
 QUERY = "encoder.layer.0.attention.self.query"
-
-
-def seeded_tensors(name):
-    network = open_network(f"builtin://{name}")
-    network.graph()
-    return dict(network.checkpoint._checked)
 
 
 MODELS = {

@@ -91,7 +91,7 @@ def test_bad_tensors_are_named_with_their_file(tmp_path, tensors, error, message
     save_file(tensors, tmp_path / "bad.safetensors")
     architecture = "resnet" if "conv1.weight" in tensors else None
     with pytest.raises(error, match=f"bad.safetensors.*{re.escape(message)}"):
-        open_network(str(tmp_path), architecture=architecture).graph()
+        tunebench.load(tmp_path, architecture=architecture, backend="cpu")
 
 
 def test_a_weight_outside_fp16s_range_is_refused_for_fp16_alone(tmp_path):
@@ -99,7 +99,7 @@ def test_a_weight_outside_fp16s_range_is_refused_for_fp16_alone(tmp_path):
     with pytest.raises(
         errors.Fp16RangeError, match=r"fc.weight .* holds -100000 at index \[2, 5\]"
     ):
-        open_network(str(tmp_path)).graph().check_range(["fp16"])
+        open_network(str(tmp_path)).graph().check_weights(["fp16"])
     assert np.isfinite(tunebench.load(tmp_path, backend="cpu")(images(1))).all()
 
 

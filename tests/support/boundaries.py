@@ -1,12 +1,14 @@
 """Small, awkward boundaries of every operation, and a way to check candidates on them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tunebench.backends.base import Site, Storage
 from tunebench.errors import UnimplementedError
 from tunebench.frontends import open_network
 from tunebench.ir import ops
-from tunebench.ir.graph import GraphBuilder, Tensor
+from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.ops import FUNCTIONS, Access, Call, Load, Map
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
@@ -15,14 +17,14 @@ from tunebench.measure.oracle import Oracle
 
 def boundary(op, *inputs, last=False, **weight_shapes):
     """Inputs are shapes or tensors. As the `last` boundary, it writes float32."""
-    rng, builder = np.random.default_rng(0), GraphBuilder()
+    rng = np.random.default_rng(0)
     tensors = [x if isinstance(x, Tensor) else Tensor(f"x{i}", x) for i, x in enumerate(inputs)]
     weights = {
         name: rng.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
         for name, shape in weight_shapes.items()
     }
-    builder.add("under_test", op, *tensors, weights=weights)
-    return (builder.finish() if last else builder).boundaries[0]
+    made = Boundary.alone("under_test", op, *tensors, **weights)
+    return replace(made, output=replace(made.output, element="float32")) if last else made
 
 
 def product(op, x, residual=False, last=False):
@@ -79,10 +81,9 @@ def word_embedding(step):
 
 
 def filterbank(samples):
-    real, builder = open_network("builtin://embedding").graph().boundaries[0], GraphBuilder()
+    real = open_network("builtin://embedding").graph().boundaries[0]
     waveform = Tensor("waveform", (samples,), "float32", "waveform")
-    builder.add("under_test", real.op, waveform, weights=real.weights)
-    return builder.boundaries[0]
+    return Boundary.alone("under_test", real.op, waveform, **real.weights)
 
 
 def every_function():

@@ -5,6 +5,8 @@ import json
 import numpy as np
 from safetensors.numpy import save_file
 
+from tunebench.frontends import open_network
+
 INDEX = "model.safetensors.index.json"
 BERT_CONFIG = {
     "model_type": "bert",
@@ -35,6 +37,15 @@ def bert_tensors():
         shapes |= {f"{module}.weight": shape, f"{module}.bias": shape[:1]}
     rng = np.random.default_rng(0)
     return {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def seeded_tensors(name):
+    """Those that a built-in model is made of."""
+    network, tensors = open_network(f"builtin://{name}"), {}
+    take = network.checkpoint.take
+    network.checkpoint.take = lambda key, *shape: tensors.setdefault(key, take(key, *shape))
+    network.graph()
+    return {key: np.asarray(values) for key, values in tensors.items()}
 
 
 def linear(name, rows, columns=8):

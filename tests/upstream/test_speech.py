@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support.saved import seeded_tensors
 
 import tunebench
 from tunebench.frontends import open_network
@@ -13,12 +14,6 @@ audio = pytest.importorskip("transformers.audio_utils")
 F = torch.nn.functional
 
 WAVEFORM = np.random.default_rng(0).uniform(-0.5, 0.5, (2, 1, 160000)).astype(np.float32)
-
-
-def seeded_tensors(name):
-    network = open_network(f"builtin://{name}")
-    network.graph()
-    return network.checkpoint._checked
 
 
 def test_the_filterbank_is_kaldis():

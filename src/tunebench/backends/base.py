@@ -24,6 +24,8 @@ class Storage:
     device: Device
     constants: dict[Hashable, Buffer] = field(default_factory=dict)
     slots: dict[int, Buffer] = field(default_factory=dict)
+    arrays: dict[str, Weights] = field(default_factory=dict)
+    """By boundary, the weights that the cpu backend has read, and computes on in place."""
 
     def scratch(self, slot: int, nbytes: int) -> Buffer:
         if slot not in self.slots or self.slots[slot].nbytes < nbytes:

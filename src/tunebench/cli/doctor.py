@@ -21,11 +21,12 @@ from tunebench.engines import PEERS, engine_of
 from tunebench.engines.base import NotInstalledError
 from tunebench.engines.plugins import plugged_peers
 from tunebench.errors import ExecutionError, NoUsableGpuError, TunebenchError
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import Layers, relu
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import PRECISIONS
+from tunebench.lowering import lower
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.plan.fingerprint import driver_label
@@ -52,17 +53,11 @@ def _examine(subject: str, test: Callable[[], object]) -> Finding:
 
 
 def _small_model() -> Graph:
-    layers, conv = (
-        Layers(SeededCheckpoint("doctor", {})),
-        ops.Conv(16, (3, 3), padding=(1, 1), activation="relu"),
+    layers = Layers(SeededCheckpoint("doctor", {}))
+    x = layers.conv(
+        "conv", ops.Conv(16, (3, 3), padding=(1, 1)), layers.input(Tensor("x", (8, 8, 16)))
     )
-    x = layers.graph.input(Tensor("x", (8, 8, 16), "float32"))
-    layers.linear(
-        "linear",
-        ops.Linear(16),
-        layers.conv("conv", conv, layers.filters("conv", None, conv, 16), x),
-    )
-    return layers.graph.finish()
+    return lower(layers.finish(layers.linear("linear", 16, relu(x))))
 
 
 def _try_backend(name: str, card: Card | None) -> str:

@@ -13,7 +13,9 @@ from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchErro
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
+from tunebench.ir.values import PlainGraph
 from tunebench.limits import TENSOR_ELEMENTS
+from tunebench.lowering import lower
 
 Dimensions = tuple[tuple[str, int], ...]
 Task = Literal["auto", "features", "embedding"]
@@ -85,9 +87,10 @@ class Workload:
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    recognises: Callable[[Checkpoint], bool]
-    build: Callable[[Checkpoint, Workload], Graph]
-    builtins: Mapping[str, Mapping[str, Any]]
+    recognises: Callable[[Checkpoint], bool] = lambda _: False
+    build: Callable[[Checkpoint, Workload], PlainGraph] | None = None
+    """None for ONNX, whose network makes its own graphs."""
+    builtins: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The config of each seeded model, by name."""
     usual_workload: Callable[[Checkpoint], Workload] = lambda _: Workload()
     workload_of: Callable[[Shape], Workload] = lambda _: Workload()
@@ -96,6 +99,8 @@ class Architecture:
     """A pattern for those that its checkpoints may hold, and that do not change the output."""
     has_features: bool = False
     """Whether it can leave its head off."""
+    decoder_length: Callable[[Checkpoint, Workload], int] | None = None
+    """The tokens of a workload, where graphs differ in nothing else."""
 
 
 @dataclass
@@ -104,6 +109,7 @@ class Network:
     checkpoint: Checkpoint
     task: Task = "auto"
     _latest: dict[Workload, Graph] = field(default_factory=dict)
+    _decoders: dict[tuple[bool, bool], Graph] = field(default_factory=dict)
 
     def complete(self, asked: Workload) -> Workload:
         """Fill in the usual sizes, and refuse those that the architecture does not have."""
@@ -140,11 +146,22 @@ class Network:
         """As `graph`, without running the model."""
         return self.graph(workload)
 
+    def _build(self, workload: Workload) -> Graph:
+        build, length = self.architecture.build, self.architecture.decoder_length
+        assert build
+        if not length:
+            return lower(build(self.checkpoint, workload))
+        # Each prompt has another length, and lowering takes far longer than resizing.
+        kind = bool(workload.prompt_tokens), bool(workload.generated_tokens)
+        if kind not in self._decoders:
+            self._decoders[kind] = lower(build(self.checkpoint, workload))
+        return self._decoders[kind].at_length(length(self.checkpoint, workload))
+
     def graph(self, workload: Workload = Workload()) -> Graph:
         workload = self.complete(workload)
         if workload not in self._latest:
             try:
-                graph = self.architecture.build(self.checkpoint, workload)
+                graph = self._build(workload)
             except SizeMismatchError:
                 raise
             except InvalidGeometryError as error:

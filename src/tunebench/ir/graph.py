@@ -1,20 +1,21 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from typing import Literal
 
 import numpy as np
 
-from tunebench.errors import Fp16RangeError, InvalidGeometryError, UnknownArchitectureError
+from tunebench.errors import Fp16RangeError, NonFiniteError, UnknownArchitectureError
 from tunebench.files import digest
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
-from tunebench.ir.ops import Op, Shape, Weights
+from tunebench.ir.ops import Op, Shape
 from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array, ElementType, Math
 from tunebench.ir.problem import Layout, Problem
+from tunebench.ir.weights import AnyArray, LazyWeights
 
 WHOLE_MODEL = "model"
 SELECTIONS = ops.FirstToken, ops.TokenEmbedding, ops.LastToken
@@ -103,7 +104,12 @@ class Boundary:
     op: Op
     inputs: tuple[Tensor, ...]
     output: Tensor
-    weights: Weights
+    weights: LazyWeights
+
+    @classmethod
+    def alone(cls, name: str, op: Op, *inputs: Tensor, **weights: AnyArray) -> "Boundary":
+        """One that is part of no model."""
+        return cls(op, inputs, Tensor(name, op.output_shape(inputs[0].shape)), LazyWeights(weights))
 
     @property
     def name(self) -> str:
@@ -118,12 +124,11 @@ class Boundary:
         problem = self.problem(batch, math)
         if isinstance(self.op, SELECTIONS):
             return 2 * problem.output.nbytes  # These read only the rows that they select.
-        weights = sum(weight.size for weight in self.weights.values())
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
         if isinstance(self.op, ops.Map):  # It may read a few rows of a large table.
             sizes = [
                 *(x.nbytes for x in problem.inputs),
-                *(w.nbytes for w in self.weights.values()),
+                *(4 * w.size for w in self.weights.data.values()),
             ]
             return problem.output.nbytes + sum(min(n, 4 * problem.output.size) for n in sizes)
         if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
@@ -131,7 +136,7 @@ class Boundary:
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
         if isinstance(self.op, ops.Attention) and problem.inputs[2:]:
             tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
-        return tensors + Layout((weights,), problem.precision.weights).nbytes
+        return tensors + Layout((self.weights.size,), problem.precision.weights).nbytes
 
     def signature(self, in_decoder: bool = False) -> str:
         """Equal for boundaries that are the same work."""
@@ -151,6 +156,8 @@ class Graph:
     unsupported: UnsupportedModel | None = None
     batched: bool = True
     """False for an imported model whose file takes one item at a time."""
+    imported: bool = False
+    """Whether it is from an ONNX file. Its constants may then differ from one size to another."""
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:
@@ -182,6 +189,22 @@ class Graph:
             for each in self.boundaries
         )
 
+    def at_length(self, length: int) -> "Graph":
+        """A decoder's graph, for another number of tokens."""
+        (ids,), boundaries = self.inputs, []
+        tensors = {ids.tensor.name: replace(ids.tensor, shape=(length,))}
+        for x in self.state:
+            cache = replace(x, shape=(*x.shape[:2], length, x.shape[-1]))
+            tensors[x.name] = cache if x.content == "cache" else replace(x, vocabulary=length)
+        for each in self.boundaries:
+            op = replace(each.op, length=length) if isinstance(each.op, ops.Attention) else each.op
+            inputs = tuple(tensors[x.name] for x in each.inputs)
+            tensors[each.name] = y = replace(each.output, shape=op.output_shape(inputs[0].shape))
+            boundaries.append(Boundary(op, inputs, y, each.weights))
+        at_once = self.at_once and self.at_once.at_length(length)
+        port = Port(tensors[ids.tensor.name], (length,))
+        return Graph((port,), tuple(boundaries), Port(y, y.shape), at_once)
+
     def require_own(self, origin: str) -> None:
         if self.unsupported:
             raise UnsupportedModel.refusal(
@@ -190,47 +213,25 @@ class Graph:
                 "`tunebench tune` can still time it on ONNX Runtime.",
             )
 
-    def check_range(self, maths: Iterable[Math]) -> None:
-        """Only float16 has a narrower range than the weights may need."""
+    def check_weights(self, maths: Iterable[Math]) -> None:
+        """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
-        for boundary in self.boundaries if narrow else ():
-            if isinstance(boundary.op, ops.Map):
-                continue  # Its weights stay float32.
-            for name, weight in boundary.weights.items():
-                if max(weight.max(), -weight.min()) > LARGEST_HALF:
-                    index = tuple(int(i) for i in np.argwhere(np.abs(weight) > LARGEST_HALF)[0])
-                    raise Fp16RangeError(
-                        f"Tensor {boundary.name}.{name} (channels last, norms folded in) holds "
-                        f"{weight[index]:g} at index {list(index)}, outside fp16's range of "
-                        f"±{LARGEST_HALF:g}. Use fp32, tf32 or bf16 for this model."
-                    )
+        for boundary in self.boundaries:
+            # A map's weights stay float32, and may be the infinities of a mask.
+            for name in () if isinstance(boundary.op, ops.Map) else boundary.weights:
+                weight = np.asarray(boundary.weights.data[name])
+                _check_range(f"{boundary.name}.{name}", weight, narrow)
 
 
-@dataclass
-class GraphBuilder:
-    inputs: list[Port] = field(default_factory=list)
-    boundaries: list[Boundary] = field(default_factory=list)
-
-    def input(self, tensor: Tensor, seen_as: Shape | None = None, rows: int = 1) -> Tensor:
-        self.inputs.append(Port(tensor, seen_as or tensor.shape, rows))
-        return tensor
-
-    def add(self, name: str, op: Op, *inputs: Tensor, weights: Weights | None = None) -> Tensor:
-        output = Tensor(name, op.output_shape(inputs[0].shape))
-        if isinstance(op, ops.Conv | ops.Linear) and inputs[1:] and inputs[1].shape != output.shape:
-            raise InvalidGeometryError(
-                f"Boundary {name} adds a residual of shape {inputs[1].shape} to {output.shape}."
-            )
-        stored = {key: np.ascontiguousarray(w, np.float32) for key, w in (weights or {}).items()}
-        self.boundaries.append(Boundary(op, inputs, output, stored))
-        return output
-
-    def finish(self, seen_as: Shape | None = None, rows: int = 1) -> Graph:
-        """Make the last boundary the output, which is float32 in every math mode."""
-        *earlier, last = self.boundaries
-        output = Tensor(last.name, last.output.shape, "float32")
-        return Graph(
-            tuple(self.inputs),
-            (*earlier, Boundary(last.op, last.inputs, output, last.weights)),
-            Port(output, seen_as or output.shape, rows),
-        )
+def _check_range(name: str, weight: Array, narrow: bool) -> None:
+    limit = LARGEST_HALF if narrow else np.finfo(np.float32).max
+    if -limit <= weight.min(initial=0) and weight.max(initial=0) <= limit:
+        return
+    index = [int(i) for i in np.argwhere(~(np.abs(weight) <= limit))[0]]
+    value = weight[*index]
+    found = f"Tensor {name} (channels last, norms folded in) holds {value:g} at index {index}"
+    if not np.isfinite(value):
+        raise NonFiniteError(f"{found}, which is not finite. Fetch or export the model again.")
+    raise Fp16RangeError(
+        f"{found}, outside fp16's range of ±{limit:g}. Use fp32, tf32 or bf16 for this model."
+    )

@@ -1,7 +1,8 @@
 """Operations and whole models in float64, which every candidate is checked against."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,24 +14,24 @@ FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
 """Those that hold formulas."""
 
 
-def exact(op: ops.Op, weights: ops.Weights, inputs: Sequence[Array]) -> Array:
-    """One operation in float64."""
+def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
+    """One operation in float64. Its weights may be lazy."""
     widened = [x if x.dtype == np.int64 else x.astype(np.float64, copy=False) for x in inputs]
-    # Tables are only looked up, which spares a float64 copy of a whole vocabulary.
+    # Tables are only looked up, so no more of them is read or widened than that takes.
     tables = weights if isinstance(op, ops.Map) else ["words"]
-    weights = {n: w if n in tables else w.astype(np.float64) for n, w in weights.items()}
+    weights = {n: w if n in tables else np.asarray(w, np.float64) for n, w in weights.items()}
     return np.asarray(op.formula(weights, *widened))
 
 
 def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:
     """The items of `inputs` may have any shape, so long as their elements are in order."""
     shaped = [x.reshape(-1, *each.shape) for x, each in zip(inputs, boundary.inputs, strict=True)]
-    output = exact(boundary.op, boundary.weights, shaped)
+    output = exact(boundary.op, boundary.weights.data, shaped)
     return output.reshape(len(inputs[0]), *boundary.output.item_shape)
 
 
 def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
-    """A whole model in float64."""
+    """A whole model in float64, holding the weights of one boundary at a time."""
     if graph.unsupported:
         return graph.unsupported.solve(inputs)
     graph = graph.at_once or graph

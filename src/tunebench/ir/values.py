@@ -1,4 +1,4 @@
-"""The values of a model being imported. Each says how it follows from others; none is computed.
+"""The plain graph that every front end emits: unfused values, each defined by its inputs.
 
 Transposes, slices and broadcasts are views, which compose, and elementwise work is done in the
 order in which its operands lie in memory. So ONNX's channels-first tensors stay channels-last
@@ -7,15 +7,18 @@ from one convolution to the next.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from tunebench.ir.graph import Port, Result, Tensor
 from tunebench.ir.ops import FUNCTIONS, Access, Op, Shape
 from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.weights import AnyArray, LazyArray
 
-Operand: TypeAlias = "Value | float | Array"
+Operand: TypeAlias = "Value | float | AnyArray"
 GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
 
@@ -68,6 +71,18 @@ class Constant(Value):
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
+class Weight(Value):
+    """A constant from a checkpoint. Rules may fold it into others, and do not read it."""
+
+    array: LazyArray
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class SideBySide(Value):
+    """Its inputs joined along the last axis, as `Attention` takes its queries, keys and values."""
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
 class View(Value):
     """Elements of its first input. A second input holds the indices that choose among them."""
 
@@ -87,15 +102,32 @@ class Apply(Value):
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Computed(Value):
-    """The output of a boundary."""
+    """The output of an operation that is more than elementwise."""
 
     op: Op
     forms: tuple[Shape, ...]
     """Each input's shape as the operation sees it: a count, and then the shape of one item."""
-    weights: Mapping[str, Array] = field(default_factory=dict)
+    weights: Mapping[str, AnyArray] = field(default_factory=dict)
 
 
-def constant(values: Any) -> Constant:
+@dataclass(frozen=True)
+class PlainGraph:
+    """A model before it is lowered. The fields that `Graph` also has mean the same there."""
+
+    inputs: Mapping[Value, Port]
+    output: Value
+    state: Mapping[Value, Tensor] = field(default_factory=dict)
+    seen_as: Shape | None = None
+    """The shape of each of the `rows` that callers get for an item, if not the output's own."""
+    rows: int = 1
+    results: tuple[Result, ...] = ()
+    at_once: "PlainGraph | None" = None
+    imported: bool = False
+
+
+def constant(values: Any) -> Value:
+    if isinstance(values, LazyArray):
+        return Weight(shape=values.shape, array=values)
     array = np.asarray(values)
     return Constant(shape=array.shape, array=array, integral=array.dtype.kind in "biu")
 
@@ -132,6 +164,7 @@ def all_inputs(value: Value) -> tuple[Value, ...]:
     return value.inputs
 
 
+@lru_cache(maxsize=1024)
 def dense(shape: Shape) -> Access:
     """An axis of one element has a stride of 0 throughout, so that equal views compare equal."""
     return Access(tuple(prod(shape[i + 1 :]) * (n > 1) for i, n in enumerate(shape)))
@@ -171,6 +204,8 @@ def rearranged(x: Value, move: Callable[[Array], Array]) -> Value:
 
 
 def reshaped(x: Value, shape: Sequence[int]) -> Value:
+    if tuple(shape) == x.shape and not isinstance(x, Constant):
+        return x
     shape = np.broadcast_to(0, x.shape).reshape(shape).shape  # Resolves a -1.
     if isinstance(x, Constant):
         return constant(x.array.reshape(shape))
@@ -238,8 +273,15 @@ def apply(function: str, *operands: Operand) -> Value:
 
 
 def computed(
-    op: Op, x: Value, form: Shape, shape: Shape | None = None, **weights: Array
+    op: Op, x: Value, form: Shape, shape: Shape | None = None, **weights: AnyArray
 ) -> Computed:
     """An operation of one input. `shape` is any that holds its output's elements in order."""
     shape = (form[0], *op.output_shape(form[1:])) if shape is None else shape
     return Computed(shape=shape, inputs=(x,), op=op, forms=(form,), weights=weights)
+
+
+def operation(name: str, op: Op, *inputs: Value, **weights: AnyArray) -> Computed:
+    """An operation on inputs whose first axis counts its items."""
+    forms = tuple(x.shape for x in inputs)
+    shape = forms[0][0], *op.output_shape(forms[0][1:])
+    return Computed(shape=shape, inputs=inputs, name=name, op=op, forms=forms, weights=weights)

@@ -1,1 +1,40 @@
-"""From a plain graph of values to boundaries: folding, fusion, attention and layouts."""
+"""From the plain graph of any front end to boundaries: folding, fusion, attention and layouts."""
+
+from dataclasses import replace
+
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph, Port, Tensor
+from tunebench.ir.indexing import indices_among
+from tunebench.ir.values import Computed, PlainGraph, Value, all_inputs, in_order
+from tunebench.lowering.emission import boundaries_of
+from tunebench.lowering.fusion import fused
+
+
+def lower(plain: PlainGraph) -> Graph:
+    root = fused(plain.output, plain.imported)
+    order = in_order(root, all_inputs)
+    ports = {x: replace(p, tensor=_as_read(x, p.tensor, order)) for x, p in plain.inputs.items()}
+    given = {x: port.tensor for x, port in ports.items()} | dict(plain.state)
+    # Plans hold the order of boundaries, which has always differed in this between the two kinds.
+    boundaries = boundaries_of(root, given, residuals_first=not plain.imported)
+    return Graph(
+        tuple(ports.values()),
+        boundaries,
+        Port(boundaries[-1].output, plain.seen_as or root.shape[1:], plain.rows),
+        at_once=lower(plain.at_once) if plain.at_once else None,
+        results=plain.results,
+        imported=plain.imported,
+    )
+
+
+def _as_read(x: Value, tensor: Tensor, order: list[Value]) -> Tensor:
+    """Where a front end does not know what an integer input holds, its readers show it."""
+    if tensor.content not in ("integers", "amounts"):
+        return tensor
+    attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
+    if any(x in each.inputs for each in attentions):
+        return replace(tensor, content="padding_mask", vocabulary=2)
+    if rows := indices_among(order).get(x):
+        bound = tensor.vocabulary if tensor.content == "amounts" else rows
+        return replace(tensor, content="integers", vocabulary=min(rows, bound))
+    return tensor

@@ -13,6 +13,7 @@ from tunebench.ir.values import (
     Apply,
     Computed,
     Input,
+    SideBySide,
     Value,
     View,
     dense,
@@ -89,7 +90,9 @@ def _projection(value: Value, sizes: _Sizes, order: Shape = (0, 2, 1, 3)) -> Com
     by_head = chosen.reshape(sizes.count, sizes.length, sizes.heads, sizes.head).transpose(order)
     if not np.array_equal(by_head.ravel(), places):
         return None
-    return replace(linear, weights={name: w[columns] * scale for name, w in linear.weights.items()})
+    shape = sizes.count, sizes.length, sizes.heads * sizes.head
+    weights = {name: w[columns] * scale for name, w in linear.weights.items()}
+    return replace(linear, shape=shape, op=ops.Linear(shape[-1]), weights=weights)
 
 
 def _scale_and_mask(
@@ -173,10 +176,9 @@ def recognised(value: Value, indices: Container[Value]) -> Value | None:
     if any(mask in indices for mask in masks):
         return None
     gain = scale * sqrt(head)  # The kernel divides by that root itself.
-    weights = {
-        n: np.concatenate([w * gain, k.weights[n], v.weights[n]]) for n, w in q.weights.items()
-    }
-    qkv = replace(q, shape=(count, length, 3 * width), op=ops.Linear(3 * width), weights=weights)
+    q = replace(q, weights={name: w * gain for name, w in q.weights.items()})
+    k, v = (replace(each, inputs=q.inputs, forms=q.forms) for each in (k, v))
+    qkv = SideBySide(shape=(count, length, 3 * width), inputs=(q, k, v), name=q.name)
     forms = qkv.shape, *(mask.shape for mask in masks)
     op = ops.Attention(heads)
     return Computed(shape=value.shape, inputs=(qkv, *masks), op=op, forms=forms, name=shares.name)

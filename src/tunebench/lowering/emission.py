@@ -9,7 +9,7 @@ import numpy as np
 from tunebench.ir import ops
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
 from tunebench.ir.keys import kind_of
-from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax, Weights
+from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax
 from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
 from tunebench.ir.values import (
     Apply,
@@ -17,20 +17,27 @@ from tunebench.ir.values import (
     Constant,
     Value,
     View,
+    Weight,
     dense,
     in_order,
     scalar,
     unreshaped,
 )
+from tunebench.ir.weights import AnyArray, LazyWeights
 from tunebench.lowering.trial_inputs import tamed
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""
+READ_ANY_TYPE = ops.ChannelsLast, ops.TokenEmbedding, ops.Filterbank, ops.StatsPool
+"""They take a model's inputs as they come. Other kernels read the math mode's own type."""
 
 
-def boundaries_of(root: Value, given: Mapping[Value, Tensor]) -> tuple[Boundary, ...]:
+def boundaries_of(
+    root: Value, given: Mapping[Value, Tensor], residuals_first: bool
+) -> tuple[Boundary, ...]:
     """The last one writes `root` in float32."""
-    order = in_order(root, lambda value: () if value in given else value.inputs)
+    way = -1 if residuals_first else 1
+    order = in_order(root, lambda value: () if value in given else value.inputs[::way])
     emitter, stored = _Emitter(given), _stored(order, given)
     for value in order:
         if value in stored and value not in given:
@@ -45,8 +52,8 @@ def _stored(order: Sequence[Value], given: Iterable[Value]) -> set[Value]:
         if isinstance(value, Computed) or (isinstance(value, Apply) and len(needed_by[value]) > 1):
             stored.add(value)
         for place, x in enumerate(value.inputs):
-            is_source = isinstance(value, View) and place == 0 and not isinstance(x, Constant)
-            if isinstance(value, Computed) or is_source:
+            is_source = isinstance(value, View) and place == 0
+            if isinstance(value, Computed) or (is_source and not isinstance(x, Constant | Weight)):
                 stored.add(x)
             needed_by[x] |= {value} if value in stored else needed_by[value]
     return stored
@@ -98,7 +105,7 @@ class _Chain:
 
     def _step(self, value: Value) -> MapStep:
         operands = tuple(self._numbers[x] for x in self._operands(value))
-        if value in self._tensors:
+        if value in self._tensors or isinstance(value, Weight):
             return Load(self._source(value), dense(value.shape))
         if isinstance(value, Apply):
             return Call(value.function, operands)
@@ -111,8 +118,8 @@ class _Chain:
         return Load(self._weight(value.compact), dense(value.compact.shape))
 
     def _source(self, value: Value) -> int | str:
-        if isinstance(value, Constant):
-            return self._weight(value.array)
+        if isinstance(value, Constant | Weight):
+            return self._weight(np.asarray(value.array))
         stored = self._tensors[value]
         if (tensor := replace(stored, shape=stored.item_shape, count=1)) not in self.inputs:
             self.inputs.append(tensor)
@@ -159,17 +166,16 @@ class _Emitter:
         return *earlier, replace(last, output=replace(last.output, element="float32"))
 
     def _add(
-        self, op: ops.Op, inputs: Sequence[Tensor], output: Tensor, weights: Weights
+        self, op: ops.Op, inputs: Sequence[Tensor], output: Tensor, weights: Mapping[str, AnyArray]
     ) -> Tensor:
         name = wanted = output.name or kind_of(op)
         while self._names[name]:
             self._names[wanted] += 1
             name = f"{wanted}~{self._names[wanted]}"
         self._names[name] += 1
-        with np.errstate(over="ignore"):
-            stored = {key: np.ascontiguousarray(w, np.float32) for key, w in weights.items()}
-        self._boundaries.append(Boundary(op, tuple(inputs), replace(output, name=name), stored))
-        return self._boundaries[-1].output
+        output = replace(output, name=name)
+        self._boundaries.append(Boundary(op, tuple(inputs), output, LazyWeights(weights)))
+        return output
 
     def _map(self, value: Value) -> Tensor:
         chain = _Chain(value, self._tensors)
@@ -195,10 +201,13 @@ class _Emitter:
         inputs: list[Tensor] = []
         for operand, (count, *shape) in zip(value.inputs, value.forms, strict=True):
             x = self._tensors[operand]
-            as_it_is = (isinstance(value.op, Softmax) and x.content == "values") or (
-                isinstance(value.op, ops.Attention) and inputs
+            as_it_is = (
+                isinstance(value.op, READ_ANY_TYPE)
+                or x.content == "waveform"
+                or (isinstance(value.op, Softmax) and x.content == "values")
+                or (isinstance(value.op, ops.Attention) and inputs)
             )
-            if x.element and not as_it_is:  # The kernels read the math mode's own type.
+            if x.element and not as_it_is:
                 x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)
             inputs.append(replace(x, shape=tuple(shape), count=count))
         output = Tensor(value.name, value.op.output_shape(inputs[0].shape), count=inputs[0].count)

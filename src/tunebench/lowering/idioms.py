@@ -1,10 +1,12 @@
-"""GELU and layer norm, as exporters spell them out for opsets that lack them."""
+"""Finds GELU, SiLU and norms where they are spelled out in elementwise work and means."""
 
 from math import isclose, prod, sqrt
+from typing import Any
 
 from tunebench.ir.ops import Access, Reduce
 from tunebench.ir.reductions import normalised
 from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar
+from tunebench.lowering.epilogues import by_channel
 
 
 def factors(value: Value, depth: int = 3) -> tuple[float, list[Value]]:
@@ -65,20 +67,41 @@ def _averaged(value: Value | None) -> Value | None:
     return None
 
 
+def _rms_eps(x: Value, by: Value) -> float | None:
+    """The eps, if `by` is sqrt(mean x² + eps) along the last axis."""
+    match _for_each_row(by):
+        case Apply(function="sqrt", inputs=(total,)):
+            mean, eps = _addend(total)
+            squares = _averaged(mean)
+            return eps if squares and factors(squares) == (1, [x, x]) else None
+    return None
+
+
 def layer_norm(value: Value) -> Value | None:
     """(x - mean x) / sqrt(mean (x - mean x)² + eps)."""
     match value:
         case Apply(
             function="divide", inputs=(Apply(function="subtract", inputs=(x, mean)) as centred, by)
         ):
-            root, averaged = _for_each_row(by), _averaged(_for_each_row(mean))
-            if (
-                isinstance(root, Apply)
-                and root.function == "sqrt"
-                and averaged
-                and _same(averaged, x)
-            ):
-                variance, eps = _addend(root.inputs[0])
-                if (squares := _averaged(variance)) and factors(squares) == (1, [centred, centred]):
-                    return normalised(x, [-1], eps)
+            averaged, eps = _averaged(_for_each_row(mean)), _rms_eps(centred, by)
+            if averaged and _same(averaged, x) and eps is not None:
+                return normalised(x, [-1], eps)
+    return None
+
+
+def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
+    """The x, eps and scale of x / sqrt(mean x² + eps) * scale."""
+    match value:
+        case Apply(function="multiply", inputs=(Apply(function="divide", inputs=(x, by)), gain)):
+            if (eps := _rms_eps(x, by)) is not None:
+                scale = by_channel(gain, x.shape[-1])
+                return None if scale is None else (x, eps, scale)
+    return None
+
+
+def silu(value: Value) -> Value | None:
+    """The x of x sigmoid(x)."""
+    match value:
+        case Apply(function="multiply", inputs=(x, Apply(function="sigmoid", inputs=(same,)))):
+            return x if _same(x, same) else None
     return None

@@ -1,7 +1,7 @@
 """Seeded inputs for a boundary or a model, and their float64 outputs, cached across jobs."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
@@ -114,12 +114,14 @@ class Oracle:
 
     @cached_property
     def _key(self) -> str:
-        parts: list[bytes | memoryview] = [
-            path.read_bytes() for path in (*reference.FILES, Path(random_inputs.__file__))
-        ]
-        parts.append(np.__version__.encode())  # Its generators may change between versions.
-        parts.append(f"{self.identity} {self.inputs}".encode())
+        return digest(self._deciding())
+
+    def _deciding(self) -> Iterator[bytes | memoryview]:
+        """All that the answers depend on, with one weight in memory at a time."""
+        yield from (path.read_bytes() for path in (*reference.FILES, Path(random_inputs.__file__)))
+        yield np.__version__.encode()  # Its generators may change between versions.
+        yield f"{self.identity} {self.inputs}".encode()
         for boundary in self.boundaries:
-            parts.append(f"{boundary.signature()} {boundary.inputs}".encode())
-            parts += [weight.data for weight in boundary.weights.values()]
-        return digest([*parts, *(values.data for values in self.samples)])
+            yield f"{boundary.signature()} {boundary.inputs}".encode()
+            yield from (weight.data for weight in boundary.weights.values())
+        yield from (values.data for values in self.samples)

@@ -62,7 +62,7 @@ class ExecutableCache:
     def _storage_for(self, graph: Graph) -> Storage:
         """An imported model's constants are folded at its sizes, so others cannot share them."""
         self._first_structure = self._first_structure or graph.structure
-        shares = not graph.results or graph.structure == self._first_structure
+        shares = not graph.imported or graph.structure == self._first_structure
         return self.storage if shares else Storage(self.backends.device)
 
     def _build(

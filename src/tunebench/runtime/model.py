@@ -97,7 +97,7 @@ class Model:
         self._graph = loaded.network.graph(self._workload)
         self._graph.require_own(loaded.network.checkpoint.origin)
         self.last_call: Telemetry | None = None
-        self._graph.check_range([loaded.math])
+        self._graph.check_weights([loaded.math])
         with self._device.in_use():
             nbytes = options.batch_bytes or int(options.fill_ratio * self._device.free_bytes())
             self._budget = ByteBudget(nbytes, loaded.math)

@@ -1,9 +1,11 @@
 """A linear: one kernel for a few rows, or else a norm's kernel, any product and a gate's."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from typing import Any, cast
 
 import numpy as np
 
@@ -102,7 +104,7 @@ def around(
             after.append(
                 small("gate", rows * pieces, raw, site.output, rows * pieces, divisor(pieces))
             )
-        weights = {"bias": np.zeros(op.columns, np.float32), **site.weights}
+        weights = ChainMap(cast(Any, site.weights), {"bias": np.zeros(op.columns, np.float32)})
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])
 

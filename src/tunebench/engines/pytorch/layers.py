@@ -115,6 +115,13 @@ class MeanPool(Layer):
         return x.mean((1, 2))
 
 
+class Reduce(Layer):
+    """As far as heads use it: the maximum over an image."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax((1, 2))
+
+
 class LayerNorm(Layer):
     def forward(self, x: Tensor) -> Tensor:
         return functional.layer_norm(x, x.shape[-1:], self.scale, self.shift, self.op.eps)

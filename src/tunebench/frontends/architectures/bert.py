@@ -1,15 +1,21 @@
 """BERT-family text encoders and their task heads: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
 
-from dataclasses import replace
+from collections.abc import Callable
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    channels_first,
+    gelu,
+    named,
+)
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Result, Tensor
+from tunebench.ir.graph import Result, Tensor
+from tunebench.ir.values import PlainGraph, Value, apply, operation
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 USUAL_LENGTH = 128
@@ -35,52 +41,48 @@ def _longest(checkpoint: Checkpoint) -> int:
     return checkpoint.setting("max_position_embeddings", int) - skipped
 
 
-def _embed(layers: Layers, ids: Tensor) -> Tensor:
+def _embed(layers: Layers, ids: Value) -> Value:
     setting = layers.checkpoint.setting
     width = setting("hidden_size", int)
     words, positions, token_types = (
         layers.take(f"embeddings.{kind}_embeddings.weight", rows, width)
         for kind, rows in (
-            ("word", ids.vocabulary),
+            ("word", setting("vocab_size", int)),
             ("position", setting("max_position_embeddings", int)),
             ("token_type", setting("type_vocab_size", int, 2)),
         )
     )
-    op = ops.TokenEmbedding(ids.vocabulary, width, _padding_id(layers.checkpoint))
-    weights = {"words": words, "positions": positions + token_types[0]}
-    return layers.graph.add("embeddings", op, ids, weights=weights)
+    op = ops.TokenEmbedding(words.shape[0], width, _padding_id(layers.checkpoint))
+    return operation("embeddings", op, ids, words=words, positions=positions) + token_types[0]
 
 
-def _sequence_classifier(layers: Layers, x: Tensor) -> Graph:
+def _classify(layers: Layers, x: Value, module: str = "classifier") -> PlainGraph:
+    return layers.finish(layers.linear(module, heads.label_count(layers.checkpoint, module), x))
+
+
+def _sequence_classifier(layers: Layers, x: Value) -> PlainGraph:
     dense, last = "classifier.dense", "classifier.out_proj"
     if layers.checkpoint.config["model_type"] == "bert":
         dense, last = "pooler.dense", "classifier"
-    x = layers.graph.add("first_token", ops.FirstToken(), x)
-    x = layers.tanh(f"{dense}.tanh", layers.linear(dense, ops.Linear(x.shape[-1]), x))
-    layers.linear(last, ops.Linear(heads.label_count(layers.checkpoint, last)), x)
-    return layers.graph.finish()
+    x = layers.linear(dense, x.shape[-1], operation("first_token", ops.FirstToken(), x))
+    return _classify(layers, named(f"{dense}.tanh", apply("tanh", x)), last)
 
 
-def _token_classifier(layers: Layers, x: Tensor) -> Graph:
-    layers.linear("classifier", ops.Linear(heads.label_count(layers.checkpoint, "classifier")), x)
-    return layers.graph.finish()
-
-
-def _question_answering(layers: Layers, x: Tensor) -> Graph:
-    length = x.shape[0]
-    layers.channels_first("qa_outputs.split", layers.linear("qa_outputs", ops.Linear(2), x))
+def _question_answering(layers: Layers, x: Value) -> PlainGraph:
+    length = x.shape[1]
+    logits = channels_first("qa_outputs.split", layers.linear("qa_outputs", 2, x))
     results = Result("start_logits", (length,)), Result("end_logits", (length,))
-    return replace(layers.graph.finish(seen_as=(2 * length,)), results=results)
+    return layers.finish(logits, seen_as=(2 * length,), results=results)
 
 
-HEADS = {
+HEADS: dict[str, Callable[[Layers, Value], PlainGraph]] = {
     heads.SEQUENCE_CLASSIFIER: _sequence_classifier,
-    heads.TOKEN_CLASSIFIER: _token_classifier,
+    heads.TOKEN_CLASSIFIER: _classify,
     heads.QUESTION_ANSWERING: _question_answering,
 }
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     head = heads.head_of(checkpoint, "Bert|Roberta|XLMRoberta", usual=heads.NO_HEAD)
     checkpoint.require(IMPLEMENTED, *heads.other_head(head, *HEADS))
     length, setting = workload.sequence_length, checkpoint.setting
@@ -90,22 +92,23 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
             f"{checkpoint.origin} has positions for {_longest(checkpoint)} tokens, and "
             f"sequence_length is {length}. Choose a shorter one."
         )
-    layers = Layers(checkpoint)
-    graph, norm = layers.graph, ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
-    ids = graph.input(Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int)))
-    mask = graph.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
+    layers, norm = Layers(checkpoint), ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
+    ids = layers.input(
+        Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int))
+    )
+    mask = layers.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
 
     x = layers.norm("embeddings.LayerNorm", norm, _embed(layers, ids))
-    project, expand = ops.Linear(x.shape[-1]), ops.Linear(setting("intermediate_size", int), "gelu")
+    width, inner = x.shape[-1], setting("intermediate_size", int)
     for index in range(setting("num_hidden_layers", int)):
         layer = f"encoder.layer.{index}"
         mixed = layers.self_attention(f"{layer}.attention.self", x, mask)
-        x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
+        x = layers.linear(f"{layer}.attention.output.dense", width, mixed) + x
         x = layers.norm(f"{layer}.attention.output.LayerNorm", norm, x)
-        wide = layers.linear(f"{layer}.intermediate.dense", expand, x)
-        x = layers.linear(f"{layer}.output.dense", project, wide, x)
+        wide = gelu(layers.linear(f"{layer}.intermediate.dense", inner, x))
+        x = layers.linear(f"{layer}.output.dense", width, wide) + x
         x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
-    return HEADS[head](layers, x) if head in HEADS else graph.finish()
+    return HEADS[head](layers, x) if head in HEADS else layers.finish(x)
 
 
 ARCHITECTURE = Architecture(

@@ -1,95 +1,131 @@
-"""Layers that several architectures share, read from a checkpoint into a graph."""
+"""Layers that several architectures share, as unfused values with a checkpoint's weights.
+
+A value's first axis is the batch, of one item, and its channels are last. Each layer goes by its
+module's name, which the boundary that it becomes takes too.
+"""
 
 from dataclasses import dataclass, field
-from math import prod
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.ir import ops
-from tunebench.ir.graph import GraphBuilder, Tensor
-from tunebench.ir.ops import Access, Call, Load, Map
-from tunebench.ir.precision import Array
+from tunebench.ir.graph import Port, Tensor
+from tunebench.ir.ops import Shape
+from tunebench.ir.values import (
+    Computed,
+    Input,
+    PlainGraph,
+    SideBySide,
+    Value,
+    apply,
+    operation,
+    transposed,
+)
+from tunebench.ir.weights import AnyArray, LazyArray, derived
 
 BATCH_NORM_EPS = 1e-5
-PIXEL_ALIGNMENT = 4
+
+relu, gelu = partial(apply, "relu"), partial(apply, "gelu")
+
+
+def named(name: str, x: Value) -> Value:
+    x.name = name
+    return x
+
+
+def side_by_side(name: str, *parts: Value) -> Value:
+    shape = *parts[0].shape[:-1], sum(x.shape[-1] for x in parts)
+    return SideBySide(shape=shape, inputs=parts, name=name)
+
+
+def channels_first(name: str, x: Value) -> Value:
+    return named(name, transposed(x, (0, x.rank - 1, *range(1, x.rank - 1))))
+
+
+def linear(name: str, x: Value, weight: AnyArray, bias: AnyArray | None = None) -> Value:
+    op = ops.Linear(weight.shape[0], biased=bias is not None)
+    return operation(name, op, x, weight=weight, **{} if bias is None else {"bias": bias})
 
 
 @dataclass
 class Layers:
     checkpoint: Checkpoint
-    graph: GraphBuilder = field(default_factory=GraphBuilder)
+    inputs: dict[Value, Port] = field(default_factory=dict)
+    states: dict[Value, Tensor] = field(default_factory=dict)
 
     def has(self, name: str) -> bool:
         return name in self.checkpoint
 
-    def take(self, name: str, *shape: int) -> Array:
+    def take(self, name: str, *shape: int) -> LazyArray:
         return self.checkpoint.take(name, *shape)
 
-    def pixels(self, channels: int, size: tuple[int, int]) -> Tensor:
+    def input(self, tensor: Tensor, seen_as: Shape | None = None, rows: int = 1) -> Value:
+        x = Input(shape=(1, *tensor.shape), name=tensor.name)
+        self.inputs[x] = Port(tensor, seen_as or tensor.shape, rows)
+        return x
+
+    def state(self, tensor: Tensor) -> Value:
+        self.states[x := Input(shape=(1, *tensor.shape), name=tensor.name)] = tensor
+        return x
+
+    def finish(self, output: Value, **how_seen: Any) -> PlainGraph:
+        return PlainGraph(self.inputs, output, self.states, **how_seen)
+
+    def pixels(self, channels: int, size: tuple[int, int]) -> Value:
         """The input of an image model, turned channels last."""
-        pixels = self.graph.input(Tensor("pixels", (channels, *size), "float32"))
-        aligned = -(-channels // PIXEL_ALIGNMENT) * PIXEL_ALIGNMENT
-        return self.graph.add("channels_last", ops.ChannelsLast(aligned), pixels)
+        pixels = self.input(Tensor("pixels", (channels, *size), "float32"))
+        aligned = channels + -channels % ops.PIXEL_ALIGNMENT
+        return operation("channels_last", ops.ChannelsLast(aligned), pixels)
 
-    def filters(self, conv: str, norm: str | None, op: ops.Conv, channels: int) -> dict[str, Array]:
-        """A convolution's weights, channels last, with the batch norm after it folded in."""
-        weight = self.take(f"{conv}.weight", op.channels, channels, *op.window)
-        stored = [name for name in (f"{conv}.bias", f"{conv}.weight_bias") if self.has(name)]
-        if stored or norm is None:
-            bias = self.take(stored[0] if stored else f"{conv}.bias", op.channels)
-        else:
-            bias = np.zeros(op.channels, np.float32)
-        if norm is not None:
-            scale, shift, mean, variance = (
-                self.take(f"{norm}.{part}", op.channels).astype(np.float64)
-                for part in ("weight", "bias", "running_mean", "running_var")
-            )
-            with np.errstate(invalid="ignore", divide="ignore"):
-                gain = (scale / np.sqrt(variance + BATCH_NORM_EPS)).astype(np.float32)
-            self.checkpoint.finite(f"{norm}.weight / sqrt(running_var)", gain)
-            weight, bias = weight * gain[:, None, None, None], shift + (bias - mean) * gain
-        return {"weight": weight.transpose(0, 2, 3, 1), "bias": bias}
+    def conv(
+        self, module: str, op: ops.Conv, x: Value, biased: bool = True, swap_axes: bool = False
+    ) -> Value:
+        """A bias that is stored is used even if it is not `biased`."""
+        of_pixels = isinstance(x, Computed) and isinstance(x.op, ops.ChannelsLast)
+        depth = x.inputs[0].shape[1] if of_pixels else x.shape[-1]
+        weight = self.take(f"{module}.weight", op.channels, depth, *op.window)
+        weight = weight.transpose(0, *((3, 2) if swap_axes else (2, 3)), 1)
+        if added := x.shape[-1] - depth:
+            margins = (0, 0), (0, 0), (0, 0), (0, added)
+            weight = derived((*weight.shape[:3], x.shape[-1]), np.pad, weight, margins)
+        stored = [name for name in (f"{module}.bias", f"{module}.weight_bias") if self.has(name)]
+        bias: AnyArray = np.zeros(op.channels, np.float32)
+        if stored or biased:
+            bias = self.take(stored[0] if stored else f"{module}.bias", op.channels)
+        return operation(module, op, x, weight=weight, bias=bias)
 
-    def conv(self, name: str, op: ops.Conv, weights: dict[str, Array], *inputs: Tensor) -> Tensor:
-        added = inputs[0].shape[-1] - weights["weight"].shape[-1]  # By `pixels`.
-        padded = np.pad(weights["weight"], ((0, 0), (0, 0), (0, 0), (0, added)))
-        return self.graph.add(name, op, *inputs, weights={**weights, "weight": padded})
+    def batch_norm(self, module: str, x: Value) -> Value:
+        scale, shift, mean, variance = (
+            self.take(f"{module}.{part}", x.shape[-1])
+            for part in ("weight", "bias", "running_mean", "running_var")
+        )
+        finite = partial(self.checkpoint.finite, f"{module}.weight / sqrt(running_var)")
+        gain: LazyArray = derived(scale.shape, finite, scale / np.sqrt(variance + BATCH_NORM_EPS))
+        return apply("add", x * gain, shift - mean * gain)
 
-    def linear(self, name: str, op: ops.Linear, *inputs: Tensor) -> Tensor:
-        weights = {
-            "weight": self.take(f"{name}.weight", op.channels, inputs[0].shape[-1]),
-            "bias": self.take(f"{name}.bias", op.channels),
-        }
-        return self.graph.add(name, op, *inputs, weights=weights)
+    def linear(self, module: str, channels: int, x: Value) -> Value:
+        weight = self.take(f"{module}.weight", channels, x.shape[-1])
+        return linear(module, x, weight, self.take(f"{module}.bias", channels))
 
-    def norm(self, name: str, op: ops.LayerNorm | ops.InstanceNorm, x: Tensor) -> Tensor:
-        weights = {
-            "scale": self.take(f"{name}.weight", x.shape[-1]),
-            "shift": self.take(f"{name}.bias", x.shape[-1]),
-        }
-        return self.graph.add(name, op, x, weights=weights)
+    def norm(self, module: str, op: ops.LayerNorm | ops.InstanceNorm, x: Value) -> Value:
+        scale, shift = (self.take(f"{module}.{part}", x.shape[-1]) for part in ("weight", "bias"))
+        return operation(module, op, x, scale=scale, shift=shift)
 
-    def tanh(self, name: str, x: Tensor) -> Tensor:
-        """Of a vector."""
-        return self.graph.add(name, Map(x.shape, (Load(0, Access((1,))), Call("tanh", (0,)))), x)
-
-    def channels_first(self, name: str, x: Tensor) -> Tensor:
-        *places, channels = x.shape
-        strides = (prod(x.shape[axis + 1 :]) for axis in range(len(places)))
-        op = Map((channels, *places), (Load(0, Access((1, *strides))),))
-        return self.graph.add(name, op, x)
-
-    def self_attention(self, name: str, x: Tensor, *mask: Tensor, biased: bool = True) -> Tensor:
-        """Queries, keys and values from one matrix product, then fused attention."""
+    def self_attention(self, module: str, x: Value, *mask: Value, biased: bool = True) -> Value:
         width, heads = x.shape[-1], self.checkpoint.setting("num_attention_heads", int)
         if heads < 1 or width % heads:
             raise self.checkpoint.unimplemented(f"{heads} heads on a hidden size of {width}")
-        parts = [f"{name}.{part}" for part in ("query", "key", "value")]
-        weight = np.concatenate([self.take(f"{part}.weight", width, width) for part in parts])
-        bias: Array = np.zeros(3 * width, np.float32)
-        if biased:
-            bias = np.concatenate([self.take(f"{part}.bias", width) for part in parts])
-        weights = {"weight": weight, "bias": bias}
-        projected = self.graph.add(f"{name}.qkv", ops.Linear(3 * width), x, weights=weights)
-        return self.graph.add(name, ops.Attention(heads), projected, *mask)
+
+        def project(name: str) -> Value:
+            weight = self.take(f"{name}.weight", width, width)
+            return linear(
+                name, x, weight, self.take(f"{name}.bias", width) if biased else np.zeros(width)
+            )
+
+        q, k, v = (project(f"{module}.{part}") for part in ("query", "key", "value"))
+        return operation(
+            module, ops.Attention(heads), side_by_side(f"{module}.qkv", q, k, v), *mask
+        )

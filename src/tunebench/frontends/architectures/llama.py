@@ -1,20 +1,25 @@
 """Llama-architecture decoders: Llama, SmolLM, and Mistral and Qwen2 with no sliding window."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.architectures import heads, rotary
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    linear,
+    named,
+    side_by_side,
+)
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, GraphBuilder, Tensor
-from tunebench.ir.ops import Weights
-from tunebench.ir.precision import Array
+from tunebench.ir.graph import Tensor
+from tunebench.ir.reductions import rms
+from tunebench.ir.values import PlainGraph, Value, apply, operation
+from tunebench.ir.weights import LazyArray
 
 MODEL_TYPES = ("llama", "mistral", "qwen2")
 EMBEDDING, NORM, HEAD = "model.embed_tokens", "model.norm", "lm_head"
@@ -71,10 +76,10 @@ def _longest(checkpoint: Checkpoint) -> int:
 class _Decoder:
     checkpoint: Checkpoint
     length: int
-    graph: GraphBuilder = field(default_factory=GraphBuilder)
 
     def __post_init__(self) -> None:
         checkpoint, setting = self.checkpoint, self.checkpoint.setting
+        self.layers = Layers(checkpoint)
         self.width, self.vocabulary = setting("hidden_size", int), setting("vocab_size", int)
         self.heads = setting("num_attention_heads", int)
         self.groups = _size(checkpoint, "num_key_value_heads", self.heads)
@@ -85,111 +90,75 @@ class _Decoder:
             lacking.append(f"{self.heads} heads on {self.groups} key-value heads")
         if self.head_size % 2 or self.head_size < 2:
             lacking.append(f"a head of {self.head_size} elements")
+        if self.width < 2:
+            lacking.append("a hidden size of 1")
         checkpoint.require(IMPLEMENTED, *lacking)
-
-    def _matrix(self, name: str, rows: int, depth: int) -> Array:
-        return self.checkpoint.take(f"{name}.weight", rows, depth)
 
     def _has_bias(self, key: str) -> bool:
         """Only Llama's code reads these keys."""
         llama = self.checkpoint.config["model_type"] == "llama"
         return llama and self.checkpoint.setting(key, bool, False)
 
-    def _in_rotary_pairs(self, part: str, rows: Array) -> Array:
+    def _in_rotary_pairs(self, rows: LazyArray) -> LazyArray:
         """transformers turns elements i and i + D / 2 together, and we turn neighbours."""
-        if not part.endswith(("q_proj", "k_proj")):
-            return rows
-        halves = rows.reshape(-1, 2, self.head_size // 2, *rows.shape[1:])
-        return halves.swapaxes(1, 2).reshape(rows.shape)
+        halves = rows.reshape(rows.shape[0] // self.head_size, 2, self.head_size // 2, -1)
+        return halves.transpose(0, 2, 1, 3).reshape(*rows.shape)
 
-    def _fuse(self, parts: dict[str, int], depth: int, norm: str | None, biased: bool) -> Weights:
-        take, paired = self.checkpoint.take, self._in_rotary_pairs
-        matrices = [paired(part, self._matrix(part, rows, depth)) for part, rows in parts.items()]
-        weights = {"weight": np.concatenate(matrices) if norm else matrices[0]}
-        if norm:
-            weights["weight"] *= take(f"{norm}.weight", depth)
-            for part in parts:
-                self.checkpoint.release(f"{part}.weight")
-        if biased:
-            biases = [paired(part, take(f"{part}.bias", rows)) for part, rows in parts.items()]
-            weights["bias"] = np.concatenate(biases)
-        return weights
+    def _linear(self, module: str, channels: int, x: Value, biased: bool = False) -> Value:
+        weights = [self.layers.take(f"{module}.weight", channels, x.shape[-1])]
+        weights += [self.layers.take(f"{module}.bias", channels)] if biased else []
+        rotated = module.endswith(("q_proj", "k_proj"))
+        return linear(module, x, *map(self._in_rotary_pairs, weights) if rotated else weights)
 
-    def _project(
-        self,
-        name: str,
-        parts: dict[str, int],
-        *inputs: Tensor,
-        norm: str | None = None,
-        gated: bool = False,
-        biased: bool = False,
-    ) -> Tensor:
-        """One product for all `parts`, which give their rows by name."""
-        fused = self.checkpoint.derived
-        if name not in fused:
-            fused[name] = self._fuse(parts, inputs[0].shape[-1], norm, biased)
-        channels, eps = sum(parts.values()) // (1 + gated), self.eps if norm else None
-        op = ops.Linear(channels, eps=eps, gated=gated, biased=biased)
-        return self.graph.add(name, op, *inputs, weights=fused[name])
+    def _norm(self, module: str, x: Value) -> Value:
+        scale = self.layers.take(f"{module}.weight", self.width)
+        return named(module, x / rms(x, [-1], self.eps) * scale)
 
-    def _attention(self, layer: str, x: Tensor, *position: Tensor) -> Tensor:
-        name, size = f"{layer}.self_attn", self.head_size
-        biased = self._has_bias("attention_bias")
-        counts = {"q": self.heads, "k": self.groups, "v": self.groups}
-        qkv = self._project(
-            f"{name}.qkv_proj",
-            {f"{name}.{part}_proj": count * size for part, count in counts.items()},
-            x,
-            norm=f"{layer}.input_layernorm",
-            biased=biased or self.checkpoint.config["model_type"] == "qwen2",
+    def _attention(self, name: str, x: Value, *position: Value) -> Value:
+        size, biased = self.head_size, self._has_bias("attention_bias")
+        qkv_biased = biased or self.checkpoint.config["model_type"] == "qwen2"
+        q, k, v = (
+            self._linear(f"{name}.{part}_proj", count * size, x, qkv_biased)
+            for part, count in (("q", self.heads), ("k", self.groups), ("v", self.groups))
         )
         cache = Tensor(f"{name}.cache", (2, self.groups, self.length, size), content="cache")
-        op = ops.Attention(self.heads, groups=self.groups, length=self.length)
-        weights = {"frequencies": rotary.frequencies(self.checkpoint, size)}
-        mixed = self.graph.add(name, op, qkv, cache, *position, weights=weights)
-        out = f"{name}.o_proj"
-        return self._project(out, {out: self.width}, mixed, x, biased=biased)
-
-    def _mlp(self, layer: str, x: Tensor) -> Tensor:
-        name, setting = f"{layer}.mlp", self.checkpoint.setting
-        biased, inner = self._has_bias("mlp_bias"), setting("intermediate_size", int)
-        wide = self._project(
-            f"{name}.gate_up_proj",
-            {f"{name}.gate_proj": inner, f"{name}.up_proj": inner},
-            x,
-            norm=f"{layer}.post_attention_layernorm",
-            gated=True,
-            biased=biased,
+        mixed = operation(
+            name,
+            ops.Attention(self.heads, groups=self.groups, length=self.length),
+            side_by_side(f"{name}.qkv_proj", q, k, v),
+            self.layers.state(cache),
+            *position,
+            frequencies=rotary.frequencies(self.checkpoint, size),
         )
-        out = f"{name}.down_proj"
-        return self._project(out, {out: self.width}, wide, x, biased=biased)
+        return self._linear(f"{name}.o_proj", self.width, mixed, biased)
 
-    def _final_norm(self, x: Tensor) -> Tensor:
-        """RMS norm exists only as the start of a product, so this one is by a diagonal matrix."""
-        derived = self.checkpoint.derived
-        if NORM not in derived:
-            derived[NORM] = {"weight": np.diag(self.checkpoint.take(f"{NORM}.weight", self.width))}
-        return self.graph.add(
-            NORM, ops.Linear(self.width, eps=self.eps, biased=False), x, weights=derived[NORM]
+    def _mlp(self, name: str, x: Value) -> Value:
+        biased, inner = (
+            self._has_bias("mlp_bias"),
+            self.checkpoint.setting("intermediate_size", int),
         )
+        gate, up = (
+            self._linear(f"{name}.{part}_proj", inner, x, biased) for part in ("gate", "up")
+        )
+        wide = named(f"{name}.gate_up_proj", gate * apply("sigmoid", gate) * up)
+        return self._linear(f"{name}.down_proj", self.width, wide, biased)
 
-    def build(self, step: bool = False, last_only: bool = False) -> Graph:
-        graph = self.graph
-        ids = graph.input(Tensor("input_ids", (self.length,), "int64", "tokens", self.vocabulary))
-        position = [Tensor("position", (1,), "int64", "position", self.length)] * step
-        words = {"words": self._matrix(EMBEDDING, self.vocabulary, self.width)}
+    def build(self, step: bool = False, last_only: bool = False) -> PlainGraph:
+        layers = self.layers
+        ids = layers.input(Tensor("input_ids", (self.length,), "int64", "tokens", self.vocabulary))
+        position = [layers.state(Tensor("position", (1,), "int64", "position", self.length))] * step
+        words = layers.take(f"{EMBEDDING}.weight", self.vocabulary, self.width)
         lookup = ops.TokenEmbedding(self.vocabulary, self.width, positioned=False, step=step)
-        x = graph.add(EMBEDDING, lookup, ids, *position, weights=words)
+        x: Value = operation(EMBEDDING, lookup, ids, *position, words=words)
         for index in range(self.checkpoint.setting("num_hidden_layers", int)):
             layer = f"model.layers.{index}"
-            x = self._mlp(layer, self._attention(layer, x, *position))
-        if last_only:
-            x = graph.add("last_token", ops.LastToken(), x)
-        if _head(self.checkpoint) == heads.NO_HEAD:
-            self._final_norm(x)
-        else:
-            self._project(HEAD, {HEAD: self.vocabulary}, x, norm=NORM)
-        return graph.finish()
+            normal = self._norm(f"{layer}.input_layernorm", x)
+            x = self._attention(f"{layer}.self_attn", normal, *position) + x
+            normal = self._norm(f"{layer}.post_attention_layernorm", x)
+            x = self._mlp(f"{layer}.mlp", normal) + x
+        x = self._norm(NORM, operation("last_token", ops.LastToken(), x) if last_only else x)
+        headless = _head(self.checkpoint) == heads.NO_HEAD
+        return layers.finish(x if headless else self._linear(HEAD, self.vocabulary, x))
 
 
 def _usual_workload(checkpoint: Checkpoint) -> Workload:
@@ -199,8 +168,7 @@ def _usual_workload(checkpoint: Checkpoint) -> Workload:
     return Workload(prompt_tokens=min(USUAL_PROMPT_TOKENS, _longest(checkpoint)))
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
-    """A `sequence_length` gives the output for every token, and the others that of the last."""
+def _length(checkpoint: Checkpoint, workload: Workload) -> int:
     length = workload.tokens or workload.sequence_length
     assert length
     if length > _longest(checkpoint):
@@ -208,6 +176,12 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
             f"{checkpoint.origin} has positions for {_longest(checkpoint)} tokens, and {length} "
             "were asked for. Choose fewer."
         )
+    return length
+
+
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
+    """A `sequence_length` gives the output for every token, and the others that of the last."""
+    length = _length(checkpoint, workload)
     at_once = _Decoder(checkpoint, length).build(last_only=bool(workload.tokens))
     if not workload.generated_tokens:
         return at_once
@@ -218,6 +192,7 @@ ARCHITECTURE = Architecture(
     name="llama",
     recognises=lambda checkpoint: checkpoint.config.get("model_type") in MODEL_TYPES,
     build=_build,
+    decoder_length=_length,
     builtins={
         "smollm2": {
             "model_type": "llama",

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    channels_first,
+    named,
+    relu,
+)
 from tunebench.frontends.architectures.resnet_config import read_resnet_config
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Tensor
-from tunebench.ir.ops import Access, Call, Load, Map
+from tunebench.ir.indexing import concatenated
+from tunebench.ir.values import PlainGraph, Value, computed, operation
 
 STAGE_WIDTHS = (64, 128, 256, 512)
 
@@ -85,12 +90,13 @@ class _ResNet:
             return seeded
         return self.checkpoint.shape(f"{module}.weight", rank)[axis]
 
-    def _conv(self, name: str, pair: tuple[str, str], op: ops.Conv, *inputs: Tensor) -> Tensor:
-        stem = pair == self.naming.stem
-        channels = self.layers.graph.inputs[0].shape[0] if stem else inputs[0].shape[-1]
-        return self.layers.conv(name, op, self.layers.filters(*pair, op, channels), *inputs)
+    def _conv_norm(self, name: str, pair: tuple[str, str], op: ops.Conv, x: Value) -> Value:
+        conv, norm = pair
+        return self.layers.batch_norm(
+            norm, named(name, self.layers.conv(conv, op, x, biased=False))
+        )
 
-    def _block(self, x: Tensor, stage: int, block: int) -> Tensor:
+    def _block(self, x: Value, stage: int, block: int) -> Value:
         name, config = f"layer{stage + 1}.{block}", self.config
         halves = block == 0 and (stage > 0 or config.downsample_in_first_stage)
         stride = (2, 2) if halves else (1, 1)
@@ -103,65 +109,46 @@ class _ResNet:
         shortcut = x
         if halves or widths[-1] != x.shape[-1]:
             pair = Naming.at(self.naming.shortcut, stage, block)
-            shortcut = self._conv(
-                f"{name}.downsample", pair, ops.Conv(widths[-1], (1, 1), stride), x
-            )
+            project = ops.Conv(widths[-1], (1, 1), stride)
+            shortcut = self._conv_norm(f"{name}.downsample", pair, project, x)
         for index, (pair, width, size) in enumerate(zip(pairs, widths, windows, strict=True)):
             step = stride if index == strided else (1, 1)
-            op = ops.Conv(width, (size, size), step, (size // 2, size // 2), "relu")
-            residual = [shortcut] if pair == pairs[-1] else []
-            x = self._conv(f"{name}.conv{index + 1}", pair, op, x, *residual)
-        return x
+            op = ops.Conv(width, (size, size), step, (size // 2, size // 2))
+            x = self._conv_norm(f"{name}.conv{index + 1}", pair, op, relu(x) if index else x)
+        return relu(x + shortcut)
 
-    def _pool(self, x: Tensor) -> Tensor:
-        graph, kind = self.layers.graph, self.config.pool
-        if kind == "avg":
-            return graph.add("avgpool", ops.MeanPool(), x)
-        height, width, channels = x.shape
-        peak = graph.add("global_pool.max", ops.MaxPool((height, width), (1, 1)), x)
-        if kind == "max":
-            return graph.add("global_pool", Map((channels,), (Load(0, Access((1,))),)), peak)
-        mean = graph.add("avgpool", ops.MeanPool(), x)
-        if kind == "avgmax":
-            loads = Load(0, Access((1,))), Load(1, Access((1,)))
-            op = Map((channels,), (*loads, Call("add", (0, 1)), 0.5, Call("multiply", (2, 3))))
-        else:  # One after the other: each is zero outside its half.
-            halves = (
-                Load(n, Access((1,), box=((n * channels, (n + 1) * channels),))) for n in (0, 1)
-            )
-            op = Map((2 * channels,), (*halves, Call("add", (0, 1))))
-        return graph.add("global_pool", op, mean, peak)
+    def _pool(self, x: Value) -> Value:
+        mean = operation("avgpool", ops.MeanPool(), x)
+        rows = 1, x.size // x.shape[-1], x.shape[-1]
+        peak = named("global_pool.max", computed(ops.Reduce("maximum"), x, rows))
+        if self.config.pool in ("avg", "max"):
+            return mean if self.config.pool == "avg" else peak
+        both = (
+            (mean + peak) * 0.5 if self.config.pool == "avgmax" else concatenated([mean, peak], 1)
+        )
+        return named("global_pool", both)
 
-    def _classify(self, x: Tensor) -> None:
-        head = self.naming.head
-        classes = self.config.classes or heads.label_count(self.checkpoint, head)
-        weights = {
-            "weight": self.checkpoint.take(f"{head}.weight", classes, x.shape[-1]),
-            "bias": self.checkpoint.take(f"{head}.bias", classes),
-        }
-        self.layers.graph.add("fc", ops.Linear(classes), x, weights=weights)
-
-    def build(self, image_size: tuple[int, int]) -> Graph:
-        graph, stem = self.layers.graph, self.naming.stem
+    def forward(self, image_size: tuple[int, int]) -> Value:
+        stem, head = self.naming.stem, self.naming.head
         x = self.layers.pixels(self._size(stem[0], 4, 1, seeded=3), image_size)
         width = self._size(stem[0], 4, 0, seeded=STAGE_WIDTHS[0])
-        x = self._conv("conv1", stem, ops.Conv(width, (7, 7), (2, 2), (3, 3), "relu"), x)
-        x = graph.add("maxpool", ops.MaxPool((3, 3), (2, 2), (1, 1)), x)
+        x = relu(self._conv_norm("conv1", stem, ops.Conv(width, (7, 7), (2, 2), (3, 3)), x))
+        x = operation("maxpool", ops.MaxPool((3, 3), (2, 2), (1, 1)), x)
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 x = self._block(x, stage, block)
         if not self.config.pool:
-            self.layers.channels_first("features", x)
-        elif self.config.classes == 0:
-            self._pool(x)
-        else:
-            self._classify(self._pool(x))
-        return graph.finish()
+            return channels_first("features", x)
+        if self.config.classes == 0:
+            return self._pool(x)
+        classes = self.config.classes or heads.label_count(self.checkpoint, head)
+        return named("fc", self.layers.linear(head, classes, self._pool(x)))
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     assert workload.image_size
-    return _ResNet(checkpoint).build(workload.image_size)
+    model = _ResNet(checkpoint)
+    return model.layers.finish(model.forward(workload.image_size))
 
 
 ARCHITECTURE = Architecture(

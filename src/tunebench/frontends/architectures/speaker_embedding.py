@@ -7,13 +7,19 @@ filterbank writes it, so the filters and the last linear are transposed to match
 
 import numpy as np
 
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    linear,
+    named,
+    relu,
+)
 from tunebench.frontends.architectures.speaker_segmentation import SAMPLE_RATE, SAMPLES
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
+from tunebench.ir.values import PlainGraph, Value, operation
 
 FILTERBANK = ops.Filterbank()
 PCM_SCALE, LOWEST_HZ = 32768, 20
@@ -29,51 +35,49 @@ def _mel_filters() -> Array:
     return triangles
 
 
-def _trunk(layers: Layers, x: Tensor) -> Tensor:
+def _trunk(layers: Layers, x: Value) -> Value:
     folded = any(name.endswith(".weight_bias") for name in layers.checkpoint.names)
 
-    def conv(name: str, norm: str, op: ops.Conv, *inputs: Tensor) -> Tensor:
-        weights = layers.filters(name, None if folded else norm, op, inputs[0].shape[-1])
-        weights["weight"] = weights["weight"].swapaxes(1, 2)
-        return layers.conv(f"resnet.{name}", op, weights, *inputs)
+    def conv_norm(conv: str, norm: str, op: ops.Conv, x: Value) -> Value:
+        y = named(f"resnet.{conv}", layers.conv(conv, op, x, biased=folded, swap_axes=True))
+        return y if folded else layers.batch_norm(norm, y)
 
     def three_by_three(width: int, stride: ops.Pair = (1, 1)) -> ops.Conv:
-        return ops.Conv(width, (3, 3), stride, (1, 1), "relu")
+        return ops.Conv(width, (3, 3), stride, (1, 1))
 
-    x = conv("conv1", "bn1", three_by_three(STAGES[0][0]), x)
+    x = relu(conv_norm("conv1", "bn1", three_by_three(STAGES[0][0]), x))
     for stage, (width, depth) in enumerate(STAGES, 1):
         for index in range(depth):
             block, shortcut, stride = f"layer{stage}.{index}", x, (1, 1)
             if width != x.shape[-1]:
                 stride = (2, 2)
                 project = ops.Conv(width, (1, 1), stride)
-                shortcut = conv(f"{block}.shortcut.0", f"{block}.shortcut.1", project, x)
-            x = conv(f"{block}.conv1", f"{block}.bn1", three_by_three(width, stride), x)
-            x = conv(f"{block}.conv2", f"{block}.bn2", three_by_three(width), x, shortcut)
+                shortcut = conv_norm(f"{block}.shortcut.0", f"{block}.shortcut.1", project, x)
+            x = relu(conv_norm(f"{block}.conv1", f"{block}.bn1", three_by_three(width, stride), x))
+            x = conv_norm(f"{block}.conv2", f"{block}.bn2", three_by_three(width), x)
+            x = relu(x + shortcut)
     return x
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     layers = Layers(checkpoint)
-    graph = layers.graph
     if any(layers.has(f"layer{n}.{depth}.conv1.weight") for n, (_, depth) in enumerate(STAGES, 1)):
         raise checkpoint.unimplemented("a trunk deeper than ResNet-34")
     if layers.has("seg_2.weight"):
         raise checkpoint.unimplemented("a second embedding layer (seg_2)")
-    waveform = graph.input(Tensor("waveform", (SAMPLES,), "float32", "waveform"), (1, SAMPLES))
-    masks = Tensor("masks", (SPEAKERS, MASK_FRAMES), "float32", "frame_weights")
-    graph.input(masks, seen_as=(MASK_FRAMES,), rows=SPEAKERS)
+    waveform = layers.input(Tensor("waveform", (SAMPLES,), "float32", "waveform"), (1, SAMPLES))
+    frame_weights = Tensor("masks", (SPEAKERS, MASK_FRAMES), "float32", "frame_weights")
+    masks = layers.input(frame_weights, seen_as=(MASK_FRAMES,), rows=SPEAKERS)
 
-    tables = {"window": PCM_SCALE * np.hamming(FILTERBANK.frame), "mel": _mel_filters()}
-    x = _trunk(layers, graph.add("fbank", FILTERBANK, waveform, weights=tables))
-    _, frequencies, channels = x.shape
-    x = graph.add("resnet.pool", ops.StatsPool(SPEAKERS), x, masks)
+    window = PCM_SCALE * np.hamming(FILTERBANK.frame)
+    x = _trunk(layers, operation("fbank", FILTERBANK, waveform, window=window, mel=_mel_filters()))
+    frequencies, channels = x.shape[2:]
+    x = operation("resnet.pool", ops.StatsPool(SPEAKERS), x, masks)
 
     weight = layers.take("seg_1.weight", EMBEDDING_SIZE, x.shape[-1])
-    weight = weight.reshape(-1, 2, channels, frequencies).swapaxes(2, 3).reshape(weight.shape)
-    weights = {"weight": weight, "bias": layers.take("seg_1.bias", EMBEDDING_SIZE)}
-    graph.add("resnet.seg_1", ops.Linear(EMBEDDING_SIZE), x, weights=weights)
-    return graph.finish(seen_as=(EMBEDDING_SIZE,), rows=SPEAKERS)
+    weight = weight.reshape(-1, channels, frequencies).transpose(0, 2, 1).reshape(*weight.shape)
+    x = linear("resnet.seg_1", x, weight, layers.take("seg_1.bias", EMBEDDING_SIZE))
+    return layers.finish(x, seen_as=(EMBEDDING_SIZE,), rows=SPEAKERS)
 
 
 ARCHITECTURE = Architecture(

@@ -6,29 +6,35 @@ Two layouts load: pyannote's PyTorch state dict, and the ONNX initializers that 
 import numpy as np
 
 from tunebench.errors import TensorMissingError
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    linear,
+)
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
+from tunebench.ir.values import PlainGraph, Value, apply, operation
+from tunebench.ir.weights import AnyArray
 
 SAMPLES, SAMPLE_RATE = 160_000, 16_000
 BANDS, HALF_TAPS, MIN_HZ = 40, 125, 50
 SINC = "sincnet.conv1d.0.filterbank"
 LSTM = ops.Lstm(hidden=128, layers=4)
 NORM_EPS = 1e-5
+LEAKY_RELU = ops.Activate("leaky_relu")
 LINEARS = {
-    "linear.0": ops.Linear(128, "leaky_relu"),
-    "linear.1": ops.Linear(128, "leaky_relu"),
-    "classifier": ops.Linear(7, "log_softmax"),
+    "linear.0": (128, LEAKY_RELU),
+    "linear.1": (128, LEAKY_RELU),
+    "classifier": (7, ops.Activate("log_softmax")),
 }
 
 
 def _sinc_filters(checkpoint: Checkpoint) -> Array:
     """The learned band-pass filters [80, 251]: 40 even ones, then 40 odd ones."""
     low, band, window, phase = (
-        checkpoint.take(f"{SINC}.{name}", *shape).astype(np.float64)
+        np.asarray(checkpoint.take(f"{SINC}.{name}", *shape), np.float64)
         for name, shape in (
             ("low_hz_", (BANDS, 1)),
             ("band_hz_", (BANDS, 1)),
@@ -51,19 +57,22 @@ def _sinc_filters(checkpoint: Checkpoint) -> Array:
     return checkpoint.finite(SINC, filters)
 
 
-def _sincnet(layers: Layers, waveform: Tensor) -> Tensor:
+def _sincnet(layers: Layers, waveform: Value) -> Value:
     x = layers.norm("sincnet.wav_norm1d", ops.InstanceNorm(NORM_EPS), waveform)
     for index in range(3):
+        name, module = f"sincnet.conv{index}", f"sincnet.conv1d.{index}"
         if index == 0:
-            op = ops.Conv(2 * BANDS, (1, 2 * HALF_TAPS + 1), (1, 10), activation="abs", pool=3)
-            weight, bias = _sinc_filters(layers.checkpoint)[:, None], np.zeros(op.channels)
+            op = ops.Conv(2 * BANDS, (1, 2 * HALF_TAPS + 1), (1, 10))
+            weight: AnyArray = _sinc_filters(layers.checkpoint)[:, None, :, None]
+            x = apply("abs", operation(name, op, x, weight=weight, bias=np.zeros(op.channels)))
         else:
-            op = ops.Conv(60, (1, 5), pool=3)
-            weight = layers.take(f"sincnet.conv1d.{index}.weight", op.channels, x.shape[-1], 5)
-            bias = layers.take(f"sincnet.conv1d.{index}.bias", op.channels)
-        weights = {"weight": weight.swapaxes(1, 2)[:, None], "bias": bias}
-        x = layers.conv(f"sincnet.conv{index}", op, weights, x)
-        x = layers.norm(f"sincnet.norm1d.{index}", ops.InstanceNorm(NORM_EPS, "leaky_relu"), x)
+            op = ops.Conv(60, (1, 5))
+            weight = layers.take(f"{module}.weight", op.channels, x.shape[-1], 5)
+            bias = layers.take(f"{module}.bias", op.channels)
+            x = operation(name, op, x, weight=weight.transpose(0, 2, 1)[:, None], bias=bias)
+        x = operation("", ops.MaxPool((1, 3), (1, 3)), x)
+        x = layers.norm(f"sincnet.norm1d.{index}", ops.InstanceNorm(NORM_EPS), x)
+        x = operation("", LEAKY_RELU, x)
     return x
 
 
@@ -83,7 +92,7 @@ def _initializers(checkpoint: Checkpoint, operator: str, count: int) -> list[str
 def _pytorch_lstm_layer(checkpoint: Checkpoint, layer: int, width: int) -> list[Array]:
     def both(name: str, *shape: int) -> Array:
         names = (f"lstm.{name}_l{layer}{way}" for way in ("", "_reverse"))
-        return np.stack([checkpoint.take(name, 4 * LSTM.hidden, *shape) for name in names])
+        return np.stack([np.asarray(checkpoint.take(n, 4 * LSTM.hidden, *shape)) for n in names])
 
     bias = both("bias_ih") + both("bias_hh")
     return [both("weight_ih", width), bias, both("weight_hh", LSTM.hidden)]
@@ -94,18 +103,18 @@ def _onnx_lstm_layer(checkpoint: Checkpoint, layer: int, width: int) -> list[Arr
     b, w, r = _initializers(checkpoint, "LSTM", 3 * LSTM.layers)[3 * layer : 3 * layer + 3]
     stored = [
         checkpoint.take(w, 2, gates, width),
-        checkpoint.take(b, 2, 2 * gates).reshape(2, 2, gates).sum(1),
+        np.asarray(checkpoint.take(b, 2, 2 * gates)).reshape(2, 2, gates).sum(1),
         checkpoint.take(r, 2, gates, LSTM.hidden),
     ]
     iofg_as_ifgo = np.arange(gates).reshape(4, -1)[[0, 2, 3, 1]].ravel()
-    return [tensor[:, iofg_as_ifgo] for tensor in stored]
+    return [np.asarray(tensor)[:, iofg_as_ifgo] for tensor in stored]
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     layers = Layers(checkpoint)
     exported = any(name.startswith("onnx::LSTM_") for name in checkpoint.names)
     waveform = Tensor("waveform", (1, SAMPLES, 1), "float32", "waveform")
-    x = _sincnet(layers, layers.graph.input(waveform, seen_as=(1, SAMPLES)))
+    x = _sincnet(layers, layers.input(waveform, seen_as=(1, SAMPLES)))
 
     weights: dict[str, Array] = {}
     read_layer = _onnx_lstm_layer if exported else _pytorch_lstm_layer
@@ -113,17 +122,17 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
         width = 2 * LSTM.hidden if layer else x.shape[-1]
         weight, bias, weights[f"{layer}.recurrent"] = read_layer(checkpoint, layer, width)
         weights |= {f"{layer}.weight": weight.reshape(-1, width), f"{layer}.bias": bias.ravel()}
-    x = layers.graph.add("lstm", LSTM, x, weights=weights)
+    x = operation("lstm", LSTM, x, **weights)
 
-    for index, (name, op) in enumerate(LINEARS.items()):
+    for index, (name, (channels, activation)) in enumerate(LINEARS.items()):
         if exported:
             stored = _initializers(checkpoint, "MatMul", len(LINEARS))[index]
-            weight = checkpoint.take(stored, x.shape[-1], op.channels).T
-            bias = checkpoint.take(f"{name}.bias", op.channels)
-            x = layers.graph.add(name, op, x, weights={"weight": weight, "bias": bias})
+            matrix = checkpoint.take(stored, x.shape[-1], channels).transpose(1, 0)
+            x = linear(name, x, matrix, checkpoint.take(f"{name}.bias", channels))
         else:
-            x = layers.linear(name, op, x)
-    return layers.graph.finish(seen_as=x.shape[1:])
+            x = layers.linear(name, channels, x)
+        x = operation("", activation, x)
+    return layers.finish(x, seen_as=x.shape[2:])
 
 
 ARCHITECTURE = Architecture(

@@ -1,34 +1,35 @@
 """The Vision Transformer, as transformers stores it."""
 
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import Layers
+from tunebench.frontends.architectures.layers import (
+    Layers,
+    gelu,
+)
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.values import PlainGraph, Value, operation
+from tunebench.ir.weights import stacked
 
 IMPLEMENTED: Implemented = {"hidden_act": ("gelu", "gelu_python"), "is_causal": (False,)}
 
 
-def _embed(layers: Layers) -> Tensor:
+def _embed(layers: Layers) -> Value:
     setting = layers.checkpoint.setting
     size, patch = setting("image_size", int), setting("patch_size", int)
     channels, width = setting("num_channels", int, 3), setting("hidden_size", int)
-    name = "embeddings.patch_embeddings.projection"
-    op = ops.Conv(width, (patch, patch), (patch, patch))
+    op, tokens = ops.Conv(width, (patch, patch), (patch, patch)), 1 + (size // patch) ** 2
     pixels = layers.pixels(channels, (size, size))
-    patches = layers.conv(name, op, layers.filters(name, None, op, channels), pixels)
+    patches = layers.conv("embeddings.patch_embeddings.projection", op, pixels)
 
-    tokens = 1 + (size // patch) ** 2
-    positions = layers.take("embeddings.position_embeddings", 1, tokens, width)[0].copy()
-    positions[0] += layers.take("embeddings.cls_token", 1, 1, width)[0, 0]
-    return layers.graph.add(
-        "embeddings", ops.ClassToken(), patches, weights={"positions": positions}
-    )
+    stored = layers.take("embeddings.position_embeddings", 1, tokens, width)[0]
+    first = stored[:1] + layers.take("embeddings.cls_token", 1, 1, width)[0]
+    positions = stacked([first, stored[1:]])
+    return operation("embeddings", ops.ClassToken(), patches, positions=positions)
 
 
-def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
+def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     classifies = checkpoint.seeded or any(n.startswith("classifier.") for n in checkpoint.names)
     head = heads.head_of(checkpoint, "ViT", heads.IMAGE_CLASSIFIER if classifies else heads.NO_HEAD)
     checkpoint.require(IMPLEMENTED, *heads.other_head(head, heads.IMAGE_CLASSIFIER))
@@ -37,22 +38,22 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> Graph:
     norm = ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
 
     x = _embed(layers)
-    project, expand = ops.Linear(x.shape[-1]), ops.Linear(setting("intermediate_size", int), "gelu")
+    width, inner = x.shape[-1], setting("intermediate_size", int)
     for index in range(setting("num_hidden_layers", int)):
         layer = f"encoder.layer.{index}"
         normal = layers.norm(f"{layer}.layernorm_before", norm, x)
         mixed = layers.self_attention(f"{layer}.attention.attention", normal, biased=biased)
-        x = layers.linear(f"{layer}.attention.output.dense", project, mixed, x)
+        x = layers.linear(f"{layer}.attention.output.dense", width, mixed) + x
         normal = layers.norm(f"{layer}.layernorm_after", norm, x)
-        wide = layers.linear(f"{layer}.intermediate.dense", expand, normal)
-        x = layers.linear(f"{layer}.output.dense", project, wide, x)
+        wide = gelu(layers.linear(f"{layer}.intermediate.dense", inner, normal))
+        x = layers.linear(f"{layer}.output.dense", width, wide) + x
 
     if head == heads.NO_HEAD:
-        layers.norm("layernorm", norm, x)
-        return layers.graph.finish()
-    x = layers.norm("layernorm", norm, layers.graph.add("first_token", ops.FirstToken(), x))
-    layers.linear("classifier", ops.Linear(heads.label_count(checkpoint, "classifier")), x)
-    return layers.graph.finish()
+        return layers.finish(layers.norm("layernorm", norm, x))
+    x = layers.norm("layernorm", norm, operation("first_token", ops.FirstToken(), x))
+    return layers.finish(
+        layers.linear("classifier", heads.label_count(checkpoint, "classifier"), x)
+    )
 
 
 ARCHITECTURE = Architecture(

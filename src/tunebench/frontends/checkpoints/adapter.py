@@ -7,8 +7,11 @@ from math import isfinite, sqrt
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunebench.errors import SourceError, UnknownArchitectureError, WeightsFileError
 from tunebench.frontends.checkpoints.accounting import Implemented, other_keys, other_values
+from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.checkpoints.stored import StoredTensor, stored_tensors
 from tunebench.frontends.checkpoints.tensor_names import plain_name
 from tunebench.frontends.sources.companions import (
@@ -19,6 +22,7 @@ from tunebench.frontends.sources.companions import (
 )
 from tunebench.frontends.sources.folders import USUAL_FILE, USUAL_INDEX
 from tunebench.frontends.sources.formats import PICKLE_ADVICE
+from tunebench.ir.weights import LazyArray
 
 IMPLEMENTED: Implemented = {
     "peft_type": ("LORA",),
@@ -51,12 +55,17 @@ class LowRankUpdate:
     scale: float
     transposed: bool
 
+    def merged(self, *tensors: LazyArray) -> Any:
+        weight, down, up = map(np.asarray, tensors)
+        change = self.scale * up.reshape(len(up), -1) @ down.reshape(len(down), -1)
+        return weight + (change.T if self.transposed else change.reshape(weight.shape))
+
 
 @dataclass(frozen=True)
 class Adapter:
     """Its tensors go by the plain names of the weights that they change."""
 
-    files: tuple[Path, ...]
+    files: tuple[OpenFile, ...]
     task_type: object
     model_class: object
     """The class that it was trained in, which peft records where there is no task type."""
@@ -95,7 +104,8 @@ def read_adapter(weights: Path) -> Adapter:
         updates[plain_name(f"{factor['module']}.weight")] = update
     mapping = config.get("auto_mapping")
     model_class = mapping.get("base_model_class") if isinstance(mapping, Mapping) else None
-    return Adapter((path, file), config.get("task_type"), model_class, replacements, updates)
+    files = OpenFile(path), *{x.file for x in tensors.values()}
+    return Adapter(files, config.get("task_type"), model_class, replacements, updates)
 
 
 def _adapter_weights(config: Path, base: Path) -> Path:

@@ -1,9 +1,9 @@
-"""Named tensors, handed out only after their type, shape and values are checked."""
+"""Named tensors. Type and shape are checked as one is taken, and values when it is read."""
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
 from math import inf, prod, sqrt
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,15 +26,15 @@ from tunebench.frontends.checkpoints.accounting import (
     is_harmless,
     other_values,
 )
-from tunebench.frontends.checkpoints.adapter import NO_ADAPTER, Adapter, LowRankUpdate, read_adapter
-from tunebench.frontends.checkpoints.stored import StoredTensor, stored_tensors
+from tunebench.frontends.checkpoints.adapter import NO_ADAPTER, Adapter, read_adapter
+from tunebench.frontends.checkpoints.stored import FLOAT_TYPES, StoredTensor, stored_tensors
 from tunebench.frontends.checkpoints.tensor_names import by_plain_name, plain_name, plain_names
 from tunebench.frontends.sources.companions import CONFIG, beside, read_json_object
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
+from tunebench.ir.weights import LazyArray
 from tunebench.limits import TENSOR_ELEMENTS
 
-FLOAT_TYPES = ("F32", "F16", "BF16", "F64")
 TOKEN_TABLES = ("word_embeddings.weight", "embed_tokens.weight")
 # The heads that may share a token table, and whether they do where the config does not say.
 TIED_HEADS = {
@@ -65,10 +65,7 @@ class Checkpoint:
     ) -> None:
         self.origin, self.config, self._index, self.adapter = origin, config, index, adapter
         self._stored_as = by_plain_name(index)
-        self._checked: dict[StoredTensor | str, Array] = {}
         self._taken: set[str] = set()
-        self.derived: dict[str, Mapping[str, Array]] = {}
-        """Weights that an architecture has made from these, for all of its graphs to share."""
 
     @property
     def names(self) -> Iterable[str]:
@@ -84,26 +81,19 @@ class Checkpoint:
             raise self._wrong_shape(entry, f"{rank} axes, none empty")
         return entry.shape
 
-    def take(self, name: str, *shape: int) -> Array:
-        """The tensor as float32, with the adapter merged into it."""
-        values = self._read(self._entry(name), shape)
+    def take(self, name: str, *shape: int) -> LazyArray:
+        """The tensor, with the adapter merged into it."""
+        values = self._lazy(self._entry(name), shape)
         self._taken.add(plain_name(name))
-        if update := self.adapter.updates.get(plain_name(name)):
-            return self.finite(f"{name} with its adapter", self._merged(values, update))
-        return values
+        if not (update := self.adapter.updates.get(plain_name(name))):
+            return values
+        rows, *others = shape[::-1] if update.transposed else shape
+        down = self._lazy(update.down, (update.rank, *others))
+        up = self._lazy(update.up, (rows, update.rank, *[1] * len(others[1:])))
+        merged = partial(update.merged, values, down, up)
+        return LazyArray(shape, lambda: self.finite(f"{name} with its adapter", merged()))
 
-    def _merged(self, weight: Array, update: LowRankUpdate) -> Array:
-        rows, *others = weight.shape[::-1] if update.transposed else weight.shape
-        down = self._read(update.down, (update.rank, *others))
-        up = self._read(update.up, (rows, update.rank, *[1] * len(others[1:])))
-        with np.errstate(over="ignore", invalid="ignore"):
-            change = update.scale * up.reshape(rows, -1) @ down.reshape(len(down), -1)
-            merged: Array = weight + (
-                change.T if update.transposed else change.reshape(weight.shape)
-            )
-        return merged
-
-    def _read(self, entry: StoredTensor, shape: Shape) -> Array:
+    def _lazy(self, entry: StoredTensor, shape: Shape) -> LazyArray:
         if entry.kind not in FLOAT_TYPES:
             raise TensorTypeError(
                 f"{self.origin}: tensor {entry.key} has type {entry.kind}, expected one of "
@@ -111,16 +101,8 @@ class Checkpoint:
             )
         if entry.shape != shape:
             raise self._wrong_shape(entry, str(list(shape)))
-        if entry not in self._checked:
-            TENSOR_ELEMENTS.check(prod(shape), f"{self.origin}: tensor {entry.key}")
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = entry.read().astype(np.float32, copy=False)
-            self._checked[entry] = self.finite(entry.key, values)
-        return self._checked[entry]
-
-    def release(self, name: str) -> None:
-        """For a tensor that lives on in another form. Taking it again reads it again."""
-        self._checked.pop(name if self.seeded else self._entry(name), None)
+        TENSOR_ELEMENTS.check(prod(shape), f"{self.origin}: tensor {entry.key}")
+        return LazyArray(shape, lambda: self.finite(entry.key, entry.read()), entry.read_rows)
 
     def refuse_unread(self, unused: str) -> None:
         """Once a graph is built. `unused` is a pattern for what its architecture never reads."""
@@ -186,8 +168,8 @@ class Checkpoint:
     @cached_property
     def identity(self) -> str:
         """A hash of the weights, and of the adapter."""
-        files = sorted({entry.file for entry in self._index.values()}) or [Path(self.origin)]
-        return digest(chunk for path in (*files, *self.adapter.files) for chunk in chunks_of(path))
+        files = sorted({entry.file for entry in self._index.values()}, key=lambda file: file.path)
+        return digest(chunk for file in (*files, *self.adapter.files) for chunk in file.chunks())
 
     def _matches(self, name: str) -> list[str]:
         name = plain_name(name)
@@ -222,11 +204,6 @@ class Checkpoint:
         )
 
 
-def chunks_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(1 << 24), b"")
-
-
 class SeededCheckpoint(Checkpoint):
     """Makes up whatever tensor it is asked for, scaled so that activations stay near one."""
 
@@ -235,18 +212,15 @@ class SeededCheckpoint(Checkpoint):
     def __init__(self, origin: str, config: Mapping[str, Any]) -> None:
         super().__init__(origin, config, {})
 
-    def take(self, name: str, *shape: int) -> Array:
-        if name not in self._checked:
+    def take(self, name: str, *shape: int) -> LazyArray:
+        def draw() -> Array:
             rng = np.random.default_rng(zlib.crc32(name.encode()))
             values = rng.random(shape, np.float32) * 2 - 1
             if len(shape) > 1:
-                values *= sqrt(3 / prod(shape[1:]))
-            elif name.endswith(("weight", "running_var")):
-                values = 1 + 0.25 * values
-            else:
-                values *= 0.15
-            self._checked[name] = values
-        return self._checked[name]
+                return values * sqrt(3 / prod(shape[1:]))
+            return 1 + 0.25 * values if name.endswith(("weight", "running_var")) else 0.15 * values
+
+        return LazyArray(shape, draw)
 
     @cached_property
     def identity(self) -> str:

@@ -1,31 +1,45 @@
 """Lists the tensors of a safetensors file, or of the shards that an index names."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import json
+from collections.abc import Mapping
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from tunebench.errors import SourceMissingError, WeightsFileError
+from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.sources.companions import inside, read_json_object, read_shard_index
 from tunebench.frontends.sources.formats import INDEX, check_weights_file, suffix_of
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Array, numpy_type
+from tunebench.ir.precision import Array
+
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
 
 
 class StoredTensor(NamedTuple):
     kind: str
     shape: Shape
-    file: Path
+    file: OpenFile
     key: str
+    offset: int
 
-    def read(self) -> Array:
-        if self.kind == "BF16":
-            numpy_type("bfloat16")  # Teaches NumPy, and so safetensors, the type.
-        with _opened(self.file) as file:
-            values: Array = file.get_tensor(self.key)
-        return values
+    def read(self, first: int = 0, count: int | None = None) -> Array:
+        """As float32. With a `count`, only that many rows."""
+        stored, shape = np.dtype(FLOAT_TYPES[self.kind]), (count or self.shape[0], *self.shape[1:])
+        row_bytes = prod(shape[1:]) * stored.itemsize
+        content = self.file.read(self.offset + first * row_bytes, shape[0] * row_bytes)
+        values = content.view(stored).reshape(shape)
+        if self.kind == "BF16":  # The upper half of a float32.
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+        return values.astype(np.float32, copy=False)
+
+    def read_rows(self, rows: Array) -> Array:
+        distinct, places = np.unique(np.arange(self.shape[0])[rows], return_inverse=True)
+        found: Array = np.concatenate([self.read(int(row), 1) for row in distinct])[places]
+        return found
 
 
 Tensors = dict[str, StoredTensor]
@@ -41,26 +55,22 @@ def stored_tensors(path: Path) -> Tensors:
     return tied | tensors
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _in_file(path: Path) -> tuple[Tensors, Mapping[str, Any]]:
+    check_weights_file(path, "safetensors")
     try:
-        with safe_open(path, "numpy") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
+        file = OpenFile(path)
+        with safe_open(path, "numpy"):  # It checks the header, but does not tell the offsets.
+            length = int.from_bytes(file.read(0, 8).tobytes(), "little")
+            header = json.loads(file.read(8, length).tobytes())
+    except (SafetensorError, OSError, ValueError) as error:
         raise WeightsFileError(
             f"{path} is not safetensors, or is cut short ({error}). Fetch or export it again."
         ) from error
-
-
-def _in_file(path: Path) -> tuple[Tensors, Mapping[str, Any]]:
-    check_weights_file(path, "safetensors")
-    with _opened(path) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        tensors = {
-            name: StoredTensor(each.get_dtype(), tuple(each.get_shape()), path, name)
-            for name, each in slices.items()
-        }
-        return tensors, file.metadata() or {}
+    notes, start = header.pop("__metadata__", None) or {}, 8 + length
+    return {
+        name: StoredTensor(x["dtype"], tuple(x["shape"]), file, name, start + x["data_offsets"][0])
+        for name, x in sorted(header.items())
+    }, notes
 
 
 def _in_shards(index: Path) -> tuple[Tensors, Mapping[str, Any]]:

@@ -25,9 +25,7 @@ class OnnxNetwork(Network):
 
     def __init__(self, path: Path) -> None:
         self.file = file = OnnxFile(path)
-        super().__init__(
-            Architecture("onnx", lambda _: True, lambda _, w: self._build(w), {}), file
-        )
+        super().__init__(Architecture("onnx"), file)
         first = next(iter(file.inputs[0].dimensions), None)
         self._batch = first if isinstance(first, str) else None
         self._apart: dict[Dimensions, bool] = {}

@@ -6,34 +6,28 @@ from dataclasses import replace
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.stand_in import OrtReference
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Result, Tensor, UnsupportedModel
-from tunebench.ir.indexing import concatenated, indices_among
+from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Map, Shape
 from tunebench.ir.precision import EXACT_INTEGERS
-from tunebench.ir.values import Computed, Value, all_inputs, in_order, reshaped
-from tunebench.lowering.emission import boundaries_of
-from tunebench.lowering.fusion import fused
+from tunebench.ir.values import PlainGraph, Value, reshaped
+from tunebench.lowering import lower
 
 
 def assemble(file: OnnxFile, translation: Translation) -> Graph:
     """Of a translation that declined nothing."""
     outputs = list(translation.outputs.values())
-    root = fused(
-        concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
-    )
-    order = in_order(root, all_inputs)
-    given: dict[Value, Tensor] = {
-        x: input_tensor(x, order, translation.bounds.get(x, EXACT_INTEGERS))
+    root = concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
+    inputs: dict[Value, Port] = {
+        x: _port(input_tensor(x, translation.bounds.get(x, EXACT_INTEGERS)))
         for x in translation.inputs
     }
-    boundaries = boundaries_of(root, given)
-    for each in (each for each in boundaries if not isinstance(each.op, Map)):
+    results = _results({name: x.shape for name, x in translation.outputs.items()})
+    graph = lower(PlainGraph(inputs, root, results=results, imported=True))
+    for each in (each for each in graph.boundaries if not isinstance(each.op, Map)):
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
-    results = _results({name: x.shape for name, x in translation.outputs.items()})
-    ports = tuple(map(_port, given.values()))
-    return Graph(ports, boundaries, _output(boundaries[-1].name, results), results=results)
+    return replace(graph, output=_output(graph.output.tensor.name, results))
 
 
 def unsupported(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ...]) -> Graph:
@@ -49,19 +43,12 @@ def unsupported(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ..
     )
 
 
-def input_tensor(x: Value, order: Sequence[Value] = (), bound: int = EXACT_INTEGERS) -> Tensor:
-    """What an integer input may hold shows in what reads it."""
+def input_tensor(x: Value, bound: int = EXACT_INTEGERS) -> Tensor:
     if not x.integral:
         return Tensor(x.name, x.shape, "float32")
-    tensor = Tensor(x.name, x.shape, "int64", "integers")
-    attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
-    if any(x in each.inputs for each in attentions):
-        return replace(tensor, content="padding_mask", vocabulary=2)
-    if rows := indices_among(order).get(x):
-        return replace(tensor, vocabulary=min(rows, bound))
-    return (
-        replace(tensor, content="amounts", vocabulary=bound) if bound < EXACT_INTEGERS else tensor
-    )
+    if bound < EXACT_INTEGERS:
+        return Tensor(x.name, x.shape, "int64", "amounts", bound)
+    return Tensor(x.name, x.shape, "int64", "integers")
 
 
 def _port(tensor: Tensor) -> Port:

@@ -37,7 +37,7 @@ QUICK_FLOPS, QUICK_WEIGHTS = 1 << 28, 1 << 21
 
 def is_quick(graph: Graph) -> bool:
     flops = sum(each.problem(1, "fp32").flops for each in graph.boundaries)
-    weights = sum(w.size for each in graph.boundaries for w in each.weights.values())
+    weights = sum(each.weights.size for each in graph.boundaries)
     return flops <= QUICK_FLOPS and weights <= QUICK_WEIGHTS
 
 

@@ -14,7 +14,8 @@ from onnx import TensorProto, helper, inliner, numpy_helper
 
 from tunebench.errors import UnknownArchitectureError, WeightsFileError
 from tunebench.files import digest
-from tunebench.frontends.checkpoints.checkpoint import Checkpoint, chunks_of
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
+from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.sources.companions import external_data, inside, read_onnx
 from tunebench.frontends.sources.formats import check_weights_file
 from tunebench.ir.ops import Shape
@@ -77,7 +78,9 @@ class OnnxFile(Checkpoint):
             with self._reading(tensor):
                 tensor.raw_data = self._external_bytes(tensor)
             tensor.ClearField("data_location")
-        self.identity = digest(chunk for each in (path, *parts) for chunk in chunks_of(each))
+        self.identity = digest(
+            chunk for each in (path, *parts) for chunk in OpenFile(each).chunks()
+        )
 
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")

@@ -11,6 +11,9 @@ from tunebench.ir.ops.base import Op, Pair, Shape, Weights
 from tunebench.ir.ops.functions import FUNCTIONS, Activation, activate
 from tunebench.ir.precision import Array
 
+PIXEL_ALIGNMENT = 4
+"""The channels of an input image are padded to a multiple of this."""
+
 
 @dataclass(frozen=True)
 class Activate(Op):

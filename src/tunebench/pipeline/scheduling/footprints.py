@@ -34,7 +34,7 @@ class Footprint:
 @lru_cache(maxsize=len(MATHS))
 def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
     """The bytes of the weights, and for one item those of a job's tensors, and the FLOPs."""
-    weights = sum(w.nbytes for boundary in graph.boundaries for w in boundary.weights.values())
+    weights = 4 * sum(boundary.weights.size for boundary in graph.boundaries)
     ports = sum(port.tensor.layout(1, math).nbytes for port in (*graph.inputs, graph.output))
     flops = sum(each.problem(1, math).flops for each in graph.boundaries)
     return weights, COPIES * block_bytes(place_tensors(graph, 1, math)) + ports, flops
@@ -45,7 +45,10 @@ def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
     ram, seconds = (PEER_RAM, PEER_S) if is_peer(job.backend) else (0, JOB_S)
     if on_gpu:
-        ram, seconds = ram + GPU_JOB_RAM + COPIES * weights, seconds + flops / GPU_FLOPS_A_SECOND
+        # Our own jobs read a checkpoint's weights a boundary at a time, and widen them to float64.
+        largest = 8 * max((each.weights.size for each in graph.boundaries), default=0)
+        held = weights if graph.imported or is_peer(job.backend) else min(weights, largest)
+        ram, seconds = ram + GPU_JOB_RAM + COPIES * held, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)
     return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)
 

@@ -169,7 +169,7 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
         for request in _requests(model, subject, checkpoint.identity, local, run)
     ]
     jobs = [request.job for request in requests if not request.impossible]
-    graph.check_range(job.math for job in jobs)
+    graph.check_weights(job.math for job in jobs)
     footprints |= {j.key: footprint_of(graph, j, bool(run.local_host(j.host).cards)) for j in jobs}
     for twin in model.gguf_files:
         twin.check_twin_of(model.source.name, checkpoint.config)

@@ -17,7 +17,6 @@ from tunebench.devices.sensors import Sensors
 from tunebench.engines.base import Plans
 from tunebench.errors import TunebenchError
 from tunebench.files import write_json
-from tunebench.frontends.architectures.layers import Layers
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
@@ -44,10 +43,10 @@ FOOTPRINT = Footprint(ram_bytes=1 << 30, gpu_bytes=2 << 30)
 
 def _trials(local: LocalHost) -> Iterator[tuple[str, Boundary, int, Math]]:
     copies, products, side = SIZES[local.device]
-    layers = Layers(SeededCheckpoint("ceilings", {}))
-    layers.graph.add(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
-    layers.linear("product", ops.Linear(side), Tensor("x", (PRODUCT_ROWS, side)))
-    copy, product = layers.graph.boundaries
+    take, x = SeededCheckpoint("ceilings", {}).take, Tensor("x", (PRODUCT_ROWS, side))
+    weights = {"weight": take("product.weight", side, side), "bias": take("product.bias", side)}
+    product = Boundary.alone("product", ops.Linear(side), x, **weights)
+    copy = Boundary.alone(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
     yield COPY, copy, copies, "fp32"
     lacking = Plans.missing_math(local.target)
     yield from ((math, product, products, math) for math in MATHS if math not in lacking)

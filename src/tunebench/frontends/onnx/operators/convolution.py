@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.architectures.layers import PIXEL_ALIGNMENT
 from tunebench.frontends.onnx.operators.products import linear
 from tunebench.frontends.onnx.operators.windows import Slide, halves, slides
 from tunebench.ir import ops
@@ -38,7 +37,7 @@ def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> 
     down, across = axes
     padding = tuple(max(0, min(a.before, a.after, a.reach - 1)) for a in axes)
     margins = [(a.before - both, a.after - both) for a, both in zip(axes, padding, strict=True)]
-    added = PIXEL_ALIGNMENT - 3 if (x.shape[-1], groups) == (3, 1) else 0
+    added = ops.PIXEL_ALIGNMENT - 3 if (x.shape[-1], groups) == (3, 1) else 0
     x = padded(x, [(0, 0), *margins, (0, added)], as_listed=True)
     filters = np.pad(filters, ((0, 0), (0, 0), (0, 0), (0, added))) if added else filters
     if filters.shape[-1] * groups != x.shape[-1] or len(filters) % groups:

@@ -1,0 +1,64 @@
+"""Rules that join linears to each other, to an RMS norm before them and to a gate after them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tunebench.ir.indexing import concatenated
+from tunebench.ir.ops import Linear
+from tunebench.ir.values import Apply, Computed, SideBySide, Value, computed
+from tunebench.ir.weights import derived, stacked
+from tunebench.lowering import idioms
+from tunebench.lowering.epilogues import ReadOnce
+
+
+def with_norm(value: Value, _: ReadOnce) -> Value | None:
+    """The linear normalises its own input, and the norm's scale goes into its weight."""
+    match value:
+        case Computed(op=Linear(eps=None) as op, inputs=(normed, *residual)):
+            if normed.shape[-1:] == value.forms[0][-1:] and (norm := idioms.rms_norm(normed)):
+                x, eps, scale = norm
+                weights = {**value.weights, "weight": value.weights["weight"] * scale}
+                op = replace(op, eps=eps)
+                return replace(value, op=op, inputs=(x, *residual), weights=weights)
+    return None
+
+
+def lone_norm(value: Value, _: ReadOnce) -> Value | None:
+    """Its squares would overflow fp16 in elementwise work, so it is a product by a diagonal."""
+    if not (norm := idioms.rms_norm(value)):
+        return None
+    (x, eps, scale), width = norm, value.shape[-1]
+    op, form = Linear(width, eps=eps, biased=False), (1, x.size // width, width)
+    return computed(op, x, form, x.shape, weight=derived((width, width), np.diag, scale))
+
+
+def _as_one(parts: Sequence[Any], value: Value, **options: Any) -> Computed | None:
+    """A linear in place of `value` with the weights of all `parts`, if they differ in no more."""
+    if not all(isinstance(x, Computed) and isinstance(x.op, Linear) for x in parts):
+        return None
+    first, kinds = parts[0], {(x.inputs, x.forms, replace(x.op, channels=0)) for x in parts}
+    if len(kinds) > 1 or first.inputs[1:] or first.op.gated or first.op.activation != "none":
+        return None
+    op = replace(first.op, channels=value.shape[-1], **options)
+    weights = {name: stacked([x.weights[name] for x in parts]) for name in first.weights}
+    one: Computed = replace(first, shape=value.shape, name=value.name, op=op, weights=weights)
+    return one
+
+
+def joined(value: Value, _: ReadOnce) -> Value | None:
+    """Queries, keys and values come from one product."""
+    if not isinstance(value, SideBySide):
+        return None
+    return _as_one(value.inputs, value) or concatenated(value.inputs, -1)
+
+
+def gated(value: Value, read_once: ReadOnce) -> Value | None:
+    """SiLU of one linear, times another."""
+    if isinstance(value, Apply) and value.function == "multiply":
+        for activated, up in (value.inputs, value.inputs[::-1]):
+            if (gate := idioms.silu(activated)) and read_once(activated) and read_once(up):
+                return _as_one([gate, up], value, gated=True)
+    return None
