@@ -26,7 +26,7 @@ from tunebench.files import digest, write_json
 from tunebench.ir import ops
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs import context as job_context
-from tunebench.pipeline.jobs.preparation import Preparation, Task
+from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
 from tunebench.pipeline.scheduling.due import evidence_for, full_fingerprint
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
 from tunebench.pipeline.steps.confirm import confirm
@@ -73,7 +73,7 @@ def rows_of(run, backend, work):
     link = SupervisorLink(
         Progress(), send=lambda _: None, receive=lambda: run.local_hosts[0].cards[0]
     )
-    job_context.in_job_context(work, Task(run, job, run.model("tiny")), link)
+    job_context.in_job_context(work, JobSpec(run, job, run.model("tiny")), link)
     return link.progress.rows
 
 

@@ -25,7 +25,7 @@ from tunebench.devices.sensors import Sensors
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import JobContext
-from tunebench.pipeline.jobs.preparation import Preparation, Task
+from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
 from tunebench.pipeline.run import RunModel
 from tunebench.pipeline.steps.confirm import confirm
 from tunebench.pipeline.steps.measure import measure_kernels
@@ -65,7 +65,7 @@ def emulated_job(run, backend, math, work):
     """The rows of one job on the tiny model."""
     model = RunModel.of(replace(run.model("tiny").settings, image_size=8))
     gpu, link = EmulatedGpu(), SupervisorLink(Progress(), send=lambda _: None)
-    ready = Preparation(Task(run, Job("host", "tiny", backend, 1, math), model), *model.open())
+    ready = Preparation(JobSpec(run, Job("host", "tiny", backend, 1, math), model), *model.open())
     work(JobContext(ready, link, gpu, OpenBackends(gpu, ["cuda"]), Sensors(None)))
     return link.progress.rows
 

@@ -27,7 +27,7 @@ from tunebench.errors import (
 from tunebench.frontends.gguf_file import read_gguf
 from tunebench.measure.supervisor import HeldDevice, Progress, SupervisorLink, supervise
 from tunebench.pipeline.cluster.submissions import needs_a_gpu
-from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.launch.start import Start
 from tunebench.pipeline.steps.measure import measure_self_timed
 
@@ -65,16 +65,16 @@ def placed(planned):
     return sorted((planned.run.local_host(job.host).device, job.precision) for job in jobs)
 
 
-def task_of(planned):
+def spec_of(planned):
     (job,) = its_jobs(planned)
-    return Task(planned.run, job, planned.run.model(job.model))
+    return JobSpec(planned.run, job, planned.run.model(job.model))
 
 
 def rows_of(planned):
-    task = task_of(planned)
-    card = next(iter(planned.run.local_host(task.job.host).cards), None)
+    spec = spec_of(planned)
+    card = next(iter(planned.run.local_host(spec.job.host).cards), None)
     link = SupervisorLink(Progress(), lambda _: None, lambda: card)
-    measure_self_timed(task, link)
+    measure_self_timed(spec, link)
     return link.progress.rows
 
 
@@ -208,8 +208,8 @@ def test_what_did_not_run_as_asked_is_never_a_timing(
 
 def test_a_hung_variant_dies_with_its_worker_and_the_other_is_timed(models, schedule, tmp_path):
     program = write_llama_bench(tmp_path, hangs=True)
-    task = task_of(schedule(str(models / "F16.gguf"), llama_bench=program))
-    rows = supervise(partial(measure_self_timed, task), HeldDevice, timeout_s=1.5)
+    spec = spec_of(schedule(str(models / "F16.gguf"), llama_bench=program))
+    rows = supervise(partial(measure_self_timed, spec), HeldDevice, timeout_s=1.5)
     assert [row.status for row in rows] == ["timeout", "ok"]
     commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
     assert not any(program in command for command in commands)
@@ -298,3 +298,14 @@ def test_a_cluster_asks_for_a_gpu_only_if_the_suite_lists_one(models, tmp_path, 
 def test_a_suites_backends_are_devices(tmp_path):
     with pytest.raises(ConfigError, match="'library' in `backends`"):
         settings_from({"models": [ENTRY | {"backends": ["library"]}]}, tmp_path)
+
+
+def test_an_absent_gguf_file_is_skipped_only_where_that_is_allowed(models, schedule, capsys):
+    absent = str(models / "absent.gguf")
+    entries = {"source": str(models), "gguf": [absent, str(models / "F32.gguf")]}, absent
+    assert placed(schedule(*entries, skip_missing=True)) == [("cpu", "fp32")]
+    said = capsys.readouterr().out
+    assert (said.count("Skipping a GGUF twin of models"), said.count("Skipping absent")) == (1, 1)
+    for entry in entries:
+        with pytest.raises(SourceMissingError, match=r"absent\.gguf does not exist"):
+            schedule(entry)

@@ -18,7 +18,7 @@ from tunebench.errors import ConfigError, LibraryMissingError
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import in_job_context
-from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.steps.measure import measure_peer
 
 pytest.importorskip("onnxruntime")
@@ -67,7 +67,7 @@ def schedule(folder, model, **settings):
 def rows_of(folder, model, batch, **settings):
     planned = schedule(folder, model, backends=["onnxruntime"], batches=[batch], **settings)
     (job,), link = planned.due, SupervisorLink(Progress(), send=lambda _: None)
-    in_job_context(measure_peer, Task(planned.run, job, planned.run.model(job.model)), link)
+    in_job_context(measure_peer, JobSpec(planned.run, job, planned.run.model(job.model)), link)
     return link.progress.rows
 
 

@@ -9,14 +9,20 @@ import pytest
 from huggingface_hub.utils._http import default_client_factory
 from safetensors.numpy import save
 from support.doubles.hub import COMMIT, Hub
+from support.gguf_twin import write_gguf
 from support.saved import onnx_with_external_data, save_shards
 from support.tiny import RESNET_CONFIG, images, plan_run, tiny_config, tiny_tensors, write_tiny
+from support.tiny_decoder import write_decoder
 
 import tunebench
 from tunebench import errors
+from tunebench.files import write_json
 from tunebench.frontends.gguf_file import read_gguf
 from tunebench.frontends.sources import locate, refresh, short_name, source_format
 from tunebench.frontends.sources.companions import parts_of
+from tunebench.pipeline.run import RunFolder
+from tunebench.pipeline.scheduling.model_jobs import read_model_jobs
+from tunebench.pipeline.steps import fetch as fetch_rule
 
 REPOSITORY = "hf://some/model"
 ONNX = {"onnx/model.onnx": onnx_with_external_data("w.data"), "onnx/w.data": bytes(16)}
@@ -233,3 +239,41 @@ def test_a_tune_sees_a_new_revision(hub, tmp_path):
     assert [weights_when_planned(seed) for seed in (1, 2)] == [
         save(tiny_tensors(n)) for n in (1, 2)
     ]
+
+
+def test_a_tune_and_a_load_each_locate_a_source_once(tmp_path, monkeypatch):
+    located = []
+
+    def counting(source, **options):
+        located.append(source)
+        return locate(source, **options)
+
+    monkeypatch.setattr("tunebench.frontends.sources.locate", counting)
+    decoder = str(write_decoder(tmp_path / "llm"))
+    assert len(plan_run(tiny_config(tmp_path, models=[decoder]), None).run.models) == 2
+    assert located == [decoder]
+    tunebench.load(decoder, backend="cpu")
+    assert located == [decoder] * 2
+
+
+def fetched(folder, model):
+    """What the `fetch` rule finds of a model that the schedule could not see."""
+    planned, here = plan_run(tiny_config(folder, models=[model]), None), RunFolder(folder / "run")
+    assert set(planned.due.values()) == {"not downloaded yet"}
+    write_json(here.root / "run.json", planned.run)
+    fetch_rule.main(here, "model")
+    return read_model_jobs(here, "model")
+
+
+def test_the_jobs_of_a_hub_model_are_given_the_file_that_was_fetched(hub, tmp_path):
+    config = json.dumps(RESNET_CONFIG).encode()
+    hub.files = {"model.safetensors": save(tiny_tensors()), "config.json": config}
+    found = fetched(tmp_path, {"source": REPOSITORY, "image_size": 32})
+    assert found.resolved.source.path == locate(REPOSITORY, download=False)
+    assert (found.model.source, found.model.seeded) == (REPOSITORY, False)
+
+
+def test_a_repository_that_turns_out_to_hold_a_gguf_file_needs_a_second_run(hub, tmp_path):
+    hub.files = {"q.gguf": write_gguf(write_decoder(tmp_path), tmp_path / "q.gguf").read_bytes()}
+    with pytest.raises(errors.ConfigError, match=r"to be a decoder\. Run again"):
+        fetched(tmp_path, REPOSITORY)

@@ -1,11 +1,6 @@
-"""Writes a Llama checkpoint as a GGUF file: `python tests/gguf_twin.py SOURCE OUT.gguf [TYPE]`.
-
-It has no tokenizer, which llama-bench does not need.
-"""
+"""Writes a Llama checkpoint as a GGUF file, with no tokenizer, which llama-bench does not need."""
 
 import json
-import sys
-from pathlib import Path
 
 import gguf
 import ml_dtypes  # noqa: F401  Teaches safetensors bfloat16.
@@ -48,9 +43,3 @@ def write_gguf(folder, path, kind="F32", **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-
-if __name__ == "__main__":
-    from tunebench.frontends.sources import locate
-
-    write_gguf(locate(sys.argv[1], download=True).parent, Path(sys.argv[2]), *sys.argv[3:])

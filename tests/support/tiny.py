@@ -14,7 +14,7 @@ from tunebench.config.reader import settings_from
 from tunebench.files import write_json
 from tunebench.measure.supervisor import HeldDevice, supervise
 from tunebench.pipeline.jobs.context import in_job_context
-from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.launch.start import THIS_MACHINE, begin
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.schedule import Schedule
@@ -96,9 +96,9 @@ def supervised(do, folder, backend, math="fp32", batch=2, **settings):
     planned = plan_run(tiny_config(folder, backends=[backend], **settings), None).run
     (local,) = planned.local_hosts
     job = Job(local.host.name, "tiny", backend, batch, math)
-    task, card = Task(planned, job, planned.model("tiny")), next(iter(local.cards), None)
+    spec, card = JobSpec(planned, job, planned.model("tiny")), next(iter(local.cards), None)
     return supervise(
-        partial(in_job_context, do, task), lambda: HeldDevice(card), planned.settings.timeout
+        partial(in_job_context, do, spec), lambda: HeldDevice(card), planned.settings.timeout
     )
 
 

@@ -27,7 +27,7 @@ rule ceilings:
         # A card would otherwise be idle while the finalists are chosen.
         done("measure") if QUEUED else [],
     output:
-        f"{RUN}/ceilings/{{host}}.json",
+        touch(f"{RUN}/ceilings/{{host}}.done"),
     log:
         f"{RUN}/logs/ceilings/{{host}}.log",
     conda:

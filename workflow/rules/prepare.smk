@@ -38,7 +38,7 @@ rule compile:
     input:
         fetched,
     output:
-        f"{RUN}/compile/{{host}}.json",
+        touch(f"{RUN}/compile/{{host}}.done"),
     log:
         f"{RUN}/logs/compile/{{host}}.log",
     conda:

@@ -59,7 +59,7 @@ def fetched(wildcards):
 def compiled(wildcards):
     """For every host, so that no compiler runs beside a measurement."""
     hosts = schedule_of(wildcards.target).hosts
-    return [f"{RUN.format(**wildcards)}/compile/{host}.json" for host in hosts]
+    return [f"{RUN.format(**wildcards)}/compile/{host}.done" for host in hosts]
 
 
 def done(stage):
@@ -76,12 +76,12 @@ def done(stage):
 
 def ceilings_known(wildcards):
     hosts = schedule_of(wildcards.target).without_ceilings
-    return [f"{RUN.format(**wildcards)}/ceilings/{host}.json" for host in hosts]
+    return [f"{RUN.format(**wildcards)}/ceilings/{host}.done" for host in hosts]
 
 
 def final_targets(wildcards):
     if begun.settings.targets:
-        return f"{begun.folder}/verdict.json"
+        return f"{begun.folder}/verdict.done"
     ((target, schedule),) = begun.schedules.items()
     published = schedule.run.store.root / "RESULTS.md"
     if schedule.publish:

@@ -39,7 +39,7 @@ rule bundle:
     input:
         before_its_stage,
     output:
-        f"{RUN}/bundle/{{host}}/{{stage}}-{{index}}.json",
+        touch(f"{RUN}/bundle/{{host}}/{{stage}}-{{index}}.done"),
     log:
         f"{RUN}/logs/bundle/{{host}}/{{stage}}-{{index}}.log",
     conda:
@@ -68,7 +68,7 @@ rule verdict:
     input:
         [f"{begun.folder}/{target}/finished" for target in begun.targets],
     output:
-        f"{begun.folder}/verdict.json",
+        touch(f"{begun.folder}/verdict.done"),
     log:
         f"{begun.folder}/logs/verdict.log",
     localrule: True

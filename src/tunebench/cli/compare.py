@@ -1,12 +1,12 @@
 """`tunebench compare`: what became faster or slower, and what changed around it."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
 from rich.console import Console
 
+from tunebench.plan.file import by_boundary
 from tunebench.report.tables import Table, error_figure, figure
 from tunebench.report.terminal import open_console, print_table
 from tunebench.store.comparison import (
@@ -44,11 +44,7 @@ def _margin(ratio: float | None) -> str:
 
 
 def _picks(row: Row) -> dict[str, tuple[str, str, str]]:
-    return {
-        boundary: (step["backend"], step["candidate"], step["math"])
-        for step in json.loads(row.steps or "[]")
-        for boundary in step["boundaries"]
-    }
+    return {name: (*s.name, s.math) for name, s in by_boundary(row.plan_steps).items()}
 
 
 def _note(pair: Pair) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from tunebench.cli.results import open_results
 from tunebench.config.reader import checked
 from tunebench.config.settings import Budget
 from tunebench.engines import is_self_timed
@@ -15,11 +14,12 @@ from tunebench.names import id_of
 from tunebench.report.answers import recommendations
 from tunebench.report.results import HostResults
 from tunebench.report.terminal import open_console, print_table
+from tunebench.store.folder import Store
 
 
 def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, Any]) -> None:
     budget = msgspec.convert(checked(flags), Budget) if flags else None
-    store = open_results(folder)
+    store = Store.existing(folder)
     hosts = [HostResults.read(store, name) for name in store.hosts()]
     known = sorted({model for host in hosts for model in host.view.structures})
     if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tunebench.cli.results import open_results
 from tunebench.errors import ConfigError
 from tunebench.files import expand_user, write_atomically
 from tunebench.output import say
@@ -11,10 +10,11 @@ from tunebench.report.exports import FORMATS, export
 from tunebench.report.ownership import check_export_file
 from tunebench.report.publish import publish
 from tunebench.report.terminal import print_results
+from tunebench.store.folder import Store
 
 
 def write_reports(results: Path, everything: bool, exports: Sequence[Path]) -> None:
-    store = open_results(results)
+    store = Store.existing(results)
     for path in exports:
         if path.suffix.lower() not in FORMATS:
             raise ConfigError(f"Cannot export to {path}. End its name in {' or '.join(FORMATS)}.")

@@ -31,6 +31,10 @@ class Step:
     tie: bool = False
     why: str = ""
 
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.backend, self.candidate
+
 
 def by_boundary(steps: Iterable[Step]) -> dict[str, Step]:
     return {name: step for step in steps for name in step.boundaries}

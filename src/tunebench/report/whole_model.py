@@ -3,12 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
-
 from tunebench.backends import BACKENDS
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
-from tunebench.plan.file import Entry, Step, by_boundary
+from tunebench.plan.file import Entry, by_boundary
 from tunebench.plan.fingerprint import changes
 from tunebench.report.results import HostResults
 from tunebench.report.tables import (
@@ -169,8 +167,7 @@ def phases(results: HostResults) -> Section:
 
 def _precisions(row: Row) -> dict[str, str]:
     """How many boundaries take each math, and for a mix which keep the most precise."""
-    steps = msgspec.json.decode(row.steps or "[]", type=list[Step])
-    maths = {name: step.math for name, step in by_boundary(steps).items()}
+    maths = {name: step.math for name, step in by_boundary(row.plan_steps).items()}
     counts = sorted(Counter(maths.values()).items())
     precise = (name for name, math in maths.items() if math == MATHS[0] and len(counts) > 1)
     return {

@@ -32,7 +32,7 @@ class MissingWork:
     """Of the earlier measurement that still stands, if there is one."""
 
 
-def _general(fingerprint: Fingerprint) -> Fingerprint:
+def _run_wide(fingerprint: Fingerprint) -> Fingerprint:
     """The fields that are the same for all jobs of one model in one run."""
     own = ("gguf", "cache") if "gguf" in fingerprint else ()  # Such a job's cache is always hot.
     return {k: v for k, v in fingerprint.items() if k not in own and not k.endswith("_kernels")}
@@ -73,7 +73,7 @@ class CurrentView:
         return {request.job: request for request in read_requests(self.store, self.host)}
 
     @cached_property
-    def _record(self) -> tuple[dict[Job, History], list[pl.DataFrame]]:
+    def _latest_shards(self) -> tuple[dict[Job, History], list[pl.DataFrame]]:
         """Reads every job's newest shard, and goes further back for those that did not finish."""
         jobs = sorted({*self.store.jobs(self.host), *self.requests})
         histories = dict.fromkeys(jobs, History(None, None))
@@ -95,7 +95,7 @@ class CurrentView:
     @property
     def histories(self) -> dict[Job, History]:
         """Their shards are abridged: of the rows, only the whole model's are sure to be there."""
-        return self._record[0]
+        return self._latest_shards[0]
 
     @cached_property
     def _finished(self) -> dict[str, list[Shard]]:
@@ -159,11 +159,11 @@ class CurrentView:
         """For each model, what its latest run found that holds for any of its jobs."""
         conditions = {model: {"model": structure} for model, structure in self.structures.items()}
         for request in (each for each in self.requests.values() if not each.impossible):
-            general = _general(request.fingerprint)
+            general = _run_wide(request.fingerprint)
             conditions.setdefault(request.job.model, {}).update(general)
         return conditions
 
-    def _unmet(self, job: Job, history: History) -> str | None:
+    def _why_outdated(self, job: Job, history: History) -> str | None:
         request, evidence = self.requests.get(job), self._evidence(job)
         if request and request.impossible:
             return f"skipped: {request.impossible}"
@@ -178,7 +178,7 @@ class CurrentView:
         ):
             return "its candidates were measured again, and the run was stopped before this job"
         wanted = request.fingerprint if request else self._conditions[job.model]
-        had = history.fingerprint if request else _general(history.fingerprint)
+        had = history.fingerprint if request else _run_wide(history.fingerprint)
         shared = [name for name in wanted if name in had]
         return "; ".join(changes(history.fingerprint, wanted, shared)) or None
 
@@ -187,7 +187,7 @@ class CurrentView:
         return [
             MissingWork(job, reason, history.good.header.measured_at if history.good else None)
             for job, history in self.histories.items()
-            if (reason := self._unmet(job, history))
+            if (reason := self._why_outdated(job, history))
         ]
 
     @cached_property
@@ -196,12 +196,12 @@ class CurrentView:
         return {each.job: each.reason for each in self.missing_work if each.measured_at}
 
     def rows(self) -> pl.DataFrame:
-        """Each job's latest finished shard and any setback since, less the samples.
+        """Each job's latest finished shard and any failure since, without the samples.
 
         Here `model` holds the full name, as it does in a job.
         """
         empty = pl.DataFrame(SCHEMA.empty_table()).drop("samples_ms")
-        table = pl.concat([empty, *self._record[1]])
+        table = pl.concat([empty, *self._latest_shards[1]])
         if any(MARK in job.model for job in self.histories):
             table = table.with_columns(model=FULL_NAME)
         stale = pl.DataFrame(

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from tunebench.devices.identity import Host
-from tunebench.errors import ShardError
-from tunebench.files import write_atomically
+from tunebench.errors import ConfigError, ShardError
+from tunebench.files import expand_user, write_atomically
 from tunebench.names import id_of
 from tunebench.store.rows import Job
 from tunebench.store.shard import Shard
@@ -70,6 +70,15 @@ class History:
 @dataclass(frozen=True)
 class Store:
     root: Path
+
+    @classmethod
+    def existing(cls, folder: Path) -> "Store":
+        """The results folder that a command names."""
+        if not (store := cls(expand_user(folder))).hosts():
+            raise ConfigError(
+                f"{folder} holds no results. Run `tunebench tune`, or pass --results."
+            )
+        return store
 
     def hosts(self) -> list[str]:
         """The folder may hold the user's own things too."""
@@ -171,9 +180,10 @@ class Store:
         shard.check_labels(str(path))
         return shard
 
-    def history(self, job: Job) -> History:
+    def history(self, job: Job, until: str | None = None) -> History:
+        """As it stands, or as it stood after the run `until`."""
         failure = None
-        for shard in self.shards(job):
+        for shard in (s for s in self.shards(job) if until is None or s.header.run_id <= until):
             if shard.header.outcome == "ok":
                 return History(shard, failure)
             failure = failure or shard

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import msgspec
+
 from tunebench.backends import BACKENDS, family_of
 from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
+from tunebench.plan.file import Step
 
 FORMAT_VERSION = 1
 PLAN_BACKEND = "plan"
@@ -174,3 +177,7 @@ class Row:
 
     steps: str | None = None
     """Of a whole-model row: its plan steps, as JSON."""
+
+    @property
+    def plan_steps(self) -> tuple[Step, ...]:
+        return msgspec.json.decode(self.steps or "[]", type=tuple[Step, ...])

@@ -18,6 +18,11 @@ class Shard:
         fields: dict[str, str | None] = json.loads(self.header.fingerprint)
         return fields
 
+    @property
+    def fastest(self) -> Row:
+        """Of a peer's finished shard: its best variant."""
+        return min((r for r in self.rows if r.status == "ok"), key=lambda r: r.median_ms or 0)
+
     def check_labels(self, name: str) -> None:
         """Refuse timings that are filed under another backend or device than the one that ran."""
         for row in self.rows:

@@ -1,7 +1,8 @@
 """A results folder as it stands, or as it stood when one of its runs ended."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from tunebench.errors import ConfigError
@@ -17,7 +18,6 @@ class Snapshot:
     store: Store
     until: str | None = None
     """The id of the last run that counts."""
-    _structures: dict[tuple[str, str], str | None] = field(default_factory=dict, compare=False)
 
     @classmethod
     def named(cls, name: str) -> "Snapshot":
@@ -67,18 +67,13 @@ class Snapshot:
         requests = read_requests(self.store, host) if latest else []
         return {request.job: request.impossible for request in requests if request.impossible}
 
-    def _structure(self, host: str, model: str) -> str | None:
-        if (host, model) not in self._structures:
-            self._structures[host, model] = self.store.latest_structure(host, model, self.until)
-        return self._structures[host, model]
+    @cached_property
+    def _structure(self) -> Callable[[str, str], str | None]:
+        return cache(partial(self.store.latest_structure, until=self.until))
 
     def history(self, job: Job) -> History:
         """A measurement of shapes that the model no longer has is in no plan, and is left out."""
-        failure = None
-        for shard in self.store.shards(job):
-            if self._counts(shard.header.run_id):
-                if shard.header.outcome == "ok":
-                    current = shard.fingerprint["model"] == self._structure(job.host, job.model)
-                    return History(shard if current else None, failure)
-                failure = failure or shard
-        return History(None, failure)
+        found = self.store.history(job, self.until)
+        if found.good and found.fingerprint["model"] != self._structure(job.host, job.model):
+            return History(None, found.failure)
+        return found

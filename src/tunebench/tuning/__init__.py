@@ -1,1 +1,1 @@
-"""From timings to choices, and the plan file that holds them."""
+"""From timings to choices: each boundary's pick, whole plans, and what to deploy."""

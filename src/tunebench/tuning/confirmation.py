@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import msgspec
-
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.plan.file import Entry, Step, by_boundary
 from tunebench.store.rows import MIXED_BACKEND, Row
@@ -31,11 +29,7 @@ class Shortlist:
 
 
 def picks_of(steps: Sequence[Step] | None) -> dict[str, Name]:
-    return {name: (s.backend, s.candidate) for name, s in by_boundary(steps or ()).items()}
-
-
-def _steps(row: Row) -> tuple[Step, ...]:
-    return msgspec.json.decode(row.steps or "[]", type=tuple[Step, ...])
+    return {name: step.name for name, step in by_boundary(steps or ()).items()}
 
 
 def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
@@ -43,28 +37,23 @@ def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
     times = {name: row.median_ms for name, row in whole.items() if row.median_ms is not None}
     if TUNED in times and DEFAULT in times:
         ratio = times[DEFAULT] / times[TUNED]
-        if picks_of(_steps(whole[TUNED])) == picks_of(_steps(whole[DEFAULT])):
+        if picks_of(whole[TUNED].plan_steps) == picks_of(whole[DEFAULT].plan_steps):
             return TUNED, "no candidate clearly beats a default, so the two plans are the same"
         if ratio >= 1:
             return TUNED, f"the tuned steps run {ratio:.2f} times as fast as the default"
-        return (
-            DEFAULT,
-            f"the default is kept: together the tuned steps take {1 / ratio - 1:.1%} longer",
-        )
+        longer = f"{1 / ratio - 1:.1%} longer"
+        return DEFAULT, f"the default is kept: together the tuned steps take {longer}"
     if TUNED in times:
         return TUNED, f"the default plan was rejected: {whole[DEFAULT].reason}"
     for fallback in (DEFAULT, DRIVER_ONLY):
         if fallback in times:
-            return (
-                fallback,
-                f"the {fallback} plan is kept, since the tuned one was rejected: "
-                f"{whole[TUNED].reason}",
-            )
+            why = f"the tuned one was rejected: {whole[TUNED].reason}"
+            return fallback, f"the {fallback} plan is kept, since {why}"
     return None
 
 
 def kept_row(rows: Sequence[Row]) -> Row | None:
-    """Of a confirmation's rows, that of the whole model under the plan that is kept."""
+    """Among a confirmation's rows, the whole-model row of the plan that is kept."""
     whole = {row.candidate: row for row in rows if row.boundary == WHOLE_MODEL}
     decision = _decide(whole)
     return whole[decision[0]] if decision else None
@@ -79,11 +68,11 @@ def entry_of(shard: Shard) -> Entry | None:
 
 
 def mixed_entry_of(shard: Shard) -> Entry | None:
-    """Its `default_ms` is that of the fp32 plan, which is what else would meet the limit."""
+    """Its `default_ms` is that of the fp32 plan, the other way to meet the limit."""
     rows = {row.candidate: row for row in shard.rows if row.status == "ok"}
     if not {MIXED_BACKEND, "fp32"} <= rows.keys():
         return None
-    maths = [step.math for step in _steps(rows[MIXED_BACKEND])]
+    maths = [step.math for step in rows[MIXED_BACKEND].plan_steps]
     why = (
         f"{maths.count('tf32')} of {len(maths)} boundaries can take tf32 within an error of "
         f"{shard.fingerprint['max_error']}"
@@ -104,7 +93,7 @@ def _entry(shard: Shard, kept: Row, why: str, default: Row, own: Row | None) -> 
         rel_error=kept.rel_error,
         run_id=header.run_id,
         fingerprint=shard.fingerprint,
-        steps=_steps(kept),
-        driver_only_steps=_steps(own) if own and own.status == "ok" else None,
+        steps=kept.plan_steps,
+        driver_only_steps=own.plan_steps if own and own.status == "ok" else None,
         driver_only_ms=own.median_ms if own else None,
     )

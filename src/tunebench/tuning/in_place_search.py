@@ -1,4 +1,4 @@
-"""Settles close calls inside the whole model. It only chooses plans; a contest times them.
+"""Settles close calls inside the whole model. It only chooses plans; the caller times them.
 
 A kernel of a few microseconds overlaps with its neighbours, so two that tie alone can differ by a
 tenth of the model's time once they run in place, and some pay only together.
@@ -33,12 +33,8 @@ class PlanTimer(Protocol):
         """Times whole models side by side. None stands for one that is wrong."""
 
 
-def name_of(step: Step) -> Name:
-    return step.backend, step.candidate
-
-
 def names_of(picks: Picks) -> dict[str, Name]:
-    return {first: name_of(step) for first, step in picks.items()}
+    return {first: step.name for first, step in picks.items()}
 
 
 @dataclass(frozen=True)
@@ -97,7 +93,7 @@ class InPlaceSearch:
         gain = None if self.out_of_time() else self.gain(other, held, MARGIN_IN_PLACE)
         if gain is None:
             return held
-        changes = {f: step for f, step in other.items() if name_of(step) != name_of(held[f])}
+        changes = {f: step for f, step in other.items() if step.name != held[f].name}
         return held | _explained(changes, held, gain)
 
     def _descend(self, picks: Picks, spots: Sequence[Spot], options: Options) -> Picks:
@@ -119,19 +115,19 @@ class InPlaceSearch:
         return {each for span in spans for each in span}
 
     def _improve(self, picks: Picks, spot: Spot, options: Options) -> Picks | None:
-        """A glance at every way to change all of `spot`, then a careful look at the best."""
-        glanced = self._rank(picks, _moves(picks, spot, options), careful=False)
+        """Times every way to change all of `spot` quickly, and then the best ones carefully."""
+        rough = self._rank(picks, _moves(picks, spot, options), careful=False)
         if len(spot) > 1:  # The best pairs may lose alone, and gain once a neighbour follows.
             followers = [(first,) for first in picks if first in self._near(spot, 1) - set(spot)]
             longer = [
                 trial.move | step
-                for trial in glanced[:FOLLOWED_PAIRS]
+                for trial in rough[:FOLLOWED_PAIRS]
                 for follower in followers
                 for step in _moves(picks, follower, options)
             ]
-            glanced = sorted(glanced + self._rank(picks, longer, careful=False), key=_share)
+            rough = sorted(rough + self._rank(picks, longer, careful=False), key=_share)
         promising = [
-            t.move for t in glanced[:LOOKED_AT_CAREFULLY] if _share(t) < 1 - MARGIN_IN_PLACE / 2
+            t.move for t in rough[:LOOKED_AT_CAREFULLY] if _share(t) < 1 - MARGIN_IN_PLACE / 2
         ]
         for best in self._rank(picks, promising, careful=True)[:1]:
             if best.timing.beats(best.before, MARGIN_IN_PLACE):
@@ -147,7 +143,7 @@ class InPlaceSearch:
 
 
 def _moves(picks: Picks, spot: Spot, options: Options) -> list[Picks]:
-    rivals = ([s for s in options[f] if name_of(s) != name_of(picks[f])] for f in spot)
+    rivals = ([s for s in options[f] if s.name != picks[f].name] for f in spot)
     return [dict(zip(spot, steps, strict=True)) for steps in product(*rivals)]
 
 

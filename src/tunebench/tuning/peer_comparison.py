@@ -7,7 +7,7 @@ from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
 from tunebench.store.shard import Shard
-from tunebench.tuning.confirmation import DRIVER_ONLY, entry_of
+from tunebench.tuning.confirmation import DRIVER_ONLY, kept_row
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Result
 
 SAME_WORK = ("model", "weights", "cache", "driver", "power_limit")
@@ -42,19 +42,20 @@ def same_work(one: Shard, other: Shard) -> bool:
 
 
 def peer_rows(view: CurrentView, confirmation: Shard) -> Iterator[Row]:
+    """The fastest variant of each peer that did the same work."""
     job = confirmation.header.job
     for shard in view.peer_shards(job.model):
         if replace(shard.header.job, backend=job.backend) == job and same_work(shard, confirmation):
-            yield from (row for row in shard.rows if row.status == "ok")
+            yield shard.fastest
 
 
 def peer_comparisons(view: CurrentView) -> Iterator[PeerComparison]:
     for model in view.structures:
         for shard in view.confirmations(model):
-            entry, rivals = entry_of(shard), list(peer_rows(view, shard))
-            if entry and rivals:
-                whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
-                fastest = min(rivals, key=lambda row: row.median_ms or 0)
-                yield PeerComparison(
-                    shard.header.job, whole[entry.choice], whole.get(DRIVER_ONLY), fastest
+            kept, rivals = kept_row(shard.rows), list(peer_rows(view, shard))
+            if kept and rivals:
+                own = (
+                    r for r in shard.rows if (r.boundary, r.candidate) == (WHOLE_MODEL, DRIVER_ONLY)
                 )
+                fastest = min(rivals, key=lambda row: row.median_ms or 0)
+                yield PeerComparison(shard.header.job, kept, next(own, None), fastest)

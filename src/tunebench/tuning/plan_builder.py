@@ -19,28 +19,28 @@ from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Name, Result, defaul
 WORTH_A_SLOW_LOAD = 0.02
 """The share of the model's time that a candidate must save if it compiles at every load."""
 
-Field = Mapping[str, Sequence[Result]]
+Results = Mapping[str, Sequence[Result]]
 
 
 @dataclass(frozen=True)
 class PlanBuilder:
-    results: Field
+    results: Results
     math: Math
     search: InPlaceSearch
     slow_to_load: Collection[tuple[str, Name]] = ()
-    """Each with its group."""
+    """The candidates that compile at every load, each with its group's first boundary."""
 
     def plans(self, shortlist: Shortlist) -> dict[str, Picks]:
         """There is a driver-only plan only where our own kernels were measured throughout."""
         default = {
             f: self._step(default_of(each), "the default") for f, each in self.results.items()
         }
-        field, settle = self._worth_loading(), self.search.settle
-        own = {first: [r for r in each if r.backend == "cuda"] for first, each in field.items()}
-        tuned = self._pick_each(field, shortlist.last_picks)
+        results, settle = self._worth_loading(), self.search.settle
+        own = {first: [r for r in each if r.backend == "cuda"] for first, each in results.items()}
+        tuned = self._pick_each(results, shortlist.last_picks)
         if not all(own.values()):
-            tuned = settle(tuned, self._options(field))
-            return {DEFAULT: default, TUNED: self._hold_on(shortlist.last_picks, tuned)}
+            tuned = settle(tuned, self._options(results))
+            return {DEFAULT: default, TUNED: self._keep_last_plan(shortlist.last_picks, tuned)}
 
         alone = self._pick_each(own, shortlist.last_driver_only_picks)
         driver_only = settle(alone, self._options(own))
@@ -56,38 +56,38 @@ class PlanBuilder:
                 *(r for r in own[first] if r.candidate == driver_only[first].candidate),
                 *sorted((r for r in each if r.backend != "cuda"), key=lambda r: r.median_ms)[:1],
             ]
-            for first, each in field.items()
+            for first, each in results.items()
         }
         tuned = settle(tuned, self._options(rivals), thorough=False)
         if self.search.gain(driver_only, tuned, MARGIN_IN_PLACE):
             tuned = driver_only
         return {
             DEFAULT: default,
-            TUNED: self._hold_on(shortlist.last_picks, tuned),
-            DRIVER_ONLY: self._hold_on(shortlist.last_driver_only_picks, driver_only),
+            TUNED: self._keep_last_plan(shortlist.last_picks, tuned),
+            DRIVER_ONLY: self._keep_last_plan(shortlist.last_driver_only_picks, driver_only),
         }
 
-    def _worth_loading(self) -> Field:
-        order, field = self.search.order, {}
+    def _worth_loading(self) -> Results:
+        order, results = self.search.order, {}
         total_ms = sum(min(r.median_ms for r in self.results[first]) for first in order)
         for first, each in self.results.items():
             quick = [r for r in each if (first, r.name) not in self.slow_to_load]
             bar = min((r.median_ms for r in quick), default=inf)
             bar -= WORTH_A_SLOW_LOAD * total_ms / order.count(first)
-            field[first] = [r for r in each if r in quick or r.median_ms < bar]
-        return field
+            results[first] = [r for r in each if r in quick or r.median_ms < bar]
+        return results
 
-    def _options(self, field: Field) -> Options:
-        return {first: [self._step(r, "") for r in each] for first, each in field.items()}
+    def _options(self, results: Results) -> Options:
+        return {first: [self._step(r, "") for r in each] for first, each in results.items()}
 
     def _step(self, result: Result, why: str, tie: bool = False) -> Step:
         return Step((), result.backend, result.candidate, self.math, result.median_ms, tie, why)
 
-    def _pick_each(self, results: Field, last: Mapping[str, Name]) -> Picks:
+    def _pick_each(self, results: Results, last: Mapping[str, Name]) -> Picks:
         picks = {first: pick(each, last.get(first)) for first, each in results.items()}
         return {first: self._step(each.result, each.why, each.tie) for first, each in picks.items()}
 
-    def _hold_on(self, last: Mapping[str, Name], picks: Picks) -> Picks:
+    def _keep_last_plan(self, last: Mapping[str, Name], picks: Picks) -> Picks:
         """The last plan stays as a whole, unless the new picks together clearly beat it."""
         why = (
             "the last plan's pick; as a whole, no new plan beats that one by more than the "

@@ -70,14 +70,14 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Limit:
+class BudgetLimit:
     name: str
     unit: str
     allowed: float
     read: Callable[[Option], float | None]
 
-    def load(self, option: Option) -> float:
-        """Over 1 breaks the limit, and so does a figure that was not measured."""
+    def share(self, option: Option) -> float:
+        """How much of the limit it uses. A figure that was not measured breaks the limit."""
         value = self.read(option)
         return inf if value is None else value / self.allowed
 
@@ -107,16 +107,18 @@ COSTS: dict[Objective, Callable[[Option], float | None]] = {
 }
 
 
-def _limits(budget: Budget) -> list[Limit]:
+def _limits(budget: Budget) -> list[BudgetLimit]:
     known: list[tuple[str, str, float | None, Callable[[Option], float | None]]] = [
         ("p95 latency", " ms", budget.max_latency_ms, lambda option: option.row.p95_ms),
         ("memory", " MiB", budget.max_memory_mib, lambda option: option.memory_mib),
         ("error", "", budget.max_error, lambda option: option.error),
     ]
-    return [Limit(name, unit, allowed, read) for name, unit, allowed, read in known if allowed]
+    return [
+        BudgetLimit(name, unit, allowed, read) for name, unit, allowed, read in known if allowed
+    ]
 
 
-def _modest(option: Option) -> tuple[bool, int, bool, int]:
+def _tie_order(option: Option) -> tuple[bool, int, bool, int]:
     """Breaks ties: our own plans first, then the most precise, then the smallest batch."""
     plain = option.backend != MIXED_BACKEND
     return is_peer(option.backend), MATHS.index(option.math), plain, option.batch
@@ -125,7 +127,7 @@ def _modest(option: Option) -> tuple[bool, int, bool, int]:
 def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
     """Options that ran in different processes tie within a margin."""
     bar = min(costs.values()) * (1 + MARGIN_OVER_DEFAULT)
-    return min((i for i in costs if costs[i] <= bar), key=lambda i: _modest(options[i]))
+    return min((i for i in costs if costs[i] <= bar), key=lambda i: _tie_order(options[i]))
 
 
 def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
@@ -135,15 +137,15 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
         why = f"Nothing can be chosen, since {objective} was not measured on this host."
         return Recommendation(budget, None, None, (), why)
 
-    def broken(i: int) -> list[Limit]:
-        return [limit for limit in limits if limit.load(options[i]) > 1]
+    def broken(i: int) -> list[BudgetLimit]:
+        return [limit for limit in limits if limit.share(options[i]) > 1]
 
     def breaches(i: int) -> str:
         return ", and ".join(limit.breach(options[i]) for limit in broken(i))
 
     fitting = {i: cost for i, cost in costs.items() if not broken(i)}
     if not fitting:
-        near = min(costs, key=lambda i: (max(each.load(options[i]) for each in limits), costs[i]))
+        near = min(costs, key=lambda i: (max(each.share(options[i]) for each in limits), costs[i]))
         why = f"Nothing fits. The closest is {options[near]}: {breaches(near)}."
         return Recommendation(budget, None, options[near], tuple(x.name for x in broken(near)), why)
 
@@ -172,16 +174,14 @@ def options_of(view: CurrentView, model: str) -> Iterator[Option]:
     for shard in confirmations:
         if kept := kept_row(shard.rows):
             yield option(shard, kept)
-        rivals = sorted(peer_rows(view, shard), key=lambda row: -(row.median_ms or 0))
-        yield from (option(shard, row) for row in {r.backend: r for r in rivals}.values())
+        yield from (option(shard, row) for row in peer_rows(view, shard))
     confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
     checked = [s for s in view.peer_shards(model) if not is_self_timed(s.header.job_backend)]
     basis = latest or sorted(checked, key=lambda shard: shard.header.run_id)[-1:]
     for shard in checked:
-        unrivalled = (shard.header.batch, shard.header.math) not in confirmed
-        if unrivalled and same_work(shard, basis[0]):
-            timed = sorted((r for r in shard.rows if r.median_ms), key=lambda r: r.median_ms or 0)
-            yield from (option(shard, row) for row in timed[:1])
+        has_no_plan = (shard.header.batch, shard.header.math) not in confirmed
+        if has_no_plan and same_work(shard, basis[0]):
+            yield option(shard, shard.fastest)
     for shard in mixes_of(view, model):
         mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
         yield from (option(shard, row) for row in mixed)

@@ -88,10 +88,8 @@ def pick(results: Sequence[Result], last: Name | None = None) -> Pick:
         )
         why = f"takes {winner.gain_over(incumbent)} less time than {title}, {incumbent.candidate}"
     else:
-        winner, why = (
-            incumbent,
-            f"{title}; nothing beats it by more than the noise and {margin:.0%}",
-        )
+        winner = incumbent
+        why = f"{title}; nothing beats it by more than the noise and {margin:.0%}"
 
     level = sorted(
         (each for each in results if each is not winner and not winner.beats(each, TIE)),

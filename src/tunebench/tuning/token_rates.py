@@ -54,7 +54,7 @@ def _ratio(ours: Estimate, theirs: Estimate) -> Estimate:
     return Estimate(ours.value / theirs.value, ours.low / theirs.high, ours.high / theirs.low)
 
 
-def _beside(peer: Rate, plan: Rate | None) -> Rate:
+def _with_gap(peer: Rate, plan: Rate | None) -> Rate:
     if plan is None:
         return Rate(peer.shard, peer.row, why_no_gap=f"no plan in {peer.job.precision}")
     ours, theirs = plan.shard.fingerprint, peer.shard.fingerprint
@@ -75,6 +75,5 @@ def token_rates(view: CurrentView) -> Iterator[Rate]:
         yield from plans.values()
         for shard in view.peer_shards(model):
             if shard.fingerprint["model"] == view.structures[model]:
-                timed = (row for row in shard.rows if row.status == "ok")
-                fastest = Rate(shard, min(timed, key=lambda row: row.median_ms or 0))
-                yield _beside(fastest, plans.get((shard.header.batch, shard.header.math)))
+                plan = plans.get((shard.header.batch, shard.header.math))
+                yield _with_gap(Rate(shard, shard.fastest), plan)

@@ -126,7 +126,7 @@ class Saboteur:
 
 
 def measure_with(tricks, context):
-    job = context.task.job
+    job = context.spec.job
     (victim,) = (each for each in context.graph.boundaries if each.name == VICTIM)
     real = context.backends.backend(job.backend)
     context.backends.opened[job.backend] = Saboteur(

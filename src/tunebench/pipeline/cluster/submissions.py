@@ -18,7 +18,7 @@ OVERHEAD = Footprint(ram_bytes=1 << 30, gpu_bytes=0, seconds=240)
 
 
 def _jobs(schedule: Schedule, stage: str, host: str) -> list[Job]:
-    """Those of a stage become ready together: `measure`, `peers`, `confirm` or `mix`."""
+    """The jobs of a stage become ready together. It is `measure`, `peers`, `confirm` or `mix`."""
     jobs = (job for job in schedule.due if job.host == host)
     return [job for job in jobs if stage == ("peers" if is_peer(job.backend) else rule_of(job))]
 
@@ -35,7 +35,7 @@ def receipts(
     if kind is None or kind.jobs_per_submission == 1:
         return [str(folder.receipt(job)) for h in hosts for job in _jobs(schedule, stage, h)]
     return [
-        str(folder.output("bundle", f"{host}/{stage}-{index}"))
+        str(folder.output("bundle", f"{host}/{stage}-{index}", "done"))
         for host in hosts
         for index, _ in enumerate(bundles(schedule, kind, stage, host))
     ]

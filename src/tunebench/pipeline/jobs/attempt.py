@@ -12,7 +12,7 @@ from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.measure.supervisor import SupervisorLink
 from tunebench.output import say
 from tunebench.pipeline.jobs.device_slot import DeviceSlot
-from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.run import Receipt, RunFolder
 from tunebench.pipeline.scheduling.due import full_fingerprint, why_due
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs, read_model_jobs
@@ -20,7 +20,7 @@ from tunebench.pipeline.scheduling.recording import add_shard
 from tunebench.store.records import Request
 from tunebench.store.rows import PLAN_BACKEND, Job, Outcome, Row, Status, is_peer
 
-Work = Callable[[Task, SupervisorLink], None]
+Work = Callable[[JobSpec, SupervisorLink], None]
 FAILURES: dict[type[Exception], tuple[Outcome, Status]] = {
     HostBusyError: ("skipped", "skipped"),
     DoesNotFitError: ("skipped", "skipped"),
@@ -51,11 +51,11 @@ def _attempt(folder: RunFolder, found: ModelJobs, request: Request, work: Work) 
     run, job, excused = folder.run, request.job, False
     fingerprint = full_fingerprint(request, run)
     settings = replace(run.settings, budget=run.budget_for(job.host, job.model))
-    task = Task(replace(run, settings=settings), job, found.resolved, run.job_seconds)
+    spec = JobSpec(replace(run, settings=settings), job, found.resolved)
     slot = DeviceSlot(run, job.host, str(job), found.distinct_boundaries, found.footprints[job.key])
     timeout = settings.timeout * (PEER_PATIENCE if is_peer(job.backend) else 1)
     try:
-        outcome, rows = _judged(job, slot.take(partial(work, task), timeout))
+        outcome, rows = _judged(job, slot.take(partial(work, spec), timeout))
     except TunebenchError as error:
         print(error, file=sys.stderr)  # To the job's log.
         excused = isinstance(error, DoesNotFitError) and settings.fit_host

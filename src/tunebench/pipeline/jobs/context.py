@@ -20,7 +20,7 @@ from tunebench.measure.inspection import inspector_for
 from tunebench.measure.oracle import Oracle
 from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import SupervisorLink
-from tunebench.pipeline.jobs.preparation import Preparation, Task
+from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
 from tunebench.runtime.plugged import add_backend
 from tunebench.runtime.program import OpenBackends
 from tunebench.store.rows import Row
@@ -46,19 +46,19 @@ class JobContext:
     _slow: dict[tuple[str, str], list[str]] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, task: Task, link: SupervisorLink) -> "JobContext":
-        settings, ready = task.run.settings, Preparation.of(task)
+    def open(cls, spec: JobSpec, link: SupervisorLink) -> "JobContext":
+        settings, ready = spec.run.settings, Preparation.of(spec)
         with link.awaiting_device() as card:
             device = open_device(card, settings.tier)
-        deadline = time.monotonic() + task.seconds
+        deadline = time.monotonic() + spec.run.job_seconds
         backends = OpenBackends(device, backends_on(device.kind, settings.driver_only))
-        for name in filter(is_plugged, task.run.local_host(task.job.host).environments):
+        for name in filter(is_plugged, spec.run.local_host(spec.job.host).environments):
             add_backend(backends, backend_class(name, settings.plugins))
         return cls(ready, link, device, backends, Sensors(card), deadline)
 
     @property
-    def task(self) -> Task:
-        return self.ready.task
+    def spec(self) -> JobSpec:
+        return self.ready.spec
 
     @property
     def graph(self) -> Graph:
@@ -70,34 +70,34 @@ class JobContext:
         return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
-        job, limits = self.task.job, PRECISIONS[self.task.job.math]
+        job, limits = self.spec.job, PRECISIONS[self.spec.job.math]
         limit = limits.model_error if whole else limits.boundary_error
         return Case(oracle, self.device, job.batch, job.math, limit)
 
     def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:
         """In a pass of its own, after all timing."""
-        seconds, wait = self.task.run.settings.energy_seconds, self.device.synchronize
+        seconds, wait = self.spec.run.settings.energy_seconds, self.device.synchronize
         if not seconds or not launch_ms:
             return None
         joules = joules_per_launch(launch, launch_ms, wait, self.sensors.joules, seconds)
-        return joules and joules / self.task.job.batch
+        return joules and joules / self.spec.job.batch
 
     @property
     def whole_rule(self) -> StoppingRule:
         """When to stop timing a whole model, whichever engine runs it."""
-        count = self.task.model.workload and self.task.run.settings.repetitions
+        count = self.spec.model.workload and self.spec.run.settings.repetitions
         return StoppingRule.exactly(count) if count else WHOLE[self.device.kind]
 
     def whole_row(self) -> Row:
         """What is known of the whole model before it runs."""
-        job, boundaries, steps = self.task.job, self.graph.boundaries, self.graph.steps
+        job, boundaries, steps = self.spec.job, self.graph.boundaries, self.graph.steps
         flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
         traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
         return Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
 
     @cached_property
     def bench(self) -> Bench:
-        cold = self.task.run.settings.cache == "cold"
+        cold = self.spec.run.settings.cache == "cold"
         return Bench(
             self.device,
             self.link,
@@ -109,22 +109,20 @@ class JobContext:
         return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
 
     def deliver(self, rows: list[Row]) -> None:
-        self.task.run.guard.require_no_intruder(self.sensors)
+        self.spec.run.guard.require_no_intruder(self.sensors)
         self.link.deliver(rows)
 
     def race(
         self,
         group: list[Boundary],
-        field: Iterable[tuple[Finalist, Candidate]],
+        offers: Iterable[tuple[Finalist, Candidate]],
         rule: StoppingRule,
         search_limit: SearchLimit,
     ) -> list[Row]:
         """Check and time candidates on the first boundary of a group."""
-        job, boundary, storage = self.task.job, group[0], Storage(self.device)
-        problem, case = (
-            boundary.problem(job.batch, job.math),
-            self.case(self.oracle(boundary), whole=False),
-        )
+        job, boundary, storage = self.spec.job, group[0], Storage(self.device)
+        problem = boundary.problem(job.batch, job.math)
+        case = self.case(self.oracle(boundary), whole=False)
         traffic, names = boundary.traffic(job.batch, job.math), [each.name for each in group]
         work = Row(boundary.name, job.backend, same_work=names, flops=problem.flops, bytes=traffic)
 
@@ -133,23 +131,23 @@ class JobContext:
             site = Site(boundary.name, problem, case.inputs, case.output, boundary.weights, storage)
             return UnboundCandidate(row, partial(candidate.bind, site), candidate.effort)
 
-        return self.bench.measure(case, (unbound(*pair) for pair in field), rule, search_limit)
+        return self.bench.measure(case, (unbound(*pair) for pair in offers), rule, search_limit)
 
     def offers(self, backend: str, boundary: Boundary) -> list[tuple[Finalist, Candidate]]:
-        problem = boundary.problem(self.task.job.batch, self.task.job.math)
+        problem = boundary.problem(self.spec.job.batch, self.spec.job.math)
         candidates = list(self.backends.candidates(backend, problem))
         self._slow[backend, boundary.name] = [each.name for each in candidates if each.effort > 1]
         return [(Finalist(backend, each.name, rank), each) for rank, each in enumerate(candidates)]
 
     def slow_to_load(self, backend: str, boundary: Boundary) -> list[str]:
-        """By name. It is known from the offers, unless a worker that has died asked for those."""
+        """The candidates that compile at every load. A restarted worker must list them again."""
         if (backend, boundary.name) not in self._slow:
             self.offers(backend, boundary)
         return self._slow[backend, boundary.name]
 
     def where(self, boundary: str) -> str:
-        return self.backends.where(boundary, self.task.job.batch, self.task.job.math)
+        return self.backends.where(boundary, self.spec.job.batch, self.spec.job.math)
 
 
-def in_job_context(do: Callable[[JobContext], None], task: Task, link: SupervisorLink) -> None:
-    do(JobContext.open(task, link))
+def in_job_context(do: Callable[[JobContext], None], spec: JobSpec, link: SupervisorLink) -> None:
+    do(JobContext.open(spec, link))

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import inf
 
 from threadpoolctl import threadpool_limits
 
@@ -28,19 +27,17 @@ READY_EXAMPLES_BYTES = 512 << 20
 
 
 @dataclass(frozen=True)
-class Task:
-    """What a worker process is given."""
+class JobSpec:
+    """What a worker process is given: the run, its job, and that job's model."""
 
     run: Run
     job: Job
     model: RunModel
-    seconds: float = inf
-    """Its share of the time budget."""
 
 
 @dataclass
 class Preparation:
-    task: Task
+    spec: JobSpec
     network: Network
     subject: Subject
     oracles: dict[str, Oracle] = field(default_factory=dict)
@@ -49,13 +46,13 @@ class Preparation:
     """What it took to load the libraries."""
 
     @classmethod
-    def of(cls, task: Task) -> "Preparation":
-        job, settings = task.job, task.run.settings
+    def of(cls, spec: JobSpec) -> "Preparation":
+        job, settings = spec.job, spec.run.settings
         drop_tf32_overrides()
-        ready = cls(task, *task.model.open())
+        ready = cls(spec, *spec.model.open())
         if issubclass(engine := engine_of(job.backend, settings.plugins), Peer):
             ready.peer = engine(settings)
-        if task.run.local_host(job.host).cards:
+        if spec.run.local_host(job.host).cards:
             ready._load_libraries()
             ready._list_candidates()
             ready._compute_examples()
@@ -68,11 +65,11 @@ class Preparation:
 
     @cached_property
     def on_samples(self) -> Oracle | None:
-        file = self.task.model.settings.samples
+        file = self.spec.model.settings.samples
         return Oracle.of_model(self.graph, read_samples(file, self.graph)) if file else None
 
     def _load_libraries(self) -> None:
-        job, settings = self.task.job, self.task.run.settings
+        job, settings = self.spec.job, self.spec.run.settings
         importlib.import_module("tunebench.devices.tensor_maps")
         Sensors(visible_cards()[0])  # Starts the driver and NVML, and opens no context.
         start = time.perf_counter()
@@ -83,13 +80,13 @@ class Preparation:
         self.loading_ms = 1e3 * (time.perf_counter() - start)
 
     def _list_candidates(self) -> None:
-        job, target = self.task.job, self.task.run.local_host(self.task.job.host).target
+        job, target = self.spec.job, self.spec.run.local_host(self.spec.job.host).target
         if target and job.backend in ("cuda", PLAN_BACKEND):
             for first, *_ in self.graph.groups:  # The backend keeps the lists.
                 next(own_candidates(first.problem(job.batch, job.math), target), None)
 
     def _compute_examples(self) -> None:
-        job, room = self.task.job, READY_EXAMPLES_BYTES
+        job, room = self.spec.job, READY_EXAMPLES_BYTES
         if family_of(job.backend) not in BACKENDS:
             self.oracles[WHOLE_MODEL] = Oracle.of_model(self.graph)
         if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):

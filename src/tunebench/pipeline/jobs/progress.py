@@ -16,5 +16,5 @@ def progress_bar(title: str, total: int) -> Iterator[Callable[[], None]]:
 
     # No refresh thread, which would compete with what is being timed.
     with Progress(transient=True, auto_refresh=False, redirect_stderr=False) as bar:
-        task = bar.add_task(escape(title), total=total)
-        yield lambda: bar.update(task, advance=1, refresh=True)
+        spec = bar.add_task(escape(title), total=total)
+        yield lambda: bar.update(spec, advance=1, refresh=True)

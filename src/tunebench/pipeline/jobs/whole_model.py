@@ -21,7 +21,6 @@ from tunebench.runtime.model import CallOptions, LoadedPlan, Model, Tuned
 from tunebench.runtime.program import ProgramBuilder
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
 from tunebench.store.rows import Row
-from tunebench.tuning.in_place_search import name_of
 from tunebench.tuning.selection import Interval
 
 Steps = Mapping[str, Step]
@@ -33,7 +32,7 @@ def _as_stored(steps: Steps) -> list[Step]:
 
 
 def _program_key(steps: Steps) -> str:
-    return digest([repr([(*name_of(step), step.math) for step in steps.values()]).encode()])
+    return digest([repr([(*step.name, step.math) for step in steps.values()]).encode()])
 
 
 class WholeModel:
@@ -47,7 +46,7 @@ class WholeModel:
         self._errors: dict[str, float] = {}
 
     def _builder_on(self, ports: Case | AccuracyCheck) -> ProgramBuilder:
-        job, context = self._context.task.job, self._context
+        job, context = self._context.spec.job, self._context
         tools = context.backends, self._storage
         return ProgramBuilder(
             context.graph, job.batch, job.math, *tools, ports.inputs, ports.output
@@ -79,7 +78,7 @@ class WholeModel:
         ]
 
     def compare(self, plans: Sequence[Steps], rule: StoppingRule) -> list[Interval | None]:
-        """A generation is too long to repeat so often, so plans meet on its last token alone."""
+        """A generation is too long to repeat so often, so only its last token is timed."""
         if self._context.graph.steps > 1 and not self._caches_filled:
             self._builder.assemble(plans[0]).launch()
             self._caches_filled = True
@@ -91,7 +90,7 @@ class WholeModel:
 
     @cached_property
     def _accuracy(self) -> tuple[AccuracyCheck, ProgramBuilder]:
-        context, job = self._context, self._context.task.job
+        context, job = self._context, self._context.spec.job
         accuracy = AccuracyCheck(
             context.ready.on_samples or self._oracle, context.device, job.batch, job.math
         )
@@ -104,9 +103,9 @@ class WholeModel:
             self._errors[key] = accuracy.error_of(builder.assemble(steps).launch)
         return self._errors[key]
 
-    def served(self, row: Row, steps: Steps) -> Row:
-        """Adds what is asked only of a plan to deploy: whole calls, energy, the user's samples."""
-        context, job = self._context, self._context.task.job
+    def with_deployment_figures(self, row: Row, steps: Steps) -> Row:
+        """Adds what is measured only for the kept plan: whole calls, energy, the user's samples."""
+        context, job = self._context, self._context.spec.job
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
         loaded = LoadedPlan(
             context.ready.network, context.backends, job.math, context.ready.subject.workload, tuned

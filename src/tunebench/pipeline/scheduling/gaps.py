@@ -19,6 +19,8 @@ SAME_MODEL = "model", "weights", "gguf"
 
 @dataclass(frozen=True)
 class Gap:
+    """Something that was asked for and has no plan."""
+
     what: str
     reason: str
     lacking_math: str | None = None
@@ -26,7 +28,7 @@ class Gap:
 
 
 def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
-    """Those that no job could fill. `auto` asks only for the maths that a host has."""
+    """The gaps that no job could fill. `auto` asks only for the maths that a host has."""
     model = found.resolved.settings
     plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
     if found.why_no_plan:
@@ -57,13 +59,13 @@ def gaps_left(folder: RunFolder, found: ModelJobs) -> Iterator[Gap]:
         decisive = [each for each in requests if each.job.backend == PLAN_BACKEND or not planned]
         if not decisive or any(_is_met(run, each) for each in decisive):
             continue
-        setbacks = _setbacks(folder, [each.job for each in requests], planned)
-        if not (setbacks and setbacks[0].excused):
-            reason = next((each.reason for each in setbacks if each.reason), "it was not measured")
+        failures = _failures(folder, [each.job for each in requests], planned)
+        if not (failures and failures[0].excused):
+            reason = next((each.reason for each in failures if each.reason), "it was not measured")
             yield Gap(f"{found.model.full_name} at batch {batch} in {math} on {host}", reason)
 
 
-def _setbacks(folder: RunFolder, jobs: Sequence[Job], planned: bool) -> list[Receipt]:
+def _failures(folder: RunFolder, jobs: Sequence[Job], planned: bool) -> list[Receipt]:
     """The likeliest cause first: a failure, and else the earliest job that was skipped."""
     paths = (folder.receipt(job) for job in jobs if not (planned and is_peer(job.backend)))
     receipts = [folder.read(path, Receipt) for path in paths if path.exists()]

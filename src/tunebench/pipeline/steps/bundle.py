@@ -4,9 +4,8 @@ import subprocess
 import sys
 
 from tunebench.errors import ExecutionError
-from tunebench.files import write_json
 from tunebench.pipeline.cluster.submissions import bundles
-from tunebench.pipeline.run import Receipt, RunFolder, rule_of
+from tunebench.pipeline.run import RunFolder, rule_of
 from tunebench.pipeline.scheduling.schedule import Schedule
 
 
@@ -20,4 +19,3 @@ def main(folder: RunFolder, host: str, stage: str, index: str) -> None:
             subprocess.run([*command, rule_of(job), job.key], check=False)
     if lost := [str(job) for job in jobs if not folder.receipt(job).exists()]:
         raise ExecutionError(f"These jobs did not finish: {', '.join(lost)}. Run again to resume.")
-    write_json(folder.output("bundle", f"{host}/{stage}-{index}"), Receipt("ok"))

@@ -16,7 +16,6 @@ from tunebench.devices.opening import open_device
 from tunebench.devices.sensors import Sensors
 from tunebench.engines.base import Plans
 from tunebench.errors import TunebenchError
-from tunebench.files import write_json
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
@@ -28,7 +27,7 @@ from tunebench.measure.supervisor import SupervisorLink
 from tunebench.output import say
 from tunebench.pipeline.jobs.context import SEARCH
 from tunebench.pipeline.jobs.device_slot import DeviceSlot
-from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.run import LocalHost, Run, RunFolder
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.runtime.program import OpenBackends
 from tunebench.store.records import Ceilings, write_ceilings
@@ -107,4 +106,3 @@ def main(folder: RunFolder, host: str) -> None:
             host,
             Ceilings(bandwidth, rates, today, local.ceiling_conditions(run.settings)),
         )
-    write_json(folder.output("ceilings", host), Receipt("ok" if COPY in best else "failed"))

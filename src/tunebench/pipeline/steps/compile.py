@@ -14,7 +14,6 @@ from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import Target
 from tunebench.engines import is_self_timed
 from tunebench.errors import CompileError
-from tunebench.files import write_json
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
@@ -22,7 +21,7 @@ from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.timers import PAUSE
 from tunebench.output import say
 from tunebench.pipeline.jobs.progress import progress_bar
-from tunebench.pipeline.run import Receipt, Run, RunFolder
+from tunebench.pipeline.run import Run, RunFolder
 from tunebench.pipeline.scheduling.due import ceilings_are_due, why_due
 from tunebench.pipeline.scheduling.model_jobs import fetched_models
 from tunebench.pipeline.steps.ceilings import ceiling_kernels
@@ -105,4 +104,3 @@ def main(folder: RunFolder, host: str) -> None:
     ):
         for _ in pool.map(lambda task: task() is None, tasks):
             advance()
-    write_json(folder.output("compile", host), Receipt("ok"))

@@ -19,9 +19,12 @@ from tunebench.tuning.in_place_search import InPlaceSearch, Picks
 from tunebench.tuning.plan_builder import PlanBuilder
 from tunebench.tuning.selection import Interval, Result
 
-FINAL = {"cuda": StoppingRule(0.003, cap_s=0.015, fewest=9), "cpu": StoppingRule(0.02, cap_s=0.15)}
-QUICK_LOOK = StoppingRule(precision=inf, cap_s=0, fewest=3)
-CAREFUL_LOOK = {
+FINALIST_RULE = {
+    "cuda": StoppingRule(0.003, cap_s=0.015, fewest=9),
+    "cpu": StoppingRule(0.02, cap_s=0.15),
+}
+QUICK_RULE = StoppingRule(precision=inf, cap_s=0, fewest=3)
+CAREFUL_RULE = {
     "cuda": StoppingRule(0.001, cap_s=0.008, fewest=9, behind=1.005),
     "cpu": StoppingRule(0.02, cap_s=0.15),
 }
@@ -47,36 +50,39 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
         return {name: picks[first] for name, first in first_of.items()}
 
     def time_plans(plans: Sequence[Picks], careful: bool) -> list[Interval | None]:
-        rule = CAREFUL_LOOK[context.device.kind] if careful else QUICK_LOOK
+        rule = CAREFUL_RULE[context.device.kind] if careful else QUICK_RULE
         return whole.compare([by_boundary(picks) for picks in plans], rule)
 
     search = InPlaceSearch(
         list(first_of.values()), time_plans, lambda: time.monotonic() > context.deadline
     )
-    assembled = PlanBuilder(results, context.task.job.math, search, slow_to_load).plans(shortlist)
+    assembled = PlanBuilder(results, context.spec.job.math, search, slow_to_load).plans(shortlist)
     plans = {name: by_boundary(picks) for name, picks in assembled.items()}
     timed = whole.time(plans)
     kept = kept_row(timed)
     context.deliver(
-        [whole.served(row, plans[row.candidate or ""]) if row is kept else row for row in timed]
+        [
+            whole.with_deployment_figures(row, plans[row.candidate or ""]) if row is kept else row
+            for row in timed
+        ]
     )
 
 
 def _race_finalists(
     context: JobContext, group: list[Boundary], finalists: list[Finalist]
 ) -> list[Row]:
-    rule, first = FINAL[context.device.kind], group[0]
+    rule, first = FINALIST_RULE[context.device.kind], group[0]
     if finalists:
         backends = dict.fromkeys(finalist.backend for finalist in finalists)
         offered = {
             (name, each.name): each for name in backends for _, each in context.offers(name, first)
         }
-        field = [
+        entries = [
             (who, offered[key])
             for who in finalists
             if (key := (who.backend, who.candidate)) in offered
         ]
-        rows = context.race(group, field, rule, SearchLimit())
+        rows = context.race(group, entries, rule, SearchLimit())
     else:  # Only the library was measured, and it has nothing for this boundary.
         rows = context.race(
             group, context.offers(context.backends.allowed[0], first), rule, SearchLimit(width=1)

@@ -17,7 +17,7 @@ from tunebench.measure.statistics import Summary
 from tunebench.measure.supervisor import CandidateId, SupervisorLink
 from tunebench.pipeline.jobs.attempt import run_job
 from tunebench.pipeline.jobs.context import SEARCH, JobContext, in_job_context
-from tunebench.pipeline.jobs.preparation import Task
+from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.asked_jobs import file_jobs, skipped_devices
 from tunebench.plan.fingerprint import drop_tf32_overrides
@@ -25,7 +25,7 @@ from tunebench.store.rows import Job, Row, is_peer
 
 
 def measure_peer(context: JobContext) -> None:
-    job, peer, case = context.task.job, context.ready.peer, context.case(context.oracle(None))
+    job, peer, case = context.spec.job, context.ready.peer, context.case(context.oracle(None))
     assert peer
     subject = context.ready.subject
     given = case.inputs, case.output, subject.file
@@ -62,7 +62,7 @@ def measure_peer(context: JobContext) -> None:
 
 
 def measure_kernels(context: JobContext) -> None:
-    backend, start = context.task.job.backend, time.perf_counter()
+    backend, start = context.spec.job.backend, time.perf_counter()
     context.backends.backend(backend)
     opening_ms = context.ready.loading_ms + 1e3 * (time.perf_counter() - start)
     groups = context.unfinished()
@@ -70,10 +70,10 @@ def measure_kernels(context: JobContext) -> None:
         first, names = group[0], [boundary.name for boundary in group]
         # Half of a boundary's time goes to admitting candidates, and half to racing them.
         share_s = (context.deadline - time.monotonic()) / (len(groups) - done) / 2
-        search_limit = SearchLimit(context.task.run.settings.candidates, time.monotonic() + share_s)
+        search_limit = SearchLimit(context.spec.run.settings.candidates, time.monotonic() + share_s)
         try:
-            if field := context.offers(backend, first):
-                rows = context.race(group, field, SEARCH[context.device.kind], search_limit)
+            if offers := context.offers(backend, first):
+                rows = context.race(group, offers, SEARCH[context.device.kind], search_limit)
             else:
                 reason = f"the {backend} backend has no candidate for {type(first.op).__name__}"
                 rows = [Row(first.name, backend, None, "unsupported", reason, names)]
@@ -94,15 +94,15 @@ def _reported(row: Row, timing: ReportedTiming, device: str) -> Row:
     return replace(row, **asdict(summary))
 
 
-def measure_self_timed(task: Task, link: SupervisorLink) -> None:
+def measure_self_timed(spec: JobSpec, link: SupervisorLink) -> None:
     """This worker opens no device and no graph. It only waits for the engine's program."""
-    run, job = task.run, task.job
+    run, job = spec.run, spec.job
     drop_tf32_overrides()
-    engine, (file, _) = engine_of(job.backend)(run.settings), file_jobs(task.model, run)[job]
+    engine, (file, _) = engine_of(job.backend)(run.settings), file_jobs(spec.model, run)[job]
     assert isinstance(engine, SelfTimedEngine)
     with link.awaiting_device() as card:
         sensors, rows = Sensors(card), []
-    variants = engine.variants(file.path, Workload.from_label(task.model.workload), card)
+    variants = engine.variants(file.path, Workload.from_label(spec.model.workload), card)
     for rank, (name, time_it) in enumerate(variants.items()):
         row = Row(WHOLE_MODEL, job.backend, name, rank=rank, method=engine.method)
         suspect = CandidateId(WHOLE_MODEL, job.backend, name)
@@ -115,7 +115,7 @@ def measure_self_timed(task: Task, link: SupervisorLink) -> None:
         except ExecutionError as error:
             rows.append(replace(row, status="crashed", reason=str(error)))
         link.working_on(None)
-    if reason := skipped_devices(task.model, job.backend, run):
+    if reason := skipped_devices(spec.model, job.backend, run):
         rows.append(Row(WHOLE_MODEL, job.backend, status="skipped", reason=reason))
     run.guard.require_no_intruder(sensors)
     link.deliver(rows)

@@ -18,7 +18,7 @@ from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
 
 def mix(pure: Sequence[Entry | None], context: JobContext) -> None:
     """There is no mixed row where tf32 alone meets the limit, or where fp32 alone does not."""
-    limit, whole = context.task.run.settings.budget.max_error, WholeModel(context)
+    limit, whole = context.spec.run.settings.budget.max_error, WholeModel(context)
     assert limit
     precise, quick = (by_boundary(entry.steps) for entry in pure if entry)
 
@@ -34,7 +34,7 @@ def mix(pure: Sequence[Entry | None], context: JobContext) -> None:
     rows = []
     for (name, steps), row in zip(plans.items(), whole.time(plans), strict=True):
         if row.status == "ok" and name == MIXED_BACKEND:
-            rows.append(whole.served(row, steps))
+            rows.append(whole.with_deployment_figures(row, steps))
         elif row.status == "ok" and context.ready.on_samples:
             rows.append(replace(row, sample_error=whole.error_of(steps)))
         else:

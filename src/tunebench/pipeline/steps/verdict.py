@@ -1,7 +1,6 @@
 """Fails if anything has no plan. It follows every target's report, so a gap holds none up."""
 
-from tunebench.files import write_json
-from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.run import LocalHost, Run, RunFolder
 from tunebench.pipeline.scheduling.gaps import Gap, require_no_gaps
 
 
@@ -12,4 +11,3 @@ def main(start: RunFolder, *targets: str) -> None:
         if (root / "report.json").exists():
             gaps += start.read(root / "report.json", list[Gap])
     require_no_gaps(gaps, local_hosts)
-    write_json(start.root / "verdict.json", Receipt("ok"))
