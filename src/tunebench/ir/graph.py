@@ -216,22 +216,20 @@ class Graph:
     def check_weights(self, maths: Iterable[Math]) -> None:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
+        limit = LARGEST_HALF if narrow else float(np.finfo(np.float32).max)
         for boundary in self.boundaries:
             # A map's weights stay float32, and may be the infinities of a mask.
-            for name in () if isinstance(boundary.op, ops.Map) else boundary.weights:
-                weight = np.asarray(boundary.weights.data[name])
-                _check_range(f"{boundary.name}.{name}", weight, narrow)
-
-
-def _check_range(name: str, weight: Array, narrow: bool) -> None:
-    limit = LARGEST_HALF if narrow else np.finfo(np.float32).max
-    if -limit <= weight.min(initial=0) and weight.max(initial=0) <= limit:
-        return
-    index = [int(i) for i in np.argwhere(~(np.abs(weight) <= limit))[0]]
-    value = weight[*index]
-    found = f"Tensor {name} (channels last, norms folded in) holds {value:g} at index {index}"
-    if not np.isfinite(value):
-        raise NonFiniteError(f"{found}, which is not finite. Fetch or export the model again.")
-    raise Fp16RangeError(
-        f"{found}, outside fp16's range of ±{limit:g}. Use fp32, tf32 or bf16 for this model."
-    )
+            if isinstance(boundary.op, ops.Map) or boundary.weights.largest <= limit:
+                continue
+            name, weight = next(x for x in boundary.weights.items() if not abs(x[1]).max() <= limit)
+            index = np.argwhere(~(abs(weight) <= limit))[0].tolist()
+            found = (
+                f"Tensor {boundary.name}.{name} (channels last, norms folded in) holds "
+                f"{weight[*index]:g} at index {index}"
+            )
+            if not np.isfinite(weight[*index]):
+                raise NonFiniteError(f"{found}, which is not finite. Export the model again.")
+            raise Fp16RangeError(
+                f"{found}, outside fp16's range of ±{limit:g}. Use fp32, tf32 or bf16 for this "
+                "model."
+            )

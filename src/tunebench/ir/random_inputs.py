@@ -31,7 +31,7 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             return rng.integers(2, 9, shape).astype(np.float32)
         case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.
             return rng.integers(-24, 25, shape).astype(np.float32) / 8
-        case "positive":  # Where roots, logarithms and quotients are tame.
+        case "positive":  # Where roots, logarithms and quotients are well conditioned.
             return rng.integers(32, 64, shape).astype(np.float32) / 64
         case "frame_weights":
             return rng.random(shape, np.float32) * (rng.random(shape) > 0.3)

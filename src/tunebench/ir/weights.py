@@ -3,7 +3,7 @@
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -89,3 +89,9 @@ class LazyWeights(UserDict[str, Any]):
     def size(self) -> int:
         """The elements of them all."""
         return sum(each.size for each in self.data.values())
+
+    @cached_property
+    def largest(self) -> float:
+        """The greatest magnitude, or NaN if there is one. Finding it reads each weight once."""
+        ends = [(x.max(initial=0), -x.min(initial=0)) for x in map(np.asarray, self.data.values())]
+        return float(np.max(ends, initial=0))

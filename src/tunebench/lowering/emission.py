@@ -24,7 +24,7 @@ from tunebench.ir.values import (
     unreshaped,
 )
 from tunebench.ir.weights import AnyArray, LazyWeights
-from tunebench.lowering.trial_inputs import tamed
+from tunebench.lowering.trial_inputs import with_trial_contents
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""
@@ -59,7 +59,7 @@ def _stored(order: Sequence[Value], given: Iterable[Value]) -> set[Value]:
     return stored
 
 
-def _joined(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
+def _with_fewest_axes(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
     """The same elements along as few axes as every access allows."""
     boxes = [each.box or [(0, n) for n in shape] for each in accesses]
     axes: list[tuple[int, list[tuple[int, int, int]]]] = []  # A length; stride, start and end.
@@ -82,7 +82,7 @@ def _joined(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Acces
     return tuple(n for n, _ in axes), [shortened(*each) for each in enumerate(accesses)]
 
 
-class _Chain:
+class _MapBuilder:
     """The steps of one `Map`, and what they read."""
 
     def __init__(self, root: Value, tensors: Mapping[Value, Tensor]) -> None:
@@ -96,7 +96,7 @@ class _Chain:
         for value in in_order(root, self._operands):
             self._numbers[value] = self._steps.setdefault(self._step(value), len(self._steps))
         loads = [step for step in self._steps if isinstance(step, Load)]
-        shape, accesses = _joined(root.shape, [load.access for load in loads])
+        shape, accesses = _with_fewest_axes(root.shape, [load.access for load in loads])
         joined = {a: replace(a, access=b) for a, b in zip(loads, accesses, strict=True)}
         self.op = Map(shape, tuple(joined[s] if isinstance(s, Load) else s for s in self._steps))
 
@@ -178,15 +178,15 @@ class _Emitter:
         return output
 
     def _map(self, value: Value) -> Tensor:
-        chain = _Chain(value, self._tensors)
-        masks = chain.masks or any(x.name in self._masked for x in chain.inputs)
-        output = Tensor(value.name, chain.op.shape, "float32" if masks else None)
+        built = _MapBuilder(value, self._tensors)
+        masks = built.masks or any(x.name in self._masked for x in built.inputs)
+        output = Tensor(value.name, built.op.shape, "float32" if masks else None)
         if value.integral:
             output = replace(output, element="float32", content="integers")
         # An operation learns its batch from its first input, so a constant gets one too.
-        inputs = chain.inputs or [next(iter(self._tensors.values()))]
-        inputs = tamed(chain.op, inputs, chain.weights, masks)
-        output = self._add(chain.op, inputs, output, chain.weights)
+        inputs = built.inputs or [next(iter(self._tensors.values()))]
+        inputs = with_trial_contents(built.op, inputs, built.weights, masks)
+        output = self._add(built.op, inputs, output, built.weights)
         self._masked |= {output.name} if masks else set()
         return output
 

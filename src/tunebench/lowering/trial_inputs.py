@@ -1,4 +1,4 @@
-"""Chooses the random inputs that a `Map` is checked on. On most, a root or a quotient is wild."""
+"""Chooses random inputs on which a `Map` is well conditioned, so that its check is fair."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -12,21 +12,25 @@ from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array
 from tunebench.ir.random_inputs import sample_item
 
 NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
-JUMP = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
+DISCONTINUOUS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 FEW = 16
 """So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
 """How many elements are tried. A prime, so that few strides meet the same values twice."""
-TAME = PRECISIONS["fp16"].boundary_error / 3
+LARGEST_ERROR = PRECISIONS["fp16"].boundary_error / 3
 
 
-def tamed(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> list[Tensor]:
-    """`inputs` with the first contents on which `op` is tame, or else with the likeliest.
+def with_trial_contents(
+    op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool
+) -> list[Tensor]:
+    """`inputs` with the first contents on which `op` is well conditioned, or else the likeliest.
 
     Only one that `masks` may give numbers beyond fp16.
     """
     choices = list(_choices(op, inputs))
-    return next((each for each in choices if _is_tame(op, each, weights, masks)), choices[0])
+    return next(
+        (each for each in choices if _is_well_conditioned(op, each, weights, masks)), choices[0]
+    )
 
 
 def _likeliest(op: Map) -> Content:
@@ -38,7 +42,7 @@ def _likeliest(op: Map) -> Content:
     }
     if functions & NEED_POSITIVE:
         return "positive"
-    return "coarse" if functions & JUMP or prod(op.shape) < FEW else "values"
+    return "coarse" if functions & DISCONTINUOUS or prod(op.shape) < FEW else "values"
 
 
 def _choices(op: Map, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
@@ -54,7 +58,7 @@ def _choices(op: Map, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     yield [replace(x, vocabulary=1) if x.content == "integers" else x for x in positive]
 
 
-def _is_tame(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> bool:
+def _is_well_conditioned(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> bool:
     """Whether a faultless kernel would pass its check in fp16 with ease."""
     rng = np.random.default_rng(0)
     places = np.array([rng.integers(0, n, PLACES) for n in op.shape])
@@ -65,7 +69,7 @@ def _is_tame(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -
         rounded = _at(places, op, stored, weights, np.float32)
         fits = ~(np.abs(exact) > LARGEST_HALF)  # NaN stays in, and fails the comparison.
         error, size = (np.linalg.norm(x[fits]) for x in (rounded - exact, exact))
-    return bool((masks or fits.all()) and error <= TAME * size)
+    return bool((masks or fits.all()) and error <= LARGEST_ERROR * size)
 
 
 def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real: type) -> Array:

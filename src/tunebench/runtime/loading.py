@@ -100,6 +100,7 @@ def load(
             pool.submit(lambda: network.checkpoint.identity)
         try:
             network.graph(choices.workload).require_own(name)
+            network.graph(choices.workload).check_weights(maths=())
         except ConfigError:
             if dimensions:  # Without them, a plan may yet know the open sizes.
                 raise
