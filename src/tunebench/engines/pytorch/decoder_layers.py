@@ -52,8 +52,8 @@ class CausalAttention(Layer):
 
     def attend(self, x: Tensor, cache: Tensor, place: Place) -> Tensor:
         op = self.op
-        heads = x.unflatten(2, (op.heads + 2 * op.groups, -1))
-        turning, values = heads[:, :, : -op.groups], heads[:, :, -op.groups :]
+        heads = x.unflatten(2, (op.heads + 2 * op.key_heads, -1))
+        turning, values = heads[:, :, : -op.key_heads], heads[:, :, -op.key_heads :]
         partners = turning.unflatten(3, (-1, 2)).flip(4).flatten(3)
         turned = torch.addcmul(turning * place.turns[0], partners, place.turns[1])
         queries, keys = turned[:, :, : op.heads], turned[:, :, op.heads :]
@@ -68,7 +68,7 @@ class CausalAttention(Layer):
 
     def _prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if queries.is_cuda and self.dtype == torch.float32:  # Its fused kernel cannot share keys.
-            sharing = self.op.heads // self.op.groups
+            sharing = self.op.heads // self.op.key_heads
             keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
         mixed = functional.scaled_dot_product_attention(
             queries, keys, values, is_causal=True, enable_gqa=keys.shape[1] < queries.shape[1]
@@ -77,7 +77,7 @@ class CausalAttention(Layer):
 
     def _step(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         """The heads of a group pass as one head's queries, so their keys are read only once."""
-        queries = queries[:, 0].unflatten(1, (self.op.groups, -1))
+        queries = queries[:, 0].unflatten(1, (self.op.key_heads, -1))
         if self.written_out:
             products = queries[:, :, :, None].float() * keys[:, :, None]
             shares = (products.sum(4) * queries.shape[3] ** -0.5 + bias).softmax(3)

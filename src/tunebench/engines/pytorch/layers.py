@@ -143,8 +143,11 @@ class InstanceNorm(Layer):
 
 class Attention(Layer):
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        queries, keys, values = x.unflatten(2, (3, self.op.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
+        counts = self.op.heads, self.op.key_heads, self.op.key_heads
+        queries, keys, values = x.unflatten(2, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, bias, enable_gqa=self.op.key_heads < self.op.heads
+        )
         return mixed.transpose(1, 2).flatten(2)
 
 
