@@ -38,7 +38,7 @@ from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_ro
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
-@pytest.mark.parametrize("math", ["fp32", "fp16"])
+@pytest.mark.parametrize("math", [pytest.param("fp32", marks=pytest.mark.slow), "fp16"])
 @pytest.mark.parametrize("name", BOUNDARIES)
 def test_kernels_match_the_reference(name, math):
     backend = CudaBackend(EmulatedGpu())

@@ -171,6 +171,7 @@ def test_doctor_runs_a_model_on_it(monkeypatch):
     assert (found.state, CPU in found.detail) == ("ok", True)
 
 
+@pytest.mark.slow
 def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     example = str(EXAMPLES / "backend_plugin/onnx_reference.py")

@@ -104,6 +104,7 @@ def test_a_bad_target_is_named(tmp_path, targets, message):
         begin(tmp_path, *targets)
 
 
+@pytest.mark.slow
 def test_another_workflow_imports_this_one_as_a_module(tmp_path):
     (tmp_path / "Snakefile").write_text(f"""
 module tunebench:

@@ -72,6 +72,7 @@ def test_nothing_is_lost_or_measured_twice_and_nothing_needs_cleaning(tmp_path):
     assert set(timings(tmp_path).filter(boundary="model", selected=True)["batch"]) == set(batches)
 
 
+@pytest.mark.slow
 def test_the_report_of_a_killed_run_lists_the_gaps(tmp_path):
     write_config(tmp_path, batches=[1, 2])
     process = start(tmp_path)
@@ -134,6 +135,7 @@ def test_killing_the_command_cancels_what_it_queued(tmp_path):
     assert (tmp_path / "cancelled").read_text() == "4711\n"
 
 
+@pytest.mark.slow
 def test_a_reader_that_leaves_costs_no_work(tmp_path):
     def unread(*arguments):
         reader, writer = os.pipe()

@@ -141,6 +141,7 @@ def test_the_table_gives_a_gap_only_between_like_rows(tmp_path):
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
 
 
+@pytest.mark.slow
 def test_both_workloads_are_tuned_into_one_plan_file_that_loads(tmp_path):
     source = write_decoder(tmp_path / "llm")
     flags = "-p", "8", "-n", "4", "-r", "7", "--output", "plan.json"
@@ -184,7 +185,7 @@ def test_a_twin_beside_the_real_llama_bench_through_compare_merge_and_recommend(
     assert report.read_text() == merged.read_text()
 
     write_gguf(write_decoder(tmp_path / "other", decoder_tensors(seed=1)), twins[1], "Q8_0")
-    assert "2 jobs due: gguf changed" in tune(tmp_path, **usual).stdout
+    assert "2 jobs to measure: gguf changed" in tune(tmp_path, **usual).stdout
     compared = cli("compare", "merged", "results", "--all", cwd=tmp_path)
     assert "llm@tg8 b1 q8_0" in compared.stdout
     advice = cli("recommend", "--id", "llm", cwd=tmp_path).stdout

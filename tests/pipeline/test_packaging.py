@@ -2,10 +2,12 @@ import sys
 import tomllib
 import zipfile
 
+import pytest
 from support import ROOT
 from support.tiny import run, write_config
 
 
+@pytest.mark.slow
 def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
     # By way of the source archive, so that both must be whole.
     built = run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
@@ -17,7 +19,9 @@ def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
     ]
     assert kernels[0] == kernels[1]
 
-    script = "from tunebench import cli, files; print(files.workflow_folder()); cli.main()"
+    script = (
+        "from tunebench import files; print(files.workflow_folder()); import tunebench.__main__"
+    )
     done = run(
         sys.executable,
         "-c",

@@ -28,6 +28,7 @@ def test_only_our_own_runs_are_pruned_once_they_are_over_and_old(tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {"going", "recent", "kept", "theirs"}
 
 
+@pytest.mark.slow
 def test_a_tune_needs_no_home_and_leaves_the_users_folders_in_its_cache(tmp_path, monkeypatch):
     (home := tmp_path / "home").touch()  # Not even root can write under a file.
     monkeypatch.setenv("HOME", str(home))

@@ -144,6 +144,7 @@ def test_the_kept_plan_is_timed_end_to_end_and_the_hosts_ceilings_are_measured(f
     assert (ceilings.gib_per_s > 0, list(ceilings.tflop_per_s)) == (True, ["fp32"])
 
 
+@pytest.mark.slow
 def test_a_budget_measures_nothing_again_and_decides_what_load_runs(tuned):
     before = contents(tuned, *SHARDS)
     for budget, batches in (({"max_memory_mib": 1e-3}, (1, 2)), ({"objective": "latency"}, None)):
@@ -172,6 +173,7 @@ def test_snakemakes_dry_run_lists_the_due_jobs_and_writes_nothing(tmp_path):
     assert not (tmp_path / "results").exists()
 
 
+@pytest.mark.slow
 def test_a_narrowed_run_adds_to_the_record_and_exports_the_plan(tuned):
     before = contents(tuned, *SHARDS)
     done = tune(tuned, "--batch", 2, "--remeasure", "--output", "out/plan.json", **USUAL)
@@ -186,6 +188,7 @@ def test_a_narrowed_run_adds_to_the_record_and_exports_the_plan(tuned):
     )
 
 
+@pytest.mark.slow
 def test_a_dry_run_measures_and_prints_but_leaves_no_file(tmp_path):
     done = tune(tmp_path, "--dry-run", "--output", "plan.json")
     assert "median ms" in done.stdout
@@ -196,14 +199,16 @@ def test_a_dry_run_measures_and_prints_but_leaves_no_file(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_when_every_job_is_skipped_it_exits_with_1_and_publishes_nothing(tuned):
     before = contents(tuned, *PUBLISHED)
     done = cli("tune", "--config", write_config(tuned, **USUAL), "--fit-host", "--batch", 10**9)
     assert (done.returncode, contents(tuned, *PUBLISHED)) == (1, before)
-    assert "Every due job was skipped or failed" in done.stderr
+    assert "Every job was skipped or failed" in done.stderr
     assert "total RAM allows" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
     config = write_config(tuned, batches=[3, 10**12], threads=2)
     for _ in range(2):  # The second run tries only that batch again.
@@ -215,11 +220,13 @@ def test_a_batch_that_does_not_fit_gets_a_row_and_the_sweep_goes_on(tuned):
     assert tunebench.load(tuned / "tiny.safetensors", tuned / "results").tuned_batches == (1, 2, 3)
 
 
+@pytest.mark.slow
 def test_what_fit_host_skips_is_no_gap(tuned):
     assert "total RAM allows" in tune(tuned, "--fit-host", batches=[3, 10**9], threads=2).stdout
 
 
 @pytest.mark.parametrize("targets", [[], [{"name": "a", "cpus": 2, "backends": ["cpu"]}]])
+@pytest.mark.slow
 def test_a_model_with_no_plan_fails_the_run_once_the_others_are_published(tuned, targets):
     (plan,) = tuned.glob("results/*/tuned/tiny.json")
     plan.unlink()
@@ -280,6 +287,7 @@ def test_results_that_do_not_say_where_a_model_was_are_replaced_only_when_asked(
     assert plan_run(named, None).due
 
 
+@pytest.mark.slow
 def test_after_the_clock_is_set_back_new_measurements_win(tuned):
     store, ahead = Store(tuned / "results"), "20991231-235959-999999"
     for job in store.jobs(*store.hosts()):
@@ -290,6 +298,7 @@ def test_after_the_clock_is_set_back_new_measurements_win(tuned):
     assert run_id > ahead
 
 
+@pytest.mark.slow
 def test_a_tune_keeps_the_stored_budget_and_makes_damaged_files_again(tuned):
     tune(tuned, objective="latency", **USUAL)
     names = "host.json", "requested/*", "budgets/*", "timings.parquet"
@@ -336,6 +345,7 @@ def test_absent_weights_stop_the_run_before_any_job_unless_they_may_be_skipped(t
     assert "Skipping gone" in tune(tuned, "--skip-missing", models=models, **USUAL).stdout
 
 
+@pytest.mark.slow
 def test_a_tuned_model_that_is_skipped_as_absent_fails_a_comparison(tuned):
     before = shutil.copytree(tuned / "results", tuned / "before")
     models = [{"id": "tiny", "source": "gone"}, {"id": "other", "source": "tiny.safetensors"}]
@@ -344,6 +354,7 @@ def test_a_tuned_model_that_is_skipped_as_absent_fails_a_comparison(tuned):
     assert print_comparison(str(before), str(tuned / "results"), False, allow_missing=True) == 0
 
 
+@pytest.mark.slow
 def test_without_a_network_it_says_how_to_go_on(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
     done = cli(

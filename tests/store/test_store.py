@@ -215,7 +215,8 @@ def test_a_cold_run_and_llama_benchs_hot_cache_do_not_outdate_each_other(tmp_pat
     store, requests = Store(tmp_path), {}
     for backend, cache in (("cpu", "cold"), ("llama-cpp", "hot")):
         job = Job.of(JOB.host, "llm@tg4", backend, 1, "fp32")
-        requests[backend] = Request(job, {"model": "0123", "cache": cache})
+        file = {"gguf": "4567"} if backend == "llama-cpp" else {}
+        requests[backend] = Request(job, {"model": "0123", "cache": cache, **file})
         rows = [timed("model", backend, device_active="cpu")]
         store.add(shard(rows, job, requests[backend].fingerprint, model="llm", workload="tg4"))
 

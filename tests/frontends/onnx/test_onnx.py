@@ -186,6 +186,7 @@ def test_external_data_is_read_and_belongs_to_the_identity(tmp_path):
     assert open_network(str(path)).checkpoint.identity != before
 
 
+@pytest.mark.slow
 def test_it_is_tuned_and_its_plan_knows_the_sizes(tmp_path):
     path = positions(tmp_path)
     entry = {"id": "m", "source": str(path), "dimensions": {"tokens": 12}}

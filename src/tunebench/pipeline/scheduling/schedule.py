@@ -165,7 +165,7 @@ def schedule_for(run: Run) -> Schedule:
         say(line)
 
     for why, count in Counter(due.values()).items():
-        say(f"{count} job{'s' * (count > 1)} due: {why}.")
+        say(f"{count} job{'s' * (count > 1)} to measure: {why}.")
     retries = _only_retries(run, due, known)
     run = replace(run, present=tuple(present), due_jobs=len(due), only_retries=retries)
     _tell_of_kept_budgets(run)

@@ -41,7 +41,7 @@ def main(folder: RunFolder) -> None:
     try:
         if failure := _why_nothing_succeeded(folder, fetched):
             raise NothingSucceededError(
-                "Every due job was skipped or failed, so the plans and reports are unchanged. "
+                "Every job was skipped or failed, so the plans and reports are unchanged. "
                 f"The first: {failure}"
             )
         gaps = [gap for found in fetched if found for gap in gaps_left(folder, found)]
