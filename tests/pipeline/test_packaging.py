@@ -20,7 +20,7 @@ def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
     assert kernels[0] == kernels[1]
 
     script = (
-        "from tunebench import files; print(files.workflow_folder()); import tunebench.__main__"
+        "from tunebench.files import *; print(workflow_folder()); import tunebench.__main__"
     )
     done = run(
         sys.executable,
