@@ -16,7 +16,7 @@ from tunebench.frontends.network import Workload
 from tunebench.ir import ops
 from tunebench.ir.graph import Tensor
 from tunebench.ir.reference import exact_model
-from tunebench.ir.values import Apply, Computed, all_inputs, in_order
+from tunebench.ir.values import Apply, Computed, in_order
 from tunebench.lowering import fusion, lower
 
 FUSING = ops.Conv, ops.Linear, ops.Attention, ops.LayerNorm
@@ -129,7 +129,7 @@ def test_a_decoders_rules_fit_onnx_too_and_are_held_back_for_its_stored_plans(
 def test_an_architecture_fuses_nothing_itself(name):
     network = open_network(f"builtin://{name}")
     plain = network.architecture.build(network.checkpoint, network.complete(Workload()))
-    values = in_order(plain.output, all_inputs)
+    values = in_order(plain.output)
     assert any(isinstance(x, Apply) for x in values)
     for x in (
         x for x in values if isinstance(x, Computed) and isinstance(x.op, ops.Conv | ops.Linear)

@@ -96,11 +96,8 @@ def _recognise(checkpoint: Checkpoint) -> Architecture:
     for architecture in ARCHITECTURES:
         if architecture.recognises(checkpoint):
             return architecture
-    if not checkpoint.config and any(
-        layer in name
-        for name in checkpoint.names
-        for layer in ("encoder.layer.0.", "layers.0.self_attn")
-    ):
+    layers = "encoder.layer.0.", "layers.0.self_attn"
+    if not checkpoint.config and any(each in name for name in checkpoint.names for each in layers):
         raise SourceError(
             f"{checkpoint.origin} looks like a transformer, which needs its config.json. "
             "Put that file beside the weights."

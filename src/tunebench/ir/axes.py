@@ -6,14 +6,7 @@ from math import prod
 
 from tunebench.ir.ops import Op, Shape
 from tunebench.ir.precision import Array
-from tunebench.ir.values import (
-    Declined,
-    Value,
-    computed,
-    memory_order,
-    transposed,
-    untransposed,
-)
+from tunebench.ir.values import Declined, Value, computed, memory_order, transposed, untransposed
 
 
 @dataclass(frozen=True)
@@ -39,12 +32,8 @@ class Along:
 
     @property
     def form(self) -> Shape:
-        shape = self.value.shape
-        return (
-            prod(shape[: self.start]),
-            prod(shape[self.start : self.end]),
-            prod(shape[self.end :]),
-        )
+        shape, start, end = self.value.shape, self.start, self.end
+        return prod(shape[:start]), prod(shape[start:end]), prod(shape[end:])
 
     def through(self, op: Op, length: int | None = None, **weights: Array) -> Value:
         """With a `length`, each of the axes comes out that long."""
@@ -53,6 +42,5 @@ class Along:
             shape[self.start : self.end] = [length] * (self.end - self.start)
         if not self.value.size:
             raise Declined("of an empty tensor")
-        return untransposed(
-            computed(op, self.value, self.form, tuple(shape), **weights), self.order
-        )
+        y = computed(op, self.value, self.form, tuple(shape), **weights)
+        return untransposed(y, self.order)

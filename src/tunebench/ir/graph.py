@@ -55,9 +55,8 @@ class Tensor:
         return self.shape if self.count == 1 else (self.count, *self.shape)
 
     def layout(self, batch: int, math: Math) -> Layout:
-        return Layout(
-            (batch * self.count, *self.shape), self.element or PRECISIONS[math].activations
-        )
+        element = self.element or PRECISIONS[math].activations
+        return Layout((batch * self.count, *self.shape), element)
 
 
 @dataclass(frozen=True)
@@ -126,10 +125,8 @@ class Boundary:
             return 2 * problem.output.nbytes  # These read only the rows that they select.
         tensors = sum(layout.nbytes for layout in (*problem.inputs, problem.output))
         if isinstance(self.op, ops.Map):  # It may read a few rows of a large table.
-            sizes = [
-                *(x.nbytes for x in problem.inputs),
-                *(4 * w.size for w in self.weights.data.values()),
-            ]
+            sizes = [x.nbytes for x in problem.inputs]
+            sizes += [4 * w.size for w in self.weights.data.values()]
             return problem.output.nbytes + sum(min(n, 4 * problem.output.size) for n in sizes)
         if isinstance(self.op, ops.Conv):  # A stride wider than the window skips pixels.
             sides = zip(self.op.window, self.op.stride, strict=True)
@@ -207,11 +204,8 @@ class Graph:
 
     def require_own(self, origin: str) -> None:
         if self.unsupported:
-            raise UnsupportedModel.refusal(
-                origin,
-                self.unsupported.reasons,
-                "`tunebench tune` can still time it on ONNX Runtime.",
-            )
+            advice = "`tunebench tune` can still time it on ONNX Runtime."
+            raise UnsupportedModel.refusal(origin, self.unsupported.reasons, advice)
 
     def check_weights(self, maths: Iterable[Math]) -> None:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""

@@ -39,14 +39,12 @@ def padded(x: Value, margins: Sequence[Pair], fill: float = 0, as_listed: bool =
     margins = [(max(0, before), max(0, after)) for before, after in margins]
     if not any(map(any, margins)):
         return x
-    if isinstance(x, Constant):
-        return constant(np.pad(x.array, margins, constant_values=fill))
     return untransposed(_boxed(transposed(x, order), [margins[i] for i in order], fill), order)
 
 
 def _boxed(x: Value, margins: Sequence[Pair], fill: float) -> Value:
     if isinstance(x, Constant):
-        return constant(np.pad(x.array, margins))
+        return constant(np.pad(x.array, margins, constant_values=fill))
     source, access = source_of(x)
     box = tuple((before, before + n) for (before, _), n in zip(margins, x.shape, strict=True))
     shape = tuple(end + after for (_, end), (_, after) in zip(box, margins, strict=True))

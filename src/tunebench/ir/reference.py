@@ -1,6 +1,6 @@
 """Operations and whole models in float64, which every candidate is checked against."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from tunebench.ir.precision import Array
 
 FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
 """Those that hold formulas."""
+Compute = Callable[[Boundary, Sequence[Array]], Array]
 
 
 def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
@@ -30,8 +31,8 @@ def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:
     return output.reshape(len(inputs[0]), *boundary.output.item_shape)
 
 
-def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
-    """A whole model in float64, holding the weights of one boundary at a time."""
+def exact_model(graph: Graph, inputs: Sequence[Array], compute: Compute = exact_boundary) -> Array:
+    """A whole model, by default in float64, holding the weights of one boundary at a time."""
     if graph.unsupported:
         return graph.unsupported.solve(inputs)
     graph = graph.at_once or graph
@@ -41,5 +42,5 @@ def exact_model(graph: Graph, inputs: Sequence[Array]) -> Array:
     for boundary in graph.boundaries:
         arguments = [values[x.name] for x in boundary.inputs]
         values = {name: x for name, x in values.items() if last_reader.get(name) is not boundary}
-        values[boundary.name] = exact_boundary(boundary, arguments)
+        values[boundary.name] = compute(boundary, arguments)
     return values[graph.output.tensor.name].reshape(-1, *graph.output.tensor.shape)

@@ -19,6 +19,7 @@ from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.ir.weights import AnyArray, LazyArray
 
 Operand: TypeAlias = "Value | float | AnyArray"
+InputsOf = Callable[["Value"], Iterable["Value"]]
 GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
 
@@ -55,7 +56,6 @@ class Value:
         return apply("divide", self, other)
 
 
-@dataclass(eq=False, kw_only=True, repr=False)
 class Input(Value):
     """What the caller gives."""
 
@@ -77,7 +77,6 @@ class Weight(Value):
     array: LazyArray
 
 
-@dataclass(eq=False, kw_only=True, repr=False)
 class SideBySide(Value):
     """Its inputs joined along the last axis, as `Attention` takes its queries, keys and values."""
 
@@ -147,7 +146,7 @@ def scalar(value: Value) -> float | None:
     return float(first) if uniform else None
 
 
-def in_order(root: Value, inputs_of: Callable[[Value], Iterable[Value]]) -> list[Value]:
+def in_order(root: Value, inputs_of: InputsOf = lambda x: x.inputs) -> list[Value]:
     """Everything that `root` needs, each after its inputs. Models are too deep for recursion."""
     ordered, seen, stack = [], {root}, [(root, iter(inputs_of(root)))]
     while stack:
@@ -158,10 +157,6 @@ def in_order(root: Value, inputs_of: Callable[[Value], Iterable[Value]]) -> list
         else:
             ordered.append(stack.pop()[0])
     return ordered
-
-
-def all_inputs(value: Value) -> tuple[Value, ...]:
-    return value.inputs
 
 
 @lru_cache(maxsize=1024)

@@ -5,14 +5,14 @@ from dataclasses import replace
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.indexing import indices_among
-from tunebench.ir.values import Computed, PlainGraph, Value, all_inputs, in_order
+from tunebench.ir.values import Computed, PlainGraph, Value, in_order
 from tunebench.lowering.emission import boundaries_of
 from tunebench.lowering.fusion import fused
 
 
 def lower(plain: PlainGraph) -> Graph:
     root = fused(plain.output, plain.imported)
-    order = in_order(root, all_inputs)
+    order = in_order(root)
     ports = {x: replace(p, tensor=_as_read(x, p.tensor, order)) for x, p in plain.inputs.items()}
     given = {x: port.tensor for x, port in ports.items()} | dict(plain.state)
     # Plans hold the order of boundaries, which has always differed in this between the two kinds.

@@ -1,7 +1,7 @@
 """Finds self-attention among the products, views and masks that an exporter wrote for it."""
 
 from collections.abc import Container
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import sqrt
 
 import numpy as np
@@ -33,14 +33,6 @@ TRIED = 1 << 22
 """A mask is tried on every score up to this many, and on a sample of a long sequence's."""
 
 
-@dataclass(frozen=True)
-class _Sizes:
-    count: int
-    heads: int
-    length: int
-    head: int
-
-
 def _made_by(value: Value, kind: type) -> Computed | None:
     value = unreshaped(value)
     return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
@@ -54,11 +46,8 @@ def _without_nan_guard(value: Value) -> Value:
     """PyTorch zeroes the rows that are all masked."""
     match unreshaped(value):
         case Apply(function="where", inputs=(Apply(function="equal", inputs=(same, no)), zero, x)):
-            is_number = isinstance(same, Apply) and (same.function, same.inputs) == (
-                "equal",
-                (x, x),
-            )
-            if is_number and scalar(no) == scalar(zero) == 0:
+            is_number = isinstance(same, Apply) and same.function == "equal"
+            if is_number and same.inputs == (x, x) and scalar(no) == scalar(zero) == 0:
                 return x
     return value
 
@@ -75,28 +64,29 @@ def _traced(value: Value) -> tuple[float, Value, Array]:
     return 1, value, np.arange(value.size)
 
 
-def _projection(value: Value, sizes: _Sizes, order: Shape = (0, 2, 1, 3)) -> Computed | None:
+def _projection(value: Value, sizes: Shape, order: Shape = (0, 2, 1, 3)) -> Computed | None:
     """The linear whose columns `value` splits into heads, cut down to those columns.
 
-    `order` takes [count, length, heads, head] to the axes of `value`.
+    `order` takes `sizes`, which are [count, length, heads, head], to the axes of `value`.
     """
+    count, length, heads, head = sizes
     scale, linear, places = _traced(value)
     if not isinstance(linear, Computed) or linear.op != ops.Linear(linear.shape[-1]):
         return None
-    columns = slice(places[0], places[0] + sizes.heads * sizes.head)
+    columns = slice(places[0], places[0] + heads * head)
     chosen = np.arange(linear.size).reshape(-1, linear.shape[-1])[:, columns]
-    if linear.inputs[1:] or chosen.shape != (sizes.count * sizes.length, sizes.heads * sizes.head):
+    if linear.inputs[1:] or chosen.shape != (count * length, heads * head):
         return None
-    by_head = chosen.reshape(sizes.count, sizes.length, sizes.heads, sizes.head).transpose(order)
+    by_head = chosen.reshape(sizes).transpose(order)
     if not np.array_equal(by_head.ravel(), places):
         return None
-    shape = sizes.count, sizes.length, sizes.heads * sizes.head
+    shape = count, length, heads * head
     weights = {name: w[columns] * scale for name, w in linear.weights.items()}
     return replace(linear, shape=shape, op=ops.Linear(shape[-1]), weights=weights)
 
 
 def _scale_and_mask(
-    logits: Value, scores: Value, sizes: _Sizes
+    logits: Value, scores: Value, count: int, length: int
 ) -> tuple[float, list[Value]] | None:
     """Exporters build masks in many ways, so this tries what lies between on numbers."""
     scale, others = factors(unreshaped(logits))
@@ -104,9 +94,7 @@ def _scale_and_mask(
         return scale, []
     between = _since_boundaries(logits)
     masks: list[Value] = [x for x in between if isinstance(x, Input | Computed) and x is not scores]
-    if len(masks) > 1 or any(
-        not x.integral or x.shape != (sizes.count, sizes.length) for x in masks
-    ):
+    if len(masks) > 1 or any(not x.integral or x.shape != (count, length) for x in masks):
         return None
     following = {scores}
     for value in (x for x in between if following & set(x.inputs)):
@@ -117,8 +105,8 @@ def _scale_and_mask(
 
     rng = np.random.default_rng(0)
     places = np.arange(scores.size) if scores.size <= TRIED else rng.integers(0, scores.size, TRIED)
-    raw, some = rng.uniform(1, 2, len(places)), rng.random(sizes.count * sizes.length) < 0.5
-    keys = places // (scores.size // sizes.count) * sizes.length + places % sizes.length
+    raw, some = rng.uniform(1, 2, len(places)), rng.random(count * length) < 0.5
+    keys = places // (scores.size // count) * length + places % length
     ratios = np.empty(0)
     for kept in (some, ~some) if masks else (np.ones_like(some),):
         given: Given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
@@ -135,42 +123,30 @@ def recognised(value: Value, indices: Container[Value]) -> Value | None:
 
     Masks are tried on 0 and 1 alone, so none may be among the model's `indices`, such as token ids.
     """
-    if not (
-        isinstance(value, View) and value.rank == 4 and (mixed := _made_by(value.inputs[0], MatMul))
-    ):
+    if not isinstance(value, View) or value.rank != 4:
         return None
-    count, length, heads, head = value.shape
-    sizes, (n, h, t, d) = (
-        _Sizes(count, heads, length, head),
-        dense((count, heads, length, head)).strides,
-    )
+    count, length, heads, head = sizes = value.shape
+    n, h, t, d = dense((count, heads, length, head)).strides
+    if value.access != Access((n, t, h, d)) or head not in HEAD_SIZES:
+        return None
     square, tall = (count * heads, length, length), (count * heads, length, head)
-    if (
-        value.access != Access((n, t, h, d))
-        or mixed.forms != (square, tall)
-        or head not in HEAD_SIZES
-    ):
+    mixed = _made_by(value.inputs[0], MatMul)
+    if not mixed or mixed.forms != (square, tall):
         return None
     shares = _made_by(_without_nan_guard(mixed.inputs[0]), Softmax)
     if not shares or (shares.op, shares.forms[0][1:]) != (Softmax(), (length, 1)):
         return None
     (logits,) = shares.inputs
     scores = next(filter(None, (_made_by(x, MatMul) for x in _since_boundaries(logits))), None)
-    if (
-        not scores
-        or scores.forms != (tall, (count * heads, head, length))
-        or logits.size != scores.size
-    ):
+    wide = count * heads, head, length
+    if not scores or scores.forms != (tall, wide) or logits.size != scores.size:
         return None
-
-    q, k = (
-        _projection(scores.inputs[0], sizes),
-        _projection(scores.inputs[1], sizes, (0, 2, 3, 1)),
-    )
+    q = _projection(scores.inputs[0], sizes)
+    k = _projection(scores.inputs[1], sizes, (0, 2, 3, 1))
     v = _projection(mixed.inputs[1], sizes)
     if not (q and k and v and len({unreshaped(each.inputs[0]) for each in (q, k, v)}) == 1):
         return None
-    if not (found := _scale_and_mask(logits, scores, sizes)):
+    if not (found := _scale_and_mask(logits, scores, count, length)):
         return None
     (scale, masks), width = found, heads * head
     if any(mask in indices for mask in masks):

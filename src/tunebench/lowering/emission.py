@@ -86,11 +86,8 @@ class _MapBuilder:
     """The steps of one `Map`, and what they read."""
 
     def __init__(self, root: Value, tensors: Mapping[Value, Tensor]) -> None:
-        self._tensors, self._numbers, self._steps = (
-            tensors,
-            dict[Value, int](),
-            dict[MapStep, int](),
-        )
+        self._tensors = tensors
+        self._numbers, self._steps = dict[Value, int](), dict[MapStep, int]()
         self.inputs: list[Tensor] = []
         self.weights: dict[str, Array] = {}
         for value in in_order(root, self._operands):
@@ -193,9 +190,8 @@ class _Emitter:
     def _copy(self, x: Tensor, element: ElementType | None) -> Tensor:
         shape = (x.layout(1, "fp32").size,)
         flat = replace(x, shape=shape, count=1)
-        return self._add(
-            Map(shape, (Load(0, dense(shape)),)), [flat], Tensor(x.name, shape, element), {}
-        )
+        copying = Map(shape, (Load(0, dense(shape)),))
+        return self._add(copying, [flat], Tensor(x.name, shape, element), {})
 
     def _compute(self, value: Computed) -> Tensor:
         inputs: list[Tensor] = []

@@ -44,9 +44,8 @@ def by_channel(value: Value, channels: int) -> Any:
     """A constant's value for each of the last `channels` elements, if it only repeats those."""
     source, access = source_of(value)
     if isinstance(source, Weight) and source.size == channels:
-        repeated = value.shape[-1:] == (channels,) and access == dense(
-            (*[1] * (value.rank - 1), channels)
-        )
+        along_last = dense((*[1] * (value.rank - 1), channels))
+        repeated = value.shape[-1:] == (channels,) and access == along_last
         return source.array.reshape(channels) if repeated else None
     if (number := scalar(value)) is not None:
         return np.full(channels, number)

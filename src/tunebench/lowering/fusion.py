@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunebench.ir.indexing import indices_among
-from tunebench.ir.values import Value, all_inputs, in_order, unreshaped
+from tunebench.ir.values import Value, in_order, unreshaped
 from tunebench.lowering import attention, epilogues, idioms, products
 from tunebench.lowering.epilogues import Rule
 
@@ -19,7 +19,7 @@ NOT_FOR_IMPORTS: set[Rule] = {
 
 
 def fused(root: Value, imported: bool) -> Value:
-    indices = indices_among(in_order(root, all_inputs))
+    indices = indices_among(in_order(root))
     passes: list[list[Rule]] = [
         [lambda value, _: idioms.gelu(value) or idioms.layer_norm(value)],
         [epilogues.absorbed],
@@ -34,7 +34,7 @@ def fused(root: Value, imported: bool) -> Value:
 
 def _rewritten(root: Value, rules: Sequence[Rule]) -> Value:
     """From the inputs on, each value gives way to what the first rule that fits makes of it."""
-    order, now = in_order(root, all_inputs), dict[Value, Value]()
+    order, now = in_order(root), dict[Value, Value]()
     readers = Counter(x for value in order for x in value.inputs)
 
     def read_once(value: Value) -> bool:

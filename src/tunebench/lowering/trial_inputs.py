@@ -28,9 +28,8 @@ def with_trial_contents(
     Only one that `masks` may give numbers beyond fp16.
     """
     choices = list(_choices(op, inputs))
-    return next(
-        (each for each in choices if _is_well_conditioned(op, each, weights, masks)), choices[0]
-    )
+    fair = (each for each in choices if _is_well_conditioned(op, each, weights, masks))
+    return next(fair, choices[0])
 
 
 def _likeliest(op: Map) -> Content:

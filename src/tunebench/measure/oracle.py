@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from tunebench.code_hash import code_hash
 from tunebench.files import cached, digest
 from tunebench.ir import random_inputs, reference
 from tunebench.ir.graph import Boundary, Graph, Tensor
@@ -118,7 +119,7 @@ class Oracle:
 
     def _deciding(self) -> Iterator[bytes | memoryview]:
         """All that the answers depend on, with one weight in memory at a time."""
-        yield from (path.read_bytes() for path in (*reference.FILES, Path(random_inputs.__file__)))
+        yield code_hash([*reference.FILES, Path(random_inputs.__file__)]).encode()
         yield np.__version__.encode()  # Its generators may change between versions.
         yield f"{self.identity} {self.inputs}".encode()
         for boundary in self.boundaries:

@@ -4,12 +4,7 @@ from collections.abc import Callable
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    channels_first,
-    gelu,
-    named,
-)
+from tunebench.frontends.architectures.layers import Layers, channels_first, gelu, named
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
@@ -93,9 +88,8 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
             f"sequence_length is {length}. Choose a shorter one."
         )
     layers, norm = Layers(checkpoint), ops.LayerNorm(setting("layer_norm_eps", float, 1e-12))
-    ids = layers.input(
-        Tensor("input_ids", (length,), "int64", "tokens", setting("vocab_size", int))
-    )
+    vocabulary = setting("vocab_size", int)
+    ids = layers.input(Tensor("input_ids", (length,), "int64", "tokens", vocabulary))
     mask = layers.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
 
     x = layers.norm("embeddings.LayerNorm", norm, _embed(layers, ids))

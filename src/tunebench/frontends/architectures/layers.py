@@ -56,9 +56,6 @@ class Layers:
     inputs: dict[Value, Port] = field(default_factory=dict)
     states: dict[Value, Tensor] = field(default_factory=dict)
 
-    def has(self, name: str) -> bool:
-        return name in self.checkpoint
-
     def take(self, name: str, *shape: int) -> LazyArray:
         return self.checkpoint.take(name, *shape)
 
@@ -91,17 +88,15 @@ class Layers:
         if added := x.shape[-1] - depth:
             margins = (0, 0), (0, 0), (0, 0), (0, added)
             weight = derived((*weight.shape[:3], x.shape[-1]), np.pad, weight, margins)
-        stored = [name for name in (f"{module}.bias", f"{module}.weight_bias") if self.has(name)]
+        stored = [x for x in (f"{module}.bias", f"{module}.weight_bias") if x in self.checkpoint]
         bias: AnyArray = np.zeros(op.channels, np.float32)
         if stored or biased:
             bias = self.take(stored[0] if stored else f"{module}.bias", op.channels)
         return operation(module, op, x, weight=weight, bias=bias)
 
     def batch_norm(self, module: str, x: Value) -> Value:
-        scale, shift, mean, variance = (
-            self.take(f"{module}.{part}", x.shape[-1])
-            for part in ("weight", "bias", "running_mean", "running_var")
-        )
+        parts = "weight", "bias", "running_mean", "running_var"
+        scale, shift, mean, variance = (self.take(f"{module}.{p}", x.shape[-1]) for p in parts)
         finite = partial(self.checkpoint.finite, f"{module}.weight / sqrt(running_var)")
         gain: LazyArray = derived(scale.shape, finite, scale / np.sqrt(variance + BATCH_NORM_EPS))
         return apply("add", x * gain, shift - mean * gain)
@@ -121,11 +116,8 @@ class Layers:
 
         def project(name: str) -> Value:
             weight = self.take(f"{name}.weight", width, width)
-            return linear(
-                name, x, weight, self.take(f"{name}.bias", width) if biased else np.zeros(width)
-            )
+            bias = self.take(f"{name}.bias", width) if biased else np.zeros(width)
+            return linear(name, x, weight, bias)
 
-        q, k, v = (project(f"{module}.{part}") for part in ("query", "key", "value"))
-        return operation(
-            module, ops.Attention(heads), side_by_side(f"{module}.qkv", q, k, v), *mask
-        )
+        parts = (project(f"{module}.{part}") for part in ("query", "key", "value"))
+        return operation(module, ops.Attention(heads), side_by_side(f"{module}.qkv", *parts), *mask)

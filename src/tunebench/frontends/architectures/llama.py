@@ -6,12 +6,7 @@ from typing import Any
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.architectures import heads, rotary
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    linear,
-    named,
-    side_by_side,
-)
+from tunebench.frontends.architectures.layers import Layers, linear, named, side_by_side
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
@@ -38,10 +33,8 @@ IMPLEMENTED: Implemented = {
 
 def generates(config: Mapping[str, Any]) -> bool:
     """Whether a config.json is that of a decoder with its head, for want of the weights."""
-    return (
-        config.get("model_type") in MODEL_TYPES
-        and _head(Checkpoint("", config, {})) == heads.CAUSAL_LM
-    )
+    is_decoder = config.get("model_type") in MODEL_TYPES
+    return is_decoder and _head(Checkpoint("", config, {})) == heads.CAUSAL_LM
 
 
 def _head(checkpoint: Checkpoint) -> str:
@@ -133,13 +126,10 @@ class _Decoder:
         return self._linear(f"{name}.o_proj", self.width, mixed, biased)
 
     def _mlp(self, name: str, x: Value) -> Value:
-        biased, inner = (
-            self._has_bias("mlp_bias"),
-            self.checkpoint.setting("intermediate_size", int),
-        )
-        gate, up = (
-            self._linear(f"{name}.{part}_proj", inner, x, biased) for part in ("gate", "up")
-        )
+        biased = self._has_bias("mlp_bias")
+        inner = self.checkpoint.setting("intermediate_size", int)
+        gate = self._linear(f"{name}.gate_proj", inner, x, biased)
+        up = self._linear(f"{name}.up_proj", inner, x, biased)
         wide = named(f"{name}.gate_up_proj", gate * apply("sigmoid", gate) * up)
         return self._linear(f"{name}.down_proj", self.width, wide, biased)
 

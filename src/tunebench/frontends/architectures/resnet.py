@@ -4,12 +4,7 @@ from dataclasses import dataclass
 from itertools import count, takewhile
 
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    channels_first,
-    named,
-    relu,
-)
+from tunebench.frontends.architectures.layers import Layers, channels_first, named, relu
 from tunebench.frontends.architectures.resnet_config import read_resnet_config
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
@@ -92,9 +87,8 @@ class _ResNet:
 
     def _conv_norm(self, name: str, pair: tuple[str, str], op: ops.Conv, x: Value) -> Value:
         conv, norm = pair
-        return self.layers.batch_norm(
-            norm, named(name, self.layers.conv(conv, op, x, biased=False))
-        )
+        y = named(name, self.layers.conv(conv, op, x, biased=False))
+        return self.layers.batch_norm(norm, y)
 
     def _block(self, x: Value, stage: int, block: int) -> Value:
         name, config = f"layer{stage + 1}.{block}", self.config
@@ -123,10 +117,9 @@ class _ResNet:
         peak = named("global_pool.max", computed(ops.Reduce("maximum"), x, rows))
         if self.config.pool in ("avg", "max"):
             return mean if self.config.pool == "avg" else peak
-        both = (
-            (mean + peak) * 0.5 if self.config.pool == "avgmax" else concatenated([mean, peak], 1)
-        )
-        return named("global_pool", both)
+        if self.config.pool == "avgmax":
+            return named("global_pool", (mean + peak) * 0.5)
+        return named("global_pool", concatenated([mean, peak], 1))
 
     def forward(self, image_size: tuple[int, int]) -> Value:
         stem, head = self.naming.stem, self.naming.head

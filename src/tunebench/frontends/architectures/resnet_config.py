@@ -1,7 +1,7 @@
 """What a ResNet's tensors do not show, from the config.json of timm or of transformers."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,15 +118,10 @@ def _timm_settings(checkpoint: Checkpoint) -> Mapping[str, Any]:
         for key, value in place.items()
         if value is not None and (key != "layers" or place is arguments)
     }
-    checkpoint.require(
-        {}, *_other_arguments(arguments), *other_values(settings, {"label_offset": (0,)})
-    )
-    return settings
-
-
-def _other_arguments(arguments: Mapping[str, Any]) -> Iterator[str]:
     others = *other_values(arguments, IMPLEMENTED_ARGS), *other_keys(arguments, KNOWN_ARGS)
-    return (f"model_args with {each}" for each in others)
+    lacking = (f"model_args with {each}" for each in others)
+    checkpoint.require({}, *lacking, *other_values(settings, {"label_offset": (0,)}))
+    return settings
 
 
 def _pool(checkpoint: Checkpoint, name: object, classes: int | None) -> str:

@@ -7,12 +7,7 @@ filterbank writes it, so the filters and the last linear are transposed to match
 
 import numpy as np
 
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    linear,
-    named,
-    relu,
-)
+from tunebench.frontends.architectures.layers import Layers, linear, named, relu
 from tunebench.frontends.architectures.speaker_segmentation import SAMPLE_RATE, SAMPLES
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
@@ -61,9 +56,9 @@ def _trunk(layers: Layers, x: Value) -> Value:
 
 def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     layers = Layers(checkpoint)
-    if any(layers.has(f"layer{n}.{depth}.conv1.weight") for n, (_, depth) in enumerate(STAGES, 1)):
+    if any(f"layer{n}.{end}.conv1.weight" in checkpoint for n, (_, end) in enumerate(STAGES, 1)):
         raise checkpoint.unimplemented("a trunk deeper than ResNet-34")
-    if layers.has("seg_2.weight"):
+    if "seg_2.weight" in checkpoint:
         raise checkpoint.unimplemented("a second embedding layer (seg_2)")
     waveform = layers.input(Tensor("waveform", (SAMPLES,), "float32", "waveform"), (1, SAMPLES))
     frame_weights = Tensor("masks", (SPEAKERS, MASK_FRAMES), "float32", "frame_weights")

@@ -6,10 +6,7 @@ Two layouts load: pyannote's PyTorch state dict, and the ONNX initializers that 
 import numpy as np
 
 from tunebench.errors import TensorMissingError
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    linear,
-)
+from tunebench.frontends.architectures.layers import Layers, linear
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops

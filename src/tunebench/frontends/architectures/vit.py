@@ -1,10 +1,7 @@
 """The Vision Transformer, as transformers stores it."""
 
 from tunebench.frontends.architectures import heads
-from tunebench.frontends.architectures.layers import (
-    Layers,
-    gelu,
-)
+from tunebench.frontends.architectures.layers import Layers, gelu
 from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
@@ -51,9 +48,8 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     if head == heads.NO_HEAD:
         return layers.finish(layers.norm("layernorm", norm, x))
     x = layers.norm("layernorm", norm, operation("first_token", ops.FirstToken(), x))
-    return layers.finish(
-        layers.linear("classifier", heads.label_count(checkpoint, "classifier"), x)
-    )
+    labels = heads.label_count(checkpoint, "classifier")
+    return layers.finish(layers.linear("classifier", labels, x))
 
 
 ARCHITECTURE = Architecture(

@@ -46,10 +46,7 @@ Tensors = dict[str, StoredTensor]
 
 
 def stored_tensors(path: Path) -> Tensors:
-    if suffix_of(path.name) == INDEX:
-        tensors, notes = _in_shards(path)
-    else:
-        tensors, notes = _in_file(path)
+    tensors, notes = _in_shards(path) if suffix_of(path.name) == INDEX else _in_file(path)
     # Of tied tensors one is saved, and the metadata maps the other names to it.
     tied = {k: tensors[v] for k, v in notes.items() if isinstance(v, str) and v in tensors}
     return tied | tensors

@@ -8,19 +8,21 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
 from tunebench import ir, lowering
-from tunebench.errors import StorageError
-from tunebench.files import cache_folder, digest, write_atomically
+from tunebench.code_hash import code_hash
+from tunebench.files import digest, read_cached, write_cached
 from tunebench.frontends.onnx.evaluators import CannotRun, Evaluator, feeds_for, fit_to_judge
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir.graph import Graph
+from tunebench.ir.graph import Boundary, Graph
 from tunebench.ir.precision import Array
 from tunebench.ir.random_inputs import sample_item
+from tunebench.ir.reference import exact_model
 
 TOLERANCES = {
     TensorProto.BFLOAT16: (1e-1, 2**-7),
@@ -44,10 +46,9 @@ def is_quick(graph: Graph) -> bool:
 def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str | None:
     """Why `graph` is not to be trusted. None if it agrees, or if nothing else can run the file."""
     shapes = [x.shape for x in translation.inputs]
-    key = digest([f"{file.identity} {shapes} {_importer_version()}".encode()])
-    with suppress(OSError, StorageError):  # The cache only saves time.
-        if (cache_folder() / "imports" / key).is_file():
-            return None
+    passed = "imports/" + digest([f"{file.identity} {shapes} {_importer_version()}".encode()])
+    if read_cached(passed) is not None:
+        return None
     types = translation.types | {TensorProto.FLOAT}
     tolerance = next(each for element, each in TOLERANCES.items() if element in types)
     for kind in fit_to_judge(translation.nodes):
@@ -55,8 +56,7 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
             comparison = _Comparison(file, graph, kind(file), *tolerance)
             if reason := comparison.fault():
                 return reason
-            with suppress(StorageError):
-                write_atomically(cache_folder() / "imports" / key, b"")
+            write_cached(passed, b"")
             break
     return None
 
@@ -64,8 +64,7 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
 @cache
 def _importer_version() -> str:
     folders = (Path(each).parent for each in (__file__, ir.__file__, lowering.__file__))
-    sources = sorted(path for folder in folders for path in folder.rglob("*.py"))
-    return digest(path.read_bytes() for path in sources)
+    return code_hash(path for folder in folders for path in folder.rglob("*.py"))
 
 
 class _Comparison:
@@ -81,9 +80,8 @@ class _Comparison:
         for _ in range(DRAWS):
             item = [sample_item(tensor, self._rng) for tensor in inputs]
             feeds = feeds_for(self._file, inputs, item)
-            item = [
-                feeds[x.name].astype(x.element) for x in inputs
-            ]  # As the file's types round it.
+            # As the file's types round it.
+            item = [feeds[x.name].astype(x.element) for x in inputs]
             theirs, ours = self._evaluator.run(feeds), self._ours(item, np.float32)
             fault = self._wrong_shape(theirs) or self._wrong_value(item, feeds, theirs, ours)
             if not fault and any(np.isfinite(y).any() for y in theirs):
@@ -95,18 +93,14 @@ class _Comparison:
         return fault
 
     def _ours(self, item: Sequence[Array], real: type) -> list[Array]:
-        graph = self._graph
-        values = {port.tensor.name: x for port, x in zip(graph.inputs, item, strict=True)}
-        last_reader = {x.name: each for each in graph.boundaries for x in each.inputs}
-        for each in graph.boundaries:
-            given: list[Array] = [
-                np.asarray(values[x.name], real).reshape(-1, *x.shape) for x in each.inputs
-            ]
-            values = {name: x for name, x in values.items() if last_reader.get(name) is not each}
-            with np.errstate(all="ignore"):
-                values[each.name] = each.op.formula(each.weights, *given)
-        ends = np.cumsum([each.size for each in graph.results])[:-1]
-        return np.split(np.ravel(values[graph.output.tensor.name]), ends)
+        def compute(boundary: Boundary, inputs: Sequence[Array]) -> Any:
+            pairs = zip(inputs, boundary.inputs, strict=True)
+            given: list[Array] = [np.asarray(x, real).reshape(-1, *t.shape) for x, t in pairs]
+            return boundary.op.formula(boundary.weights, *given)
+
+        with np.errstate(all="ignore"):
+            output = exact_model(self._graph, [x[None] for x in item], compute)
+        return np.split(output.ravel(), np.cumsum([y.size for y in self._graph.results])[:-1])
 
     def _wrong_shape(self, theirs: Sequence[Array]) -> str | None:
         for result, y in zip(self._graph.results, theirs, strict=True):
@@ -134,9 +128,8 @@ class _Comparison:
         noise = np.nan_to_num([*moves, list(map(_distance, exact, ours))], posinf=0).max(0)
         for place in np.flatnonzero(errors > limits + NOISE_MARGIN * noise):
             share = errors[place] / max(sizes[place], NEGLIGIBLE)
-            return self._reason(
-                self._graph.results[place].name, f"is off by {share:.2g} of its size"
-            )
+            name = self._graph.results[place].name
+            return self._reason(name, f"is off by {share:.2g} of its size")
         return None
 
     def _nudged(self, feeds: Mapping[str, Array]) -> dict[str, Array]:

@@ -48,9 +48,8 @@ class Evaluator:
             dtype = dtype_of(tensor.data_type)
             if prod(tensor.dims) > LARGE_WEIGHT and dtype is not None and dtype.kind in "biuf":
                 self.weights[tensor.name] = file.array(tensor)
-                graph.input.append(
-                    helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-                )
+                declared = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
+                graph.input.append(declared)
             else:
                 graph.initializer.append(tensor)
         given = {x.name for x in file.inputs}
@@ -106,9 +105,8 @@ def fit_to_judge(nodes: Sequence[Node]) -> Iterator[type[Evaluator]]:
     """The best first, less those that are known to be wrong on these nodes, or to take minutes."""
     if not any(map(_misleads_onnx_runtime, nodes)):
         yield OnnxRuntime
-    looped = sum(
-        each.outputs[0].size for each in nodes if each.operator in LOOPED and each.has_all_shapes
-    )
+    loops = (each for each in nodes if each.operator in LOOPED and each.has_all_shapes)
+    looped = sum(each.outputs[0].size for each in loops)
     if looped <= LOOPED_OUTPUTS and not any(map(_misleads_the_reference, nodes)):
         yield OnnxReference
 

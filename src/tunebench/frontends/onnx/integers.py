@@ -12,16 +12,7 @@ from typing import Any
 import numpy as np
 
 from tunebench.ir.precision import EXACT_INTEGERS
-from tunebench.ir.values import (
-    Apply,
-    Computed,
-    Constant,
-    Declined,
-    Value,
-    View,
-    all_inputs,
-    in_order,
-)
+from tunebench.ir.values import Apply, Computed, Constant, Declined, Value, View, in_order
 
 BOUNDS = [EXACT_INTEGERS >> n for n in range(20)]
 """What an input of 32 or 64 bits may be held to. A model that needs under 32 is declined."""
@@ -112,11 +103,10 @@ class IntegerWork:
 
     def bounds(self, outputs: Sequence[Value]) -> dict[Value, int]:
         """For each wide input, how far from 0 it may lie for `outputs` to be right."""
-        wanted = in_order(Value(shape=(), inputs=tuple(outputs)), all_inputs)
+        wanted = in_order(Value(shape=(), inputs=tuple(outputs)))
         checked = tuple(x for x in wanted if x in self.operators or x in self.in_32_bits)
-        order = in_order(
-            Value(shape=(), inputs=checked), lambda x: () if isinstance(x, Computed) else x.inputs
-        )
+        root = Value(shape=(), inputs=checked)
+        order = in_order(root, lambda x: () if isinstance(x, Computed) else x.inputs)
         fixed: dict[Value, Range] = {x: _of_constant(x) for x in order if isinstance(x, Constant)}
         fixed |= {x: _of_type(dtype) for x, dtype in self.inputs.items()}
         wide = [x for x, dtype in self.inputs.items() if dtype.itemsize >= 4]

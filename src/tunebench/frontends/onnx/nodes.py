@@ -59,10 +59,8 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 def evaluated(node: onnx.NodeProto, opset: int, feeds: Mapping[str, Array]) -> list[Any]:
     """The outputs that have a name, by ONNX's reference implementation."""
-    sources, ends = (
-        [helper.make_empty_tensor_value_info(name) for name in names if name]
-        for names in (feeds, node.output)
-    )
+    sources = [helper.make_empty_tensor_value_info(name) for name in feeds if name]
+    ends = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
     graph = helper.make_graph([node], "fold", sources, ends)
     with np.errstate(all="ignore"):
         return list(ReferenceEvaluator(graph, opsets={node.domain: opset}).run(None, dict(feeds)))

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -16,7 +15,7 @@ from tunebench.errors import UnknownArchitectureError, WeightsFileError
 from tunebench.files import digest
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.checkpoints.open_file import OpenFile
-from tunebench.frontends.sources.companions import external_data, inside, read_onnx
+from tunebench.frontends.sources.companions import external_tensors, inside, onnx_parts, read_onnx
 from tunebench.frontends.sources.formats import check_weights_file
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
@@ -59,7 +58,7 @@ class OnnxFile(Checkpoint):
         self.path, self.model = path, read_onnx(path)
         if not (self.model.graph.output and self.model.opset_import):
             raise self.damaged("it has no graph, or is cut short")
-        parts = [inside(path.parent, n, path) for n in sorted(set(external_data(self.model)))]
+        parts = onnx_parts(self.model, path)
         GRAPH_NODES.check(self._node_count(), f"The graph of {path}")
         if self.model.functions:
             try:
@@ -74,7 +73,7 @@ class OnnxFile(Checkpoint):
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
         for part in parts:
             check_weights_file(part)
-        for tensor in _external_tensors(self.model) if parts else ():
+        for tensor in external_tensors(self.model) if parts else ():
             with self._reading(tensor):
                 tensor.raw_data = self._external_bytes(tensor)
             tensor.ClearField("data_location")
@@ -153,13 +152,3 @@ class OnnxFile(Checkpoint):
         with path.open("rb") as file:
             file.seek(offset)
             return file.read(length)
-
-
-def _external_tensors(message: Any) -> Iterator[TensorProto]:
-    if isinstance(message, TensorProto):
-        yield from [message] * (message.data_location == TensorProto.EXTERNAL)
-        return
-    for field, value in message.ListFields():
-        if field.message_type:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_tensors(child)

@@ -15,6 +15,7 @@ from tunebench.frontends.onnx.integers import IntegerWork
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated
 from tunebench.frontends.onnx.operators import OPERATORS, movement
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
+from tunebench.frontends.onnx.operators.windows import slides
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.ir.graph import UnsupportedModel
 from tunebench.ir.ops import Shape
@@ -50,13 +51,15 @@ It refuses those in int32, though some operators take them."""
 SIZED_BY_INT32 = ("Range", "OneHot")
 AUTO_PADS = ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 WRONG_ARGUMENTS = ValueError, TypeError, IndexError, KeyError, ArithmeticError
+REFUSED_BY_ONNX = shape_inference.InferenceError, onnx.checker.ValidationError
 Inferred = tuple[int, Shape | None]
 
 
 @cache
 def _keywords(operator: Callable[..., Any]) -> set[str]:
     parameters = inspect.signature(operator).parameters.values()
-    return {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+    own = {each.name for each in parameters if each.kind == each.KEYWORD_ONLY}
+    return own | _keywords(slides) if any(each.name == "window" for each in parameters) else own
 
 
 def _type_name(element: int) -> str:
@@ -87,12 +90,10 @@ class Translation:
         for x, declared in zip(self.inputs, file.inputs, strict=True):
             if x.integral:
                 self._integers.inputs[x] = helper.tensor_dtype_to_np_dtype(declared.element)
-        for x in self.inputs:
             self._check_size(x.name, x.shape)
             if not x.size:
-                raise UnsupportedModel.refusal(
-                    file.origin, [f"an empty input ({x.name})"], "Drop it."
-                )
+                reason = f"an empty input ({x.name})"
+                raise UnsupportedModel.refusal(file.origin, [reason], "Drop it.")
         if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
             self._reasons[f"opset {self._opset}"] = None
         else:
@@ -145,11 +146,7 @@ class Translation:
         for node in graph.node:
             try:
                 self._translate(node)
-            except (
-                *WRONG_ARGUMENTS,
-                shape_inference.InferenceError,
-                onnx.checker.ValidationError,
-            ) as error:
+            except (*WRONG_ARGUMENTS, *REFUSED_BY_ONNX) as error:
                 shapes = [list(x.shape) for name in node.input if (x := self._values.get(name))]
                 raise SizeMismatchError(
                     f"{self._file.origin}: its {node.op_type} node {node.name!r} cannot take "
@@ -161,10 +158,8 @@ class Translation:
     def _record(self, node: NodeProto) -> None:
         if node.op_type == "If" and isinstance(self._values[node.input[0]], Constant):
             return  # Its branch stands for it.
-        inputs, outputs = (
-            [self._values.get(n) if n else None for n in names]
-            for names in (node.input, node.output)
-        )
+        inputs = [self._values.get(name) if name else None for name in node.input]
+        outputs = [self._values.get(name) if name else None for name in node.output]
         self.nodes.append(Node(node, self._opset, inputs, outputs))
 
     def _translate(self, node: NodeProto) -> None:
@@ -199,9 +194,8 @@ class Translation:
         operator = node.op_type
         if operator == "Resize" and attributes_of(node).get("mode", "nearest") == "nearest":
             return False  # The reference takes other pixels than ONNX Runtime and PyTorch.
-        return not operator.startswith(
-            NEVER_FOLDED + FOLDED_BY_US
-        ) and self._opset >= REDEFINED.get(operator, 0)
+        is_current = self._opset >= REDEFINED.get(operator, 0)
+        return is_current and not operator.startswith(NEVER_FOLDED + FOLDED_BY_US)
 
     def _decline(
         self, node: NodeProto, reason: str | None, inferred: Sequence[Inferred] = ()

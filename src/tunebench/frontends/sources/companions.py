@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NEIGHBOURS = CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS
 GGUF_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _MOST_LINKS = 40
 
@@ -94,10 +95,8 @@ def parts_of(path: Path) -> list[Path]:
     elif split := GGUF_PART.fullmatch(path.name):
         stem, _, count, suffix = split.groups()
         names = {f"{stem}-{n + 1:05}-of-{count}{suffix}" for n in range(int(count))} - {path.name}
-    elif source_format(path) == "onnx":
-        names = set(external_data(read_onnx(path)))
     else:
-        names = set()
+        return onnx_parts(read_onnx(path), path) if source_format(path) == "onnx" else []
     return [inside(path.parent, name, path) for name in sorted(names)]
 
 
@@ -114,13 +113,19 @@ def read_onnx(path: Path) -> "onnx.ModelProto":
         ) from error
 
 
-def external_data(message: Any) -> Iterator[str]:
-    """The files that an ONNX model names, in initializers, attributes, subgraphs or functions."""
+def external_tensors(message: Any) -> Iterator["onnx.TensorProto"]:
+    """Those kept in other files, among initializers, attributes, subgraphs or functions."""
     if message.DESCRIPTOR.name == "TensorProto":
-        if message.data_location == message.EXTERNAL:
-            yield from (str(each.value) for each in message.external_data if each.key == "location")
+        yield from [message] * (message.data_location == message.EXTERNAL)
         return
     for field, value in message.ListFields():
         if field.message_type:
             for child in [value] if hasattr(value, "ListFields") else value:
-                yield from external_data(child)
+                yield from external_tensors(child)
+
+
+def onnx_parts(model: "onnx.ModelProto", path: Path) -> list[Path]:
+    """The files of external data that the model at `path` names."""
+    entries = (each for tensor in external_tensors(model) for each in tensor.external_data)
+    names = {str(each.value) for each in entries if each.key == "location"}
+    return [inside(path.parent, name, path) for name in sorted(names)]

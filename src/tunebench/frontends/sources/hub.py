@@ -8,12 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunebench.errors import (
-    SourceError,
-    SourceMissingError,
-    TunebenchError,
-    WeightsFileError,
-)
+from tunebench.errors import SourceError, SourceMissingError, TunebenchError, WeightsFileError
 from tunebench.files import (
     cache_folder,
     can_write_in,
@@ -22,13 +17,7 @@ from tunebench.files import (
     write_atomically,
     write_cached,
 )
-from tunebench.frontends.sources.companions import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    GENERATION_CONFIG,
-    parts_of,
-)
+from tunebench.frontends.sources.companions import NEIGHBOURS, parts_of
 from tunebench.frontends.sources.folders import (
     USUAL_FILE,
     USUAL_INDEX,
@@ -46,7 +35,6 @@ from tunebench.frontends.sources.formats import (
 
 HUB = "hf://"
 _PATIENCE_S, _UPDATE_PATIENCE_S = 30, 5
-_NEIGHBOURS = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 _WORD = r"\w[\w.-]*"
 _ENDINGS = "|".join(re.escape(suffix) for suffix in (*SUFFIXES, *PICKLES))
 _FILE = rf"(?:/(?P<file>(?:[^/@.][^/@]*/)*[^/@]+(?i:{_ENDINGS})))"
@@ -147,7 +135,7 @@ def _neighbours(name: str) -> list[str]:
     """The files that say what these weights compute, where the repository has them."""
     if source_format(Path(name)) != "safetensors":
         return []
-    return [Path(name).with_name(each).as_posix() for each in _NEIGHBOURS]
+    return [Path(name).with_name(each).as_posix() for each in NEIGHBOURS]
 
 
 def _is_whole(weights: Path) -> bool:

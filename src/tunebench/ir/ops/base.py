@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 from tunebench.ir.precision import Array
 
@@ -20,9 +20,12 @@ class Op(ABC):
     Shapes are those of one item, with channels last. No operation mixes the items of a batch.
     """
 
-    @abstractmethod
+    flops_per_element: ClassVar[int] = 1
+    """Of the first input."""
+
     def output_shape(self, x: Shape, /) -> Shape:
-        """The output's shape, given the first input's."""
+        """The output's shape, given the first input's. By default they are the same."""
+        return x
 
     @abstractmethod
     def formula(self, weights: Weights, x: Array, /, *more: Array) -> Any:
@@ -30,7 +33,7 @@ class Op(ABC):
 
     def flops(self, x: Shape, /) -> int:
         """Floating-point operations an item. Outside matrix products this is a rough count."""
-        return prod(x)
+        return self.flops_per_element * prod(x)
 
     @property
     def options(self) -> set[str]:

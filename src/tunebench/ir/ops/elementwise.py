@@ -19,9 +19,6 @@ PIXEL_ALIGNMENT = 4
 class Activate(Op):
     activation: Activation
 
-    def output_shape(self, x: Shape) -> Shape:
-        return x
-
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         return activate(x, self.activation)
 
@@ -32,16 +29,14 @@ class ChannelsLast(Op):
 
     channels: int
 
+    flops_per_element = 0
+
     def output_shape(self, x: Shape) -> Shape:
         return x[1], x[2], self.channels
 
-    def flops(self, x: Shape) -> int:
-        return 0
-
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
-        return np.pad(
-            np.moveaxis(x, 1, 3), ((0, 0), (0, 0), (0, 0), (0, self.channels - x.shape[1]))
-        )
+        added = self.channels - x.shape[1]
+        return np.pad(np.moveaxis(x, 1, 3), ((0, 0), (0, 0), (0, 0), (0, added)))
 
 
 @dataclass(frozen=True)

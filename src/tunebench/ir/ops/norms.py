@@ -1,12 +1,11 @@
 """Norms and softmax."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
-from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.base import Op, Weights
 from tunebench.ir.ops.functions import Activation, activate
 from tunebench.ir.precision import Array
 
@@ -17,11 +16,7 @@ class LayerNorm(Op):
 
     eps: float
 
-    def output_shape(self, x: Shape) -> Shape:
-        return x
-
-    def flops(self, x: Shape) -> int:
-        return 7 * prod(x)
+    flops_per_element = 7
 
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         normal = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + self.eps)
@@ -38,11 +33,7 @@ class InstanceNorm(Op):
     eps: float | None
     activation: Activation = "none"
 
-    def output_shape(self, x: Shape) -> Shape:
-        return x
-
-    def flops(self, x: Shape) -> int:
-        return 7 * prod(x)
+    flops_per_element = 7
 
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         axes = tuple(range(1, x.ndim - 1))
@@ -60,11 +51,7 @@ class Softmax(Op):
 
     logarithm: bool = False
 
-    def output_shape(self, x: Shape) -> Shape:
-        return x
-
-    def flops(self, x: Shape) -> int:
-        return 5 * prod(x)
+    flops_per_element = 5
 
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         with np.errstate(invalid="ignore"):  # A row that is all masked gives NaN.

@@ -57,11 +57,10 @@ class ClassToken(Op):
 class FirstToken(Op):
     """[T, D] to [D]."""
 
+    flops_per_element = 0
+
     def output_shape(self, x: Shape) -> Shape:
         return x[-1:]
-
-    def flops(self, x: Shape) -> int:
-        return 0
 
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         return x[:, 0]
@@ -71,11 +70,10 @@ class FirstToken(Op):
 class LastToken(Op):
     """[T, D] to [1, D]."""
 
+    flops_per_element = 0
+
     def output_shape(self, x: Shape) -> Shape:
         return 1, x[1]
-
-    def flops(self, x: Shape) -> int:
-        return 0
 
     def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
         return x[:, -1:]

@@ -129,9 +129,8 @@ def _gather_elements(node: Node) -> Labels:
 def _gather_nd(node: Node) -> Labels:
     (table, indices), shared = node.inputs, node.attributes.get("batch_dims", 0)
     chosen, rest = range(indices.rank - 1), from_the_right(table.rank - shared - indices.shape[-1])
-    return Labels(
-        [[*range(shared), *[None] * indices.shape[-1], *rest], chosen], [[*chosen, *rest]]
-    )
+    of_table = [*range(shared), *[None] * indices.shape[-1], *rest]
+    return Labels([of_table, chosen], [[*chosen, *rest]])
 
 
 def _matmul(node: Node) -> Labels:

@@ -66,9 +66,8 @@ def _tile(node: Node, given: Given) -> Dependence:
     if (axis := _growing(node, given, 1)) is None:
         return given[0]
     require(given[0].is_fixed)
-    return Dependence(
-        axis, None if node.inputs[0].shape[axis] == 1 else node.outputs[0].shape[axis]
-    )
+    run = None if node.inputs[0].shape[axis] == 1 else node.outputs[0].shape[axis]
+    return Dependence(axis, run)
 
 
 def _slice(node: Node, given: Given) -> Dependence:

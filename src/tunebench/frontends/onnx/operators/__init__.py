@@ -2,7 +2,7 @@
 
 A function takes the node's inputs by position, with None for one left out, and its attributes by
 keyword. An attribute that it does not name is declined. It may also ask for `opset`, and for the
-number of `outputs`.
+number of `outputs`. With `**window` it takes the attributes of `windows.slides`.
 """
 
 from collections.abc import Callable

@@ -11,20 +11,20 @@ from tunebench.ir.values import Declined, Operand, Value, apply, known, scalar
 
 FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 WIDE_INTEGERS = TensorProto.INT32, TensorProto.INT64
+NAMED_AS_OURS = (
+    *("Add", "Equal", "Less", "Where", "Abs", "Floor", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos"),
+    *("Relu", "Sigmoid", "Softplus", "Tanh"),
+)
 
 where, less, equal = (partial(apply, name) for name in ("where", "less", "equal"))
-
-
-def _direct(function: str) -> Callable[..., Value]:
-    return lambda *inputs: apply(function, *inputs)
 
 
 def _folded(function: str) -> Callable[..., Value]:
     return lambda *inputs: reduce(partial(apply, function), inputs)
 
 
-def _negated(truth: Value) -> Value:
-    return equal(truth, 0)
+def _negated(x: Value) -> Value:
+    return equal(x, 0)
 
 
 def _power(x: Value, exponent: Value) -> Value:
@@ -95,16 +95,14 @@ def _dropout(
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    **{name: _direct(name.lower()) for name in ("Add", "Equal", "Less", "Where", "Abs", "Floor")},
-    **{name: _direct(name.lower()) for name in ("Exp", "Log", "Sqrt", "Erf", "Sin", "Cos")},
-    **{name: _direct(name.lower()) for name in ("Relu", "Sigmoid", "Softplus", "Tanh")},
-    "Sub": _direct("subtract"),
-    "Mul": _direct("multiply"),
-    "Div": _direct("divide"),
-    "Round": _direct("rint"),
-    "LessOrEqual": _direct("less_equal"),
-    "And": _direct("multiply"),
-    "Or": _direct("maximum"),
+    **{name: partial(apply, name.lower()) for name in NAMED_AS_OURS},
+    "Sub": partial(apply, "subtract"),
+    "Mul": partial(apply, "multiply"),
+    "Div": partial(apply, "divide"),
+    "Round": partial(apply, "rint"),
+    "LessOrEqual": partial(apply, "less_equal"),
+    "And": partial(apply, "multiply"),
+    "Or": partial(apply, "maximum"),
     "Sum": _folded("add"),
     "Max": _folded("maximum"),
     "Min": _folded("minimum"),

@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from tunebench.frontends.onnx.operators.products import linear
-from tunebench.frontends.onnx.operators.windows import Slide, halves, slides
+from tunebench.frontends.onnx.operators.windows import Integers, Slide, halves, slides
 from tunebench.ir import ops
 from tunebench.ir.indexing import padded
 from tunebench.ir.precision import Array
 from tunebench.ir.values import Declined, Value, computed, known, reshaped, transposed
-
-Integers = Sequence[int]
 
 
 def _image(x: Value, weight: Value, axes: list[Slide]) -> tuple[Value, Array, list[Slide]]:
@@ -53,18 +51,9 @@ def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> 
 
 
 def _conv(
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    x: Value, weight: Value, bias: Value | None = None, *, group: int = 1, **window: Any
 ) -> Value:
-    axes = slides(x.shape[2:], weight.shape[2:], strides, dilations, pads, auto_pad)
+    axes = slides(x, weight, **window)
     return _finished(_convolved(*_image(x, weight, axes), group), x.rank, bias)
 
 
@@ -98,15 +87,12 @@ def _conv_transpose(
     bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Integers = (),
     group: int = 1,
-    kernel_shape: Integers = (),
     output_padding: Integers = (),
     output_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    **window: Any,
 ) -> Value:
-    axes = slides(x.shape[2:], weight.shape[2:], strides, dilations, pads, "NOTSET")
+    axes = slides(x, weight, **window)
     for place, a in enumerate(axes):
         extra, before, after = output_padding[place] if output_padding else 0, a.before, a.after
         if output_shape or auto_pad.startswith("SAME"):

@@ -1,6 +1,6 @@
 """Operators that only move elements: reshaping, slicing, joining, gathering and padding."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunebench.frontends.onnx.operators.resampling import picked
+from tunebench.frontends.onnx.operators.windows import Integers
 from tunebench.ir.indexing import concatenated, gathered, gathered_along, padded
 from tunebench.ir.precision import Array
 from tunebench.ir.values import (
@@ -24,8 +25,6 @@ from tunebench.ir.values import (
     transposed,
 )
 from tunebench.limits import COMPUTED_ELEMENTS
-
-Integers = Sequence[int]
 
 
 def integers(given: Value | None, attribute: Integers | None, what: str) -> list[int] | None:

@@ -58,9 +58,8 @@ def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) 
     if axis is not None and not -x.rank <= axis < x.rank:
         raise ValueError(f"it has no axis {axis}")
     first = (axis if axis is not None else 1 if opset < 13 else -1) % x.rank
-    return Along.axes(x, range(first, x.rank) if opset < 13 else [first]).through(
-        Softmax(logarithm)
-    )
+    axes = range(first, x.rank) if opset < 13 else [first]
+    return Along.axes(x, axes).through(Softmax(logarithm))
 
 
 def _by_channel(values: Value, x: Value) -> Value:

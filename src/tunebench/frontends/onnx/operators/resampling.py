@@ -1,12 +1,12 @@
 """Pooling and resizing, one axis at a time, by tables of the rows that each output draws on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import floor
 from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.operators.windows import Slide, slides
+from tunebench.frontends.onnx.operators.windows import Integers, Slide, slides
 from tunebench.ir import ops
 from tunebench.ir.axes import Along
 from tunebench.ir.ops import Combiner, Resample
@@ -23,7 +23,6 @@ from tunebench.ir.values import (
 )
 from tunebench.limits import COMPUTED_ELEMENTS
 
-Integers = Sequence[int]
 TIE = 1e-6
 """ONNX Runtime takes what is this near to a half for a tie."""
 ROUNDINGS: dict[str, Callable[[Array], Any]] = {
@@ -63,18 +62,8 @@ def _under(slide: Slide, ceil_mode: int) -> tuple[Array, Array]:
     return places, inside
 
 
-def _max_pool(
-    x: Value,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Integers = (),
-    pads: Integers = (),
-    storage_order: int = 0,
-    strides: Integers = (),
-) -> Value:
-    axes = slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
+def _max_pool(x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Value:
+    axes = slides(x, **window)
     even = all(a.dilation == 1 and a.before == a.after <= a.window // 2 for a in axes)
     if len(axes) == 2 and even and all(a.steps() == a.steps(bool(ceil_mode)) for a in axes):
         (a, b), image = axes, transposed(x, (0, 2, 3, 1))
@@ -88,18 +77,9 @@ def _max_pool(
 
 
 def _average_pool(
-    x: Value,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
 ) -> Value:
-    axes = slides(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad)
-    for axis, slide in enumerate(axes, 2):
+    for axis, slide in enumerate(slides(x, **window), 2):
         places, inside = _under(slide, ceil_mode)
         counted = places < slide.length + slide.after if count_include_pad else inside
         if count_include_pad and slide.dilation > 1 and not counted.all():

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tunebench.ir.values import Value
+
+Integers = Sequence[int]
+
 
 @dataclass(frozen=True)
 class Slide:
@@ -34,14 +38,17 @@ def halves(total: int, auto_pad: str) -> tuple[int, int]:
 
 
 def slides(
-    lengths: Sequence[int],
-    windows: Sequence[int],
-    strides: Sequence[int],
-    dilations: Sequence[int],
-    pads: Sequence[int],
-    auto_pad: str,
+    x: Value,
+    filters: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
 ) -> list[Slide]:
-    """An empty attribute takes its default."""
+    """Its keywords are the attributes that an operator takes as `**window`."""
+    lengths, windows = x.shape[2:], filters.shape[2:] if filters else kernel_shape
     rank, found = len(lengths), []
     for axis, length in enumerate(lengths):
         stride, dilation = strides[axis] if strides else 1, dilations[axis] if dilations else 1
