@@ -26,12 +26,15 @@ BUILT_IN = [
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_each_operation_matches_the_reference(name):
+def test_each_operation_matches_the_reference(name, monkeypatch):
+    from tunebench.engines.pytorch.decoder import TorchDecoder
     from tunebench.engines.pytorch.model import TorchModel
 
     only = BOUNDARIES[name]()
     inputs = tuple(Port(x, x.shape) for x in only.inputs)
     graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
+    if graph.state:  # A decoder's layer, with no whole decoder around it.
+        monkeypatch.setattr(TorchModel, "kinds", TorchDecoder.kinds)
     case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].boundary_error)
     runner = TorchModel(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
 

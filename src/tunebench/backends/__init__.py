@@ -1,8 +1,7 @@
 """Sources of candidates. A backend is imported only when it is chosen."""
 
-import importlib
+import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tunebench.errors import ConfigError, PluginError
@@ -12,19 +11,9 @@ if TYPE_CHECKING:
     from tunebench.backends.base import Backend
     from tunebench.devices.base import DeviceKind
 
-
-@dataclass(frozen=True)
-class Registration:
-    device: "DeviceKind"
-    location: str
-
-
 # In the order that breaks ties: our own kernels first, since they need the least.
-BACKENDS = {
-    "cuda": Registration("cuda", "tunebench.backends.cuda:CudaBackend"),
-    "library": Registration("cuda", "tunebench.backends.library:LibraryBackend"),
-    "cpu": Registration("cpu", "tunebench.backends.cpu:CpuBackend"),
-}
+BACKENDS: "dict[str, DeviceKind]" = {"cuda": "cuda", "library": "cuda", "cpu": "cpu"}
+"""The device of each. Its class, such as `CpuBackend`, is in the package of its name."""
 
 # A default plan takes the first of these that has a candidate for the boundary.
 DEFAULT_ORDER = ("library", "cuda", "cpu")
@@ -39,7 +28,7 @@ def is_plugged(backend: str) -> bool:
 
 
 def backends_on(device: "DeviceKind", driver_only: bool = False) -> list[str]:
-    names = [name for name, registration in BACKENDS.items() if registration.device == device]
+    names = [name for name, kind in BACKENDS.items() if kind == device]
     return [name for name in names if name != "library" or not driver_only]
 
 
@@ -52,6 +41,5 @@ def backend_class(name: str, plugins: Sequence[str] = ()) -> "type[Backend]":
         raise PluginError(f"No plugin gives the backend {name}. Was one edited during the run?")
     if name not in BACKENDS:
         raise ConfigError(f"Unknown backend {name!r}. Choose from {', '.join(BACKENDS)}.")
-    module, _, attribute = BACKENDS[name].location.partition(":")
-    found: type[Backend] = getattr(importlib.import_module(module), attribute)
+    found: type[Backend] = pkgutil.resolve_name(f"{__name__}.{name}:{name.title()}Backend")
     return found

@@ -35,7 +35,7 @@ class Shard:
     def _mislabelling(self, row: Row) -> str | None:
         job_backend, device = self.header.job_backend, self.header.device
         family = family_of(row.backend)
-        belongs_on = BACKENDS[family].device if family in BACKENDS else device
+        belongs_on = BACKENDS.get(family, device)
         if job_backend not in (row.backend, PLAN_BACKEND) or belongs_on != device:
             return f"a job of backend {job_backend} on {device} holds a {row.backend} row"
         if row.status == "ok" and (row.backend_active, row.device_active) != (family, device):

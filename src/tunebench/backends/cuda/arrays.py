@@ -1,6 +1,7 @@
-"""Reductions, softmax, resampling, and products of two activations."""
+"""Reductions, pools, softmax, resampling, and products of two activations."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from math import inf, log2
 
@@ -48,6 +49,28 @@ def reduce(op: ops.Reduce, problem: Problem, target: Target) -> Iterator[Candida
             partial(_sharing, outputs, lanes),
             lambda site: (site.x, site.output, *sizes),
         )
+
+
+def max_pool(op: ops.MaxPool, problem: Problem, target: Target) -> list[Candidate]:
+    if any(2 * padding > window for padding, window in zip(op.padding, op.window, strict=True)):
+        return []  # The kernel relies on every window holding a real pixel.
+    _, height, width, channels = problem.x.shape
+    _, out_height, out_width, _ = problem.output.shape
+    vector = vector_width(problem, channels)
+    count = problem.output.size // vector
+    divisors = map(divisor, (channels // vector, out_width, out_height))
+    window: Argument = height, width, *op.stride, *op.padding, *divisors
+    sizes = {"VECTOR": vector, "WINDOW_H": op.window[0], "WINDOW_W": op.window[1]}
+    kernel = kernel_for("max_pool", problem, **sizes)
+    return by_block_size(
+        "window_per_thread", kernel, count, lambda site: (site.x, site.output, count, window)
+    )
+
+
+def mean_pool(op: ops.MeanPool, problem: Problem, target: Target) -> Iterator[Candidate]:
+    batch, height, width, channels = problem.x.shape
+    pixels = replace(problem.x, shape=(batch, height * width, channels))
+    return reduce(ops.Reduce("add", averaged=True), replace(problem, inputs=(pixels,)), target)
 
 
 def softmax(op: ops.Softmax, problem: Problem, target: Target) -> Iterator[Candidate]:

@@ -8,13 +8,7 @@ import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.flash_attention import Flash, Heads, Tile, softmax_scale
-from tunebench.backends.cuda.launching import (
-    covering,
-    gpu_of,
-    kernel_for,
-    one_launch,
-    vector_width,
-)
+from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
@@ -68,20 +62,16 @@ def after_rotation(
     (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
     kernel, vector = rotation_kernel(problem), vector_width(problem, head)
     count = problem.x.size // vector
-    axes = (
-        divisor(head // vector),
-        divisor(op.heads + 2 * op.key_heads),
-        divisor(problem.x.shape[1]),
-    )
+    axes = head // vector, op.heads + 2 * op.key_heads, problem.x.shape[1]
+    sizes: tuple[Argument, ...] = count, *map(divisor, axes), op.heads, capacity
 
     def bind(attention: Candidate, site: Site) -> Launch:
         queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
-        tensors, sizes = (site.x, _turns(site), queries, cache), (count, *axes, op.heads, capacity)
+        tensors = site.x, _turns(site), queries, cache
         geometry = replace(covering(count, 256), roomy=True)
         rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes)
-        return in_order(
-            [rotate, attention.bind(site.part("mix", rest, (queries, cache), site.output))]
-        )
+        mix = attention.bind(site.part("mix", rest, (queries, cache), site.output))
+        return in_order([rotate, mix])
 
     for each in attentions:
         yield replace(each, bind=partial(bind, each), kernels=(*each.kernels, kernel))

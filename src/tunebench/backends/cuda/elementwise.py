@@ -14,16 +14,14 @@ from tunebench.backends.cuda.launching import (
 from tunebench.devices.launches import divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.ops import Softmax
 from tunebench.ir.problem import Problem
 
 
 def activate(op: ops.Activate, problem: Problem, target: Target) -> list[Candidate]:
     if op.activation == "log_softmax":
         rows = replace(problem.x, shape=(prod(problem.x.shape[:-1]), problem.x.shape[-1], 1))
-        return list(
-            arrays.softmax(Softmax(logarithm=True), replace(problem, inputs=(rows,)), target)
-        )
+        by_row = replace(problem, inputs=(rows,))
+        return list(arrays.softmax(ops.Softmax(logarithm=True), by_row, target))
     vector = vector_width(problem, problem.x.size)
     count, function = problem.x.size // vector, activation_argument(op.activation)
     kernel = kernel_for("activate", problem, VECTOR=vector)

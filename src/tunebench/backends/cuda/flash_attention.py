@@ -77,13 +77,14 @@ class Flash:
         return ((*operands, mask, site.output, *sizes),)
 
     def _candidate(
-        self, name: str, source: str, queries: int, threads: int, shared: int, **defines: int
+        self, kind: str, label: str, queries: int, threads: int, shared: int, **defines: int
     ) -> Candidate:
         batch, length, _ = self.problem.output.shape
         grid = ceil_div(length, queries), self.heads, batch
-        kernel = kernel_for(source, self.problem, HEAD=self.head, CAUSAL=self.causal, **defines)
+        defines = {"HEAD": self.head, "CAUSAL": self.causal, **defines}
+        kernel = kernel_for(f"attention_{kind}", self.problem, **defines)
         geometry = partial(Geometry, grid, threads, shared, roomy=True)
-        return one_launch(name, kernel, geometry, self._arguments)
+        return one_launch(f"flash_{kind}_{label}", kernel, geometry, self._arguments)
 
     def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
         tensor_cores, room = self.problem.precision.tensor_cores, self.target.shared_bytes
@@ -94,22 +95,9 @@ class Flash:
             sums_bytes = threads * (2 * self.head + 16) * (tile.splits > 1)
             shared = max(tile.stages * tile.splits * self._tile_bytes(tile.keys), sums_bytes)
             if shared <= room:
-                yield self._candidate(
-                    *(f"flash_mma_{tile.label}", "attention_mma", 16 * tile.teams, threads, shared),
-                    KEYS=tile.keys,
-                    SPLITS=tile.splits,
-                    STAGES=tile.stages,
-                )
+                sizes = {"KEYS": tile.keys, "SPLITS": tile.splits, "STAGES": tile.stages}
+                yield self._candidate("mma", tile.label, 16 * tile.teams, threads, shared, **sizes)
         keys = 64 if self._tile_bytes(64) <= room else 32
         for lanes in (4,) if tensor_cores else (4, 8, 1):
-            yield self._candidate(
-                *(
-                    f"flash_fma_l{lanes}",
-                    "attention_fma",
-                    128 // lanes,
-                    128,
-                    self._tile_bytes(keys),
-                ),
-                KEYS=keys,
-                LANES=lanes,
-            )
+            sizes, shared = {"KEYS": keys, "LANES": lanes}, self._tile_bytes(keys)
+            yield self._candidate("fma", f"l{lanes}", 128 // lanes, 128, shared, **sizes)

@@ -11,13 +11,7 @@ import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import products
-from tunebench.backends.cuda.launching import (
-    covering,
-    gpu_of,
-    kernel_for,
-    one_launch,
-    vector_width,
-)
+from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
@@ -66,9 +60,8 @@ def small_kernels(op: ops.Linear, problem: Problem) -> dict[str, Kernel]:
     depth, kernels = problem.x.shape[-1], {}
     if op.eps is not None:
         norm = replace(problem, output=problem.x)
-        kernels["norm"] = kernel_for(
-            "rms_norm", norm, WIDTH=depth, VECTOR=vector_width(norm, depth)
-        )
+        vector = vector_width(norm, depth)
+        kernels["norm"] = kernel_for("rms_norm", norm, WIDTH=depth, VECTOR=vector)
     if op.gated:
         kernels["gate"] = kernel_for("gate", problem, VECTOR=vector_width(problem, op.channels))
     return kernels
@@ -81,9 +74,8 @@ def around(
     if op.gated and (problem.inputs[1:] or op.activation != "none"):
         return
     element = problem.x.element if op.gated else problem.output.element
-    core = Problem.derive(
-        ops.Linear(op.columns, op.activation), problem.inputs, element, problem.math
-    )
+    bare = ops.Linear(op.columns, op.activation)
+    core = Problem.derive(bare, problem.inputs, element, problem.math)
     rows, kernels = problem.x.size // problem.x.shape[-1], small_kernels(op, problem)
 
     def bind(linear: Candidate, site: Site) -> Launch:
@@ -97,24 +89,17 @@ def around(
             x = site.scratch(x.nbytes)
             before.append(small("norm", 32 * rows, site.x, x, rows, float(op.eps)))
         if op.gated:
-            raw, pieces = (
-                site.scratch(core.output.nbytes),
-                op.channels // vector_width(problem, op.channels),
-            )
-            after.append(
-                small("gate", rows * pieces, raw, site.output, rows * pieces, divisor(pieces))
-            )
+            raw = site.scratch(core.output.nbytes)
+            pieces = op.channels // vector_width(problem, op.channels)
+            count = rows * pieces
+            after.append(small("gate", count, raw, site.output, count, divisor(pieces)))
         weights = ChainMap(cast(Any, site.weights), {"bias": np.zeros(op.columns, np.float32)})
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])
 
     for each in linears(core):
-        yield Candidate(
-            "norm+" * ("norm" in kernels) + each.name + "+gate" * op.gated,
-            partial(bind, each),
-            (*each.kernels, *kernels.values()),
-            each.effort,
-        )
+        name = "norm+" * ("norm" in kernels) + each.name + "+gate" * op.gated
+        yield Candidate(name, partial(bind, each), (*each.kernels, *kernels.values()), each.effort)
 
 
 def _linears(target: Target, problem: Problem) -> list[Candidate]:

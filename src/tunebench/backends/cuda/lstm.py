@@ -52,9 +52,8 @@ class Recurrence:
 
     def kernel(self, output: Layout) -> Kernel:
         sizes = {"HIDDEN": self.hidden, "LANES": self.lanes, "IN_SHARED": self.in_shared}
-        return Kernel.of(
-            KERNELS / "lstm.cu", OUT=C_TYPES[output.element], CLUSTER=self.cluster, **sizes
-        )
+        out = C_TYPES[output.element]
+        return Kernel.of(KERNELS / "lstm.cu", OUT=out, CLUSTER=self.cluster, **sizes)
 
     def pack(self, recurrent: Array) -> Array:
         """[2, 4 * hidden, hidden] in the order that the kernel describes."""
@@ -80,16 +79,14 @@ def with_projections(
     States and gates stay float32 in every math mode: rounding them would build up over the frames.
     """
     batch, _, frames, _ = problem.x.shape
-    states, drive = (
-        problem.output.of("float32"),
-        Layout((batch, 1, frames, 8 * op.hidden), "float32"),
-    )
+    states = problem.output.of("float32")
+    drive = Layout((batch, 1, frames, 8 * op.hidden), "float32")
     widen = Problem.derive(ops.Activate("none"), (problem.x,), "float32", problem.math)
     widening = elementwise.activate(ops.Activate("none"), widen, target)[0]
 
     def bind(recurrence: Recurrence, steps: list[tuple[Problem, Candidate]], site: Site) -> Launch:
         check_indexable("The LSTM's gates", drive.shape)
-        launches, x = [], site.x
+        gpu, launches, x = gpu_of(site.device), [], site.x
         gates, between = site.scratch(drive.nbytes), site.scratch(states.nbytes)
         if problem.x.element != "float32":
             x = site.scratch(widen.output.nbytes)
@@ -102,13 +99,10 @@ def with_projections(
             launches.append(candidate.bind(site.part(str(layer), product, [x], gates, weights)))
             pack = partial(recurrence.pack, site.weights[f"{layer}.recurrent"])
             recurrent = site.constant((layer, recurrence.lanes), pack)
-            x, layout = (
-                (site.output, problem.output) if layer == op.layers - 1 else (between, states)
-            )
+            is_last = layer == op.layers - 1
+            x, layout = (site.output, problem.output) if is_last else (between, states)
             kernel = recurrence.kernel(layout)
-            launches.append(
-                gpu_of(site.device).launcher(kernel, geometry, gates, recurrent, x, frames)
-            )
+            launches.append(gpu.launcher(kernel, geometry, gates, recurrent, x, frames))
         return in_order(launches)
 
     recurrences = _recurrences(op.hidden, batch, target)
@@ -124,11 +118,9 @@ def with_projections(
             names = "+".join(dict.fromkeys(candidate.name for _, candidate in steps))
             shared = [*widening.kernels, *(k for _, candidate in steps for k in candidate.kernels)]
             for each in recurrences:
-                yield Candidate(
-                    f"persistent_{each.label}+{math}_{names}",
-                    partial(bind, each, steps),
-                    (each.kernel(states), each.kernel(problem.output), *shared),
-                )
+                name = f"persistent_{each.label}+{math}_{names}"
+                kernels = each.kernel(states), each.kernel(problem.output), *shared
+                yield Candidate(name, partial(bind, each, steps), kernels)
 
 
 def _bare(problem: Problem, target: Target) -> Iterator[Candidate]:
@@ -149,8 +141,5 @@ def _bare(problem: Problem, target: Target) -> Iterator[Candidate]:
 def candidates(op: ops.Lstm, problem: Problem, target: Target) -> Iterator[Candidate]:
     if op.bare:
         return _bare(problem, target)
-
-    def projections(product: Problem) -> Iterable[Candidate]:
-        return products.candidates(ops.Linear(8 * op.hidden), product, target)
-
-    return with_projections(op, problem, target, projections, ranks=2)
+    linears = partial(products.candidates, ops.Linear(8 * op.hidden), target=target)
+    return with_projections(op, problem, target, linears, ranks=2)

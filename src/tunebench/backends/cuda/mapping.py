@@ -55,10 +55,8 @@ class _Writer:
         starts = [start for start, _ in access.box] if access.box else [0] * len(access.strides)
         origin = access.offset - sum(a * b for a, b in zip(starts, access.strides, strict=True))
         terms = [f"i{axis} * {stride}" for axis, stride in enumerate(access.strides) if stride]
-        place = f"{'x' * is_input}{load.source}, " + " + ".join(
-            [f"{origin} + item * {item}", *terms]
-        )
-
+        at = " + ".join([f"{origin} + item * {item}", *terms])
+        place = f"{'x' * is_input}{load.source}, {at}"
         *outer, stride = access.strides
         aligned = all(n % self.vector == 0 for n in (origin, item, access.choice_stride, *outer))
         shape = f"{stride}, {int(aligned and stride == 1 and self._shares_its_row(load))}"

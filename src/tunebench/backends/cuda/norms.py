@@ -45,19 +45,14 @@ def instance_norm(op: ops.InstanceNorm, problem: Problem, target: Target) -> Ite
         shared = site.scratch(problem.batch * chunks * channels * MOMENTS_BYTES), frames, channels
         affine = (None, None) if op.eps is None else (site.weight("scale"), site.weight("shift"))
         finish = *affine, float(op.eps or 0), activation_argument(op.activation)
-        return in_order(
-            [
-                gpu.launcher(kernel, geometry, site.x, *shared, entry="sum_chunks"),
-                gpu.launcher(kernel, geometry, site.x, site.output, *shared, *finish),
-            ]
-        )
+        summing = gpu.launcher(kernel, geometry, site.x, *shared, entry="sum_chunks")
+        scaling = gpu.launcher(kernel, geometry, site.x, site.output, *shared, *finish)
+        return in_order([summing, scaling])
 
     if channels > 1024:
         return
     threads = max(1, 512 // channels) * channels
-    filling = min(
-        ceil_div(2 * target.multiprocessors, problem.batch),
-        ceil_div(frames * channels, 8 * threads),
-    )
+    wanted = ceil_div(2 * target.multiprocessors, problem.batch)
+    filling = min(wanted, ceil_div(frames * channels, 8 * threads))
     for chunks in dict.fromkeys((filling, ceil_div(filling, 2), 2 * filling)):
         yield Candidate(f"two_pass_c{chunks}", partial(bind, threads, chunks), (kernel,))

@@ -51,13 +51,9 @@ def filterbank(op: ops.Filterbank, problem: Problem, target: Target) -> Iterator
 
     def bind(warps: int, site: Site) -> Launch:
         geometry = covering(32 * batch * frames, 32 * warps, shared_bytes=warps * op.fft * 8)
-        raw, sizes = (
-            site.scratch(logs.nbytes),
-            (batch * frames, problem.x.item_size, divisor(frames)),
-        )
-        transform = gpu_of(site.device).launcher(
-            kernel, geometry, site.x, raw, *sizes, _tables(op, site)
-        )
+        gpu, raw = gpu_of(site.device), site.scratch(logs.nbytes)
+        sizes = batch * frames, problem.x.item_size, divisor(frames)
+        transform = gpu.launcher(kernel, geometry, site.x, raw, *sizes, _tables(op, site))
         return in_order([transform, tail.bind(site.part("centre", centring, [raw], site.output))])
 
     for warps in (4, 8, 2):

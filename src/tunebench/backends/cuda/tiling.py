@@ -1,6 +1,7 @@
 """What the convolution and linear kernels share: one view of a problem, tiles, a cost model."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -54,12 +55,8 @@ class Product:
 
     @property
     def is_matrix(self) -> bool:
-        return (self.op.window, self.op.stride, self.op.padding, self.op.pool) == (
-            (1, 1),
-            (1, 1),
-            (0, 0),
-            1,
-        )
+        op = self.op
+        return op.window == op.stride == (1, 1) and op.padding == (0, 0) and op.pool == 1
 
     @cached_property
     def out_size(self) -> tuple[int, int]:
@@ -74,6 +71,10 @@ class Product:
     @property
     def element_bytes(self) -> int:
         return self.problem.x.element_bytes
+
+    @property
+    def activation(self) -> Argument:
+        return activation_argument(self.op.activation)
 
     def filters(self, site: Site) -> Array:
         return site.weights["weight"].reshape(self.op.channels, *self.op.window, self.shape[-1])
@@ -98,9 +99,8 @@ class Tiling:
 
     @property
     def label(self) -> str:
-        return f"{self.tile_m}x{self.tile_n}_s{self.stages}" + (
-            f"_split_k{self.splits}" * (self.splits > 1)
-        )
+        split = f"_split_k{self.splits}" * (self.splits > 1)
+        return f"{self.tile_m}x{self.tile_n}_s{self.stages}{split}"
 
     @property
     def column_tiles(self) -> int:
@@ -126,6 +126,10 @@ class Tiling:
         idle = self.tiles * self.splits <= 2 * target.multiprocessors
         return self.splits == 1 or (idle and self.slabs >= 2 * self.splits)
 
+    def splittings(self) -> Iterator["Tiling"]:
+        """Itself at each number of splits that is worth a try."""
+        return (each for n in SPLITS if (each := replace(self, splits=n)).worthwhile)
+
     def cycles(self, cycles_per_sum: float, load_penalty: float = 1) -> float:
         """An estimate, given what one slab of one output costs the arithmetic units."""
         target, outputs = self.product.target, self.tile_m * self.tile_n
@@ -134,19 +138,13 @@ class Tiling:
         loading = load_penalty * (self.tile_m + self.tile_n) * SLAB_BYTES / LOAD_BYTES_PER_CYCLE
         slab = max(outputs * cycles_per_sum, loading, MEMORY_LATENCY / (self.stages - 1) / resident)
         fixed = LAUNCH_CYCLES + outputs / 8 / self.splits + SPLIT_CYCLES * (self.splits > 1)
-        return (
-            blocks * ceil_div(self.slabs, self.splits) * slab + ceil_div(blocks, resident) * fixed
-        )
+        steps = blocks * ceil_div(self.slabs, self.splits)
+        return steps * slab + ceil_div(blocks, resident) * fixed
 
     def geometry(self, threads: int, extra_shared: int = 0) -> Geometry:
         cluster = self.splits if self.product.target.tier == 90 else 1
-        return Geometry(
-            (self.tiles, 1, self.splits),
-            threads,
-            self.shared_bytes + extra_shared,
-            cluster,
-            roomy=True,
-        )
+        grid, shared = (self.tiles, 1, self.splits), self.shared_bytes + extra_shared
+        return Geometry(grid, threads, shared, cluster, roomy=True)
 
     def epilogue(self, site: Site) -> Argument:
         """The `Epilogue` of epilogue.cuh."""
@@ -154,16 +152,8 @@ class Tiling:
         if self.splits > 1 and self.product.target.tier != 90:
             partials = site.scratch(4 * self.tiles * self.splits * self.tile_m * self.tile_n)
             arrivals = site.device.upload(np.zeros(self.tiles, np.uint32))
-        bias = site.constant(
-            "tiled bias", lambda: np.pad(site.weights["bias"], (0, -op.channels % WIDEST_TILE))
-        )
+        padding = 0, -op.channels % WIDEST_TILE
+        bias = site.constant("tiled bias", lambda: np.pad(site.weights["bias"], padding))
         sizes = self.product.rows, op.channels, op.pool, divisor(self.column_tiles)
-        return (
-            site.output,
-            site.second_input,
-            bias,
-            partials,
-            arrivals,
-            *sizes,
-            activation_argument(op.activation),
-        )
+        tensors = site.output, site.second_input, bias, partials, arrivals
+        return *tensors, *sizes, self.product.activation

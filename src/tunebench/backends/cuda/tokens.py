@@ -36,9 +36,8 @@ def shift(
     op: ops.ClassToken | ops.FirstToken | ops.LastToken, problem: Problem, target: Target
 ) -> list[Candidate]:
     vector = vector_width(problem, problem.x.shape[-1])
-    given, made, token = (
-        n // vector for n in (problem.x.item_size, problem.output.item_size, problem.x.shape[-1])
-    )
+    given, made = problem.x.item_size // vector, problem.output.item_size // vector
+    token = problem.x.shape[-1] // vector
     places = {ops.ClassToken: token, ops.FirstToken: 0, ops.LastToken: token - given}[type(op)]
     count = problem.batch * made
 

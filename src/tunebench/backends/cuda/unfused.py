@@ -5,38 +5,34 @@ from dataclasses import replace
 from functools import partial
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda import elementwise, pooling
+from tunebench.backends.cuda import arrays, elementwise
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.launches import check_indexable
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
+Step = tuple[Problem, Candidate]
+
 
 def split(
     op: ops.Conv | ops.Linear, problem: Problem, target: Target, fusable: Iterable[ops.Activation]
-) -> tuple[Problem, list[tuple[Problem, Candidate]]]:
+) -> tuple[Problem, list[Step]]:
     """The product with only a fusable activation and no pool, and the steps that must follow it."""
     kept = op.activation if op.activation in fusable else "none"
-    bare = (
-        replace(op, activation=kept, pool=1)
-        if isinstance(op, ops.Conv)
-        else replace(op, activation=kept)
-    )
+    bare = replace(op, activation=kept)
+    bare = replace(bare, pool=1) if isinstance(bare, ops.Conv) else bare
     core = Problem.derive(bare, problem.inputs, problem.output.element, problem.math)
 
-    def following(step: ops.Op) -> Problem:
-        return Problem.derive(step, (core.output,), problem.output.element, problem.math)
+    def following(step: ops.Op, family: Callable[..., list[Candidate]]) -> Step:
+        after = Problem.derive(step, (core.output,), problem.output.element, problem.math)
+        return after, family(step, after, target)[0]
 
     tail = []
     if kept != op.activation:
-        activate = ops.Activate(op.activation)
-        tail.append(
-            (following(activate), elementwise.activate(activate, following(activate), target)[0])
-        )
+        tail.append(following(ops.Activate(op.activation), elementwise.activate))
     if isinstance(op, ops.Conv) and op.pool > 1:
-        pool = ops.MaxPool((1, op.pool), (1, op.pool))
-        tail.append((following(pool), pooling.max_pool(pool, following(pool), target)[0]))
+        tail.append(following(ops.MaxPool((1, op.pool), (1, op.pool)), arrays.max_pool))
     return core, tail
 
 
@@ -62,10 +58,5 @@ def completed(
     suffix = "".join(f"+{type(step.op).__name__.lower()}" for step, _ in tail)
     kernels = tuple(kernel for _, candidate in tail for kernel in candidate.kernels)
     for first in cores(core):
-        yield (
-            Candidate(
-                first.name + suffix, partial(bind, first), first.kernels + kernels, first.effort
-            )
-            if tail
-            else first
-        )
+        name, needed = first.name + suffix, first.kernels + kernels
+        yield Candidate(name, partial(bind, first), needed, first.effort) if tail else first

@@ -18,7 +18,6 @@ from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
-HERE = Path(__file__).parent
 
 
 class LibraryBackend(Backend):
@@ -56,7 +55,7 @@ class LibraryBackend(Backend):
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterator[Path]:
         assert target
-        yield from HERE.glob("*.py")
+        yield from Path(__file__).parent.glob("*.py")
         for kernel in cls.kernels(problem, target, width=0):
             yield from source_files(kernel.source)
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.devices.base import Launch
+from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError
 from tunebench.ir import ops
-from tunebench.ir.precision import numpy_type
+from tunebench.ir.precision import ElementType, numpy_type
 from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
@@ -66,6 +66,10 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: np.gen
     setter(target, attribute, cell.ctypes.data, cell.nbytes)
 
 
+def library_weight(site: Site, name: str, element: ElementType) -> Buffer:
+    return site.constant(f"library {name}", lambda: site.weights[name].astype(numpy_type(element)))
+
+
 class _Matmul:
     """y^T = weight x^T, since cuBLAS is column-major."""
 
@@ -110,10 +114,9 @@ class Cublas:
         api, aligned_address = _api(), 1 << 20  # Only the bias's alignment matters here.
         matmul, preference = _Matmul(problem, aligned_address), api.matmul_preference_create()
         prefer = partial(_set, api.matmul_preference_set_attribute, preference)
-        prefer(api.MatmulPreferenceAttribute.MAX_WORKSPACE_BYTES, np.uint64(WORKSPACE_LIMIT))
-        prefer(
-            api.MatmulPreferenceAttribute.REDUCTION_SCHEME_MASK, np.uint32(REDUCE_IN_COMPUTE_TYPE)
-        )
+        attributes = api.MatmulPreferenceAttribute
+        prefer(attributes.MAX_WORKSPACE_BYTES, np.uint64(WORKSPACE_LIMIT))
+        prefer(attributes.REDUCTION_SCHEME_MASK, np.uint32(REDUCE_IN_COMPUTE_TYPE))
         results, found = api.MatmulHeuristicResult(MOST_ALGORITHMS), np.zeros(1, np.int32)
         try:
             with _calling("cublasLtMatmulAlgoGetHeuristic"):
@@ -144,13 +147,9 @@ class Cublas:
         return "_".join(["cublaslt", *parts])
 
     def _bind(self, result: Any, site: Site) -> Launch:
-        problem, weights = site.problem, site.weights
-        weight = site.constant(
-            "library weight", lambda: weights["weight"].astype(numpy_type(problem.x.element))
-        )
-        bias = site.constant(
-            "library bias", lambda: weights["bias"].astype(numpy_type(problem.output.element))
-        )
+        problem = site.problem
+        weight = library_weight(site, "weight", problem.x.element)
+        bias = library_weight(site, "bias", problem.output.element)
         matmul, workspace = _Matmul(problem, bias.address), site.scratch(int(result.workspace_size))
         residual = site.second_input or site.output
         scales = np.array([1, site.second_input is not None], np.float32)
@@ -161,13 +160,8 @@ class Cublas:
                 _api().matmul(
                     *(self._handle, matmul.operation, scales.ctypes.data),
                     *(weight.address, matmul.weight, site.x.address, matmul.x),
-                    *(
-                        scales.ctypes.data + 4,
-                        residual.address,
-                        matmul.y,
-                        site.output.address,
-                        matmul.y,
-                    ),
+                    *(scales.ctypes.data + 4, residual.address, matmul.y),
+                    *(site.output.address, matmul.y),
                     *(result.ptr, workspace.address, workspace.nbytes, stream),
                 )
 

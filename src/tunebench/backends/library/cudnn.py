@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.attention import cached_operands
+from tunebench.backends.library.cublas import library_weight
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError, UnimplementedError
 from tunebench.ir import ops
-from tunebench.ir.precision import ElementType, numpy_type
+from tunebench.ir.precision import ElementType
 from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+LIBRARIES = {"cudart": "The CUDA runtime", "nvrtc": "NVRTC", "cublasLt": "cuBLAS", "cudnn": "cuDNN"}
 WORKSPACE_LIMIT = 1 << 30
 EARLY_COMPILED_PLANS = 1
 """Plans that cuDNN compiles at run time take a second each. Past this many, they go last."""
@@ -34,12 +36,7 @@ Binding = Callable[[Site], Buffer]
 
 @cache
 def _api() -> Any:
-    for library, what in (
-        ("cudart", "The CUDA runtime"),
-        ("nvrtc", "NVRTC"),
-        ("cublasLt", "cuBLAS"),
-        ("cudnn", "cuDNN"),
-    ):
+    for library, what in LIBRARIES.items():
         require_library(library, what, DRIVER_ONLY)
     # The frontend imports PyTorch wherever that is installed, which costs every job seconds.
     hide_torch = "torch" not in sys.modules
@@ -57,9 +54,8 @@ def _calling(name: str) -> Iterator[None]:
     try:
         yield
     except _api().cudnnGraphNotSupportedError as error:
-        raise UnimplementedError(
-            f"cuDNN declines: {str(error).strip().splitlines()[0][:200]}"
-        ) from error
+        reason = str(error).strip().splitlines()[0][:200]
+        raise UnimplementedError(f"cuDNN declines: {reason}") from error
     except RuntimeError as error:
         code = re.search(r"CUDNN_STATUS_\w+", str(error))
         if code and "NOT_SUPPORTED" in code[0]:
@@ -98,12 +94,7 @@ class _Graph:
         return tensor
 
     def weight(self, name: str, axes: "_Axes") -> Any:
-        stored = numpy_type(self.problem.x.element)
-
-        def upload(site: Site) -> Buffer:
-            return site.constant(f"library {name}", lambda: site.weights[name].astype(stored))
-
-        return self.input(axes, upload)
+        return self.input(axes, partial(library_weight, name=name, element=self.problem.x.element))
 
     def candidates(self, result: Any, axes: "_Axes") -> Iterator[Candidate]:
         api, graph = _api(), self.nodes
@@ -128,17 +119,12 @@ class _Graph:
         for index in range(graph.get_execution_plan_count()):
             plans.setdefault(graph.get_plan_name_at_index(index), index)
         compiled = api.behavior_note.RUNTIME_COMPILATION
-        slow = [
-            name
-            for name, i in plans.items()
-            if compiled in graph.get_behavior_notes_for_plan_at_index(i)
-        ]
+        behaviour = graph.get_behavior_notes_for_plan_at_index
+        slow = [name for name, index in plans.items() if compiled in behaviour(index)]
         for name in sorted(plans, key=lambda name: name in slow[EARLY_COMPILED_PLANS:]):
-            yield Candidate(
-                f"cudnn_{name.replace('=', '.')}",
-                partial(self._bind, plans[name]),
-                effort=COMPILED_PLAN_EFFORT if name in slow else 1,
-            )
+            bind = partial(self._bind, plans[name])
+            effort = COMPILED_PLAN_EFFORT if name in slow else 1
+            yield Candidate(f"cudnn_{name.replace('=', '.')}", bind, effort=effort)
 
     def _bind(self, index: int, site: Site) -> Launch:
         with _calling("cudnnBackendFinalize"):
@@ -164,12 +150,8 @@ _Axes = tuple[list[int], list[int]]
 def _channels_last(shape: Sequence[int]) -> _Axes:
     """cuDNN names its axes N, C, H, W whatever their order in memory."""
     batch, height, width, channels = shape
-    return [batch, channels, height, width], [
-        height * width * channels,
-        1,
-        width * channels,
-        channels,
-    ]
+    strides = [height * width * channels, 1, width * channels, channels]
+    return [batch, channels, height, width], strides
 
 
 class Cudnn:
@@ -184,9 +166,8 @@ class Cudnn:
         assert isinstance(op, ops.Conv)
         output = _channels_last(problem.output.shape)
         x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
-        filters = graph.weight(
-            "weight", _channels_last((op.channels, *op.window, problem.x.shape[3] // op.groups))
-        )
+        filter_shape = op.channels, *op.window, problem.x.shape[3] // op.groups
+        filters = graph.weight("weight", _channels_last(filter_shape))
         y = graph.nodes.conv_fprop(
             x, filters, padding=list(op.padding), stride=list(op.stride), dilation=list(op.dilation)
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-import onnx
+import onnx.parser
 import onnxruntime as ort
 
 from tunebench.devices.base import Launch
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 Feed = dict[str, Array]
 ERRORS_ONLY = 3
+ONE_RELU = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) {y = Relu(x)}'
 
 
 @dataclass(frozen=True)
@@ -63,23 +64,9 @@ def _poisoned(right: Array) -> Array:
     return np.full_like(right, np.nan) if right.dtype.kind == "f" else np.array(~right)
 
 
-@dataclass(frozen=True)
-class Trial:
-    """A session after its first run."""
-
-    session: Any
-    outputs: list[Array]
-    placement: Placement
-
-
 def try_provider(provider: str) -> str:
     """Runs one node, for `doctor`."""
-    make, x = onnx.helper, np.array([-1, 2], np.float32)
-    given, made = (
-        [make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [2])] for name in "xy"
-    )
-    graph = make.make_graph([make.make_node("Relu", ["x"], ["y"])], "test", given, made)
-    model = make.make_model_gen_version(graph, opset_imports=[make.make_opsetid("", 17)])
+    model, x = onnx.parser.parse_model(ONE_RELU), np.array([-1, 2], np.float32)
     try:
         session = _open(model.SerializeToString(), ort.SessionOptions(), provider, {})
         right = session.run(None, {"x": x})[0].tolist() == [0, 2]
@@ -148,21 +135,22 @@ class OrtModel:
             }
         return _open(str(self._commission.file), options, PROVIDERS[self._device], settings)
 
-    def _trial(self, fused: bool) -> Trial:
+    def _trial(self, fused: bool) -> tuple[Any, list[Array], Placement]:
+        """A session after its first run, that run's outputs, and where its nodes ran."""
         with tempfile.TemporaryDirectory() as folder:
             options = self._options(fused)
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
             session = self._session(options)
             outputs = session.run(None, self._feeds[0])
             profile = json.loads(Path(session.end_profiling()).read_bytes())
-        return Trial(session, outputs, Placement.of(profile))
+        return session, outputs, Placement.of(profile)
 
     def runner(self, graphed: bool = False, fused: bool = True) -> Runner:
-        trial = self._trial(fused)
-        session = self._session(self._options(fused), graphed) if graphed else trial.session
+        session, first_outputs, placement = self._trial(fused)
+        session = self._session(self._options(fused), graphed) if graphed else session
         # A session whose CUDA provider did not load has only the CPU's.
         loaded = PROVIDERS[self._device] in session.get_providers()
-        seen = trial.placement if loaded else Placement(Counter())
+        seen = placement if loaded else Placement(Counter())
         where = (self._device, self._ordinal) if loaded else ("cpu", 0)
 
         def place(values: Array) -> Any:
@@ -173,7 +161,7 @@ class OrtModel:
         for feed in self._feeds:
             bindings.append(session.io_binding())
             inputs.append({name: place(x) for name, x in feed.items()})
-            results.append([place(_poisoned(y)) for y in trial.outputs])
+            results.append([place(_poisoned(y)) for y in first_outputs])
             for name, value in inputs[-1].items():
                 bindings[-1].bind_ortvalue_input(name, value)
             for name, value in zip(names, results[-1], strict=True):
@@ -185,7 +173,7 @@ class OrtModel:
 
         def collect(run: Launch) -> None:
             for outputs in results:
-                for value, right in zip(outputs, trial.outputs, strict=True):
+                for value, right in zip(outputs, first_outputs, strict=True):
                     value.update_inplace(_poisoned(right))
             run()
             write_results(self._commission, [[y.numpy() for y in ys] for ys in results])

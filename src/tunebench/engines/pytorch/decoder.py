@@ -1,23 +1,99 @@
 """Runs a decoder in PyTorch. A generation replays one CUDA graph for each token, as ours does."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunebench.devices.base import Launch
 from tunebench.engines.base import Commission, Runner
-from tunebench.engines.pytorch.decoder_layers import CausalAttention, Place
-from tunebench.engines.pytorch.layers import Layer
+from tunebench.engines.pytorch.layers import LAYERS, Layer
 from tunebench.engines.pytorch.model import TorchModel, Values, require_compiled
-from tunebench.ir.precision import PRECISIONS
+from tunebench.ir import ops
+from tunebench.ir.precision import Array
 
 BOUNDARIES_A_BLOCK = 5
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
+
+
+class Place(NamedTuple):
+    """What follows from the tokens' positions alone, so that all layers can share it."""
+
+    turns: Tensor
+    """[2, ..., T, 1, D]: the factors of each element, and of its partner."""
+    slots: tuple[Tensor, Tensor] | None = None
+    """A step's items, and their positions."""
+    bias: Tensor | None = None
+    """Hides the part of the cache that a step has not reached."""
+
+
+class CausalAttention(Layer):
+    """With a static cache."""
+
+    kernel: Any = None
+    """The `SDPBackend` to insist on."""
+    written_out = False
+    """Whether a step is plain arithmetic, for the compiler to fuse, instead of fused attention."""
+
+    def take(self, weights: dict[str, Array]) -> None:
+        angles = ops.rotations(weights["frequencies"], np.arange(self.op.length))
+        cosine, sine = angles.transpose(2, 0, 1)
+        turns = np.stack([np.stack(pair, -1) for pair in ((cosine, cosine), (-sine, sine))])
+        super().take({"turns": turns.reshape(2, self.op.length, 1, -1)})
+
+    def place(self, position: Tensor | None = None) -> Place:
+        if position is None:
+            return Place(self.turns)
+        items = torch.arange(len(position), device=position.device)
+        tokens = torch.arange(self.op.length, device=position.device)
+        bias = torch.where(tokens <= position, 0, -torch.inf).to(self.dtype)[:, None, None]
+        return Place(self.turns[:, position], (items, position[:, 0]), bias)
+
+    def forward(self, x: Tensor, cache: Tensor, position: Tensor | None = None) -> Tensor:
+        return self.attend(x, cache, self.place(position))
+
+    def attend(self, x: Tensor, cache: Tensor, place: Place) -> Tensor:
+        op = self.op
+        heads = x.unflatten(2, (op.heads + 2 * op.key_heads, -1))
+        turning, values = heads[:, :, : -op.key_heads], heads[:, :, -op.key_heads :]
+        partners = turning.unflatten(3, (-1, 2)).flip(4).flatten(3)
+        turned = torch.addcmul(turning * place.turns[0], partners, place.turns[1])
+        queries, keys = turned[:, :, : op.heads], turned[:, :, op.heads :]
+        fresh = torch.stack([keys, values], 2)
+        with sdpa_kernel(self.kernel) if self.kernel is not None else nullcontext():
+            if place.slots is None:
+                cache[:, :, :, : op.length] = fresh.permute(0, 2, 3, 1, 4)
+                return self._prompt(*(each.transpose(1, 2) for each in (queries, keys, values)))
+            cache[place.slots[0], :, :, place.slots[1]] = fresh[:, 0]
+            keys, values = cache[:, :, :, : op.length].unbind(1)
+            return self._step(queries, keys, values, place.bias)
+
+    def _prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if queries.is_cuda and self.dtype == torch.float32:  # Its fused kernel cannot share keys.
+            sharing = self.op.heads // self.op.key_heads
+            keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
+        mixed = functional.scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, enable_gqa=keys.shape[1] < queries.shape[1]
+        )
+        return mixed.transpose(1, 2).flatten(2)
+
+    def _step(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+        """The heads of a group pass as one head's queries, so their keys are read only once."""
+        queries = queries[:, 0].unflatten(1, (self.op.key_heads, -1))
+        if self.written_out:
+            products = queries[:, :, :, None].float() * keys[:, :, None]
+            shares = (products.sum(4) * queries.shape[3] ** -0.5 + bias).softmax(3)
+            mixed = (shares[..., None] * values[:, :, None]).sum(3).to(self.dtype)
+        else:
+            mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
+        return mixed.flatten(1)[:, None]
 
 
 # The model is cut into these three, and one compiled block serves every layer. Compiling it whole
@@ -46,11 +122,12 @@ def _exit(layers: Sequence[Layer], x: Tensor, addend: Tensor) -> tuple[Tensor, b
 
 
 class TorchDecoder(TorchModel):
+    kinds = LAYERS | {ops.Attention: CausalAttention}
+
     def __init__(self, commission: Commission, threads: int) -> None:
         super().__init__(commission, threads)
         graph, batch = commission.graph, commission.batch
-        dtype = getattr(torch, PRECISIONS[commission.math].activations)
-        zeros = partial(torch.zeros, device=self._place, dtype=dtype)
+        zeros = partial(torch.zeros, device=self._place, dtype=self._dtype)
         self._caches = [zeros(batch, *x.shape) for x in graph.state if x.content == "cache"]
         self._nothing = zeros(batch, *graph.boundaries[0].output.shape)
         self._position = [zeros(batch, 1, dtype=torch.int64)] * (graph.at_once is not None)
@@ -69,34 +146,26 @@ class TorchDecoder(TorchModel):
                 "inductor_graph": self._compiled,
                 "inductor_reductions_graph": partial(tuned, written_out=True),
             }
-        if self.on_gpu and self._nothing.dtype != torch.float32:
+        if self.on_gpu and self._dtype != torch.float32:
             return {f"inductor_{n}_graph": partial(self._compiled, k) for n, k in KERNELS.items()}
         return super().compiled_variants()
 
     def eager(self, graphed: bool = False, fused: bool = False) -> Runner:
-        return self._whole_runs(_entry, _block, _exit, graphed)
+        return self._whole_runs((_entry, _block, _exit), graphed)
 
     def compiled(self, mode: str, fused: bool = False) -> Runner:
         return self._compiled(written_out=mode != "default", mode=mode)
 
     def _compiled(self, kernel: Any = None, written_out: bool = False, **how: Any) -> Runner:
-        entry, block, exit_ = (
-            torch.compile(part, fullgraph=True, dynamic=False, **how)
-            for part in (_entry, _block, _exit)
-        )
-        return require_compiled(
-            self._whole_runs(entry, block, exit_, self.on_gpu, kernel, written_out)
-        )
+        compile_ = partial(torch.compile, fullgraph=True, dynamic=False, **how)
+        parts = [compile_(part) for part in (_entry, _block, _exit)]
+        return require_compiled(self._whole_runs(parts, self.on_gpu, kernel, written_out))
 
     def _whole_runs(
-        self,
-        entry: Callable[..., Any],
-        block: Callable[..., Any],
-        exit_: Callable[..., Any],
-        graphed: bool,
-        kernel: Any = None,
-        written_out: bool = False,
+        self, parts: Sequence[Any], graphed: bool, kernel: Any = None, written_out: bool = False
     ) -> Runner:
+        entry, block, exit_ = parts
+
         def one_pass(given: Values) -> tuple[Values, bool]:
             (ids,), addend = given.values(), self._nothing
             x, place = entry(self._embedding, self._blocks[0][1], ids, *self._position)

@@ -158,9 +158,8 @@ def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 class TokenEmbedding(Layer):
     def forward(self, ids: Tensor, position: Tensor | None = None) -> Tensor:
-        words = functional.embedding(
-            ids if position is None else ids.gather(1, position), self.words
-        )
+        chosen = ids if position is None else ids.gather(1, position)
+        words = functional.embedding(chosen, self.words)
         if not self.op.positioned:
             return words
         if self.op.padding_id is None:

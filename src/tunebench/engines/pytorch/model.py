@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.cpu import view
 from tunebench.engines.base import Commission, Runner
-from tunebench.engines.pytorch.decoder_layers import CausalAttention
 from tunebench.engines.pytorch.layers import LAYERS, Conv, Layer, attention_bias
 from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir import ops
@@ -74,15 +73,15 @@ def require_compiled(runner: Runner) -> Runner:
 
 
 class TorchModel:
+    kinds = LAYERS
+
     def __init__(self, commission: Commission, threads: int) -> None:
         graph, batch, math = commission.graph, commission.batch, commission.math
         self.on_gpu = commission.device.kind == "cuda"
         torch.set_grad_enabled(False)
         torch.set_num_threads(threads)
         if self.on_gpu:
-            self._take_over(
-                cast("Gpu", commission.device), allow_tf32=PRECISIONS[math].tensor_cores
-            )
+            self._take_over(cast("Gpu", commission.device), PRECISIONS[math].tensor_cores)
         self._place = torch.device("cuda" if self.on_gpu else "cpu")
         self._inputs = {
             port.tensor.name: self._wrap(buffer, port.tensor.layout(batch, math))
@@ -90,10 +89,9 @@ class TorchModel:
         }
         self._output = self._wrap(commission.output, graph.output.tensor.layout(batch, math))
 
-        dtype = getattr(torch, PRECISIONS[math].activations)
-        kinds = LAYERS | ({ops.Attention: CausalAttention} if graph.state else {})
+        self._dtype = getattr(torch, PRECISIONS[math].activations)
         self._layers = {
-            each: kinds[type(each.op)](each, dtype).to(self._place).eval()
+            each: self.kinds[type(each.op)](each, self._dtype).to(self._place).eval()
             for each in graph.boundaries
         }
         self._last_reader = {x.name: each.name for each in graph.boundaries for x in each.inputs}

@@ -44,7 +44,7 @@ def receipts(
 def needs_a_gpu(run: Run) -> bool:
     settings, backends = run.settings, asked_backends(run)
     if ours := [name for name in backends if name in BACKENDS]:
-        return any(BACKENDS[name].device == "cuda" for name in ours)
+        return any(BACKENDS[name] == "cuda" for name in ours)
     return any(engine_of(name, settings.plugins).wants_a_gpu(settings) for name in backends)
 
 

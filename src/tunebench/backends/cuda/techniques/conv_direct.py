@@ -5,13 +5,7 @@ from functools import partial
 from math import prod
 
 from tunebench.backends.base import Site
-from tunebench.backends.cuda.launching import (
-    activation_argument,
-    covering,
-    kernel_for,
-    one_launch,
-    vector_width,
-)
+from tunebench.backends.cuda.launching import covering, kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.ir import ops
@@ -29,18 +23,10 @@ def propose(product: Product) -> Iterator[Proposal]:
     def arguments(count: int, strips: int, site: Site) -> tuple[Argument, ...]:
         filters = site.constant("columns last", lambda: product.filters(site).transpose(1, 2, 3, 0))
         divisors = map(divisor, (op.channels // vector, strips, out_height))
-        window: Argument = (
-            height,
-            width,
-            channels,
-            op.window[0],
-            *op.stride,
-            *op.padding,
-            out_width,
-            *divisors,
-        )
+        sizes = height, width, channels, op.window[0], *op.stride, *op.padding, out_width
+        window: Argument = *sizes, *divisors
         tensors = site.x, site.second_input, filters, site.weight("bias"), site.output
-        return *tensors, count, window, activation_argument(op.activation)
+        return *tensors, count, window, product.activation
 
     for pixels in (4, 8, 1):
         strips = ceil_div(out_width, pixels)
@@ -52,6 +38,5 @@ def propose(product: Product) -> Iterator[Proposal]:
             partial(arguments, count, strips),
         )
         rounds = ceil_div(count, THREADS * product.target.multiprocessors)
-        yield Proposal(
-            candidate, LAUNCH_CYCLES + depth * max(60, rounds * (12 + pixels * (vector + 4)))
-        )
+        work = depth * max(60, rounds * (12 + pixels * (vector + 4)))
+        yield Proposal(candidate, LAUNCH_CYCLES + work)

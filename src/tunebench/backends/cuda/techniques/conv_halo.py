@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from tunebench.backends.base import Site
-from tunebench.backends.cuda.launching import activation_argument, kernel_for, one_launch
+from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, SLAB_BYTES, Product, Proposal
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.ir.precision import Array, as_operand
@@ -94,7 +94,7 @@ def _arguments(product: Product, halo: Halo, site: Site) -> tuple[Argument, ...]
     return (
         tensor_maps.tiled(site.x, shape, box, math, swizzled=halo.cell_bytes > 16),
         tensor_maps.tiled(filters, matrix, (op.channels, slab), math),
-        (*tensors, *sizes, divisor(across), divisor(down), activation_argument(op.activation)),
+        (*tensors, *sizes, divisor(across), divisor(down), product.activation),
     )
 
 
@@ -140,6 +140,5 @@ def propose(product: Product) -> Iterator[Proposal]:
         # Shared memory feeds wgmma 128 bytes a cycle, and that is the limit here.
         patch_cycles = depth_bytes * (PATCH * PATCH + op.channels) / 128
         waiting = 1 + 1 / (groups * stages)
-        yield Proposal(
-            candidate, 2 * LAUNCH_CYCLES + ceil_div(patches, blocks) * patch_cycles * waiting
-        )
+        work = ceil_div(patches, blocks) * patch_cycles * waiting
+        yield Proposal(candidate, 2 * LAUNCH_CYCLES + work)

@@ -7,7 +7,7 @@ from math import gcd
 import numpy as np
 
 from tunebench.backends.base import Site
-from tunebench.backends.cuda.launching import activation_argument, kernel_for, one_launch
+from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Product, Proposal
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.ir.precision import Array
@@ -42,7 +42,7 @@ def propose(product: Product) -> Iterator[Proposal]:
 
         tensors = site.x, site.constant("taps first", pack), site.weight("bias"), site.output
         sizes = width * channels, depth, windows, op.channels, batch * height * strips
-        return ((*tensors, *sizes, divisor(strips), activation_argument(op.activation)),)
+        return ((*tensors, *sizes, divisor(strips), product.activation),)
 
     for teams in (3, 2, 1):
         strip_windows = 32 * lane_windows * teams

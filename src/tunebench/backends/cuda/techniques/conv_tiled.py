@@ -1,7 +1,7 @@
 """Launches kernels/conv_tiled.cu: mma or FMA tiles, for every tier."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import gcd
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
-from tunebench.backends.cuda.tiling import SLAB_BYTES, SPLITS, Product, Proposal, Tiling
+from tunebench.backends.cuda.tiling import SLAB_BYTES, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor, round_up
 from tunebench.ir.precision import Array
 
@@ -83,26 +83,13 @@ def propose(product: Product) -> Iterator[Proposal]:
         # sm75 has no asynchronous copies, so more stages would only cost it shared memory.
         whole = Tiling(product, tile_m, tile_n, stages if product.target.tier >= 80 else 2, slabs)
         sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "WARPS_M": warps_m, "WARPS_N": warps_n}
-        kernel = kernel_for(
-            "conv_tiled",
-            product.problem,
-            TENSOR_CORES=tensor_cores,
-            **sizes,
-            STAGES=whole.stages,
-            COPY_BYTES=copy_bytes,
-        )
+        sizes |= {"STAGES": whole.stages, "COPY_BYTES": copy_bytes}
+        kernel = kernel_for("conv_tiled", product.problem, TENSOR_CORES=tensor_cores, **sizes)
         # Small warp tiles wait for shared memory more than for arithmetic.
         reuse = 1 + 16 * (warps_m / tile_m + warps_n / tile_n)
-        for tiling in (replace(whole, splits=splits) for splits in SPLITS):
-            if tiling.worthwhile:
-                name = f"{'mma' if tensor_cores else 'fma'}_{tiling.label}"
-                candidate = one_launch(
-                    name,
-                    kernel,
-                    partial(tiling.geometry, threads),
-                    partial(_arguments, tiling, runs),
-                )
-                yield Proposal(
-                    candidate,
-                    tiling.cycles(reuse / (24 if tensor_cores else 4), (16 / copy_bytes) ** 0.5),
-                )
+        for tiling in whole.splittings():
+            name = f"{'mma' if tensor_cores else 'fma'}_{tiling.label}"
+            geometry = partial(tiling.geometry, threads)
+            candidate = one_launch(name, kernel, geometry, partial(_arguments, tiling, runs))
+            cycles = tiling.cycles(reuse / (24 if tensor_cores else 4), (16 / copy_bytes) ** 0.5)
+            yield Proposal(candidate, cycles)

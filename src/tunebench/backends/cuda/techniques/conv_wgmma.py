@@ -8,13 +8,7 @@ import numpy as np
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
-from tunebench.backends.cuda.tiling import (
-    SLAB_BYTES,
-    SPLITS,
-    Product,
-    Proposal,
-    Tiling,
-)
+from tunebench.backends.cuda.tiling import SLAB_BYTES, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.ir.precision import Array, as_operand
 
@@ -58,12 +52,8 @@ def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
         x = tensor_maps.im2col(site.x, product.shape, op, tiling.tile_m, math)
     divisors = map(divisor, (_tap_slabs(product), op.window[1], *reversed(product.out_size)))
     window: Argument = int(not product.is_matrix), tiling.slabs, *op.stride, *op.padding, *divisors
-    return (
-        x,
-        tensor_maps.tiled(filters, matrix, (tiling.tile_n, slab), math),
-        window,
-        tiling.epilogue(site),
-    )
+    weights = tensor_maps.tiled(filters, matrix, (tiling.tile_n, slab), math)
+    return x, weights, window, tiling.epilogue(site)
 
 
 def _applies(product: Product) -> bool:
@@ -86,18 +76,10 @@ def propose(product: Product) -> Iterator[Proposal]:
         return
     slabs = prod(product.op.window) * _tap_slabs(product)
     for tile_m, tile_n, stages, blocks in TILES:
-        kernel = kernel_for(
-            "conv_wgmma",
-            product.problem,
-            TILE_M=tile_m,
-            TILE_N=tile_n,
-            STAGES=stages,
-            BLOCKS=blocks,
-        )
-        for tiling in (Tiling(product, tile_m, tile_n, stages, slabs, splits) for splits in SPLITS):
-            if tiling.worthwhile:
-                geometry = partial(tiling.geometry, 2 * tile_m + 32, BARRIER_BYTES)
-                candidate = one_launch(
-                    f"wgmma_{tiling.label}", kernel, geometry, partial(_arguments, tiling)
-                )
-                yield Proposal(candidate, tiling.cycles(cycles_per_sum=1 / 32, load_penalty=0.8))
+        sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "STAGES": stages, "BLOCKS": blocks}
+        kernel = kernel_for("conv_wgmma", product.problem, **sizes)
+        for tiling in Tiling(product, tile_m, tile_n, stages, slabs).splittings():
+            name = f"wgmma_{tiling.label}"
+            geometry = partial(tiling.geometry, 2 * tile_m + 32, BARRIER_BYTES)
+            candidate = one_launch(name, kernel, geometry, partial(_arguments, tiling))
+            yield Proposal(candidate, tiling.cycles(cycles_per_sum=1 / 32, load_penalty=0.8))

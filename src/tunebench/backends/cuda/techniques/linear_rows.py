@@ -4,13 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tunebench.backends.base import Site
-from tunebench.backends.cuda.launching import (
-    activation_argument,
-    covering,
-    kernel_for,
-    one_launch,
-    vector_width,
-)
+from tunebench.backends.cuda.launching import covering, kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, MEMORY_LATENCY, Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, check_indexable, divisor
 from tunebench.ir import ops
@@ -28,17 +22,9 @@ def propose(product: Product) -> Iterator[Proposal]:
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.channels, depth))
         stored = numpy_type(problem.x.element)
-        weight = site.constant(
-            "unrounded", lambda: site.weights["weight"].astype(stored, copy=False)
-        )
+        weight = site.constant("rows", lambda: site.weights["weight"].astype(stored, copy=False))
         tensors = site.x, site.second_input, weight, site.weight("bias"), site.output
-        return (
-            *tensors,
-            product.rows,
-            depth,
-            divisor(op.channels),
-            activation_argument(op.activation),
-        )
+        return *tensors, product.rows, depth, divisor(op.channels), product.activation
 
     for rows in (1, 4):
         warps, steps = ceil_div(product.rows, rows) * op.channels, ceil_div(depth, 32 * vector)
