@@ -8,7 +8,7 @@ from tunebench.measure.race import StoppingRule, race
 from tunebench.measure.statistics import Summary
 from tunebench.plan.file import Step
 from tunebench.tuning.confirmation import Shortlist, entry_of
-from tunebench.tuning.in_place_search import InPlaceSearch, names_of
+from tunebench.tuning.in_place_search import InPlaceSearch
 from tunebench.tuning.plan_builder import PlanBuilder
 from tunebench.tuning.selection import Interval, Result, default_of, finalists, pick
 
@@ -158,7 +158,7 @@ def test_nothing_is_tried_in_place_once_the_time_budget_is_spent():
 
 def test_a_close_call_is_settled_inside_the_whole_model():
     plans = assemble({"a1": 6, "a2": 4, "a_lib": 5, "b1": 4})
-    assert {name: names_of(picks)["a"][1] for name, picks in plans.items()} == {
+    assert {name: picks["a"].candidate for name, picks in plans.items()} == {
         "default": "a_lib",
         "tuned": "a2",
         "driver-only": "a2",

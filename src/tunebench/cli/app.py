@@ -191,9 +191,8 @@ def inspect(
     given = _given(flags)
     sizes = dimensions_from(given.pop("dimensions", None))
     network = open_network(source, **given)
-    workload = network.complete(
-        Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)
-    )
+    asked = Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)
+    workload = network.complete(asked)
     graph = network.unchecked_graph(workload)
     table = boundary_table(graph, batch, parse_math(math))
     seeded = ", seeded weights" * network.checkpoint.seeded
@@ -210,10 +209,7 @@ def doctor(**flags: Any) -> None:
     from tunebench.report.terminal import open_console, print_table
 
     found = list(findings(**flags))
-    print_table(
-        open_console(),
-        Table(("part", "state", "detail"), [(f.subject, f.state, f.detail) for f in found]),
-    )
+    print_table(open_console(), Table(("part", "state", "detail"), found))
     raise typer.Exit(int(any(finding.state == "broken" for finding in found)))
 
 

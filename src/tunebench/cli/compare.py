@@ -98,13 +98,11 @@ def _row_table(verdicts: Iterable[RowVerdict], whole: bool) -> Table:
 
 def _group_table(groups: Iterable[GroupVerdict]) -> Table:
     ordered = sorted(groups, key=lambda each: (each.job is not None, _worst_first(each)))
-    return Table(
-        ("verdict", "job", "rows", "median change", "margin"),
-        [
-            (g.verdict, str(g.job or "all"), str(g.rows), _change(g.ratio), _margin(g.margin))
-            for g in ordered
-        ],
-    )
+    rows = [
+        (g.verdict, str(g.job or "all"), str(g.rows), _change(g.ratio), _margin(g.margin))
+        for g in ordered
+    ]
+    return Table(("verdict", "job", "rows", "median change", "margin"), rows)
 
 
 def _gap_table(pairing: Pairing, everything: bool) -> Table:
@@ -113,13 +111,11 @@ def _gap_table(pairing: Pairing, everything: bool) -> Table:
     for gap in sorted(pairing.gaps, key=lambda g: (not g.verdict, g.reason.startswith("only"))):
         reason = f"{gap.verdict}: {gap.reason}" if gap.verdict else gap.reason
         alike[gap.job if everything else gap.job.model, reason].append(gap.job)
-    return Table(
-        ("job", "why"),
-        [
-            (f"{first.model}, {1 + len(others)} jobs" if others else str(first), reason)
-            for (_, reason), (first, *others) in alike.items()
-        ],
-    )
+    rows = [
+        (f"{first.model}, {1 + len(others)} jobs" if others else str(first), reason)
+        for (_, reason), (first, *others) in alike.items()
+    ]
+    return Table(("job", "why"), rows)
 
 
 def _values(values: Iterable[str | None]) -> str:

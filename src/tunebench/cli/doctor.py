@@ -1,8 +1,8 @@
 """`tunebench doctor`: what is usable on this machine, and how to mend what is not."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from tunebench.backends import backend_class, backends_on
 from tunebench.backends.base import Storage
@@ -34,8 +34,7 @@ from tunebench.plugin_loader import installed_plugins
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     subject: str
     state: str
     """`ok`; `absent`, where there is just no usable GPU or an optional peer; or `broken`."""
@@ -54,9 +53,8 @@ def _examine(subject: str, test: Callable[[], object]) -> Finding:
 
 def _small_model() -> Graph:
     layers = Layers(SeededCheckpoint("doctor", {}))
-    x = layers.conv(
-        "conv", ops.Conv(16, (3, 3), padding=(1, 1)), layers.input(Tensor("x", (8, 8, 16)))
-    )
+    x = layers.input(Tensor("x", (8, 8, 16)))
+    x = layers.conv("conv", ops.Conv(16, (3, 3), padding=(1, 1)), x)
     return lower(layers.finish(layers.linear("linear", 16, relu(x))))
 
 
@@ -72,18 +70,15 @@ def _try_backend(name: str, card: Card | None) -> str:
             f"A test model ran, but {fault}. Unset NVIDIA_TF32_OVERRIDE, or reinstall the "
             "libraries."
         )
-    return "ran a test model correctly with " + ", ".join(
-        f"{library} {v}" for library, v in versions.items()
-    )
+    libraries = ", ".join(f"{library} {version}" for library, version in versions.items())
+    return f"ran a test model correctly with {libraries}"
 
 
 def _describe(card: Card) -> str:
     tier = card.target().tier
     lacking = "".join(f"; no {math}" for math in missing_math(tier))
-    return (
-        f"{card.name}, sm{card.capability}, {card.memory_bytes / 2**30:.0f} GiB, tier "
-        f"sm{tier}{lacking}"
-    )
+    memory = f"{card.memory_bytes / 2**30:.0f} GiB"
+    return f"{card.name}, sm{card.capability}, {memory}, tier sm{tier}{lacking}"
 
 
 def _try_toolchain(card: Card) -> str:
@@ -114,22 +109,17 @@ def findings(llama_bench: str | None = None) -> Iterator[Finding]:
         "CuPy": lambda: interop.cupy().__version__,
     }
     for subject, test in libraries.items():
-        yield (
-            _examine(subject, test)
-            if usable
-            else Finding(subject, "absent", "not needed without a usable GPU")
-        )
+        needless = Finding(subject, "absent", "not needed without a usable GPU")
+        yield _examine(subject, test) if usable else needless
     for card in usable:
         yield _examine(f"driver and NVRTC for device {card.ordinal}", partial(_try_toolchain, card))
     for name in backends_on("cuda"):
         for card in usable:
-            yield _examine(
-                f"backend {name} on device {card.ordinal}", partial(_try_backend, name, card)
-            )
+            subject = f"backend {name} on device {card.ordinal}"
+            yield _examine(subject, partial(_try_backend, name, card))
         if not usable:
-            yield Finding(
-                f"backend {name}", "absent", "needs an NVIDIA driver and a GPU of sm75 or later"
-            )
+            needs = "needs an NVIDIA driver and a GPU of sm75 or later"
+            yield Finding(f"backend {name}", "absent", needs)
     settings = Settings(models=(), threads=1, budget=Budget(), llama_bench=llama_bench)
     for name in PEERS:
         test = partial(engine_of(name).self_test, settings, has_a_gpu=bool(usable))

@@ -11,7 +11,7 @@ from tunebench.report.results import HostResults
 from tunebench.report.tables import Table, energy_figure, error_figure, figure, ratio_figure
 from tunebench.store.rows import MIXED_BACKEND, Job, is_peer
 from tunebench.tuning.peer_comparison import PeerComparison
-from tunebench.tuning.recommendation import Option, Recommendation
+from tunebench.tuning.recommendation import Option, Recommendation, limits_of
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,7 @@ class Answer:
 
 
 def _aim(budget: Budget) -> str:
-    limits = [
-        f"{name} {value:g}{unit}"
-        for name, value, unit in (
-            ("p95 latency", budget.max_latency_ms, " ms"),
-            ("memory", budget.max_memory_mib, " MiB"),
-            ("error", budget.max_error, ""),
-        )
-        if value
-    ]
+    limits = [f"{each.name} {each.allowed:g}{each.unit}" for each in limits_of(budget)]
     within = f", within {' and '.join(limits)}" if limits else ""
     return f"The aim is {budget.objective or 'throughput'}{within}."
 
@@ -64,9 +56,7 @@ def _facts(best: Option, plan: Plan, peer_comparisons: list[PeerComparison]) -> 
     mixed = best.backend == MIXED_BACKEND
     entries, math = (plan.mixed, MATHS[0]) if mixed else (plan.entries, best.math)
     entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
-    comparison = next(
-        (s for s in peer_comparisons if (s.job.batch, s.job.math) == (best.batch, math)), None
-    )
+    comparison = {(c.job.batch, c.job.math): c for c in peer_comparisons}.get((best.batch, math))
     if is_peer(best.backend):
         rival, rival_ms = "tunebench's plan", entry.median_ms if entry else None
     elif comparison:
@@ -103,9 +93,7 @@ def _remarks(
         )
     gains = {
         "the default": [e.default_ms / e.median_ms for e in plan.entries if e.default_ms],
-        "the fastest peer": [
-            gain for each in peer_comparisons if (gain := each.speed_up(each.plan))
-        ],
+        "the fastest peer": [gain for c in peer_comparisons if (gain := c.speed_up(c.plan))],
     }
     if spans := [_span(values, over) for over, values in gains.items() if values]:
         yield f"Across batches and precisions, the plans gain {', and '.join(spans)}."

@@ -6,7 +6,6 @@ Measured per chart: this 1 ms; pygal 17 ms and 4x the bytes; matplotlib 180 ms a
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
 WIDTH, HEIGHT = 560, 300
 TOP, BELOW = 12, 44
@@ -23,7 +22,6 @@ LOG_TICKS: dict[float, tuple[float, ...]] = {
 """The ticks in each decade, by the most that the axis's ends may differ as a ratio."""
 
 Point = tuple[float, float]
-Anchor = Literal["start", "middle", "end"]
 
 
 @dataclass(frozen=True)
@@ -136,16 +134,13 @@ class Chart:
                 grid.append(f"M{self.left} {y}H{self.right}")
             self.labels.append(Label(self.left - 8, y + 4, text, "end"))
         self.shapes.append(Shape("".join(grid), "grid"))
-        self.labels.append(
-            Label((self.left + self.right) // 2, bottom + 36, self.x.title, "middle")
-        )
+        centre = (self.left + self.right) // 2
+        self.labels.append(Label(centre, bottom + 36, self.x.title, "middle"))
 
     def _place(self, point: Point) -> tuple[int, int]:
         bottom = self.height - BELOW
-        return (
-            round(self.left + (self.right - self.left) * self.x.share(point[0])),
-            round(bottom - (bottom - TOP) * self.y.share(point[1])),
-        )
+        x = self.left + (self.right - self.left) * self.x.share(point[0])
+        return round(x), round(bottom - (bottom - TOP) * self.y.share(point[1]))
 
     def line(self, points: Sequence[Point], style: str, tip: str = "") -> None:
         path = "L".join(f"{x} {y}" for x, y in map(self._place, points))
@@ -163,8 +158,8 @@ class Chart:
         (left, y), (right, _) = self._place((start, row)), self._place((end, row))
         self.shapes.append(Shape(f"M{left} {y}H{max(right, left + 1)}", f"bar {style}", tip))
 
-    def label(self, point: Point, text: str, anchor: Anchor = "start") -> None:
-        """To the right of the point, to its left, or above it."""
+    def label(self, point: Point, text: str, above: bool = False) -> None:
+        """To the right of the point, unless it is to go above it."""
         x, y = self._place(point)
-        dx, dy = {"start": (7, 4), "middle": (0, -13), "end": (-7, 4)}[anchor]
+        dx, dy, anchor = (0, -13, "middle") if above else (7, 4, "start")
         self.labels.append(Label(x + dx, y + dy, text, anchor))

@@ -10,6 +10,7 @@ from tunebench.report.language import gaps
 from tunebench.report.results import HostResults
 from tunebench.store.current import CANDIDATE_KEY
 
+Writer = Callable[[pl.DataFrame], str]
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
@@ -33,11 +34,7 @@ def _csv(rows: pl.DataFrame) -> str:
     return flat.with_columns(pl.col(pl.String).str.replace(FORMULA_START, "'${1}")).write_csv()
 
 
-def _json(rows: pl.DataFrame) -> str:
-    return rows.write_json() + "\n"
-
-
-FORMATS: dict[str, Callable[[pl.DataFrame], str]] = {".csv": _csv, ".json": _json}
+FORMATS: dict[str, Writer] = {".csv": _csv, ".json": lambda rows: rows.write_json() + "\n"}
 
 
 def export(hosts: Sequence[HostResults], suffix: str) -> bytes:

@@ -68,7 +68,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
     for batch in sorted({option.batch for option in options}):
         spots = sorted(_spot(option) for option in options if option.batch == batch)
         chart.line(spots, "guide")
-        chart.label(spots[0], f"batch {batch}", "middle")
+        chart.label(spots[0], f"batch {batch}", above=True)
     for math in MATHS:
         if spots := [_spot(o) for o in options if (o.backend, o.math) == (PLAN_BACKEND, math)]:
             chart.line(spots, STYLES[math])

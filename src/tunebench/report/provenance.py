@@ -34,24 +34,16 @@ def environment(results: HostResults) -> Section:
 
 
 def sources(results: HostResults) -> Section:
-    rows = [
-        (
-            plan.model.id,
-            plan.model.source,
-            plan.model.architecture,
-            plan.model.workload or "",
-            "seeded" if plan.model.seeded else "from the source",
-            ", ".join(sorted({w for e in plan.entries if (w := e.fingerprint.get("weights"))}))
-            or results.view.latest(plan.model.full_name).fingerprint.get("weights")
-            or "",
-        )
-        for plan in results.answerable
-    ]
-    files = (shard for shard in _finished(results) if "gguf" in shard.fingerprint)
-    rows += [
-        (h.model, h.source, h.architecture, h.workload or "", f"GGUF in {h.math}", identity)
-        for h, identity in ((shard.header, shard.fingerprint["gguf"] or "") for shard in files)
-    ]
+    rows = []
+    for plan in results.answerable:
+        model, hashes = plan.model, {entry.fingerprint.get("weights") for entry in plan.entries}
+        identity = ", ".join(sorted(filter(None, hashes)))
+        latest = identity or results.view.latest(model.full_name).fingerprint.get("weights")
+        weights = "seeded" if model.seeded else "from the source"
+        rows.append((model.id, model.source, model.architecture, model.workload, weights, latest))
+    for shard in (shard for shard in _finished(results) if "gguf" in shard.fingerprint):
+        h, file = shard.header, shard.fingerprint["gguf"]
+        rows.append((h.model, h.source, h.architecture, h.workload, f"GGUF in {h.math}", file))
     columns = "model", "source", "architecture", "workload", "weights", "hash"
     table = Table.of(dict(zip(columns, row, strict=True)) for row in rows)
     return Section("Models", "What was run.", table)

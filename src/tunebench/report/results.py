@@ -15,12 +15,7 @@ from tunebench.store.folder import Store
 from tunebench.store.records import Ceilings, read_budget, read_ceilings, read_host
 from tunebench.tuning.peer_comparison import PeerComparison, peer_comparisons
 from tunebench.tuning.plans import empty_plan, plans_of, with_selection
-from tunebench.tuning.recommendation import (
-    Option,
-    Recommendation,
-    options_of,
-    recommend,
-)
+from tunebench.tuning.recommendation import Option, Recommendation, options_of, recommend
 from tunebench.tuning.token_rates import Rate, token_rates
 
 BOUNDARY_KEY = ("model", "batch", "math", "boundary")
@@ -34,11 +29,7 @@ IN_USE = pl.col("selected") | (pl.col("boundary") == WHOLE_MODEL)
 
 
 def model_title(plan: Plan) -> str:
-    details = [
-        plan.model.source,
-        plan.model.workload,
-        "seeded weights" if plan.model.seeded else None,
-    ]
+    details = plan.model.source, plan.model.workload, "seeded weights" * plan.model.seeded
     return f"{plan.model.id} ({', '.join(filter(None, details))})"
 
 

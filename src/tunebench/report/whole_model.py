@@ -20,7 +20,7 @@ from tunebench.report.tables import (
 )
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
-from tunebench.tuning.confirmation import DEFAULT, kept_row
+from tunebench.tuning.confirmation import DEFAULT, kept_row, whole_rows
 from tunebench.tuning.recommendation import OWN_BACKENDS, Option, mixes_of
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
@@ -54,11 +54,10 @@ def past_runs(view: CurrentView, job: Job) -> list[PastRun]:
         now, kept = shard.fingerprint, kept_row(shard.rows)
         if kept and kept.median_ms and now["model"] == view.structures[job.model]:
             now.pop("measurements", None)  # Their run ids, which always differ.
-            whole = {r.candidate: r.median_ms for r in shard.rows if r.boundary == WHOLE_MODEL}
+            default_ms = whole_rows(shard.rows)[DEFAULT].median_ms
             header, changed = shard.header, "; ".join(changes(before or now, now))
-            runs.append(
-                PastRun(header.run_id, header.measured_at, kept.median_ms, whole[DEFAULT], changed)
-            )
+            when = header.run_id, header.measured_at
+            runs.append(PastRun(*when, kept.median_ms, default_ms, changed))
             before = now
     return runs if len(runs) > 1 else []
 

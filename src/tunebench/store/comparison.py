@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import exp, log
 from statistics import median
 from typing import Literal
@@ -157,7 +158,8 @@ class _Judge:
                 log_ratios[timed.job].append(log(timed.ratio))
         self._gpu_scatter = drift.scatter(self._on_gpu.values())
         # On the wall clock, jobs that disagree with each other are the best sign of other load.
-        self._wall_drift = drift.WALL_CLOCK.given(drift.scatter([_pooled(self._on_wall)]))
+        pooled = list(chain(*self._on_wall.values()))
+        self._wall_drift = drift.WALL_CLOCK.given(drift.scatter([pooled]))
 
     def _drift(self, on_gpu: drift.Drift, on_wall_clock: bool) -> float:
         return self._wall_drift if on_wall_clock else on_gpu.given(self._gpu_scatter)
@@ -186,25 +188,17 @@ class _Judge:
             judged = drift.judge_ratio(ratio, size, count)
             return GroupVerdict(job, len(log_ratios), judged, ratio, drift.margin(size, count))
 
-        everything = _pooled(by_job)
+        everything = list(chain(*by_job.values()))
         overall = [verdict(None, everything, 1)] if len(everything) >= drift.FEWEST_ROWS else []
         return overall + [verdict(job, each, len(jobs)) for job, each in jobs.items()]
-
-
-def _pooled(by_job: dict[Job, list[float]]) -> list[float]:
-    return [each for log_ratios in by_job.values() for each in log_ratios]
 
 
 def judge_host(pairing: Pairing, hosts: int = 1) -> HostComparison:
     judge = _Judge(pairing.pairs, hosts)
     models = [pair for pair in pairing.pairs if pair.row.boundary == WHOLE_MODEL]
     kernels = [pair for pair in pairing.pairs if pair.row.boundary != WHOLE_MODEL]
-    return HostComparison(
-        pairing,
-        judge.rows(models, drift.GPU_MODEL),
-        judge.rows(kernels, drift.GPU_KERNEL),
-        judge.groups(),
-    )
+    rows = judge.rows(models, drift.GPU_MODEL), judge.rows(kernels, drift.GPU_KERNEL)
+    return HostComparison(pairing, *rows, judge.groups())
 
 
 def _has_common_ground(host: HostComparison) -> bool:

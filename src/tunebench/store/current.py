@@ -173,9 +173,8 @@ class CurrentView:
             if evidence and all(each.failure and not each.good for each in evidence):
                 return "there is no measurement to confirm"
             return "not measured yet; the run was stopped before this job"
-        if any(
-            each.good and each.good.header.run_id > history.good.header.run_id for each in evidence
-        ):
+        confirmed_in = history.good.header.run_id
+        if any(each.good and each.good.header.run_id > confirmed_in for each in evidence):
             return "its candidates were measured again, and the run was stopped before this job"
         wanted = request.fingerprint if request else self._conditions[job.model]
         had = history.fingerprint if request else _run_wide(history.fingerprint)

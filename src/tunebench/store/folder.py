@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
@@ -20,6 +20,7 @@ from tunebench.store.shard import Shard
 if TYPE_CHECKING:
     import polars as pl
 
+T = TypeVar("T")
 SHARDS_AT_ONCE = 250
 CASE_FOLDER = re.compile(r"b\d+-[a-z][a-z0-9_]*")
 SHARD_FILE = "[!.]*.parquet"
@@ -32,11 +33,12 @@ def new_run_id() -> str:
     return datetime.now(UTC).strftime(RUN_ID)
 
 
-def _describes_a_host(path: Path) -> bool:
+def read_record(path: Path, kind: type[T]) -> T | None:
+    """None if the JSON file is absent or damaged."""
     try:
-        return bool(msgspec.json.decode(path.read_bytes(), type=Host))
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
     except (OSError, ValueError, msgspec.MsgspecError):
-        return False
+        return None
 
 
 def _check_place(shard: Shard, job: Job, path: Path) -> None:
@@ -85,7 +87,8 @@ class Store:
         return sorted(path.name for path in self.root.glob("*/") if self.has_host(path.name))
 
     def has_host(self, name: str) -> bool:
-        return any(self.shard_paths(name)) or _describes_a_host(self.root / name / "host.json")
+        described = self.root / name / "host.json"
+        return any(self.shard_paths(name)) or bool(read_record(described, Host))
 
     def shard_paths(self, host: str, model: str = "*") -> Iterator[Path]:
         with suppress(PermissionError):  # Such as that of lost+found.

@@ -12,6 +12,7 @@ from tunebench.store.rows import Job, Row
 from tunebench.store.shard import Shard
 from tunebench.store.snapshot import Snapshot
 
+Loss = Literal["broken", "missing"]
 BOOKKEEPING = {"measurements"}
 """Fingerprint fields that differ between any two runs."""
 
@@ -39,7 +40,7 @@ class Gap:
 
     job: Job
     reason: str
-    verdict: Literal["broken", "missing"] | None = None
+    verdict: Loss | None = None
     """None where B is no worse off than A."""
     attempted: bool = False
     """Whether B was asked for this very job."""
@@ -63,10 +64,8 @@ class Pairing:
     def add(self, job: Job, before: History, after: History, refusal: str | None = None) -> None:
         """`refusal` is why B could not attempt the job."""
         if after.failure and after.failure != before.failure:
-            verdict = _loss(before, after, refusal)
-            self.gaps.append(
-                Gap(job, f"in B it {_why_nothing_succeeded(after)}", verdict, attempted=True)
-            )
+            reason = f"in B it {_why_nothing_succeeded(after)}"
+            self.gaps.append(Gap(job, reason, _loss(before, after, refusal), attempted=True))
         elif before.good and not after.good and refusal:
             self.gaps.append(Gap(job, f"in B it cannot run: {refusal}", "broken", attempted=True))
         elif before.good and not after.good:
@@ -97,9 +96,7 @@ class Pairing:
             self.gaps.append(Gap(job, "the model changed, so only its whole time is compared"))
 
 
-def _loss(
-    before: History, after: History, refusal: str | None
-) -> Literal["broken", "missing"] | None:
+def _loss(before: History, after: History, refusal: str | None) -> Loss | None:
     """What it means that B's last attempt at a job was skipped or failed."""
     assert after.failure
     if before.good is None:

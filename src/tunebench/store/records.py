@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -17,10 +16,8 @@ from tunebench.errors import PlanError, ShardError
 from tunebench.files import write_json
 from tunebench.ir.precision import Math
 from tunebench.plan.file import Plan
-from tunebench.store.folder import Store
+from tunebench.store.folder import Store, read_record
 from tunebench.store.rows import Job
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,13 +40,6 @@ class Ceilings:
     fingerprint: dict[str, str | None]
 
 
-def _read(path: Path, kind: type[T]) -> T | None:
-    try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=kind)
-    except (OSError, ValueError, msgspec.MsgspecError):
-        return None
-
-
 def _plans(store: Store, host: str) -> Iterator[Plan]:
     for path in sorted((store.root / host).glob("tuned/[!.]*.json")):
         with suppress(PlanError):
@@ -62,7 +52,7 @@ def write_host(store: Store, host: Host) -> None:
 
 def read_host(store: Store, name: str) -> Host:
     path = store.root / name / "host.json"
-    if host := _read(path, Host) or next((plan.host for plan in _plans(store, name)), None):
+    if host := read_record(path, Host) or next((plan.host for plan in _plans(store, name)), None):
         return host
     for shard in store.finished_shards(name, "*"):
         if shard.header.host_json:
@@ -78,7 +68,7 @@ def write_ceilings(store: Store, host: str, ceilings: Ceilings) -> None:
 
 
 def read_ceilings(store: Store, host: str) -> Ceilings | None:
-    return _read(store.root / host / "ceilings.json", Ceilings)
+    return read_record(store.root / host / "ceilings.json", Ceilings)
 
 
 def ceilings_are_damaged(store: Store, host: str) -> bool:
@@ -94,7 +84,7 @@ def budgeted_models(store: Store, host: str) -> list[str]:
 
 
 def has_budget(store: Store, host: str, model: str, budget: Budget) -> bool:
-    return _read(budget_path(store, host, model), Budget) == budget
+    return read_record(budget_path(store, host, model), Budget) == budget
 
 
 def write_budget(store: Store, host: str, model: str, budget: Budget) -> None:
@@ -108,7 +98,7 @@ def read_budget(store: Store, host: str, model: str) -> Budget:
     if not path.exists():
         return Budget()
     copies = (plan.budget for plan in _plans(store, host) if plan.model.full_name == model)
-    if budget := _read(path, Budget) or next(copies, None):
+    if budget := read_record(path, Budget) or next(copies, None):
         return budget
     raise ShardError(
         f"{path} is damaged, and no plan has a copy. Tune {model} with its objective and limits "
@@ -118,7 +108,7 @@ def read_budget(store: Store, host: str, model: str) -> Budget:
 
 def mend_records(store: Store, host: str) -> None:
     """Writes again the damaged ones that have a copy."""
-    if not _read(store.root / host / "host.json", Host):
+    if not read_record(store.root / host / "host.json", Host):
         write_json(store.root / host / "host.json", read_host(store, host))
     for model in budgeted_models(store, host):
         write_budget(store, host, model, read_budget(store, host, model))
@@ -129,9 +119,9 @@ def write_requests(store: Store, host: str, model: str, requests: list[Request])
 
 
 def requests_of(store: Store, host: str, model: str) -> list[Request] | None:
-    return _read(store.root / host / "requested" / f"{model}.json", list[Request])
+    return read_record(store.root / host / "requested" / f"{model}.json", list[Request])
 
 
 def read_requests(store: Store, host: str) -> list[Request]:
     paths = sorted((store.root / host).glob("requested/[!.]*.json"))
-    return [request for path in paths for request in _read(path, list[Request]) or ()]
+    return [request for path in paths for request in read_record(path, list[Request]) or ()]

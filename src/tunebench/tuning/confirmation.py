@@ -32,6 +32,11 @@ def picks_of(steps: Sequence[Step] | None) -> dict[str, Name]:
     return {name: step.name for name, step in by_boundary(steps or ()).items()}
 
 
+def whole_rows(rows: Sequence[Row]) -> dict[str | None, Row]:
+    """Those of the whole model, by the plan's name."""
+    return {row.candidate: row for row in rows if row.boundary == WHOLE_MODEL}
+
+
 def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
     """The tuned steps must be right, and together no slower than the default."""
     times = {name: row.median_ms for name, row in whole.items() if row.median_ms is not None}
@@ -54,13 +59,13 @@ def _decide(whole: Mapping[str | None, Row]) -> tuple[str, str] | None:
 
 def kept_row(rows: Sequence[Row]) -> Row | None:
     """Among a confirmation's rows, the whole-model row of the plan that is kept."""
-    whole = {row.candidate: row for row in rows if row.boundary == WHOLE_MODEL}
+    whole = whole_rows(rows)
     decision = _decide(whole)
     return whole[decision[0]] if decision else None
 
 
 def entry_of(shard: Shard) -> Entry | None:
-    whole = {row.candidate: row for row in shard.rows if row.boundary == WHOLE_MODEL}
+    whole = whole_rows(shard.rows)
     decision = _decide(whole)
     if decision is None:
         return None

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from tunebench.files import digest
 from tunebench.plan.file import Step
-from tunebench.tuning.selection import Interval, Name
+from tunebench.tuning.selection import Interval
 
 NEIGHBOUR_EFFECT_MS, NEIGHBOUR_REACH = 0.003, 2
 """The most that its neighbours change a kernel's cost, and how many steps away they can be."""
@@ -31,10 +31,6 @@ Spot = tuple[str, ...]
 class PlanTimer(Protocol):
     def __call__(self, plans: Sequence[Picks], careful: bool) -> Sequence[Interval | None]:
         """Times whole models side by side. None stands for one that is wrong."""
-
-
-def names_of(picks: Picks) -> dict[str, Name]:
-    return {first: step.name for first, step in picks.items()}
 
 
 @dataclass(frozen=True)
@@ -56,7 +52,7 @@ class InPlaceSearch:
 
     def gain(self, challenger: Picks, incumbent: Picks, margin: float) -> str | None:
         """What `challenger` saves, if that is more than the noise and the margin."""
-        if names_of(challenger) == names_of(incumbent):
+        if all(step.name == incumbent[first].name for first, step in challenger.items()):
             return None
         new, old = self.time_plans([challenger, incumbent], careful=True)
         if new and old:

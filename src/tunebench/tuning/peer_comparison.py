@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
 from tunebench.store.shard import Shard
-from tunebench.tuning.confirmation import DRIVER_ONLY, kept_row
+from tunebench.tuning.confirmation import DRIVER_ONLY, kept_row, whole_rows
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Result
 
 SAME_WORK = ("model", "weights", "cache", "driver", "power_limit")
@@ -54,8 +53,6 @@ def peer_comparisons(view: CurrentView) -> Iterator[PeerComparison]:
         for shard in view.confirmations(model):
             kept, rivals = kept_row(shard.rows), list(peer_rows(view, shard))
             if kept and rivals:
-                own = (
-                    r for r in shard.rows if (r.boundary, r.candidate) == (WHOLE_MODEL, DRIVER_ONLY)
-                )
+                own = whole_rows(shard.rows).get(DRIVER_ONLY)
                 fastest = min(rivals, key=lambda row: row.median_ms or 0)
-                yield PeerComparison(shard.header.job, kept, next(own, None), fastest)
+                yield PeerComparison(shard.header.job, kept, own, fastest)

@@ -7,13 +7,7 @@ from math import inf
 from tunebench.ir.precision import Math
 from tunebench.plan.file import Step
 from tunebench.tuning.confirmation import DEFAULT, DRIVER_ONLY, TUNED, Shortlist
-from tunebench.tuning.in_place_search import (
-    MARGIN_IN_PLACE,
-    InPlaceSearch,
-    Options,
-    Picks,
-    names_of,
-)
+from tunebench.tuning.in_place_search import MARGIN_IN_PLACE, InPlaceSearch, Options, Picks
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT, Name, Result, default_of, pick
 
 WORTH_A_SLOW_LOAD = 0.02
@@ -101,5 +95,4 @@ class PlanBuilder:
         }
         if len(held) < len(picks) or self.search.gain(picks, held, MARGIN_OVER_DEFAULT):
             return picks
-        same = {first for first, name in names_of(picks).items() if name == last[first]}
-        return {first: picks[first] if first in same else held[first] for first in picks}
+        return {first: s if s.name == last[first] else held[first] for first, s in picks.items()}

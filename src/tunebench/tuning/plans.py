@@ -32,10 +32,8 @@ def plans_of(view: CurrentView, host: Host) -> list[Plan]:
     plans = []
     for model, structure in sorted(view.structures.items()):
         shards = view.confirmations(model)
-        entries = sorted(
-            filter(None, map(entry_of, shards)), key=lambda e: (e.batch, MATHS.index(e.math))
-        )
-        if entries:
+        if entries := list(filter(None, map(entry_of, shards))):
+            entries.sort(key=lambda entry: (entry.batch, MATHS.index(entry.math)))
             latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
             info = _info(latest, structure)
             mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(view, model))))

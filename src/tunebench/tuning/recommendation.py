@@ -94,10 +94,8 @@ class Recommendation:
     """None if nothing fits."""
     runner_up: Option | None
     """The next best that fits. If nothing fits, what comes closest."""
-    binding: tuple[str, ...]
-    """The limits that rule out something better."""
     why: str
-    """One sentence on those limits, or on why nothing fits."""
+    """One sentence on the limits that rule out something better, or on why nothing fits."""
 
 
 COSTS: dict[Objective, Callable[[Option], float | None]] = {
@@ -107,7 +105,7 @@ COSTS: dict[Objective, Callable[[Option], float | None]] = {
 }
 
 
-def _limits(budget: Budget) -> list[BudgetLimit]:
+def limits_of(budget: Budget) -> list[BudgetLimit]:
     known: list[tuple[str, str, float | None, Callable[[Option], float | None]]] = [
         ("p95 latency", " ms", budget.max_latency_ms, lambda option: option.row.p95_ms),
         ("memory", " MiB", budget.max_memory_mib, lambda option: option.memory_mib),
@@ -131,11 +129,11 @@ def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
 
 
 def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
-    objective, limits = budget.objective or "throughput", _limits(budget)
+    objective, limits = budget.objective or "throughput", limits_of(budget)
     costs = {i: cost for i, each in enumerate(options) if (cost := COSTS[objective](each))}
     if not costs:
         why = f"Nothing can be chosen, since {objective} was not measured on this host."
-        return Recommendation(budget, None, None, (), why)
+        return Recommendation(budget, None, None, why)
 
     def broken(i: int) -> list[BudgetLimit]:
         return [limit for limit in limits if limit.share(options[i]) > 1]
@@ -147,7 +145,7 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     if not fitting:
         near = min(costs, key=lambda i: (max(each.share(options[i]) for each in limits), costs[i]))
         why = f"Nothing fits. The closest is {options[near]}: {breaches(near)}."
-        return Recommendation(budget, None, options[near], tuple(x.name for x in broken(near)), why)
+        return Recommendation(budget, None, options[near], why)
 
     best = _best(fitting, options)
     others = {i: cost for i, cost in fitting.items() if i != best}
@@ -155,15 +153,15 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     better = [i for i in costs if broken(i) and costs[i] * (1 + MARGIN_OVER_DEFAULT) < costs[best]]
     if not better:
         why = "No limit binds." if limits else "No limit was set."
-        return Recommendation(budget, options[best], runner_up, (), why)
+        return Recommendation(budget, options[best], runner_up, why)
     # Of those that would do better, the one that is easiest to allow.
     rival = min(better, key=lambda i: (len(broken(i)), costs[i]))
-    binding = tuple(limit.name for limit in broken(rival))
+    binding = " and ".join(limit.name for limit in broken(rival))
     why = (
-        f"The limit on {' and '.join(binding)} binds: {options[rival]} is "
+        f"The limit on {binding} binds: {options[rival]} is "
         f"{costs[best] / costs[rival]:.2f} times as good, but {breaches(rival)}."
     )
-    return Recommendation(budget, options[best], runner_up, binding, why)
+    return Recommendation(budget, options[best], runner_up, why)
 
 
 def options_of(view: CurrentView, model: str) -> Iterator[Option]:

@@ -83,19 +83,15 @@ def pick(results: Sequence[Result], last: Name | None = None) -> Pick:
     challengers = [result for result in results if result.beats(incumbent, margin)]
     if challengers:
         fastest = min(challengers, key=lambda result: result.median_ms)
-        winner = min(
-            (each for each in challengers if not fastest.beats(each, TIE)), key=_fixed_order
-        )
+        leaders = (each for each in challengers if not fastest.beats(each, TIE))
+        winner = min(leaders, key=_fixed_order)
         why = f"takes {winner.gain_over(incumbent)} less time than {title}, {incumbent.candidate}"
     else:
         winner = incumbent
         why = f"{title}; nothing beats it by more than the noise and {margin:.0%}"
 
-    level = sorted(
-        (each for each in results if each is not winner and not winner.beats(each, TIE)),
-        key=_fixed_order,
-    )
-    if level:
+    ties = (each for each in results if each is not winner and not winner.beats(each, TIE))
+    if level := sorted(ties, key=_fixed_order):
         why += f"; ties with {', '.join(each.candidate for each in level)}"
     return Pick(winner, bool(level), why)
 
@@ -104,14 +100,9 @@ def finalists(results: Sequence[Result], last: Collection[Name]) -> list[Result]
     """Who is timed again side by side: each backend's default and leaders, and the last picks."""
     chosen = {result for result in results if result.name in last}
     for backend in {result.backend for result in results}:
-        own = sorted(
-            (result for result in results if result.backend == backend), key=lambda r: r.median_ms
-        )
+        own = sorted((r for r in results if r.backend == backend), key=lambda r: r.median_ms)
         close = (1 + FINALIST_WITHIN) * own[0].median_ms
-        chosen |= {
-            default_of(own),
-            *(result for result in own[:FINALISTS] if result.median_ms <= close),
-        }
+        chosen |= {default_of(own), *(r for r in own[:FINALISTS] if r.median_ms <= close)}
         if backend == "cuda":
             chosen |= {r for r in own if r.median_ms <= own[0].median_ms + ANY_NUMBER_WITHIN_MS}
     return sorted(chosen, key=_fixed_order)
