@@ -32,8 +32,9 @@ from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.plan.file import FORMAT_VERSION, Entry, ModelInfo, Plan
 from tunebench.runtime.language import LanguageModel
-from tunebench.runtime.model import CallOptions, LoadedPlan
+from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
+from tunebench.runtime.sizes import LoadedPlan
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from tunebench.devices.launches import Geometry, divisor
 from tunebench.frontends import open_network
 from tunebench.ir import ops, reference
 from tunebench.ir.graph import Graph, Port
-from tunebench.runtime.batching import split_batch
+from tunebench.runtime.batching import overlapping_size, split_evenly
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
 
@@ -50,22 +50,18 @@ def test_tensors_that_live_together_never_share_memory(name):
     assert block_bytes(placements) < sum(each.nbytes for each in placements.values()) / 4
 
 
-@given(
-    st.integers(0, 500),
-    st.dictionaries(st.integers(1, 40), st.floats(0.1, 9), min_size=1, max_size=4),
-)
-def test_a_split_covers_the_items_with_no_empty_batch(items, costs):
-    sizes = split_batch(items, costs)
-    assert set(sizes) <= set(costs)
-    assert sum(sizes) >= items
-    assert not sizes or sum(sizes[:-1]) < items
+@given(st.integers(0, 500), st.integers(1, 40))
+def test_a_split_covers_the_items_with_no_empty_batch(items, most):
+    batches = [range(items)[each] for each in split_evenly(items, most)]
+    assert [item for each in batches for item in each] == list(range(items))
+    assert all(0 < len(each) <= most for each in batches)
 
 
-def test_a_split_pads_only_where_that_is_cheaper():
-    assert (split_batch(35, {1: 1, 32: 5}), split_batch(40, {1: 1, 32: 5})) == (
-        [32, 1, 1, 1],
-        [32, 32],
-    )
+def test_a_batch_is_split_only_where_that_hides_its_transfers():
+    times = {1: 0.3, 8: 1.0, 32: 3.4}
+    assert overlapping_size(32, times, (1000, 1000)) == 32
+    assert overlapping_size(32, times, (1 << 20, 2 << 20)) == 8
+    assert overlapping_size(32, {32: 3.4}, (1 << 19, 1000)) == 32
 
 
 @given(st.integers(1, 2**31 - 1), st.integers(0, 2**31 - 1))

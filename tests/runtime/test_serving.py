@@ -17,8 +17,10 @@ from tunebench import errors
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.runtime.batching import ByteBudget
-from tunebench.runtime.model import CallOptions, LoadedPlan, Model, Tuned
+from tunebench.runtime.model import CallOptions, Model
+from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 
 SIZE = Workload(image_size=(IMAGE, IMAGE))
 
@@ -37,7 +39,7 @@ def on(gpu, weights, **options):
     """As if tuned at batches 1 and 4."""
     tuned = {1: Tuned((), 1.0), 4: Tuned((), 2.5)}
     loaded = LoadedPlan(open_network(weights), OpenBackends(gpu, ["cpu"]), "fp32", SIZE, tuned)
-    return Model(loaded, CallOptions(**options))
+    return Model([loaded], CallOptions(**options))
 
 
 def is_right(found, weights, x):
@@ -107,9 +109,9 @@ def test_a_lost_device_is_an_error_unless_the_cpu_was_allowed(weights):
 
 def test_a_batch_with_no_room_falls_back_until_there_is_room(weights):
     with pytest.raises(errors.OutOfMemoryError):
-        on(LazyGpu(largest_block=images(3).nbytes), weights)
+        on(LazyGpu(largest_block=item_bytes(weights)), weights)
 
-    gpu = LazyGpu(largest_block=images(3).nbytes)
+    gpu = LazyGpu(largest_block=item_bytes(weights))
     model = on(gpu, weights, cpu_fallback=True)
     for mode in ("mixed", "gpu"):
         assert is_right(model(images(5)), weights, images(5))
@@ -130,7 +132,7 @@ def test_sizes_that_were_not_tuned_are_together_kept_within_the_budget(weights, 
     peak, budget = [], 20 * item_bytes(weights)
     monkeypatch.setattr(LazyGpu, "allocate", counted)
     loaded = LoadedPlan(open_network(weights), OpenBackends(LazyGpu(), ["cpu"]), "fp32", SIZE)
-    model = Model(loaded, CallOptions(batch_bytes=budget))
+    model = Model([loaded], CallOptions(batch_bytes=budget))
     for count in range(20, 12, -1):
         model(images(count))
     assert budget / 3 < max(peak) <= budget

@@ -35,21 +35,21 @@ class Storage:
 
 @dataclass
 class MemoryUse:
-    """What one step has taken from its storage, in bytes."""
+    """What one step has taken from its storage: constants, and bytes of scratch."""
 
-    constants: dict[Hashable, int] = field(default_factory=dict)
+    constants: dict[Hashable, Buffer] = field(default_factory=dict)
     scratch: list[int] = field(default_factory=list)
 
     @staticmethod
     def total(steps: Iterable["MemoryUse"]) -> int:
         """What an empty storage holds once these steps are bound."""
-        constants, largest, scratch = dict[Hashable, int](), dict[int, int](), 0
+        constants, largest, scratch = dict[Hashable, Buffer](), dict[int, int](), 0
         for step in steps:
             constants |= step.constants
             for slot, nbytes in enumerate(step.scratch):
                 if nbytes > largest.get(slot, 0):  # Earlier steps keep the slot's old memory.
                     largest[slot], scratch = nbytes, scratch + nbytes
-        return sum(constants.values()) + scratch
+        return sum(each.nbytes for each in constants.values()) + scratch
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Site:
         key = self.name, self.problem.math, label
         if key not in self.storage.constants:
             self.storage.constants[key] = self.device.upload(make())
-        self.memory.constants[key] = self.storage.constants[key].nbytes
+        self.memory.constants[key] = self.storage.constants[key]
         return self.storage.constants[key]
 
     def weight(self, name: str) -> Buffer:

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self
@@ -34,6 +34,9 @@ class Buffer:
             )
         return Buffer(self.address + offset, nbytes, self.owner)
 
+    def holds(self, other: "Buffer") -> bool:
+        return 0 <= other.address - self.address < self.nbytes
+
     def expect(self, nbytes: int, what: str) -> None:
         if self.nbytes != nbytes:
             raise BufferLengthError(f"{what} needs a buffer of {nbytes} bytes, not {self.nbytes}.")
@@ -49,6 +52,22 @@ def in_order(launches: Iterable[Launch]) -> Launch:
     return launch
 
 
+class Recording:
+    """A launch that is cheap to repeat on any queue. On a GPU it is a CUDA graph."""
+
+    movable: Collection[int] = ()
+    """The ports that it can be pointed elsewhere for."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+
+    def __call__(self) -> None:
+        self._launch()
+
+    def move(self, addresses: Mapping[int, int]) -> None:
+        """Later launches find these movable ports at these addresses."""
+
+
 class Mark:
     """A point in a queue. It can be set again once nothing waits for it."""
 
@@ -62,12 +81,12 @@ class Mark:
 
 
 class Queue:
-    """Transfers in order. A GPU's run later, so leave an array alone until a mark is reached."""
+    """Work in order. A GPU's runs later, so leave an array alone until a mark is reached."""
 
     def __init__(self, device: "Device") -> None:
         self.device = device
 
-    def new_mark(self) -> Mark:
+    def new_mark(self, timed: bool = True) -> Mark:
         return Mark()
 
     def set(self, mark: Mark) -> None:
@@ -81,6 +100,12 @@ class Queue:
 
     def download(self, values: Array, source: Buffer) -> None:
         self.device.read_into(values, source)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        self.device.copy(target, source)
+
+    def launch(self, recording: Recording) -> None:
+        recording()
 
 
 class Device(ABC):
@@ -123,6 +148,10 @@ class Device(ABC):
         """The cheapest way to repeat `launch`: on a GPU, one CUDA graph."""
         return launch
 
+    def record_movable(self, launch: Launch, ports: Mapping[int, Buffer]) -> Recording:
+        """`ports` are numbered buffers that only our own kernels use."""
+        return Recording(launch)
+
     def main_queue(self) -> Queue:
         """The one that launches and copies go to."""
         return Queue(self)
@@ -133,6 +162,10 @@ class Device(ABC):
     def allocate_host(self, nbytes: int) -> Array:
         """Bytes on the host that a queue can transfer while launches run."""
         return np.empty(nbytes, np.uint8)
+
+    def is_pinned(self, values: Array) -> bool:
+        """Whether a queue can transfer the array as it can `allocate_host`'s."""
+        return False
 
     def upload(self, values: Array) -> Buffer:
         buffer = self.allocate(values.nbytes)

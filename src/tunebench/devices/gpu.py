@@ -5,7 +5,7 @@ This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only pl
 
 import gc
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
@@ -15,7 +15,8 @@ from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
-from tunebench.devices.launches import Argument, Geometry, Parameters
+from tunebench.devices.graphs import KernelNode, Replay
+from tunebench.devices.launches import Argument, Geometry, Parameters, buffers_in
 from tunebench.devices.streams import Stream, pinned
 from tunebench.devices.toolchain import check_toolchain
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
@@ -28,24 +29,6 @@ SMALL_GRID = 256
 
 class _Allocation:
     """Owns device memory."""
-
-
-class Replay:
-    """A captured CUDA graph. Calling it launches the graph."""
-
-    def __init__(self, gpu: "Gpu", graph: Any, own_kernels: int, captured: Launch) -> None:
-        self._gpu, self._captured = gpu, captured  # The graph points into the launch's buffers.
-        self.nodes: int = call("cuGraphGetNodes", graph, 0)[1]
-        self.foreign_nodes = self.nodes - own_kernels
-        if not self.nodes:
-            raise CaptureError("It launched nothing on the stream that was being captured.")
-        self._executable = call("cuGraphInstantiate", graph, 0)
-        release_with(self, gpu.context, "cuGraphExecDestroy", self._executable)
-
-    def __call__(self) -> None:
-        (status,) = api.cuGraphLaunch(self._executable, self._gpu.stream)
-        if status:
-            raise failure("cuGraphLaunch", status)
 
 
 class Gpu(Device):
@@ -68,11 +51,17 @@ class Gpu(Device):
             self.stream = call("cuStreamCreate", kind)
         self._modules: dict[tuple[Kernel, bool], Any] = {}
         self._events: list[Any] = []
+        self._watched: Sequence[Buffer] = ()
+        self._watching: list[KernelNode] = []
+        """During a capture, the kernels that use the watched buffers."""
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         # Unchecked: a lost device shows in the enclosed work, where a caller can recover from it.
         _, earlier = api.cuCtxGetCurrent()
+        if earlier == self.context:
+            yield
+            return
         api.cuCtxSetCurrent(self.context)
         try:
             yield
@@ -86,16 +75,6 @@ class Gpu(Device):
             call("cuStreamSynchronize", self.stream)
         else:
             call("cuCtxSynchronize")
-
-    @contextmanager
-    def following(self, streams: Collection[int]) -> Iterator[None]:
-        """Order the enclosed work within each of these streams of other libraries."""
-        for stream in streams:
-            call("cuStreamWaitEvent", self.stream, self._mark(api.CUstream(stream)), 0)
-        yield
-        done = self._mark(self.stream)
-        for stream in streams:
-            call("cuStreamWaitEvent", api.CUstream(stream), done, 0)
 
     def allocate(self, nbytes: int) -> Buffer:
         pointer, owner = call("cuMemAlloc", max(nbytes, 1)), _Allocation()
@@ -113,8 +92,7 @@ class Gpu(Device):
         call("cuMemsetD8Async", buffer.address, byte, buffer.nbytes, self.stream)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
-        target.expect(source.nbytes, "A copy")
-        call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, self.stream)
+        self.main_queue().copy(target, source)
 
     def write(self, target: Buffer, values: Array) -> None:
         self.main_queue().upload(target, values)
@@ -128,6 +106,15 @@ class Gpu(Device):
 
     def new_queue(self) -> Stream:
         return Stream(self, self.context)
+
+    def queue_of(self, stream: int) -> Stream:
+        """Another library's stream."""
+        return Stream(self, self.context, api.CUstream(stream))
+
+    def is_pinned(self, values: Array) -> bool:
+        kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+        status, found = api.cuPointerGetAttribute(kind, values.ctypes.data)
+        return not status and int(found) == int(api.CUmemorytype.CU_MEMORYTYPE_HOST)
 
     def allocate_host(self, nbytes: int) -> Array:
         return pinned(self.context, nbytes)
@@ -156,6 +143,10 @@ class Gpu(Device):
             (status,) = api.cuLaunchKernelEx(config, function, parameters.address, 0)
             if status:
                 raise failure(f"cuLaunchKernelEx of {kernel}", status)
+            if self._watched and any(
+                port.holds(each) for each in buffers_in(arguments) for port in self._watched
+            ):
+                self._watching.append(KernelNode(self.stream, function, geometry, arguments))
 
         return launch
 
@@ -181,10 +172,16 @@ class Gpu(Device):
                 gc.enable()
         if status:
             raise CaptureError(f"Its capture ended with {status.name}.")
+        return Replay(self.context, self.stream, graph, self.kernels_launched - launched, launch)
+
+    def record_movable(self, launch: Launch, ports: Mapping[int, Buffer]) -> Replay:
+        self._watched = list(ports.values())
         try:
-            return Replay(self, graph, self.kernels_launched - launched, launch)
+            replay = self.record(launch)
+            replay.allow_moves(ports, self._watching)
+            return replay
         finally:
-            api.cuGraphDestroy(graph)
+            self._watched, self._watching = (), []
 
     def time_each(self, lead_in: Launch, launches: Sequence[Launch]) -> list[float]:
         """Milliseconds of each launch. `lead_in` keeps the GPU busy while they are queued."""
@@ -201,10 +198,6 @@ class Gpu(Device):
         while len(self._events) <= index:
             self._events.append(call("cuEventCreate", api.CUevent_flags.CU_EVENT_DEFAULT))
         return self._events[index]
-
-    def _mark(self, stream: Any) -> Any:
-        call("cuEventRecord", self._event(0), stream)
-        return self._event(0)
 
     def _module(self, kernel: Kernel, roomy: bool) -> Any:
         """Roomy launches have a copy of their own, since that is an attribute of a function."""

@@ -1,6 +1,7 @@
 """A kernel launch's dimensions, and its arguments as C values."""
 
 import ctypes
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -14,6 +15,12 @@ Argument: TypeAlias = "Buffer | int | float | bytes | tuple[Argument, ...] | Non
 
 INDEX_LIMIT = 2**31
 OUTER_GRID_LIMIT = 65535
+
+
+class Descriptor(bytes):
+    """An argument that has a buffer's address encoded in it."""
+
+    buffer: Buffer
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,24 @@ def to_c(argument: Argument) -> Any:
             return _struct_of(*map(type, members))(*members)
 
 
+def buffers_in(argument: Argument) -> Iterator[Buffer]:
+    if isinstance(argument, tuple):
+        for member in argument:
+            yield from buffers_in(member)
+    elif isinstance(argument, Buffer | Descriptor):
+        yield argument if isinstance(argument, Buffer) else argument.buffer
+
+
+def _cells(argument: Argument, kind: Any, address: int) -> Iterator[tuple[Buffer, Any]]:
+    if isinstance(argument, tuple):
+        for member, (name, inner) in zip(argument, kind._fields_, strict=True):
+            yield from _cells(member, inner, address + getattr(kind, name).offset)
+    elif isinstance(argument, Buffer):
+        yield argument, ctypes.c_void_p.from_address(address)
+    elif isinstance(argument, Descriptor):
+        yield argument.buffer, None
+
+
 class Parameters:
     """The array of pointers that a launch takes. It keeps its arguments alive."""
 
@@ -96,3 +121,8 @@ class Parameters:
         self.arguments, self.values = arguments, [to_c(argument) for argument in arguments]
         self.pointers = (ctypes.c_void_p * len(self.values))(*map(ctypes.addressof, self.values))
         self.address = ctypes.addressof(self.pointers)
+
+    def buffers(self) -> Iterator[tuple[Buffer, Any]]:
+        """Each with the C pointer that holds its address, or None where a descriptor does."""
+        for argument, value in zip(self.arguments, self.values, strict=True):
+            yield from _cells(argument, type(value), ctypes.addressof(value))

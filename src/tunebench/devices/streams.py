@@ -5,14 +5,17 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from tunebench.devices.base import Buffer, Device, Mark, Queue
-from tunebench.devices.driver import api, call, release_with
+from tunebench.devices.base import Buffer, Device, Mark, Queue, Recording
+from tunebench.devices.driver import api, call, failure, release_with
+from tunebench.devices.graphs import Replay
 from tunebench.ir.precision import Array
 
 
 class Event(Mark):
-    def __init__(self, context: Any) -> None:
-        self.handle = call("cuEventCreate", api.CUevent_flags.CU_EVENT_DEFAULT)
+    def __init__(self, context: Any, timed: bool) -> None:
+        flags = api.CUevent_flags
+        kind = flags.CU_EVENT_DEFAULT if timed else flags.CU_EVENT_DISABLE_TIMING
+        self.handle = call("cuEventCreate", kind)
         release_with(self, context, "cuEventDestroy", self.handle)
 
     def synchronize(self) -> None:
@@ -31,14 +34,23 @@ class Stream(Queue):
             self.handle = call("cuStreamCreate", api.CUstream_flags.CU_STREAM_NON_BLOCKING)
             release_with(self, context, "cuStreamDestroy", self.handle)
 
-    def new_mark(self) -> Mark:
-        return Event(self._context)
+    def new_mark(self, timed: bool = True) -> Mark:
+        return Event(self._context, timed)
 
     def set(self, mark: Mark) -> None:
-        call("cuEventRecord", cast(Event, mark).handle, self.handle)
+        if status := api.cuEventRecord(cast(Event, mark).handle, self.handle)[0]:
+            raise failure("cuEventRecord", status)
 
     def wait_for(self, mark: Mark) -> None:
-        call("cuStreamWaitEvent", self.handle, cast(Event, mark).handle, 0)
+        if status := api.cuStreamWaitEvent(self.handle, cast(Event, mark).handle, 0)[0]:
+            raise failure("cuStreamWaitEvent", status)
+
+    def launch(self, recording: Recording) -> None:
+        cast(Replay, recording).launch_on(self.handle)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        target.expect(source.nbytes, "A copy")
+        call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, self.handle)
 
     def upload(self, target: Buffer, values: Array) -> None:
         target.expect(values.nbytes, f"An array of shape {list(values.shape)}")

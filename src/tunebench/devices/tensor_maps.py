@@ -7,6 +7,7 @@ from typing import Any
 
 from tunebench.devices.base import Buffer
 from tunebench.devices.driver import api, call
+from tunebench.devices.launches import Descriptor
 from tunebench.ir.ops import Conv
 from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, Math
 
@@ -29,8 +30,10 @@ def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
     ]
 
 
-def _encode(kind: str, arguments: list[Any], steps: Sequence[int], swizzle: str) -> bytes:
-    descriptor = call(
+def _encode(
+    kind: str, buffer: Buffer, arguments: list[Any], steps: Sequence[int], swizzle: str
+) -> bytes:
+    encoded = call(
         f"cuTensorMapEncode{kind}",
         *arguments,
         [api.cuuint32_t(step) for step in steps],
@@ -39,7 +42,9 @@ def _encode(kind: str, arguments: list[Any], steps: Sequence[int], swizzle: str)
         api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return ctypes.string_at(descriptor.getPtr(), DESCRIPTOR_BYTES)
+    descriptor = Descriptor(ctypes.string_at(encoded.getPtr(), DESCRIPTOR_BYTES))
+    descriptor.buffer = buffer
+    return descriptor
 
 
 def tiled(
@@ -48,7 +53,9 @@ def tiled(
     """Copies one `box` of the tensor at a time."""
     extents = [api.cuuint32_t(extent) for extent in reversed(box)]
     swizzle = f"{box[-1] * ELEMENT_BYTES[PRECISIONS[math].activations]}B" if swizzled else "NONE"
-    return _encode("Tiled", [*_tensor(buffer, shape, math), extents], [1] * len(shape), swizzle)
+    return _encode(
+        "Tiled", buffer, [*_tensor(buffer, shape, math), extents], [1] * len(shape), swizzle
+    )
 
 
 def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Math) -> bytes:
@@ -57,4 +64,4 @@ def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Ma
     corners = [-left, -top], [left - width + 1, top - height + 1]
     channels = 128 // ELEMENT_BYTES[PRECISIONS[math].activations]
     arguments = [*_tensor(buffer, shape, math), *corners, channels, pixels]
-    return _encode("Im2col", arguments, [1, across, down, 1], swizzle="128B")
+    return _encode("Im2col", buffer, arguments, [1, across, down, 1], swizzle="128B")

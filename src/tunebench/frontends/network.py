@@ -79,6 +79,12 @@ class Workload:
         return "{}x{}".format(*self.image_size) if self.image_size else None
 
     @property
+    def extent(self) -> int:
+        """The tokens, pixels or other elements of one item, as far as it sets them."""
+        sizes = self.image_size or [size for _, size in self.dimensions]
+        return self.tokens or self.sequence_length or prod(sizes)
+
+    @property
     def tokens(self) -> int | None:
         """How many tokens of each sequence a decoder handles in one timed run."""
         return self.prompt_tokens or self.generated_tokens

@@ -87,7 +87,7 @@ def _as_current_stream(gpu: "Gpu") -> Iterator[None]:
     cupy, torch = _frameworks()
     with ExitStack() as stack:
         if cupy:
-            stack.enter_context(as_cupy_stream(gpu))
+            stack.enter_context(as_cupy_stream(gpu.stream))
         if torch:
             stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(int(gpu.stream))))
         yield

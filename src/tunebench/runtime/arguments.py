@@ -1,137 +1,172 @@
-"""Checks the arrays of a call against the model's inputs, on the host or on the device."""
+"""Matches the arrays of a call to the model's inputs, and checks them."""
 
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from tunebench.devices import interop
+from tunebench.devices.interop import NUMPY, ArrayLibrary, type_name
 from tunebench.errors import InputError
-from tunebench.ir.graph import Graph, Port
-from tunebench.ir.precision import EXACT_INTEGERS
+from tunebench.ir.graph import Port, Tensor
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import EXACT_INTEGERS, Array
+
+Check = Callable[[Array], None]
+"""Looks at an argument's values, on the host."""
+DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+INTEGERS, FLOATS = ("bool", "int", "uint"), ("float", "bfloat")
 
 
-def gather(
-    ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[list[Any], Any]:
-    """The inputs in order, and the module of their kind of array: NumPy or CuPy."""
-    names, named = [port.tensor.name for port in ports], dict(named)
-    one_type_only = "input_ids" in names and "token_type_ids" not in names
-    types = named.pop("token_type_ids", None) if one_type_only else None
-    if "pixels" in names and "pixel_values" in named:  # Its name in transformers.
-        named["pixels"] = named.pop("pixel_values")
-    if len(positional) > len(names) or not named.keys() <= set(names[len(positional) :]):
-        got = [f"{len(positional)} by position", *sorted(named)]
+@dataclass(frozen=True)
+class Match:
+    """Where the inputs are among a call's arrays, which its `defaults` follow."""
+
+    places: tuple[int, ...]
+    defaults: tuple[Array, ...]
+    shapes: tuple[Shape, ...]
+    """Of the inputs."""
+    unused_types: int | None
+    """The place of token types that the model does not take."""
+
+
+def names_of(ports: Sequence[Port], positional: int, named: Sequence[str]) -> list[str]:
+    """The name of each argument."""
+    names = [port.tensor.name for port in ports]
+    allowed = set(names[positional:])
+    allowed |= {"pixel_values"} if "pixels" in allowed else set()  # Its name in transformers.
+    if "input_ids" in names and "token_type_ids" not in names:
+        allowed.add("token_type_ids")
+    if positional > len(names) or not allowed.issuperset(named):
+        got = [f"{positional} by position", *sorted(named)]
         raise InputError(f"The model takes ({', '.join(names)}), and got {', '.join(got)}.")
-    given = {
-        name: x
-        for name, x in (dict(zip(names, positional, strict=False)) | named).items()
-        if x is not None
-    }
-
-    xp = interop.cupy() if any(map(interop.is_device_array, given.values())) else np
-    arrays = {name: _as_array(name, value, xp) for name, value in given.items()}
-    if types is not None and _as_array("token_type_ids", types, xp).any():
-        raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
-    if "input_ids" in arrays:
-        for name, usual in (("attention_mask", 1), ("token_type_ids", 0)):
-            if name in names and name not in arrays:
-                one = xp.full(1, usual, np.int64)
-                arrays[name] = xp.broadcast_to(one, arrays["input_ids"].shape or 1)
-    if missing := [name for name in names if name not in arrays]:
-        raise InputError(f"The model takes ({', '.join(names)}), and {missing[0]} is missing.")
-    return [arrays[name] for name in names], xp
+    renamed = {} if "pixel_values" in names else {"pixel_values": "pixels"}
+    return [*names[:positional], *(renamed.get(name, name) for name in named)]
 
 
-def _as_array(name: str, value: Any, xp: Any) -> Any:
+def as_array(name: str, value: Any, library: ArrayLibrary) -> Any:
     try:
-        array = (
-            interop.as_cupy(value)
-            if interop.is_device_array(value)
-            else xp.asarray(np.asarray(value))
-        )
+        return library.view(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name} cannot be read as an array ({error}).") from error
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise InputError(f"{name} has type {array.dtype}, expected real numbers.")
-    return array
 
 
-def as_items(ports: Sequence[Port], arrays: Sequence[Any], xp: Any) -> list[Any]:
-    """Each input with the items along its first axis.
+def match(ports: Sequence[Port], names: Sequence[str], arrays: Sequence[Any]) -> Match:
+    for name, array in zip(names, arrays, strict=True):
+        if not _kind_of(array).startswith(INTEGERS + FLOATS):
+            raise InputError(f"{name} has type {array.dtype}, expected real numbers.")
+    wanted, place_of = [port.tensor.name for port in ports], {n: i for i, n in enumerate(names)}
+    unused_types = None if "token_type_ids" in wanted else place_of.get("token_type_ids")
+    shapes, defaults = [tuple(array.shape) for array in arrays], []
+    for name in (name for name in wanted if name not in place_of):
+        if name not in DEFAULTS or "input_ids" not in place_of:
+            raise InputError(f"The model takes ({', '.join(wanted)}), and {name} is missing.")
+        place_of[name] = len(shapes)
+        shapes.append(shapes[place_of["input_ids"]] or (1,))
+        defaults.append(np.broadcast_to(np.int64(DEFAULTS[name]), shapes[-1]))
+    places = tuple(place_of[name] for name in wanted)
+    return Match(places, tuple(defaults), tuple(shapes[place] for place in places), unused_types)
 
-    Device arrays become contiguous and of the model's type. Host arrays do so batch by batch.
-    """
-    arrays = [x if x.ndim or port.shape else x[None] for port, x in zip(ports, arrays, strict=True)]
-    count, items = arrays[0].shape[0] // ports[0].rows if arrays[0].ndim else 0, []
-    for port, array in zip(ports, arrays, strict=True):
-        tensor = port.tensor
-        if array.shape != (count * port.rows, *port.shape):
+
+def count_items(ports: Sequence[Port], shapes: Sequence[Shape]) -> int:
+    """The inputs must agree on it, and have their ports' shapes."""
+    shapes = [x if x or port.shape else (1,) for port, x in zip(ports, shapes, strict=True)]
+    count = shapes[0][0] // ports[0].rows if shapes[0] else 0
+    for port, shape in zip(ports, shapes, strict=True):
+        if shape != (count * port.rows, *port.shape):
             open_rows = "batch" if port.rows == 1 else f"a multiple of {port.rows}"
             rows = open_rows if port is ports[0] else count * port.rows
             expected = ", ".join(map(str, (rows, *port.shape)))
-            if tensor.name == "pixels" and array.shape[1:2] != port.shape[:1]:
+            if port.tensor.name == "pixels" and shape[1:2] != port.shape[:1]:
                 expected = f"batch, {port.shape[0]}, height, width"
-            raise InputError(f"{tensor.name} has shape {list(array.shape)}, expected [{expected}].")
-        if tensor.content == "tokens":
-            _check_tokens(array, port, on_host=xp is np)
-        if tensor.content in ("integers", "amounts"):
-            _check_integers(array, port, on_host=xp is np)
-        # Looking at a device array stalls its stream, so there the kernels give NaN for a bad mask
-        # of integers. Floats would be rounded before the kernels saw them.
-        if tensor.content == "padding_mask" and (xp is np or array.dtype.kind not in "biu"):
-            _check_mask(array, tensor.name)
-        ready = array if xp is np else xp.ascontiguousarray(array, tensor.element)
-        items.append(ready.reshape(count, port.rows, *port.shape))
-    return items
+            raise InputError(f"{port.tensor.name} has shape {list(shape)}, expected [{expected}].")
+    return count
 
 
-def name_outputs(graph: Graph, result: Any, xp: Any) -> Any:
-    """The one output of a model, or a dict of its several."""
-    if not graph.results[1:]:
-        return result
-    ends = accumulate(each.size for each in graph.results)
-    return {
-        each.name: xp.ascontiguousarray(result[:, end - each.size : end]).reshape(-1, *each.shape)
-        for each, end in zip(graph.results, ends, strict=True)
-    }
+def value_checks(
+    ports: Sequence[Port], found: Match, arrays: Sequence[Any], on_host: bool
+) -> list[tuple[int, Check]]:
+    """What each call must look at, by place. The types are checked now."""
+    checks: list[tuple[int, Check]] = []
+    if found.unused_types is not None:
+        checks.append((found.unused_types, _check_one_type))
+    for port, place in zip(ports, found.places, strict=True):
+        if place < len(arrays) and (check := _check_for(port.tensor, arrays[place], on_host)):
+            checks.append((place, partial(check, port.tensor)))
+    return checks
 
 
-def _check_integers(values: Any, port: Port, on_host: bool) -> None:
-    name, bound = port.tensor.name, port.tensor.vocabulary or EXACT_INTEGERS
-    if values.dtype.kind not in "biu":
-        raise InputError(f"{name} has type {values.dtype}, expected integers.")
-    # On the device a bad index gives NaN. Any other integer would be rounded, so it is looked at.
-    is_index = port.tensor.content == "integers" and port.tensor.vocabulary
-    looked_at = values.size and (on_host or not is_index)
-    if looked_at and not -bound <= int(values.min()) <= int(values.max()) < bound:
+def checked_items(
+    ports: Sequence[Port], positional: Sequence[Any], named: Mapping[str, Any]
+) -> list[Array]:
+    """Each input on the host, with the items along its first axis."""
+    names = names_of(ports, len(positional), list(named))
+    given = zip(names, (*positional, *named.values()), strict=True)
+    arrays = [as_array(name, value, NUMPY) for name, value in given]
+    found = match(ports, names, arrays)
+    count = count_items(ports, found.shapes)
+    for place, check in value_checks(ports, found, arrays, on_host=True):
+        check(arrays[place])
+    arrays += found.defaults
+    placed = zip(ports, found.places, strict=True)
+    return [arrays[place].reshape(count, port.rows, *port.shape) for port, place in placed]
+
+
+def _kind_of(array: Any) -> str:
+    """The type's name, in either byte order."""
+    return str(getattr(array.dtype, "name", type_name(array)))
+
+
+def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, Array], None] | None:
+    """Looking at a device array stalls its stream, so the kernels give NaN for what they can see.
+
+    That is a bad index or mask. Other integers, and a mask of floats, would be rounded first.
+    """
+    kind = _kind_of(array)
+    if tensor.content == "padding_mask":
+        return _check_mask if on_host or kind.startswith(FLOATS) else None
+    if tensor.content not in ("tokens", "integers", "amounts"):
+        return None
+    if kind.startswith(FLOATS) or (kind == "bool" and tensor.content == "tokens"):
+        raise InputError(f"{tensor.name} has type {array.dtype}, expected integers.")
+    is_index = tensor.content != "amounts" and tensor.vocabulary
+    if is_index and not on_host:
+        return None
+    return _check_tokens if tensor.content == "tokens" else _check_integers
+
+
+def _check_one_type(types: Array) -> None:
+    if types.any():
+        raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
+
+
+def _check_integers(tensor: Tensor, values: Array) -> None:
+    bound = tensor.vocabulary or EXACT_INTEGERS
+    if values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:
         raise InputError(
-            f"{name} holds values from {values.min()} to {values.max()}, and the model takes "
-            f"{-bound} to {bound - 1}."
+            f"{tensor.name} holds values from {values.min()} to {values.max()}, and the model "
+            f"takes {-bound} to {bound - 1}."
         )
 
 
-def _check_mask(mask: Any, name: str) -> None:
+def _check_mask(tensor: Tensor, mask: Array) -> None:
     """An additive mask keeps what is 0, and token types are mostly 0, so neither may pass."""
-    if (others := mask[(mask != 0) & (mask != 1)]).size:
+    kept = mask == 1
+    if np.count_nonzero(kept) != np.count_nonzero(mask):
         raise InputError(
-            f"{name} holds {others[0]}, and as a mask it takes 1 for a token and 0 for padding. "
-            "Pass the tokenizer's attention_mask, not an additive one."
+            f"{tensor.name} holds {mask[~kept & (mask != 0)][0]}, and as a mask it takes 1 for a "
+            "token and 0 for padding. Pass the tokenizer's attention_mask, not an additive one."
         )
-    if (hidden := (mask == 0).all(-1).ravel().nonzero()[0]).size:
+    if not (attended := kept.any(-1)).all():
         raise InputError(
-            f"Row {hidden[0]} of {name} is all 0, which leaves no token to attend to. Pass the "
-            "tokenizer's attention_mask, not token types or an additive mask."
+            f"Row {attended.argmin()} of {tensor.name} is all 0, which leaves no token to attend "
+            "to. Pass the tokenizer's attention_mask, not token types or an additive mask."
         )
 
 
-def _check_tokens(ids: Any, port: Port, on_host: bool) -> None:
-    tensor = port.tensor
-    if ids.dtype.kind not in "iu":
-        raise InputError(f"{tensor.name} has type {ids.dtype}, expected integers.")
-    # Looking at a device array would stall its stream. There an unknown id gives NaN instead.
-    if on_host and ids.size and not 0 <= ids.min() <= ids.max() < tensor.vocabulary:
+def _check_tokens(tensor: Tensor, ids: Array) -> None:
+    if ids.size and not 0 <= ids.min() <= ids.max() < tensor.vocabulary:
         unknown = ids.min() if ids.min() < 0 else ids.max()
         raise InputError(
             f"{tensor.name} holds {unknown}, outside the vocabulary of {tensor.vocabulary}. "

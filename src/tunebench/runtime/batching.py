@@ -1,8 +1,10 @@
-"""Splits any number of items into the batch sizes that a plan has, within a byte budget."""
+"""Splits any number of items into batches, within a byte budget."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from tunebench.errors import DoesNotFitError
 from tunebench.ir.graph import Graph
@@ -10,32 +12,31 @@ from tunebench.ir.precision import Math
 from tunebench.runtime.memory import block_bytes, place_tensors
 
 PORT_COPIES = 3
-"""An input or output is held once for the batch that computes, and once for each in transit."""
+"""An input or output has a place beside the activations, and one for each batch in transit."""
+BYTES_A_MS = 15e6
+"""Between a caller's NumPy array and the GPU, roughly. It only decides whether to split."""
+BATCH_MS = 0.1
+"""What one more batch costs the host."""
 
 
-def split_batch(items: int, cost_by_size: Mapping[int, float]) -> list[int]:
-    """The cheapest sizes that cover `items`, largest first. Only the last may be partly empty."""
-    best_value = min(cost_by_size, key=lambda size: cost_by_size[size] / size)
-    whole = max(0, items - 2 * max(cost_by_size)) // best_value
-    rest = _cheapest(items - whole * best_value, tuple(cost_by_size.items()))
-    return sorted([*[best_value] * whole, *rest], reverse=True)
+def overlapping_size(items: int, ms_by_size: Mapping[int, float], nbytes: tuple[int, int]) -> int:
+    """The batch size that finishes soonest, if one's transfers overlap another's compute.
+
+    `nbytes` is what an item brings in, and what it takes out.
+    """
+    sizes = sorted(ms_by_size)
+
+    def total_ms(size: int) -> float:
+        compute = float(np.interp(size, sizes, [ms_by_size[each] for each in sizes]))
+        transfers = [size * each / BYTES_A_MS for each in nbytes]
+        later = -(-items // size) - 1
+        return compute + sum(transfers) + later * (max(compute, sum(transfers)) + BATCH_MS)
+
+    return min((-(-items // parts) for parts in (1, 2, 4)), key=total_ms)
 
 
-@cache
-def _cheapest(items: int, costs: tuple[tuple[int, float], ...]) -> tuple[int, ...]:
-    # For each count: its lowest cost, and the size that comes last on the way to it.
-    best = [(0.0, 0)]
-    for count in range(1, items + 1):
-        best.append(min((best[max(0, count - size)][0] + cost, size) for size, cost in costs))
-    sizes = []
-    while items > 0:
-        sizes.append(best[items][1])
-        items -= sizes[-1]
-    return tuple(sizes)
-
-
-def split_evenly(items: int, most: int) -> list[int]:
-    return [min(most, items - start) for start in range(0, items, most)]
+def split_evenly(items: int, most: int) -> list[slice]:
+    return [slice(start, min(start + most, items)) for start in range(0, items, most)]
 
 
 @dataclass
@@ -44,14 +45,17 @@ class ByteBudget:
 
     nbytes: int
     math: Math
-    _item_bytes: dict[str, int] = field(default_factory=dict)
+    _item_bytes: WeakKeyDictionary[Graph, int] = field(default_factory=WeakKeyDictionary)
+
+    def port_bytes(self, graph: Graph) -> list[int]:
+        """Of one item's inputs, and then its output."""
+        return [port.tensor.layout(1, self.math).nbytes for port in (*graph.inputs, graph.output)]
 
     def item_bytes(self, graph: Graph) -> int:
-        if graph.structure not in self._item_bytes:
-            ports = (port.tensor.layout(1, self.math) for port in (*graph.inputs, graph.output))
+        if graph not in self._item_bytes:
             inner = block_bytes(place_tensors(graph, 1, self.math))
-            self._item_bytes[graph.structure] = inner + PORT_COPIES * sum(p.nbytes for p in ports)
-        return self._item_bytes[graph.structure]
+            self._item_bytes[graph] = inner + PORT_COPIES * sum(self.port_bytes(graph))
+        return self._item_bytes[graph]
 
     def most_items(self, graph: Graph) -> int:
         return self.nbytes // self.item_bytes(graph)

@@ -22,13 +22,16 @@ class CallLock:
         with _forking:
             _locks.add(self)
 
-    def __enter__(self) -> None:
+    def check_process(self) -> None:
         if self._only_in and self._only_in != os.getpid():
             raise ConfigError(
                 "This model was loaded on a GPU before the process forked, and CUDA does not work "
                 "in a forked child. Start processes with multiprocessing's 'spawn' method, and "
                 "call tunebench.load in each."
             )
+
+    def __enter__(self) -> None:
+        self.check_process()
         self.lock.acquire()
 
     def __exit__(self, *_: object) -> None:

@@ -1,98 +1,164 @@
-"""A model's batch sizes, each bound to memory of its own and recorded as one CUDA graph."""
+"""A model at each size that arrives, bound to memory and recorded as one CUDA graph."""
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import accumulate
 
 from tunebench.backends.base import Storage
-from tunebench.devices.base import Buffer, Launch
+from tunebench.devices.base import ALIGNMENT, Buffer, Mark, Queue, Recording
+from tunebench.devices.launches import round_up
 from tunebench.errors import PlanError, PlanWarning
 from tunebench.ir.graph import Graph
 from tunebench.ir.problem import Layout
 from tunebench.plan.file import Step, by_boundary
 from tunebench.runtime.batching import ByteBudget
-from tunebench.runtime.program import BoundStep, OpenBackends, ProgramBuilder
+from tunebench.runtime.call_lock import CallLock
+from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
 
-KEPT_UNTUNED = 8
+KEPT_UNTUNED = 64
+VECTOR_BYTES = 16
+"""Our kernels read and write this many at once, at addresses that are multiples of it."""
 
 
 @dataclass(frozen=True)
 class Executable:
-    ports: Sequence[tuple[Buffer, Layout]]
-    """The inputs, and then the output."""
-    run: Launch
-    steps: Mapping[str, BoundStep]
+    layouts: Sequence[Layout]
+    """Of the ports: the inputs, and then the output."""
+    homes: Sequence[Buffer]
+    """Where a port is copied through, if the kernels cannot use the caller's memory for it."""
+    program: Program
+    recording: Recording
+    lock: CallLock
+    done: Mark
+    """Follows the model's latest work. Its executables share their memory, so they take turns."""
+
+    def run(self, queue: Queue, addresses: Sequence[int]) -> None:
+        """On the ports at these addresses."""
+        moved, copied, movable = {}, [], self.recording.movable
+        for port, address in enumerate(addresses):
+            if port not in movable or address % VECTOR_BYTES:
+                home = self.homes[port]
+                copied.append((home, Buffer(address, home.nbytes, None)))
+                address = home.address  # noqa: PLW2901
+            if port in movable:
+                moved[port] = address
+        output = copied.pop() if copied and copied[-1][0] is self.homes[-1] else None
+        state = self.program.state
+        with self.lock:
+            queue.wait_for(self.done)
+            self.recording.move(moved)
+            for home, theirs in copied:
+                queue.copy(home, theirs)
+            if state.position:
+                for place in state.places:
+                    queue.copy(state.position, place)
+                    queue.launch(self.recording)
+            else:
+                queue.launch(self.recording)
+            if output:
+                queue.copy(output[1], output[0])
+            queue.set(self.done)
 
 
-@dataclass
 class ExecutableCache:
-    """Builds executables as they are needed. It keeps the tuned ones, and the latest others."""
+    """Builds executables as they are needed. It keeps the tuned ones, and the latest others.
 
-    backends: OpenBackends
-    storage: Storage
-    budget: ByteBudget
-    strict: bool = False
-    _first_structure: str = ""
-    _tuned: dict[int, Executable] = field(default_factory=dict)
-    _untuned: dict[tuple[str, int], tuple[Executable, int]] = field(default_factory=dict)
+    They share the weights, and one block of memory for their activations.
+    """
 
-    def tuned(self, graph: Graph, size: int, steps: Sequence[Step]) -> Executable:
-        if size not in self._tuned:
-            self._tuned[size] = self._build(graph, size, steps)
-        return self._tuned[size]
+    def __init__(
+        self, backends: OpenBackends, storage: Storage, budget: ByteBudget, strict: bool = False
+    ) -> None:
+        self.backends, self.storage, self.budget, self._strict = backends, storage, budget, strict
+        self.lock = CallLock(survives_fork=backends.device.kind == "cpu")
+        self.done = backends.device.main_queue().new_mark(timed=False)
+        self._block: Buffer | None = None
+        self._tuned: dict[tuple[str, int], Executable] = {}
+        self._untuned: dict[tuple[str, int], Executable] = {}
 
-    def untuned(self, graph: Graph, size: int, borrowed: Sequence[Step] = ()) -> Executable:
-        """Together they stay within the budget, so room is made before one is built.
+    def find(self, graph: Graph, size: int) -> Executable | None:
+        key = graph.structure, size
+        if found := self._tuned.get(key):
+            return found
+        with self.lock:
+            if found := self._untuned.pop(key, None):
+                self._untuned[key] = found  # The most recently used comes last.
+        return found
 
-        Steps `borrowed` from another size run wherever their candidates exist at this one.
-        """
-        key, nbytes = (graph.structure, size), size * self.budget.item_bytes(graph)
-        if key in self._untuned:
-            self._untuned[key] = self._untuned.pop(key)  # The most recently used comes last.
-            return self._untuned[key][0]
-        while self._untuned and (
-            len(self._untuned) >= KEPT_UNTUNED
-            or nbytes + sum(held for _, held in self._untuned.values()) > self.budget.nbytes
-        ):
-            self.backends.device.synchronize()
-            del self._untuned[next(iter(self._untuned))]
-        self._untuned[key] = self._build(graph, size, borrowed, tuned=False), nbytes
-        return self._untuned[key][0]
+    def build(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
+        """Steps that were not `tuned` at this size run wherever their candidates exist at it."""
+        with self.lock:
+            self.done.synchronize()
+            if len(self._untuned) >= KEPT_UNTUNED:
+                self._evict(next(iter(self._untuned)))
+            try:
+                built = self._bind(graph, size, steps, tuned)
+            finally:
+                self.backends.device.main_queue().set(self.done)
+            if tuned and built.program.gone:
+                self._report(built.program.gone, size)
+            (self._tuned if tuned else self._untuned)[graph.structure, size] = built
+        return built
 
-    def _storage_for(self, graph: Graph) -> Storage:
-        """An imported model's constants are folded at its sizes, so others cannot share them."""
-        self._first_structure = self._first_structure or graph.structure
-        shares = not graph.imported or graph.structure == self._first_structure
-        return self.storage if shares else Storage(self.backends.device)
+    def _evict(self, key: tuple[str, int]) -> None:
+        """With the constants that only it used, such as a table for its length."""
+        own = self._untuned.pop(key).program.constants
+        for other in (*self._tuned.values(), *self._untuned.values()):
+            own = own - other.program.constants
+        for each in own:
+            self.storage.constants.pop(each, None)
 
-    def _build(
-        self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool = True
-    ) -> Executable:
+    def _room(self, nbytes: int, most: int) -> Buffer:
+        """The block at least doubles as it grows, since the untuned executables go with it."""
+        held = self._block.nbytes if self._block else 0
+        if self._block is None or held < nbytes:
+            self._untuned.clear()
+            self._block = None
+            self._block = self.backends.device.allocate(max(nbytes, min(2 * held, most)))
+        return self._block
+
+    def _bind(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
         device, math = self.backends.device, self.budget.math
-        layouts = [port.tensor.layout(size, math) for port in (*graph.inputs, graph.output)]
-        *inputs, output = buffers = [device.allocate(layout.nbytes) for layout in layouts]
-        for buffer in inputs:
-            device.fill(buffer, 0)
-        builder = ProgramBuilder(
-            graph, size, math, self.backends, self._storage_for(graph), inputs, output
+        ports = [port.tensor for port in (*graph.inputs, graph.output)]
+        layouts = [tensor.layout(size, math) for tensor in ports]
+        placements = place_tensors(graph, size, math)
+        *starts, end = accumulate(
+            (round_up(layout.nbytes, ALIGNMENT) for layout in layouts),
+            initial=block_bytes(placements),
         )
-        program = builder.assemble(by_boundary(steps))
-        if tuned and program.gone:
-            self._report(program.gone, size)
-        if device.kind == "cuda":
+        block = self._room(end, 0 if tuned else end * self.budget.most_items(graph) // size)
+        *inputs, output = homes = [
+            block.part(start, layout.nbytes) for start, layout in zip(starts, layouts, strict=True)
+        ]
+        tools = self.backends, self.storage
+        program = ProgramBuilder(graph, size, math, *tools, inputs, output, block).assemble(
+            by_boundary(steps)
+        )
+        foreign = {
+            tensor.name
+            for each in graph.boundaries
+            if program.steps[each.name].backend != "cuda"
+            for tensor in (*each.inputs, each.output)
+        }
+        if foreign and device.kind == "cuda":
+            for buffer in inputs:
+                device.fill(buffer, 0)
             program.launch()  # Libraries finish loading now, which a capture would forbid.
-        ports = list(zip(buffers, layouts, strict=True))
-        return Executable(ports, program.recorded(), program.steps)
+        own = {port: homes[port] for port, x in enumerate(ports) if x.name not in foreign}
+        recording = device.record_movable(program.one_pass, own)
+        return Executable(layouts, homes, program, recording, self.lock, self.done)
 
     def _report(self, gone: Mapping[str, str], size: int) -> None:
         names = ", ".join([f"{lost} at {name}" for name, lost in gone.items()][:3])
         problem = (
             f"At batch {size}, {len(gone)} of the plan's candidates no longer exist ({names})."
         )
-        if self.strict:
+        if self._strict:
             raise PlanError(f"{problem} Tune again, or drop strict=True.")
         warnings.warn(
             f"{problem} Defaults take their place; tune again for full speed.",
             PlanWarning,
-            stacklevel=7,
+            stacklevel=6,
         )

@@ -4,12 +4,13 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import inf, log
+from math import inf
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
+from tunebench.devices.interop import NUMPY, library_for
 from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.checkpoints.generation_config import (
     GenerationConfig,
@@ -17,31 +18,19 @@ from tunebench.frontends.checkpoints.generation_config import (
 )
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
+from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
-from tunebench.plan.file import Step, by_boundary
-from tunebench.runtime.arguments import as_items, gather
-from tunebench.runtime.executable import Executable, ExecutableCache
+from tunebench.plan.file import by_boundary
+from tunebench.runtime.arguments import as_array, checked_items
 from tunebench.runtime.generation import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
-from tunebench.runtime.model import LARGEST_UNTUNED_BATCH, CallOptions, LoadedPlan, Model
+from tunebench.runtime.model import CallOptions, Model
+from tunebench.runtime.picks import nearest_steps
+from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 from tunebench.runtime.transfers import Phases
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
-
-
-def _nearest_steps(loaded_plans: Sequence[LoadedPlan], tokens: int, batch: int) -> Sequence[Step]:
-    """Those that were tuned for the most similar work. They name kernels, which fit other sizes."""
-
-    def length(workload: Workload) -> int:
-        return workload.tokens or workload.sequence_length or 1
-
-    tuned = [
-        (abs(log(size / batch)), abs(log(length(loaded.workload) / tokens)), each.steps)
-        for loaded in loaded_plans
-        for size, each in loaded.tuned.items()
-    ]
-    return min(tuned, key=lambda entry: entry[:2])[2] if tuned else ()
 
 
 def _pad_after_the_end(tokens: Array, ends: Array, padding: int) -> None:
@@ -52,30 +41,24 @@ def _pad_after_the_end(tokens: Array, ends: Array, padding: int) -> None:
 class LanguageModel(Model):
     """What `tunebench.load` returns for a decoder."""
 
-    def __init__(self, loaded_plans: Sequence[LoadedPlan], options: CallOptions) -> None:
-        """One plan for each tuned workload, all with the same backends and precision."""
-        self._prompts = [each for each in loaded_plans if not each.workload.generated_tokens]
-        self._generations = [each for each in loaded_plans if each.workload.generated_tokens]
-        untuned = replace(loaded_plans[0], workload=Workload(), tuned={})
-        super().__init__(next(iter(self._prompts), untuned), options)
+    def __init__(self, plans: Sequence[LoadedPlan], options: CallOptions) -> None:
+        prompts = [each for each in plans if not each.workload.generated_tokens]
+        generations = [each for each in plans if each.workload.generated_tokens]
+        untuned = replace(plans[0], workload=Workload(), tuned={})
+        super().__init__(prompts or [untuned], options)
+        self._prompt_picks = {each.workload: each.tuned for each in prompts}
+        self._step_picks = {each.workload: each.tuned for each in generations}
         self._generator: Generator | None = None
-        if self._generations:
-            self._try_out(self._generations[0])
-
-    def _try_out(self, loaded: LoadedPlan) -> None:
-        """Uploads its weights, and reports the kernels that are gone, before the first call."""
-        graph = loaded.network.graph(loaded.workload)
-        executables = ExecutableCache(
-            loaded.backends, self._executables.storage, self._budget, loaded.strict
-        )
-        with self._device.in_use():
-            for size, each in loaded.tuned.items():
-                if size <= self._budget.most_items(graph):
-                    executables.tuned(graph, size, each.steps)
+        if generations:  # Upload their weights, and report the kernels that are gone, now.
+            with self._device.in_use():
+                storage = self._sizes.executables.storage
+                Sizes(generations[:1], storage, self._sizes.budget).prepare(may_fail=False)
+                self._device.synchronize()
 
     @property
     def tuned_batches(self) -> tuple[int, ...]:
-        return tuple(sorted({*self._tuned, *(n for r in self._generations for n in r.tuned)}))
+        steps = (size for sizes in self._step_picks.values() for size in sizes)
+        return tuple(sorted({*super().tuned_batches, *steps}))
 
     def __call__(self, *inputs: Any, attention_mask: Any = None, **named: Any) -> Any:
         """Every token's logits, or with no head its hidden state. Padding must be on the right."""
@@ -90,7 +73,7 @@ class LanguageModel(Model):
         return super().__call__(*inputs, **named)
 
     def _mask(self, given: Any) -> Any:
-        (mask,), _ = gather(self._graph.inputs, [given], {})
+        mask = as_array("attention_mask", given, NUMPY)
         if mask.ndim != 2:
             raise InputError(
                 f"attention_mask has shape {list(mask.shape)}, expected [batch, tokens]."
@@ -103,28 +86,21 @@ class LanguageModel(Model):
 
     def _sized(self, workload: Workload) -> Graph:
         try:
-            return self._loaded.network.graph(workload)
+            return self._sizes.graph_at(workload)
         except ConfigError as error:
             raise InputError(str(error)) from error
 
     @staticmethod
-    def _length(ids: Any) -> int:
-        if ids.ndim != 2 or not ids.shape[1]:
+    def _length(shape: Shape) -> int:
+        if len(shape) != 2 or not shape[1]:
             raise InputError(
-                f"input_ids has shape {list(ids.shape)}, expected [batch, tokens] with a token "
-                "or more."
+                f"input_ids has shape {list(shape)}, expected [batch, tokens] with a token or more."
             )
-        return int(ids.shape[1])
+        return shape[1]
 
-    def _graph_for(self, arrays: Sequence[Any]) -> Graph:
-        workload = Workload(sequence_length=self._length(arrays[0]))
-        return self._graph if workload == self._workload else self._sized(workload)
-
-    def _executable(self, graph: Graph, size: int) -> Executable:
-        if graph is self._graph and size in self._tuned:
-            return super()._executable(graph, size)
-        steps = _nearest_steps(self._prompts, graph.inputs[0].shape[0], size)
-        return self._executables.untuned(graph, size, steps)
+    def _fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
+        workload = Workload(sequence_length=self._length(shapes[0]))
+        return self._sized(workload), workload
 
     @cached_property
     def _generation_config(self) -> GenerationConfig:
@@ -165,8 +141,8 @@ class LanguageModel(Model):
             start, phases = time.perf_counter(), Phases()
             if attention_mask is not None and not self._mask(attention_mask).all():
                 raise InputError("generate takes no padding. Pass prompts of one length a call.")
-            (given,), xp = gather(self._graph.inputs, [input_ids], {})
-            ids = given if xp is np else given.get()
+            ids = as_array("input_ids", input_ids, NUMPY)
+            self._sizes.executables.done.synchronize()  # Calls use the same scratch memory.
             parts = self._continuations(ids, int(max_new_tokens), ends.tolist(), penalty, phases)
             longest = max((part.shape[1] for part in parts), default=max_new_tokens)
             evened = [np.pad(p, ((0, 0), (0, longest - p.shape[1])), "edge") for p in parts]
@@ -176,39 +152,37 @@ class LanguageModel(Model):
             elif eos_token_id is None and ends.size:
                 _pad_after_the_end(new, ends, ends[0])
             result = np.concatenate([ids.astype(np.int64), new], axis=1)
-            record = self._record(
-                start,
-                phases,
-                label=None,
-                mode="cpu" if self.device == "cpu" else "gpu",
-                items=len(ids),
-                batches=len(parts),
-                bytes_in=ids.nbytes,
-                bytes_out=result.nbytes,
-            )
-            result = xp.asarray(result)
-        if self._options.listener:
-            self._options.listener(record)
-        return result
+            library = library_for([input_ids], self._ordinal)
+            tokens = library.for_caller(library.view(result))
+        self._record(
+            start,
+            phases,
+            label=None,
+            mode="cpu" if self.device == "cpu" else "gpu",
+            items=len(ids),
+            batches=len(parts),
+            bytes_in=ids.nbytes,
+            bytes_out=result.nbytes,
+        )
+        return tokens
 
     def _continuations(
         self, ids: Array, count: int, ends: list[int], penalty: float, phases: Phases
     ) -> list[Array]:
         """The new tokens, batch by batch."""
-        with phases.timing("plan_ms"):
-            length = self._length(ids)
-            step = self._step_graph(length + count)
-            prompt = with_caches_of(self._sized(Workload(prompt_tokens=length)), step)
-            as_items(prompt.inputs, [ids], np)
-            most = min(self._budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self.device])
+        length = self._length(ids.shape)
+        step = self._step_graph(length + count)
+        prompt = with_caches_of(self._sized(Workload(prompt_tokens=length)), step)
+        checked_items(prompt.inputs, [ids], {})
+        most = min(self._sizes.budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self.device])
         parts = []
         for start in range(0, len(ids), most):
             batch = np.ascontiguousarray(ids[start : start + most], np.int64)
-            with phases.timing("plan_ms"):
-                generator = self._generator_for(len(batch), prompt, step, length + count)
-                steps = by_boundary(_nearest_steps(self._prompts, length, len(batch)))
-            with phases.timing("cpu_ms" if self.device == "cpu" else "gpu_ms"):
-                parts.append(generator.run((prompt, steps), batch, count, ends, penalty))
+            generator = self._generator_for(len(batch), prompt, step, length + count)
+            steps = by_boundary(nearest_steps(self._prompt_picks, length, len(batch)))
+            phases.lap("plan_ms")
+            parts.append(generator.run((prompt, steps), batch, count, ends, penalty))
+            phases.lap("cpu_ms" if self.device == "cpu" else "gpu_ms")
             del generator  # The next batch may need its memory.
         return parts
 
@@ -219,8 +193,8 @@ class LanguageModel(Model):
         if last and (last.batch, last.graph) == (batch, step) and last.block.nbytes >= nbytes:
             return last
         last = self._generator = None  # Its memory is freed first.
-        planned = step, by_boundary(_nearest_steps(self._generations, tokens, batch))
-        tools = self._loaded.backends, self._executables.storage
+        planned = step, by_boundary(nearest_steps(self._step_picks, tokens, batch))
+        tools = self._loaded.backends, self._sizes.executables.storage
         self._generator = Generator(*tools, math, batch, planned, nbytes)
         return self._generator
 

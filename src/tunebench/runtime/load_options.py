@@ -13,9 +13,10 @@ from tunebench.frontends.network import Network, Workload
 from tunebench.ir.precision import MATHS, Math, parse_math
 from tunebench.plan.file import MIXED, Entry, Plan, Step
 from tunebench.plan.fingerprint import changes, device_fields, kernel_field
-from tunebench.runtime.model import LoadedPlan, Tuned
+from tunebench.runtime.picks import Tuned
 from tunebench.runtime.plugged import admit_plugins
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ def load(
         )
         if network.graph(loaded_plans[0].workload).state:
             return LanguageModel(loaded_plans, options)
-        return Model(loaded_plans[0], options)
+        return Model(loaded_plans, options)
 
 
 def _sole(cards: list[Card]) -> list[Card]:

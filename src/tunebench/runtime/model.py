@@ -1,63 +1,28 @@
 """A loaded model: call it with arrays."""
 
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import accumulate
-from typing import TYPE_CHECKING, Any, NoReturn, cast
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from tunebench.backends.base import Storage
 from tunebench.devices import interop
 from tunebench.devices.base import Device
-from tunebench.devices.cpu import Cpu
-from tunebench.errors import (
-    CallError,
-    ConfigError,
-    InputError,
-    InvalidGeometryError,
-    OutOfMemoryError,
-)
-from tunebench.frontends.network import Network, Workload
+from tunebench.devices.interop import ArrayLibrary, DeviceLibrary
+from tunebench.errors import ConfigError, InputError
+from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import Math
-from tunebench.plan.file import Step
-from tunebench.runtime.arguments import as_items, gather, name_outputs
-from tunebench.runtime.batching import ByteBudget, split_batch, split_evenly
-from tunebench.runtime.call_lock import CallLock
-from tunebench.runtime.executable import Executable, ExecutableCache
-from tunebench.runtime.program import OpenBackends
+from tunebench.ir.ops import Shape
+from tunebench.runtime.arguments import as_array, match, names_of
+from tunebench.runtime.batching import ByteBudget
+from tunebench.runtime.binding import BoundCall, bind_call
+from tunebench.runtime.device_calls import DeviceCalls
+from tunebench.runtime.host_calls import HostCalls
+from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
-from tunebench.runtime.transfers import Batch, Phases, TransferPipeline, run_on_cpu
+from tunebench.runtime.transfers import Phases
 
-if TYPE_CHECKING:
-    from tunebench.devices.gpu import Gpu
-
-LARGEST_UNTUNED_BATCH = {"cuda": 32, "cpu": 8}
-
-
-@dataclass(frozen=True)
-class Tuned:
-    """A plan's steps for one batch size."""
-
-    steps: Sequence[Step]
-    median_ms: float
-
-
-@dataclass(frozen=True)
-class LoadedPlan:
-    """What runs, as `load` has decided it."""
-
-    network: Network
-    backends: OpenBackends
-    math: Math
-    """Of the activations and of default steps. A tuned step has its own."""
-    workload: Workload = field(default_factory=Workload)
-    tuned: Mapping[int, Tuned] = field(default_factory=dict)
-    strict: bool = False
+KEPT_SIGNATURES = 512
 
 
 @dataclass(frozen=True)
@@ -71,44 +36,30 @@ class CallOptions:
     listener: Listener | None = None
 
 
-@dataclass
-class _Call:
-    graph: Graph
-    phases: Phases
-    batches: Sequence[Batch]
-    failures: list[str] = field(default_factory=list)
-    """Not the errors themselves, whose tracebacks would hold on to device memory."""
-
-
 class Model:
-    """What `tunebench.load` returns. Calls from several threads take turns."""
+    """What `tunebench.load` returns. Threads may share one."""
 
     def __init__(
         self,
-        loaded: LoadedPlan,
+        plans: Sequence[LoadedPlan],
         options: CallOptions = CallOptions(),
         storage: Storage | None = None,
     ) -> None:
-        self._loaded, self._options = loaded, options
-        self._device: Device = loaded.backends.device
-        self._lock = CallLock(survives_fork=self._device.kind == "cpu")
-        storage = storage or Storage(self._device)
-        self._workload = loaded.network.complete(loaded.workload)
-        self._graph = loaded.network.graph(self._workload)
-        self._graph.require_own(loaded.network.checkpoint.origin)
+        """One plan for each tuned workload, all with the same backends and precision."""
+        self._loaded, self._options = plans[0], options
+        self._device: Device = plans[0].backends.device
+        self._ordinal: int = getattr(getattr(self._device, "card", None), "ordinal", 0)
+        self._calls: dict[tuple[Any, ...], BoundCall] = {}
+        self._libraries: dict[type, ArrayLibrary] = {}
         self.last_call: Telemetry | None = None
-        self._graph.check_weights([loaded.math])
         with self._device.in_use():
             nbytes = options.batch_bytes or int(options.fill_ratio * self._device.free_bytes())
-            self._budget = ByteBudget(nbytes, loaded.math)
-            self._executables = ExecutableCache(
-                loaded.backends, storage, self._budget, loaded.strict
-            )
-            most = self._budget.most_items(self._graph)
-            self._tuned = {size: each for size, each in loaded.tuned.items() if size <= most}
-            for size in self._tuned:
-                with suppress(*[OutOfMemoryError] * options.cpu_fallback):  # A call tries again.
-                    self._executable(self._graph, size)
+            budget = ByteBudget(nbytes, plans[0].math)
+            self._sizes = Sizes(plans, storage or Storage(self._device), budget)
+            self._sizes.prepare(may_fail=options.cpu_fallback)
+        self._lock = self._sizes.executables.lock
+        self._device_calls = DeviceCalls(self._sizes)
+        self._host_calls = HostCalls(self._sizes, options.cpu_fallback)
 
     @property
     def math(self) -> str:
@@ -124,15 +75,15 @@ class Model:
     @property
     def tuned_batches(self) -> tuple[int, ...]:
         """Those that are within the byte budget."""
-        return tuple(sorted(self._tuned))
+        return tuple(sorted({size for sizes in self._sizes.picks.values() for size in sizes}))
 
     def candidates(self, batch: int) -> dict[str, str]:
         """What runs each boundary at this batch size, as `backend:candidate`."""
         if batch < 1:
             raise InputError(f"A batch size is at least 1, not {batch}.")
         with self._lock, self._device.in_use():
-            steps = self._executable(self._graph, batch).steps
-        return {name: f"{step.backend}:{step.candidate}" for name, step in steps.items()}
+            found = self._sizes.executable(self._sizes.graph, self._sizes.workload, batch)
+        return {name: f"{x.backend}:{x.candidate}" for name, x in found.program.steps.items()}
 
     def __repr__(self) -> str:
         batches = list(self.tuned_batches)
@@ -152,164 +103,96 @@ class Model:
     def __call__(
         self, *inputs: Any, out: Any = None, label: str | None = None, **named: Any
     ) -> Any:
-        """NumPy in, NumPy out; device arrays give a CuPy array. The result is float32.
+        """The result is float32, and of the inputs' kind: NumPy's, CuPy's or PyTorch's.
 
         A model with several outputs gives a dict of them.
         The result is the only allocation that grows with the items, and `out` spares that too.
         """
-        with self._lock, self._device.in_use():
-            start, phases = time.perf_counter(), Phases()
-            with phases.timing("plan_ms"):
-                arrays, xp = gather(self._graph.inputs, inputs, named)
-                graph = self._graph_for(arrays)
-                items = as_items(graph.inputs, arrays, xp)
-                result = self._result(graph, len(items[0]), out, xp)
-                rows = result.reshape(len(items[0]), *graph.output.tensor.shape)
-                call = _Call(graph, phases, self._batches(graph, items, rows))
-            if xp is not np:
-                streams = interop.streams_of([*inputs, *named.values(), out])
-                self._run_in_place(call, [*items, result], streams)
-            elif self._device.kind == "cuda":
-                self._run_through_gpu(call)
+        start, phases = time.perf_counter(), Phases()
+        self._lock.check_process()
+        with self._device.in_use():
+            given = [*inputs, *named.values()]
+            library = self._libraries.get(type(given[0])) if given else None
+            if library and all(map(library.is_ready, given)):
+                names, arrays = (len(inputs), *named), given
             else:
-                for batch in call.batches:
-                    with phases.timing("plan_ms"):
-                        executable = batch.executable()
-                    run_on_cpu(batch, executable, phases)
-            record = self._record(
-                start,
-                phases,
-                label,
-                mode=self._mode(call),
-                items=len(rows),
-                batches=len(call.batches),
-                bytes_in=sum(p.tensor.layout(len(rows), "fp32").nbytes for p in graph.inputs),
-                bytes_out=result.nbytes,
-                fallback=call.failures[0] if call.failures else None,
-                gpu_ms=phases["gpu_ms"] if xp is np else None,
-            )
-        if self._options.listener:
-            self._options.listener(record)
-        return name_outputs(graph, result, xp) if out is None else out
+                library, names, arrays = self._converted(inputs, named)
+            signature = library, names, *[(x.shape, x.dtype) for x in arrays]
+            call = self._calls.get(signature) or self._bind(signature, arrays)
+            for place, check in call.checks:
+                check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
+            ready = [*arrays, *call.defaults]
+            ready = [ready[place] for place in call.places]
+            shape = call.result_shape
+            result = library.empty(shape) if out is None else call.result_in(out, library)
+            failures: Sequence[str] = ()
+            if isinstance(library, DeviceLibrary):
+                foreign = arrays is not given or (out is not None and result is not out)
+                streams = interop.streams_of([*given, out], self._ordinal) if foreign else ()
+                self._device_calls.run(call, library, ready, result, streams, out is not None)
+                phases.lap("plan_ms")
+            else:
+                failures = self._host_calls.run(call, ready, result, phases)
+            outputs = call.outputs(result, library) if out is None else out
+        self._record(
+            start,
+            phases,
+            label,
+            mode=self._mode(len(failures), len(call.batches)),
+            items=call.count,
+            batches=len(call.batches),
+            bytes_in=call.count * sum(call.item_bytes[:-1]),
+            bytes_out=call.count * call.item_bytes[-1],
+            fallback=failures[0] if failures else None,
+            gpu_ms=phases["gpu_ms"] if library.on_host else None,
+        )
+        return outputs
 
-    def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> Telemetry:
+    def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> None:
         facts = {phase: phases[phase] for phase in PHASES} | facts
-        self.last_call = Telemetry(
+        self.last_call = record = Telemetry(
             label=self._options.label if label is None else str(label),
             calls=1,
             wall_ms=1e3 * (time.perf_counter() - start),
             **facts,
         )
-        return self.last_call
+        if self._options.listener:
+            self._options.listener(record)
 
-    def _mode(self, call: _Call) -> Mode:
-        if self._device.kind == "cpu" or 0 < len(call.failures) == len(call.batches):
+    def _mode(self, failures: int, batches: int) -> Mode:
+        if self._device.kind == "cpu" or 0 < failures == batches:
             return "cpu"
-        return "mixed" if call.failures else "gpu"
+        return "mixed" if failures else "gpu"
 
-    def _graph_for(self, arrays: Sequence[Any]) -> Graph:
-        graph = self._graph
-        if all(
-            x.shape[1:] == port.shape and (graph.batched or x.shape[:1] == (port.rows,))
-            for x, port in zip(arrays, graph.inputs, strict=True)
-        ):
-            return graph  # Shapes cannot tell all workloads apart.
-        network = self._loaded.network
-        workload = network.workload_of([array.shape for array in arrays])
-        try:
-            graph = graph if workload == self._workload else network.graph(workload)
-        except (ConfigError, InvalidGeometryError) as error:
-            raise InputError(
-                f"An input of shape {list(arrays[0].shape)} does not fit. {error}"
-            ) from error
-        graph.require_own(network.checkpoint.origin)
-        return graph
-
-    def _result(self, graph: Graph, count: int, out: Any, xp: Any) -> Any:
-        shape = count * graph.output.rows, *graph.output.shape
-        if out is None:
-            return xp.empty(shape, np.float32)
-        if graph.results[1:]:
-            raise InputError("out takes one array, and this model has several outputs. Drop it.")
-        result = interop.as_cupy(out) if interop.is_device_array(out) else out
-        usable = (
-            isinstance(result, xp.ndarray)
-            and result.flags.c_contiguous
-            and getattr(result.flags, "writeable", True)
-        )
-        if not usable or (result.shape, result.dtype) != (shape, np.float32):
-            raise InputError(
-                f"out must be a contiguous float32 array of shape {list(shape)}, where the "
-                "inputs are."
-            )
-        return result
-
-    def _batches(self, graph: Graph, items: Sequence[Any], result: Any) -> list[Batch]:
-        if self._tuned and graph is self._graph:
-            sizes = split_batch(len(result), {n: each.median_ms for n, each in self._tuned.items()})
-        else:
-            most = min(self._budget.require_one(graph), LARGEST_UNTUNED_BATCH[self._device.kind])
-            sizes = split_evenly(len(result), most)
-        return [
-            Batch(
-                [x[end - size : end] for x in items],
-                result[end - size : end],
-                partial(self._executable, graph, size),
-            )
-            for size, end in zip(sizes, accumulate(sizes), strict=True)
-        ]
-
-    def _executable(self, graph: Graph, size: int) -> Executable:
-        if graph is self._graph and size in self._tuned:
-            return self._executables.tuned(graph, size, self._tuned[size].steps)
-        return self._executables.untuned(graph, size)
-
-    @cached_property
-    def _transfers(self) -> TransferPipeline:
-        return TransferPipeline(self._device)
-
-    @cached_property
-    def _cpu_executables(self) -> ExecutableCache:
-        cpu = Cpu()
-        return ExecutableCache(
-            OpenBackends(cpu, ["cpu"]), Storage(cpu), ByteBudget(self._budget.nbytes, "fp32")
-        )
-
-    def _run_through_gpu(self, call: _Call) -> None:
-        def rescue(batch: Batch, error: CallError) -> None:
-            if not self._options.cpu_fallback:
-                raise error
-            call.failures.append(str(error))
-            for start in range(len(batch.result)):
-                one = slice(start, start + 1)  # The CPU gains nothing from a batch.
-                item = Batch([x[one] for x in batch.inputs], batch.result[one], batch.executable)
-                run_on_cpu(item, self._cpu_executables.untuned(call.graph, 1), call.phases)
-
-        try:
-            transfers = self._transfers
-        except CallError as error:
-            for batch in call.batches:
-                rescue(batch, error)
-        else:
-            transfers.run(call.batches, call.phases, rescue)
-
-    def _run_in_place(self, call: _Call, arrays: Sequence[Any], streams: set[int]) -> None:
-        """Device arrays. The work is ordered on the caller's streams, and nothing waits for it."""
-        if self._device.kind != "cuda":
+    def _converted(
+        self, inputs: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[ArrayLibrary, tuple[Any, ...], list[Any]]:
+        """Arguments of any kind, as arrays of one library that are all passed by name."""
+        names = names_of(self._sizes.graph.inputs, len(inputs), list(named))
+        pairs = zip(names, (*inputs, *named.values()), strict=True)
+        given = {name: value for name, value in pairs if value is not None}
+        if self._device.kind == "cpu" and any(map(interop.is_device_array, given.values())):
             raise InputError(
                 "This model runs on the CPU, and got device arrays. Pass NumPy arrays."
             )
-        gpu = cast("Gpu", self._device)
-        if strays := [each.device.id for each in arrays if each.device.id != gpu.card.ordinal]:
-            raise InputError(
-                f"This model runs on device {gpu.card.ordinal}, and an array is on device "
-                f"{strays[0]}."
-            )
-        with gpu.following(streams):
-            for batch in call.batches:
-                executable = batch.executable()
-                *inputs, (output, _) = executable.ports
-                for (buffer, _), array in zip(inputs, batch.inputs, strict=True):
-                    gpu.copy(buffer.part(0, array.nbytes), interop.buffer_of(array))
-                executable.run()
-                gpu.copy(interop.buffer_of(batch.result), output.part(0, batch.result.nbytes))
+        library = interop.library_for(list(given.values()), self._ordinal)
+        arrays = [as_array(name, value, library) for name, value in given.items()]
+        if isinstance(library, DeviceLibrary):
+            arrays = [library.dense(library.on_its_gpu(each)) for each in arrays]
+        if given and library.is_ready(first := next(iter(given.values()))):
+            self._libraries[type(first)] = library
+        return library, (0, *given), arrays
+
+    def _fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
+        return self._sizes.fitting(shapes)
+
+    def _bind(self, signature: tuple[Any, ...], arrays: Sequence[Any]) -> BoundCall:
+        library, (positional, *named), *_ = signature
+        ports = self._sizes.graph.inputs
+        found = match(ports, names_of(ports, positional, named), arrays)
+        with self._lock:
+            call = bind_call(self._sizes, *self._fitting(found.shapes), found, arrays, library)
+            if len(self._calls) >= KEPT_SIGNATURES:
+                del self._calls[next(iter(self._calls))]
+            self._calls[signature] = call
+        return call

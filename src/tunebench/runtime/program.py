@@ -1,6 +1,7 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,6 +15,11 @@ from tunebench.ir.problem import Problem
 from tunebench.plan.file import Step
 from tunebench.runtime.memory import Placement, block_bytes, place_tensors
 from tunebench.runtime.stepping import EVERY_STEP, State
+
+
+def _technique(candidate: str) -> str:
+    """A candidate's name, up to its first size."""
+    return re.split(r"\d", candidate, maxsplit=1)[0]
 
 
 @dataclass
@@ -42,10 +48,12 @@ class OpenBackends:
         return f"boundary {boundary} at batch {batch} in {math}{tier}"
 
     def options(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
-        """The step's candidate if it still exists, then the defaults in their order."""
+        """The step's candidate, or else the likest of its backend, and then the defaults."""
         if step and step.backend in self.allowed:
             offered = self.candidates(step.backend, problem)
             yield from ((step.backend, each) for each in offered if each.name == step.candidate)
+            technique = _technique(step.candidate)
+            yield from ((step.backend, x) for x in offered if _technique(x.name) == technique)
         for backend in DEFAULT_ORDER:
             if backend in self.allowed:
                 yield from ((backend, each) for each in self.candidates(backend, problem))
@@ -77,6 +85,11 @@ class Program:
     @property
     def launch(self) -> Launch:
         return self.state.over(EVERY_STEP, self.one_pass)
+
+    @cached_property
+    def constants(self) -> frozenset[Hashable]:
+        """The keys of those that it uses in its storage."""
+        return frozenset(key for step in self.steps.values() for key in step.memory.constants)
 
     def recorded(self) -> Launch:
         """The cheapest way to repeat `launch`: on a GPU, one CUDA graph for each step."""

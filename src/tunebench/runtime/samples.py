@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from tunebench.errors import InputError
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import Array
-from tunebench.runtime.arguments import as_items, gather
+from tunebench.runtime.arguments import checked_items
 
 MOST_SAMPLES = 32
 """Each needs a float64 reference."""
@@ -31,8 +31,7 @@ def _unrounded(values: Array, tensor: Tensor) -> Array:
 def read_samples(file: str, graph: Graph) -> list[Array]:
     """For each input, the first items. In the file they are shaped as for a call."""
     try:
-        arrays, _ = gather(graph.inputs, *_arrays(Path(file), graph))
-        items = as_items(graph.inputs, arrays, np)
+        items = checked_items(graph.inputs, *_arrays(Path(file), graph))
     except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
         raise InputError(
             f"Cannot read the samples {file} ({error}). Save them as .npy or .safetensors."

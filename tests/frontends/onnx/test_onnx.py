@@ -17,8 +17,9 @@ from tunebench.errors import ConfigError, InputError, NonFiniteError, UnknownArc
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.frontends.onnx.operators import OPERATORS
-from tunebench.runtime.model import LoadedPlan, Model
+from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 
 BLOCK = """(float[batch, 8, height, width] x) => (float[batch, 8, height, width] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, w)
@@ -97,7 +98,7 @@ def test_several_inputs_and_outputs_at_lengths_whose_constants_differ(tmp_path):
 @pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 def test_each_size_has_its_own_constants_on_a_gpu(tmp_path):
     path, gpu = positions(tmp_path), EmulatedGpu()
-    model = Model(LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32"))
+    model = Model([LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32")])
     for length in (5, 3):
         inputs = {"ids": np.arange(length)[None], "gain": np.float32([[1]])}
         assert error_against_onnx_runtime(model, path, inputs) < 1e-6

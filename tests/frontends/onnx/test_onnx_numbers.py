@@ -10,8 +10,9 @@ import tunebench
 from tunebench.errors import InputError, UnknownArchitectureError
 from tunebench.frontends import open_network
 from tunebench.ir.random_inputs import sample_item
-from tunebench.runtime.model import LoadedPlan, Model
+from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 
 EMULATED = pytest.param(
     "cuda", marks=pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
@@ -21,7 +22,7 @@ EMULATED = pytest.param(
 def loaded(path, backend="cpu", math="fp32"):
     if backend == "cpu":
         return tunebench.load(path, backend="cpu")
-    return Model(LoadedPlan(open_network(str(path)), OpenBackends(EmulatedGpu(), ["cuda"]), math))
+    return Model([LoadedPlan(open_network(str(path)), OpenBackends(EmulatedGpu(), ["cuda"]), math)])
 
 
 def theirs(path, x):

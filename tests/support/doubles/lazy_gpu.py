@@ -26,7 +26,7 @@ class LazyQueue(Queue):
     def add(self, action, ready=lambda: True):
         self.work.append((ready, action))
 
-    def new_mark(self):
+    def new_mark(self, timed=True):
         return LazyMark(self.device)
 
     def set(self, mark):
@@ -46,6 +46,18 @@ class LazyQueue(Queue):
 
     def download(self, values, source):
         self.add(partial(Cpu().read_into, values, source))
+
+    def copy(self, target, source):
+        self.add(partial(Cpu().copy, target, source))
+
+    def launch(self, recording):
+        def run():
+            self.device.log.append("run")
+            if self.device.runs_left is not None:
+                self.device.runs_left -= 1
+            recording()
+
+        self.add(run)
 
 
 class LazyGpu(Cpu):
@@ -81,18 +93,3 @@ class LazyGpu(Cpu):
         if self.largest_block and nbytes > self.largest_block:
             raise OutOfMemoryError("cuMemAlloc", "CUDA_ERROR_OUT_OF_MEMORY (2)")
         return super().allocate(nbytes)
-
-    def copy(self, target, source):
-        self._main.add(partial(Cpu().copy, target, source))
-
-    def write(self, target, values):
-        Cpu().write(target, values)
-
-    def record(self, launch):
-        def run():
-            self.log.append("run")
-            if self.runs_left is not None:
-                self.runs_left -= 1
-            launch()
-
-        return partial(self._main.add, run)

@@ -17,8 +17,10 @@ from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
 from tunebench.pipeline.jobs.end_to_end import end_to_end
 from tunebench.plan.file import Step
-from tunebench.runtime.model import CallOptions, LoadedPlan, Model, Tuned
+from tunebench.runtime.model import CallOptions, Model
+from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import ProgramBuilder
+from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
 from tunebench.store.rows import Row
 from tunebench.tuning.selection import Interval
@@ -113,7 +115,7 @@ class WholeModel:
         try:
             if context.ready.on_samples:
                 row = replace(row, sample_error=self.error_of(steps))
-            model = Model(loaded, CallOptions(fill_ratio=1), self._storage)
+            model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
             if not model.tuned_batches:  # It would run default steps at a smaller size instead.
                 raise DoesNotFitError("There is no room for a second copy of the batch.")
             row = end_to_end(

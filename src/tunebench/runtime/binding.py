@@ -1,0 +1,126 @@
+"""All that follows from the shapes and types of a call's arguments, worked out once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from tunebench.devices.interop import ArrayLibrary, is_device_array, to_host, type_name
+from tunebench.errors import InputError
+from tunebench.frontends.network import Workload
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph, Port, Tensor
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import ElementType
+from tunebench.runtime.arguments import Check, Match, count_items, value_checks
+from tunebench.runtime.sizes import Sizes
+
+HALVES: tuple[ElementType, ...] = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class BoundCall:
+    graph: Graph
+    workload: Workload
+    places: tuple[int, ...]
+    """Where each input is among the arguments, which `defaults` follow."""
+    defaults: tuple[Any, ...]
+    checks: Sequence[tuple[int, Check]]
+    casts: Sequence[tuple[int, ElementType]]
+    """The device inputs that are of another type than the kernels read."""
+    count: int
+    batches: Sequence[slice]
+    item_bytes: Sequence[int]
+    """Of the inputs, and then the output."""
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.count * self.graph.output.rows, *self.graph.output.shape
+
+    def result_in(self, out: Any, library: ArrayLibrary) -> Any:
+        """The caller's `out`, as the library's array."""
+        if self.graph.results[1:]:
+            raise InputError("out takes one array, and this model has several outputs. Drop it.")
+        shape, is_array = self.result_shape, hasattr(out, "dtype")
+        if is_array and (library.is_ready(out) or is_device_array(out) != library.on_host):
+            result = out if library.is_ready(out) else library.view(out)
+            writable = not library.on_host or result.flags.writeable
+            fits = (tuple(result.shape), type_name(result)) == (shape, "float32")
+            if writable and fits and library.is_dense(result):
+                return result
+        raise InputError(
+            f"out must be a contiguous float32 array of shape {list(shape)}, where the inputs are."
+        )
+
+    def outputs(self, result: Any, library: ArrayLibrary) -> Any:
+        """The one output of a model, or a dict of its several."""
+        results = self.graph.results
+        if not results[1:]:
+            return library.for_caller(result)
+        ends = accumulate(each.size for each in results)
+        return {
+            each.name: library.for_caller(
+                library.dense(result[:, end - each.size : end]).reshape(
+                    self.count * each.rows, *each.shape
+                )
+            )
+            for each, end in zip(results, ends, strict=True)
+        }
+
+
+def bind_call(
+    sizes: Sizes,
+    graph: Graph,
+    workload: Workload,
+    found: Match,
+    arrays: Sequence[Any],
+    library: ArrayLibrary,
+) -> BoundCall:
+    count, defaults = count_items(graph.inputs, found.shapes), found.defaults
+    checks = value_checks(graph.inputs, found, arrays, library.on_host)
+    batches = sizes.batches(graph, workload, count, library.on_host)
+    if not library.on_host:
+        defaults = tuple(library.dense(library.view(each)) for each in defaults)
+        for each in defaults:
+            to_host(each)  # Waits for it, since later calls may read it on any stream.
+    types = [type_name([*arrays, *defaults][place]) for place in found.places]
+    if sizes.device.kind == "cuda":
+        graph = _reading_halves(graph, types)
+    casts = [
+        (place, element)
+        for place, port in enumerate(graph.inputs)
+        if (element := port.tensor.element) and element != types[place]
+    ]
+    item_bytes = sizes.budget.port_bytes(graph)
+    return BoundCall(
+        graph, workload, found.places, defaults, checks, casts, count, batches, item_bytes
+    )
+
+
+def _reading_halves(graph: Graph, types: Sequence[str]) -> Graph:
+    """The graph with its inputs in these half types, where their readers take any type."""
+    strict = {
+        x.name
+        for each in graph.boundaries
+        if not isinstance(each.op, ops.ChannelsLast | ops.Map)
+        for x in each.inputs
+    }
+    halves = {
+        port.tensor.name: half
+        for port, given in zip(graph.inputs, types, strict=True)
+        for half in HALVES
+        if given == half and port.tensor.element == "float32" and port.tensor.name not in strict
+    }
+    if not halves:
+        return graph
+
+    def swapped(x: Tensor) -> Tensor:
+        return replace(x, element=halves.get(x.name, x.element))
+
+    return replace(
+        graph,
+        inputs=tuple(Port(swapped(p.tensor), p.shape, p.rows) for p in graph.inputs),
+        boundaries=tuple(
+            replace(b, inputs=tuple(map(swapped, b.inputs))) for b in graph.boundaries
+        ),
+    )

@@ -1,0 +1,57 @@
+"""Runs calls on the caller's own device arrays and stream."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, cast
+
+from tunebench.devices.base import Queue
+from tunebench.devices.interop import DeviceLibrary
+from tunebench.runtime.binding import BoundCall
+from tunebench.runtime.sizes import Sizes
+
+if TYPE_CHECKING:
+    from tunebench.devices.gpu import Gpu
+
+
+def _follow(later: Queue, earlier: Queue) -> None:
+    earlier.set(mark := earlier.new_mark(timed=False))
+    later.wait_for(mark)
+
+
+class DeviceCalls:
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+        self._queue_of = lru_cache(lambda stream: cast("Gpu", sizes.device).queue_of(stream))
+
+    def run(
+        self,
+        call: BoundCall,
+        library: DeviceLibrary,
+        inputs: list[Any],
+        result: Any,
+        streams: Iterable[int],
+        result_was_given: bool,
+    ) -> None:
+        """On the library's stream, and in order with the other `streams`. Nothing waits for it."""
+        for place, element in call.casts:
+            inputs[place] = library.dense(inputs[place], element)
+        queue, others = self._queue_of(library.stream()), list(map(self._queue_of, streams))
+        for other in others:
+            _follow(queue, other)
+
+        addresses, target = list(map(library.address, inputs)), result
+        if result_was_given:
+            first = library.address(library.on_its_gpu(result))
+            *lengths, reach = (call.count * each for each in call.item_bytes)
+            if any(-reach < first - x < n for x, n in zip(addresses, lengths, strict=True)):
+                target = library.empty(call.result_shape)  # An input may be read until the end.
+        addresses.append(library.address(target))
+        for items in call.batches:
+            found = self._sizes.executable(call.graph, call.workload, items.stop - items.start)
+            placed = zip(addresses, call.item_bytes, strict=True)
+            found.run(queue, [x + items.start * n for x, n in placed] if items.start else addresses)
+        if target is not result:
+            result[...] = target
+
+        for other in others:
+            _follow(other, queue)

@@ -1,0 +1,56 @@
+"""Runs calls on host arrays: through a GPU, on the CPU, or on the CPU where the GPU fails."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+
+from tunebench.backends.base import Storage
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import CallError
+from tunebench.ir.precision import Array
+from tunebench.runtime.batching import ByteBudget
+from tunebench.runtime.binding import BoundCall
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan, Sizes
+from tunebench.runtime.transfers import Batch, Phases, TransferPipeline, run_on_cpu
+
+
+class HostCalls:
+    def __init__(self, sizes: Sizes, cpu_fallback: bool) -> None:
+        self._sizes, self._cpu_fallback = sizes, cpu_fallback
+        self._transfers = TransferPipeline(sizes.device, sizes.executables.lock)
+
+    @cached_property
+    def _on_cpu(self) -> Sizes:
+        cpu, sizes = Cpu(), self._sizes
+        plan = LoadedPlan(sizes.network, OpenBackends(cpu, ["cpu"]), "fp32", sizes.workload)
+        return Sizes([plan], Storage(cpu), ByteBudget(sizes.budget.nbytes, "fp32"))
+
+    def run(
+        self, call: BoundCall, inputs: Sequence[Array], result: Array, phases: Phases
+    ) -> Sequence[str]:
+        """Gives why batches fell back to the CPU. The errors would hold on to device memory."""
+        graph, failures = call.graph, []
+        given = zip(graph.inputs, inputs, strict=True)
+        inputs = [x.reshape(call.count, port.rows, *port.shape) for port, x in given]
+        result = result.reshape(call.count, *graph.output.tensor.shape)
+
+        def batches(sizes: Sizes, spans: Sequence[slice]) -> Iterator[Batch]:
+            for items in spans:
+                found = partial(sizes.executable, graph, call.workload, items.stop - items.start)
+                yield Batch(items, found, [x[items] for x in inputs], result[items])
+
+        def rescue(batch: Batch, error: CallError) -> None:
+            if not self._cpu_fallback:
+                raise error
+            failures.append(str(error))
+            # The CPU gains nothing from a batch.
+            singly = [slice(at, at + 1) for at in range(batch.items.start, batch.items.stop)]
+            for item in batches(self._on_cpu, singly):
+                run_on_cpu(item, self._on_cpu.device, phases)
+
+        if self._sizes.device.kind == "cuda":
+            self._transfers.run(batches(self._sizes, call.batches), phases, rescue)
+        else:
+            for batch in batches(self._sizes, call.batches):
+                run_on_cpu(batch, self._sizes.device, phases)
+        return failures

@@ -1,0 +1,104 @@
+"""A loaded model at every size: its graphs, its batches and their executables."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from tunebench.backends.base import Storage
+from tunebench.errors import ConfigError, InputError, InvalidGeometryError, OutOfMemoryError
+from tunebench.frontends.network import Network, Workload
+from tunebench.ir.graph import Graph
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Math
+from tunebench.runtime.batching import ByteBudget, overlapping_size, split_evenly
+from tunebench.runtime.executable import Executable, ExecutableCache
+from tunebench.runtime.picks import Tuned, nearest_steps
+from tunebench.runtime.program import OpenBackends
+
+LARGEST_UNTUNED_BATCH = {"cuda": 32, "cpu": 8}
+
+
+@dataclass(frozen=True)
+class LoadedPlan:
+    """What runs at one workload, as `load` has decided it."""
+
+    network: Network
+    backends: OpenBackends
+    math: Math
+    """Of the activations and of default steps. A tuned step has its own."""
+    workload: Workload = field(default_factory=Workload)
+    tuned: Mapping[int, Tuned] = field(default_factory=dict)
+    strict: bool = False
+
+
+class Sizes:
+    def __init__(self, plans: Sequence[LoadedPlan], storage: Storage, budget: ByteBudget) -> None:
+        """The plans share their network, backends and precision. The first leads."""
+        lead = plans[0]
+        self.network, self.budget, self.device = lead.network, budget, lead.backends.device
+        self.executables = ExecutableCache(lead.backends, storage, budget, lead.strict)
+        self.workload = self.network.complete(lead.workload)
+        self.graphs: dict[Workload, Graph] = {}
+        """Of the plans."""
+        self.picks: dict[Workload, dict[int, Tuned]] = {}
+        """Those of the batch sizes that are within the budget."""
+        for plan in plans:
+            workload = self.network.complete(plan.workload)
+            graph = self.graphs[workload] = self._checked(self.network.graph(workload))
+            most = budget.most_items(graph)
+            self.picks[workload] = {size: x for size, x in plan.tuned.items() if size <= most}
+        self.graph = self.graphs[self.workload]
+        self.graph.check_weights([lead.math])
+
+    def _checked(self, graph: Graph) -> Graph:
+        graph.require_own(self.network.checkpoint.origin)
+        return graph
+
+    def prepare(self, may_fail: bool) -> None:
+        """Builds the tuned executables, the largest first so that the others fit in its memory."""
+        tuned = [(self.graphs[w], w, size) for w, sizes in self.picks.items() for size in sizes]
+        for each in sorted(tuned, key=lambda each: -each[2] * self.budget.item_bytes(each[0])):
+            with suppress(*[OutOfMemoryError] * may_fail):  # A call tries again.
+                self.executable(*each)
+
+    def graph_at(self, workload: Workload) -> Graph:
+        return self.graphs.get(workload) or self._checked(self.network.graph(workload))
+
+    def fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
+        """What inputs of these shapes ask for."""
+        for workload, graph in self.graphs.items():  # Shapes cannot tell all workloads apart.
+            if all(
+                shape[1:] == port.shape and (graph.batched or shape[:1] == (port.rows,))
+                for shape, port in zip(shapes, graph.inputs, strict=True)
+            ):
+                return graph, workload
+        workload = self.network.workload_of(shapes)
+        try:
+            return self.graph_at(workload), workload
+        except (ConfigError, InvalidGeometryError) as error:
+            raise InputError(
+                f"An input of shape {list(shapes[0])} does not fit. {error}"
+            ) from error
+
+    def batches(self, graph: Graph, workload: Workload, count: int, from_host: bool) -> list[slice]:
+        """As large as is best for each item, and smaller where that hides their transfers."""
+        times = {size: each.median_ms for size, each in self.picks.get(workload, {}).items()}
+        if not times:
+            tuned = (size for sizes in self.picks.values() for size in sizes)
+            largest = max([LARGEST_UNTUNED_BATCH[self.device.kind], *tuned])
+            return split_evenly(count, min(self.budget.require_one(graph), largest))
+        most = min(times, key=lambda size: times[size] / size)
+        if from_host and self.device.kind == "cuda" and 1 < count <= most:
+            *inputs, output = self.budget.port_bytes(graph)
+            most = overlapping_size(count, times, (sum(inputs), output))
+        return split_evenly(count, most)
+
+    def executable(self, graph: Graph, workload: Workload, size: int) -> Executable:
+        if found := self.executables.find(graph, size):
+            return found
+        with self.executables.lock:
+            tuned = graph is self.graphs.get(workload) and size in self.picks[workload]
+            steps = nearest_steps(self.picks, workload.extent, size)
+            steps = self.picks[workload][size].steps if tuned else steps
+            found = self.executables.find(graph, size)  # Another thread may have built it.
+            return found or self.executables.build(graph, size, steps, tuned)
