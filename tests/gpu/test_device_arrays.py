@@ -55,7 +55,8 @@ def test_what_cannot_be_a_mask_never_gives_numbers(math):
     mask[0, :100], mask[1], mask[2, 5] = 0, 0, -10000
     hidden = model(ids, mask).get()
     assert np.isnan(hidden[1:3]).all()
-    np.testing.assert_array_equal(hidden[::3], model(ids.get(), mask.get()[[0, 3, 3, 3]])[::3])
+    np.testing.assert_array_equal(hidden[::3], model(ids, mask[[0, 3, 3, 3]]).get()[::3])
+    assert np.isfinite(hidden[::3]).all()
     with pytest.raises(InputError, match="additive"):
         model(ids, cupy.where(mask == 1, 0.0, -np.inf))
 

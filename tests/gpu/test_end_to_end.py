@@ -190,8 +190,8 @@ def test_a_call_is_one_graph_launch_and_allocates_nothing(tuned, monkeypatch):
 
     cupy, model = interop.cupy(), tunebench.load(tuned / "tiny.safetensors", tuned / "results")
     x, out, launches = cupy.asarray(images(2)), cupy.empty((2, 10), cupy.float32), []
-    replay = gpu.Replay.__call__
-    monkeypatch.setattr(gpu.Replay, "__call__", lambda self: launches.append(replay(self)))
+    replay = gpu.Replay.launch_on
+    monkeypatch.setattr(gpu.Replay, "launch_on", lambda *given: launches.append(replay(*given)))
     monkeypatch.setattr(gpu.Gpu, "allocate", None)
     with cupy.cuda.using_allocator(pytest.fail):
         assert model(x, out=out) is out

@@ -177,6 +177,9 @@ BOUNDARIES = {
     ),
     "attention masked": lambda: attention(70, heads=2, head=32, masked=True),
     "attention": lambda: attention(19, heads=1, head=64, masked=False),
+    "attention packed": lambda: boundary(
+        ops.Attention(2, packed=True), (150, 192), Tensor("spans", (150, 2), "int64", "spans")
+    ),
     "attention grouped": lambda: attention(21, heads=4, head=16, masked=True, groups=2),
     "token embedding": lambda: embedding(padding_id=None),
     "token embedding with padding": lambda: embedding(padding_id=1),

@@ -1,7 +1,7 @@
 """The protocol between backends and whoever runs or times their candidates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
@@ -62,6 +62,8 @@ class Site:
     output: Buffer
     weights: Weights
     storage: Storage
+    variants: Mapping[str, str] = field(default_factory=dict)
+    """As the boundary's."""
     memory: MemoryUse = field(default_factory=MemoryUse)
 
     def __post_init__(self) -> None:
@@ -84,6 +86,9 @@ class Site:
 
     def constant(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         """Weights in the form that `label` names, uploaded once for all who ask."""
+        return self._uploaded((label, *self.variants.values()), make)
+
+    def _uploaded(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         key = self.name, self.problem.math, label
         if key not in self.storage.constants:
             self.storage.constants[key] = self.device.upload(make())
@@ -92,7 +97,7 @@ class Site:
 
     def weight(self, name: str) -> Buffer:
         """A weight as it is, in float32."""
-        return self.constant(name, lambda: self.weights[name])
+        return self._uploaded((name, self.variants.get(name)), lambda: self.weights[name])
 
     def scratch(self, nbytes: int) -> Buffer:
         """Memory that is this step's while it runs, and holds anything before."""

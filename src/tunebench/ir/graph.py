@@ -1,7 +1,7 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from typing import Literal
@@ -24,6 +24,7 @@ Content = Literal[
     "waveform",
     "tokens",
     "padding_mask",
+    "spans",
     "frame_weights",
     "cache",
     "position",
@@ -104,6 +105,8 @@ class Boundary:
     inputs: tuple[Tensor, ...]
     output: Tensor
     weights: LazyWeights
+    variants: Mapping[str, str] = field(default_factory=dict)
+    """A hash of each weight that is not the same at every size, as one folded at import may be."""
 
     @classmethod
     def alone(cls, name: str, op: Op, *inputs: Tensor, **weights: AnyArray) -> "Boundary":

@@ -21,6 +21,9 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
         case "padding_mask":
             last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
             return (np.arange(shape[-1]) <= last).astype(np.int64)
+        case "spans":
+            edges = np.unique([0, *rng.integers(0, shape[0], 3 + shape[0] // 32), shape[0]])
+            return np.stack([edges[:-1], edges[1:]], 1).repeat(np.diff(edges), 0)
         case "integers" | "amounts":
             rows = tensor.vocabulary if tensor.content == "integers" else 0
             values = rng.integers(0, rows or 2, shape)

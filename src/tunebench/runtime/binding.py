@@ -13,6 +13,7 @@ from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import ElementType
 from tunebench.runtime.arguments import Check, Match, count_items, value_checks
+from tunebench.runtime.packed_calls import Packer
 from tunebench.runtime.sizes import Sizes
 
 HALVES: tuple[ElementType, ...] = ("float16", "bfloat16")
@@ -32,6 +33,8 @@ class BoundCall:
     batches: Sequence[slice]
     item_bytes: Sequence[int]
     """Of the inputs, and then the output."""
+    packer: Packer | None
+    """Where the call may run on its real tokens alone. It must if the graph has only ports."""
 
     @property
     def result_shape(self) -> Shape:
@@ -75,10 +78,11 @@ def bind_call(
     found: Match,
     arrays: Sequence[Any],
     library: ArrayLibrary,
+    packer: Packer | None,
 ) -> BoundCall:
     count, defaults = count_items(graph.inputs, found.shapes), found.defaults
     checks = value_checks(graph.inputs, found, arrays, library.on_host)
-    batches = sizes.batches(graph, workload, count, library.on_host)
+    batches = sizes.batches(graph, workload, count, library.on_host) if graph.boundaries else []
     if not library.on_host:
         defaults = tuple(library.dense(library.view(each)) for each in defaults)
         for each in defaults:
@@ -93,7 +97,7 @@ def bind_call(
     ]
     item_bytes = sizes.budget.port_bytes(graph)
     return BoundCall(
-        graph, workload, found.places, defaults, checks, casts, count, batches, item_bytes
+        graph, workload, found.places, defaults, checks, casts, count, batches, item_bytes, packer
     )
 
 

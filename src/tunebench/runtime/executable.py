@@ -1,7 +1,7 @@
 """A model at each size that arrives, bound to memory and recorded as one CUDA graph."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -91,8 +91,9 @@ class ExecutableCache:
         """Steps that were not `tuned` at this size run wherever their candidates exist at it."""
         with self.lock:
             self.done.synchronize()
+            before = [each.program.constants for each in self._untuned.values()]
             if len(self._untuned) >= KEPT_UNTUNED:
-                self._evict(next(iter(self._untuned)))
+                del self._untuned[next(iter(self._untuned))]
             try:
                 built = self._bind(graph, size, steps, tuned)
             finally:
@@ -100,15 +101,16 @@ class ExecutableCache:
             if tuned and built.program.gone:
                 self._report(built.program.gone, size)
             (self._tuned if tuned else self._untuned)[graph.structure, size] = built
+            if len(self._untuned) + tuned <= len(before):
+                self._free_unused(frozenset().union(*before))
         return built
 
-    def _evict(self, key: tuple[str, int]) -> None:
-        """With the constants that only it used, such as a table for its length."""
-        own = self._untuned.pop(key).program.constants
-        for other in (*self._tuned.values(), *self._untuned.values()):
-            own = own - other.program.constants
-        for each in own:
-            self.storage.constants.pop(each, None)
+    def _free_unused(self, constants: frozenset[Hashable]) -> None:
+        """Those that only executables which are gone used, such as a table for one length."""
+        for each in (*self._tuned.values(), *self._untuned.values()):
+            constants -= each.program.constants
+        for key in constants:
+            self.storage.constants.pop(key, None)
 
     def _room(self, nbytes: int, most: int) -> Buffer:
         """The block at least doubles as it grows, since the untuned executables go with it."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
+from math import prod
 
 from tunebench.backends.base import Storage
 from tunebench.devices.cpu import Cpu
@@ -27,30 +28,38 @@ class HostCalls:
 
     def run(
         self, call: BoundCall, inputs: Sequence[Array], result: Array, phases: Phases
-    ) -> Sequence[str]:
-        """Gives why batches fell back to the CPU. The errors would hold on to device memory."""
-        graph, failures = call.graph, []
-        given = zip(graph.inputs, inputs, strict=True)
-        inputs = [x.reshape(call.count, port.rows, *port.shape) for port, x in given]
-        result = result.reshape(call.count, *graph.output.tensor.shape)
+    ) -> tuple[int, list[str]]:
+        """Gives the number of batches, and why any fell back to the CPU."""
+        graph, packer, failures = call.graph, call.packer, []
+        result = result.reshape(call.count, prod(graph.output.tensor.shape))
+        if packer and graph.boundaries and inputs[packer.mask].all():
+            packer = None
+        if not packer:
+            given = zip(graph.inputs, inputs, strict=True)
+            inputs = [x.reshape(call.count, port.rows, *port.shape) for port, x in given]
 
         def batches(sizes: Sizes, spans: Sequence[slice]) -> Iterator[Batch]:
             for items in spans:
-                found = partial(sizes.executable, graph, call.workload, items.stop - items.start)
-                yield Batch(items, found, [x[items] for x in inputs], result[items])
+                if packer:
+                    yield from packer.batches(sizes, inputs, result, items)
+                else:
+                    size = items.stop - items.start
+                    found = partial(sizes.executable, graph, call.workload, size)
+                    yield Batch(items, found, [x[items] for x in inputs], result[items])
 
         def rescue(batch: Batch, error: CallError) -> None:
             if not self._cpu_fallback:
                 raise error
-            failures.append(str(error))
+            failures.append(str(error))  # The error itself would hold on to device memory.
             # The CPU gains nothing from a batch.
             singly = [slice(at, at + 1) for at in range(batch.items.start, batch.items.stop)]
             for item in batches(self._on_cpu, singly):
                 run_on_cpu(item, self._on_cpu.device, phases)
 
+        planned, count = batches(self._sizes, [slice(0, call.count)] if packer else call.batches), 0
         if self._sizes.device.kind == "cuda":
-            self._transfers.run(batches(self._sizes, call.batches), phases, rescue)
-        else:
-            for batch in batches(self._sizes, call.batches):
-                run_on_cpu(batch, self._sizes.device, phases)
-        return failures
+            return self._transfers.run(planned, phases, rescue), failures
+        for batch in planned:
+            run_on_cpu(batch, self._sizes.device, phases)
+            count += 1
+        return count, failures

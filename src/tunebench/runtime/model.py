@@ -18,6 +18,7 @@ from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.binding import BoundCall, bind_call
 from tunebench.runtime.device_calls import DeviceCalls
 from tunebench.runtime.host_calls import HostCalls
+from tunebench.runtime.packed_calls import Packers
 from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
 from tunebench.runtime.transfers import Phases
@@ -58,6 +59,7 @@ class Model:
             self._sizes = Sizes(plans, storage or Storage(self._device), budget)
             self._sizes.prepare(may_fail=options.cpu_fallback)
         self._lock = self._sizes.executables.lock
+        self._packers = Packers(self._sizes)
         self._device_calls = DeviceCalls(self._sizes)
         self._host_calls = HostCalls(self._sizes, options.cpu_fallback)
 
@@ -125,22 +127,22 @@ class Model:
             ready = [ready[place] for place in call.places]
             shape = call.result_shape
             result = library.empty(shape) if out is None else call.result_in(out, library)
-            failures: Sequence[str] = ()
+            batches, failures = len(call.batches), list[str]()
             if isinstance(library, DeviceLibrary):
                 foreign = arrays is not given or (out is not None and result is not out)
                 streams = interop.streams_of([*given, out], self._ordinal) if foreign else ()
                 self._device_calls.run(call, library, ready, result, streams, out is not None)
                 phases.lap("plan_ms")
             else:
-                failures = self._host_calls.run(call, ready, result, phases)
+                batches, failures = self._host_calls.run(call, ready, result, phases)
             outputs = call.outputs(result, library) if out is None else out
         self._record(
             start,
             phases,
             label,
-            mode=self._mode(len(failures), len(call.batches)),
+            mode=self._mode(len(failures), batches),
             items=call.count,
-            batches=len(call.batches),
+            batches=batches,
             bytes_in=call.count * sum(call.item_bytes[:-1]),
             bytes_out=call.count * call.item_bytes[-1],
             fallback=failures[0] if failures else None,
@@ -191,7 +193,12 @@ class Model:
         ports = self._sizes.graph.inputs
         found = match(ports, names_of(ports, positional, named), arrays)
         with self._lock:
-            call = bind_call(self._sizes, *self._fitting(found.shapes), found, arrays, library)
+            packer = self._packers.for_shapes(found.shapes) if library.on_host else None
+            if packer and not self._sizes.planned(found.shapes):
+                graph, workload = packer.encoder.ports_at(found.shapes[0][1]), Workload()
+            else:
+                graph, workload = self._fitting(found.shapes)
+            call = bind_call(self._sizes, graph, workload, found, arrays, library, packer)
             if len(self._calls) >= KEPT_SIGNATURES:
                 del self._calls[next(iter(self._calls))]
             self._calls[signature] = call

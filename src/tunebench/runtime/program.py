@@ -155,7 +155,8 @@ class ProgramBuilder:
         if key not in self._bound:
             inputs = tuple(self._buffers[x.name] for x in boundary.inputs)
             output = self._buffers[boundary.name]
-            site = Site(boundary.name, problem, inputs, output, boundary.weights, self.storage)
+            weights = boundary.weights, self.storage, boundary.variants
+            site = Site(boundary.name, problem, inputs, output, *weights)
             self._bound[key] = BoundStep(*key[1:], candidate.bind(site), site.memory)
         return self._bound[key]
 

@@ -64,15 +64,19 @@ class Sizes:
     def graph_at(self, workload: Workload) -> Graph:
         return self.graphs.get(workload) or self._checked(self.network.graph(workload))
 
-    def fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
-        """What inputs of these shapes ask for."""
-        for workload, graph in self.graphs.items():  # Shapes cannot tell all workloads apart.
+    def planned(self, shapes: Sequence[Shape]) -> Workload | None:
+        """The plans' workload that takes inputs of these shapes. Shapes alone cannot name some."""
+        for workload, graph in self.graphs.items():
             if all(
                 shape[1:] == port.shape and (graph.batched or shape[:1] == (port.rows,))
                 for shape, port in zip(shapes, graph.inputs, strict=True)
             ):
-                return graph, workload
-        workload = self.network.workload_of(shapes)
+                return workload
+        return None
+
+    def fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
+        """What inputs of these shapes ask for."""
+        workload = self.planned(shapes) or self.network.workload_of(shapes)
         try:
             return self.graph_at(workload), workload
         except (ConfigError, InvalidGeometryError) as error:
@@ -80,13 +84,17 @@ class Sizes:
                 f"An input of shape {list(shapes[0])} does not fit. {error}"
             ) from error
 
+    def most_items(self, graph: Graph) -> int:
+        """In a batch of a graph that was not tuned."""
+        tuned = (size for sizes in self.picks.values() for size in sizes)
+        largest = max([LARGEST_UNTUNED_BATCH[self.device.kind], *tuned])
+        return min(self.budget.require_one(graph), largest)
+
     def batches(self, graph: Graph, workload: Workload, count: int, from_host: bool) -> list[slice]:
         """As large as is best for each item, and smaller where that hides their transfers."""
         times = {size: each.median_ms for size, each in self.picks.get(workload, {}).items()}
         if not times:
-            tuned = (size for sizes in self.picks.values() for size in sizes)
-            largest = max([LARGEST_UNTUNED_BATCH[self.device.kind], *tuned])
-            return split_evenly(count, min(self.budget.require_one(graph), largest))
+            return split_evenly(count, self.most_items(graph))
         most = min(times, key=lambda size: times[size] / size)
         if from_host and self.device.kind == "cuda" and 1 < count <= most:
             *inputs, output = self.budget.port_bytes(graph)

@@ -52,6 +52,8 @@ class Batch:
     result: Array
     unpack: Callable[[Array], None] | None = None
     """Fills the result from the executable's output, where the two differ."""
+    meanwhile: Callable[[], None] | None = None
+    """Host work that must precede that, and that the device need not wait for."""
 
 
 Rescue = Callable[[Batch, CallError], None]
@@ -67,12 +69,14 @@ def run_on_cpu(batch: Batch, device: Device, phases: Phases) -> None:
     phases.lap("pack_ms")
     executable.run(device.main_queue(), [x.ctypes.data for x in (*inputs, output)])
     phases.lap("cpu_ms")
+    if batch.meanwhile:
+        batch.meanwhile()
     if batch.unpack:
         batch.unpack(output)
     phases.lap("decode_ms")
 
 
-class _Copier:
+class Copier:
     """Copies host arrays, the large ones on several threads. One thread moves only 5 to 10 GB/s."""
 
     def __init__(self) -> None:
@@ -106,7 +110,7 @@ class _Copier:
 class _Slot:
     """Carries one batch at a time, on a queue of its own and through memory that it keeps."""
 
-    def __init__(self, device: Device, copier: _Copier, lock: CallLock) -> None:
+    def __init__(self, device: Device, copier: Copier, lock: CallLock) -> None:
         self._device, self._queue, self._copier, self._lock = (
             device,
             device.new_queue(),
@@ -170,6 +174,9 @@ class _Slot:
 
     def receive(self, batch: Batch, phases: Phases) -> None:
         uploading, uploaded, computing, computed, downloaded = self._marks
+        if batch.meanwhile:
+            batch.meanwhile()
+            phases.lap("decode_ms")
         computed.synchronize()
         phases["upload_ms"] += uploaded.ms_since(uploading)
         phases["gpu_ms"] += computed.ms_since(computing)
@@ -196,13 +203,14 @@ class TransferPipeline:
     """
 
     def __init__(self, device: Device, lock: CallLock) -> None:
-        self._new_slot = partial(_Slot, device, _Copier(), lock)
+        self._new_slot = partial(_Slot, device, Copier(), lock)
         self._idle: LifoQueue[list[_Slot]] = LifoQueue()
         for _ in range(CALLS_AT_ONCE):
             self._idle.put([])
 
-    def run(self, batches: Iterable[Batch], phases: Phases, rescue: Rescue) -> None:
-        slots, sent = self._idle.get(), deque[tuple[_Slot, Batch]]()
+    def run(self, batches: Iterable[Batch], phases: Phases, rescue: Rescue) -> int:
+        """Gives the number of batches."""
+        slots, sent, count = self._idle.get(), deque[tuple[_Slot, Batch]](), 0
 
         def receive_oldest() -> None:
             slot, batch = sent.popleft()
@@ -213,6 +221,7 @@ class TransferPipeline:
 
         try:
             for batch in batches:
+                count += 1
                 if len(sent) == 2:
                     receive_oldest()
                 try:
@@ -231,3 +240,4 @@ class TransferPipeline:
             raise
         finally:
             self._idle.put(slots)
+        return count

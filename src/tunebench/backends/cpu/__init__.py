@@ -23,7 +23,7 @@ def _bind(compute: Callable[..., Array], site: Site) -> Launch:
     problem = site.problem
     inputs = [view(*pair) for pair in zip(site.inputs, problem.inputs, strict=True)]
     output = view(site.output, problem.output)
-    kept = site.storage.arrays
+    kept = {} if site.variants else site.storage.arrays
     weights = kept[site.name] = kept.get(site.name) or dict(site.weights)
     return lambda: np.copyto(output, compute(problem.op, weights, *inputs))
 

@@ -113,7 +113,7 @@ def _uncached(op: Attention, problem: Problem, target: Target) -> Iterator[Candi
         q, k, v = (Heads(start, length * pitch, head, pitch) for start in starts)
         return q, k, v
 
-    flash = Flash(problem, target, op.heads, op.key_heads, operands)
+    flash = Flash(problem, target, op.heads, op.key_heads, operands, packed=op.packed)
     teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
     return flash.candidates(Tile(count, keys) for count in teams for keys in (64, 128))
 

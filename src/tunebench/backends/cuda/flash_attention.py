@@ -57,6 +57,7 @@ class Flash:
     operands: Callable[[Site], tuple[Heads, Heads, Heads]]
     """The queries, keys and values."""
     causal: bool = False
+    packed: bool = False
 
     @property
     def head(self) -> int:
@@ -81,10 +82,11 @@ class Flash:
     ) -> Candidate:
         batch, length, _ = self.problem.output.shape
         grid = ceil_div(length, queries), self.heads, batch
-        defines = {"HEAD": self.head, "CAUSAL": self.causal, **defines}
+        defines = {"HEAD": self.head, "CAUSAL": self.causal, "PACKED": self.packed, **defines}
         kernel = kernel_for(f"attention_{kind}", self.problem, **defines)
         geometry = partial(Geometry, grid, threads, shared, roomy=True)
-        return one_launch(f"flash_{kind}_{label}", kernel, geometry, self._arguments)
+        technique = "packed" if self.packed else "flash"
+        return one_launch(f"{technique}_{kind}_{label}", kernel, geometry, self._arguments)
 
     def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
         tensor_cores, room = self.problem.precision.tensor_cores, self.target.shared_bytes

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunebench.errors import ConfigError, SizeMismatchError
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
-from tunebench.frontends.onnx.assembly import assemble, input_tensor, unsupported
+from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights, unsupported
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
 from tunebench.frontends.onnx.reading import OnnxFile
@@ -31,7 +31,7 @@ class OnnxNetwork(Network):
         self._apart: dict[Dimensions, bool] = {}
         self._translated: dict[Dimensions, Translation] = {}
         """The latest, from when the batch axis is sought until its graph is built."""
-        self._has_graph = False
+        self._first: Graph | None = None
         self._roles: dict[str, str | None] = {}
         """Each dynamic dimension, and the setting that also sizes it."""
         for x in file.inputs:
@@ -92,12 +92,13 @@ class OnnxNetwork(Network):
             graph = unsupported(self.file, list(map(input_tensor, translation.inputs)), reasons)
         else:
             graph = self._cross_checked(assemble(self.file, translation), translation)
-        self._has_graph = True
+        graph = sharing_weights(graph, self._first) if self._first else graph
+        self._first = self._first or graph
         return replace(graph, batched=bool(self._batch) and self._batch not in sizes)
 
     def _cross_checked(self, graph: Graph, translation: Translation) -> Graph:
         """A later size may be met in a call, which is not kept waiting for a long check."""
-        if self._has_graph and not is_quick(graph):
+        if self._first and not is_quick(graph):
             return graph
         if reason := disagreement(self.file, translation, graph):
             return unsupported(self.file, [port.tensor for port in graph.inputs], (reason,))

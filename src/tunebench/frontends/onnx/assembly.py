@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from tunebench.errors import UnknownArchitectureError
+from tunebench.files import digest
 from tunebench.frontends.onnx.evaluators import CannotRun, OnnxRuntime, feeds_for
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir.graph import Graph, Port, Result, Tensor, UnsupportedModel
+from tunebench.ir.graph import Boundary, Graph, Port, Result, Tensor, UnsupportedModel
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Map, Shape
 from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.ir.random_inputs import sample_item
 from tunebench.ir.values import PlainGraph, Value, reshaped
+from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
 
 
@@ -33,6 +35,22 @@ def assemble(file: OnnxFile, translation: Translation) -> Graph:
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
     return replace(graph, output=_output(graph.output.tensor.name, results))
+
+
+def sharing_weights(graph: Graph, first: Graph) -> Graph:
+    """A graph of another size, with the first's very arrays wherever it has the same weights."""
+    earlier = {each.name: each.weights.data for each in first.boundaries}
+
+    def shared(boundary: Boundary) -> Boundary:
+        theirs, weights, variants = earlier.get(boundary.name, {}), LazyWeights(), {}
+        for name, values in boundary.weights.items():
+            if name in theirs and np.array_equal(theirs[name], values):
+                weights[name] = theirs[name]
+            else:
+                weights[name], variants[name] = values, digest([values.data])
+        return replace(boundary, weights=weights, variants=variants)
+
+    return replace(graph, boundaries=tuple(map(shared, graph.boundaries)))
 
 
 def unsupported(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ...]) -> Graph:

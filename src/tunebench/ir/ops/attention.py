@@ -23,7 +23,8 @@ def rotations(frequencies: Array, positions: Array) -> Array:
 class Attention(Op):
     """Self-attention, [T, (heads + 2 groups) D] (queries, keys, values) to [T, heads D].
 
-    An optional second input [T] is zero at the keys to leave out.
+    An optional second input [T] is zero at the keys to leave out. If it is `packed`, the tokens
+    are several sequences, and the second input [T, 2] has where each token's keys start and end.
 
     With a `length` it is a decoder's. The second input is then the cache [2, groups, capacity, D],
     and in a step of one token a third is the position [1]. Queries and keys are rotated, keys and
@@ -37,6 +38,7 @@ class Attention(Op):
     """Of heads that share their keys and values. By default each head has its own."""
     length: int | None = None
     """Of the whole sequence, which gives the mean work of a step."""
+    packed: bool = False
 
     @property
     def key_heads(self) -> int:
@@ -66,11 +68,16 @@ class Attention(Op):
             for first in range(0, count, queries_at_once):
                 end = min(count, first + queries_at_once)
                 if self.length:
-                    seen = start + end
-                    hidden: Array = ~np.tri(end - first, seen, start + first, bool)
+                    seen = slice(start + end)
+                    hidden: Array = ~np.tri(end - first, start + end, start + first, bool)
+                elif self.packed:
+                    starts, ends = more[0][item, first:end].T[..., None]
+                    seen = slice(int(starts.min()), int(ends.max(initial=1)))
+                    places = np.arange(count)[seen]
+                    hidden = (places < starts) | (places >= ends)
                 else:
-                    seen, hidden = count, more[0][item] == 0 if more else np.zeros(1, bool)
-                mixed = _attend(queries[:, :, first:end], keys[:, :seen], values[:, :seen], hidden)
+                    seen, hidden = slice(count), more[0][item] == 0 if more else np.zeros(1, bool)
+                mixed = _attend(queries[:, :, first:end], keys[:, seen], values[:, seen], hidden)
                 y[item, first:end] = np.moveaxis(mixed, 2, 0)
         return y.reshape(batch, count, -1)
 

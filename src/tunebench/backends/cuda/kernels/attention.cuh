@@ -1,7 +1,8 @@
 // What the two attention kernels share. The grid is (query tiles, heads, batch). Keys and values
 // pass through shared memory KEYS at a time, and the softmax is kept up to date as they come.
 //
-// Needs IN, HEAD (the size of a head), KEYS and CAUSAL (whether a query sees no later key).
+// Needs IN, HEAD (the size of a head), KEYS, CAUSAL (whether a query sees no later key) and PACKED
+// (whether the tokens are several sequences, end to end).
 #pragma once
 #include "numbers.cuh"
 
@@ -20,9 +21,14 @@ struct Heads {
   }
 };
 
+// The keys that a query sees.
+struct Span {
+  int start, end;
+};
+
 struct Attention {
   Heads queries, keys, values;
-  const long long* mask;  // [batch, length], or null
+  const long long* mask;  // [batch, length] or null; if PACKED, the spans [batch, length, 2]
   OUT* y;                 // [batch, length, heads, HEAD]
   int length;
   Divisor heads_a_group;  // They share their keys and values.
@@ -35,8 +41,18 @@ struct Attention {
     return (CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * queries_a_block;
   }
 
-  // How many keys the queries before `end` see.
-  DEVICE int keys_for(int end) const { return CAUSAL ? min(end, length) : length; }
+  // Neither end of it goes back from one query to the next.
+  DEVICE Span span(int query) const {
+    const int token = min(query, length - 1);
+    if (!PACKED) return {0, CAUSAL ? token + 1 : length};
+    const long long* own = mask + 2 * (blockIdx.z * length + token);
+    return {int(own[0]), int(own[1])};
+  }
+
+  // The keys that any of `count` queries sees.
+  DEVICE Span span(int first, int count) const {
+    return {span(first).start, span(first + count - 1).end};
+  }
 
   // The score that a key must get, else zero. What cannot be a mask spoils the result.
   DEVICE float forced_score(int key) const {
@@ -65,14 +81,15 @@ struct alignas(16) KeyTile {
       copy_async<16>(&values[key][at], a.values.at(group, token) + at, true);
     }
     commit_copies();
-    if (CAUSAL) return;  // An absent key is later than every query.
+    if (CAUSAL || PACKED) return;  // An absent key is past every span.
     for (int key = threadIdx.x; key < KEYS; key += blockDim.x)
       forced[key] = a.forced_score(first + key);
   }
 
-  // `latest` is the query's own place, counted from this tile's first key.
-  DEVICE float score(int key, int latest, float product) const {
-    if (CAUSAL) return key > latest ? -INFINITE : product;
+  // `key` counts from this tile's `first`.
+  DEVICE float score(int key, int first, Span span, float product) const {
+    if (CAUSAL) return key >= span.end - first ? -INFINITE : product;
+    if (PACKED) return key < span.start - first || key >= span.end - first ? MASKED : product;
     return forced[key] != 0 ? forced[key] : product;
   }
 };

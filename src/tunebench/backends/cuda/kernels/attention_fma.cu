@@ -8,8 +8,9 @@ static_assert(KEYS % (LANES * BURST) == 0 && HEAD % 4 == 0);
 extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
   begin_short_kernel();
   KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
-  const int queries = blockDim.x / LANES, seen = a.keys_for(a.first_query(queries) + queries);
+  const int queries = blockDim.x / LANES;
   const int token = a.first_query(queries) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  const Span seen = a.span(a.first_query(queries), queries), own = a.span(token);
 
   Floats<4> query[HEAD / 4], mixed[HEAD / 4] = {};
 #pragma unroll
@@ -24,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
     for (int i = 0; i < HEAD; ++i) mixed[i / 4].at[i % 4] *= fade;
   };
 
-  for (int first = 0; first < seen; first += KEYS) {
+  for (int first = seen.start; first < seen.end; first += KEYS) {
     __syncthreads();
     tile.request(a, first);
     await_tiles();
@@ -39,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 #pragma unroll
           for (int c = 0; c < 4; ++c) scores[j] += query[i].at[c] * k.at[c];
         }
-        scores[j] = tile.score(key, token - first, scores[j] * a.scale);
+        scores[j] = tile.score(key, first, own, scores[j] * a.scale);
         highest = fmaxf(highest, scores[j]);
       }
       rescale(highest);

@@ -91,11 +91,12 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
   const int team = threadIdx.x / 32 / SPLITS, teams = blockDim.x / 32 / SPLITS;
   const int top = a.first_query(16 * teams) + 16 * team;
   const int query = top + lane / 4;  // A lane holds this row and the one 8 below.
-  const int seen = a.keys_for(a.first_query(16 * teams) + 16 * teams);
+  const Span seen = a.span(a.first_query(16 * teams), 16 * teams), by_team = a.span(top, 16);
+  const Span own[2] = {a.span(query), a.span(query + 8)};
   const auto request = [&](int round) {
 #pragma unroll
-    for (int i = 0, first = round * SPLITS * KEYS; i < SPLITS; ++i, first += KEYS)
-      if (first < seen) tiles[round % STAGES][i].request(a, first);
+    for (int i = 0, first = seen.start + round * SPLITS * KEYS; i < SPLITS; ++i, first += KEYS)
+      if (first < seen.end) tiles[round % STAGES][i].request(a, first);
   };
   request(0);
 
@@ -109,13 +110,13 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
     }
 
   Sums sums;
-  for (int round = 0; round * SPLITS * KEYS < seen; ++round) {
+  for (int round = 0; seen.start + round * SPLITS * KEYS < seen.end; ++round) {
     if (STAGES == 1 && round) __syncthreads(), request(round);
     await_tiles();
     if (STAGES == 2) request(round + 1);
     const KeyTile& tile = tiles[round % STAGES][split];
-    const int first = (round * SPLITS + split) * KEYS;
-    if (first >= a.keys_for(top + 16)) continue;
+    const int first = seen.start + (round * SPLITS + split) * KEYS;
+    if (first >= by_team.end || first + KEYS <= by_team.start) continue;
 
     float scores[KEYS / 8][4] = {};
 #pragma unroll
@@ -135,8 +136,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score =
-            tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, query + 8 * half - first, score * a.scale);
+        score = tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, first, own[half], score * a.scale);
         highest = fmaxf(highest, score);
       }
       highest = lanes_max<4>(highest);

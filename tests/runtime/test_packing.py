@@ -1,0 +1,103 @@
+"""Encoders run only their real tokens, at any length."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.lazy_gpu import LazyGpu
+from support.encoders import POSITIONS, as_list, onnx_encoder, padded_text, zeroed
+from support.heads import HEADS
+
+import tunebench
+from tunebench.errors import InputError
+from tunebench.frontends import onnx, open_network
+from tunebench.frontends.network import Workload
+from tunebench.ir.reference import exact_model
+from tunebench.runtime.batching import ByteBudget
+from tunebench.runtime.model import CallOptions, Model
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
+
+PADDINGS = ["right", "left", "scattered"]
+
+
+def theirs(path, text):
+    return onnxruntime.InferenceSession(str(path)).run(None, text)
+
+
+def assert_close(found, wanted, tolerance=2e-5):
+    for ours, right in zip(as_list(found), wanted, strict=True):
+        np.testing.assert_allclose(ours, right, atol=tolerance)
+
+
+def on(device, backend, source, math="fp32", **options):
+    plan = LoadedPlan(open_network(str(source)), OpenBackends(device, [backend]), math)
+    return Model([plan], CallOptions(**options))
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("name", ["reranker", "classifier", "tagger", "answers"])
+def test_each_head_matches_the_padded_reference(tmp_path, name, padding):
+    folder, _ = HEADS[name](tmp_path)
+    model, network = tunebench.load(folder, backend="cpu"), open_network(str(folder))
+    for length in (5, 4):
+        text, graph = padded_text(6, length, padding), network.graph(Workload(length))
+        exact = exact_model(graph, list(text.values())).reshape(6, *graph.output.shape)
+        wanted = np.split(exact, len(graph.results) or 1, axis=1)
+        assert_close(model(**text), zeroed(wanted, text["attention_mask"]))
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
+def test_an_export_is_imported_no_more_for_a_shorter_length(tmp_path, monkeypatch, ending, padding):
+    path = onnx_encoder(tmp_path, ending)
+    model = tunebench.load(path, backend="cpu")
+    model(**padded_text(1, 200))
+    monkeypatch.setattr(onnx, "Translation", None)
+    for rows, length in ((5, 128), (4, 9), (1, 1), (0, 7), (2, 256)):
+        text = padded_text(rows, length, padding)
+        wanted = theirs(path, text) if rows else [y[:0] for y in theirs(path, padded_text(1, 7))]
+        assert_close(model(**text), zeroed(wanted, text["attention_mask"]))
+
+
+@pytest.mark.parametrize("ending", ["mean of all positions", "last position"])
+def test_a_model_that_reads_its_padding_gets_it_computed(tmp_path, ending):
+    path = onnx_encoder(tmp_path, ending)
+    model = tunebench.load(path, backend="cpu")
+    for length in (128, 9):
+        assert_close(model(**padded_text(3, length)), theirs(path, padded_text(3, length)))
+
+
+def test_a_model_whose_constants_follow_its_length_is_right_at_each(tmp_path):
+    path = onnx_encoder(tmp_path, "scaled by the length")
+    model = tunebench.load(path, backend="cpu")
+    for length in (128, 9, 3, 140):
+        text = padded_text(3, length)
+        mask = text["attention_mask"]
+        assert_close(zeroed([model(**text)], mask)[0], zeroed(theirs(path, text), mask), 1e-6)
+
+
+def test_the_longest_length_runs_and_one_more_is_refused(tmp_path):
+    path, text = onnx_encoder(tmp_path), padded_text(1, POSITIONS)
+    model = tunebench.load(path, backend="cpu")
+    assert_close(model(**text), zeroed(theirs(path, text), text["attention_mask"]))
+    with pytest.raises(InputError, match="301"):
+        model(**padded_text(1, POSITIONS + 1))
+
+
+@pytest.mark.parametrize("runs_left", [None, 1])
+def test_the_tokens_are_split_by_the_budget_and_may_fall_back(tmp_path, runs_left):
+    path, text = onnx_encoder(tmp_path, "both"), padded_text(30, 40, "scattered")
+    nbytes = ByteBudget(0, "fp32").item_bytes(open_network(str(path)).graph())
+    model = on(LazyGpu(runs_left=runs_left), "cpu", path, batch_bytes=nbytes, cpu_fallback=True)
+    assert_close(model(**text), zeroed(theirs(path, text), text["attention_mask"]))
+    assert 0 <= model.last_call.batches - text["attention_mask"].sum() / 128 < 3
+    assert model.last_call.mode == ("mixed" if runs_left else "gpu")
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.parametrize(("math", "tolerance"), [("fp32", 2e-5), ("fp16", 2e-2)])
+def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
+    path, text = onnx_encoder(tmp_path, "both"), padded_text(5, 70, "left")
+    found = on(EmulatedGpu(), "cuda", path, math)(**text)
+    assert_close(found, zeroed(theirs(path, text), text["attention_mask"]), tolerance)

@@ -1,0 +1,129 @@
+"""Sizes that were not tuned: their picks, their weights and their memory."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.encoders import onnx_encoder, padded_text
+from support.tiny import IMAGE, images, write_tiny
+
+import tunebench
+from tunebench.backends.base import Storage
+from tunebench.devices.cpu import Cpu
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.plan.file import Step
+from tunebench.runtime import executable, transfers
+from tunebench.runtime.model import Model
+from tunebench.runtime.picks import Tuned, nearest_steps
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
+
+emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return str(write_tiny(tmp_path / "tiny.safetensors"))
+
+
+def picking(candidate, backend="cpu"):
+    return Tuned([Step(("fc",), backend, candidate, "fp32")], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("length", "batch", "picked"),
+    [
+        (32, 2, "32 1"),
+        (32, 20, "32 32"),
+        (100, 1, "128 1"),
+        (100, 20, "128 32"),
+        (500, 9, "128 32"),
+    ],
+)
+def test_the_nearest_size_is_the_one_of_the_likest_work(length, batch, picked):
+    picks = {Workload(n): {size: picking(f"{n} {size}") for size in (1, 32)} for n in (32, 128)}
+    assert nearest_steps(picks, length, batch)[0].candidate == picked
+
+
+def test_a_batch_between_tuned_ones_runs_at_its_own_size_on_the_nearest_picks(tiny):
+    tuned = {1: picking("plain"), 16: picking("transposed_product")}
+    backends, size = OpenBackends(Cpu(), ["cpu"]), Workload(image_size=(IMAGE, IMAGE))
+    model = Model([LoadedPlan(open_network(tiny), backends, "fp32", size, tuned)])
+    assert [model.candidates(n)["fc"] for n in (2, 9)] == ["cpu:plain", "cpu:transposed_product"]
+    np.testing.assert_allclose(model(images(9))[:2], model(images(9)[:2]), atol=1e-5)
+    model(images(25))
+    assert model.last_call.batches == 2
+
+
+@emulated
+def test_a_pick_that_does_not_exist_at_a_size_gives_way_to_its_own_technique(tiny):
+    backends = OpenBackends(EmulatedGpu(), ["cuda"])
+    problem = open_network(tiny).graph().boundaries[-1].problem(2, "fp32")
+    (default, *_, last), gone = backends.candidates("cuda", problem), "_t9999"
+    (step,) = picking(last.name + gone, "cuda").steps
+    _, taken = next(backends.options(problem, step))
+    assert taken.name[:8] == last.name[:8] != default.name[:8]
+
+
+@emulated
+def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(executable, "KEPT_UNTUNED", 2)
+    path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
+    storage, held = Storage(gpu), []
+    plan = LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32")
+    model, on_cpu = Model([plan], storage=storage), tunebench.load(path, backend="cpu")
+    for length in (16, 14, 12, 10):
+        text = padded_text(1, length)
+        np.testing.assert_allclose(model(**text), on_cpu(**text), atol=1e-5)
+        keys = [label for _, _, (label, *_) in storage.constants]
+        held.append((keys.count("w0"), keys.count("w1"), keys.count("tiled bias")))
+    # The words and the biases are there once, and the positions once for each executable.
+    assert [words for words, _, _ in held] == [1] * 4
+    assert [positions for _, positions, _ in held] == [1, 2, 2, 2]
+    assert max(biases for _, _, biases in held) <= 2
+
+
+@emulated
+def test_growing_sizes_leave_nothing_behind(tmp_path):
+    path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
+    storage = Storage(gpu)
+    plan = LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32")
+    model, counts = Model([plan], storage=storage), []
+    for rows, length in ((1, 16), (4, 14), (16, 12)):
+        model(**padded_text(rows, length))
+        counts.append(sum("w1" in str(key) for key in storage.constants))
+    assert counts == [1, 1, 1]
+
+
+def test_a_call_is_bound_once_for_each_signature(tiny, monkeypatch):
+    model = tunebench.load(tiny, backend="cpu")
+    wanted = model(images(2))
+    model(images(2))
+    monkeypatch.setattr("tunebench.runtime.model.bind_call", None)
+    np.testing.assert_array_equal(model(images(2)), wanted)
+
+
+def test_threads_share_a_model_at_many_sizes(tiny):
+    model, start = tunebench.load(tiny, backend="cpu"), threading.Barrier(4)
+    wanted = {n: tunebench.load(tiny, backend="cpu")(images(n)) for n in range(1, 7)}
+
+    def work(seed):
+        start.wait()
+        for n in np.random.default_rng(seed).integers(1, 7, 12).tolist():
+            np.testing.assert_array_equal(model(images(n)), wanted[n])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda x: x[::-1]])
+def test_a_large_copy_is_made_in_pieces_that_cover_it_in_order(layout, monkeypatch):
+    monkeypatch.setattr(transfers, "PIECE_BYTES", 64)
+    source, target, pieces = layout(images(5, 3).astype(np.float64)), np.empty(135, np.float32), []
+    transfers.Copier().copy(target, source, lambda piece: pieces.append(piece.copy()))
+    assert len(pieces) > 1
+    np.testing.assert_array_equal(np.concatenate([x.ravel() for x in pieces]), source.ravel())
+    np.testing.assert_array_equal(target, source.ravel())
