@@ -2,8 +2,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.doubles.records import shard, whole
+from support.doubles.records import shard, timed, whole
 
+from tunebench.backends import prefers_own_kernels
+from tunebench.devices.tiers import Target
+from tunebench.ir import ops
+from tunebench.ir.graph import Boundary, Tensor
 from tunebench.measure.race import StoppingRule, race
 from tunebench.measure.statistics import Summary
 from tunebench.plan.file import Step
@@ -202,3 +206,27 @@ def test_tuned_steps_that_are_slower_or_wrong_together_give_way_to_the_default(t
         "fast" if choice == "tuned" else "plain",
     )
     assert why in entry.why
+
+
+def test_the_default_of_a_tune_is_that_of_an_untuned_model():
+    rows = [timed("fc", backend, backend) for backend in ("cuda", "library")]
+    assert [default_of(Result.of(rows, own)).backend for own in (False, True)] == [
+        "library",
+        "cuda",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("op", "x", "tier", "own"),
+    [
+        (ops.Conv(96, (7, 7), groups=96), (56, 56, 96), 80, True),
+        (ops.Conv(96, (7, 7), groups=2), (56, 56, 96), 90, False),
+        (ops.Conv(64, (3, 3)), (56, 56, 64), 90, True),
+        (ops.Conv(64, (3, 3)), (56, 56, 64), 80, False),
+        (ops.Linear(10), (512,), 90, True),
+        (ops.Linear(3072), (128, 768), 90, False),
+    ],
+)
+def test_our_kernels_are_the_default_where_they_were_measured_to_lead(op, x, tier, own):
+    problem = Boundary.alone("y", op, Tensor("x", x)).problem(32, "fp16")
+    assert prefers_own_kernels(problem, Target(tier, tier, 132, 1 << 17)) == own

@@ -4,7 +4,10 @@ import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from tunebench.devices.tiers import Target
 from tunebench.errors import ConfigError, PluginError
+from tunebench.ir import ops
+from tunebench.ir.problem import Problem
 from tunebench.plugin_loader import plugin_backend
 
 if TYPE_CHECKING:
@@ -15,8 +18,22 @@ if TYPE_CHECKING:
 BACKENDS: "dict[str, DeviceKind]" = {"cuda": "cuda", "library": "cuda", "cpu": "cpu"}
 """The device of each. Its class, such as `CpuBackend`, is in the package of its name."""
 
-# A default plan takes the first of these that has a candidate for the boundary.
+# A default plan takes the first of these that has a candidate, but see `prefers_own_kernels`.
 DEFAULT_ORDER = ("library", "cuda", "cpu")
+LARGE_FLOPS = 1 << 31
+
+
+def prefers_own_kernels(problem: Problem, target: Target | None) -> bool:
+    """Whether our first guess is likely to beat the library's.
+
+    On Hopper that is up to twice as fast, except on large products and attention. Our grouped
+    kernel has no tensor cores, which only a depthwise convolution can do without.
+    """
+    op = problem.op
+    if isinstance(op, ops.Conv) and op.options:
+        return op.groups == problem.x.shape[-1]
+    on_hopper = target is not None and target.tier == 90
+    return on_hopper and (isinstance(op, ops.Conv | ops.Lstm) or problem.flops < LARGE_FLOPS)
 
 
 def family_of(backend: str) -> str:

@@ -36,11 +36,12 @@ class LoadOptions:
         device = open_device(card, tier, guest=True)
         return OpenBackends(device, backends_on(device.kind, driver_only))
 
-    def untuned(self, network: Network, card: Card | None) -> LoadedPlan:
+    def untuned(self, network: Network, card: Card | None, library_first: bool) -> LoadedPlan:
         if self.math == MIXED:
             raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
         math = parse_math(self.math or "fp32")
         backends = self._backends(card, "auto", math, self.driver_only)
+        backends.library_first = library_first
         for name in backends.allowed:  # A broken installation shows now, not at the first call.
             backend_class(name).versions()
         return LoadedPlan(network, backends, math, self.workload)

@@ -116,7 +116,9 @@ def load(
         if found:
             loaded_plans = choices.tuned(network, found, finder.card_for(found))
         else:
-            loaded_plans = [choices.untuned(network, next(iter(cards.result()), None))]
+            loaded_plans = [
+                choices.untuned(network, next(iter(cards.result()), None), backend == "library")
+            ]
         options = CallOptions(
             label or name,
             batch_bytes and int(batch_bytes),

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tunebench.backends import DEFAULT_ORDER, backend_class
+from tunebench.backends import DEFAULT_ORDER, backend_class, prefers_own_kernels
 from tunebench.backends.base import Backend, Candidate, MemoryUse, Site, Storage
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
@@ -28,6 +28,8 @@ class OpenBackends:
 
     device: Device
     allowed: Sequence[str]
+    library_first: bool = False
+    """Whether the caller asked for the libraries wherever they have a candidate."""
     opened: dict[str, Backend] = field(default_factory=dict)
     _offers: dict[tuple[str, Problem], list[Candidate]] = field(default_factory=dict)
 
@@ -47,6 +49,11 @@ class OpenBackends:
         tier = f" on tier sm{target.tier}" if target else ""
         return f"boundary {boundary} at batch {batch} in {math}{tier}"
 
+    def prefers_own(self, problem: Problem) -> bool:
+        """Whether the default is one of our own kernels, even where a library has a candidate."""
+        target = getattr(self.device, "target", None)
+        return not self.library_first and prefers_own_kernels(problem, target)
+
     def options(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
         """The step's candidate, or else the likest of its backend, and then the defaults."""
         if step and step.backend in self.allowed:
@@ -54,7 +61,7 @@ class OpenBackends:
             yield from ((step.backend, each) for each in offered if each.name == step.candidate)
             technique = _technique(step.candidate)
             yield from ((step.backend, x) for x in offered if _technique(x.name) == technique)
-        for backend in DEFAULT_ORDER:
+        for backend in dict.fromkeys([*["cuda"] * self.prefers_own(problem), *DEFAULT_ORDER]):
             if backend in self.allowed:
                 yield from ((backend, each) for each in self.candidates(backend, problem))
 

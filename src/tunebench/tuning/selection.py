@@ -37,12 +37,24 @@ class Result(Interval):
     backend: str
     candidate: str
     rank: int
+    preferred: bool = False
+    """Whether an untuned model takes its backend here, out of the usual order."""
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> list["Result"]:
+    def of(cls, rows: Sequence[Row], prefers_own: bool = False) -> list["Result"]:
         """Of the rows that were timed."""
         return [
-            cls(r.median_ms, r.ci_low_ms, r.ci_high_ms, r.backend, r.candidate or "", r.rank or 0)
+            cls(
+                *(
+                    r.median_ms,
+                    r.ci_low_ms,
+                    r.ci_high_ms,
+                    r.backend,
+                    r.candidate or "",
+                    r.rank or 0,
+                ),
+                preferred=prefers_own and r.backend == "cuda",
+            )
             for r in rows
             if r.median_ms is not None and r.ci_low_ms is not None and r.ci_high_ms is not None
         ]
@@ -66,7 +78,7 @@ def _place(result: Result, order: Sequence[str]) -> int:
 
 def default_of(results: Sequence[Result]) -> Result:
     """What runs with no measurement: the first guess of the first backend that has one."""
-    return min(results, key=lambda result: (_place(result, DEFAULT_ORDER), result.rank))
+    return min(results, key=lambda r: (not r.preferred, _place(r, DEFAULT_ORDER), r.rank))
 
 
 def _fixed_order(result: Result) -> tuple[int, int, str]:

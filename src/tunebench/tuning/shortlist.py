@@ -9,7 +9,7 @@ from tunebench.plan.file import Entry
 from tunebench.tuning.confirmation import Finalist, Shortlist, picks_of
 from tunebench.tuning.selection import Result, finalists
 
-RESULT_COLUMNS = [field.name for field in fields(Result)]
+RESULT_COLUMNS = [field.name for field in fields(Result) if field.name != "preferred"]
 
 
 def shortlist_of(rows: pl.DataFrame, backends: Collection[str], last: Entry | None) -> Shortlist:

@@ -137,7 +137,8 @@ class Tiling:
         resident = max(1, min(blocks, target.shared_bytes // self.shared_bytes))
         loading = load_penalty * (self.tile_m + self.tile_n) * SLAB_BYTES / LOAD_BYTES_PER_CYCLE
         slab = max(outputs * cycles_per_sum, loading, MEMORY_LATENCY / (self.stages - 1) / resident)
-        fixed = LAUNCH_CYCLES + outputs / 8 / self.splits + SPLIT_CYCLES * (self.splits > 1)
+        joining = (SPLIT_CYCLES + outputs / 2) * (self.splits > 1)  # Each block has a whole tile.
+        fixed = LAUNCH_CYCLES + outputs / 8 / self.splits + joining
         steps = blocks * ceil_div(self.slabs, self.splits)
         return steps * slab + ceil_div(blocks, resident) * fixed
 

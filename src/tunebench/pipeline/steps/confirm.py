@@ -35,8 +35,14 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
         context.deliver(_race_finalists(context, group, shortlist.finalists.get(group[0].name, [])))
 
     rows, whole = context.link.progress.rows, WholeModel(context)
-    firsts = [group[0] for group in context.graph.groups]
-    results = {f.name: Result.of([row for row in rows if row.boundary == f.name]) for f in firsts}
+    firsts, job = [group[0] for group in context.graph.groups], context.spec.job
+    results = {
+        first.name: Result.of(
+            [row for row in rows if row.boundary == first.name],
+            context.backends.prefers_own(first.problem(job.batch, job.math)),
+        )
+        for first in firsts
+    }
     slow_to_load = {
         (first.name, (backend, candidate))
         for first in firsts
@@ -56,7 +62,7 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
     search = InPlaceSearch(
         list(first_of.values()), time_plans, lambda: time.monotonic() > context.deadline
     )
-    assembled = PlanBuilder(results, context.spec.job.math, search, slow_to_load).plans(shortlist)
+    assembled = PlanBuilder(results, job.math, search, slow_to_load).plans(shortlist)
     plans = {name: by_boundary(picks) for name, picks in assembled.items()}
     timed = whole.time(plans)
     kept = kept_row(timed)
