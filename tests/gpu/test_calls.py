@@ -107,7 +107,7 @@ def test_an_encoder_takes_tensors_as_a_tokenizer_gives_them():
 def test_pinned_arrays_are_transferred_as_they_are(own, monkeypatch):
     import cupyx
 
-    from tunebench.runtime.transfers import Copier
+    from tunebench.runtime.host_memory import Copier
 
     x, out = cupyx.empty_pinned((32, 3, 64, 64), np.float32), cupyx.empty_pinned((32, 1000), "f")
     x[...] = images(32, 64)

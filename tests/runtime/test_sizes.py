@@ -15,7 +15,7 @@ from tunebench.devices.cpu import Cpu
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.plan.file import Step
-from tunebench.runtime import executable, transfers
+from tunebench.runtime import executable, host_memory
 from tunebench.runtime.model import Model
 from tunebench.runtime.picks import Tuned, nearest_steps
 from tunebench.runtime.program import OpenBackends
@@ -121,9 +121,31 @@ def test_threads_share_a_model_at_many_sizes(tiny):
 
 @pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda x: x[::-1]])
 def test_a_large_copy_is_made_in_pieces_that_cover_it_in_order(layout, monkeypatch):
-    monkeypatch.setattr(transfers, "PIECE_BYTES", 64)
+    monkeypatch.setattr(host_memory, "PIECE_BYTES", 64)
     source, target, pieces = layout(images(5, 3).astype(np.float64)), np.empty(135, np.float32), []
-    transfers.Copier().copy(target, source, lambda piece: pieces.append(piece.copy()))
+    host_memory.Copier().copy(target, source, lambda piece: pieces.append(piece.copy()))
     assert len(pieces) > 1
     np.testing.assert_array_equal(np.concatenate([x.ravel() for x in pieces]), source.ravel())
     np.testing.assert_array_equal(target, source.ravel())
+
+
+def test_a_results_memory_is_reused_only_once_nothing_sees_it():
+    pool, shape = host_memory.ResultPool(), (300, 1000)
+    first = pool.empty(shape)
+    address, corner = first.ctypes.data, first[5:, ::2]
+    del first
+    second = pool.empty(shape)
+    assert not np.shares_memory(second, corner)
+    del corner
+    third = pool.empty((290, 1000))
+    assert (third.ctypes.data, third.shape, third.flags.writeable) == (address, (290, 1000), True)
+
+
+def test_a_size_is_imported_once_and_only_the_latest_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr("tunebench.runtime.sizes.KEPT_GRAPHS", 2)
+    model = tunebench.load(onnx_encoder(tmp_path, "last position"), backend="cpu")
+    for length in (5, 6, 7):
+        model(**padded_text(1, length))
+    assert [call.graph.inputs[0].shape for call in model._calls.values()] == [(6,), (7,)]
+    monkeypatch.setattr("tunebench.frontends.onnx.Translation", None)
+    assert model(**padded_text(2, 6)).shape == model(**padded_text(2, 7)).shape == (2, 32)

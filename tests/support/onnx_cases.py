@@ -1,6 +1,7 @@
 """The onnx package's own node cases, for every operator that we claim."""
 
 import copy
+import re
 import warnings
 from collections import defaultdict
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 import tunebench
 from tunebench.errors import UnknownArchitectureError
@@ -27,9 +29,15 @@ def cases_by_operator():
     with warnings.catch_warnings(action="ignore"):
         for case in collect_testcases(None):
             first, *others = case.model.graph.node
-            if not others and first.op_type in OPERATORS:
+            if not others and first.op_type in OPERATORS and not _is_withdrawn(case):
                 found[first.op_type] += [case, *_in_float32(case)]
     return found
+
+
+def _is_withdrawn(case):
+    """ONNX 1.24 corrected these to what ONNX Runtime and PyTorch give."""
+    old = Version(onnx.__version__) < Version("1.24")
+    return old and re.fullmatch(r"test_resize_downsample_scales_\w+_align_corners", case.name)
 
 
 def _in_float32(case):

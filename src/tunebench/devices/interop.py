@@ -70,9 +70,6 @@ class ArrayLibrary:
     def is_dense(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous)
 
-    def empty(self, shape: Shape) -> Any:
-        return np.empty(shape, np.float32)
-
     def for_caller(self, array: Any) -> Any:
         return array
 
@@ -89,6 +86,9 @@ class DeviceLibrary(ArrayLibrary):
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
+
+    def empty(self, shape: Shape) -> Any:
+        raise NotImplementedError
 
     def ordinal_of(self, array: Any) -> int:
         raise NotImplementedError

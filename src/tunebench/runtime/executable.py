@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from tunebench.backends.base import Storage
@@ -34,8 +35,13 @@ class Executable:
     done: Mark
     """Follows the model's latest work. Its executables share their memory, so they take turns."""
 
-    def run(self, queue: Queue, addresses: Sequence[int]) -> None:
-        """On the ports at these addresses."""
+    @cached_property
+    def offsets(self) -> list[int]:
+        """Where each port starts, if they lie one after another."""
+        return [home.address - self.homes[0].address for home in self.homes]
+
+    def run(self, queue: Queue, addresses: Sequence[int], starting: Mark | None = None) -> None:
+        """On the ports at these addresses. `starting` is set once its turn has come."""
         moved, copied, movable = {}, [], self.recording.movable
         for port, address in enumerate(addresses):
             if port not in movable or address % VECTOR_BYTES:
@@ -48,6 +54,8 @@ class Executable:
         state = self.program.state
         with self.lock:
             queue.wait_for(self.done)
+            if starting:
+                queue.set(starting)
             self.recording.move(moved)
             for home, theirs in copied:
                 queue.copy(home, theirs)

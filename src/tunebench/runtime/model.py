@@ -18,6 +18,7 @@ from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.binding import BoundCall, bind_call
 from tunebench.runtime.device_calls import DeviceCalls
 from tunebench.runtime.host_calls import HostCalls
+from tunebench.runtime.host_memory import ResultPool
 from tunebench.runtime.packed_calls import Packers
 from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
@@ -59,6 +60,7 @@ class Model:
             self._sizes = Sizes(plans, storage or Storage(self._device), budget)
             self._sizes.prepare(may_fail=options.cpu_fallback)
         self._lock = self._sizes.executables.lock
+        self._results = ResultPool()
         self._packers = Packers(self._sizes)
         self._device_calls = DeviceCalls(self._sizes)
         self._host_calls = HostCalls(self._sizes, options.cpu_fallback)
@@ -125,8 +127,8 @@ class Model:
                 check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
             ready = [*arrays, *call.defaults]
             ready = [ready[place] for place in call.places]
-            shape = call.result_shape
-            result = library.empty(shape) if out is None else call.result_in(out, library)
+            empty = (library if isinstance(library, DeviceLibrary) else self._results).empty
+            result = empty(call.result_shape) if out is None else call.result_in(out, library)
             batches, failures = len(call.batches), list[str]()
             if isinstance(library, DeviceLibrary):
                 foreign = arrays is not given or (out is not None and result is not out)
@@ -195,11 +197,10 @@ class Model:
         with self._lock:
             packer = self._packers.for_shapes(found.shapes) if library.on_host else None
             if packer and not self._sizes.planned(found.shapes):
-                graph, workload = packer.encoder.ports_at(found.shapes[0][1]), Workload()
+                graph, workload = packer.encoder.ports_at(found.shapes[0][1]), self._sizes.workload
             else:
                 graph, workload = self._fitting(found.shapes)
             call = bind_call(self._sizes, graph, workload, found, arrays, library, packer)
-            if len(self._calls) >= KEPT_SIGNATURES:
-                del self._calls[next(iter(self._calls))]
-            self._calls[signature] = call
+            kept = [each for each in self._calls.items() if self._sizes.keeps(each[1].workload)]
+            self._calls = dict([*kept[-KEPT_SIGNATURES:], (signature, call)])
         return call

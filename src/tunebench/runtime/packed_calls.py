@@ -128,7 +128,7 @@ class Packer:
 
         workload = Workload(sequence_length=tokens)
         executable = partial(sizes.executable, self._graph(tokens), workload, 1)
-        clear = partial(result.fill, 0) if count < run.size else None
+        clear = partial(result.view(np.uint8).fill, 0) if count < run.size else None
         return Batch(items, executable, inputs, result, unpack, clear)
 
     def _positions(self, given: dict[str, Array], run: Array, places: Array) -> Array:

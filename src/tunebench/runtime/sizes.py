@@ -16,6 +16,7 @@ from tunebench.runtime.picks import Tuned, nearest_steps
 from tunebench.runtime.program import OpenBackends
 
 LARGEST_UNTUNED_BATCH = {"cuda": 32, "cpu": 8}
+KEPT_GRAPHS = 32
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Sizes:
         self.workload = self.network.complete(lead.workload)
         self.graphs: dict[Workload, Graph] = {}
         """Of the plans."""
+        self._recent: dict[Workload, Graph] = {}
         self.picks: dict[Workload, dict[int, Tuned]] = {}
         """Those of the batch sizes that are within the budget."""
         for plan in plans:
@@ -62,7 +64,16 @@ class Sizes:
                 self.executable(*each)
 
     def graph_at(self, workload: Workload) -> Graph:
-        return self.graphs.get(workload) or self._checked(self.network.graph(workload))
+        if workload in self.graphs:
+            return self.graphs[workload]
+        graph = self._recent.pop(workload, None) or self._checked(self.network.graph(workload))
+        self._recent[workload] = graph  # The most recently used comes last.
+        if len(self._recent) > KEPT_GRAPHS:
+            del self._recent[next(iter(self._recent))]
+        return graph
+
+    def keeps(self, workload: Workload) -> bool:
+        return workload in self.graphs or workload in self._recent
 
     def planned(self, shapes: Sequence[Shape]) -> Workload | None:
         """The plans' workload that takes inputs of these shapes. Shapes alone cannot name some."""

@@ -3,27 +3,23 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from queue import LifoQueue
 
 import numpy as np
 
 from tunebench.devices.base import Buffer, Device
-from tunebench.devices.identity import usable_cores
 from tunebench.errors import CallError
 from tunebench.ir.precision import Array, numpy_type
 from tunebench.ir.problem import Layout
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.executable import Executable
+from tunebench.runtime.host_memory import Copier
 
-PIECE_BYTES = 1 << 20
-"""A larger array is copied by several threads, in pieces of at least this much."""
-MOST_THREADS, PIECES_A_THREAD = 8, 2
-DIRECT_BYTES = 1 << 16
-"""From here on, it pays to ask whether the caller's array is pinned."""
+SMALL_BYTES = 1 << 16
+"""Smaller inputs go up together. Of a larger array, it pays to ask whether it is pinned."""
 CALLS_AT_ONCE = 4
 
 
@@ -76,37 +72,6 @@ def run_on_cpu(batch: Batch, device: Device, phases: Phases) -> None:
     phases.lap("decode_ms")
 
 
-class Copier:
-    """Copies host arrays, the large ones on several threads. One thread moves only 5 to 10 GB/s."""
-
-    def __init__(self) -> None:
-        self._threads = min(MOST_THREADS, usable_cores())
-
-    @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self._threads, "tunebench-copy")
-
-    def copy(self, target: Array, source: Array, copied: Callable[[Array], None]) -> None:
-        """`target` is dense. `copied` gets each piece of it, in order, once that is filled."""
-        flat = source.flags.c_contiguous
-        source = source.reshape(-1) if flat else source
-        target = target.reshape(source.shape)
-        count = min(target.nbytes // PIECE_BYTES, PIECES_A_THREAD * self._threads, len(target))
-        if count < 2:
-            np.copyto(target, source, casting="unsafe")
-            return copied(target)
-        step = -(-len(target) // count)
-        pieces = [slice(start, start + step) for start in range(0, len(target), step)]
-        work = [self._pool.submit(np.copyto, target[at], source[at], "unsafe") for at in pieces]
-        try:
-            for at, each in zip(pieces, work, strict=True):
-                each.result()
-                copied(target[at])
-        finally:
-            wait(work)
-        return None
-
-
 class _Slot:
     """Carries one batch at a time, on a queue of its own and through memory that it keeps."""
 
@@ -118,57 +83,72 @@ class _Slot:
             lock,
         )
         self._marks = [self._queue.new_mark() for _ in range(5)]
-        self._pinned: dict[int, Array] = {}
-        self._buffers: dict[int, Buffer] = {}
+        self._pinned: dict[bool, Array] = {}
+        self._memory: Buffer | None = None
         self._output: Array | None = None
 
-    def _on_host(self, port: int, layout: Layout) -> Array:
-        if port not in self._pinned or self._pinned[port].nbytes < layout.nbytes:
+    def _on_host(self, nbytes: int, upward: bool) -> Array:
+        if upward not in self._pinned or self._pinned[upward].nbytes < nbytes:
             with self._lock:  # Freeing the old one waits for the device, which a capture forbids.
-                self._pinned[port] = self._device.allocate_host(layout.nbytes)
-        return self._pinned[port][: layout.nbytes].view(numpy_type(layout.element))
+                self._pinned[upward] = self._device.allocate_host(nbytes, write_only=upward)
+        return self._pinned[upward][:nbytes]
 
-    def _on_device(self, port: int, nbytes: int) -> Buffer:
-        if port not in self._buffers or self._buffers[port].nbytes < nbytes:
+    def _on_device(self, nbytes: int) -> Buffer:
+        if self._memory is None or self._memory.nbytes < nbytes:
             with self._lock:
-                self._buffers[port] = self._device.allocate(nbytes)
-        return self._buffers[port].part(0, nbytes)
+                self._memory = None
+                self._memory = self._device.allocate(nbytes)
+        return self._memory
 
     def _is_direct(self, values: Array, layout: Layout) -> bool:
-        fits = values.nbytes >= DIRECT_BYTES and values.dtype == numpy_type(layout.element)
+        fits = values.nbytes >= SMALL_BYTES and values.dtype == numpy_type(layout.element)
         return fits and values.flags.c_contiguous and self._device.is_pinned(values)
 
-    def _upload_piece(self, buffer: Buffer, whole: Array, piece: Array) -> None:
-        offset = piece.ctypes.data - whole.ctypes.data if piece.size < whole.size else 0
-        self._queue.upload(buffer.part(offset, piece.nbytes), piece)
+    def _upload(self, inputs: Sequence[Array], executable: Executable, memory: Buffer) -> None:
+        """The pinned memory is laid out as the device's is."""
+        nbytes = executable.offsets[-1]
+
+        def upload(piece: Array) -> None:
+            offset = piece.ctypes.data - staging.ctypes.data
+            self._queue.upload(memory.part(offset, piece.nbytes), piece)
+
+        for values, layout, start in zip(
+            inputs, executable.layouts, executable.offsets, strict=False
+        ):
+            if self._is_direct(values, layout):
+                self._queue.upload(memory.part(start, values.nbytes), values)
+                continue
+            staging, kind = self._on_host(nbytes, upward=True), numpy_type(layout.element)
+            target = np.ndarray(values.shape, kind, staging.data, start)
+            if nbytes < SMALL_BYTES:
+                np.copyto(target, values, casting="unsafe")
+            else:
+                self._copier.copy(target, values, upload)
+        if nbytes < SMALL_BYTES:
+            self._queue.upload(memory.part(0, nbytes), staging)
 
     def send(self, batch: Batch, phases: Phases) -> None:
         executable, queue = batch.executable(), self._queue
-        *layouts, last = executable.layouts
-        buffers = [self._on_device(port, x.nbytes) for port, x in enumerate(executable.layouts)]
+        start, last, nbytes = (
+            executable.offsets[-1],
+            executable.layouts[-1],
+            executable.homes[-1].nbytes,
+        )
+        memory = self._on_device(start + nbytes)
         phases.lap("plan_ms")
 
         uploading, uploaded, computing, computed, downloaded = self._marks
         queue.set(uploading)
-        for port, (values, layout) in enumerate(zip(batch.inputs, layouts, strict=True)):
-            if self._is_direct(values, layout):
-                queue.upload(buffers[port], values)
-            else:
-                staged = self._on_host(port, layout)
-                self._copier.copy(
-                    staged, values, partial(self._upload_piece, buffers[port], staged)
-                )
+        self._upload(batch.inputs, executable, memory)
         queue.set(uploaded)
         phases.lap("pack_ms")
 
-        with self._lock:
-            queue.wait_for(executable.done)
-            queue.set(computing)
-            executable.run(queue, [buffer.address for buffer in buffers])
+        executable.run(queue, [memory.address + each for each in executable.offsets], computing)
         queue.set(computed)
         direct = not batch.unpack and self._is_direct(batch.result, last)
-        self._output = None if direct else self._on_host(-1, last)
-        queue.download(batch.result if self._output is None else self._output, buffers[-1])
+        self._output = None if direct else self._on_host(nbytes, upward=False).view(np.float32)
+        target = batch.result if self._output is None else self._output
+        queue.download(target, memory.part(start, nbytes))
         queue.set(downloaded)
         phases.lap(None)
 
