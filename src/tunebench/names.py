@@ -1,7 +1,7 @@
-"""A model's full name: its id, and for a decoder its workload too, as in `smollm2@tg128`.
+"""A model's full name: its id, and where it has several workloads, one of them.
 
-Prefill and decode want different kernels, so jobs, budgets and recommendations go by full name.
-Stored rows and plans keep the id, with the workload beside it.
+Examples are `smollm2@tg128` and `minilm@seq32`. Each workload wants its own kernels, so jobs and
+recommendations go by full name. Stored rows and plans keep the id, with the workload beside it.
 """
 
 import re
@@ -15,8 +15,13 @@ def tokens_in(workload: str | None) -> int | None:
     return int(workload[2:]) if workload and re.match(TOKEN_WORKLOAD, workload) else None
 
 
-def full_name(model_id: str, workload: str | None) -> str:
-    return f"{model_id}{MARK}{workload}" if tokens_in(workload) else model_id
+def full_name(model_id: str, workload: str | None, named_by_size: bool = False) -> str:
+    return f"{model_id}{MARK}{workload}" if named_by_size or tokens_in(workload) else model_id
+
+
+def counts_tokens(name: str) -> bool:
+    """Whether a full name is that of a decoder's prompt or generation."""
+    return bool(tokens_in(name.partition(MARK)[2]))
 
 
 def id_of(name: str) -> str:

@@ -63,7 +63,7 @@ def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():
 
 def emulated_job(run, backend, math, work):
     """The rows of one job on the tiny model."""
-    model = RunModel.of(replace(run.model("tiny").settings, image_size=8))
+    model = RunModel.of(replace(run.model("tiny").settings, image_size=(8,)))
     gpu, link = EmulatedGpu(), SupervisorLink(Progress(), send=lambda _: None)
     ready = Preparation(JobSpec(run, Job("host", "tiny", backend, 1, math), model), *model.open())
     work(JobContext(ready, link, gpu, OpenBackends(gpu, ["cuda"]), Sensors(None)))

@@ -149,7 +149,7 @@ def test_flags_override_the_file(tmp_path):
         True,
         0,
     )
-    assert [(model.id, model.sequence_length) for model in settings.models] == [("minilm", 64)]
+    assert [(model.id, model.sequence_length) for model in settings.models] == [("minilm", (64,))]
 
 
 def test_a_flag_of_several_values_takes_commas():

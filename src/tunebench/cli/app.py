@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
+import re
 import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
@@ -81,13 +82,16 @@ def _with_flags(*names: str) -> Callable[[Any], Any]:
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in flags.items() if value not in (None, [])}
-    sizes: dict[str, int] = {}
+    sizes: dict[str, list[int]] = {}
     for flag in given.get("dimensions", ()):
-        name, _, size = (part.strip() for part in flag.rpartition("="))
-        if not (name and size.isdecimal()):
+        name, _, listed = (part.strip() for part in flag.rpartition("="))
+        if not (name and re.fullmatch(r"\d+(, *[1-9]\d*)*", listed)):
             raise ConfigError(f"--dimension takes NAME=SIZE, such as height=256, not {flag!r}.")
-        if sizes.setdefault(name, int(size)) != int(size):
-            raise ConfigError(f"--dimension gives {name} two sizes. Keep one.")
+        asked = list(map(int, listed.split(",")))
+        if sizes.setdefault(name, asked) != asked:
+            raise ConfigError(
+                f"--dimension gives {name} two sizes. Keep one, or list them as {name}=A,B."
+            )
     return given | {"dimensions": sizes} if sizes else given
 
 
@@ -168,12 +172,11 @@ def compare(
 
 
 @app.command()
-@_with_flags("dimensions", "task", "architecture")
+@_with_flags("sequence_length", "image_size", "dimensions", "task", "architecture")
 def inspect(
     source: Annotated[str, Argument(help=SOURCE_HELP)],
     batch: Annotated[int, Option(min=1, help="The batch size.")] = 1,
     math: Annotated[str, Option(help=f"From {', '.join(MATHS)}.")] = MATHS[0],
-    sequence_length: Annotated[int | None, Option(min=1, help="Tokens of a text encoder.")] = None,
     prompt_tokens: Annotated[
         int | None, Option("-p", "--n-prompt", min=1, help="Tokens of a decoder's prompt.")
     ] = None,
@@ -183,21 +186,10 @@ def inspect(
     **flags: Any,
 ) -> None:
     """List a model's boundaries with their shapes (channels last), FLOPs and bytes."""
-    from tunebench.cli.inspect import boundary_table
-    from tunebench.frontends import open_network
-    from tunebench.frontends.network import Workload, dimensions_from
-    from tunebench.report.terminal import open_console, print_table
+    from tunebench.cli.inspect import print_boundaries
 
-    given = _given(flags)
-    sizes = dimensions_from(given.pop("dimensions", None))
-    network = open_network(source, **given)
-    asked = Workload(sequence_length, None, prompt_tokens, generated_tokens, sizes)
-    workload = network.complete(asked)
-    graph = network.unchecked_graph(workload)
-    table = boundary_table(graph, batch, parse_math(math))
-    seeded = ", seeded weights" * network.checkpoint.seeded
-    case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))
-    print_table(open_console(), table, f"{source} ({network.architecture.name}{seeded}), {case}")
+    tokens = prompt_tokens, generated_tokens
+    print_boundaries(source, _given(flags), tokens, batch, parse_math(math))
 
 
 @app.command()

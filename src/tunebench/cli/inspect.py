@@ -1,8 +1,16 @@
 """`tunebench inspect`: a model's boundaries, shapes, FLOPs and bytes."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tunebench.config.reader import checked
+from tunebench.frontends import open_network
+from tunebench.frontends.network import dimensions_from, every_size
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import Math
 from tunebench.report.tables import Table
+from tunebench.report.terminal import open_console, print_table
 
 
 def boundary_table(graph: Graph, batch: int, math: Math) -> Table:
@@ -28,3 +36,28 @@ def boundary_table(graph: Graph, batch: int, math: Math) -> Table:
     all_flops, all_traffic = (f"{sum(column):,}" for column in zip(*work, strict=True))
     columns = ("boundary", "operation", "inputs", "output", "FLOPs", "bytes", "same work as")
     return Table(columns, [*rows, ("total", "", "", "", all_flops, all_traffic, "")])
+
+
+def print_boundaries(
+    source: str,
+    flags: Mapping[str, Any],
+    tokens: tuple[int | None, int | None],
+    batch: int,
+    math: Math,
+) -> None:
+    """A table for each size. `tokens` are those of a prompt and of a generation."""
+    (asked,) = checked({"models": [{"source": source, **flags}]})["models"]
+    task, architecture = asked.get("task", "auto"), asked.get("architecture")
+    network = open_network(source, task=task, architecture=architecture)
+    dimensions = list(map(dimensions_from, asked.get("dimensions", ())))
+    sizes = every_size(asked.get("sequence_length", ()), asked.get("image_size", ()), dimensions)
+    kind = network.architecture.name + ", seeded weights" * network.checkpoint.seeded
+    tables = {}
+    for size in sizes:
+        workload = network.complete(
+            replace(size, prompt_tokens=tokens[0], generated_tokens=tokens[1])
+        )
+        case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))
+        tables[case] = boundary_table(network.unchecked_graph(workload), batch, math)
+    for case, table in tables.items():
+        print_table(open_console(), table, f"{source} ({kind}), {case}")

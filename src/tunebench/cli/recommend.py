@@ -21,10 +21,15 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     budget = msgspec.convert(checked(flags), Budget) if flags else None
     store = Store.existing(folder)
     hosts = [HostResults.read(store, name) for name in store.hosts()]
-    known = sorted({model for host in hosts for model in host.view.structures})
-    if unknown := [name for name in ids if name not in {*known, *map(id_of, known)}]:
+    names = {
+        model: {model, id_of(model), host.view.title(model)}
+        for host in hosts
+        for model in host.view.structures
+    }
+    known = sorted(names)
+    if unknown := [name for name in ids if not any(name in each for each in names.values())]:
         raise ConfigError(f"No model has the id {unknown[0]!r}. Choose from {', '.join(known)}.")
-    chosen = [name for name in known if not ids or {name, id_of(name)} & set(ids)]
+    chosen = [name for name in known if not ids or names[name] & set(ids)]
     ran = {job.backend for host in hosts for job in host.view.histories if job.model in chosen}
     if ran and all(map(is_self_timed, ran)):
         raise ConfigError(

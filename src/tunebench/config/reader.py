@@ -11,10 +11,11 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass, replace
-from math import isfinite
+from dataclasses import MISSING, fields, is_dataclass
+from itertools import product
+from math import isfinite, prod
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import msgspec
 import yaml
@@ -24,7 +25,6 @@ from tunebench.config.settings import (
     MODEL_OPTIONS,
     OPTIONS,
     Budget,
-    Count,
     ModelSettings,
     Option,
     PathKind,
@@ -39,7 +39,7 @@ from tunebench.files import expand_user, workflow_folder
 from tunebench.frontends.sources import is_path, short_name
 from tunebench.frontends.sources.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.ir.precision import MATH_ALIASES, Math
-from tunebench.limits import CONFIG_BYTES, CONFIG_VALUES
+from tunebench.limits import CONFIG_BYTES, CONFIG_VALUES, JOBS
 from tunebench.names import id_from
 from tunebench.plugin_loader import installed_plugins
 
@@ -197,14 +197,33 @@ def _items(value: Any, option: Option) -> list[Any]:
     return items
 
 
-def _value(value: Any, option: Option, place: str, base: Path | None) -> Any:
-    if get_origin(option.kind) is tuple:  # A size for each name.
-        if not isinstance(value, Mapping):
+def _sizes(value: Any, place: str) -> list[int]:
+    size = MODEL_OPTIONS["sequence_length"]
+    sizes = [_item(each, size, place, None) for each in _items(value, size)]
+    if not sizes:
+        raise ConfigError(f"Config key {place}: the list is empty.")
+    if twice := _repeated(list(map(str, sizes))):
+        raise ConfigError(f"Config key {place}: {twice[0]} is listed twice. Keep one.")
+    return sizes
+
+
+def _dimensions(value: Any, place: str) -> list[dict[str, int]]:
+    """Every combination of a mapping's sizes, or those of each mapping of a list."""
+    combinations: list[dict[str, int]] = []
+    for each in value if isinstance(value, list | tuple) else [value]:
+        if not isinstance(each, Mapping):
             raise ConfigError(f"Config key {place}: write it as {{height: 256}}, not {value!r}.")
-        size = replace(option, kind=Count)
-        return {
-            str(name): _item(each, size, f"{place}.{name}", base) for name, each in value.items()
-        }
+        sizes = {str(name): _sizes(given, f"{place}.{name}") for name, given in each.items()}
+        JOBS.check_so_far(len(combinations) + prod(map(len, sizes.values())), "The run")
+        combinations += [dict(zip(sizes, one, strict=True)) for one in product(*sizes.values())]
+    return combinations
+
+
+def _value(value: Any, option: Option, place: str, base: Path | None) -> Any:
+    if option == MODEL_OPTIONS["dimensions"]:
+        return _dimensions(value, place)
+    if option in (MODEL_OPTIONS["sequence_length"], MODEL_OPTIONS["image_size"]):
+        return _sizes(value, place)
     items = _items(value, option) if option.is_list else [value]
     if option.default == "auto" and {str(each).strip().lower() for each in items} == {"auto"}:
         return "auto"
@@ -307,7 +326,7 @@ def _models(config: Config) -> list[Config]:
     for model in models:
         model["id_given"] = "id" in model
         model.setdefault("id", id_from(short_name(model["source"])))
-        model["dimensions"] = sorted(model.get("dimensions", {}).items())
+        model["dimensions"] = [sorted(each.items()) for each in model.get("dimensions", ())]
         if model["id"] in SPEAKER_MODELS and config[f"{model['id']}_math"] != "auto":
             model["math"] = config[f"{model['id']}_math"]
 

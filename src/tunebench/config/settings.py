@@ -101,10 +101,10 @@ class ModelSettings:
     batches: tuple[Count, ...] | None = key(None, "Replaces the run's list.")
     prompt_tokens: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
     generated_tokens: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
-    sequence_length: Count | None = key(None, "Tokens of a text encoder.", WHAT)
-    image_size: Count | None = key(None, "Pixels along each side of an image.")
-    dimensions: tuple[tuple[str, Count], ...] = key(
-        (), "The size of a dynamic dimension of an ONNX model.", WHAT, "--dimension"
+    sequence_length: tuple[Count, ...] = key((), "Tokens of a text encoder, as in 32,128.", WHAT)
+    image_size: tuple[Count, ...] = key((), "Pixels along each side of a square image.", WHAT)
+    dimensions: tuple[tuple[tuple[str, Count], ...], ...] = key(
+        (), "The sizes of a dynamic dimension of an ONNX model.", WHAT, "--dimension"
     )
     samples: Text | None = key(
         None, "Your own inputs to judge errors on, as .npy or .safetensors.", BUDGET, path="path"

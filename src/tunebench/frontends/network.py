@@ -90,6 +90,19 @@ class Workload:
         return self.prompt_tokens or self.generated_tokens
 
 
+def every_size(
+    lengths: Sequence[int], sides: Sequence[int], dimensions: Sequence[Dimensions]
+) -> list[Workload]:
+    """Each combination of the listed sizes. With none listed, the model's usual one."""
+    images: list[tuple[int, int] | None] = [(side, side) for side in sides]
+    return [
+        Workload(length or None, image, dimensions=named)
+        for length in lengths or [0]
+        for image in images or [None]
+        for named in dimensions or [()]
+    ]
+
+
 @dataclass(frozen=True)
 class Architecture:
     name: str
@@ -115,6 +128,7 @@ class Network:
     checkpoint: Checkpoint
     task: Task = "auto"
     _latest: dict[Workload, Graph] = field(default_factory=dict)
+    _kept: dict[Workload, Graph] = field(default_factory=dict)
     _decoders: dict[tuple[bool, bool], Graph] = field(default_factory=dict)
 
     def complete(self, asked: Workload) -> Workload:
@@ -163,8 +177,15 @@ class Network:
             self._decoders[kind] = lower(build(self.checkpoint, workload))
         return self._decoders[kind].at_length(length(self.checkpoint, workload))
 
+    def kept_graph(self, workload: Workload) -> Graph:
+        """As `graph`, for one of a few sizes that are asked for in turn. It is built only once."""
+        graph = self._kept[self.complete(workload)] = self.graph(workload)
+        return graph
+
     def graph(self, workload: Workload = Workload()) -> Graph:
         workload = self.complete(workload)
+        if workload in self._kept:
+            return self._kept[workload]
         if workload not in self._latest:
             try:
                 graph = self._build(workload)

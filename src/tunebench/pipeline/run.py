@@ -19,9 +19,9 @@ from tunebench.devices.tiers import Target
 from tunebench.engines.base import Subject
 from tunebench.frontends import open_network
 from tunebench.frontends.gguf_file import GgufFile, read_gguf
-from tunebench.frontends.network import Network, Workload
+from tunebench.frontends.network import Network, Workload, every_size
 from tunebench.frontends.sources import Source, resolve
-from tunebench.names import full_name
+from tunebench.names import full_name, tokens_in
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.folder import Store
 from tunebench.store.records import read_budget
@@ -64,13 +64,14 @@ class LocalHost:
 
 @dataclass(frozen=True)
 class RunModel:
-    """A model of the config, with its sources resolved. A decoder has one for each workload."""
+    """A model of the config, with its sources resolved. There is one for each workload."""
 
     settings: ModelSettings
     source: Source
     twins: tuple[Source, ...] = ()
     """The same model as GGUF files."""
     workload: str | None = None
+    """The label in its full name, if that has one."""
 
     @classmethod
     def of(cls, settings: ModelSettings) -> "RunModel":
@@ -83,7 +84,22 @@ class RunModel:
 
     @property
     def full_name(self) -> str:
-        return full_name(self.id, self.workload)
+        return full_name(self.id, self.workload, self.named_by_size)
+
+    @property
+    def tokens(self) -> int | None:
+        """Of a decoder's prompt or generation."""
+        return tokens_in(self.workload)
+
+    @property
+    def named_by_size(self) -> bool:
+        return bool(self.workload) and not self.tokens
+
+    @property
+    def sizes(self) -> list[Workload]:
+        """As the config lists them. A model that is scheduled has one."""
+        asked = self.settings
+        return every_size(asked.sequence_length, asked.image_size, asked.dimensions)
 
     @property
     def is_gguf(self) -> bool:
@@ -101,12 +117,9 @@ class RunModel:
 
     def open(self) -> tuple[Network, Subject]:
         """Builds the graph at the configured sizes, which reads and checks every tensor."""
-        network, side = self.network(), self.settings.image_size
+        network, (size,), tokens = self.network(), self.sizes, Workload.from_label(self.workload)
         asked = replace(
-            Workload.from_label(self.workload),
-            sequence_length=self.settings.sequence_length,
-            image_size=(side, side) if side else None,
-            dimensions=self.settings.dimensions,
+            size, prompt_tokens=tokens.prompt_tokens, generated_tokens=tokens.generated_tokens
         )
         workload, file = network.complete(asked), self.source.path if self.source.file else None
         return network, Subject(network.graph(workload), workload, file)
@@ -167,7 +180,7 @@ class Run:
 
     def sets_budget(self, local: LocalHost, model: str) -> bool:
         """A run with no budget leaves the stored one, and so does a run of peers alone."""
-        asked = model in {each.full_name for each in self.models}
+        asked = any(model in (x.full_name, x.named_by_size and x.id) for x in self.models)
         has_plan = self.store.plan_path(local.host.name, model).exists()
         return asked and self.settings.budget != Budget() and (local.makes_plans or not has_plan)
 

@@ -69,10 +69,11 @@ class ModelInfo:
     structure: str
     path_hashes: tuple[str, ...] = ()
     """Of a local source. They tell it from another file of its name, and reveal no folder."""
+    named_by_size: bool = False
 
     @property
     def full_name(self) -> str:
-        return full_name(self.id, self.workload)
+        return full_name(self.id, self.workload, self.named_by_size)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Plan:
     recommended: Recommended | None = None
     """The best of these under the config's budget, if it set one and anything fits."""
     other_workloads: tuple["Plan", ...] = ()
-    """A decoder's file holds a plan for each of its workloads. The one tuned last leads."""
+    """A file holds a plan for each workload, or size, of its model. The one tuned last leads."""
     budget: Budget | None = None
     """The objective and limits that `recommended` was chosen under."""
 

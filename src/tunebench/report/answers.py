@@ -135,7 +135,7 @@ def recommendations(
         best = advice.best
         rows.append(
             {
-                "model": model,
+                "model": results.view.title(model),
                 "for": advice.budget.objective or "throughput",
                 "deploy": best or "nothing",
                 "p95 ms": best and figure(best.row.p95_ms),

@@ -73,7 +73,7 @@ def plans(results: HostResults) -> Section:
     entries = [(plan.model, entry) for plan in results.plans for entry in plan.entries]
     table = Table.of(
         {
-            "model": model.full_name + " (seeded)" * model.seeded,
+            "model": results.view.title(model.full_name) + " (seeded)" * model.seeded,
             "batch": entry.batch,
             "math": entry.math + " (cold cache)" * (entry.fingerprint.get("cache") == "cold"),
             "plan": entry.choice
@@ -92,7 +92,7 @@ def plans(results: HostResults) -> Section:
         "alone. The error is the relative L2 distance from a float64 reference."
     )
     notes = [
-        f"{model.full_name}, batch {entry.batch}, {entry.math}: {entry.why}."
+        f"{results.view.title(model.full_name)}, batch {entry.batch}, {entry.math}: {entry.why}."
         for model, entry in entries
         if entry.choice != "tuned" or entry.default_ms is None
     ]
@@ -102,7 +102,7 @@ def plans(results: HostResults) -> Section:
 def peers(results: HostResults) -> Section:
     table = Table.of(
         {
-            **_case(each.job.model, each.job),
+            **_case(results.view.title(each.job.model), each.job),
             "fastest peer": f"{each.peer.backend} {each.peer.candidate}",
             "peer ms": figure(each.peer.median_ms),
             "plan ms": figure(each.plan.median_ms),
@@ -125,7 +125,7 @@ def peers(results: HostResults) -> Section:
 def options(results: HostResults) -> Section:
     table = Table.of(
         {
-            **_case(model, option),
+            **_case(results.view.title(model), option),
             "option": " ".join(dict.fromkeys((option.backend, option.row.candidate or ""))),
             "device ms": figure(option.row.median_ms),
             "p95 ms": figure(option.row.p95_ms),
@@ -151,7 +151,7 @@ def options(results: HostResults) -> Section:
 def phases(results: HostResults) -> Section:
     table = Table.of(
         {
-            **_case(model, option),
+            **_case(results.view.title(model), option),
             "plan": option.row.candidate,
             "end-to-end ms": figure(option.row.end_to_end_ms),
             **{f"{phase} ms": figure(ms, 3) for phase, ms in times.items()},
@@ -178,7 +178,7 @@ def _precisions(row: Row) -> dict[str, str]:
 def mixed(results: HostResults) -> Section:
     table = Table.of(
         {
-            "model": model,
+            "model": results.view.title(model),
             "batch": shard.header.batch,
             "error limit": shard.fingerprint.get("max_error"),
             "plan": row.candidate,
@@ -205,7 +205,7 @@ def history(results: HostResults) -> Section:
     runs = {job: past_runs(results.view, job) for job in results.view.past_confirmations}
     table = Table.of(
         {
-            **_case(job.model, job),
+            **_case(results.view.title(job.model), job),
             "run": run.run_id,
             "ms": figure(run.ms),
             "default ms": figure(run.default_ms),

@@ -72,7 +72,7 @@ class PlanFinder:
         alike = plan.model.architecture == self.network.architecture.name
         if alike and set(self.dimensions) <= set(workload.dimensions):
             with suppress(ConfigError, InvalidGeometryError):
-                return self.network.graph(workload)
+                return self.network.kept_graph(workload)
         return None
 
     def _same_model(self, plan: Plan) -> bool:
@@ -123,8 +123,9 @@ class PlanFinder:
         wanted = self.source + (f" with id {self.model_id!r}" if self.model_id else "")
         wanted += f" at {Workload(dimensions=self.dimensions).label}" * bool(self.dimensions)
         namesakes = [
-            plan.model
+            each.model
             for plan in plans
+            for each in plan.workloads
             if plan.model.source == self.source and self.model_id in (None, plan.model.id)
         ]
         if namesakes:

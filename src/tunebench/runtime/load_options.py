@@ -11,7 +11,8 @@ from tunebench.devices.tiers import missing_math
 from tunebench.errors import MathUnsupportedError, PlanError, PlanWarning
 from tunebench.frontends.network import Network, Workload
 from tunebench.ir.precision import MATHS, Math, parse_math
-from tunebench.plan.file import MIXED, Entry, Plan, Step
+from tunebench.names import tokens_in
+from tunebench.plan.file import MIXED, Entry, Plan, Recommended, Step
 from tunebench.plan.fingerprint import changes, device_fields, kernel_field
 from tunebench.runtime.picks import Tuned
 from tunebench.runtime.plugged import admit_plugins
@@ -53,7 +54,7 @@ class LoadOptions:
         if advice := None if self.math else plan.recommended:
             sizes = advice.sizes.items()
             entries = [mixed.get(n) if p == MIXED else stored.get((n, p)) for n, p in sizes]
-            return "fp32" if advice.math == MIXED else advice.math, list(filter(None, entries))
+            return _default_math(advice), list(filter(None, entries))
         if self.math != MIXED:
             math = parse_math(self.math or most_precise)
             return math, [entry for entry in plan.entries if entry.math == math]
@@ -65,15 +66,36 @@ class LoadOptions:
         precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
         return "fp32", list((precise | mixed).values())
 
+    def _precedence(self, plan: Plan) -> tuple[bool, int, int]:
+        """The size that sets the precision comes first: the most precise, and then the largest."""
+        maths = {entry.math for entry in plan.entries}
+        if self.math:
+            lacks, rank = not (plan.mixed if self.math == MIXED else self.math in maths), 0
+        elif advice := plan.recommended:
+            lacks, rank = False, MATHS.index(_default_math(advice))
+        else:
+            lacks, rank = True, min(map(MATHS.index, maths))
+        return lacks, rank, -Workload.from_label(plan.model.workload).extent
+
     def tuned(self, network: Network, plan: Plan, card: Card | None) -> list[LoadedPlan]:
-        """One for each workload. A decoder's share their caches, so all take the first's math."""
-        first = self._loaded(network, plan, card)
+        """One for each workload. They share their weights, so all take the first's math."""
+        generates = any(tokens_in(each.model.workload) for each in plan.workloads)
+        lead, *others = (
+            plan.workloads if generates else sorted(plan.workloads, key=self._precedence)
+        )
+        first = self._loaded(network, lead, card)
         loaded_plans, driver_only = [first], "library" not in first.backends.allowed
-        for other in plan.other_workloads:
-            if any(entry.math == first.math for entry in other.entries):
-                math = MIXED if self.math == MIXED and other.mixed else first.math
-                alike = replace(self, math=math, driver_only=driver_only)
-                loaded_plans.append(alike._loaded(network, other, card, first.backends))
+        for other in others:
+            if generates and not any(entry.math == first.math for entry in other.entries):
+                continue
+            math: str | None = MIXED if self.math == MIXED and other.mixed else first.math
+            entries = other.entries
+            if advice := None if self.math or generates else other.recommended:
+                math = None if _default_math(advice) == first.math else math
+                entries = tuple(entry for entry in entries if entry.batch <= advice.batch)
+            alike = replace(self, math=math, driver_only=driver_only)
+            within_budget = replace(other, entries=entries)
+            loaded_plans.append(alike._loaded(network, within_budget, card, first.backends))
         return loaded_plans
 
     def _loaded(
@@ -98,15 +120,18 @@ class LoadOptions:
             doubts += changes(entry.fingerprint, plugged, plugged)
             doubts += _changes_since(entry, steps, network, workload, card)
         if doubts:
-            problem = (
-                f"The plan for {plan.model.id} is out of date: {'; '.join(dict.fromkeys(doubts))}."
-            )
+            name = plan.model.full_name if plan.model.named_by_size else plan.model.id
+            problem = f"The plan for {name} is out of date: {'; '.join(dict.fromkeys(doubts))}."
             if self.strict:
                 raise PlanError(f"{problem} Tune again, or drop strict=True.")
             warnings.warn(
                 f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=4
             )
         return LoadedPlan(network, backends, math, workload, tuned, self.strict)
+
+
+def _default_math(advice: Recommended) -> Math:
+    return "fp32" if advice.math == MIXED else advice.math
 
 
 def _changes_since(

@@ -10,7 +10,13 @@ from tunebench.files import digest, write_atomically
 from tunebench.store.folder import Store
 
 FILE = "tunebench-checksum"
-RECORDS = "host.json", "ceilings.json", "requested/[!.]*.json", "budgets/[!.]*.json"
+RECORDS = (
+    "host.json",
+    "ceilings.json",
+    "requested/[!.]*.json",
+    "budgets/[!.]*.json",
+    "sizes/[!.]*.json",
+)
 DERIVED = "report.html", "report.md", "timings.parquet", "tuned/[!.]*.json"
 INDEXES = "index.html", "RESULTS.md"
 

@@ -8,19 +8,21 @@ import polars as pl
 
 from tunebench.backends import BACKENDS, is_plugged
 from tunebench.ir.graph import WHOLE_MODEL
-from tunebench.names import MARK, TOKEN_WORKLOAD
+from tunebench.names import MARK, TOKEN_WORKLOAD, id_of
 from tunebench.plan.fingerprint import Fingerprint, changes
 from tunebench.store.folder import History, Store
 from tunebench.store.parquet import SCHEMA
 from tunebench.store.records import Request, read_requests
 from tunebench.store.rows import PLAN_BACKEND, Job, is_peer
 from tunebench.store.shard import Shard
+from tunebench.store.sizes import at_current_sizes
 
 CANDIDATE_KEY = ("model", "batch", "math", "boundary", "backend", "candidate")
 SHARD_KEY = ("host", "model", "job_backend", "batch", "math", "outcome")
-FULL_NAME = pl.coalesce(
-    pl.concat_str("model", pl.col("workload").str.extract(TOKEN_WORKLOAD, 0), separator=MARK),
-    "model",
+FULL_NAME = (
+    pl.when(pl.col("named_by_size") | pl.col("workload").str.contains(TOKEN_WORKLOAD))
+    .then(pl.concat_str("model", "workload", separator=MARK))
+    .otherwise("model")
 )
 
 
@@ -75,7 +77,7 @@ class CurrentView:
     @cached_property
     def _latest_shards(self) -> tuple[dict[Job, History], list[pl.DataFrame]]:
         """Reads every job's newest shard, and goes further back for those that did not finish."""
-        jobs = sorted({*self.store.jobs(self.host), *self.requests})
+        jobs = at_current_sizes(self.store, sorted({*self.store.jobs(self.host), *self.requests}))
         histories = dict.fromkeys(jobs, History(None, None))
         unread = {job: self.store.paths(job) for job in jobs}
         tables, newest = [], True
@@ -112,6 +114,16 @@ class CurrentView:
             model: max(shards, key=lambda shard: shard.header.run_id).fingerprint["model"]
             for model, shards in self._finished.items()
         }
+
+    @cached_property
+    def _with_named_sizes(self) -> set[str]:
+        return {id_of(model) for model in self._finished if MARK in model}
+
+    def title(self, model: str) -> str:
+        """For tables. A size that is filed under the plain id is shown as the others are."""
+        named = model in self._with_named_sizes and model in self._finished
+        workload = self.latest(model).header.workload if named else None
+        return f"{model}{MARK}{workload}" if workload else model
 
     def finished(self, model: str, backend: str) -> list[Shard]:
         """The latest finished shard of each such job."""

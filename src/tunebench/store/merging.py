@@ -7,13 +7,14 @@ from tunebench.backends import BACKENDS
 from tunebench.devices.identity import Host
 from tunebench.errors import ShardError
 from tunebench.files import write_atomically
-from tunebench.names import id_of
+from tunebench.names import MARK, id_of
 from tunebench.store import records
 from tunebench.store.folder import Store
 from tunebench.store.origin import stored_origin
 from tunebench.store.records import read_host
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND
 from tunebench.store.shard import Shard
+from tunebench.store.sizes import current_names, stored_names, write_sizes
 
 
 def _mismatch(shard: Shard, host: Host, path: Path) -> str | None:
@@ -45,10 +46,10 @@ def checked_shards(store: Store, name: str) -> Iterator[Path]:
             yield path
 
 
-def _is_ahead(source: Store, target: Store, host: str, model: str = "*") -> bool:
+def _is_ahead(source: Store, target: Store, host: str, *models: str) -> bool:
     """By run ids, which keep their order when a clock is set back."""
     theirs, ours = (
-        max((path.stem for path in store.shard_paths(host, model)), default="")
+        max((path.stem for x in models for path in store.shard_paths(host, x)), default="")
         for store in (source, target)
     )
     return theirs > ours
@@ -72,15 +73,22 @@ def _copy_records(source: Store, target: Store, host: str) -> None:
     """What was last asked of a model goes with its latest shards, as a host's ceilings do."""
     if not target.has_host(host):
         records.write_host(target, read_host(source, host))
-    budgeted = records.budgeted_models(source, host)
+    for model_id in {id_of(job.model) for job in source.jobs(host)}:
+        ahead = _is_ahead(source, target, host, model_id, f"{model_id}{MARK}*")
+        names = current_names(source if ahead else target, host, model_id)
+        if (
+            len(names | stored_names(source, host, model_id) | stored_names(target, host, model_id))
+            > 1
+        ):
+            write_sizes(target, host, model_id, names)
     for model in {job.model for job in source.jobs(host)}:
         if _is_ahead(source, target, host, model):
             if requests := records.requests_of(source, host, model):
                 records.write_requests(target, host, model, requests)
-            if model in budgeted:
+            if records.budget_path(source, host, model).exists():
                 records.write_budget(target, host, model, records.read_budget(source, host, model))
     new, old = records.read_ceilings(source, host), records.read_ceilings(target, host)
-    if new and (old is None or _is_ahead(source, target, host)):
+    if new and (old is None or _is_ahead(source, target, host, "*")):
         records.write_ceilings(target, host, new)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from tunebench.errors import ConfigError
 from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.names import full_name
 from tunebench.plan.fingerprint import Fingerprint, changes
 from tunebench.store.folder import History
 from tunebench.store.rows import Job, Row
@@ -138,9 +139,22 @@ def match_hosts(before: Snapshot, after: Snapshot) -> list[tuple[str, str]]:
 
 def pair_up(before: Snapshot, after: Snapshot, before_host: str, after_host: str) -> Pairing:
     pairing = Pairing(before_host, after_host)
-    jobs = {replace(job, host=after_host) for job in before.store.jobs(before_host)}
-    refusals = after.refusals(after_host)
-    for job in sorted(jobs.union(after.store.jobs(after_host))):
-        earlier = before.history(replace(job, host=before_host))
-        pairing.add(job, earlier, after.history(job), refusals.get(job))
+    # One size may be filed under the plain id on one side, and under `id@workload` on the other.
+    ours, theirs = before.names_by_size(before_host), after.names_by_size(after_host)
+    renamed = {ours[size]: theirs[size] for size in ours.keys() & theirs.keys()}
+    for (model_id, workload), name in ours.items():
+        if name not in renamed and name in renamed.values():
+            renamed[name] = full_name(model_id, workload, named_by_size=True)
+    earlier = {
+        replace(job, host=after_host, model=renamed.get(job.model, job.model)): job
+        for job in before.jobs(before_host)
+    }
+    later, refusals, nothing = (
+        set(after.jobs(after_host)),
+        after.refusals(after_host),
+        History(None, None),
+    )
+    for job in sorted(later.union(earlier)):
+        old = before.history(earlier[job]) if job in earlier else nothing
+        pairing.add(job, old, after.history(job) if job in later else nothing, refusals.get(job))
     return pairing

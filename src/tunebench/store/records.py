@@ -15,6 +15,7 @@ from tunebench.devices.identity import Host
 from tunebench.errors import PlanError, ShardError
 from tunebench.files import write_json
 from tunebench.ir.precision import Math
+from tunebench.names import counts_tokens, id_of
 from tunebench.plan.file import Plan
 from tunebench.store.folder import Store, read_record
 from tunebench.store.rows import Job
@@ -76,7 +77,8 @@ def ceilings_are_damaged(store: Store, host: str) -> bool:
 
 
 def budget_path(store: Store, host: str, model: str) -> Path:
-    return store.root / host / "budgets" / f"{model}.json"
+    """A model's sizes share one. A decoder has one for each prompt and generation."""
+    return store.root / host / "budgets" / f"{model if counts_tokens(model) else id_of(model)}.json"
 
 
 def budgeted_models(store: Store, host: str) -> list[str]:
@@ -97,7 +99,8 @@ def read_budget(store: Store, host: str, model: str) -> Budget:
     path = budget_path(store, host, model)
     if not path.exists():
         return Budget()
-    copies = (plan.budget for plan in _plans(store, host) if plan.model.full_name == model)
+    plans = _plans(store, host)
+    copies = (x.budget for x in plans if budget_path(store, host, x.model.full_name) == path)
     if budget := read_record(path, Budget) or next(copies, None):
         return budget
     raise ShardError(

@@ -40,7 +40,7 @@ class Job:
 
     host: str
     model: str
-    """Its full name, which for a decoder has the workload in it."""
+    """Its full name, which may have the workload in it."""
     backend: str
     batch: int
     math: Math
@@ -103,10 +103,12 @@ class Header:
     """Of a local source. They tell it from another file of its name, and reveal no folder."""
     host_json: str | None = None
     """What host.json says, so that it can be made again."""
+    named_by_size: bool | None = None
+    """Whether it is filed under `id@workload`, as one of several sizes."""
 
     @property
     def job(self) -> Job:
-        name = full_name(self.model, self.workload)
+        name = full_name(self.model, self.workload, bool(self.named_by_size))
         return Job.of(self.host, name, self.job_backend, self.batch, self.math)
 
 

@@ -9,6 +9,7 @@ from tunebench.errors import ConfigError
 from tunebench.store.folder import History, Store
 from tunebench.store.records import read_requests
 from tunebench.store.rows import Job
+from tunebench.store.sizes import at_current_sizes, latest_header
 
 MOST_RUNS_NAMED = 20
 
@@ -61,10 +62,23 @@ class Snapshot:
     def hosts(self) -> list[str]:
         return [host for host, runs in self._runs.items() if any(map(self._counts, runs))]
 
+    def _is_latest(self, host: str) -> bool:
+        return all(map(self._counts, self._runs[host]))
+
+    def jobs(self, host: str) -> list[Job]:
+        """Which sizes an earlier run had dropped is not kept."""
+        jobs = self.store.jobs(host)
+        return at_current_sizes(self.store, jobs) if self._is_latest(host) else jobs
+
+    def names_by_size(self, host: str) -> dict[tuple[str, str | None], str]:
+        """The full name of each id and workload."""
+        names = sorted({job.model for job in self.jobs(host)})
+        headers = {name: latest_header(self.store, host, name, self.until) for name in names}
+        return {(x.model, x.workload): name for name, x in headers.items() if x}
+
     def refusals(self, host: str) -> dict[Job, str]:
         """Why the latest run could not attempt a job. Of earlier runs that is not kept."""
-        latest = all(map(self._counts, self._runs[host]))
-        requests = read_requests(self.store, host) if latest else []
+        requests = read_requests(self.store, host) if self._is_latest(host) else []
         return {request.job: request.impossible for request in requests if request.impossible}
 
     @cached_property

@@ -18,7 +18,8 @@ from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, 
 
 def _info(header: Header, structure: str | None) -> ModelInfo:
     described = header.source, header.seeded, header.architecture, header.workload
-    return ModelInfo(header.model, *described, structure or "", tuple(header.path_hashes or ()))
+    hashes = tuple(header.path_hashes or ())
+    return ModelInfo(header.model, *described, structure or "", hashes, bool(header.named_by_size))
 
 
 def empty_plan(view: CurrentView, host: Host, model: str) -> Plan:
@@ -28,7 +29,7 @@ def empty_plan(view: CurrentView, host: Host, model: str) -> Plan:
 
 
 def plans_of(view: CurrentView, host: Host) -> list[Plan]:
-    """A decoder has one for each workload."""
+    """One for each workload of each model."""
     plans = []
     for model, structure in sorted(view.structures.items()):
         shards = view.confirmations(model)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunebench.frontends.network import Workload
-from tunebench.names import MARK
+from tunebench.names import counts_tokens
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
 from tunebench.store.shard import Shard
@@ -66,7 +66,7 @@ def _with_gap(peer: Rate, plan: Rate | None) -> Rate:
 
 def token_rates(view: CurrentView) -> Iterator[Rate]:
     """Each kept plan, and the fastest variant of each peer."""
-    for model in (name for name in view.structures if MARK in name):
+    for model in filter(counts_tokens, view.structures):
         plans = {
             (shard.header.batch, shard.header.math): Rate(shard, kept)
             for shard in view.confirmations(model)

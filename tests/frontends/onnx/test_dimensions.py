@@ -23,7 +23,7 @@ def configured(monkeypatch, *arguments):
 
 def test_flags_mean_what_the_config_key_does(monkeypatch):
     flagged = configured(monkeypatch, "a.onnx", "--dimension", "w=9", "--dimension", "h=8")
-    assert flagged.models[0].dimensions == (("h", 8), ("w", 9))
+    assert flagged.models[0].dimensions == ((("h", 8), ("w", 9)),)
     assert flagged == settings_from(
         {"models": {"source": "a.onnx", "dimensions": {"h": "8", "w": 9}}}
     )

@@ -85,7 +85,7 @@ class JobContext:
     @property
     def whole_rule(self) -> StoppingRule:
         """When to stop timing a whole model, whichever engine runs it."""
-        count = self.spec.model.workload and self.spec.run.settings.repetitions
+        count = self.spec.model.tokens and self.spec.run.settings.repetitions
         return StoppingRule.exactly(count) if count else WHOLE[self.device.kind]
 
     def whole_row(self) -> Row:

@@ -93,7 +93,7 @@ def _requests(
     whole: Fingerprint = {"weights": weights}
     if local.target and settings.energy_seconds:
         whole["energy"] = f"{settings.energy_seconds:g} s"
-    if model.workload and settings.repetitions:
+    if model.tokens and settings.repetitions:
         whole["repetitions"] = str(settings.repetitions)
     of_peers = dict(whole)
     if model.settings.samples:
@@ -145,8 +145,8 @@ def _describe(
     source = model.source
     bases = (expand_user("~"), run.store.root) if is_path(source.name) else ()
     hashes = tuple(digest([os.fsencode(os.path.relpath(source.path, x))])[:8] for x in bases)
-    seeded = source.file is None
-    return ModelInfo(model.id, source.public_name, seeded, architecture, label, structure, hashes)
+    described = source.public_name, source.file is None, architecture, label
+    return ModelInfo(model.id, *described, structure, hashes, model.named_by_size)
 
 
 def model_jobs(model: RunModel, run: Run) -> ModelJobs:

@@ -1,4 +1,4 @@
-"""Gets a run's models ready to schedule: downloads what must come first, and splits decoders."""
+"""Gets a run's models ready to schedule: downloads what must come first, and splits by workload."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,7 @@ from tunebench.frontends.sources.companions import CONFIG, read_json_object
 from tunebench.frontends.sources.hub import HubSource
 from tunebench.output import say
 from tunebench.pipeline.run import Run, RunModel
+from tunebench.pipeline.scheduling.sizes import by_size
 
 HUB_PATIENCE_S = 3
 FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "repetitions": "-r"}
@@ -47,7 +48,12 @@ def _is_decoder(model: RunModel) -> bool:
 
 def _by_workload(model: RunModel, run: Run) -> list[RunModel]:
     if (model.settings.sequence_length and not model.gguf_files) or not _is_decoder(model):
-        return [model]
+        return by_size(model, run)
+    if model.sizes[1:]:
+        raise ConfigError(
+            f"Model {model.id} is tuned as a decoder, whose sizes are prompt_tokens (-p) and "
+            "generated_tokens (-n). List those instead."
+        )
     prompts = model.settings.prompt_tokens or run.settings.prompt_tokens
     generations = model.settings.generated_tokens or run.settings.generated_tokens
     labels = [f"pp{n}" for n in prompts if n] + [f"tg{n}" for n in generations if n]
@@ -76,20 +82,21 @@ def skip_absent(model: RunModel, run: Run, cause: object, part: str = "") -> Non
 def _with_files(model: RunModel, run: Run) -> RunModel:
     """A GGUF file's jobs are named for what it holds, and a cluster's nodes may have no network.
 
-    Any other download is left to the `fetch` rule.
+    Several sizes are checked before any work. Any other download is left to the `fetch` rule.
     """
     used = any(is_self_timed(name) for local in run.local_hosts for name in local.environments)
     twins = [downloaded(twin) for twin in model.twins if used]
     for twin in twins:
         if twin.missing:
             skip_absent(model, run, twin.missing, "a GGUF twin of ")
-    source = downloaded(model.source) if model.is_gguf or run.on_a_cluster else model.source
+    needed_now = model.is_gguf or run.on_a_cluster or model.sizes[1:]
+    source = downloaded(model.source) if needed_now else model.source
     return replace(model, source=source, twins=tuple(twin for twin in twins if twin.file))
 
 
 def _point_out_unused(models: list[RunModel], keys: tuple[str, ...]) -> None:
     given = [f"{key} ({flag})" for key, flag in FLAGS.items() if key in keys]
-    if given and not any(model.workload for model in models):
+    if given and not any(model.tokens for model in models):
         say(f"Ignoring {', '.join(given)}: no model here is tuned as a decoder.")
     given = [key for key in ("batches", "math") if key in keys]
     if given and all(model.is_gguf for model in models):

@@ -14,6 +14,7 @@ from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.records import Request, read_requests, requests_of, write_requests
 from tunebench.store.rows import PLAN_BACKEND, Header, Job, Outcome, Row, is_peer
 from tunebench.store.shard import Shard
+from tunebench.store.sizes import current_names, has_sizes, write_sizes
 
 
 def add_shard(
@@ -46,6 +47,7 @@ def add_shard(
         model_name=found.resolved.settings.name,
         path_hashes=list(model.path_hashes),
         host_json=msgspec.json.encode(run.local_host(job.host).host).decode(),
+        named_by_size=model.named_by_size or None,
     )
     run.store.add(Shard(header, rows))
 
@@ -61,11 +63,27 @@ def _unrecorded_refusals(run: Run, found: ModelJobs) -> list[Request]:
     return [request for request in refusals if (request.job, request.impossible) not in known]
 
 
+def _sizes_to_record(run: Run, found: ModelJobs) -> dict[str, set[str]]:
+    """The full names of the model's sizes, on each host whose record says otherwise.
+
+    A run of peers alone takes no size from a plan.
+    """
+    model_id, sizes = found.model.id, {}
+    asked = {each.full_name for each in run.models if each.id == model_id and not each.tokens}
+    for host in {request.job.host for request in found.requests if asked}:
+        kept = (
+            set() if run.local_host(host).makes_plans else current_names(run.store, host, model_id)
+        )
+        if not has_sizes(run.store, host, model_id, asked | kept):
+            sizes[host] = asked | kept
+    return sizes
+
+
 def is_recorded(run: Run, found: ModelJobs) -> bool:
     """Whether the results have an intact list of the model's jobs, with those that cannot run."""
     hosts = {request.job.host for request in found.requests}
     intact = all(requests_of(run.store, host, found.model.full_name) for host in hosts)
-    return intact and not _unrecorded_refusals(run, found)
+    return intact and not (_unrecorded_refusals(run, found) or _sizes_to_record(run, found))
 
 
 def record_requests(run: Run, found: ModelJobs) -> None:
@@ -84,6 +102,8 @@ def record_requests(run: Run, found: ModelJobs) -> None:
     for host in {request.job.host for request in found.requests}:
         own = [request for request in found.requests if request.job.host == host]
         write_requests(run.store, host, found.model.full_name, own)
+    for host, names in _sizes_to_record(run, found).items():
+        write_sizes(run.store, host, found.model.id, names)
 
 
 def absence_shards(run: Run, model_id: str) -> list[Shard]:

@@ -13,7 +13,7 @@ from tunebench.pipeline.scheduling.recording import absence_shards, record_reque
 
 def main(folder: RunFolder, name: str) -> None:
     run, scheduled = folder.run, folder.run.model(name)
-    # A decoder comes here once for each workload.
+    # A model comes here once for each workload.
     is_first = scheduled is next(each for each in run.models if each.id == scheduled.id)
     model = replace(scheduled, source=downloaded(scheduled.source, announce=is_first))
     try:
