@@ -32,6 +32,13 @@ def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path)
     assert rows["model_memory_bytes"].min() > 0
     assert "Against the peers" in done.stdout
 
+    called = rows.drop_nulls("call_ms")
+    assert sorted(called["job_backend"]) == ["plan", "torch", "torch-compile"], list(
+        rows["warning"]
+    )
+    for row in called.iter_rows(named=True):
+        assert 0.9 * row["median_ms"] < row["call_ms"] < row["end_to_end_ms"]
+
 
 def test_a_tight_time_budget_still_gives_a_confirmed_plan(tmp_path):
     tune(tmp_path, "--time-budget", "0.001", backends="auto", math=["fp16"], batches=[2], threads=4)

@@ -4,11 +4,13 @@ import sys
 import numpy as np
 import pytest
 from support import DOUBLES
-from support.tiny import IMAGE, images, run, timings, tune
+from support.tiny import IMAGE, images, run, timings, tune, write_tiny
 
 import tunebench
 from tunebench.errors import OutOfMemoryError
+from tunebench.frontends.network import Workload
 from tunebench.ir.precision import PRECISIONS
+from tunebench.plan.file import Plan, by_boundary
 from tunebench.store.folder import Store
 from tunebench.store.records import read_ceilings
 
@@ -88,11 +90,28 @@ def test_a_lost_device_falls_back_only_where_allowed(tuned):
 def test_phases_energy_and_ceilings_are_stored(tuned):
     for row in timings(tuned).filter(boundary="model", selected=True).iter_rows(named=True):
         assert row["end_to_end_ms"] > row["median_ms"], row["warning"]
+        assert 0.9 * row["median_ms"] < row["call_ms"] < row["end_to_end_ms"]
         watts = row["joules_per_item"] * row["batch"] / (row["median_ms"] / 1e3)
         assert 5 < watts < 1500
     store = Store(tuned / "results")
     rates = read_ceilings(store, *store.hosts()).tflop_per_s
     assert rates["fp16"] > rates["fp32"] > 0
+
+
+def test_a_plan_of_two_sizes_runs_the_picks_of_each(tmp_path):
+    source = write_tiny(tmp_path / "tiny.safetensors")
+    models = [{"id": "tiny", "source": str(source), "image_size": [IMAGE, 2 * IMAGE]}]
+    tune(tmp_path, models=models, **SETTINGS | {"batches": [2], "math": ["fp32"]})
+    (path,) = tmp_path.glob("results/*/tuned/tiny.json")
+    model = loaded(tmp_path, strict=True)
+    assert len(Plan.read(path).workloads) == 2
+    for plan in Plan.read(path).workloads:
+        workload = Workload.from_label(plan.model.workload)
+        x = images(2, workload.image_size[0])
+        assert error_of(model(x), tmp_path, x) < PRECISIONS["fp32"].model_error
+        ran = model._sizes.executables.find(model._sizes.graphs[workload], 2).program.steps
+        for name, step in by_boundary(plan.entries[0].steps).items():
+            assert (ran[name].backend, ran[name].candidate) == step.name
 
 
 def test_a_mixed_plan_is_found_stored_and_loaded(tmp_path):

@@ -138,6 +138,7 @@ def test_the_kept_plan_is_timed_end_to_end_and_the_hosts_ceilings_are_measured(f
     folder, _ = first_run
     for row in timings(folder).filter(boundary="model", selected=True).iter_rows(named=True):
         assert row["end_to_end_p95_ms"] >= row["end_to_end_ms"] > row["cpu_ms"] > 0
+        assert row["call_ms"] == row["end_to_end_ms"]
         assert (row["gpu_ms"], row["joules_per_item"]) == (0, None)
     store = Store(folder / "results")
     ceilings = read_ceilings(store, *store.hosts())

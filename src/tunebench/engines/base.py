@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tunebench.config.settings import Settings
 from tunebench.devices.base import Buffer, Device, DeviceKind, Launch
@@ -19,7 +19,7 @@ from tunebench.errors import LibraryMissingError
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import Array, Math
 from tunebench.plugin_loader import Plugin
 from tunebench.store.rows import PLAN_BACKEND
 
@@ -56,6 +56,21 @@ class Commission:
 
 
 @dataclass(frozen=True)
+class Call:
+    """A whole call of a peer, as its users make it."""
+
+    run: Callable[[], Any]
+    """Takes the inputs in, runs, gives the result and waits for it. This is what is timed."""
+    store: Callable[[Any], object] = lambda result: None
+    """Writes such a result to the commission's output, to be checked."""
+
+
+class Calls(NamedTuple):
+    on_device: Call
+    from_numpy: Call
+
+
+@dataclass(frozen=True)
 class Runner:
     """One variant of a peer, ready to run. It may keep its result in memory of its own."""
 
@@ -68,6 +83,43 @@ class Runner:
     memory_bytes: int | None
     provider: str | None = None
     """The part of the engine that was seen to run the model, where it has several."""
+    calls: Callable[[Launch], Calls] | None = None
+    """Whole calls around the launch on a GPU, by the engine's own means."""
+
+    def calls_on(self, commission: Commission) -> Calls:
+        """With no `calls`, they copy into the commission's inputs, and `collect` the result."""
+        device, batch, math = commission.device, commission.batch, commission.math
+        if device.kind == "cpu":  # A launch reads host arrays, and gives one.
+            call = Call(self.launch, lambda _: self.collect(self.launch))
+            return Calls(call, call)
+        if self.calls:
+            return self.calls(self.launch)
+        ports = zip(commission.graph.inputs, commission.inputs, strict=True)
+        given = [
+            (
+                buffer,
+                device.read(buffer, port.tensor.layout(batch, math)),
+                device.allocate(buffer.nbytes),
+            )
+            for port, buffer in ports
+        ]
+        for buffer, _, copy in given:
+            device.copy(copy, buffer)
+        result = commission.graph.output.tensor.layout(batch, math)
+
+        def on_device() -> None:
+            for buffer, _, copy in given:
+                device.copy(buffer, copy)
+            self.collect(self.launch)
+            device.synchronize()
+
+        def from_numpy() -> Array:
+            for buffer, values, _ in given:
+                device.write(buffer, values)
+            self.collect(self.launch)
+            return device.read(commission.output, result)
+
+        return Calls(Call(on_device), Call(from_numpy))
 
 
 @dataclass(frozen=True)

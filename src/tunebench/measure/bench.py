@@ -37,6 +37,8 @@ REJECTIONS: dict[type[Exception], Status] = {
     MemoryError: "out_of_memory",
 }
 FIRST_WARM_UP_S, LATER_WARM_UP_S = 0.5, 0.05
+SUSTAINED_LOAD_S = 0.2
+"""A card lowers its clock to meet its power limit only once a load has lasted."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,12 @@ class Bench:
         draws = [partial(self._draw, unbound, timer) for unbound, timer in passed]
         warm_up(draws[0], self.sensors.clock_share, self._warm_up_s)
         self._warm_up_s = LATER_WARM_UP_S
+        if whole_models := [
+            draw for draw, (_, x) in zip(draws, passed, strict=True) if x.sustain()
+        ]:
+            end = time.perf_counter() + SUSTAINED_LOAD_S
+            while time.perf_counter() < end:
+                whole_models[-1]()  # The first is the default or the eager one, and a lighter load.
         series = race(draws, rule)
         conditions = {**asdict(self.sensors.read()), "peak_memory_bytes": self.device.used_bytes()}
         return [

@@ -25,6 +25,8 @@ MOST_REPEATS, MOST_COLD_REPEATS = 64, 8
 SAMPLES_A_DRAW = 3
 LONG_MS, LONG_WALL_MS = 1.5, 20
 """A launch this long needs no lead-in, and one of it is a whole draw."""
+SUSTAINED_LEAD_IN_MS, SUSTAINED_ALONE_MS = 2, 50
+"""Replays of this length precede a sustained draw, unless one replay is a long load by itself."""
 PAUSE, PAUSE_CYCLES = Kernel.of(Path(__file__).with_name("kernels") / "pause.cu"), 150_000
 
 
@@ -38,6 +40,10 @@ class Timer(ABC):
 
     @abstractmethod
     def draw(self) -> list[float]: ...
+
+    def sustain(self) -> bool:
+        """From now on, keeps the card under load between samples. False if this timer cannot."""
+        return False
 
 
 def _wall_ms(launch: Launch) -> float:
@@ -62,17 +68,30 @@ class ReplayTimer(Timer):
 
     def __init__(self, gpu: "Gpu", replay: Launch, evict: Launch | None) -> None:
         self._gpu, self.run, self._evict = gpu, replay, evict
-        self._latest_ms = 0.0
+        self._latest_ms, self._sustained = 0.0, False
+
+    def sustain(self) -> bool:
+        self._sustained = not self._evict
+        return self._sustained
 
     def draw(self) -> list[float]:
-        long = self._latest_ms > LONG_MS
+        long = self._latest_ms > (SUSTAINED_ALONE_MS if self._sustained else LONG_MS)
         count = 1 if long else SAMPLES_A_DRAW
         if self._evict:
             times = self._gpu.time_each(self._evict, [self.run, self._evict] * count)[::2]
         else:
-            times = self._gpu.time_each(_pause(self._gpu) if long else self.run, [self.run] * count)
+            times = self._gpu.time_each(
+                _pause(self._gpu) if long else self._lead_in(), [self.run] * count
+            )
         self._latest_ms = times[-1]
         return times
+
+    def _lead_in(self) -> Launch:
+        if not (self._sustained and self._latest_ms):
+            return self.run
+        return in_order(
+            [self.run] * min(ceil(SUSTAINED_LEAD_IN_MS / self._latest_ms), MOST_REPEATS)
+        )
 
 
 class GraphTimer(Timer):

@@ -108,6 +108,8 @@ def peers(results: HostResults) -> Section:
             "plan ms": figure(each.plan.median_ms),
             "gain": ratio_figure(each.speed_up(each.plan)),
             "driver-only gain": ratio_figure(each.speed_up(each.driver_only)),
+            "peer call ms": figure(each.peer.call_ms),
+            "plan call ms": figure(each.plan.call_ms),
             "peer MiB": memory_figure(each.peer.model_memory_bytes),
             "plan MiB": memory_figure(each.plan.model_memory_bytes),
             "winner": each.winner,
@@ -116,8 +118,8 @@ def peers(results: HostResults) -> Section:
     )
     caption = (
         "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
-        "timer. A gain under 1 means that the peer is faster. Memory is what each allocates on "
-        "the GPU."
+        "timer. A gain under 1 means that the peer is faster. A call is on device arrays, and is "
+        "waited for. Memory is what each allocates on the GPU."
     )
     return Section("Against the peers", caption, table, "No peer was measured on the same work.")
 
@@ -129,6 +131,7 @@ def options(results: HostResults) -> Section:
             "option": " ".join(dict.fromkeys((option.backend, option.row.candidate or ""))),
             "device ms": figure(option.row.median_ms),
             "p95 ms": figure(option.row.p95_ms),
+            "call ms": figure(option.row.call_ms),
             "end-to-end ms": figure(option.row.end_to_end_ms),
             "end-to-end p95 ms": figure(option.row.end_to_end_p95_ms),
             "mJ/item": energy_figure(option.row.joules_per_item),
@@ -141,7 +144,8 @@ def options(results: HostResults) -> Section:
     )
     caption = (
         "Every option that a recommendation chooses from. Device time starts with the inputs on "
-        "the device, and items/s follows from it. End to end is a whole call on NumPy arrays."
+        "the device, and items/s follows from it. A call is on device arrays, and is waited for. "
+        "End to end is a whole call on NumPy arrays."
     )
     optional = {"end-to-end ms": "End-to-end latency", "mJ/item": "Energy"}
     notes = [f"{what} was not measured." for c, what in optional.items() if c not in table.columns]

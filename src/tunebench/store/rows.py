@@ -165,9 +165,11 @@ class Row:
     model_memory_bytes: int | None = None
     """Of a whole-model row on a GPU: its weights, activations, workspaces and output."""
 
-    # Of the plan that was kept: whole calls of the loaded model on NumPy arrays, and their phases.
+    # Of the kept plan and of a peer's fastest variant: whole calls, on device and NumPy arrays.
+    call_ms: float | None = None
     end_to_end_ms: float | None = None
     end_to_end_p95_ms: float | None = None
+    # Of the kept plan: the phases of its calls on NumPy arrays.
     plan_ms: float | None = None
     pack_ms: float | None = None
     upload_ms: float | None = None

@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from tunebench.devices.base import Launch
 from tunebench.engines.arrays import read_calls, write_results
-from tunebench.engines.base import Commission, Runner
+from tunebench.engines.base import Call, Calls, Commission, Runner
 from tunebench.engines.ort.providers import PROVIDERS
 from tunebench.errors import ExecutionError
 from tunebench.frontends.sources.companions import read_onnx
@@ -176,6 +176,20 @@ class OrtModel:
                 for value, right in zip(outputs, first_outputs, strict=True):
                     value.update_inplace(_poisoned(right))
             run()
-            write_results(self._commission, [[y.numpy() for y in ys] for ys in results])
+            store(read())
 
-        return Runner(launch, collect, False, "onnxruntime", seen.device, None, str(seen))
+        def read() -> list[list[Array]]:
+            return [[y.numpy() for y in ys] for ys in results]
+
+        def from_numpy() -> list[list[Array]]:
+            for feed, placed in zip(self._feeds, inputs, strict=True):
+                for name, x in feed.items():
+                    placed[name].update_inplace(x)
+            launch()
+            return read()
+
+        store = partial(write_results, self._commission)
+        # A binding reads and writes its caller's device arrays in place, and waits.
+        calls = Calls(Call(launch, lambda _: store(read())), Call(from_numpy, store))
+        active = "onnxruntime", seen.device
+        return Runner(launch, collect, False, *active, None, str(seen), lambda _: calls)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.cpu import view
-from tunebench.engines.base import Commission, Runner
+from tunebench.engines.base import Call, Calls, Commission, Runner
 from tunebench.engines.pytorch.layers import LAYERS, Conv, Layer, attention_bias
 from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir import ops
@@ -183,7 +183,33 @@ class TorchModel:
         result = latest[self._result_name]
         self._earlier_bytes += result.nbytes
         backend = "torch-compile" if compiled else "torch"
-        return Runner(launch, collect, graphed, backend, result.device.type, memory_bytes)
+        calls = partial(self._calls, lambda: latest[self._result_name], graphed)
+        seen = backend, result.device.type
+        return Runner(launch, collect, graphed, *seen, memory_bytes, calls=calls)
+
+    def _calls(self, result: Callable[[], Tensor], graphed: bool, launch: Launch) -> Calls:
+        """A graph has fixed addresses, so its inputs and result are copied. Eager's are not."""
+        given = [(x, x.clone(), x.cpu().numpy()) for x in self._inputs.values()]
+        wait = torch.cuda.current_stream().synchronize
+
+        def on_device() -> Tensor:
+            for fixed, tensor, _ in given if graphed else ():
+                fixed.copy_(tensor)
+            launch()
+            found = result().clone() if graphed else result()
+            wait()
+            return found
+
+        def from_numpy() -> Any:
+            for fixed, _, array in given:
+                fixed.copy_(torch.from_numpy(array))
+            launch()
+            return result().cpu().numpy()
+
+        def store(found: Any) -> None:
+            self._output.copy_(torch.as_tensor(found))
+
+        return Calls(Call(on_device, store), Call(from_numpy, store))
 
     def _peak_bytes(self, call: Callable[[], object]) -> int:
         """What the allocator has handed out at most, less the other variants' results."""

@@ -1,22 +1,65 @@
-"""Whole calls of a loaded model on NumPy arrays: their latency, and where it goes."""
+"""Whole calls of a plan or a peer, on device arrays and on NumPy's, by the wall clock."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import numpy as np
 
-from tunebench.errors import ExecutionError
+from tunebench.devices import interop
+from tunebench.devices.base import DeviceKind
+from tunebench.engines.base import Call, Calls
+from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import PRECISIONS, Array
+from tunebench.measure.case import Case
 from tunebench.measure.oracle import Examples, item_order
 from tunebench.measure.statistics import Summary
+from tunebench.pipeline.jobs.context import JobContext
 from tunebench.runtime.model import Model
 from tunebench.runtime.telemetry import PHASES, Telemetry
-from tunebench.store.rows import Job, Row
+from tunebench.store.rows import Row
 
-FEWEST_CALLS, MOST_CALLS, CAP_S = 3, 40, 0.1
+FEWEST_CALLS, MOST_CALLS, AIM_S = 3, 15, 0.01
+NOMINAL_RATES = {"cuda": (2e14, 2e12), "cpu": (5e10, 1e10)}
+"""FLOPs and bytes a second."""
+
+
+def call_count(row: Row, device: DeviceKind) -> int:
+    """It follows from the work alone, so that a plan and its peers are called equally often."""
+    flops_per_s, bytes_per_s = NOMINAL_RATES[device]
+    seconds = max((row.flops or 0) / flops_per_s, (row.bytes or 0) / bytes_per_s)
+    return max(FEWEST_CALLS, min(MOST_CALLS, int(AIM_S / seconds))) if seconds else FEWEST_CALLS
+
+
+def _timed(call: Callable[[], object], count: int) -> Summary:
+    samples = []
+    for _ in range(count):
+        start = time.perf_counter()
+        call()
+        samples.append(1e3 * (time.perf_counter() - start))
+    return Summary.of(samples)
+
+
+def _with_times(row: Row, on_device: Summary | None, from_numpy: Summary) -> Row:
+    row = replace(row, end_to_end_ms=from_numpy.median_ms, end_to_end_p95_ms=from_numpy.p95_ms)
+    return replace(row, call_ms=on_device.median_ms if on_device else None)
+
+
+def with_peer_calls(row: Row, calls: Calls, case: Case) -> Row:
+    def timed(call: Call) -> Summary:
+        def into_output() -> None:
+            call.store(call.run())
+
+        if fault := case.fault(case.deviation_of(into_output)):
+            raise ExecutionError(f"in a whole call, {fault}")
+        return _timed(call.run, call_count(row, case.device.kind))
+
+    from_numpy = timed(calls.from_numpy)
+    same = calls.on_device is calls.from_numpy
+    return _with_times(row, from_numpy if same else timed(calls.on_device), from_numpy)
 
 
 def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:
@@ -27,17 +70,12 @@ def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:
     return np.ones(output.shape, bool)
 
 
-def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Job) -> Row:
-    order = item_order(job.batch)
-    arrays = [
-        np.stack([examples.inputs[item][place] for item in order]).reshape(-1, *port.shape)
-        for place, port in enumerate(graph.inputs)
-    ]
-    result = model(*arrays)
-    outputs = list(result.values()) if isinstance(result, dict) else [result]
+def _check(result: Any, inputs: Sequence[Array], answers: Array, context: JobContext) -> None:
+    job, graph = context.spec.job, context.graph
+    outputs = list(map(interop.to_host, result.values() if isinstance(result, dict) else [result]))
     found = np.concatenate([each.reshape(job.batch, -1) for each in outputs], axis=1)
-    real = np.concatenate([_real(y, graph, arrays).reshape(job.batch, -1) for y in outputs], axis=1)
-    wanted = examples.answers[order].reshape(found.shape)[real]
+    real = np.concatenate([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs], axis=1)
+    wanted = answers.reshape(found.shape)[real]
     error = np.linalg.norm(found[real] - wanted) / np.linalg.norm(wanted)
     if not error <= PRECISIONS[job.math].model_error:
         raise ExecutionError(
@@ -45,11 +83,47 @@ def end_to_end(row: Row, model: Model, graph: Graph, examples: Examples, job: Jo
             "This is a bug in tunebench."
         )
 
-    calls: list[Telemetry] = []
-    end = time.monotonic() + CAP_S
-    while len(calls) < FEWEST_CALLS or (len(calls) < MOST_CALLS and time.monotonic() < end):
-        model(*arrays, out=None if outputs[1:] else result)
-        calls += filter(None, [model.last_call])
-    wall = Summary.of([call.wall_ms for call in calls])
-    phases = {phase: median(getattr(call, phase) for call in calls) for phase in PHASES}
-    return replace(row, end_to_end_ms=wall.median_ms, end_to_end_p95_ms=wall.p95_ms, **phases)
+
+def _call_on_cupy(
+    model: Model, arrays: Sequence[Array], context: JobContext
+) -> Callable[[], Any] | None:
+    """None without a CuPy that works, and under driver-only, since CuPy may map cuBLAS."""
+    card = getattr(context.device, "card", None)
+    if card is None or context.spec.run.settings.driver_only:
+        return None
+    try:
+        cupy = interop.cupy()
+        cupy.cuda.Device(card.ordinal).use()
+        given, wait = list(map(cupy.asarray, arrays)), cupy.cuda.get_current_stream().synchronize
+    except (LibraryMissingError, RuntimeError, MemoryError):
+        return None
+    context.device.synchronize()
+
+    def call() -> Any:
+        result = model(*given)
+        wait()
+        return result
+
+    return call
+
+
+def with_plan_calls(row: Row, model: Model, examples: Examples, context: JobContext) -> Row:
+    order, count = item_order(context.spec.job.batch), call_count(row, context.device.kind)
+    arrays = [
+        np.stack([examples.inputs[item][place] for item in order]).reshape(-1, *port.shape)
+        for place, port in enumerate(context.graph.inputs)
+    ]
+    records: list[Telemetry | None] = []
+
+    def call() -> None:
+        model(*arrays)
+        records.append(model.last_call)
+
+    _check(model(*arrays), arrays, examples.answers[order], context)
+    from_numpy = _timed(call, count)
+    on_device = from_numpy if context.device.kind == "cpu" else None
+    if on_cupy := _call_on_cupy(model, arrays, context):
+        _check(on_cupy(), arrays, examples.answers[order], context)
+        on_device = _timed(on_cupy, count)
+    phases = {phase: median(getattr(each, phase) for each in records) for phase in PHASES}
+    return replace(_with_times(row, on_device, from_numpy), **phases)

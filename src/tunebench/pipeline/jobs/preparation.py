@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from tunebench.backends import BACKENDS, backend_class, backends_on, family_of
 from tunebench.backends.cuda import own_candidates
+from tunebench.devices import interop
 from tunebench.devices.cards import visible_cards
 from tunebench.devices.sensors import Sensors
 from tunebench.engines import engine_of
@@ -78,6 +79,9 @@ class Preparation:
                 with suppress(LibraryMissingError):  # It is raised again if it is needed.
                     backend_class(name).versions()
         self.loading_ms = 1e3 * (time.perf_counter() - start)
+        if job.backend in (PLAN_BACKEND, MIXED_BACKEND) and not settings.driver_only:
+            with suppress(LibraryMissingError):  # It is for `call_ms`, and slow to import.
+                interop.cupy()
 
     def _list_candidates(self) -> None:
         job, target = self.spec.job, self.spec.run.local_host(self.spec.job.host).target

@@ -15,7 +15,7 @@ from tunebench.measure.bound import BoundPlan
 from tunebench.measure.case import Case
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
-from tunebench.pipeline.jobs.end_to_end import end_to_end
+from tunebench.pipeline.jobs.end_to_end import with_plan_calls
 from tunebench.plan.file import Step
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.picks import Tuned
@@ -118,10 +118,8 @@ class WholeModel:
             model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
             if not model.tuned_batches:  # It would run default steps at a smaller size instead.
                 raise DoesNotFitError("There is no room for a second copy of the batch.")
-            row = end_to_end(
-                row, model, context.graph, self._oracle.examples(job.batch, job.math), job
-            )
+            row = with_plan_calls(row, model, self._oracle.examples(job.batch, job.math), context)
             replay = self._builder.assemble(steps).recorded()
             return replace(row, joules_per_item=context.joules_per_item(replay, row.median_ms))
-        except (OutOfMemoryError, DoesNotFitError) as error:  # The plan is confirmed, and stands.
+        except (OutOfMemoryError, MemoryError, DoesNotFitError) as error:  # The plan stands.
             return replace(row, warning=f"not all of it was measured end to end: {error}")

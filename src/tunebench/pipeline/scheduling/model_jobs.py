@@ -23,7 +23,7 @@ from tunebench.runtime.samples import read_samples
 from tunebench.store.records import Request
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
-METHOD = "2"
+METHOD = "3"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
 
 

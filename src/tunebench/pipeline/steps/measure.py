@@ -17,6 +17,7 @@ from tunebench.measure.statistics import Summary
 from tunebench.measure.supervisor import CandidateId, SupervisorLink
 from tunebench.pipeline.jobs.attempt import run_job
 from tunebench.pipeline.jobs.context import SEARCH, JobContext, in_job_context
+from tunebench.pipeline.jobs.end_to_end import with_peer_calls
 from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.asked_jobs import file_jobs, skipped_devices
@@ -29,7 +30,8 @@ def measure_peer(context: JobContext) -> None:
     assert peer
     subject = context.ready.subject
     given = case.inputs, case.output, subject.file
-    variants = peer.variants(Commission(context.graph, job.batch, job.math, context.device, *given))
+    commission = Commission(context.graph, job.batch, job.math, context.device, *given)
+    variants = peer.variants(commission)
 
     runners: dict[str | None, Runner] = {}
 
@@ -56,7 +58,12 @@ def measure_peer(context: JobContext) -> None:
     ]
     best, *others = sorted(rows, key=lambda row: row.median_ms or inf)
     if best.status == "ok":
-        joules = context.joules_per_item(runners[best.candidate].launch, best.median_ms)
+        fastest = runners[best.candidate]
+        try:
+            best = with_peer_calls(best, fastest.calls_on(commission), case)
+        except Exception as error:  # Whatever a peer raises here, its timing stands.
+            best = replace(best, warning=f"it was not measured end to end: {error}")
+        joules = context.joules_per_item(fastest.launch, best.median_ms)
         best = replace(best, joules_per_item=joules)
     context.deliver([best, *others])
 
