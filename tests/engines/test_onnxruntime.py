@@ -199,7 +199,11 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
 def test_it_stands_beside_the_plan_and_skips_other_files(tmp_path):
     models = [two_in_two_out(tmp_path), *tiny_config(tmp_path)["models"]]
     settings = {"models": models, "backends": ["cpu", "onnxruntime"]}
-    assert "Against the peers" in tune(tmp_path, **settings).stdout
+    shown = tune(tmp_path, **settings).stdout
+    assert "Against the peers" in shown and "peer call ms" in shown
+    timed = timings(tmp_path).filter(backend="onnxruntime", status="ok")
+    assert timed["call_ms"].to_list() == timed["end_to_end_ms"].to_list()
+    assert timed["call_ms"].min() > 0
     assert set(
         timings(tmp_path).filter(backend="onnxruntime")["model", "status", "reason"].rows()
     ) == {

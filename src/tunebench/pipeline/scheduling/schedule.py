@@ -99,11 +99,13 @@ def _published(run: Run, local: LocalHost) -> bool:
 
 
 def _tell_of_kept_budgets(run: Run) -> None:
-    for local, model in product(run.local_hosts, run.present):
-        host = local.host.name
-        if not run.sets_budget(local, model) and run.budget_for(host, model) != Budget():
-            path = budget_path(run.store, host, model)
-            say(f"{model} keeps the budget that it was tuned under. To drop that, delete {path}.")
+    kept = {
+        budget_path(run.store, local.host.name, model)
+        for local, model in product(run.local_hosts, run.present)
+        if not run.sets_budget(local, model) and run.budget_for(local.host.name, model) != Budget()
+    }
+    for path in sorted(kept):
+        say(f"{path.stem} keeps the budget that it was tuned under. To drop that, delete {path}.")
 
 
 def _check_ids(run: Run, present: Collection[str], known: Sequence[ModelJobs]) -> None:
