@@ -1,0 +1,75 @@
+"""The upstream modules under `torch.compile`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from harness import card, timing
+from harness.models import CHANNELS_LAST, MODELS
+
+
+def reference_path(folder, name, batch):
+    return folder / "models" / f"{name}-{batch}.npy"
+
+
+def _configure(compile_threads, **options):
+    from torch._inductor import config
+
+    torch.set_grad_enabled(False)
+    for key, value in (options | {"compile_threads": compile_threads}).items():
+        setattr(config, key, value)
+
+
+class GraphedPeer:
+    """One model at one batch size and layout: compiled with freezing, replayed as a CUDA graph."""
+
+    def __init__(self, folder, name, batch, layout, compile_threads):
+        # Inductor would otherwise turn a convolution to channels-last by itself.
+        _configure(compile_threads, freezing=True, layout_optimization=layout == CHANNELS_LAST)
+        model, self._reference = MODELS[name], reference_path(folder, name, batch)
+        self._arrays = model.inputs(batch)
+        module, given = model.module().to(card.DEVICE), card.tensors(self._arrays)
+        if layout == model.layouts[0]:
+            torch.backends.cudnn.allow_tf32 = False
+            np.save(self._reference, module(*given).cpu().numpy())
+
+        form = {"memory_format": torch.channels_last} if layout == CHANNELS_LAST else {}
+        self._inputs = [x.to(card.DTYPE, **form) if x.is_floating_point() else x for x in given]
+        self._compiled = torch.compile(module.to(card.DTYPE, **form), dynamic=False)
+        self._compiled(*self._inputs)
+        torch.cuda.empty_cache()
+
+    def time(self):
+        # cuDNN keeps its choices for each thread, and this one's were made on a busy card.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(self._time).result()
+
+    @torch.no_grad()
+    def _time(self):
+        torch.backends.cudnn.benchmark = True
+        replay, output = card.captured(lambda: self._compiled(*self._inputs))
+        given = card.tensors(self._arrays)
+
+        def call(tensors):
+            for place, tensor in zip(self._inputs, tensors, strict=True):
+                place.copy_(tensor)
+            replay()
+            return output.to(torch.float32, copy=True)
+
+        def from_numpy():
+            return call(card.tensors(self._arrays)).cpu().numpy()
+
+        return {
+            "peer_error": timing.relative_error(from_numpy(), np.load(self._reference)),
+            "peer_device_ms": timing.sustained_ms(replay),
+            "peer_call_ms": timing.call_ms(lambda: call(given)),
+            "peer_numpy_ms": timing.call_ms(from_numpy),
+        }
+
+
+def dynamic_peer(name, compile_threads):
+    """A function of NumPy arrays of any size."""
+    _configure(compile_threads)
+    compiled = torch.compile(MODELS[name].module().to(card.DEVICE, card.DTYPE), dynamic=True)
+    return lambda *arrays: compiled(*card.tensors(arrays)).float().cpu().numpy()
