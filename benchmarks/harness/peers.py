@@ -25,14 +25,16 @@ class GraphedPeer:
     """One model at one batch size and layout: compiled with freezing, replayed as a CUDA graph."""
 
     def __init__(self, folder, name, batch, layout, compile_threads):
-        # Inductor would otherwise turn a convolution to channels-last by itself.
-        _configure(compile_threads, freezing=True, layout_optimization=layout == CHANNELS_LAST)
         model, self._reference = MODELS[name], reference_path(folder, name, batch)
+        # Left to itself, Inductor would turn a second layout back into channels-last.
+        is_first = layout == model.layouts[0]
+        _configure(compile_threads, freezing=True, layout_optimization=is_first)
         self._arrays = model.inputs(batch)
         module, given = model.module().to(card.DEVICE), card.tensors(self._arrays)
-        if layout == model.layouts[0]:
+        if is_first:
             torch.backends.cudnn.allow_tf32 = False
             np.save(self._reference, module(*given).cpu().numpy())
+            torch.cuda.empty_cache()  # Dozens of workers share the card.
 
         form = {"memory_format": torch.channels_last} if layout == CHANNELS_LAST else {}
         self._inputs = [x.to(card.DTYPE, **form) if x.is_floating_point() else x for x in given]
