@@ -16,7 +16,7 @@ from support import ROOT
 from support.tiny import cli
 
 import tunebench
-from tunebench.backends.cuda import own_candidates
+from tunebench.backends.cuda import own_candidates, unlisted
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import GpuInfo
 from tunebench.devices.tiers import SHARED_BYTES, Target
@@ -87,9 +87,10 @@ def test_every_plan_still_names_its_model_and_our_kernels_that_it_picked(release
     assert plans
 
     @cache
-    def offered(problem, gpu):
+    def is_offered(name, problem, gpu):
         target = Target(90, gpu.capability, gpu.multiprocessors, SHARED_BYTES[90])
-        return {candidate.name for candidate in own_candidates(problem, target)}
+        offered = *own_candidates(problem, target), *unlisted(problem, target, name)
+        return name in {candidate.name for candidate in offered}
 
     for plan in plans:
         graph = network.graph(Workload.from_label(plan.model.workload))
@@ -99,7 +100,7 @@ def test_every_plan_still_names_its_model_and_our_kernels_that_it_picked(release
                 assert list(steps) == [each.name for each in graph.boundaries]
                 for each in (b for b in graph.boundaries if steps[b.name].backend == "cuda"):
                     problem = each.problem(entry.batch, steps[each.name].math)
-                    assert steps[each.name].candidate in offered(problem, plan.host.gpu)
+                    assert is_offered(steps[each.name].candidate, problem, plan.host.gpu)
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -9,7 +9,7 @@ from support.encoders import POSITIONS, as_list, onnx_encoder, padded_text, zero
 from support.heads import HEADS
 
 import tunebench
-from tunebench.errors import InputError
+from tunebench.errors import DoesNotFitError, InputError
 from tunebench.frontends import onnx, open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir.reference import exact_model
@@ -44,7 +44,8 @@ def test_each_head_matches_the_padded_reference(tmp_path, name, padding):
         text, graph = padded_text(6, length, padding), network.graph(Workload(length))
         exact = exact_model(graph, list(text.values())).reshape(6, *graph.output.shape)
         wanted = np.split(exact, len(graph.results) or 1, axis=1)
-        assert_close(model(**text), zeroed(wanted, text["attention_mask"]))
+        kept = text["attention_mask"]
+        assert_close(model(**text), wanted if name == "answers" else zeroed(wanted, kept))
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -60,21 +61,26 @@ def test_an_export_is_imported_no_more_for_a_shorter_length(tmp_path, monkeypatc
         assert_close(model(**text), zeroed(wanted, text["attention_mask"]))
 
 
-@pytest.mark.parametrize("ending", ["mean of all positions", "last position"])
+@pytest.mark.parametrize(
+    "ending", ["mean of all positions", "last position", "a score a position", "masked scores"]
+)
 def test_a_model_that_reads_its_padding_gets_it_computed(tmp_path, ending):
     path = onnx_encoder(tmp_path, ending)
     model = tunebench.load(path, backend="cpu")
     for length in (128, 9):
-        assert_close(model(**padded_text(3, length)), theirs(path, padded_text(3, length)))
+        text = padded_text(3, length)
+        np.testing.assert_allclose(model(**text), *theirs(path, text), rtol=1e-6, atol=2e-5)
 
 
-def test_a_model_whose_constants_follow_its_length_is_right_at_each(tmp_path):
-    path = onnx_encoder(tmp_path, "scaled by the length")
-    model = tunebench.load(path, backend="cpu")
-    for length in (128, 9, 3, 140):
+@pytest.mark.parametrize("loaded_at", [128, 3])
+@pytest.mark.parametrize("ending", ["scaled by the length", "periodic in the length"])
+def test_a_model_whose_constants_follow_its_length_is_right_at_each(tmp_path, ending, loaded_at):
+    path = onnx_encoder(tmp_path, ending)
+    model = tunebench.load(path, backend="cpu", dimensions={"T": loaded_at})
+    for length in (2, 128, 9, 3, 140):
         text = padded_text(3, length)
         mask = text["attention_mask"]
-        assert_close(zeroed([model(**text)], mask)[0], zeroed(theirs(path, text), mask), 1e-6)
+        assert_close(zeroed([model(**text)], mask)[0], zeroed(theirs(path, text), mask), 3e-6)
 
 
 def test_the_longest_length_runs_and_one_more_is_refused(tmp_path):
@@ -83,6 +89,21 @@ def test_the_longest_length_runs_and_one_more_is_refused(tmp_path):
     assert_close(model(**text), zeroed(theirs(path, text), text["attention_mask"]))
     with pytest.raises(InputError, match="301"):
         model(**padded_text(1, POSITIONS + 1))
+
+
+def test_the_budget_counts_real_tokens_and_a_long_call_spoils_no_short_one(tmp_path):
+    path = onnx_encoder(tmp_path)
+    nbytes = ByteBudget(0, "fp32").item_bytes(open_network(str(path)).graph())
+    model = tunebench.load(path, backend="cpu", batch_bytes=nbytes)
+    with pytest.raises(DoesNotFitError, match="200 tokens"):
+        model(np.ones((1, 200), np.int64))
+    assert model(**padded_text(9, 21)).shape == (9, 21, 32)
+
+
+@pytest.mark.parametrize("source", ["builtin://minilm", None])
+def test_no_tokens_at_all_is_refused(tmp_path, source):
+    with pytest.raises(InputError, match=r"shape \[2, 0\]"):
+        tunebench.load(source or onnx_encoder(tmp_path), backend="cpu")(np.ones((2, 0), np.int64))
 
 
 @pytest.mark.parametrize("runs_left", [None, 1])

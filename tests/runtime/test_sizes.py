@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.encoders import onnx_encoder, padded_text
+from support.onnx_models import error_against_onnx_runtime, save
 from support.tiny import IMAGE, images, write_tiny
 
 import tunebench
@@ -149,3 +150,23 @@ def test_a_size_is_imported_once_and_only_the_latest_are_kept(tmp_path, monkeypa
     assert [call.graph.inputs[0].shape for call in model._calls.values()] == [(6,), (7,)]
     monkeypatch.setattr("tunebench.frontends.onnx.Translation", None)
     assert model(**padded_text(2, 6)).shape == model(**padded_text(2, 7)).shape == (2, 32)
+
+
+def test_two_sizes_that_differ_only_in_folded_weights_each_have_their_own(tmp_path):
+    text = """(float[N, H, W, 8] x) => (float[] y) {
+        h = Shape<start=1, end=2>(x) w = Shape<start=2, end=3>(x) r = Slice(rows, zero, h)
+        c = Slice(columns, zero, w) down = Unsqueeze(r, one) both = Add(down, c) y = Add(x, both)
+    }"""
+    path = save(tmp_path / "m.onnx", text, rows=(9, 8), columns=(9, 8), zero=[0], one=[1])
+    model = tunebench.load(path, backend="cpu", dimensions={"H": 4, "W": 6})
+    for size in ((4, 6), (6, 4), (3, 8)):
+        inputs = {"x": np.ones((2, *size, 8), np.float32)}
+        assert error_against_onnx_runtime(model, path, inputs) < 1e-6
+
+
+def test_a_copy_is_made_even_once_python_starts_no_more_threads(monkeypatch):
+    monkeypatch.setattr(host_memory, "PIECE_BYTES", 64)
+    copier, target = host_memory.Copier(), np.zeros(100)
+    copier._pool.shutdown()
+    copier.copy(target, np.ones(100), lambda _: None)
+    assert target.all()

@@ -11,6 +11,9 @@ ENDINGS = {
     "both": ("y, float[] z", "y = Identity(h) f = Gather<axis=1>(h, nought) z = MatMul(f, head)"),
     "mean of all positions": ("y", "y = ReduceMean<keepdims=0>(h, one)"),
     "last position": ("y", "y = Gather<axis=1>(h, last)"),
+    "a score a position": ("y", "g = MatMul(h, head) y = Gather<axis=2>(g, nought)"),
+    "masked scores": ("y", "g = MatMul(h, head) n = Unsqueeze(low, two) y = Add(g, n)"),
+    "periodic in the length": ("y", "m = Mod(length, five) n = Cast<to=1>(m) y = Add(h, n)"),
     "scaled by the length": ("y", "n = Cast<to=1>(length) y = Div(h, n)"),
 }
 """Each has the outputs, and the nodes that make them from the hidden states."""
@@ -37,7 +40,14 @@ def onnx_encoder(folder, ending="hidden"):
     weights |= {"words": (VOCABULARY, 32), "positions": (POSITIONS, 32), "gain": (32,)}
     weights |= {"head": rng.standard_normal((32, 3), np.float32) / 6}
     sizes = {"split": [0, 0, 2, 16], "whole": [0, 0, 32], "middle": [1, 2], "zero": [0], "one": [1]}
-    numbers = {"nought": 0, "last": -1, "unit": np.float32(1), "lowest": np.float32(-1e4)}
+    numbers = {
+        "nought": 0,
+        "last": -1,
+        "two": [2],
+        "five": [5],
+        "unit": np.float32(1),
+        "lowest": np.float32(-1e4),
+    }
     return save(folder / "encoder.onnx", text, **weights, **sizes, **numbers)
 
 

@@ -28,10 +28,12 @@ def random_inputs(source, items):
     }
 
 
-def error_against_onnx_runtime(model, path, inputs):
-    """The worst relative error among the outputs."""
+def error_against_onnx_runtime(model, path, inputs, packed=False):
+    """The worst relative error among the outputs. A `packed` one has zeros at its padding."""
     session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
     found, wanted = model(**inputs), session.run(None, inputs)
+    if packed:
+        wanted = [y * inputs["attention_mask"][..., None] for y in wanted]
     if isinstance(found, dict):
         assert list(found) == [output.name for output in session.get_outputs()]
     pairs = list(zip(found.values() if isinstance(found, dict) else [found], wanted, strict=True))

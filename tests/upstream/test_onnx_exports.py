@@ -47,7 +47,7 @@ def test_the_published_minilm_matches_onnx_runtime_and_has_its_twins_boundaries(
         pairs = ["A short one.", "Why is the sky blue?"], ["Yes.", "Air scatters blue light most."]
         inputs = dict(tokenizer(*pairs, padding=padding, max_length=128, return_tensors="np"))
         assert np.any(inputs["token_type_ids"]) and not np.all(inputs["attention_mask"])
-        assert error_against_onnx_runtime(model, path, inputs) < 1e-4
+        assert error_against_onnx_runtime(model, path, inputs, packed=True) < 1e-4
     assert work_of(source) == work_of(f"hf://{MINILM}")
 
 
@@ -63,4 +63,4 @@ def test_exports_have_the_boundaries_of_their_twins(exporter, tmp_path):
     path = export(minilm, inputs, tmp_path / "minilm.onnx", exporter)
     assert work_of(path) == work_of(f"hf://{MINILM}")
     model = tunebench.load(path, backend="cpu")
-    assert error_against_onnx_runtime(model, path, random_inputs(path, 2)) < 1e-4
+    assert error_against_onnx_runtime(model, path, random_inputs(path, 2), packed=True) < 1e-4

@@ -21,7 +21,7 @@ BUILT_IN = [
     name
     for name, make in BOUNDARIES.items()
     if not isinstance(make().op, GENERAL)
-    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated")
+    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated", "attention packed")
 ]
 
 

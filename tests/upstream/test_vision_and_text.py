@@ -61,7 +61,9 @@ def test_transformers_image_classifiers(name, backend):
 def test_text_encoders_with_padding(name, backend):
     model = transformers.AutoModel.from_pretrained(name)
     inputs = tokens(model.config.vocab_size, model.config.pad_token_id)
-    theirs = model(*map(torch.tensor, inputs)).last_hidden_state
+    theirs = (
+        model(*map(torch.tensor, inputs)).last_hidden_state * torch.tensor(inputs[1])[..., None]
+    )
     assert distance(tunebench.load(f"hf://{name}", backend=backend)(*inputs), theirs) < 1e-4
 
 
@@ -71,6 +73,7 @@ def test_text_encoders_with_their_heads(name, backend):
     model = getattr(transformers, config.architectures[0]).from_pretrained(name)
     inputs = tokens(config.vocab_size, config.pad_token_id)
     theirs = model(*map(torch.tensor, inputs)).logits
+    theirs = theirs * torch.tensor(inputs[1])[..., None] if theirs.ndim == 3 else theirs
     assert distance(tunebench.load(f"hf://{name}", backend=backend)(*inputs), theirs) < 1e-4
 
 

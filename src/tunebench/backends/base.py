@@ -146,6 +146,10 @@ class Backend(ABC):
     def candidates(self, problem: Problem) -> Iterable[Candidate]:
         """Every candidate, the best guess first. A plan's default is the first that binds."""
 
+    def unlisted(self, problem: Problem, name: str) -> Iterable[Candidate]:
+        """The candidate of this name, where it is one of too many combinations to list."""
+        return ()
+
     @classmethod
     @abstractmethod
     def versions(cls) -> dict[str, str]:

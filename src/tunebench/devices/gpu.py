@@ -23,12 +23,22 @@ from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.ir.precision import Array
 
 UNFIT_MODULE = re.compile("BINARY|IMAGE|PTX|SOURCE|SHARED_OBJECT|NOT_SUPPORTED")
+KEPT_MODULES = 1024
+"""Beside those that a launch holds. Generated kernels differ from one size to the next."""
 SMALL_GRID = 256
 """Threads for each multiprocessor. With more, a kernel needs its L1 cache for loads in flight."""
 
 
 class _Allocation:
     """Owns device memory."""
+
+
+class _Module:
+    """Owns a kernel's loaded code."""
+
+    def __init__(self, context: Any, cubin: bytes) -> None:
+        self.handle = call("cuModuleLoadData", cubin)
+        release_with(self, context, "cuModuleUnload", self.handle)
 
 
 class Gpu(Device):
@@ -49,7 +59,7 @@ class Gpu(Device):
         with self.in_use():
             kind = flags.CU_STREAM_NON_BLOCKING if guest else flags.CU_STREAM_DEFAULT
             self.stream = call("cuStreamCreate", kind)
-        self._modules: dict[tuple[Kernel, bool], Any] = {}
+        self._modules: dict[tuple[Kernel, bool], _Module] = {}
         self._events: list[Any] = []
         self._watched: Sequence[Buffer] = ()
         self._watching: list[KernelNode] = []
@@ -128,7 +138,8 @@ class Gpu(Device):
         small = prod(geometry.grid) * geometry.threads <= SMALL_GRID * self.target.multiprocessors
         roomy = geometry.roomy and small and self._overlaps
         name = (entry or kernel.source.stem).encode()
-        function = call("cuModuleGetFunction", self._module(kernel, roomy), name)
+        module = self._module(kernel, roomy)
+        function = call("cuModuleGetFunction", module.handle, name)
         if roomy:
             share = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
             call("cuFuncSetAttribute", function, share, 100)
@@ -138,7 +149,7 @@ class Gpu(Device):
                 call("cuFuncSetAttribute", function, limit, geometry.shared_bytes)
         config, parameters = self._launch_config(geometry), Parameters(arguments)
 
-        def launch() -> None:
+        def launch(_kept_loaded: _Module = module) -> None:
             self.kernels_launched += 1
             (status,) = api.cuLaunchKernelEx(config, function, parameters.address, 0)
             if status:
@@ -199,12 +210,14 @@ class Gpu(Device):
             self._events.append(call("cuEventCreate", api.CUevent_flags.CU_EVENT_DEFAULT))
         return self._events[index]
 
-    def _module(self, kernel: Kernel, roomy: bool) -> Any:
+    def _module(self, kernel: Kernel, roomy: bool) -> _Module:
         """Roomy launches have a copy of their own, since that is an attribute of a function."""
         if (kernel, roomy) not in self._modules:
+            if len(self._modules) >= KEPT_MODULES:
+                del self._modules[next(iter(self._modules))]
             try:
                 cubin = compile_kernel(kernel, self.target)
-                self._modules[kernel, roomy] = call("cuModuleLoadData", cubin)
+                self._modules[kernel, roomy] = _Module(self.context, cubin)
             except CallError as error:
                 if not UNFIT_MODULE.search(error.code):
                     raise

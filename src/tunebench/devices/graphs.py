@@ -41,6 +41,8 @@ class Replay(Recording):
         release_with(self, context, "cuGraphExecDestroy", self._executable)
         self._pointers: dict[int, list[tuple[KernelNode, Any, int]]] = {}
         """For each movable port: a kernel, its argument, and that one's offset in the port."""
+        self._stale: set[KernelNode] = set()
+        """Those whose arguments the graph has yet to be told of. It outlasts an interrupt."""
 
     def __call__(self) -> None:
         self.launch_on(self._stream)
@@ -64,11 +66,11 @@ class Replay(Recording):
         self.movable = self._pointers.keys()
 
     def move(self, addresses: Mapping[int, int]) -> None:
-        changed = set()
         for port, address in addresses.items():
             for node, cell, offset in self._pointers[port]:
                 if cell.value != address + offset:
+                    self._stale.add(node)
                     cell.value = address + offset
-                    changed.add(node)
-        for node in changed:
+        for node in self._stale:
             call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.settings)
+        self._stale.clear()

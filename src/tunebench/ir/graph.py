@@ -189,6 +189,12 @@ class Graph:
             for each in self.boundaries
         )
 
+    @cached_property
+    def identity(self) -> str:
+        """Tells a model's graphs apart. Two sizes may differ only in their folded weights."""
+        variants = (hashed for each in self.boundaries for hashed in each.variants.values())
+        return " ".join([self.structure, *variants])
+
     def at_length(self, length: int) -> "Graph":
         """A decoder's graph, for another number of tokens."""
         (ids,), boundaries = self.inputs, []

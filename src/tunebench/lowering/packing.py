@@ -155,6 +155,7 @@ class _Packer:
         columns = self._gather_results(sources, places)
         read = {x.name for each in self._boundaries for x in each.inputs}
         given = [self._rows[port.tensor.name].tensor for port in self._graph.inputs]
+        _require(self._mask not in read)  # The model itself says what its padding is to hold.
         inputs = tuple(x for x in (*given, POSITIONS, SPANS) if x.name in read)
         return PackedEncoder(
             self._graph, inputs, tuple(self._boundaries), columns, self._padding_id
@@ -265,7 +266,9 @@ class _Packer:
             number = int(np.searchsorted(starts, own[0], "right")) - 1
             row, first = sources[number], int(own[0] - starts[number])
             per_token = row.per_token and bool(own[-1] - starts[number] >= row.width)
-            _require(result.rows == 1 and (not per_token or result.shape[:1] == (self._length,)))
+            # Callers take the best of one score for each position, which a zero might then win.
+            has_channels = result.shape[:1] == (self._length,) and prod(result.shape[1:]) > 1
+            _require(result.rows == 1 and (has_channels or not per_token))
             width = result.size // self._length**per_token
             tokens = np.arange(self._length**per_token)[:, None] * row.width
             _require(first + width <= row.width)

@@ -87,7 +87,7 @@ class ExecutableCache:
         self._untuned: dict[tuple[str, int], Executable] = {}
 
     def find(self, graph: Graph, size: int) -> Executable | None:
-        key = graph.structure, size
+        key = graph.identity, size
         if found := self._tuned.get(key):
             return found
         with self.lock:
@@ -108,7 +108,7 @@ class ExecutableCache:
                 self.backends.device.main_queue().set(self.done)
             if tuned and built.program.gone:
                 self._report(built.program.gone, size)
-            (self._tuned if tuned else self._untuned)[graph.structure, size] = built
+            (self._tuned if tuned else self._untuned)[graph.identity, size] = built
             if len(self._untuned) + tuned <= len(before):
                 self._free_unused(frozenset().union(*before))
         return built

@@ -4,9 +4,10 @@ import ctypes
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -65,16 +66,21 @@ class Copier:
         source = source.reshape(-1) if flat else source
         target = target.reshape(source.shape)
         count = min(target.nbytes // PIECE_BYTES, PIECES_A_THREAD * self._threads, len(target))
-        if count < 2:
-            np.copyto(target, source, casting="unsafe")
-            return copied(target)
-        step = -(-len(target) // count)
-        pieces = [slice(start, start + step) for start in range(0, len(target), step)]
-        work = [self._pool.submit(np.copyto, target[at], source[at], "unsafe") for at in pieces]
+        step, work = -(-len(target) // max(count, 1)), list[Future[None]]()
+        pieces = [slice(first, first + step) for first in range(0, len(target), step)]
+
+        def fill(at: slice) -> None:
+            np.copyto(target[at], source[at], casting="unsafe")
+
+        with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
+            work += (self._pool.submit(fill, at) for at in pieces if count > 1)
         try:
-            for at, each in zip(pieces, work, strict=True):
-                each.result()
+            for at, started in zip_longest(pieces, work):
+                if started:
+                    started.result()
+                else:
+                    fill(at)
                 copied(target[at])
         finally:
-            wait(work)
-        return None
+            if work:
+                wait(work)

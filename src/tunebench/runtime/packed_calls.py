@@ -8,8 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from tunebench.code_hash import code_hash
-from tunebench.devices.launches import round_up
-from tunebench.errors import ConfigError, InvalidGeometryError, SourceError, StorageError
+from tunebench.devices.launches import ceil_div, round_up
+from tunebench.errors import (
+    ConfigError,
+    DoesNotFitError,
+    InvalidGeometryError,
+    SourceError,
+)
 from tunebench.files import cached, digest
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
@@ -46,25 +51,26 @@ class Packer:
 
     @cached_property
     def takes_shorter(self) -> bool:
-        """An imported model's constants may depend on its length, so a short import must agree."""
-        padded, network = self.encoder.padded, self._sizes.network
+        """An export's constants may depend on its length, so two shorter imports must agree."""
+        padded, network, longest = self.encoder.padded, self._sizes.network, self.encoder.length
+
+        def agrees_at(length: int) -> bool:
+            with suppress(*OTHER_SIZE):
+                short = packed(
+                    network.graph(network.workload_of([(1, length)] * len(padded.inputs)))
+                )
+                return bool(short and short.length == length and self.encoder.extends(short))
+            return False
 
         def agrees() -> bytes:
-            with suppress(*OTHER_SIZE):
-                workload = network.workload_of([(1, SHORT_LENGTH)] * len(padded.inputs))
-                short = packed(network.graph(workload))
-                return b"1" * bool(
-                    short and short.length == SHORT_LENGTH and self.encoder.extends(short)
-                )
-            return b""
+            lengths = {min(SHORT_LENGTH, longest - 1), longest - 1}
+            return b"1" * all(map(agrees_at, lengths))
 
         if not padded.imported:
             return True
-        parts = network.checkpoint.identity, padded.structure, code_hash([Path(packing.__file__)])
-        try:
-            return bool(cached(f"imports/packed-{digest(map(str.encode, parts))}", agrees))
-        except StorageError:  # The cache only saves time.
-            return bool(agrees())
+        code = code_hash([Path(__file__), Path(packing.__file__)])
+        key = digest(map(str.encode, (network.checkpoint.identity, padded.identity, code)))
+        return bool(cached(f"imports/packed-{key}", agrees))
 
     def batches(
         self, sizes: Sizes, inputs: Sequence[Array], result: Array, items: slice
@@ -73,10 +79,17 @@ class Packer:
         kept = inputs[self.mask][items] != 0
         run = kept | (np.arange(kept.shape[1]) == 0) if self._reads_first else kept
         ends = run.sum(1).cumsum()
-        most, first = sizes.most_items(self.encoder.padded) * self.encoder.length, 0
+        token_bytes = ceil_div(sizes.budget.item_bytes(self.encoder.padded), self.encoder.length)
+        room, first = sizes.budget.nbytes // token_bytes, 0
+        most = min(room, max(kept.shape[1], sizes.largest_batch * sizes.graph.inputs[0].shape[0]))
         while first < len(ends):
             before = ends[first - 1] if first else 0
             end = int(ends.searchsorted(before + most, "right"))
+            if end == first:
+                raise DoesNotFitError(
+                    f"One item has {ends[first] - before} tokens, and a batch has room for {room}. "
+                    "Raise batch_bytes or fill_ratio, free some memory, or pass a shorter input."
+                )
             rows, own = slice(first, end), slice(items.start + first, items.start + end)
             given = dict(zip(self._names, (x[own] for x in inputs), strict=True))
             yield self._batch(sizes, given, kept[rows], run[rows], result[own], own)

@@ -16,6 +16,8 @@ from tunebench.plan.file import Step
 from tunebench.runtime.memory import Placement, block_bytes, place_tensors
 from tunebench.runtime.stepping import EVERY_STEP, State
 
+KEPT_PROBLEMS = 512
+
 
 def _technique(candidate: str) -> str:
     """A candidate's name, up to its first size."""
@@ -40,6 +42,8 @@ class OpenBackends:
 
     def candidates(self, backend: str, problem: Problem) -> list[Candidate]:
         if (backend, problem) not in self._offers:
+            if len(self._offers) >= KEPT_PROBLEMS:
+                del self._offers[next(iter(self._offers))]
             self._offers[backend, problem] = list(self.backend(backend).candidates(problem))
         return self._offers[backend, problem]
 
@@ -58,7 +62,9 @@ class OpenBackends:
         """The step's candidate, or else the likest of its backend, and then the defaults."""
         if step and step.backend in self.allowed:
             offered = self.candidates(step.backend, problem)
-            yield from ((step.backend, each) for each in offered if each.name == step.candidate)
+            picked = [each for each in offered if each.name == step.candidate]
+            found = picked or self.backend(step.backend).unlisted(problem, step.candidate)
+            yield from ((step.backend, each) for each in found)
             technique = _technique(step.candidate)
             yield from ((step.backend, x) for x in offered if _technique(x.name) == technique)
         for backend in dict.fromkeys([*["cuda"] * self.prefers_own(problem), *DEFAULT_ORDER]):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tunebench.backends.base import Storage
 from tunebench.errors import ConfigError, InputError, InvalidGeometryError, OutOfMemoryError
@@ -87,6 +88,8 @@ class Sizes:
 
     def fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
         """What inputs of these shapes ask for."""
+        if empty := [list(shape) for shape in shapes if 0 in shape[1:]]:
+            raise InputError(f"An input of shape {empty[0]} has no elements in an item.")
         workload = self.planned(shapes) or self.network.workload_of(shapes)
         try:
             return self.graph_at(workload), workload
@@ -95,17 +98,17 @@ class Sizes:
                 f"An input of shape {list(shapes[0])} does not fit. {error}"
             ) from error
 
-    def most_items(self, graph: Graph) -> int:
-        """In a batch of a graph that was not tuned."""
+    @cached_property
+    def largest_batch(self) -> int:
+        """Of a graph that was not tuned, if the budget allows."""
         tuned = (size for sizes in self.picks.values() for size in sizes)
-        largest = max([LARGEST_UNTUNED_BATCH[self.device.kind], *tuned])
-        return min(self.budget.require_one(graph), largest)
+        return max([LARGEST_UNTUNED_BATCH[self.device.kind], *tuned])
 
     def batches(self, graph: Graph, workload: Workload, count: int, from_host: bool) -> list[slice]:
         """As large as is best for each item, and smaller where that hides their transfers."""
         times = {size: each.median_ms for size, each in self.picks.get(workload, {}).items()}
         if not times:
-            return split_evenly(count, self.most_items(graph))
+            return split_evenly(count, min(self.budget.require_one(graph), self.largest_batch))
         most = min(times, key=lambda size: times[size] / size)
         if from_host and self.device.kind == "cuda" and 1 < count <= most:
             *inputs, output = self.budget.port_bytes(graph)

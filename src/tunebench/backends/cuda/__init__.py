@@ -59,6 +59,12 @@ def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from FAMILIES[type(problem.op)](problem.op, problem, target)
 
 
+def unlisted(problem: Problem, target: Target, name: str) -> Iterable[Candidate]:
+    if isinstance(problem.op, ops.Lstm) and not problem.op.bare:
+        return lstm.named(problem.op, problem, target, name)
+    return ()
+
+
 class CudaBackend(Backend):
     name = "cuda"
 
@@ -66,6 +72,9 @@ class CudaBackend(Backend):
         for layout in (*problem.inputs, problem.output):
             check_indexable("A tensor", layout.shape)
         return own_candidates(problem, gpu_of(self.device).target)
+
+    def unlisted(self, problem: Problem, name: str) -> Iterable[Candidate]:
+        return unlisted(problem, gpu_of(self.device).target, name)
 
     @classmethod
     def versions(cls) -> dict[str, str]:

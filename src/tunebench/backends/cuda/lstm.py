@@ -143,3 +143,15 @@ def candidates(op: ops.Lstm, problem: Problem, target: Target) -> Iterator[Candi
         return _bare(problem, target)
     linears = partial(products.candidates, ops.Linear(8 * op.hidden), target=target)
     return with_projections(op, problem, target, linears, ranks=2)
+
+
+def named(op: ops.Lstm, problem: Problem, target: Target, name: str) -> Iterator[Candidate]:
+    """With the products that the name lists, wherever the cost model now ranks those."""
+    wanted = name.partition("+")[2].partition("_")[2].split("+")
+
+    def linears(layer: Problem) -> Iterator[Candidate]:
+        own = wanted[0] if layer.x.shape == problem.x.shape else wanted[-1]
+        offered = products.candidates(ops.Linear(8 * op.hidden), layer, target)
+        return (each for each in offered if each.name == own)
+
+    return (x for x in with_projections(op, problem, target, linears, ranks=1) if x.name == name)
