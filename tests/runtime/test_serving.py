@@ -87,13 +87,14 @@ def test_one_item_over_the_budget_is_named_and_smaller_ones_still_run(weights):
 
 def test_memory_stays_flat_at_ten_times_the_items(weights):
     model, peaks = on(LazyGpu(), weights), []
-    for count in (20, 20, 200):
+    for count in (20, 200) * 3:
         x, out = np.asfortranarray(images(count), np.float64), np.empty((count, 10), np.float32)
         tracemalloc.start()
         model(x, out=out)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[2] - peaks[1] < images(20).nbytes / 2
+    # The least of each, since any call may be the one in which Python grows a table of its own.
+    assert min(peaks[1::2]) - min(peaks[::2]) < images(20).nbytes / 2
 
 
 def test_a_lost_device_is_an_error_unless_the_cpu_was_allowed(weights):
