@@ -104,16 +104,20 @@ def test_an_encoder_takes_tensors_as_a_tokenizer_gives_them():
     assert distance(model(ids.cuda()).cpu(), model(ids)) < 5e-3
 
 
-def test_pinned_arrays_are_transferred_as_they_are(own, monkeypatch):
+def test_large_arrays_pass_through_threads_unless_they_are_pinned(tmp_path, monkeypatch):
     import cupyx
 
-    from tunebench.runtime.host_memory import Copier
+    from tunebench.runtime.host_memory import CopyThreads
 
-    x, out = cupyx.empty_pinned((32, 3, 64, 64), np.float32), cupyx.empty_pinned((32, 1000), "f")
-    x[...] = images(32, 64)
-    wanted = own(images(32, 64))
-    monkeypatch.setattr(Copier, "copy", None)
-    np.testing.assert_array_equal(own(x, out=out), wanted)
+    path = save(tmp_path / "m.onnx", "(float[N, 777, 515] x) => (float[] y) { y = Neg(x) }")
+    model = tunebench.load(path, backend="cuda")
+    x = np.random.default_rng(0).random((70, 777, 515), np.float32)
+    for given in (x, np.asfortranarray(x), x[:2]):
+        np.testing.assert_array_equal(model(given), -given)
+    pinned, out = (cupyx.empty_pinned(x.shape, np.float32) for _ in range(2))
+    pinned[...] = x
+    monkeypatch.setattr(CopyThreads, "spread", None)
+    np.testing.assert_array_equal(model(pinned, out=out), -x)
 
 
 def test_threads_and_streams_share_a_model(model):

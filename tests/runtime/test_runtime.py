@@ -60,7 +60,7 @@ def test_a_split_covers_the_items_with_no_empty_batch(items, most):
 def test_a_batch_is_split_only_where_that_hides_its_transfers():
     times = {1: 0.3, 8: 1.0, 32: 3.4}
     assert overlapping_size(32, times, (1000, 1000)) == 32
-    assert overlapping_size(32, times, (1 << 20, 2 << 20)) == 8
+    assert overlapping_size(32, times, (1 << 20, 2 << 20)) == 16
     assert overlapping_size(32, {32: 3.4}, (1 << 19, 1000)) == 32
 
 

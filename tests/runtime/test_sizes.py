@@ -120,14 +120,23 @@ def test_threads_share_a_model_at_many_sizes(tiny):
         list(pool.map(work, range(4)))
 
 
-@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, lambda x: x[::-1]])
-def test_a_large_copy_is_made_in_pieces_that_cover_it_in_order(layout, monkeypatch):
-    monkeypatch.setattr(host_memory, "PIECE_BYTES", 64)
-    source, target, pieces = layout(images(5, 3).astype(np.float64)), np.empty(135, np.float32), []
-    host_memory.Copier().copy(target, source, lambda piece: pieces.append(piece.copy()))
-    assert len(pieces) > 1
-    np.testing.assert_array_equal(np.concatenate([x.ravel() for x in pieces]), source.ravel())
-    np.testing.assert_array_equal(target, source.ravel())
+@pytest.mark.parametrize("threads_start", [True, False])
+@pytest.mark.parametrize("piece_bytes", [1 << 22, 50_000])
+@pytest.mark.parametrize("layout", [np.ascontiguousarray, np.asfortranarray, np.float64])
+def test_large_arrays_go_up_and_come_down_whole(
+    tmp_path, monkeypatch, layout, piece_bytes, threads_start
+):
+    class PromptGpu(Cpu):
+        kind = "cuda"
+
+    monkeypatch.setattr(host_memory, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(host_memory, "usable_cores", lambda: 3)
+    path = save(tmp_path / "m.onnx", "(float[N, 99, 101] x) => (float[] y) { y = Neg(x) }")
+    plan = LoadedPlan(open_network(str(path)), OpenBackends(PromptGpu(), ["cpu"]), "fp32")
+    model, x = Model([plan]), np.random.default_rng(0).random((37, 99, 101), np.float32)
+    if not threads_start:  # As once the main thread has ended.
+        model._host_calls._transfers._threads._pool.shutdown()
+    np.testing.assert_array_equal(model(layout(x)), -x)
 
 
 def test_a_results_memory_is_reused_only_once_nothing_sees_it():
@@ -162,11 +171,3 @@ def test_two_sizes_that_differ_only_in_folded_weights_each_have_their_own(tmp_pa
     for size in ((4, 6), (6, 4), (3, 8)):
         inputs = {"x": np.ones((2, *size, 8), np.float32)}
         assert error_against_onnx_runtime(model, path, inputs) < 1e-6
-
-
-def test_a_copy_is_made_even_once_python_starts_no_more_threads(monkeypatch):
-    monkeypatch.setattr(host_memory, "PIECE_BYTES", 64)
-    copier, target = host_memory.Copier(), np.zeros(100)
-    copier._pool.shutdown()
-    copier.copy(target, np.ones(100), lambda _: None)
-    assert target.all()

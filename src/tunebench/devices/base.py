@@ -159,11 +159,8 @@ class Device(ABC):
     def new_queue(self) -> Queue:
         return Queue(self)
 
-    def allocate_host(self, nbytes: int, write_only: bool = False) -> Array:
-        """Bytes on the host that a queue can transfer while launches run.
-
-        `write_only` ones bypass the processor's caches, which a transfer would have to search.
-        """
+    def allocate_host(self, nbytes: int) -> Array:
+        """Bytes on the host that a queue can transfer while launches run."""
         return np.empty(nbytes, np.uint8)
 
     def is_pinned(self, values: Array) -> bool:

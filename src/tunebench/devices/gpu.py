@@ -126,8 +126,8 @@ class Gpu(Device):
         status, found = api.cuPointerGetAttribute(kind, values.ctypes.data)
         return not status and int(found) == int(api.CUmemorytype.CU_MEMORYTYPE_HOST)
 
-    def allocate_host(self, nbytes: int, write_only: bool = False) -> Array:
-        return pinned(self.context, nbytes, write_only)
+    def allocate_host(self, nbytes: int) -> Array:
+        return pinned(self.context, nbytes)
 
     def launcher(
         self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None

@@ -61,9 +61,8 @@ class Stream(Queue):
         call("cuMemcpyDtoHAsync", values.ctypes.data, source.address, values.nbytes, self.handle)
 
 
-def pinned(context: Any, nbytes: int, write_only: bool) -> Array:
-    flags = api.CU_MEMHOSTALLOC_WRITECOMBINED if write_only else 0
-    address = int(call("cuMemHostAlloc", max(nbytes, 1), flags))
+def pinned(context: Any, nbytes: int) -> Array:
+    address = int(call("cuMemHostAlloc", max(nbytes, 1), 0))
     memory: Any = (ctypes.c_char * nbytes).from_address(address)
     release_with(memory, context, "cuMemFreeHost", address)
     return np.frombuffer(memory, np.uint8)

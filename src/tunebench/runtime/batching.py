@@ -13,10 +13,13 @@ from tunebench.runtime.memory import block_bytes, place_tensors
 
 PORT_COPIES = 3
 """An input or output has a place beside the activations, and one for each batch in transit."""
-BYTES_A_MS = 15e6
-"""Between a caller's NumPy array and the GPU, roughly. It only decides whether to split."""
 BATCH_MS = 0.1
 """What one more batch costs the host."""
+
+
+def _transfer_ms(nbytes: int) -> float:
+    """From or to a NumPy array, on one thread or on several. It only decides whether to split."""
+    return min(nbytes / 12e6, 0.5 + nbytes / 30e6)
 
 
 def overlapping_size(items: int, ms_by_size: Mapping[int, float], nbytes: tuple[int, int]) -> int:
@@ -28,7 +31,7 @@ def overlapping_size(items: int, ms_by_size: Mapping[int, float], nbytes: tuple[
 
     def total_ms(size: int) -> float:
         compute = float(np.interp(size, sizes, [ms_by_size[each] for each in sizes]))
-        transfers = [size * each / BYTES_A_MS for each in nbytes]
+        transfers = [_transfer_ms(size * each) for each in nbytes]
         later = -(-items // size) - 1
         return compute + sum(transfers) + later * (max(compute, sum(transfers)) + BATCH_MS)
 

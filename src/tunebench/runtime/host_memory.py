@@ -6,8 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cached_property
-from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -17,9 +15,8 @@ from tunebench.devices.identity import usable_cores
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 
-PIECE_BYTES = 1 << 20
-"""A larger array is copied by several threads, in pieces of at least this much."""
-MOST_THREADS, PIECES_A_THREAD = 8, 2
+PIECE_BYTES, MOST_THREADS = 4 << 20, 8
+"""Waking a thread costs as much as copying a megabyte, so each gets one large piece."""
 POOLED_BYTES, SPARE_BLOCKS = range(1 << 20, 1 << 28), 3
 
 
@@ -50,37 +47,27 @@ class ResultPool:
         return np.empty(nbytes, np.uint8)
 
 
-class Copier:
-    """Copies host arrays, the large ones on several threads. One thread moves only 5 to 10 GB/s."""
+class CopyThreads:
+    """One thread copies only about 12 GB/s, a quarter of what the bus carries."""
 
     def __init__(self) -> None:
-        self._threads = min(MOST_THREADS, usable_cores())
+        self._pool = ThreadPoolExecutor(MOST_THREADS, "tunebench-copy")
+        self._most = min(MOST_THREADS, usable_cores())
 
-    @cached_property
-    def _pool(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(self._threads, "tunebench-copy")
+    def count_for(self, nbytes: int) -> int:
+        return max(1, min(self._most, nbytes // PIECE_BYTES))
 
-    def copy(self, target: Array, source: Array, copied: Callable[[Array], None]) -> None:
-        """`target` is dense. `copied` gets each piece of it, in order, once that is filled."""
-        flat = source.flags.c_contiguous
-        source = source.reshape(-1) if flat else source
-        target = target.reshape(source.shape)
-        count = min(target.nbytes // PIECE_BYTES, PIECES_A_THREAD * self._threads, len(target))
-        step, work = -(-len(target) // max(count, 1)), list[Future[None]]()
-        pieces = [slice(first, first + step) for first in range(0, len(target), step)]
-
-        def fill(at: slice) -> None:
-            np.copyto(target[at], source[at], casting="unsafe")
-
+    def spread(self, rows: int, nbytes: int, work: Callable[[slice], None]) -> None:
+        """Has `work` done on each piece of an array's rows, and waits for them all."""
+        step = -(-rows // self.count_for(nbytes))
+        first, *others = (slice(at, at + step) for at in range(0, rows, step))
+        started: list[Future[None]] = []
         with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
-            work += (self._pool.submit(fill, at) for at in pieces if count > 1)
+            started += (self._pool.submit(work, piece) for piece in others)
         try:
-            for at, started in zip_longest(pieces, work):
-                if started:
-                    started.result()
-                else:
-                    fill(at)
-                copied(target[at])
+            for piece in (first, *others[len(started) :]):
+                work(piece)
         finally:
-            if work:
-                wait(work)
+            wait(started)
+        for each in started:
+            each.result()

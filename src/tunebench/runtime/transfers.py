@@ -16,10 +16,10 @@ from tunebench.ir.precision import Array, numpy_type
 from tunebench.ir.problem import Layout
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.executable import Executable
-from tunebench.runtime.host_memory import Copier
+from tunebench.runtime.host_memory import CopyThreads
 
 SMALL_BYTES = 1 << 16
-"""Smaller inputs go up together. Of a larger array, it pays to ask whether it is pinned."""
+"""Inputs of fewer bytes go up together, and such a result comes down without being waited for."""
 CALLS_AT_ONCE = 4
 
 
@@ -75,22 +75,23 @@ def run_on_cpu(batch: Batch, device: Device, phases: Phases) -> None:
 class _Slot:
     """Carries one batch at a time, on a queue of its own and through memory that it keeps."""
 
-    def __init__(self, device: Device, copier: Copier, lock: CallLock) -> None:
-        self._device, self._queue, self._copier, self._lock = (
+    def __init__(self, device: Device, threads: CopyThreads, lock: CallLock) -> None:
+        self._device, self._queue, self._threads, self._lock = (
             device,
             device.new_queue(),
-            copier,
+            threads,
             lock,
         )
         self._marks = [self._queue.new_mark() for _ in range(5)]
         self._pinned: dict[bool, Array] = {}
         self._memory: Buffer | None = None
-        self._output: Array | None = None
+        self._output: Array | Buffer | None = None
+        """Of the batch that was sent: on its way to the host, or still on the device."""
 
     def _on_host(self, nbytes: int, upward: bool) -> Array:
         if upward not in self._pinned or self._pinned[upward].nbytes < nbytes:
             with self._lock:  # Freeing the old one waits for the device, which a capture forbids.
-                self._pinned[upward] = self._device.allocate_host(nbytes, write_only=upward)
+                self._pinned[upward] = self._device.allocate_host(nbytes)
         return self._pinned[upward][:nbytes]
 
     def _on_device(self, nbytes: int) -> Buffer:
@@ -101,39 +102,55 @@ class _Slot:
         return self._memory
 
     def _is_direct(self, values: Array, layout: Layout) -> bool:
-        fits = values.nbytes >= SMALL_BYTES and values.dtype == numpy_type(layout.element)
-        return fits and values.flags.c_contiguous and self._device.is_pinned(values)
+        """Whether to hand it to the driver, which does as well as one thread of ours."""
+        if values.dtype != numpy_type(layout.element) or not values.flags.c_contiguous:
+            return False
+        return self._threads.count_for(values.nbytes) == 1 or self._device.is_pinned(values)
+
+    def _staged_upload(self, values: Array, staged: Array, there: Buffer) -> None:
+        if values.flags.c_contiguous:
+            values, staged = values.reshape(-1), staged.reshape(-1)
+
+        def work(rows: slice) -> None:
+            np.copyto(piece := staged[rows], values[rows], casting="unsafe")
+            with self._device.in_use():
+                self._queue.upload(there.part(rows.start * staged.strides[0], piece.nbytes), piece)
+
+        self._threads.spread(len(values), staged.nbytes, work)
+
+    def _staged_download(self, values: Array, there: Buffer) -> None:
+        staged = self._on_host(there.nbytes, upward=False).view(np.float32)
+
+        def work(rows: slice) -> None:
+            piece = staged[rows]
+            with self._device.in_use():
+                self._queue.download(piece, there.part(4 * rows.start, piece.nbytes))
+                self._queue.set(arrived := self._queue.new_mark(timed=False))
+                arrived.synchronize()
+            values.reshape(-1)[rows] = piece
+
+        self._threads.spread(len(staged), staged.nbytes, work)
 
     def _upload(self, inputs: Sequence[Array], executable: Executable, memory: Buffer) -> None:
         """The pinned memory is laid out as the device's is."""
-        nbytes = executable.offsets[-1]
-
-        def upload(piece: Array) -> None:
-            offset = piece.ctypes.data - staging.ctypes.data
-            self._queue.upload(memory.part(offset, piece.nbytes), piece)
-
-        for values, layout, start in zip(
-            inputs, executable.layouts, executable.offsets, strict=False
-        ):
-            if self._is_direct(values, layout):
+        *starts, nbytes = executable.offsets
+        for values, layout, start in zip(inputs, executable.layouts[:-1], starts, strict=True):
+            if nbytes >= SMALL_BYTES and self._is_direct(values, layout):
                 self._queue.upload(memory.part(start, values.nbytes), values)
                 continue
-            staging, kind = self._on_host(nbytes, upward=True), numpy_type(layout.element)
-            target = np.ndarray(values.shape, kind, staging.data, start)
+            staging = self._on_host(nbytes, upward=True)
+            staged = np.ndarray(values.shape, numpy_type(layout.element), staging.data, start)
             if nbytes < SMALL_BYTES:
-                np.copyto(target, values, casting="unsafe")
+                np.copyto(staged, values, casting="unsafe")
             else:
-                self._copier.copy(target, values, upload)
+                self._staged_upload(values, staged, memory.part(start, staged.nbytes))
         if nbytes < SMALL_BYTES:
             self._queue.upload(memory.part(0, nbytes), staging)
 
     def send(self, batch: Batch, phases: Phases) -> None:
         executable, queue = batch.executable(), self._queue
-        start, last, nbytes = (
-            executable.offsets[-1],
-            executable.layouts[-1],
-            executable.homes[-1].nbytes,
-        )
+        start, self._layout = executable.offsets[-1], executable.layouts[-1]
+        nbytes = executable.homes[-1].nbytes
         memory = self._on_device(start + nbytes)
         phases.lap("plan_ms")
 
@@ -145,28 +162,36 @@ class _Slot:
 
         executable.run(queue, [memory.address + each for each in executable.offsets], computing)
         queue.set(computed)
-        direct = not batch.unpack and self._is_direct(batch.result, last)
-        self._output = None if direct else self._on_host(nbytes, upward=False).view(np.float32)
-        target = batch.result if self._output is None else self._output
-        queue.download(target, memory.part(start, nbytes))
-        queue.set(downloaded)
+        self._output = memory.part(start, nbytes)
+        if batch.unpack or nbytes < SMALL_BYTES:
+            staged = self._on_host(nbytes, upward=False).view(np.float32)
+            queue.download(staged, self._output)
+            queue.set(downloaded)
+            self._output = staged
         phases.lap(None)
 
     def receive(self, batch: Batch, phases: Phases) -> None:
         uploading, uploaded, computing, computed, downloaded = self._marks
+        output, self._output = self._output, None
         if batch.meanwhile:
             batch.meanwhile()
             phases.lap("decode_ms")
+        if isinstance(output, Buffer):
+            if self._is_direct(batch.result, self._layout):
+                self._queue.download(batch.result, output)
+            else:
+                self._staged_download(batch.result, output)
+            self._queue.set(downloaded)
         computed.synchronize()
         phases["upload_ms"] += uploaded.ms_since(uploading)
         phases["gpu_ms"] += computed.ms_since(computing)
         downloaded.synchronize()
         phases["readback_ms"] += downloaded.ms_since(computed)
         phases.lap(None)
-        if self._output is not None and batch.unpack:
-            batch.unpack(self._output)
-        elif self._output is not None:
-            self._copier.copy(batch.result, self._output, lambda _: None)
+        if isinstance(output, np.ndarray) and batch.unpack:
+            batch.unpack(output)
+        elif isinstance(output, np.ndarray):
+            batch.result.reshape(-1)[...] = output
         phases.lap("decode_ms")
 
     def abandon(self) -> None:
@@ -183,7 +208,8 @@ class TransferPipeline:
     """
 
     def __init__(self, device: Device, lock: CallLock) -> None:
-        self._new_slot = partial(_Slot, device, Copier(), lock)
+        self._threads = CopyThreads()
+        self._new_slot = partial(_Slot, device, self._threads, lock)
         self._idle: LifoQueue[list[_Slot]] = LifoQueue()
         for _ in range(CALLS_AT_ONCE):
             self._idle.put([])
