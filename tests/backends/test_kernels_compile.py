@@ -32,9 +32,8 @@ def target_of(tier):
     return Target(tier, tier, 132, SHARED_BYTES[tier])
 
 
-@pytest.mark.parametrize(
-    "tier", [pytest.param(n, marks=[pytest.mark.slow] * (n != 90)) for n in TIERS.values()]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", TIERS.values())
 def test_every_kernel_compiles_in_every_math(tier):
     target = target_of(tier)
     kernels = {

@@ -318,6 +318,7 @@ def test_a_tune_keeps_the_stored_budget_and_makes_damaged_files_again(tuned):
     assert json.loads(plan.read_text())["recommended"] is None
 
 
+@pytest.mark.slow
 def test_a_profile_that_is_absent_or_lacks_its_executor_is_a_bad_request(tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/profile.yaml").write_text("executor: imaginary")

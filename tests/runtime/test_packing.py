@@ -118,6 +118,7 @@ def test_the_tokens_are_split_by_the_budget_and_may_fall_back(tmp_path, runs_lef
 
 @pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 @pytest.mark.parametrize(("math", "tolerance"), [("fp32", 2e-5), ("fp16", 2e-2)])
+@pytest.mark.slow
 def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
     path, text = onnx_encoder(tmp_path, "both"), padded_text(5, 70, "left")
     found = on(EmulatedGpu(), "cuda", path, math)(**text)

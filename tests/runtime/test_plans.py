@@ -176,6 +176,7 @@ def test_a_gpu_host_with_plans_only_for_other_gpus_does_not_slip_onto_the_cpu(
     assert tunebench.load(tuned / "tiny.safetensors", tmp_path, backend="cpu").tuned_batches == (2,)
 
 
+@pytest.mark.slow
 def test_an_output_that_ends_in_a_slash_is_a_folder(tuned):
     tune(tuned, "--output", "exported/", batches=[2])
     assert (tuned / "exported/tiny.json").read_bytes() == (tuned / "plan.json").read_bytes()

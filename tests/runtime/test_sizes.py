@@ -70,6 +70,7 @@ def test_a_pick_that_does_not_exist_at_a_size_gives_way_to_its_own_technique(tin
 
 
 @emulated
+@pytest.mark.slow
 def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(executable, "KEPT_UNTUNED", 2)
     path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
@@ -88,6 +89,7 @@ def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_pat
 
 
 @emulated
+@pytest.mark.slow
 def test_growing_sizes_leave_nothing_behind(tmp_path):
     path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
     storage = Storage(gpu)
