@@ -173,3 +173,18 @@ def test_two_sizes_that_differ_only_in_folded_weights_each_have_their_own(tmp_pa
     for size in ((4, 6), (6, 4), (3, 8)):
         inputs = {"x": np.ones((2, *size, 8), np.float32)}
         assert error_against_onnx_runtime(model, path, inputs) < 1e-6
+
+
+@emulated
+def test_a_convolution_whose_padding_follows_the_size_is_right_at_each(tmp_path):
+    text = """(float[N, 4, H, W] x) => (float[] y) {
+        y = Conv<auto_pad="SAME_UPPER", strides=[3, 3]>(x, w)
+    }"""
+    path, sizes = save(tmp_path / "m.onnx", text, w=(8, 4, 3, 3)), (("H", 9), ("W", 9))
+    backends = OpenBackends(EmulatedGpu(), ["cuda"])
+    model = Model(
+        [LoadedPlan(open_network(str(path)), backends, "fp16", Workload(dimensions=sizes))]
+    )
+    for side in (9, 7):
+        inputs = {"x": np.random.default_rng(0).random((1, 4, side, side), np.float32)}
+        assert error_against_onnx_runtime(model, path, inputs) < 3e-3

@@ -44,12 +44,11 @@ class Executable:
         """On the ports at these addresses. `starting` is set once its turn has come."""
         moved, copied, movable = {}, [], self.recording.movable
         for port, address in enumerate(addresses):
-            if port not in movable or address % VECTOR_BYTES:
-                home = self.homes[port]
+            home, in_place = self.homes[port], port in movable and not address % VECTOR_BYTES
+            if not in_place:
                 copied.append((home, Buffer(address, home.nbytes, None)))
-                address = home.address  # noqa: PLW2901
             if port in movable:
-                moved[port] = address
+                moved[port] = address if in_place else home.address
         output = copied.pop() if copied and copied[-1][0] is self.homes[-1] else None
         state = self.program.state
         with self.lock:
@@ -109,7 +108,7 @@ class ExecutableCache:
             if tuned and built.program.gone:
                 self._report(built.program.gone, size)
             (self._tuned if tuned else self._untuned)[graph.identity, size] = built
-            if len(self._untuned) + tuned <= len(before):
+            if len(self._untuned) + tuned <= len(before):  # Some have made room.
                 self._free_unused(frozenset().union(*before))
         return built
 

@@ -9,12 +9,7 @@ import numpy as np
 
 from tunebench.code_hash import code_hash
 from tunebench.devices.launches import ceil_div, round_up
-from tunebench.errors import (
-    ConfigError,
-    DoesNotFitError,
-    InvalidGeometryError,
-    SourceError,
-)
+from tunebench.errors import ConfigError, DoesNotFitError, InvalidGeometryError, SourceError
 from tunebench.files import cached, digest
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
@@ -56,9 +51,8 @@ class Packer:
 
         def agrees_at(length: int) -> bool:
             with suppress(*OTHER_SIZE):
-                short = packed(
-                    network.graph(network.workload_of([(1, length)] * len(padded.inputs)))
-                )
+                workload = network.workload_of([(1, length)] * len(padded.inputs))
+                short = packed(network.graph(workload))
                 return bool(short and short.length == length and self.encoder.extends(short))
             return False
 
@@ -111,10 +105,8 @@ class Packer:
         starts = np.concatenate([[0], ends[:-1]])
 
         spans = np.arange(tokens)[:, None] + (0, 1)  # A token that fills the bucket sees itself.
-        spans[:count, 0], spans[:count, 1] = (
-            (starts + (run[:, 0] > kept[:, 0]))[owners],
-            ends[owners],
-        )
+        first_keys = starts + (run[:, 0] > kept[:, 0])
+        spans[:count, 0], spans[:count, 1] = first_keys[owners], ends[owners]
         inputs = []
         for tensor in self.encoder.inputs:
             values = spans if tensor is SPANS else np.zeros(tokens, np.int64)

@@ -76,12 +76,8 @@ class _Slot:
     """Carries one batch at a time, on a queue of its own and through memory that it keeps."""
 
     def __init__(self, device: Device, threads: CopyThreads, lock: CallLock) -> None:
-        self._device, self._queue, self._threads, self._lock = (
-            device,
-            device.new_queue(),
-            threads,
-            lock,
-        )
+        self._device, self._threads, self._lock = device, threads, lock
+        self._queue = device.new_queue()
         self._marks = [self._queue.new_mark() for _ in range(5)]
         self._pinned: dict[bool, Array] = {}
         self._memory: Buffer | None = None
