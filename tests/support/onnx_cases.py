@@ -93,7 +93,8 @@ def check_operator(operator, path, backend):
                 assert actual.shape == (expected.shape or (1,)), case.name
                 rtol = BFLOAT16_RTOL if expected.dtype.name == "bfloat16" else case.rtol
                 tolerance = {"rtol": rtol, "atol": max(case.atol, 1e-6), "err_msg": case.name}
-                np.testing.assert_allclose(actual, expected.astype(float), **tolerance)
+                rounded = actual.astype(np.float16) if expected.dtype == np.float16 else actual
+                np.testing.assert_allclose(rounded, expected.astype(float), **tolerance)
             passed += 1
     assert passed, f"no case of {operator} ran"
     return passed

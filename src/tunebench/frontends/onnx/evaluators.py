@@ -112,8 +112,10 @@ def fit_to_judge(nodes: Sequence[Node]) -> Iterator[type[Evaluator]]:
 
 
 def _misleads_onnx_runtime(node: Node) -> bool:
-    """It pads a dilated pool as if it were not dilated, against ONNX's own cases."""
-    return (
+    """Where it differs from ONNX's own cases."""
+    if node.operator == "Attention":  # Its masked scores are finite.
+        return bool(node.outputs[3:]) and node.attributes.get("qk_matmul_output_mode") == 2
+    return (  # It pads a dilated pool as if it were not dilated.
         node.operator in ("AveragePool", "MaxPool")
         and node.attributes.get("auto_pad", "").startswith("SAME")
         and max(node.attributes.get("dilations") or [1]) > 1

@@ -270,7 +270,8 @@ class Translation:
                 raise Declined(f"with {' and '.join(unknown)}")
             if attributes.get("auto_pad", "") not in AUTO_PADS:
                 raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
-            context = {"opset": self._opset, "outputs": len(node.output)}
+            types = [self._elements.get(name, 0) for name in node.input]
+            context = {"opset": self._opset, "outputs": len(node.output), "types": types}
             attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
             results = operator(*map(self._computable, inputs, node.input), **attributes)
         else:

@@ -158,6 +158,13 @@ def _recurrent(node: Node) -> Labels:
     return Labels([x, None, None, None, ["sample"], state, state], [y, state, state])
 
 
+def _by_broadcast_sample(node: Node, ranks: Sequence[int]) -> Labels:
+    """The first axis of each input that has at least that many axes. It may be shared."""
+    pairs = zip(node.inputs, ranks, strict=False)
+    terms = [["sample"] if x and x.rank >= rank else None for x, rank in pairs]
+    return Labels(terms, [["sample"]] * len(node.outputs), True)
+
+
 def _all(names: str, rule: Callable[[Node], Labels]) -> dict[str, Callable[[Node], Labels]]:
     return dict.fromkeys(names.split(), rule)
 
@@ -180,6 +187,7 @@ LABELS: dict[str, Callable[[Node], Labels]] = {
         "QuantizeLinear DequantizeLinear",
         lambda node: _along(node, [_axis(node, 1)] if node.inputs[1].size > 1 else []),
     ),
+    "Attention": lambda node: _by_broadcast_sample(node, (3, 3, 3, 4, 4, 4, 1)),
     "BatchNormalization": _batch_norm,
     "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
     "CumSum": lambda node: _along(node, node.integers(1)),
@@ -191,6 +199,7 @@ LABELS: dict[str, Callable[[Node], Labels]] = {
     "Gemm": _gemm,
     "GridSample": lambda node: _by_sample(node, 2),
     "Pad": _pad,
+    "RotaryEmbedding": lambda node: _by_broadcast_sample(node, (3, 3, 3, 2)),
     "Split": lambda node: _along(node, [_axis(node, 0)]),
     "Squeeze": _squeeze,
     "Transpose": _transpose,

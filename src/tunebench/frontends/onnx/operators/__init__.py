@@ -1,8 +1,9 @@
 """How each ONNX operator that we implement turns values into values.
 
 A function takes the node's inputs by position, with None for one left out, and its attributes by
-keyword. An attribute that it does not name is declined. It may also ask for `opset`, and for the
-number of `outputs`. With `**window` it takes the attributes of `windows.slides`.
+keyword. An attribute that it does not name is declined. It may also ask for `opset`, the `types`
+of its inputs and the number of `outputs`. With `**window` it takes the attributes of
+`windows.slides`.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 from tunebench.frontends.onnx.operators import (
     arithmetic,
+    attention,
     convolution,
     movement,
     products,
@@ -18,8 +20,16 @@ from tunebench.frontends.onnx.operators import (
     resampling,
 )
 
+FAMILIES = (
+    arithmetic,
+    attention,
+    convolution,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+)
 OPERATORS: dict[str, Callable[..., Any]] = {
-    name: function
-    for family in (arithmetic, convolution, movement, products, recurrent, reductions, resampling)
-    for name, function in family.OPERATORS.items()
+    name: function for family in FAMILIES for name, function in family.OPERATORS.items()
 }
