@@ -8,6 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from support.doubles.machine import FakeMachine
+from support.onnx_models import save
 from support.plugged import EXAMPLES
 from support.tiny import cli, plan_run, timings, tiny_config, tune, write_config
 
@@ -96,6 +97,20 @@ def test_a_files_own_types_decide_the_math_of_its_rows(tmp_path):
     )
     planned = schedule(tmp_path, stored, backends=["onnxruntime"], math=["fp32", "fp16"])
     assert [job.math for job in planned.due] == ["fp32"]
+
+
+def test_a_quantised_file_is_judged_by_a_limit_that_suits_it(tmp_path):
+    """ONNX Runtime's fused product rounds the bias to a whole number of steps."""
+    text = """(float[n, 64] x) => (float[n, 64] y) {
+        a = QuantizeLinear(x, step, zero) b = DequantizeLinear(a, step, zero)
+        v = DequantizeLinear(w, step, zero) c = Gemm(b, v, bias)
+        d = QuantizeLinear(c, step, zero) y = DequantizeLinear(d, step, zero) }"""
+    w, scales = np.int8(4 * random(64, 64)), {"step": np.float32(0.05), "zero": np.int8(0)}
+    path = save(tmp_path / "int8.onnx", text, w=w, bias=(64,), **scales)
+    rows = rows_of(tmp_path, {"source": str(path)}, 8)
+    (fused,) = (row for row in rows if row.candidate == CPU)
+    assert fused.status == "ok"
+    assert fused.rel_error > PRECISIONS["fp32"].model_error
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

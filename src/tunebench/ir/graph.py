@@ -13,7 +13,14 @@ from tunebench.files import digest
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
 from tunebench.ir.ops import Op, Shape
-from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array, ElementType, Math
+from tunebench.ir.precision import (
+    LARGEST_HALF,
+    PRECISIONS,
+    QUANTISED_MODEL_ERROR,
+    Array,
+    ElementType,
+    Math,
+)
 from tunebench.ir.problem import Layout, Problem
 from tunebench.ir.weights import AnyArray, LazyWeights
 
@@ -158,6 +165,12 @@ class Graph:
     """False for an imported model whose file takes one item at a time."""
     imported: bool = False
     """Whether it is from an ONNX file. Its constants may then differ from one size to another."""
+    quantised: bool = False
+    """Whether it is from a file that holds or rounds values in 8 bits or fewer."""
+
+    def error_limit(self, math: Math) -> float:
+        """The largest relative L2 error that the whole model may show."""
+        return QUANTISED_MODEL_ERROR if self.quantised else PRECISIONS[math].model_error
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:

@@ -60,7 +60,7 @@ class OnnxRuntime(Peer):
         variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: model.runner}
         if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
             variants[f"{PROVIDERS[device]}_graph"] = partial(model.runner, graphed=True)
-        # Its fusions round a quantised model differently, by more than the check allows.
+        # Its fusions may round differently, and nothing else could then stand in for them.
         if commission.graph.unsupported:
             variants[f"{PROVIDERS[device]}_unfused"] = partial(model.runner, fused=False)
         return variants

@@ -94,7 +94,8 @@ class OnnxNetwork(Network):
             graph = self._cross_checked(assemble(self.file, translation), translation)
         graph = sharing_weights(graph, self._first) if self._first else graph
         self._first = self._first or graph
-        return replace(graph, batched=bool(self._batch) and self._batch not in sizes)
+        batched = bool(self._batch) and self._batch not in sizes
+        return replace(graph, batched=batched, quantised=self.file.quantised)
 
     def _cross_checked(self, graph: Graph, translation: Translation) -> Graph:
         """A later size may be met in a call, which is not kept waiting for a long check."""

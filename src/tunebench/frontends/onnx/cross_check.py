@@ -30,6 +30,8 @@ TOLERANCES = {
     TensorProto.FLOAT: (1e-4, 2**-20),
 }
 """By the coarsest type in a file: the relative error that passes, and the size of a nudge."""
+QUANTISED_TOLERANCE = 5e-2, 2**-10
+"""The nudge sends some values to the next step, as another order of summing does."""
 NEGLIGIBLE = 5e-7
 """ONNX Runtime's sigmoid, tanh and erf are right to this absolute error, and no further."""
 DRAWS, NUDGES, NOISE_MARGIN = 3, 3, 4
@@ -51,6 +53,7 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
         return None
     types = translation.types | {TensorProto.FLOAT}
     tolerance = next(each for element, each in TOLERANCES.items() if element in types)
+    tolerance = max(tolerance, QUANTISED_TOLERANCE) if file.quantised else tolerance
     for kind in fit_to_judge(translation.nodes):
         with suppress(ImportError, CannotRun, MemoryError):
             comparison = _Comparison(file, graph, kind(file), *tolerance)

@@ -1,5 +1,6 @@
 """An ONNX file: its nodes, its checked tensors, and the dimensions that it leaves open."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +23,15 @@ from tunebench.ir.precision import Array
 from tunebench.limits import GRAPH_NODES, TENSOR_ELEMENTS
 
 MEND = "Fetch or export it again."
+QUANTISED = re.compile("[Qq]uantize|^Q[A-Z]|Integer|NBits")
+"""In the names of ONNX's operators and of ONNX Runtime's."""
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """With those of its subgraphs."""
+    for node in graph.node:
+        yield node
+        yield from (each for attribute in node.attribute for each in all_nodes(attribute.g))
 
 
 def dtype_of(element: int) -> np.dtype[np.generic] | None:
@@ -66,6 +76,8 @@ class OnnxFile(Checkpoint):
             except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
                 raise self.damaged(str(error)) from error
         self.opsets = {each.domain: each.version for each in self.model.opset_import}
+        self.operators = {str(node.op_type) for node in all_nodes(self.model.graph)}
+        self.quantised = any(map(QUANTISED.search, self.operators))
         stored = {tensor.name for tensor in self.model.graph.initializer}
         self.inputs = [self._declared(x) for x in self.model.graph.input if x.name not in stored]
         self._refuse_repeated_names()

@@ -70,8 +70,8 @@ class JobContext:
         return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
-        job, limits = self.spec.job, PRECISIONS[self.spec.job.math]
-        limit = limits.model_error if whole else limits.boundary_error
+        job = self.spec.job
+        limit = self.graph.error_limit(job.math) if whole else PRECISIONS[job.math].boundary_error
         return Case(oracle, self.device, job.batch, job.math, limit)
 
     def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:

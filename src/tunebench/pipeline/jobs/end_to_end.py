@@ -13,7 +13,7 @@ from tunebench.devices.base import DeviceKind
 from tunebench.engines.base import Call, Calls
 from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import PRECISIONS, Array
+from tunebench.ir.precision import Array
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Examples, item_order
 from tunebench.measure.statistics import Summary
@@ -77,7 +77,7 @@ def _check(result: Any, inputs: Sequence[Array], answers: Array, context: JobCon
     real = np.concatenate([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs], axis=1)
     wanted = answers.reshape(found.shape)[real]
     error = np.linalg.norm(found[real] - wanted) / np.linalg.norm(wanted)
-    if not error <= PRECISIONS[job.math].model_error:
+    if not error <= graph.error_limit(job.math):
         raise ExecutionError(
             f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
             "This is a bug in tunebench."
