@@ -52,8 +52,9 @@ def graph_with(folder, model, tensor=None, **settings):
     ],
 )
 def test_a_tensor_that_nothing_reads_is_refused(tmp_path, model, tensor):
-    with pytest.raises(UnknownArchitectureError, match=f"holds tensor {re.escape(tensor)}, which"):
+    with pytest.raises(SourceError, match=f"holds tensor {re.escape(tensor)}, which") as refusal:
         graph_with(tmp_path, model, tensor)
+    assert refusal.type is SourceError
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,7 @@ def test_harmless_tensors_and_stray_keys_change_nothing(tmp_path, model, tensor)
         ("bert", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("bert", {"per_layer_config": {"0": {"layer_norm_eps": 1}}}, "per_layer_config"),
         ("bert", {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
+        ("llama", {"num_key_value_heads": 3}, "4 heads on 3 key-value heads"),
         ("resnet", {"model_args": {"output_stride": 8}}, "model_args with output_stride: 8"),
         ("resnet", {"model_args": {"act_layer": "silu"}}, "act_layer: 'silu'"),
         ("resnet", {"model_args": {"new_in_timm": 1}}, "new_in_timm"),
@@ -94,6 +96,33 @@ def test_harmless_tensors_and_stray_keys_change_nothing(tmp_path, model, tensor)
 def test_a_key_that_changes_the_network_is_refused(tmp_path, model, settings, named):
     with pytest.raises(SourceError, match=named):
         graph_with(tmp_path, model, **settings)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "upstream_runs_it"),
+    [
+        ("bert", {"hidden_act": "gelu_new"}, True),
+        ("bert", {"architectures": ["BertForMultipleChoice"]}, True),
+        ("resnet", {"architecture": "resnet50d"}, True),
+        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, True),
+        ("bert", {"num_attention_heads": 3}, False),
+        ("bert", {"hidden_size": "8"}, False),
+        ("bert", {"num_hidden_layers": 2}, False),
+        ("resnet", {"architecture": None}, False),
+        ("llama", {"rope_scaling": "yarn"}, False),
+        ("llama", {"num_key_value_heads": 3}, False),
+    ],
+)
+def test_what_is_not_implemented_is_told_from_a_fault(tmp_path, model, settings, upstream_runs_it):
+    with pytest.raises(SourceError) as refusal:
+        graph_with(tmp_path, model, **settings)
+    assert (refusal.type is UnknownArchitectureError) == upstream_runs_it
+
+
+def test_a_size_that_is_left_to_upstreams_default_is_not_implemented(tmp_path):
+    config = {key: value for key, value in BERT_CONFIG.items() if key != "num_attention_heads"}
+    with pytest.raises(UnknownArchitectureError, match="default for num_attention_heads"):
+        open_network(str(save_folder(tmp_path, bert_tensors(), config))).graph()
 
 
 RNG = np.random.default_rng(0)

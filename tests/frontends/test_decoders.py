@@ -262,7 +262,6 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
         ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_attention"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
         ({"architectures": "LlamaForTokenClassification", "layer_types": 5}, ["ForToken", "'5'"]),
-        ({"num_key_value_heads": 3}, ["4 heads on 3 key-value heads"]),
         (
             {
                 "hidden_act": "gelu",

@@ -93,17 +93,30 @@ def test_a_pretraining_head_is_left_off(tmp_path):
 def test_a_head_that_is_not_known_is_refused_and_can_be_left_off(tmp_path, architectures, message):
     tensors = bert_tensors() | linear("classifier", 2) | linear("linear", 4)
     save_folder(tmp_path, tensors, BERT_CONFIG | {"architectures": architectures})
-    with pytest.raises(UnknownArchitectureError, match=f"{message}.*--task features"):
+    with pytest.raises(SourceError, match=f"{message}.*--task features") as refusal:
         tunebench.load(tmp_path, backend="cpu")
+    assert refusal.type is (UnknownArchitectureError if architectures else SourceError)
     assert tunebench.load(tmp_path, backend="cpu", task="features")(IDS).shape == (*IDS.shape, 8)
+
+
+def test_a_resnet_whose_head_was_removed_gives_its_pooled_vector(tmp_path):
+    trunk = {name: x for name, x in tiny_tensors().items() if not name.startswith("fc.")}
+    folder, x = HEADS["pooled vector"](tmp_path / "whole")
+    model = tunebench.load(save_folder(tmp_path, trunk), backend="cpu", architecture="resnet")
+    np.testing.assert_array_equal(model(x), tunebench.load(folder, backend="cpu")(x))
+    for tensors, config, missing in (
+        (trunk | linear("fc.1", 3), {}, "fc.weight"),
+        (trunk, {"num_classes": 10}, "fc.weight"),
+        (trunk, {"model_args": {"layers": [1, 1]}}, "layer2.0.conv1.weight"),
+    ):
+        with pytest.raises(SourceError, match=f"{missing} is missing"):
+            tunebench.load(save_folder(tmp_path, tensors, RESNET_CONFIG | config), backend="cpu")
 
 
 def test_a_resnet_with_no_config_needs_its_architecture(tmp_path):
     bare, described = (save_folder(tmp_path / n, tiny_tensors()) for n in ("bare", "described"))
     save_folder(described, tiny_tensors(), RESNET_CONFIG)
-    with pytest.raises(
-        UnknownArchitectureError, match=r"no config\.json says which.*--architecture"
-    ):
+    with pytest.raises(SourceError, match=r"no config\.json says which.*--architecture"):
         tunebench.load(bare, backend="cpu")
     np.testing.assert_array_equal(
         tunebench.load(bare, backend="cpu", architecture="resnet")(images(1)),

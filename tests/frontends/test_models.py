@@ -67,7 +67,7 @@ def with_value(name, index, value):
         ),
         (
             tiny_tensors() | {"layer1.0.se.fc1.weight": np.ones(1, np.float32)},
-            errors.UnknownArchitectureError,
+            errors.SourceError,
             "layer1.0.se.fc1.weight",
         ),
         (

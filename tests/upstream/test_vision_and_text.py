@@ -135,6 +135,40 @@ def test_a_vit_without_a_classifier_gives_its_last_hidden_state(backend, tmp_pat
     )
 
 
+@pytest.mark.parametrize(("image", "patch"), [([32, 48], 8), ([30, 21], [4, 7]), (24, [12, 5])])
+def test_a_vit_need_not_be_square(image, patch, backend, tmp_path):
+    config = transformers.ViTConfig(image_size=image, patch_size=patch, **SMALL)
+    model = trained_looking(transformers.ViTForImageClassification(config))
+    model.save_pretrained(tmp_path)
+    height, width = np.broadcast_to(image, 2)
+    x = IMAGES[..., :height, :width]
+    theirs = model(torch.tensor(x)).logits
+    assert distance(tunebench.load(tmp_path, backend=backend)(x), theirs) < 1e-4
+
+
+def test_resnets_with_no_head(backend, tmp_path):
+    x = IMAGES[..., :40, :56]
+
+    def ours(folder, **options):
+        return tunebench.load(tmp_path / folder, backend=backend, **options)(x)
+
+    model = trained_looking(timm.create_model("resnet18", num_classes=0))
+    timm.models._hub.save_for_hf(model, tmp_path / "timm", safe_serialization=True)
+    assert distance(ours("timm"), model(torch.tensor(x))) < 1e-4
+    save_file(model.state_dict(), tmp_path / "bare.safetensors")
+    assert (
+        distance(ours("bare.safetensors", architecture="resnet18"), model(torch.tensor(x))) < 1e-4
+    )
+
+    config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[16, 48], depths=[2, 1])
+    model = trained_looking(transformers.ResNetModel(config))
+    config.save_pretrained(tmp_path / "no class")
+    save_file(model.state_dict(), tmp_path / "no class/model.safetensors")
+    model.save_pretrained(tmp_path / "saved")
+    for folder in ("no class", "saved"):
+        assert distance(ours(folder), model(torch.tensor(x)).last_hidden_state) < 1e-4
+
+
 def test_the_reference_itself_matches_transformers_in_float64(tmp_path):
     model = trained_looking(
         transformers.XLMRobertaModel(transformers.XLMRobertaConfig(vocab_size=99, **SMALL))

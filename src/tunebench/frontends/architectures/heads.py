@@ -2,7 +2,7 @@
 
 import re
 
-from tunebench.errors import UnknownArchitectureError
+from tunebench.errors import SourceError
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 
 # transformers names a class by its family and then one of these.
@@ -40,7 +40,7 @@ def head_of(checkpoint: Checkpoint, families: str, usual: str) -> str:
     head = " and ".join(sorted({NO_HEAD if each in PRETRAINING else each for each in heads}))
     stored = brought if head else [x for x in checkpoint.names if x.startswith(TASK_MODULES)]
     if stored and (head or usual) in (NO_HEAD, CAUSAL_LM):
-        raise UnknownArchitectureError(
+        raise SourceError(
             f"{checkpoint.origin} holds a task head ({stored[0]}), and its config.json does not "
             f"say which. Name the model's class under `architectures` there; {FEATURES_ADVICE}."
         )

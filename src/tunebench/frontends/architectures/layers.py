@@ -111,8 +111,8 @@ class Layers:
 
     def self_attention(self, module: str, x: Value, *mask: Value, biased: bool = True) -> Value:
         width, heads = x.shape[-1], self.checkpoint.setting("num_attention_heads", int)
-        if heads < 1 or width % heads:
-            raise self.checkpoint.unimplemented(f"{heads} heads on a hidden size of {width}")
+        if width % heads:
+            raise self.checkpoint.inconsistent(f"has {heads} heads on a hidden size of {width}")
 
         def project(name: str) -> Value:
             weight = self.take(f"{name}.weight", width, width)

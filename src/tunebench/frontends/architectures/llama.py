@@ -79,13 +79,15 @@ class _Decoder:
         self.head_size = _size(checkpoint, "head_dim", self.width // self.heads)
         self.eps = setting("rms_norm_eps", float, 1e-6)
         lacking = list(_lacking(checkpoint))
-        if self.heads % self.groups:
-            lacking.append(f"{self.heads} heads on {self.groups} key-value heads")
         if self.head_size % 2 or self.head_size < 2:
             lacking.append(f"a head of {self.head_size} elements")
         if self.width < 2:
             lacking.append("a hidden size of 1")
         checkpoint.require(IMPLEMENTED, *lacking)
+        if self.heads % self.groups:
+            raise checkpoint.inconsistent(
+                f"has {self.heads} heads on {self.groups} key-value heads"
+            )
 
     def _has_bias(self, key: str) -> bool:
         """Only Llama's code reads these keys."""

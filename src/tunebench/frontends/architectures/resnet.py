@@ -1,5 +1,6 @@
 """ResNets with basic or bottleneck blocks, as timm, torchvision and transformers store them."""
 
+import re
 from dataclasses import dataclass
 from itertools import count, takewhile
 
@@ -13,6 +14,7 @@ from tunebench.ir.indexing import concatenated
 from tunebench.ir.values import PlainGraph, Value, computed, operation
 
 STAGE_WIDTHS = (64, 128, 256, 512)
+TRUNK = re.compile(r"(conv1|bn1|layer\d+|embedder|encoder)\.")
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,15 @@ class _ResNet:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint, self.layers = checkpoint, Layers(checkpoint)
-        self.naming, self.config = _naming(checkpoint), read_resnet_config(checkpoint)
+        self.naming = _naming(checkpoint)
+        trunk_only = not checkpoint.seeded and all(map(TRUNK.match, checkpoint.names))
+        # Without its head, transformers' model ends in the feature map, and the others in the pool.
+        unpooled = trunk_only and self.naming == TRANSFORMERS
+        usual_head = heads.NO_HEAD if unpooled else heads.IMAGE_CLASSIFIER
+        self.config = read_resnet_config(checkpoint, usual_head)
+        head_named = self.config.classes is not None or checkpoint.listed("architectures")
+        head_removed = trunk_only and not head_named
+        self.classes = 0 if head_removed else self.config.classes
         self.bottleneck = self.config.bottleneck
         if self.bottleneck is None:
             self.bottleneck = self._stores(0, 0, layer=2)
@@ -71,7 +81,7 @@ class _ResNet:
         named = self.config.depths or stored
         # A network may keep the name of the one that it was cut from. Its head shows a lost stage.
         cut_short = self.naming == TORCHVISION and 0 < len(stored) < len(named)
-        self.depths = stored if cut_short else named
+        self.depths = stored if cut_short and not head_removed else named
 
     def _stores(self, stage: int, block: int, layer: int) -> bool:
         conv, norm = Naming.at(self.naming.layer, stage, block, layer)
@@ -132,9 +142,9 @@ class _ResNet:
                 x = self._block(x, stage, block)
         if not self.config.pool:
             return channels_first("features", x)
-        if self.config.classes == 0:
+        if self.classes == 0:
             return self._pool(x)
-        classes = self.config.classes or heads.label_count(self.checkpoint, head)
+        classes = self.classes or heads.label_count(self.checkpoint, head)
         return named("fc", self.layers.linear(head, classes, self._pool(x)))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
+from tunebench.errors import ConfigError, SourceError
 from tunebench.frontends.architectures import heads
 from tunebench.frontends.checkpoints.accounting import Implemented, other_keys, other_values
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
@@ -60,9 +60,9 @@ class ResNetConfig:
     downsample_in_bottleneck: bool
 
 
-def read_resnet_config(checkpoint: Checkpoint) -> ResNetConfig:
+def read_resnet_config(checkpoint: Checkpoint, usual_head: str) -> ResNetConfig:
     config = checkpoint.config
-    head = heads.head_of(checkpoint, "ResNet|TimmWrapper", usual=heads.IMAGE_CLASSIFIER)
+    head = heads.head_of(checkpoint, "ResNet|TimmWrapper", usual_head)
     checkpoint.require(IMPLEMENTED, *heads.other_head(head, heads.IMAGE_CLASSIFIER))
     of_transformers = config.get("model_type") == "resnet"
     own, timm = (config, {}) if of_transformers else ({}, _timm_settings(checkpoint))
@@ -98,7 +98,7 @@ def _described(checkpoint: Checkpoint) -> Blocks:
 def _named(checkpoint: Checkpoint) -> Blocks:
     name = checkpoint.config.get("architecture")
     if not name:
-        raise UnknownArchitectureError(
+        raise SourceError(
             f"{checkpoint.origin} holds a ResNet, and no config.json says which: dilated and "
             "anti-aliased ones have the same tensors. If it is a plain one, say so with "
             "`architecture` (--architecture), such as resnet50. Export any other to ONNX."
@@ -145,7 +145,4 @@ def _is_count(value: object) -> bool:
 
 
 def _senseless(checkpoint: Checkpoint, what: str, value: object) -> SourceError:
-    return SourceError(
-        f"The config.json of {checkpoint.origin} gives {value!r} for {what}. Use the file that "
-        "was published with the weights."
-    )
+    return checkpoint.inconsistent(f"gives {value!r} for {what}")

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.errors import SourceError
 from tunebench.frontends.checkpoints.accounting import other_keys
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.ir.precision import Array
@@ -26,7 +25,7 @@ def _parameters(checkpoint: Checkpoint) -> Mapping[str, Any]:
     config = checkpoint.config
     nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(nested, Mapping):
-        raise checkpoint.unimplemented(f"rope_scaling: {nested!r}")
+        raise checkpoint.inconsistent(f"has rope_scaling: {nested!r}")
     beside = {"rope_theta": USUAL_THETA, "partial_rotary_factor": 1}
     beside |= {key: config[key] for key in beside if config.get(key) is not None}
     beside[FIRST_CONTEXT] = config.get("max_position_embeddings", 0)
@@ -53,9 +52,8 @@ def frequencies(checkpoint: Checkpoint, head_size: int) -> Array:
     def number(key: str) -> float:
         value = parameters.get(key)
         if not isinstance(value, int | float) or not 0 < value < sys.float_info.max:
-            raise SourceError(
-                f"The config.json of {checkpoint.origin} needs a positive {key} for its rotary "
-                f"embedding, and has {value!r}. Use the file that was published with the weights."
+            raise checkpoint.inconsistent(
+                f"needs a positive {key} for its rotary embedding, and has {value!r}"
             )
         return float(value)
 

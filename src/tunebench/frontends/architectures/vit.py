@@ -14,10 +14,10 @@ IMPLEMENTED: Implemented = {"hidden_act": ("gelu", "gelu_python"), "is_causal": 
 
 def _embed(layers: Layers) -> Value:
     setting = layers.checkpoint.setting
-    size, patch = setting("image_size", int), setting("patch_size", int)
+    size, patch = map(layers.checkpoint.pair, ("image_size", "patch_size"))
     channels, width = setting("num_channels", int, 3), setting("hidden_size", int)
-    op, tokens = ops.Conv(width, (patch, patch), (patch, patch)), 1 + (size // patch) ** 2
-    pixels = layers.pixels(channels, (size, size))
+    op, tokens = ops.Conv(width, patch, patch), 1 + (size[0] // patch[0]) * (size[1] // patch[1])
+    pixels = layers.pixels(channels, size)
     patches = layers.conv("embeddings.patch_embeddings.projection", op, pixels)
 
     stored = layers.take("embeddings.position_embeddings", 1, tokens, width)[0]

@@ -120,7 +120,7 @@ class Checkpoint:
         )
         if unread:
             more = f" and {len(unread) - 1} more" if unread[1:] else ""
-            raise UnknownArchitectureError(
+            raise SourceError(  # Upstream would drop them, so an export is no way round this.
                 f"{self.origin} holds tensor {unread[0]}{more}, which the architecture has no "
                 "place for. Merge low-rank pairs into their weights, remove what the model does "
                 "not use, or export it to ONNX."
@@ -136,17 +136,25 @@ class Checkpoint:
         return values
 
     def setting(self, key: str, kind: type[Setting], default: Setting | None = None) -> Setting:
-        value: Any = self.config.get(key, default)
+        if key not in self.config and default is None:
+            raise self.unimplemented(f"its library's default for {key}")
+        return self._checked(key, kind, self.config.get(key, default), default is None)
+
+    def pair(self, key: str) -> tuple[int, int]:
+        """A height and a width, which the config may give as one number."""
+        if not (isinstance(sides := self.config.get(key), list) and len(sides) == 2):
+            sides = [self.setting(key, int)] * 2
+        height, width = (self._checked(key, int, side, required=True) for side in sides)
+        return height, width
+
+    def _checked(self, key: str, kind: type[Setting], value: Any, required: bool) -> Setting:
         if kind is float and type(value) is int and abs(value) < 1 << 53:
             value = float(value)  # JSON has one kind of number.
-        least = 1 if kind is int and default is None else 0
+        least = 1 if kind is int and required else 0
         out_of_range = type(value) in (int, float) and not least <= value < inf
         if out_of_range or type(value) is not kind:
             wanted = f"finite and at least {least}" if out_of_range else f"of type {kind.__name__}"
-            raise SourceError(
-                f"The config.json of {self.origin} needs {key} to be {wanted}, and has "
-                f"{value!r}. Use the file that was published with the weights."
-            )
+            raise self.inconsistent(f"needs {key} to be {wanted}, and has {value!r}")
         return value
 
     def listed(self, key: str) -> list[str]:
@@ -160,7 +168,15 @@ class Checkpoint:
         if features := [*others, *custom_code(self.config), *lacking]:
             raise self.unimplemented(" and ".join(features))
 
+    def inconsistent(self, fault: str) -> SourceError:
+        """For a config that upstream cannot run either."""
+        return SourceError(
+            f"The config.json of {self.origin} {fault}. Use the file that was published with the "
+            "weights."
+        )
+
     def unimplemented(self, feature: str) -> UnknownArchitectureError:
+        """For a model that upstream can run. No fault of the files may have this class."""
         return UnknownArchitectureError(
             f"{self.origin} uses {feature}, which is not implemented. docs/models.md lists what is."
         )
