@@ -11,7 +11,8 @@ from tunebench.ir.random_inputs import sample_item
 
 def save(path, text, opset=18, **weights):
     """A weight is an array, or the shape of a random one."""
-    model = parser.parse_model(f'<ir_version: 9, opset_import: ["" : {opset}]> model {text}')
+    opsets = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in text)
+    model = parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> model {text}")
     rng = np.random.default_rng(0)
     for name, given in weights.items():
         values = rng.standard_normal(given, np.float32) if isinstance(given, tuple) else given

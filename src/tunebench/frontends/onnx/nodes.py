@@ -27,8 +27,7 @@ class Node:
 
     @property
     def operator(self) -> str:
-        domain, name = self.proto.domain, self.proto.op_type
-        return str(name) if domain in STANDARD else f"{domain}.{name}"
+        return operator_of(self.proto)
 
     @property
     def has_all_shapes(self) -> bool:
@@ -45,6 +44,11 @@ class Node:
         if given:
             return [int(each) for each in known(given, attribute).ravel()]
         return list(self.attributes.get(attribute, ()))
+
+
+def operator_of(node: onnx.NodeProto) -> str:
+    """With its domain, unless that is ONNX's own."""
+    return str(node.op_type) if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:

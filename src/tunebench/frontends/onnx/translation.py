@@ -1,6 +1,7 @@
 """Walks an ONNX graph at fixed sizes: folds what is constant, and turns the rest into values."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from math import prod
@@ -12,8 +13,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from tunebench.errors import SizeMismatchError
 from tunebench.frontends.onnx.integers import IntegerWork
-from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated
-from tunebench.frontends.onnx.operators import OPERATORS, movement
+from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
+from tunebench.frontends.onnx.operators import OPERATORS, microsoft, movement
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
 from tunebench.frontends.onnx.operators.windows import slides
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
@@ -33,6 +34,7 @@ from tunebench.ir.values import (
 )
 from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 
+IMPLEMENTED = ChainMap(OPERATORS, microsoft.OPERATORS)
 OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
@@ -166,7 +168,7 @@ class Translation:
         inputs = [self._read(name) if name else None for name in node.input]
         present = [x for x, name in zip(inputs, node.input, strict=True) if name]
         if node.domain not in STANDARD or not onnx.defs.has(node.op_type, self._opset):
-            return self._decline(node, ".".join(filter(None, (node.domain, node.op_type))))
+            return self._translate_without_schema(node, inputs)
         if onnx.defs.get_schema(node.op_type, self._opset).deprecated:
             return self._decline(node, f"{node.op_type} in opset {self._opset}, which withdrew it")
         if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -185,10 +187,29 @@ class Translation:
             if made > sum(x.size for x in needed if x):
                 COMPUTED_ELEMENTS.check(made, f"{self._file.origin}: tensor {node.output[0]}")
             return self._fold(node, inputs)
+        return self._attempt(node, inputs, inferred)
+
+    def _translate_without_schema(self, node: NodeProto, inputs: Sequence[Value | None]) -> None:
+        if not (operator := microsoft.OPERATORS.get(operator_of(node))):
+            return self._decline(node, operator_of(node))
+        if any(name and not x for x, name in zip(inputs, node.input, strict=True)):
+            return self._decline(node, None)
+        for x, parameter in zip(
+            inputs, inspect.signature(operator).parameters.values(), strict=False
+        ):
+            if not x and parameter.annotation in (Value, parameter.empty):
+                raise ValueError(f"its input {parameter.name} is left out")
+        types = [self._elements.get(name, 0) for name in node.input]
+        made = [microsoft.output_type(node.op_type, n, types) for n in range(len(node.output))]
+        return self._attempt(node, inputs, [(element, None) for element in made])
+
+    def _attempt(
+        self, node: NodeProto, inputs: Sequence[Value | None], inferred: Sequence[Inferred]
+    ) -> None:
         try:
-            return self._apply(node, inputs, inferred)
+            self._apply(node, inputs, inferred)
         except Declined as declined:
-            return self._decline(node, f"{node.op_type} {declined}".strip(), inferred)
+            self._decline(node, f"{operator_of(node)} {declined}".strip(), inferred)
 
     def _folds(self, node: NodeProto) -> bool:
         operator = node.op_type
@@ -264,7 +285,7 @@ class Translation:
     def _apply(self, node: NodeProto, inputs: Sequence[Any], inferred: Sequence[Inferred]) -> None:
         if node.op_type == "CastLike":
             results = cast(inputs[0], to=inferred[0][0])
-        elif operator := OPERATORS.get(node.op_type):
+        elif operator := IMPLEMENTED.get(operator_of(node)):
             attributes = attributes_of(node)
             if unknown := sorted(attributes.keys() - _keywords(operator)):
                 raise Declined(f"with {' and '.join(unknown)}")
@@ -307,7 +328,7 @@ class Translation:
         if work and TensorProto.DOUBLE in types and node.op_type not in TAKE_DOUBLES:
             raise Declined("on double")
         if types[node.op_type == "Where"] not in FLOATS:
-            self._integers.operators |= dict.fromkeys(work, node.op_type)
+            self._integers.operators |= {x: node.op_type for x in work if x.integral}
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
         if x and dtype_of(element := self._elements[name]) is None:

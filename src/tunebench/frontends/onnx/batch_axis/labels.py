@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tunebench.frontends.onnx.batch_axis.dependence import Dependence, require
 from tunebench.frontends.onnx.nodes import Node
-from tunebench.frontends.onnx.operators import arithmetic, products, reductions
+from tunebench.frontends.onnx.operators import arithmetic, microsoft, products, reductions
+from tunebench.frontends.onnx.operators.microsoft import fused
 from tunebench.ir.ops import Shape
 
 Term = Sequence[Hashable]
@@ -21,6 +22,9 @@ class Labels(NamedTuple):
     inputs: Sequence[Term | None]
     outputs: Sequence[Term]
     broadcasts: bool = False
+
+
+Rule = Callable[[Node], Labels]
 
 
 def carried(
@@ -133,11 +137,34 @@ def _gather_nd(node: Node) -> Labels:
     return Labels([of_table, chosen], [[*chosen, *rest]])
 
 
-def _matmul(node: Node) -> Labels:
-    a, b = (x.rank for x in node.inputs[:2])
+def _matmul(node: Node, second: int = 1) -> Labels:
+    """`second` is the place of the second operand among the inputs."""
+    a, b = node.inputs[0].rank, node.inputs[second].rank
     rows, columns = ["row"] * (a > 1), ["column"] * (b > 1)
-    terms = [*from_the_right(a - 2), *rows, None], [*from_the_right(b - 2), None, *columns]
-    return Labels(terms, [[*from_the_right(max(a, b) - 2), *rows, *columns]], True)
+    left, right = [*from_the_right(a - 2), *rows, None], [*from_the_right(b - 2), None, *columns]
+    result = [*from_the_right(max(a, b) - 2), *rows, *columns]
+    return Labels([left, *[None] * (second - 1), right], [result], True)
+
+
+def _fused_matmul(node: Node) -> Labels:
+    plain, terms = _matmul(node), []
+    for term, side in zip(plain.inputs, "AB", strict=True):
+        assert term
+        flags = (node.attributes.get(name + side, 0) for name in ("trans", "transBatch"))
+        axes = fused.operand_axes(len(term), *flags)
+        terms.append([term[axes.index(axis)] for axis in range(len(term))])
+    return plain._replace(inputs=terms)
+
+
+def _skip_norm(node: Node) -> Labels:
+    terms = [from_the_right(x.rank)[:-1] for x in node.inputs[:2]]
+    return Labels(terms, terms[:1] * len(node.outputs), True)
+
+
+def _packed_attention(node: Node) -> Labels:
+    """Keys and values lie along the first axis of its past and its present."""
+    row, cache = ("sample",), (None, "sample")
+    return Labels([row, None, None, row, cache, row], [row, cache][: len(node.outputs)], True)
 
 
 def _gemm(node: Node) -> Labels:
@@ -158,25 +185,41 @@ def _recurrent(node: Node) -> Labels:
     return Labels([x, None, None, None, ["sample"], state, state], [y, state, state])
 
 
-def _by_broadcast_sample(node: Node, ranks: Sequence[int]) -> Labels:
-    """The first axis of each input that has at least that many axes. It may be shared."""
-    pairs = zip(node.inputs, ranks, strict=False)
-    terms = [["sample"] if x and x.rank >= rank else None for x, rank in pairs]
-    return Labels(terms, [["sample"]] * len(node.outputs), True)
+def _by_shared_sample(*ranks: int | None) -> Rule:
+    """The first axis of each input that has at least that many axes. One row may serve all."""
+
+    def rule(node: Node) -> Labels:
+        pairs = zip(node.inputs, ranks, strict=False)
+        terms = [["sample"] if x and rank and x.rank >= rank else None for x, rank in pairs]
+        return Labels(terms, [["sample"]] * len(node.outputs), True)
+
+    return rule
 
 
-def _all(names: str, rule: Callable[[Node], Labels]) -> dict[str, Callable[[Node], Labels]]:
+def _all(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
 
-LABELS: dict[str, Callable[[Node], Labels]] = {
+OF_ONNX_RUNTIME: dict[str, Rule] = {
+    **_all("Gelu BiasGelu FastGelu QuickGelu", _elementwise),
+    **_all("SkipLayerNormalization SkipSimplifiedLayerNormalization", _skip_norm),
+    "Attention": _packed_attention,
+    "EmbedLayerNormalization": _by_shared_sample(2, 2, *[None] * 5, 2, 2),
+    "FusedConv": _by_shared_sample(3, None, None, 3),
+    "FusedGemm": _gemm,
+    "FusedMatMul": _fused_matmul,
+    "MultiHeadAttention": _by_shared_sample(3, 3, 3, None, 1, 4, 4, 4),
+    "RotaryEmbedding": _by_shared_sample(3, 2),
+}
+LABELS: dict[str, Rule] = {
+    **{f"{microsoft.DOMAIN}.{name}": rule for name, rule in OF_ONNX_RUNTIME.items()},
     **dict.fromkeys(arithmetic.OPERATORS, _elementwise),
     **_all("Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh IsInf Mod Shrink", _elementwise),
     **_all("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", _elementwise),
     **{f"Reduce{name}": _reduction for name in reductions.REDUCERS},
     **_all("ArgMax ArgMin", _reduction),
     **_all("Softmax LogSoftmax Hardmax", _softmax),
-    **_all("LayerNormalization RMSNormalization", _from_its_axis_on),
+    **_all("LayerNormalization SimplifiedLayerNormalization RMSNormalization", _from_its_axis_on),
     **_all("Conv ConvTranspose ConvInteger QLinearConv DepthToSpace SpaceToDepth", _by_sample),
     **_all("MaxPool AveragePool LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool", _by_sample),
     **_all("InstanceNormalization GroupNormalization LRN STFT", _by_sample),
@@ -187,7 +230,7 @@ LABELS: dict[str, Callable[[Node], Labels]] = {
         "QuantizeLinear DequantizeLinear",
         lambda node: _along(node, [_axis(node, 1)] if node.inputs[1].size > 1 else []),
     ),
-    "Attention": lambda node: _by_broadcast_sample(node, (3, 3, 3, 4, 4, 4, 1)),
+    "Attention": _by_shared_sample(3, 3, 3, 4, 4, 4, 1),
     "BatchNormalization": _batch_norm,
     "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
     "CumSum": lambda node: _along(node, node.integers(1)),
@@ -199,7 +242,7 @@ LABELS: dict[str, Callable[[Node], Labels]] = {
     "Gemm": _gemm,
     "GridSample": lambda node: _by_sample(node, 2),
     "Pad": _pad,
-    "RotaryEmbedding": lambda node: _by_broadcast_sample(node, (3, 3, 3, 2)),
+    "RotaryEmbedding": _by_shared_sample(3, 3, 3, 2),
     "Split": lambda node: _along(node, [_axis(node, 0)]),
     "Squeeze": _squeeze,
     "Transpose": _transpose,
