@@ -131,7 +131,7 @@ def test_a_resnet_with_no_config_needs_its_architecture(tmp_path):
     ("source", "settings", "message"),
     [
         ("builtin://minilm", {"task": "classify"}, "Choose from auto, features, embedding"),
-        ("builtin://minilm", {"task": "embedding"}, "embedding is not implemented"),
+        ("builtin://minilm", {"task": "embedding"}, "No modules.json says"),
         ("builtin://segmentation", {"task": "features"}, "has one task"),
         ("builtin://minilm", {"architecture": "resnet50"}, "a bert model, not resnet50"),
         ("builtin://resnet18", {"architecture": "resnet50"}, "a resnet18 model, not resnet50"),

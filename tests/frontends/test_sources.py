@@ -119,6 +119,26 @@ def test_the_adapter_and_the_generation_config_join_what_another_tool_fetched(hu
     assert hub.downloads == list(ADAPTED)
 
 
+@pytest.mark.parametrize("first", ["", "0_Transformer/"])
+def test_the_modules_of_a_sentence_model_are_fetched(hub, first):
+    modules = [{"type": "any", "path": path} for path in (first.rstrip("/"), "pool", "2_Dense")]
+    names = f"{first}model.safetensors", f"{first}sentence_bert_config.json", "pool/config.json"
+    names += "2_Dense/config.json", "2_Dense/model.safetensors", "config_sentence_transformers.json"
+    wanted = {name: name.encode() for name in names}
+    wanted["modules.json"] = json.dumps(modules).encode()
+    hub.files = wanted | {"2_Dense/pytorch_model.bin": b"x", "other/config.json": b"x"}
+    weights = locate(REPOSITORY, download=True)
+    assert (hub.downloads[0], sorted(hub.downloads)) == (names[0], sorted(wanted))
+
+    pool = weights.parents[first.count("/")] / "pool/config.json"
+    pool.unlink()
+    hub.reachable = False  # Other tasks do without it.
+    assert locate(REPOSITORY, download=True) == weights
+    hub.reachable = True
+    assert locate(REPOSITORY, download=True) == weights
+    assert pool.exists()
+
+
 def test_a_model_that_is_known_to_lack_its_adapter_is_not_run_without_it(hub):
     hub.files = {name: name.encode() for name in ADAPTED}
     locate(REPOSITORY, download=True).with_name("adapter_config.json").unlink()

@@ -45,6 +45,14 @@ def embedding(padding_id):
     return boundary(ops.TokenEmbedding(5, 24, padding_id), ids, words=(5, 24), positions=(40, 24))
 
 
+def pool_tokens(mode, packed=False):
+    if not packed:
+        mask = Tensor("mask", (75,), "int64", "padding_mask")
+        return boundary(ops.PoolTokens(mode), (75, 24), mask)
+    spans = Tensor("spans", (70, 2), "int64", "spans")
+    return boundary(ops.PoolTokens(mode, sequences=70), (75, 13), spans, last=True)
+
+
 def lstm(frames, width, hidden, layers):
     shapes = {}
     for n in range(layers):
@@ -185,6 +193,10 @@ BOUNDARIES = {
     "token embedding with padding": lambda: embedding(padding_id=1),
     "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
     "first token": lambda: boundary(ops.FirstToken(), (7, 24)),
+    "pool tokens to a mean": lambda: pool_tokens("mean"),
+    "pool tokens to a weighted mean": lambda: pool_tokens("weighted_mean"),
+    "pool tokens to the last": lambda: pool_tokens("last"),
+    "pool tokens packed to a maximum": lambda: pool_tokens("maximum", packed=True),
     "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
     "map of every function": every_function,
     "map that rearranges": rearrangement,

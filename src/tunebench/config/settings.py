@@ -95,7 +95,7 @@ class ModelSettings:
         path="source",
     )
     id: Name = key("model", "Its name in the results. By default it comes from the source.")
-    task: Task = key("auto", "auto for what config.json names, or features for no head.", WHAT)
+    task: Task = key("auto", "auto (config.json's head), features (none) or embedding.", WHAT)
     architecture: Text | None = key(None, "What a checkpoint with no config.json is.", WHAT)
     math: tuple[Math, ...] | None = key(None, "Replaces the run's list.")
     batches: tuple[Count, ...] | None = key(None, "Replaces the run's list.")

@@ -1,5 +1,7 @@
 """From a source (the Hub, a path, a built-in name) to a graph with checked weights."""
 
+from dataclasses import replace
+from pathlib import Path
 from typing import get_args
 
 from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
@@ -11,7 +13,9 @@ from tunebench.frontends.architectures import (
     speaker_segmentation,
     vit,
 )
+from tunebench.frontends.architectures.sentence_embedding import with_sentence_vector
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
+from tunebench.frontends.checkpoints.sentence_modules import read_sentence_modules
 from tunebench.frontends.network import Architecture, Network, Task
 from tunebench.frontends.sources import Source, resolve
 
@@ -65,11 +69,6 @@ def _as_asked(
         raise ConfigError(
             f"{checkpoint.origin} is a {found.name} model, which has one task. Remove `task`."
         )
-    if task == "embedding":
-        raise ConfigError(
-            "The task embedding is not implemented. Use the task features, and pool its output "
-            "as the model's modules.json says."
-        )
     checkpoint.with_head = task == "auto"
     config = checkpoint.config
     if found is resnet.ARCHITECTURE and named and not config.get("architecture"):
@@ -80,7 +79,17 @@ def _as_asked(
             f"{checkpoint.origin} says that it is a {said} model, not {named}. Remove "
             "`architecture` (--architecture), which is for a ResNet with no config.json."
         )
-    return Network(found, checkpoint, task)
+    return Network(
+        _embedding(found, checkpoint) if task == "embedding" else found, checkpoint, task
+    )
+
+
+def _embedding(encoder: Architecture, checkpoint: Checkpoint) -> Architecture:
+    """The encoder, followed by the modules of its sentence-transformers folder."""
+    modules, build = read_sentence_modules(Path(checkpoint.origin)), encoder.build
+    assert build
+    checkpoint.task_files = modules.files
+    return replace(encoder, build=lambda *given: with_sentence_vector(build(*given), modules))
 
 
 def _builtin(source: Source) -> tuple[Architecture, Checkpoint]:

@@ -31,8 +31,8 @@ def _as_read(x: Value, tensor: Tensor, order: list[Value]) -> Tensor:
     """Where a front end does not know what an integer input holds, its readers show it."""
     if tensor.content not in ("integers", "amounts"):
         return tensor
-    attentions = (v for v in order if isinstance(v, Computed) and isinstance(v.op, ops.Attention))
-    if any(x in each.inputs for each in attentions):
+    readers = (v for v in order if isinstance(v, Computed) and x in v.inputs)
+    if any(isinstance(each.op, ops.Attention | ops.PoolTokens) for each in readers):
         return replace(tensor, content="padding_mask", vocabulary=2)
     if rows := indices_among(order).get(x):
         bound = tensor.vocabulary if tensor.content == "amounts" else rows

@@ -201,7 +201,7 @@ class _Emitter:
                 isinstance(value.op, READ_ANY_TYPE)
                 or x.content == "waveform"
                 or (isinstance(value.op, Softmax) and x.content == "values")
-                or (isinstance(value.op, ops.Attention) and inputs)
+                or (isinstance(value.op, ops.Attention | ops.PoolTokens) and inputs)
             )
             if x.element and not as_it_is:
                 x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)

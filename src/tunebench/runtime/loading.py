@@ -49,8 +49,9 @@ def load(
 
     `plan` is a plan file or a results folder. Without it or a `backend`, the plan is sought at
     $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
-    `task` is `auto` for what the checkpoint's config names, with its head, or `features` for the
-    last hidden state. `architecture` says what a checkpoint with no config is, such as `resnet50`.
+    `task` is `auto` for what the checkpoint's config names, with its head, `features` for the last
+    hidden state, or `embedding` for a sentence-transformers folder's vector. `architecture` says
+    what a checkpoint with no config is, such as `resnet50`.
 
     `math` defaults to the plan's recommendation where the config set a budget, and else to the most
     precise one that was tuned. `id` chooses among several plans.

@@ -27,6 +27,7 @@ from tunebench.frontends.checkpoints.accounting import (
     other_values,
 )
 from tunebench.frontends.checkpoints.adapter import NO_ADAPTER, Adapter, read_adapter
+from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.checkpoints.stored import FLOAT_TYPES, StoredTensor, stored_tensors
 from tunebench.frontends.checkpoints.tensor_names import by_plain_name, plain_name, plain_names
 from tunebench.frontends.sources.companions import CONFIG, beside, read_json_object
@@ -55,6 +56,8 @@ class Checkpoint:
     seeded = False
     with_head = True
     """False where the caller wants the last hidden state, whatever head was saved."""
+    task_files: tuple[OpenFile, ...] = ()
+    """Those that only the chosen task reads."""
 
     def __init__(
         self,
@@ -183,9 +186,10 @@ class Checkpoint:
 
     @cached_property
     def identity(self) -> str:
-        """A hash of the weights, and of the adapter."""
+        """A hash of the weights, the adapter and the task's own files."""
         files = sorted({entry.file for entry in self._index.values()}, key=lambda file: file.path)
-        return digest(chunk for file in (*files, *self.adapter.files) for chunk in file.chunks())
+        files += *self.adapter.files, *self.task_files
+        return digest(chunk for file in files for chunk in file.chunks())
 
     def _matches(self, name: str) -> list[str]:
         name = plain_name(name)

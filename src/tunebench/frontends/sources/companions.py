@@ -66,14 +66,17 @@ def beside(path: Path, name: str) -> Path:
     return path.with_name(name)
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Any:
     check_weights_file(path)
     HEADER_BYTES.check(path.stat().st_size, str(path))
     try:
-        content = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise SourceError(f"Cannot read {path}: {error}. Fetch it again.") from error
-    if not isinstance(content, dict):
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(path), dict):
         raise SourceError(f"{path} is not a JSON object. Fetch it again.")
     return content
 

@@ -12,12 +12,14 @@ USUAL_FILE = "model.safetensors"
 USUAL_INDEX = f"model{INDEX}"
 USUAL_NAMES = (USUAL_FILE, USUAL_INDEX, "model.onnx", "onnx/model.onnx")
 SHARD = re.compile(r"(.*?)(?:\.safetensors)?-\d{5}-of-(?!00001)\d{5}\.safetensors")
+LATER_MODULE = re.compile(r"[1-9]\d*_(Dense|LayerNorm)/")
+"""Of sentence-transformers, whose first module is the model."""
 _MOST_SHOWN = 6
 
 
 def names_in(folder: Path) -> list[str]:
     """As the Hub lists a repository, as far as models are sought."""
-    paths = [*folder.glob("*"), *folder.glob("onnx/*")]
+    paths = [*folder.glob("*"), *folder.glob("onnx/*"), *folder.glob("0_*/*")]
     return [path.relative_to(folder).as_posix() for path in paths if not path.is_dir()]
 
 
@@ -33,6 +35,7 @@ def choose_weights(place: str, names: Collection[str]) -> str:
     """The usual file of the preferred format, or else its only one. `place` is for messages."""
     # macOS leaves a hidden "._" twin beside each file that it copies to another file system.
     entries = {entry_for(name) for name in names if not Path(name).name.startswith(".")}
+    entries = {name for name in entries if not LATER_MODULE.match(name)}
     if USUAL_FILE in entries:
         return USUAL_FILE
     for suffix in SUFFIXES:

@@ -32,6 +32,7 @@ from tunebench.frontends.sources.formats import (
     source_format,
     suffix_of,
 )
+from tunebench.frontends.sources.sentence_folder import sentence_files
 
 HUB = "hf://"
 _PATIENCE_S, _UPDATE_PATIENCE_S = 30, 5
@@ -91,7 +92,7 @@ def from_hub(source: str, download: bool) -> Path:
     if place.file and not suffix_of(place.file):
         raise WeightsFileError(f"{source} is {PICKLE_ADVICE}.")
     # Only the Hub can say whether another tool left out an adapter, so it is asked where it may be.
-    if (cached := _cached(place)) and (not download or _listing(place.snapshot)):
+    if (cached := _cached(place)) and (not download or _is_complete(place)):
         return cached
     if not download:
         raise SourceMissingError(f"{source} has not been downloaded yet.")
@@ -117,7 +118,7 @@ def update_from_hub(source: str) -> None:
         return
     with suppress(SourceMissingError), _explained(source):
         commit, listing = _ask(place, _UPDATE_PATIENCE_S)
-        if commit != place.snapshot.name or (_cached(place) and not _listing(place.snapshot)):
+        if commit != place.snapshot.name or (_cached(place) and not _is_complete(place)):
             _download(place, commit, listing)
 
 
@@ -136,6 +137,18 @@ def _neighbours(name: str) -> list[str]:
     if source_format(Path(name)) != "safetensors":
         return []
     return [Path(name).with_name(each).as_posix() for each in NEIGHBOURS]
+
+
+def _is_complete(place: HubSource) -> bool:
+    """Whether a cached model is known to have the files of every task, and not only to run."""
+    if not (listing := _listing(snapshot := place.snapshot)):
+        return False
+    wanted = _of_modules(snapshot, place.weights_among(listing), listing)
+    return all((snapshot / each).is_file() for each in wanted)
+
+
+def _of_modules(snapshot: Path, name: str, listing: list[str]) -> Iterator[str]:
+    return filter(listing.__contains__, sentence_files(snapshot, name) if _neighbours(name) else ())
 
 
 def _is_whole(weights: Path) -> bool:
@@ -180,6 +193,8 @@ def _download(place: HubSource, commit: str | None, listing: list[str]) -> Path:
     if absent := [part for part in parts if part not in listing]:
         raise SourceMissingError(f"{place} has no {absent[0]}, which {name} needs.")
     for other in filter(listing.__contains__, [*parts, *_neighbours(name)]):
+        hf_hub_download(place.repository, other, revision=snapshot.name)
+    for other in _of_modules(snapshot, name, listing):
         hf_hub_download(place.repository, other, revision=snapshot.name)
     write_cached(_listing_name(snapshot), json.dumps(listing).encode())
     if snapshot != place.snapshot:
