@@ -85,7 +85,7 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     sizes: dict[str, list[int]] = {}
     for flag in given.get("dimensions", ()):
         name, _, listed = (part.strip() for part in flag.rpartition("="))
-        if not (name and re.fullmatch(r"\d+(, *[1-9]\d*)*", listed)):
+        if not (name and re.fullmatch(r"\d+(, *(0|[1-9]\d*))*", listed)):
             raise ConfigError(f"--dimension takes NAME=SIZE, such as height=256, not {flag!r}.")
         asked = list(map(int, listed.split(",")))
         if sizes.setdefault(name, asked) != asked:

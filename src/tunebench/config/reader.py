@@ -11,7 +11,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, fields, is_dataclass, replace
 from itertools import product
 from math import isfinite, prod
 from pathlib import Path
@@ -25,10 +25,12 @@ from tunebench.config.settings import (
     MODEL_OPTIONS,
     OPTIONS,
     Budget,
+    Count,
     ModelSettings,
     Option,
     PathKind,
     Settings,
+    Size,
     options_of,
 )
 from tunebench.config.suite import config_of_suite, is_suite
@@ -197,8 +199,8 @@ def _items(value: Any, option: Option) -> list[Any]:
     return items
 
 
-def _sizes(value: Any, place: str) -> list[int]:
-    size = MODEL_OPTIONS["sequence_length"]
+def _sizes(value: Any, place: str, kind: Any = Count) -> list[int]:
+    size = replace(MODEL_OPTIONS["sequence_length"], kind=kind)
     sizes = [_item(each, size, place, None) for each in _items(value, size)]
     if not sizes:
         raise ConfigError(f"Config key {place}: the list is empty.")
@@ -213,7 +215,7 @@ def _dimensions(value: Any, place: str) -> list[dict[str, int]]:
     for each in value if isinstance(value, list | tuple) else [value]:
         if not isinstance(each, Mapping):
             raise ConfigError(f"Config key {place}: write it as {{height: 256}}, not {value!r}.")
-        sizes = {str(name): _sizes(given, f"{place}.{name}") for name, given in each.items()}
+        sizes = {str(name): _sizes(given, f"{place}.{name}", Size) for name, given in each.items()}
         JOBS.check_so_far(len(combinations) + prod(map(len, sizes.values())), "The run")
         combinations += [dict(zip(sizes, one, strict=True)) for one in product(*sizes.values())]
     return combinations

@@ -19,6 +19,7 @@ NAME_RULE = "a name of letters, digits, '.', '_' and '-' that starts with a lett
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}\Z", title=NAME_RULE)]
 Text = Annotated[str, Meta(min_length=1, title="a name or a path")]
 Count = Annotated[int, Meta(ge=1, le=10**15, title="a whole number from 1 to 10^15")]
+Size = Annotated[int, Meta(ge=0, le=10**15, title="a whole number from 0 to 10^15")]
 Whole = Annotated[int, Meta(ge=0, le=10**15, title="a whole number from 0 to 10^15")]
 Positive = Annotated[float, Meta(gt=0, title="a number above 0")]
 Amount = Annotated[float, Meta(ge=0, title="a number of 0 or more")]
@@ -103,7 +104,7 @@ class ModelSettings:
     generated_tokens: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
     sequence_length: tuple[Count, ...] = key((), "Tokens of a text encoder, as in 32,128.", WHAT)
     image_size: tuple[Count, ...] = key((), "Pixels along each side of a square image.", WHAT)
-    dimensions: tuple[tuple[tuple[str, Count], ...], ...] = key(
+    dimensions: tuple[tuple[tuple[str, Size], ...], ...] = key(
         (), "The sizes of a dynamic dimension of an ONNX model.", WHAT, "--dimension"
     )
     samples: Text | None = key(

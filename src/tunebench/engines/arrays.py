@@ -21,7 +21,9 @@ def read_calls(commission: Commission) -> list[list[Array]]:
     batch, math, device = commission.batch, commission.math, commission.device
     calls = 1 if commission.graph.batched else batch
     inputs = [
-        device.read(buffer, port.tensor.layout(batch, math)).reshape(calls, -1, *port.shape)
+        device.read(buffer, port.tensor.layout(batch, math)).reshape(
+            calls, batch // calls * port.rows, *port.shape
+        )
         for port, buffer in zip(commission.graph.inputs, commission.inputs, strict=True)
     ]
     return [[x[call] for x in inputs] for call in range(calls)]

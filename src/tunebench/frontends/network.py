@@ -1,6 +1,5 @@
 """An architecture joined to its weights."""
 
-import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -31,8 +30,8 @@ def dimensions_from(sizes: Mapping[str, int] | None) -> Dimensions:
     if not isinstance(sizes, Mapping | None):
         raise ConfigError(f"dimensions maps names to sizes, and got {sizes!r}.")
     for name, size in (sizes or {}).items():
-        if not (isinstance(name, str) and isinstance(size, Integral) and int(size) >= 1):
-            raise ConfigError(f"The dimension {name!r} needs a size of at least 1, not {size!r}.")
+        if not (isinstance(name, str) and isinstance(size, Integral) and int(size) >= 0):
+            raise ConfigError(f"The dimension {name!r} needs a size of at least 0, not {size!r}.")
     return tuple(sorted((name, int(size)) for name, size in (sizes or {}).items()))
 
 
@@ -47,7 +46,7 @@ class Workload:
     generated_tokens: int | None = None
     """A decoder's decode: this many steps of one token each, from an empty cache."""
     dimensions: Dimensions = ()
-    """An ONNX model's dynamic dimensions, sorted by name. A usual size of 0 means it has none."""
+    """An ONNX model's dynamic dimensions, sorted by name."""
 
     def __post_init__(self) -> None:
         if self.prompt_tokens and self.generated_tokens:
@@ -57,7 +56,7 @@ class Workload:
     def from_label(cls, label: str | None) -> "Workload":
         """Labels are read from files. One that makes no sense asks for nothing."""
         label = label or ""
-        if re.fullmatch(f"[^=,]+={_SIZE}(,[^=,]+={_SIZE})*", label):
+        if re.fullmatch(f"[^=,]+=(0|{_SIZE})(,[^=,]+=(0|{_SIZE}))*", label):
             return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
         if match := re.fullmatch(f"seq{_SIZE}", label):
             return cls(sequence_length=int(match[1]))
@@ -81,7 +80,7 @@ class Workload:
     @property
     def extent(self) -> int:
         """The tokens, pixels or other elements of one item, as far as it sets them."""
-        sizes = self.image_size or [size for _, size in self.dimensions]
+        sizes = self.image_size or [max(size, 1) for _, size in self.dimensions]
         return self.tokens or self.sequence_length or prod(sizes)
 
     @property
@@ -142,22 +141,7 @@ class Network:
                     f"{self.checkpoint.origin} is a {self.architecture.name} model, which has no "
                     f"{option} to choose. {advice}"
                 )
-        if usual.dimensions:
-            return Workload(dimensions=self._sized(dict(usual.dimensions), dict(asked.dimensions)))
         return usual if asked == Workload() else asked
-
-    def _sized(self, usual: dict[str, int], asked: dict[str, int]) -> Dimensions:
-        origin = self.checkpoint.origin
-        if unknown := sorted(asked.keys() - usual.keys()):
-            close = difflib.get_close_matches(unknown[0], usual, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(usual)}."
-            raise ConfigError(f"{origin} has no dimension {unknown[0]!r} to choose. {hint}")
-        if unset := [name for name, size in (usual | asked).items() if not size]:
-            flags = " ".join(f"--dimension {name}=SIZE" for name in unset)
-            raise ConfigError(
-                f"{origin} leaves {', '.join(unset)} open. Pass {flags}, or set `dimensions`."
-            )
-        return dimensions_from(usual | asked)
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))

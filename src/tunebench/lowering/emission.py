@@ -181,7 +181,7 @@ class _Emitter:
         if value.integral:
             output = replace(output, element="float32", content="integers")
         # An operation learns its batch from its first input, so a constant gets one too.
-        inputs = built.inputs or [next(iter(self._tensors.values()))]
+        inputs = built.inputs or [next(x for x in self._tensors.values() if 0 not in x.shape)]
         inputs = with_trial_contents(built.op, inputs, built.weights, masks)
         output = self._add(built.op, inputs, output, built.weights)
         self._masked |= {output.name} if masks else set()

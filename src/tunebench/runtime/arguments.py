@@ -72,11 +72,12 @@ def match(ports: Sequence[Port], names: Sequence[str], arrays: Sequence[Any]) ->
 def count_items(ports: Sequence[Port], shapes: Sequence[Shape]) -> int:
     """The inputs must agree on it, and have their ports' shapes."""
     shapes = [x if x or port.shape else (1,) for port, x in zip(ports, shapes, strict=True)]
-    count = shapes[0][0] // ports[0].rows if shapes[0] else 0
+    lead, given = next(each for each in zip(ports, shapes, strict=True) if each[0].rows)
+    count = given[0] // lead.rows if given else 0
     for port, shape in zip(ports, shapes, strict=True):
         if shape != (count * port.rows, *port.shape):
             open_rows = "batch" if port.rows == 1 else f"a multiple of {port.rows}"
-            rows = open_rows if port is ports[0] else count * port.rows
+            rows = open_rows if port is lead else count * port.rows
             expected = ", ".join(map(str, (rows, *port.shape)))
             if port.tensor.name == "pixels" and shape[1:2] != port.shape[:1]:
                 expected = f"batch, {port.shape[0]}, height, width"

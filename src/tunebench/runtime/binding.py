@@ -58,10 +58,10 @@ class BoundCall:
     def outputs(self, result: Any, library: ArrayLibrary) -> Any:
         """The one output of a model, or a dict of its several."""
         results = self.graph.results
-        if not results[1:]:
+        if not results[1:] and all(each.size for each in results):
             return library.for_caller(result)
         ends = accumulate(each.size for each in results)
-        return {
+        outputs = {
             each.name: library.for_caller(
                 library.dense(result[:, end - each.size : end]).reshape(
                     self.count * each.rows, *each.shape
@@ -69,6 +69,7 @@ class BoundCall:
             )
             for each, end in zip(results, ends, strict=True)
         }
+        return outputs if results[1:] else outputs[results[0].name]
 
 
 def bind_call(

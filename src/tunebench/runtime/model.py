@@ -59,6 +59,7 @@ class Model:
             budget = ByteBudget(nbytes, plans[0].math)
             self._sizes = Sizes(plans, storage or Storage(self._device), budget)
             self._sizes.prepare(may_fail=options.cpu_fallback)
+        self._names = [port.tensor.name for port in self._sizes.graph.inputs]
         self._lock = self._sizes.executables.lock
         self._results = ResultPool()
         self._packers = Packers(self._sizes)
@@ -104,15 +105,18 @@ class Model:
             "pool's initializer."
         )
 
-    def __call__(
-        self, *inputs: Any, out: Any = None, label: str | None = None, **named: Any
-    ) -> Any:
+    def __call__(self, /, *inputs: Any, out: Any = None, label: Any = None, **named: Any) -> Any:
         """The result is float32, and of the inputs' kind: NumPy's, CuPy's or PyTorch's.
 
         A model with several outputs gives a dict of them.
         The result is the only allocation that grows with the items, and `out` spares that too.
+        Where the model has an input called `out` or `label`, that keyword means the input.
         """
         start, phases = time.perf_counter(), Phases()
+        if out is not None and "out" in self._names[len(inputs) :]:
+            named["out"], out = out, None
+        if label is not None and "label" in self._names[len(inputs) :]:
+            named["label"], label = label, None
         self._lock.check_process()
         with self._device.in_use():
             given = [*inputs, *named.values()]

@@ -25,7 +25,7 @@ def _arrays(path: Path, graph: Graph) -> tuple[list[Array], dict[str, Array]]:
 def _unrounded(values: Array, tensor: Tensor) -> Array:
     """The reference gets the user's own values, so that rounding them counts as an error."""
     element = np.int64 if tensor.element == "int64" else np.result_type(values, np.float32)
-    return np.array(values, element).reshape(-1, *tensor.shape)
+    return np.array(values, element).reshape(len(values), *tensor.shape)
 
 
 def read_samples(file: str, graph: Graph) -> list[Array]:

@@ -78,9 +78,11 @@ class Sizes:
 
     def planned(self, shapes: Sequence[Shape]) -> Workload | None:
         """The plans' workload that takes inputs of these shapes. Shapes alone cannot name some."""
+        uneven = self.graph.imported and len({shape[:1] for shape in shapes}) > 1
         for workload, graph in self.graphs.items():
+            any_rows = graph.batched and not uneven
             if all(
-                shape[1:] == port.shape and (graph.batched or shape[:1] == (port.rows,))
+                shape[1:] == port.shape and (any_rows or shape[:1] == (port.rows,))
                 for shape, port in zip(shapes, graph.inputs, strict=True)
             ):
                 return workload
@@ -88,10 +90,11 @@ class Sizes:
 
     def fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
         """What inputs of these shapes ask for."""
-        if empty := [list(shape) for shape in shapes if 0 in shape[1:]]:
+        empty = [list(shape) for shape in shapes if 0 in shape[1:]]
+        if empty and (len(empty) == len(shapes) or not self.graph.imported):
             raise InputError(f"An input of shape {empty[0]} has no elements in an item.")
-        workload = self.planned(shapes) or self.network.workload_of(shapes)
         try:
+            workload = self.planned(shapes) or self.network.workload_of(shapes)
             return self.graph_at(workload), workload
         except (ConfigError, InvalidGeometryError) as error:
             raise InputError(

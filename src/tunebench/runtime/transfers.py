@@ -131,6 +131,8 @@ class _Slot:
         """The pinned memory is laid out as the device's is."""
         *starts, nbytes = executable.offsets
         for values, layout, start in zip(inputs, executable.layouts[:-1], starts, strict=True):
+            if not values.size:
+                continue
             if nbytes >= SMALL_BYTES and self._is_direct(values, layout):
                 self._queue.upload(memory.part(start, values.nbytes), values)
                 continue

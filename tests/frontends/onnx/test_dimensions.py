@@ -33,7 +33,8 @@ def test_flags_mean_what_the_config_key_does(monkeypatch):
     ("arguments", "message"),
     [
         ("a.onnx --dimension 8", "takes NAME=SIZE"),
-        ("a.onnx --dimension h=0", "dimensions.h: 0 is not a whole number from 1"),
+        ("a.onnx --dimension h=-1", "takes NAME=SIZE"),
+        ("a.onnx --sequence-length 0", "0 is not a whole number from 1"),
         ("a.onnx --dimension h=8 --dimension h=9", "gives h two sizes"),
         ("--dimension h=8", "--dimension goes with a SOURCE"),
     ],
@@ -44,7 +45,7 @@ def test_a_bad_flag_says_what_to_write(monkeypatch, arguments, message):
 
 
 def test_a_label_keeps_any_name():
-    workload = Workload(dimensions=dimensions_from({"past + 1": 2, "a=b,c&d": 3, "é%": 4}))
+    workload = Workload(dimensions=dimensions_from({"past + 1": 2, "a=b,c&d": 3, "é%": 0}))
     assert Workload.from_label(workload.label) == workload
     assert Workload(dimensions=dimensions_from({"w": 9, "h": 8})).label == "h=8,w=9"
 

@@ -39,7 +39,8 @@ def onnxruntimes_outputs(content, inputs):
     with suppress(Exception):
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         names = (each.name for each in session.get_inputs())
-        return session.run(None, dict(zip(names, inputs, strict=True)))
+        wanted = list(dict.fromkeys(each.name for each in session.get_outputs()))
+        return session.run(wanted, dict(zip(names, inputs, strict=True)))
     return None
 
 
@@ -89,7 +90,7 @@ def edited(tmp_path, monkeypatch, name, old, new):
         ("vision", "c = Relu(b)", "c = Relu(b) c = Neg(b)", "c is written twice"),
         ("vision", "kernel_shape = [3, 3]", "kernel_shape = [1099511627776, 3]", "the limit is"),
         ("vision", "Conv<pads = [1, 1, 1, 1]", 'Conv<auto_pad = "SAME"', "SAME"),
-        ("text", "float[n, 4] z", "float[n, 4] y", "y is listed twice"),
+        ("vision", "c = Relu(b)", "c = Relu(f)", "its nodes form a cycle"),
         ("text", '"forward"', '"backward"', "its direction is 'backward'"),
         ("text", "[1, 0, 2]>(m)", "[1, 0, 2]>(p)", "its weights do not fit its input"),
         ("text", "keepdims = 0", "keepdims = 2", "keepdims is 2"),

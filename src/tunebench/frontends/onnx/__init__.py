@@ -1,24 +1,23 @@
 """Imports ONNX files. docs/onnx.md has the rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tunebench.errors import ConfigError, SizeMismatchError
+from tunebench.errors import SizeMismatchError
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
 from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights, unsupported
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
+from tunebench.frontends.onnx.dimensions import OpenDimensions
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.ir.graph import Graph, UnsupportedModel
 from tunebench.ir.ops import Shape
 
-USUAL_SIZES = {"sequence_length": 128, "image_size": 224}
-
 
 class OnnxNetwork(Network):
-    """Its batch axis is that of the first input, where that is dynamic and items never mix.
+    """Its batch axis is the first of every input, where those are dynamic and items never mix.
 
     Otherwise, or if the user sizes it, that axis is a dimension like any other.
     """
@@ -26,56 +25,28 @@ class OnnxNetwork(Network):
     def __init__(self, path: Path) -> None:
         self.file = file = OnnxFile(path)
         super().__init__(Architecture("onnx"), file)
-        first = next(iter(file.inputs[0].dimensions), None)
-        self._batch = first if isinstance(first, str) else None
+        self.dimensions = OpenDimensions(file)
         self._apart: dict[Dimensions, bool] = {}
         self._translated: dict[Dimensions, Translation] = {}
         """The latest, from when the batch axis is sought until its graph is built."""
         self._first: Graph | None = None
-        self._roles: dict[str, str | None] = {}
-        """Each dynamic dimension, and the setting that also sizes it."""
-        for x in file.inputs:
-            for axis, name in enumerate(x.dimensions):
-                role = None
-                if (len(x.dimensions), axis, x.integral) == (2, 1, True):
-                    role = "sequence_length"
-                elif len(x.dimensions) == 4 and axis > 1 and x.dimensions[1] in (1, 3):
-                    role = "image_size"
-                if isinstance(name, str):
-                    self._roles[name] = self._roles.get(name) or role
 
     def complete(self, asked: Workload) -> Workload:
-        side = asked.image_size[0] if asked.image_size else None
-        chosen = {"sequence_length": asked.sequence_length, "image_size": side}
-        for option in (*chosen, "tokens"):
-            if getattr(asked, option) and option not in self._roles.values():
-                raise ConfigError(
-                    f"{self.file.origin} has no {option} to choose. Remove that setting."
-                )
-        if asked.dimensions and not self._roles:
-            raise ConfigError(f"{self.file.origin} has no dynamic dimensions. Remove that setting.")
-        usual = {
-            name: (chosen[role] or USUAL_SIZES[role]) if role else int(name == self._batch)
-            for name, role in self._roles.items()
-        }
-        sizes = dict(self._sized(usual, dict(asked.dimensions)))
-        if (
-            self._batch
-            and self._batch not in dict(asked.dimensions)
-            and self._keeps_items_apart(sizes)
-        ):
-            del sizes[self._batch]
-        return Workload(dimensions=dimensions_from(sizes))
+        self.dimensions.check(asked)
+        batch = self.dimensions.batch
+        if batch and batch.keys().isdisjoint(dict(asked.dimensions)):
+            sizes = self.dimensions.sizes(asked, assumed=batch)
+            if self._keeps_items_apart(sizes):
+                return _without(batch, sizes)
+        return _without((), self.dimensions.sizes(asked, assumed={}))
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
-        sizes: dict[str, int] = {}
-        for x, shape in zip(self.file.inputs, shapes, strict=True):
-            for name, size in zip(x.dimensions, shape, strict=False):
-                if isinstance(name, str):
-                    sizes.setdefault(name, max(size, 1))
-        if self._batch in sizes and self._keeps_items_apart(sizes):
-            del sizes[self._batch]
-        return self.complete(Workload(dimensions=dimensions_from(sizes)))
+        sizes, batch = self.dimensions.of_shapes(shapes), self.dimensions.batch
+        if len({sizes.get(name) for name in batch}) == 1:
+            one_row = self.dimensions.sizes(_without(batch, sizes), assumed=batch)
+            if self._keeps_items_apart(one_row):
+                return _without(batch, one_row)
+        return self.complete(_without((), sizes))
 
     def unchecked_graph(self, workload: Workload) -> Graph:
         """It runs nothing, and so refuses a model that only another engine could describe."""
@@ -94,7 +65,7 @@ class OnnxNetwork(Network):
             graph = self._cross_checked(assemble(self.file, translation), translation)
         graph = sharing_weights(graph, self._first) if self._first else graph
         self._first = self._first or graph
-        batched = bool(self._batch) and self._batch not in sizes
+        batched = bool(self.dimensions.batch.keys() - sizes.keys())
         return replace(graph, batched=batched, quantised=self.file.quantised)
 
     def _cross_checked(self, graph: Graph, translation: Translation) -> Graph:
@@ -107,24 +78,24 @@ class OnnxNetwork(Network):
 
     def _translation(self, sizes: Mapping[str, int]) -> Translation:
         """At one row, unless `sizes` has the batch."""
-        sizes = {self._batch: 1, **sizes} if self._batch else sizes
+        sizes = {**self.dimensions.batch, **sizes}
         kept, self._translated = self._translated.get(dimensions_from(sizes)), {}
         return kept or Translation(self.file, sizes)
 
     def _keeps_items_apart(self, sizes: Mapping[str, int]) -> bool:
-        assert self._batch
-        if any(
-            x.dimensions[:1] != (self._batch,) or self._batch in x.dimensions[1:]
-            for x in self.file.inputs
-        ):
-            return False
-        one_row = dimensions_from({**sizes, self._batch: 1})
+        """`sizes` are those of one row."""
+        one_row = dimensions_from(sizes)
         if one_row not in self._apart:
             try:
-                translation = Translation(self.file, dict(one_row))
+                translation = Translation(self.file, sizes)
             except SizeMismatchError:  # It may need several rows.
                 self._apart[one_row] = False
             else:
                 self._apart[one_row] = keeps_rows_apart(translation)
                 self._translated = {one_row: translation}
         return self._apart[one_row]
+
+
+def _without(names: Container[str], sizes: Mapping[str, int]) -> Workload:
+    kept = {name: size for name, size in sizes.items() if name not in names}
+    return Workload(dimensions=dimensions_from(kept))

@@ -16,14 +16,15 @@ from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Map, Shape
 from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.ir.random_inputs import sample_item
-from tunebench.ir.values import PlainGraph, Value, reshaped
+from tunebench.ir.values import PlainGraph, Value, constant, reshaped
 from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
 
 
 def assemble(file: OnnxFile, translation: Translation) -> Graph:
     """Of a translation that declined nothing."""
-    outputs = list(translation.outputs.values())
+    # A program must write something, even where every output is empty.
+    outputs = [y for y in translation.outputs.values() if y.size] or [constant([0.0])]
     root = concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
     inputs: dict[Value, Port] = {
         x: _port(input_tensor(x, translation.bounds.get(x, EXACT_INTEGERS)))
@@ -79,9 +80,13 @@ def _results(shapes: Mapping[str, Shape]) -> tuple[Result, ...]:
 
 
 def _output(name: str, results: Sequence[Result]) -> Port:
-    tensor = Tensor(name, (sum(each.size for each in results),), "float32")
+    tensor = Tensor(name, (sum(each.size for each in results) or 1,), "float32")
     first, *others = results
-    return Port(tensor, tensor.shape) if others else Port(tensor, first.shape, first.rows)
+    return (
+        Port(tensor, first.shape, first.rows)
+        if first.size and not others
+        else Port(tensor, tensor.shape)
+    )
 
 
 class OrtReference:

@@ -103,7 +103,7 @@ class _Comparison:
 
         with np.errstate(all="ignore"):
             output = exact_model(self._graph, [x[None] for x in item], compute)
-        return np.split(output.ravel(), np.cumsum([y.size for y in self._graph.results])[:-1])
+        return np.split(output.ravel(), np.cumsum([y.size for y in self._graph.results]))[:-1]
 
     def _wrong_shape(self, theirs: Sequence[Array]) -> str | None:
         for result, y in zip(self._graph.results, theirs, strict=True):

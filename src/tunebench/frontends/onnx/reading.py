@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from graphlib import CycleError
 from math import prod
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tunebench.errors import UnknownArchitectureError, WeightsFileError
 from tunebench.files import digest
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.checkpoints.open_file import OpenFile
+from tunebench.frontends.onnx.ordering import sort_nodes
 from tunebench.frontends.sources.companions import external_tensors, inside, onnx_parts, read_onnx
 from tunebench.frontends.sources.formats import check_weights_file
 from tunebench.ir.ops import Shape
@@ -42,6 +44,10 @@ def dtype_of(element: int) -> np.dtype[np.generic] | None:
         return None
     usual = dtype.kind in "biuf" and dtype.isbuiltin == 1
     return dtype if usual or element == TensorProto.BFLOAT16 else None
+
+
+def _is_plain(kind: onnx.TypeProto.Tensor) -> bool:
+    return dtype_of(kind.elem_type) is not None and kind.HasField("shape")
 
 
 @dataclass(frozen=True)
@@ -79,8 +85,14 @@ class OnnxFile(Checkpoint):
         self.operators = {str(node.op_type) for node in all_nodes(self.model.graph)}
         self.quantised = any(map(QUANTISED.search, self.operators))
         stored = {tensor.name for tensor in self.model.graph.initializer}
-        self.inputs = [self._declared(x) for x in self.model.graph.input if x.name not in stored]
-        self._refuse_repeated_names()
+        given = [x for x in self.model.graph.input if x.name not in stored]
+        if odd := [str(x.name) for x in given if not _is_plain(x.type.tensor_type)]:
+            raise UnknownArchitectureError(
+                f"The input {' and '.join(odd)} of {self.origin} is not a tensor of real numbers "
+                "with a known rank. Export the model with such inputs alone."
+            )
+        self.inputs = list(map(self._declared, given))
+        self._tidy()
         if not self.inputs:
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
         for part in parts:
@@ -96,13 +108,22 @@ class OnnxFile(Checkpoint):
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
 
-    def _refuse_repeated_names(self) -> None:
+    def _tidy(self) -> None:
+        """Sorts the nodes, and keeps one of an output that is listed twice."""
         graph = self.model.graph
         written = [x.name for x in (*self.inputs, *graph.initializer)]
         written += (name for node in graph.node for name in node.output if name)
-        for verb, names in (("written", written), ("listed", [x.name for x in graph.output])):
-            if twice := [name for name, count in Counter(names).items() if count > 1]:
-                raise self.damaged(f"{twice[0]} is {verb} twice")
+        if twice := [name for name, count in Counter(written).items() if count > 1]:
+            raise self.damaged(f"{twice[0]} is written twice")
+        try:
+            sort_nodes(graph)
+        except CycleError as error:
+            cycle = error.args[1]
+            raise self.damaged(f"its nodes form a cycle: {cycle[0]} depends on itself") from error
+        listed = [y.name for y in graph.output]
+        for place in reversed(range(len(listed))):
+            if listed.index(listed[place]) < place:
+                del graph.output[place]
 
     def _node_count(self) -> int:
         """With its functions written out, which is counted before it is done."""
@@ -123,11 +144,6 @@ class OnnxFile(Checkpoint):
         kind = info.type.tensor_type
         if not isinstance(info.name, str):
             raise self.damaged("a name is not text")
-        if dtype_of(kind.elem_type) is None or not kind.HasField("shape"):
-            raise UnknownArchitectureError(
-                f"The input {info.name} of {self.origin} is not a tensor of real numbers with a "
-                "known rank. Export the model with such inputs alone."
-            )
 
         def dimension(axis: int, size: onnx.TensorShapeProto.Dimension) -> int | str:
             if size.HasField("dim_value") and size.dim_value >= 0:

@@ -18,7 +18,6 @@ from tunebench.frontends.onnx.operators import OPERATORS, microsoft, movement
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
 from tunebench.frontends.onnx.operators.windows import slides
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
-from tunebench.ir.graph import UnsupportedModel
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.ir.values import (
@@ -94,8 +93,9 @@ class Translation:
                 self._integers.inputs[x] = helper.tensor_dtype_to_np_dtype(declared.element)
             self._check_size(x.name, x.shape)
             if not x.size:
-                reason = f"an empty input ({x.name})"
-                raise UnsupportedModel.refusal(file.origin, [reason], "Drop it.")
+                self._define(x.name, np.empty(x.shape, dtype_of(declared.element)))
+        if not any(x.size for x in self.inputs):
+            raise SizeMismatchError(f"{file.origin}: every input is empty. Choose other sizes.")
         if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
             self._reasons[f"opset {self._opset}"] = None
         else:
@@ -129,8 +129,6 @@ class Translation:
         value = self._read(name)
         if value and (self._elements[name] not in FLOATS or name in self._rounded):
             self._reasons[f"an output of type {_type_name(self._elements[name])} ({name})"] = None
-        elif value and not value.size:
-            self._reasons[f"an empty output ({name})"] = None
         return value or constant(0)
 
     def _define(self, name: str, values: Array) -> None:
@@ -180,6 +178,10 @@ class Translation:
             return self._decline(node, None if unnamed else node.op_type)
 
         inferred = self._infer(node, inputs)
+        if inferred and all(shape and 0 in shape for _, shape in inferred):
+            for name, (element, shape) in zip(node.output, inferred, strict=True):
+                self._define(name, np.empty(shape or (), dtype_of(element)))
+            return None
         described = node.op_type in OF_SHAPES or node.op_type == "CastLike"
         needed = present[: len(present) - described]
         if all(isinstance(x, Constant) for x in needed) and self._folds(node):

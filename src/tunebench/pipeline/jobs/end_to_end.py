@@ -110,7 +110,9 @@ def _call_on_cupy(
 def with_plan_calls(row: Row, model: Model, examples: Examples, context: JobContext) -> Row:
     order, count = item_order(context.spec.job.batch), call_count(row, context.device.kind)
     arrays = [
-        np.stack([examples.inputs[item][place] for item in order]).reshape(-1, *port.shape)
+        np.stack([examples.inputs[item][place] for item in order]).reshape(
+            len(order) * port.rows, *port.shape
+        )
         for place, port in enumerate(context.graph.inputs)
     ]
     records: list[Telemetry | None] = []

@@ -1,0 +1,135 @@
+"""The dimensions that a file's inputs leave open, and the sizes that they take."""
+
+import ast
+import difflib
+import operator
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+from tunebench.errors import ConfigError
+from tunebench.frontends.network import Workload
+from tunebench.frontends.onnx.reading import OnnxFile
+from tunebench.ir.ops import Shape
+
+USUAL_SIZES = {"sequence_length": 128, "image_size": 224}
+NUMBERED = re.compile(r"unk__\d+")
+"""tf2onnx gives every dynamic axis a name of its own, even where they are all the batch."""
+OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Div: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+FUNCTIONS: dict[str, Callable[[Sequence[int]], int]] = {"max": max, "min": min}
+LONGEST_FORMULA = 200
+
+
+def _formula(name: str) -> ast.expr | None:
+    """Of a name such as `past + 1` or `2*s0`."""
+    with suppress(SyntaxError, ValueError):
+        if len(name) <= LONGEST_FORMULA and not name.isidentifier():
+            found = ast.parse(name.strip(), mode="eval").body
+            return found if isinstance(found, ast.BinOp | ast.Call) else None
+    return None
+
+
+def _value(formula: ast.expr, sizes: Mapping[str, int]) -> int:
+    """Raises `KeyError` at a name with no size, and at anything but plain arithmetic."""
+    match formula:
+        case ast.Constant(int(number)):
+            return number
+        case ast.Name(name):
+            return sizes[name]
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_value(operand, sizes)
+        case ast.BinOp(left, kind, right):
+            return OPERATORS[type(kind)](_value(left, sizes), _value(right, sizes))
+        case ast.Call(ast.Name(name), [_, *_] as arguments):
+            return FUNCTIONS[name.lower()]([_value(each, sizes) for each in arguments])
+    raise KeyError(formula)
+
+
+class OpenDimensions:
+    def __init__(self, file: OnnxFile) -> None:
+        self._file = file
+        self._roles: dict[str, str | None] = {}
+        """Each dynamic dimension, and the setting that also sizes it."""
+        for x in file.inputs:
+            for axis, name in enumerate(x.dimensions):
+                role = None
+                if (len(x.dimensions), axis, x.integral) == (2, 1, True):
+                    role = "sequence_length"
+                elif len(x.dimensions) == 4 and axis > 1 and x.dimensions[1] in (1, 3):
+                    role = "image_size"
+                if isinstance(name, str):
+                    self._roles[name] = self._roles.get(name) or role
+        self._formulas = {name: found for name in self._roles if (found := _formula(name))}
+        parts = (part for each in self._formulas.values() for part in ast.walk(each))
+        symbols = [x.id for x in parts if isinstance(x, ast.Name) and x.id.lower() not in FUNCTIONS]
+        self._names = list(dict.fromkeys([*self._roles, *symbols]))
+
+        self._firsts = firsts = [next(iter(x.dimensions), None) for x in file.inputs]
+        others = {name for x in file.inputs for name in x.dimensions[1:]}
+        named = [name for name in firsts if isinstance(name, str) and name not in others]
+        is_shared = named == firsts and not self._formulas.keys() & set(named) - {firsts[0]}
+        self.batch = dict.fromkeys(named if is_shared else (), 1)
+        """The names of the inputs' first axes at one row, if they may all be one batch."""
+
+    def check(self, asked: Workload) -> None:
+        origin = self._file.origin
+        for option in (*USUAL_SIZES, "tokens"):
+            if getattr(asked, option) and option not in self._roles.values():
+                raise ConfigError(f"{origin} has no {option} to choose. Remove that setting.")
+        if asked.dimensions and not self._roles:
+            raise ConfigError(f"{origin} has no dynamic dimensions. Remove that setting.")
+        for name in (name for name, _ in asked.dimensions if name not in self._names):
+            close = difflib.get_close_matches(name, self._names, n=1)
+            choices = f"Choose from {', '.join(self._names)}."
+            hint = f"Did you mean {close[0]!r}?" if close else choices
+            raise ConfigError(f"{origin} has no dimension {name!r} to choose. {hint}")
+
+    def sizes(self, asked: Workload, assumed: Mapping[str, int]) -> dict[str, int]:
+        """Of every dimension: as asked or assumed, or by its formula, or the usual one."""
+        side = asked.image_size[0] if asked.image_size else None
+        chosen = {"sequence_length": asked.sequence_length, "image_size": side}
+        given = {**assumed, **dict(asked.dimensions)}
+        sizes = {n: chosen[role] or USUAL_SIZES[role] for n, role in self._roles.items() if role}
+        first, *others = self._firsts
+        rows = given.get(first, 1) if isinstance(first, str) else first or 1
+        sizes |= {n: rows for n in others if isinstance(n, str) and NUMBERED.fullmatch(n)}
+        sizes = ({first: 1} if isinstance(first, str) else {}) | sizes | given
+        for name in self._formulas.keys() - given.keys():
+            with suppress(KeyError, ZeroDivisionError):
+                sizes[name] = _value(self._formulas[name], sizes)
+                if sizes[name] < 0:
+                    raise ConfigError(
+                        f"{self._file.origin} has a dimension {name}, which would be "
+                        f"{sizes[name]}. Choose other sizes."
+                    )
+        self._require_all(sizes)
+        return sizes
+
+    def _require_all(self, sizes: Mapping[str, int]) -> None:
+        unset = [name for name in self._roles if name not in sizes]
+        # A formula may follow from the plain names, once those are given.
+        if unset := [name for name in unset if name not in self._formulas] or unset:
+            flags = " ".join(f"--dimension {shlex.quote(f'{name}=SIZE')}" for name in unset)
+            raise ConfigError(
+                f"{self._file.origin} leaves {', '.join(unset)} open. Pass {flags}, or set "
+                "`dimensions`."
+            )
+
+    def of_shapes(self, shapes: Sequence[Shape]) -> dict[str, int]:
+        """The sizes that a call's inputs have."""
+        if all(shape[:1] == (0,) for shape in shapes):  # A call on no items.
+            shapes = [(1, *shape[1:]) for shape in shapes]
+        sizes: dict[str, int] = {}
+        for x, shape in zip(self._file.inputs, shapes, strict=True):
+            for name, size in zip(x.dimensions, shape, strict=False):
+                if isinstance(name, str):
+                    sizes.setdefault(name, size)
+        return sizes
