@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from support.encoders import padded_text
 from support.heads import HEADS
+from support.sentences import every_module
 from support.tiny import timings, tune
 from test_kernels import backend_at
 
@@ -23,6 +25,25 @@ def test_a_head_matches_the_cpu(tmp_path, name, backend, math):
     wanted = as_array(tunebench.load(folder, backend="cpu")(x))
     output = as_array(tunebench.load(folder, backend=backend, math=math)(x))
     assert np.linalg.norm(output - wanted) / np.linalg.norm(wanted) < PRECISIONS[math].model_error
+
+
+@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("backend", ["cuda", "library"])
+def test_sentence_vectors_with_token_types_match_the_cpu(tmp_path, backend, math):
+    """Host arrays are packed, and device arrays are not."""
+    backend_at(backend, "auto", math)
+    cupy, folder = pytest.importorskip("cupy"), every_module(tmp_path)
+    on_cpu = tunebench.load(folder, backend="cpu", task="embedding")
+    model = tunebench.load(folder, backend=backend, math=math, task="embedding")
+    for rows, length in ((1, 3), (5, 6), (300, 5)):
+        ids, mask = padded_text(rows, length, "scattered").values()
+        for inputs in ((ids, mask), (ids, mask, ids % 2)):
+            wanted = on_cpu(*inputs)
+            for found in (model(*inputs), model(*map(cupy.asarray, inputs)).get()):
+                error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+                assert error < PRECISIONS[math].model_error
+    for outside in (-1, 2):
+        assert cupy.isnan(model(*map(cupy.asarray, (ids, mask, outside * mask)))).all()
 
 
 def test_heads_are_tuned_beside_pytorch(tmp_path):

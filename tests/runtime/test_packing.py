@@ -7,6 +7,7 @@ from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.lazy_gpu import LazyGpu
 from support.encoders import POSITIONS, as_list, onnx_encoder, padded_text, zeroed
 from support.heads import HEADS
+from support.sentences import every_module
 
 import tunebench
 from tunebench.errors import DoesNotFitError, InputError
@@ -30,8 +31,8 @@ def assert_close(found, wanted, tolerance=2e-5):
         np.testing.assert_allclose(ours, right, atol=tolerance)
 
 
-def on(device, backend, source, math="fp32", **options):
-    plan = LoadedPlan(open_network(str(source)), OpenBackends(device, [backend]), math)
+def on(device, backend, source, math="fp32", task="auto", **options):
+    plan = LoadedPlan(open_network(str(source), task=task), OpenBackends(device, [backend]), math)
     return Model([plan], CallOptions(**options))
 
 
@@ -46,6 +47,30 @@ def test_each_head_matches_the_padded_reference(tmp_path, name, padding):
         wanted = np.split(exact, len(graph.results) or 1, axis=1)
         kept = text["attention_mask"]
         assert_close(model(**text), wanted if name == "answers" else zeroed(wanted, kept))
+
+
+def exact_vectors(folder, text):
+    graph = open_network(str(folder), task="embedding").graph(Workload(text["input_ids"].shape[1]))
+    return [exact_model(graph, list(text.values()))]
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_a_model_that_pools_runs_only_its_real_tokens(tmp_path, padding):
+    model = on(LazyGpu(), "cpu", every_module(tmp_path), task="embedding")
+    for rows, length in ((1, 1), (3, 6), (100, 5)):
+        text = padded_text(rows, length, padding)
+        assert_close(model(**text), exact_vectors(tmp_path, text))
+    assert model.last_call.batches == 2  # Padded, it would be 4 of up to 32 rows.
+    assert model(**padded_text(0, 4)).shape == (0, 12)
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.slow
+def test_our_kernels_pool_packed_and_padded_tokens(tmp_path):
+    model = on(EmulatedGpu(), "cuda", every_module(tmp_path), "fp16", "embedding")
+    for text in (padded_text(5, 6, "scattered"), {"input_ids": np.full((2, 6), 3)}):
+        text.setdefault("attention_mask", np.ones((2, 6), int))
+        assert_close(model(**text), exact_vectors(tmp_path, text), 5e-3)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)

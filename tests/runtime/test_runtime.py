@@ -125,7 +125,9 @@ def test_a_text_encoder_takes_any_length_and_padding_changes_nothing(minilm):
         (lambda image, text: text([[1, 2]], [[1, 2]]), "attention_mask holds 2"),
         (lambda image, text: text([[1, 2]] * 2, [[1, 0], [0, 0]]), "Row 1 .* not token types"),
         (lambda image, text: text([[1] * 513]), "positions for 512 tokens"),
-        (lambda image, text: text([[1, 2]], token_type_ids=[[0, 1]]), "Only token type 0"),
+        (lambda image, text: text([[1, 2]], token_type_ids=[[0, 2]]), "token_type_ids holds 2"),
+        (lambda image, text: text([[1, 2]], None, [[0, -1]]), "token_type_ids holds -1"),
+        (lambda image, text: text([[1, 2]], None, [[1]]), r"token_type_ids has shape \[1, 1\]"),
     ],
 )
 def test_bad_arguments_are_named(tiny, minilm, call, message):

@@ -77,6 +77,34 @@ def test_text_encoders_with_their_heads(name, backend):
     assert distance(tunebench.load(f"hf://{name}", backend=backend)(*inputs), theirs) < 1e-4
 
 
+QUERIES = ["How many people live in Berlin?"] * 2 + ["What is a GPU?"]
+PASSAGES = ["Berlin has 3.5 million inhabitants.", "Berlin is known for its museums.", "A chip."]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+def pairs(count):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(RERANKER)
+    return tokenizer(QUERIES[:count], PASSAGES[:count], padding=True, return_tensors="pt")
+
+
+def test_a_reranker_on_pairs_of_texts(backend):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    ours = tunebench.load(f"hf://{RERANKER}", backend=backend)
+    for inputs in map(pairs, (3, 1)):
+        assert distance(ours(**inputs).numpy(), model(**inputs).logits) < 1e-4
+
+
+def test_question_answering_takes_token_types_third(backend, tmp_path):
+    config = transformers.BertConfig(type_vocab_size=3, **SMALL)
+    model = trained_looking(transformers.BertForQuestionAnswering(config))
+    model.save_pretrained(tmp_path)
+    inputs = [pairs(3)[name] for name in ("input_ids", "attention_mask", "token_type_ids")]
+    inputs[2][0] *= 2
+    ours = tunebench.load(tmp_path, backend=backend)(*inputs)
+    for name, theirs in model(*inputs).items():
+        assert distance(ours[name].numpy(), theirs) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["resnet34", "wide_resnet50_2"])
 def test_torchvision_resnets(name, backend, tmp_path):
     model, x = (

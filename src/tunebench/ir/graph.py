@@ -22,7 +22,7 @@ from tunebench.ir.precision import (
     Math,
 )
 from tunebench.ir.problem import Layout, Problem
-from tunebench.ir.weights import AnyArray, LazyWeights
+from tunebench.ir.weights import AnyArray, LazyArray, LazyWeights
 
 WHOLE_MODEL = "model"
 SELECTIONS = ops.FirstToken, ops.TokenEmbedding, ops.LastToken
@@ -165,6 +165,8 @@ class Graph:
     """False for an imported model whose file takes one item at a time."""
     imported: bool = False
     """Whether it is from an ONNX file. Its constants may then differ from one size to another."""
+    token_types: LazyArray | None = None
+    """What each type adds to the first boundary's output, where a call may give token types."""
     quantised: bool = False
     """Whether it is from a file that holds or rounds values in 8 bits or fewer."""
 

@@ -121,6 +121,7 @@ class PlainGraph:
     rows: int = 1
     results: tuple[Result, ...] = ()
     at_once: "PlainGraph | None" = None
+    token_types: LazyArray | None = None
     imported: bool = False
 
 

@@ -24,6 +24,7 @@ def lower(plain: PlainGraph) -> Graph:
         at_once=lower(plain.at_once) if plain.at_once else None,
         results=plain.results,
         imported=plain.imported,
+        token_types=plain.token_types,
     )
 
 

@@ -1,7 +1,8 @@
 """Rewrites a text encoder to run on real tokens alone: several sequences, end to end.
 
 That works where attention is all that mixes tokens. A head that reads the first token is computed
-for every token, which costs little, and its first is then picked.
+for every token, which costs little, and its first is then picked. What follows a pooling of the
+tokens is computed for each sequence.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,11 @@ from tunebench.ir.weights import LazyWeights
 
 POSITIONS = Tensor("packed positions", (1,), "int64", "integers")
 SPANS = Tensor("packed spans", (2,), "int64", "spans")
+"""Where the keys that a token sees start and end."""
+PLACES = Tensor("packed places", (), "int64", "integers")
+"""Of each token in its padded row. Some models number their positions otherwise."""
+SEQUENCES = Tensor("packed sequences", (2,), "int64", "spans")
+"""Where each starts and ends."""
 
 
 class _Row(NamedTuple):
@@ -47,9 +53,11 @@ class Columns:
 class PackedEncoder:
     padded: Graph
     inputs: tuple[Tensor, ...]
-    """The padded graph's that it reads, `POSITIONS` and `SPANS`, for one token each."""
+    """The padded graph's and the four above, as far as it reads them, for one token or sequence."""
     boundaries: tuple[Boundary, ...]
     """For one token."""
+    pooling: tuple[Boundary, ...]
+    """Those that pool the tokens or follow that, for one sequence. With any, so is the output."""
     columns: tuple[Columns, ...]
     padding_id: int | None
     """Where positions count the other tokens from this one, as in RoBERTa."""
@@ -59,17 +67,24 @@ class PackedEncoder:
         """Of the padded graph, and so the longest that it has positions for."""
         return self.padded.inputs[0].shape[0]
 
-    def graph(self, tokens: int) -> Graph:
-        """One item of it is that many tokens."""
+    def graph(self, tokens: int, sequences: int) -> Graph:
+        """One item of it is that many tokens. The `sequences` count only where it pools."""
+        pooled = {SEQUENCES.name, *(each.name for each in self.pooling)}
 
         def sized(x: Tensor, op: ops.Op | None = None) -> Tensor:
-            if isinstance(op, ops.Attention):
-                return replace(x, shape=(tokens, *x.shape))
-            return replace(x, count=tokens)
+            rows = sequences if x.name in pooled else tokens
+            if isinstance(op, ops.Attention | ops.PoolTokens):
+                return replace(x, shape=(rows, *x.shape))
+            return replace(x, count=rows * x.count)
 
         boundaries = tuple(
-            replace(b, inputs=tuple(sized(x, b.op) for x in b.inputs), output=sized(b.output, b.op))
-            for b in self.boundaries
+            replace(
+                b,
+                op=replace(b.op, sequences=sequences) if isinstance(b.op, ops.PoolTokens) else b.op,
+                inputs=tuple(sized(x, b.op) for x in b.inputs),
+                output=sized(b.output, b.op),
+            )
+            for b in (*self.boundaries, *self.pooling)
         )
         ports = [Port(x, x.item_shape) for x in (*map(sized, self.inputs), boundaries[-1].output)]
         return Graph(tuple(ports[:-1]), boundaries, ports[-1])
@@ -92,18 +107,21 @@ class PackedEncoder:
         """Whether it is the same program, with more rows in its tables of positions."""
 
         def outline(encoder: PackedEncoder) -> list[object]:
-            wiring = ((_without_limit(b.op), b.inputs, b.output) for b in encoder.boundaries)
+            boundaries = *encoder.boundaries, *encoder.pooling
+            wiring = ((_without_limit(b.op), b.inputs, b.output) for b in boundaries)
             return [encoder.inputs, encoder.columns, *wiring]
 
         return outline(self) == outline(shorter) and all(
             np.array_equal(long.weights[name][: len(values)], values)
-            for long, short in zip(self.boundaries, shorter.boundaries, strict=True)
+            for long, short in zip(
+                self.boundaries + self.pooling, shorter.boundaries + shorter.pooling, strict=True
+            )
             for name, values in short.weights.items()
         )
 
 
 def packed(graph: Graph) -> PackedEncoder | None:
-    """None unless it is an encoder with a padding mask, and only its attention mixes tokens."""
+    """None unless it has a padding mask, and only its attention and pooling mix tokens."""
     try:
         return _Packer(graph).encoder()
     except Declined:
@@ -137,6 +155,7 @@ class _Packer:
         self._graph, self._mask, (self._length,) = graph, masks[0].tensor.name, masks[0].shape
         self._rows: dict[str, _Row] = {}
         self._boundaries: list[Boundary] = []
+        self._pooling: dict[str, Boundary] = {}
         self._padding_id: int | None = None
         for port in graph.inputs:
             _require((port.rows, port.shape) == (1, (self._length,)))
@@ -147,19 +166,24 @@ class _Packer:
         *earlier, last = self._graph.boundaries
         for boundary in earlier:
             self._rewrite(boundary)
-        if self._graph.results[1:]:
-            sources, places = self._moved_by(last)
-        else:
-            self._rewrite(last)
-            sources, places = [self._rows[last.name]], np.arange(prod(last.output.item_shape))
-        columns = self._gather_results(sources, places)
-        read = {x.name for each in self._boundaries for x in each.inputs}
+        columns = self._finish(last)
+        boundaries, pooling = tuple(self._boundaries), tuple(self._pooling.values())
+        read = {x.name for each in boundaries + pooling for x in each.inputs}
         given = [self._rows[port.tensor.name].tensor for port in self._graph.inputs]
         _require(self._mask not in read)  # The model itself says what its padding is to hold.
-        inputs = tuple(x for x in (*given, POSITIONS, SPANS) if x.name in read)
-        return PackedEncoder(
-            self._graph, inputs, tuple(self._boundaries), columns, self._padding_id
-        )
+        inputs = tuple(x for x in (*given, POSITIONS, SPANS, PLACES, SEQUENCES) if x.name in read)
+        return PackedEncoder(self._graph, inputs, boundaries, pooling, columns, self._padding_id)
+
+    def _finish(self, last: Boundary) -> tuple[Columns, ...]:
+        if self._graph.results[1:]:
+            _require(not self._pooling)
+            return self._gather_results(*self._moved_by(last))
+        self._rewrite(last)
+        size = prod(last.output.item_shape)
+        if not self._pooling:
+            return self._gather_results([self._rows[last.name]], np.arange(size))
+        _require(last.name in self._pooling)
+        return (Columns(slice(0, size), per_token=False),)
 
     def _add(
         self, like: Boundary, op: ops.Op, inputs: Sequence[Tensor], width: int, per_token: bool
@@ -173,6 +197,10 @@ class _Packer:
         return output
 
     def _rewrite(self, boundary: Boundary) -> None:
+        if any(pooled := [x.name in self._pooling for x in boundary.inputs]):
+            _require(all(pooled))
+            self._pooling[boundary.name] = boundary
+            return None
         op, rows = boundary.op, [self._rows[x.name] for x in boundary.inputs]
         (x, per_token), width = rows[0], boundary.output.shape[-1]
         if isinstance(op, Map):
@@ -185,6 +213,10 @@ class _Packer:
             case ops.Attention(length=None) if per_token and boundary.inputs[1:]:
                 _require(boundary.inputs[1].name == self._mask and boundary.output.count == 1)
                 self._add(boundary, replace(op, packed=True), [x, SPANS], width, per_token=True)
+            case ops.PoolTokens(mode) if per_token:
+                _require(boundary.inputs[1].name == self._mask and boundary.output.count == 1)
+                inputs = x, SEQUENCES, *[PLACES] * (mode == "weighted_mean")
+                self._pooling[boundary.name] = replace(boundary, inputs=inputs)
             case ops.FirstToken() if per_token:
                 self._rows[boundary.name] = _Row(x, per_token=False)
             case ops.TokenEmbedding(positioned=True):

@@ -28,7 +28,7 @@ class Match:
     shapes: tuple[Shape, ...]
     """Of the inputs."""
     unused_types: int | None
-    """The place of token types that the model does not take."""
+    """The place of token types that these inputs do not include."""
 
 
 def names_of(ports: Sequence[Port], positional: int, named: Sequence[str]) -> list[str]:
@@ -139,7 +139,10 @@ def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, A
 
 def _check_one_type(types: Array) -> None:
     if types.any():
-        raise InputError("Only token type 0 is implemented. Encode one sentence at a time.")
+        raise InputError(
+            "token_type_ids must be all 0 for a model that has no token types, and in samples for "
+            "tuning. Leave them out."
+        )
 
 
 def _check_integers(tensor: Tensor, values: Array) -> None:
@@ -169,7 +172,8 @@ def _check_mask(tensor: Tensor, mask: Array) -> None:
 def _check_tokens(tensor: Tensor, ids: Array) -> None:
     if ids.size and not 0 <= ids.min() <= ids.max() < tensor.vocabulary:
         unknown = ids.min() if ids.min() < 0 else ids.max()
+        table = "model's table" if tensor.name == "token_type_ids" else "vocabulary"
         raise InputError(
-            f"{tensor.name} holds {unknown}, outside the vocabulary of {tensor.vocabulary}. "
+            f"{tensor.name} holds {unknown}, outside the {table} of {tensor.vocabulary}. "
             "Use the model's own tokenizer."
         )

@@ -35,6 +35,8 @@ class BoundCall:
     """Of the inputs, and then the output."""
     packer: Packer | None
     """Where the call may run on its real tokens alone. It must if the graph has only ports."""
+    token_types: int | None
+    """The place of those that the model can take, and that this graph takes to be all 0."""
 
     @property
     def result_shape(self) -> Shape:
@@ -97,9 +99,9 @@ def bind_call(
         if (element := port.tensor.element) and element != types[place]
     ]
     item_bytes = sizes.budget.port_bytes(graph)
-    return BoundCall(
-        graph, workload, found.places, defaults, checks, casts, count, batches, item_bytes, packer
-    )
+    token_types = None if sizes.graph.token_types is None else found.unused_types
+    arguments = found.places, defaults, checks, casts
+    return BoundCall(graph, workload, *arguments, count, batches, item_bytes, packer, token_types)
 
 
 def _reading_halves(graph: Graph, types: Sequence[str]) -> Graph:

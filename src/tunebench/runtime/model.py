@@ -13,6 +13,7 @@ from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
+from tunebench.lowering.token_types import ports_with_token_types, with_token_types
 from tunebench.runtime.arguments import as_array, match, names_of
 from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.binding import BoundCall, bind_call
@@ -60,6 +61,7 @@ class Model:
             self._sizes = Sizes(plans, storage or Storage(self._device), budget)
             self._sizes.prepare(may_fail=options.cpu_fallback)
         self._names = [port.tensor.name for port in self._sizes.graph.inputs]
+        self._ports = ports_with_token_types(self._sizes.graph)
         self._lock = self._sizes.executables.lock
         self._results = ResultPool()
         self._packers = Packers(self._sizes)
@@ -127,6 +129,10 @@ class Model:
                 library, names, arrays = self._converted(inputs, named)
             signature = library, names, *[(x.shape, x.dtype) for x in arrays]
             call = self._calls.get(signature) or self._bind(signature, arrays)
+            types = call.token_types
+            if types is not None and (not library.on_host or arrays[types].any()):
+                signature = *signature, "with token types"
+                call = self._calls.get(signature) or self._bind(signature, arrays, typed=True)
             for place, check in call.checks:
                 check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
             ready = [*arrays, *call.defaults]
@@ -176,7 +182,7 @@ class Model:
         self, inputs: Sequence[Any], named: dict[str, Any]
     ) -> tuple[ArrayLibrary, tuple[Any, ...], list[Any]]:
         """Arguments of any kind, as arrays of one library that are all passed by name."""
-        names = names_of(self._sizes.graph.inputs, len(inputs), list(named))
+        names = names_of(self._ports, len(inputs), list(named))
         pairs = zip(names, (*inputs, *named.values()), strict=True)
         given = {name: value for name, value in pairs if value is not None}
         if self._device.kind == "cpu" and any(map(interop.is_device_array, given.values())):
@@ -194,16 +200,23 @@ class Model:
     def _fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
         return self._sizes.fitting(shapes)
 
-    def _bind(self, signature: tuple[Any, ...], arrays: Sequence[Any]) -> BoundCall:
+    def _bind(
+        self, signature: tuple[Any, ...], arrays: Sequence[Any], typed: bool = False
+    ) -> BoundCall:
         library, (positional, *named), *_ = signature
         ports = self._sizes.graph.inputs
-        found = match(ports, names_of(ports, positional, named), arrays)
+        found = match(
+            self._ports if typed else ports, names_of(self._ports, positional, named), arrays
+        )
+        shapes = found.shapes[: len(ports)]
         with self._lock:
-            packer = self._packers.for_shapes(found.shapes) if library.on_host else None
-            if packer and not self._sizes.planned(found.shapes):
-                graph, workload = packer.encoder.ports_at(found.shapes[0][1]), self._sizes.workload
+            packer = self._packers.for_shapes(shapes) if library.on_host else None
+            packer = packer.typed if packer and typed else packer
+            if packer and not self._sizes.planned(shapes):
+                graph, workload = packer.encoder.ports_at(shapes[0][1]), self._sizes.workload
             else:
-                graph, workload = self._fitting(found.shapes)
+                graph, workload = self._fitting(shapes)
+                graph = with_token_types(graph) if typed else graph
             call = bind_call(self._sizes, graph, workload, found, arrays, library, packer)
             kept = [each for each in self._calls.items() if self._sizes.keeps(each[1].workload)]
             self._calls = dict([*kept[-KEPT_SIGNATURES:], (signature, call)])

@@ -1,6 +1,6 @@
 """Runs an encoder's call on its real tokens alone. Padded positions of the result hold zeros."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tunebench.code_hash import code_hash
-from tunebench.devices.launches import ceil_div, round_up
+from tunebench.devices.launches import ceil_div
 from tunebench.errors import ConfigError, DoesNotFitError, InvalidGeometryError, SourceError
 from tunebench.files import cached, digest
 from tunebench.frontends.network import Workload
@@ -16,21 +16,17 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.lowering import packing
-from tunebench.lowering.packing import POSITIONS, SPANS, PackedEncoder, packed
+from tunebench.lowering.packing import PackedEncoder, packed
+from tunebench.lowering.token_types import with_token_types
+from tunebench.runtime.packed_layout import PackedLayout
 from tunebench.runtime.sizes import Sizes
 from tunebench.runtime.transfers import Batch
 
-FEWEST_TOKENS = 16
-STEPS_AN_OCTAVE = 8
-"""Tokens are rounded up to one of these, so that few executables serve every count."""
+KEPT_LENGTHS = 256
+"""The layout of one unpadded sentence depends only on its length."""
 SHORT_LENGTH = 3
 OTHER_SIZE = ConfigError, InvalidGeometryError, SourceError
 """What a model raises for a length that it cannot take."""
-
-
-def _bucket(tokens: int) -> int:
-    octave = 1 << tokens.bit_length() - 1
-    return round_up(tokens, max(FEWEST_TOKENS, octave // STEPS_AN_OCTAVE))
 
 
 class Packer:
@@ -38,11 +34,19 @@ class Packer:
 
     def __init__(self, encoder: PackedEncoder, sizes: Sizes) -> None:
         self.encoder, self._sizes = encoder, sizes
-        self._graph: Callable[[int], Graph] = lru_cache(encoder.graph)
+        self._sized = lru_cache(self._graph_and_workload)
+        self._unpadded = lru_cache(KEPT_LENGTHS)(self._layout_of_one)
         self._names = [port.tensor.name for port in encoder.padded.inputs]
         self.mask = [port.tensor.content for port in encoder.padded.inputs].index("padding_mask")
         """Its place among the inputs."""
-        self._reads_first = not all(each.per_token for each in encoder.columns)
+        self._reads_first = not (encoder.pooling or all(x.per_token for x in encoder.columns))
+
+    @cached_property
+    def typed(self) -> "Packer":
+        """The same, for calls that give token types."""
+        encoder = packed(with_token_types(self.encoder.padded))
+        assert encoder
+        return Packer(encoder, self._sizes)
 
     @cached_property
     def takes_shorter(self) -> bool:
@@ -70,12 +74,34 @@ class Packer:
         self, sizes: Sizes, inputs: Sequence[Array], result: Array, items: slice
     ) -> Iterator[Batch]:
         """Each input is [items, length], and each item of the result has its outputs in a row."""
-        kept = inputs[self.mask][items] != 0
-        run = kept | (np.arange(kept.shape[1]) == 0) if self._reads_first else kept
-        ends = run.sum(1).cumsum()
+        for own, layout in self._layouts(sizes, inputs[self.mask], items):
+            graph, workload = self._sized(layout.tokens, layout.sequences)
+            given = {name: x[own] for name, x in zip(self._names, inputs, strict=True)}
+            unpack, clear = partial(layout.unpack, result[own]), partial(layout.clear, result[own])
+            executable = partial(sizes.executable, graph, workload, 1)
+            yield Batch(own, executable, layout.pack(given), result[own], unpack, clear)
+
+    def _graph_and_workload(self, tokens: int, sequences: int) -> tuple[Graph, Workload]:
+        return self.encoder.graph(tokens, sequences), Workload(sequence_length=tokens)
+
+    def _layout_of_one(self, length: int) -> PackedLayout:
+        kept = np.ones((1, length), bool)
+        return PackedLayout(self.encoder, kept, kept)
+
+    def _layouts(
+        self, sizes: Sizes, mask: Array, items: slice
+    ) -> Iterator[tuple[slice, PackedLayout]]:
+        """Of each batch, with its items. It has as many as the budget allows."""
+        kept, length = mask[items] != 0, mask.shape[1]
+        run = kept | (np.arange(length) == 0) if self._reads_first else kept
         token_bytes = ceil_div(sizes.budget.item_bytes(self.encoder.padded), self.encoder.length)
         room, first = sizes.budget.nbytes // token_bytes, 0
-        most = min(room, max(kept.shape[1], sizes.largest_batch * sizes.graph.inputs[0].shape[0]))
+        most = min(room, max(length, sizes.largest_batch * sizes.graph.inputs[0].shape[0]))
+        if 0 < np.count_nonzero(run) <= most:
+            alone = kept.size == length == np.count_nonzero(kept)
+            yield items, self._unpadded(length) if alone else PackedLayout(self.encoder, kept, run)
+            return
+        ends = run.sum(1).cumsum()
         while first < len(ends):
             before = ends[first - 1] if first else 0
             end = int(ends.searchsorted(before + most, "right"))
@@ -84,64 +110,9 @@ class Packer:
                     f"One item has {ends[first] - before} tokens, and a batch has room for {room}. "
                     "Raise batch_bytes or fill_ratio, free some memory, or pass a shorter input."
                 )
-            rows, own = slice(first, end), slice(items.start + first, items.start + end)
-            given = dict(zip(self._names, (x[own] for x in inputs), strict=True))
-            yield self._batch(sizes, given, kept[rows], run[rows], result[own], own)
+            layout = PackedLayout(self.encoder, kept[first:end], run[first:end])
+            yield slice(items.start + first, items.start + end), layout
             first = end
-
-    def _batch(
-        self,
-        sizes: Sizes,
-        given: dict[str, Array],
-        kept: Array,
-        run: Array,
-        result: Array,
-        items: slice,
-    ) -> Batch:
-        """`run` has the kept tokens, and a padded first one whose output is needed all the same."""
-        owners, places = run.nonzero()
-        count, tokens = len(places), _bucket(len(places))
-        ends = np.bincount(owners).cumsum()
-        starts = np.concatenate([[0], ends[:-1]])
-
-        spans = np.arange(tokens)[:, None] + (0, 1)  # A token that fills the bucket sees itself.
-        first_keys = starts + (run[:, 0] > kept[:, 0])
-        spans[:count, 0], spans[:count, 1] = first_keys[owners], ends[owners]
-        inputs = []
-        for tensor in self.encoder.inputs:
-            values = spans if tensor is SPANS else np.zeros(tokens, np.int64)
-            if tensor is POSITIONS:
-                values[:count] = self._positions(given, run, places)
-            elif tensor is not SPANS:
-                values[:count] = given[tensor.name][run]
-            inputs.append(values)
-
-        def unpack(output: Array) -> None:
-            rows, left = output.reshape(tokens, -1), 0
-            for each in self.encoder.columns:
-                found = rows[:count, each.span]
-                width = found.shape[1] * (run.shape[1] if each.per_token else 1)
-                target, left = result[:, left : left + width], left + width
-                if not each.per_token:
-                    target[...] = found[starts]
-                elif count == run.size:
-                    target[...] = found.reshape(len(run), -1)
-                else:
-                    target.reshape(*run.shape, -1)[owners, places] = found
-                if each.per_token and run is not kept:
-                    target[~kept[:, 0], : found.shape[1]] = 0
-
-        workload = Workload(sequence_length=tokens)
-        executable = partial(sizes.executable, self._graph(tokens), workload, 1)
-        clear = partial(result.view(np.uint8).fill, 0) if count < run.size else None
-        return Batch(items, executable, inputs, result, unpack, clear)
-
-    def _positions(self, given: dict[str, Array], run: Array, places: Array) -> Array:
-        if (padding_id := self.encoder.padding_id) is None:
-            return places
-        real = given[self._names[0]] != padding_id
-        positions: Array = (real.cumsum(1) * real + padding_id)[run]
-        return positions
 
 
 class Packers:

@@ -1,6 +1,7 @@
 """BERT-family text encoders and their task heads: BERT, MiniLM, RoBERTa and XLM-RoBERTa."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.architectures import heads
@@ -11,6 +12,7 @@ from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
 from tunebench.ir.graph import Result, Tensor
 from tunebench.ir.values import PlainGraph, Value, apply, operation
+from tunebench.ir.weights import LazyArray
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta")
 USUAL_LENGTH = 128
@@ -36,7 +38,8 @@ def _longest(checkpoint: Checkpoint) -> int:
     return checkpoint.setting("max_position_embeddings", int) - skipped
 
 
-def _embed(layers: Layers, ids: Value) -> Value:
+def _embed(layers: Layers, ids: Value) -> tuple[Value, LazyArray]:
+    """The embeddings with token type 0, and how each type differs from that."""
     setting = layers.checkpoint.setting
     width = setting("hidden_size", int)
     words, positions, token_types = (
@@ -48,7 +51,8 @@ def _embed(layers: Layers, ids: Value) -> Value:
         )
     )
     op = ops.TokenEmbedding(words.shape[0], width, _padding_id(layers.checkpoint))
-    return operation("embeddings", op, ids, words=words, positions=positions) + token_types[0]
+    x = operation("embeddings", op, ids, words=words, positions=positions)
+    return x + token_types[0], token_types - token_types[0]
 
 
 def _classify(layers: Layers, x: Value, module: str = "classifier") -> PlainGraph:
@@ -92,7 +96,8 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     ids = layers.input(Tensor("input_ids", (length,), "int64", "tokens", vocabulary))
     mask = layers.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))
 
-    x = layers.norm("embeddings.LayerNorm", norm, _embed(layers, ids))
+    x, token_types = _embed(layers, ids)
+    x = layers.norm("embeddings.LayerNorm", norm, x)
     width, inner = x.shape[-1], setting("intermediate_size", int)
     for index in range(setting("num_hidden_layers", int)):
         layer = f"encoder.layer.{index}"
@@ -102,7 +107,8 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
         wide = gelu(layers.linear(f"{layer}.intermediate.dense", inner, x))
         x = layers.linear(f"{layer}.output.dense", width, wide) + x
         x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
-    return HEADS[head](layers, x) if head in HEADS else layers.finish(x)
+    graph = HEADS[head](layers, x) if head in HEADS else layers.finish(x)
+    return replace(graph, token_types=token_types)
 
 
 ARCHITECTURE = Architecture(
