@@ -208,6 +208,10 @@ BOUNDARIES = {
     "resample": lambda: resample("add"),
     "matmul": lambda: boundary(ops.MatMul(70), (67, 21), (21, 70)),
     "recurrence": lambda: boundary(ops.Lstm(37, 1, bare=True), (6, 148), recurrent=(148, 37)),
+    "gru": lambda: boundary(ops.Gru(37, True), (6, 111), recurrent=(111, 37), bias=(37,)),
+    "gru that resets first": lambda: boundary(
+        ops.Gru(200, False, "relu"), (4, 600), last=True, recurrent=(600, 200), bias=(200,)
+    ),
     "conv depthwise": lambda: grouped(
         ops.Conv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
     ),

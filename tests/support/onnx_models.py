@@ -5,8 +5,16 @@ import onnx
 import onnxruntime
 from onnx import numpy_helper, parser
 
+from support.boundaries import assert_all_right, faults
+from support.doubles.emulator import EmulatedGpu
+from tunebench.backends.cpu import CpuBackend
+from tunebench.backends.cuda import CudaBackend
+from tunebench.devices.cpu import Cpu
 from tunebench.frontends import open_network
 from tunebench.ir.random_inputs import sample_item
+from tunebench.runtime.model import Model
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 
 
 def save(path, text, opset=18, **weights):
@@ -40,3 +48,14 @@ def error_against_onnx_runtime(model, path, inputs, packed=False):
     pairs = list(zip(found.values() if isinstance(found, dict) else [found], wanted, strict=True))
     assert all(ours.shape == theirs.shape for ours, theirs in pairs)
     return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+def on_the_emulator(path, math):
+    return Model([LoadedPlan(open_network(str(path)), OpenBackends(EmulatedGpu(), ["cuda"]), math)])
+
+
+def check_boundaries(path, math=None):
+    """As a tune checks each default candidate: on `cpu`, or with a `math` on the emulator."""
+    backend = CudaBackend(EmulatedGpu()) if math else CpuBackend(Cpu())
+    for boundary in open_network(str(path)).graph().boundaries:
+        assert_all_right(faults(backend, boundary, 2, math or "fp32", lambda each: [next(each)]))

@@ -248,6 +248,8 @@ class Translation:
         types = {
             n: helper.make_tensor_type_proto(self._elements[n], x.shape) for n, x in given.items()
         }
+        if node.op_type == "STFT" and given[node.input[0]].rank == 2:  # As PyTorch writes it.
+            types[node.input[0]].tensor_type.shape.dim.add(dim_value=1)
         data = {
             name: numpy_helper.from_array(x.array, name)
             for name, x in given.items()

@@ -1,4 +1,4 @@
-"""The LSTM."""
+"""The LSTM and the GRU."""
 
 from dataclasses import KW_ONLY, dataclass
 from math import prod
@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from tunebench.ir.ops.base import Op, Shape, Weights
-from tunebench.ir.ops.functions import sigmoid
+from tunebench.ir.ops.functions import FUNCTIONS, sigmoid
 from tunebench.ir.precision import Array
+
+GRU_ACTIVATIONS = "tanh", "relu", "sigmoid"
 
 
 @dataclass(frozen=True)
@@ -59,3 +61,39 @@ def _recur(gates: Array, recurrent: Array, state: Array, cell: Array) -> Array:
         cell = sigmoid(f) * cell + sigmoid(i) * np.tanh(g)
         states.append(state := sigmoid(o) * np.tanh(cell))
     return np.stack([*states, cell], axis=1)
+
+
+@dataclass(frozen=True)
+class Gru(Op):
+    """The recurrence of one direction of a GRU, [1 + T, 3H] to each state [T, H].
+
+    The input's first row starts with the first state. The others are the inputs of the update
+    gate, the reset gate and the new state.
+    Weights: `recurrent` [3H, H], and `bias` [H], which is added to the last third's product.
+    """
+
+    hidden: int
+    reset_after: bool
+    """Whether the reset gate scales that product, as in PyTorch, or the state before it."""
+    function: str = "tanh"
+    """Of the new state. One of `GRU_ACTIVATIONS`."""
+
+    def output_shape(self, x: Shape) -> Shape:
+        return x[0] - 1, self.hidden
+
+    def flops(self, x: Shape) -> int:
+        return (x[0] - 1) * 6 * self.hidden**2
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        gates, states = 2 * self.hidden, [x[:, 0, : self.hidden]]
+        of_gates, of_fresh = np.split(weights["recurrent"].T, [gates], axis=1)
+        for drive in x.swapaxes(0, 1)[1:]:
+            state = states[-1]
+            update, reset = np.split(sigmoid(drive[:, :gates] + state @ of_gates), 2, axis=1)
+            if self.reset_after:
+                past = reset * (state @ of_fresh + weights["bias"])
+            else:
+                past = (reset * state) @ of_fresh + weights["bias"]
+            fresh = FUNCTIONS[self.function](drive[:, gates:] + past)
+            states.append((1 - update) * fresh + update * state)
+        return np.stack(states[1:], axis=1)

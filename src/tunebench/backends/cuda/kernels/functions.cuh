@@ -22,6 +22,14 @@ DEVICE float sigmoid(float x) { return quick_reciprocal(1 + expf(-x)); }
 DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 DEVICE float sin(float x) { return sinf(x); }
 DEVICE float cos(float x) { return cosf(x); }
+DEVICE float tan(float x) { return tanf(x); }
+DEVICE float asin(float x) { return asinf(x); }
+DEVICE float acos(float x) { return acosf(x); }
+DEVICE float atan(float x) { return atanf(x); }
+DEVICE float sinh(float x) { return sinhf(x); }
+DEVICE float cosh(float x) { return coshf(x); }
+DEVICE float asinh(float x) { return asinhf(x); }
+DEVICE float atanh(float x) { return atanhf(x); }
 DEVICE float floor(float x) { return floorf(x); }
 DEVICE float trunc(float x) { return truncf(x); }
 DEVICE float rint(float x) { return rintf(x); }

@@ -185,6 +185,16 @@ def _recurrent(node: Node) -> Labels:
     return Labels([x, None, None, None, ["sample"], state, state], [y, state, state])
 
 
+def _reverse_sequence(node: Node) -> Labels:
+    x = [*[None] * node.attributes.get("batch_axis", 1), "sample"]
+    return Labels([x, ["sample"]], [x])
+
+
+def _dft(node: Node) -> Labels:
+    usual = node.attributes.get("axis", 1) if node.opset < 20 else -2
+    return _along(node, [*(node.integers(2) or [usual]), -1])
+
+
 def _by_shared_sample(*ranks: int | None) -> Rule:
     """The first axis of each input that has at least that many axes. One row may serve all."""
 
@@ -214,7 +224,7 @@ OF_ONNX_RUNTIME: dict[str, Rule] = {
 LABELS: dict[str, Rule] = {
     **{f"{microsoft.DOMAIN}.{name}": rule for name, rule in OF_ONNX_RUNTIME.items()},
     **dict.fromkeys(arithmetic.OPERATORS, _elementwise),
-    **_all("Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh IsInf Mod Shrink", _elementwise),
+    **_all("Mod Shrink", _elementwise),
     **_all("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", _elementwise),
     **{f"Reduce{name}": _reduction for name in reductions.REDUCERS},
     **_all("ArgMax ArgMin", _reduction),
@@ -234,6 +244,7 @@ LABELS: dict[str, Rule] = {
     "BatchNormalization": _batch_norm,
     "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
     "CumSum": lambda node: _along(node, node.integers(1)),
+    "DFT": _dft,
     "Det": lambda node: _along(node, [-2, -1], dropped=True),
     "Einsum": _einsum,
     "Gather": _gather,
@@ -242,6 +253,7 @@ LABELS: dict[str, Rule] = {
     "Gemm": _gemm,
     "GridSample": lambda node: _by_sample(node, 2),
     "Pad": _pad,
+    "ReverseSequence": _reverse_sequence,
     "RotaryEmbedding": _by_shared_sample(3, 3, 3, 2),
     "Split": lambda node: _along(node, [_axis(node, 0)]),
     "Squeeze": _squeeze,

@@ -14,6 +14,7 @@ WIDE_INTEGERS = TensorProto.INT32, TensorProto.INT64
 NAMED_AS_OURS = (
     *("Add", "Equal", "Less", "Where", "Abs", "Floor", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos"),
     *("Relu", "Sigmoid", "Softplus", "Tanh"),
+    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"),
 )
 
 where, less, equal = (partial(apply, name) for name in ("where", "less", "equal"))
@@ -25,6 +26,10 @@ def _folded(function: str) -> Callable[..., Value]:
 
 def _negated(x: Value) -> Value:
     return equal(x, 0)
+
+
+def _is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return equal(x, -inf) * detect_negative + equal(x, inf) * detect_positive
 
 
 def _power(x: Value, exponent: Value) -> Value:
@@ -111,12 +116,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Ceil": lambda x: apply("floor", x * -1) * -1,
     "Sign": lambda x: less(0, x) - less(x, 0),
     "Reciprocal": lambda x: apply("divide", 1, x),
+    "Acosh": lambda x: apply("asinh", apply("sqrt", x - 1) * apply("sqrt", x + 1)),
     "Pow": _power,
     "Greater": lambda a, b: less(b, a),
     "GreaterOrEqual": lambda a, b: apply("less_equal", b, a),
     "Not": _negated,
     "Xor": lambda a, b: _negated(equal(a, b)),
     "IsNaN": lambda x: _negated(equal(x, x)),
+    "IsInf": _is_infinite,
     "Clip": _clip,
     "LeakyRelu": lambda x, *, alpha=0.01: _leaky(x, alpha),
     "PRelu": _leaky,

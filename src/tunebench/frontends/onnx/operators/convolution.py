@@ -1,4 +1,4 @@
-"""Convolutions in one and two dimensions, plain and transposed."""
+"""Convolutions in one to three dimensions, plain and transposed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tunebench.frontends.onnx.operators.products import linear
-from tunebench.frontends.onnx.operators.windows import Integers, Slide, halves, slides
+from tunebench.frontends.onnx.operators.windows import Integers, Slide, halves, slides, windows
 from tunebench.ir import ops
 from tunebench.ir.indexing import padded
 from tunebench.ir.precision import Array
-from tunebench.ir.values import Declined, Value, computed, known, reshaped, transposed
+from tunebench.ir.values import Declined, Value, computed, constant, known, reshaped, transposed
 
 
 def _image(x: Value, weight: Value, axes: list[Slide]) -> tuple[Value, Array, list[Slide]]:
@@ -50,11 +50,28 @@ def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> 
     return computed(op, x, x.shape, weight=filters, bias=np.zeros(len(filters), np.float32))
 
 
+def _planes(x: Value, deep: Slide) -> Value:
+    """A volume as an image for each position of the window, whose depth joins the channels."""
+    under = transposed(windows(x, {2: deep}), (0, 2, 3, 4, 1, 5))
+    images = reshaped(under, (-1, *x.shape[3:], x.shape[1] * deep.window))
+    return transposed(images, (0, 3, 1, 2))
+
+
+def _volume(planes: Value, count: int) -> Value:
+    return transposed(reshaped(planes, (count, -1, *planes.shape[1:])), (0, 2, 1, 3, 4))
+
+
+def _plain(x: Value, weight: Value, bias: Value | None, axes: list[Slide], groups: int) -> Value:
+    if len(axes) == 3:
+        flat = reshaped(weight, (weight.shape[0], -1, *weight.shape[3:]))
+        return _volume(_plain(_planes(x, axes[0]), flat, bias, axes[1:], groups), x.shape[0])
+    return _finished(_convolved(*_image(x, weight, axes), groups), x.rank, bias)
+
+
 def _conv(
     x: Value, weight: Value, bias: Value | None = None, *, group: int = 1, **window: Any
 ) -> Value:
-    axes = slides(x, weight, **window)
-    return _finished(_convolved(*_image(x, weight, axes), group), x.rank, bias)
+    return _plain(x, weight, bias, slides(x, weight, **window), group)
 
 
 def _tiled(x: Value, filters: Array) -> Value:
@@ -74,11 +91,28 @@ def _spread(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> Val
     x = reshaped(x, (count, height * down.stride, width * across.stride, depth))
     by_group = filters[:, ::-1, ::-1].reshape(groups, depth // groups, *filters.shape[1:])
     mirrored = by_group.swapaxes(1, 4).reshape(-1, down.window, across.window, depth // groups)
-    plain = [
-        replace(a, stride=1, before=a.reach - 1 - a.before, after=a.reach - a.stride - a.after)
-        for a in axes
-    ]
-    return _convolved(x, mirrored, plain, groups)
+    return _convolved(x, mirrored, list(map(_over_gaps, axes)), groups)
+
+
+def _over_gaps(a: Slide) -> Slide:
+    return replace(a, stride=1, before=a.reach - 1 - a.before, after=a.reach - a.stride - a.after)
+
+
+def _transposed(
+    x: Value, weight: Value, bias: Value | None, axes: list[Slide], groups: int
+) -> Value:
+    if len(axes) == 3:
+        (count, channels, depth, *plane), (deep, *others) = x.shape, axes
+        gaps = [(0, deep.stride - 1) if axis == 3 else (0, 0) for axis in range(6)]
+        x = padded(reshaped(x, (count, channels, depth, 1, *plane)), gaps, as_listed=True)
+        planes = _planes(reshaped(x, (count, channels, -1, *plane)), _over_gaps(deep))
+        mirrored = known(weight, "weights")[:, :, ::-1].swapaxes(1, 2)
+        flat = constant(mirrored.reshape(-1, *mirrored.shape[2:]))
+        return _volume(_transposed(planes, flat, bias, others, groups), count)
+    image, filters, axes = _image(x, weight, axes)
+    if groups == 1 and all(a == Slide(a.length, a.stride, a.stride) for a in axes):
+        return _finished(_tiled(image, filters), x.rank, bias)
+    return _finished(_spread(image, filters, axes, groups), x.rank, bias)
 
 
 def _conv_transpose(
@@ -99,10 +133,7 @@ def _conv_transpose(
             wanted = output_shape[place - len(axes)] if output_shape else a.length * a.stride
             before, after = halves(a.stride * (a.length - 1) + a.reach + extra - wanted, auto_pad)
         axes[place] = replace(a, before=before, after=after - extra)
-    image, filters, axes = _image(x, weight, axes)
-    if group == 1 and all(a == Slide(a.length, a.stride, a.stride) for a in axes):
-        return _finished(_tiled(image, filters), x.rank, bias)
-    return _finished(_spread(image, filters, axes, group), x.rank, bias)
+    return _transposed(x, weight, bias, axes, group)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"Conv": _conv, "ConvTranspose": _conv_transpose}

@@ -1,13 +1,12 @@
-"""Pooling and resizing, one axis at a time, by tables of the rows that each output draws on."""
+"""Resizing, one axis at a time, by tables of the rows that each output draws on."""
 
-from collections.abc import Callable
-from math import floor
+from collections.abc import Callable, Sequence
+from math import ceil, floor
 from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.operators.windows import Integers, Slide, slides
-from tunebench.ir import ops
+from tunebench.frontends.onnx.operators.windows import Integers
 from tunebench.ir.axes import Along
 from tunebench.ir.ops import Combiner, Resample
 from tunebench.ir.precision import EXACT_INTEGERS, Array
@@ -15,11 +14,10 @@ from tunebench.ir.values import (
     Constant,
     Declined,
     Value,
-    computed,
+    apply,
     constant,
     known,
     memory_order,
-    transposed,
 )
 from tunebench.limits import COMPUTED_ELEMENTS
 
@@ -31,9 +29,10 @@ ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+ASPECT_POLICIES = {"not_larger": min, "not_smaller": max}
 
 
-def _resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner = "add") -> Value:
+def resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner = "add") -> Value:
     length, taps = places.shape
     own = (places == np.arange(length)[:, None]) & (shares == 1)
     if length == x.shape[axis] and (own | (shares == 0)).all() and own.any(1).all():
@@ -47,50 +46,11 @@ def _resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner =
 def picked(x: Value, axis: int, places: Array) -> Value:
     if isinstance(x, Constant):
         return constant(x.array.take(places.astype(np.int64), axis, mode="clip"))
-    return _resampled(x, axis, places[:, None], np.ones((len(places), 1)))
+    return resampled(x, axis, places[:, None], np.ones((len(places), 1)))
 
 
-def _under(slide: Slide, ceil_mode: int) -> tuple[Array, Array]:
-    """The places under each position of a window, and whether each is in the input."""
-    steps = slide.steps(bool(ceil_mode))
-    COMPUTED_ELEMENTS.check(max(steps, 1) * slide.window, "The table of a pooling's windows")
-    starts = np.arange(steps) * slide.stride - slide.before
-    places = starts[:, None] + np.arange(slide.window) * slide.dilation
-    inside = (places >= 0) & (places < slide.length)
-    if not inside.any(1).all():
-        raise Declined("with a window that holds only padding")
-    return places, inside
-
-
-def _max_pool(x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Value:
-    axes = slides(x, **window)
-    even = all(a.dilation == 1 and a.before == a.after <= a.window // 2 for a in axes)
-    if len(axes) == 2 and even and all(a.steps() == a.steps(bool(ceil_mode)) for a in axes):
-        (a, b), image = axes, transposed(x, (0, 2, 3, 1))
-        op = ops.MaxPool((a.window, b.window), (a.stride, b.stride), (a.before, b.before))
-        return transposed(computed(op, image, image.shape), (0, 3, 1, 2))
-    for axis, slide in enumerate(axes, 2):
-        places, inside = _under(slide, ceil_mode)
-        real = np.take_along_axis(places, inside.argmax(1)[:, None], 1)
-        x = _resampled(x, axis, np.where(inside, places, real), np.ones(places.shape), "maximum")
-    return x
-
-
-def _average_pool(
-    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **window: Any
-) -> Value:
-    for axis, slide in enumerate(slides(x, **window), 2):
-        places, inside = _under(slide, ceil_mode)
-        counted = places < slide.length + slide.after if count_include_pad else inside
-        if count_include_pad and slide.dilation > 1 and not counted.all():
-            # ONNX's own cases count the overhang of such a window, and ONNX Runtime does not.
-            raise Declined("with dilations, ceil_mode and count_include_pad together")
-        x = _resampled(x, axis, places, inside / counted.sum(1, keepdims=True))
-    return x
-
-
-def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
-    """Where each output lies in the input.
+def _origins(mode: str, length: int, resized: int, scale: float, span: Array) -> Any:
+    """Where each output lies in the input. A crop keeps `span`, of the range from 0 to 1.
 
     In float32, as in ONNX Runtime and PyTorch. There 1 / (1/3) is 3, and in float64 just under it.
     """
@@ -103,6 +63,13 @@ def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
             return centred
         case "pytorch_half_pixel":
             return centred * (resized > 1)
+        case "tf_half_pixel_for_nn":
+            return (steps + 0.5) / scale
+        case "tf_crop_and_resize":
+            start, end = span.astype(np.float32)
+            if resized == 1:
+                return (steps + 0.5) * (start + end) * (length - 1)
+            return start * (length - 1) + steps * (end - start) * (length - 1) / (resized - 1)
         case "half_pixel_symmetric":
             offset = length / 2 * (1 - resized / (np.float32(scale) * length))
             return (offset + (np.arange(resized) + 0.5) / scale - 0.5).astype(np.float32)
@@ -114,6 +81,17 @@ def _origins(mode: str, length: int, resized: int, scale: float) -> Any:
 def _cubic(d: Array, a: float) -> Array:
     """Keys' kernel at a distance."""
     return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a)
+
+
+def _taps(at: Array, mode: str, a: float, stretch: float) -> tuple[Array, Array]:
+    """The places that each output draws on, and their shares. Antialiasing stretches the kernel."""
+    radius = 1 if mode == "linear" else 2
+    reach = ceil(radius * stretch)
+    COMPUTED_ELEMENTS.check(2 * reach * len(at), "The table of a resizing's places")
+    places = np.floor(at)[:, None] + np.arange(1 - reach, 1 + reach)
+    distance = np.minimum(np.abs(places - at[:, None]) / stretch, radius)
+    shares = 1 - distance if mode == "linear" else _cubic(distance, a)
+    return places, shares / shares.sum(1, keepdims=True) if stretch > 1 else shares
 
 
 def _resize(
@@ -137,42 +115,53 @@ def _resize(
         factors, coordinate_transformation_mode, nearest_mode = region, "asymmetric", "floor"
     if mode not in ("nearest", "linear", "cubic"):
         raise Declined(f"with mode={mode}")
-    if antialias or keep_aspect_ratio_policy != "stretch":
-        raise Declined("with antialias" if antialias else "with keep_aspect_ratio_policy")
     axes = [axis % x.rank for axis in axes or range(x.rank)]
     if sizes and sizes.size:
         lengths = dict(zip(axes, known(sizes, "sizes").tolist(), strict=True))
         scales = {axis: lengths[axis] / x.shape[axis] for axis in axes}
+        if keep_aspect_ratio_policy != "stretch":
+            scales = dict.fromkeys(axes, ASPECT_POLICIES[keep_aspect_ratio_policy](scales.values()))
+            lengths = {axis: floor(x.shape[axis] * scales[axis] + 0.5) for axis in axes}
     elif factors:
         scales = dict(zip(axes, known(factors, "scales").tolist(), strict=True))
         lengths = {axis: floor(np.float32(x.shape[axis] * scales[axis])) for axis in axes}
     else:
         raise ValueError("it has neither scales nor sizes")
-    if all(lengths[axis] == x.shape[axis] for axis in axes):
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    spans = np.array([(0, 1)] * len(axes))
+    if crops and region:
+        spans = known(region, "a region").reshape(2, -1).T
+    elif all(lengths[axis] == x.shape[axis] for axis in axes):
         return x  # Whatever the scales, in ONNX Runtime and PyTorch.
 
     for axis in (axis for axis in memory_order(x)[::-1] if axis in axes):
         length = x.shape[axis]
         COMPUTED_ELEMENTS.check(lengths[axis], "The table of a resizing's places")
-        at = _origins(coordinate_transformation_mode, length, lengths[axis], scales[axis])
+        span, scale = spans[axes.index(axis)], scales[axis]
+        at = _origins(coordinate_transformation_mode, length, lengths[axis], scale, span)
         at = at.astype(np.float64)
-        if mode == "nearest":
-            shrinks_the_old_way = opset < 11 and scales[axis] < 1
-            x = picked(x, axis, ROUNDINGS["ceil" if shrinks_the_old_way else nearest_mode](at))
+        if (lengths[axis], scale, *span) == (length, 1, 0, 1):
             continue
-        places = np.floor(at)[:, None] + ([0, 1] if mode == "linear" else [-1, 0, 1, 2])
-        distance = np.abs(places - at[:, None])
-        shares = 1 - distance if mode == "linear" else _cubic(distance, cubic_coeff_a)
-        if exclude_outside:
-            shares *= (places >= 0) & (places < length)
-            shares /= shares.sum(1, keepdims=True)
-        x = _resampled(x, axis, places, shares)
+        if mode == "nearest":
+            shrinks_the_old_way = opset < 11 and scale < 1
+            x = picked(x, axis, ROUNDINGS["ceil" if shrinks_the_old_way else nearest_mode](at))
+        else:
+            places, shares = _taps(at, mode, cubic_coeff_a, max(1, 1 / scale) if antialias else 1)
+            if exclude_outside:
+                shares *= (places >= 0) & (places < length)
+                shares /= shares.sum(1, keepdims=True)
+            x = resampled(x, axis, places, shares)
+        if crops and (outside := (at < 0) | (at > length - 1)).any():
+            outside = outside.reshape(-1, *[1] * (x.rank - 1 - axis))
+            x = apply("where", outside, extrapolation_value, x)
     return x
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
-    "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
-    "Resize": _resize,
-    "Upsample": lambda x, scales, *, mode="nearest": _resize(x, scales, opset=9, mode=mode),
-}
+def _upsample(
+    x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+) -> Value:
+    """The scales were an attribute until opset 9."""
+    return _resize(x, factors or constant(scales), opset=9, mode=mode)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _upsample}

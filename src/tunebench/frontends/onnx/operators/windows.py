@@ -1,9 +1,13 @@
 """How a convolution's or a pool's window slides, from ONNX's attributes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from tunebench.ir.values import Value
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tunebench.ir.indexing import padded
+from tunebench.ir.values import Value, rearranged, sliced
 
 Integers = Sequence[int]
 
@@ -58,3 +62,13 @@ def slides(
             margins = halves(max(0, covered - length), auto_pad)
         found.append(Slide(length, windows[axis], stride, dilation, *margins))
     return found
+
+
+def windows(x: Value, along: Mapping[int, Slide]) -> Value:
+    """Those axes come to count the window's positions, and new last ones run through it."""
+    margins = [(along[n].before, along[n].after) if n in along else (0, 0) for n in range(x.rank)]
+    reaches: Any = [slide.reach for slide in along.values()]
+    y = rearranged(padded(x, margins), lambda a: sliding_window_view(a, reaches, tuple(along)))
+    steps = {axis: slice(None, None, slide.stride) for axis, slide in along.items()}
+    taps = {n: slice(None, None, a.dilation) for n, a in enumerate(along.values(), x.rank)}
+    return sliced(y, steps | taps)
