@@ -29,13 +29,32 @@ OTHER_SIZE = ConfigError, InvalidGeometryError, SourceError
 """What a model raises for a length that it cannot take."""
 
 
+def _graph_and_workload(
+    encoder: PackedEncoder, tokens: int, sequences: int
+) -> tuple[Graph, Workload]:
+    return encoder.graph(tokens, sequences), Workload(sequence_length=tokens)
+
+
+def _token_limits(encoder: PackedEncoder, sizes: Sizes) -> tuple[int, int]:
+    """How many fit in the budget, and how many the largest batch has."""
+    token_bytes = ceil_div(sizes.budget.item_bytes(encoder.padded), encoder.length)
+    usual = sizes.largest_batch * sizes.graph.inputs[0].shape[0]
+    return sizes.budget.nbytes // token_bytes, usual
+
+
+def _layout_of_one(encoder: PackedEncoder, length: int) -> PackedLayout:
+    kept = np.ones((1, length), bool)
+    return PackedLayout(encoder, kept, kept)
+
+
 class Packer:
     """Turns padded rows into batches for one packed encoder."""
 
     def __init__(self, encoder: PackedEncoder, sizes: Sizes) -> None:
         self.encoder, self._sizes = encoder, sizes
-        self._sized = lru_cache(self._graph_and_workload)
-        self._unpadded = lru_cache(KEPT_LENGTHS)(self._layout_of_one)
+        self._sized = lru_cache(partial(_graph_and_workload, encoder))
+        self._limits = lru_cache(partial(_token_limits, encoder))
+        self._unpadded = lru_cache(KEPT_LENGTHS)(partial(_layout_of_one, encoder))
         self._names = [port.tensor.name for port in encoder.padded.inputs]
         self.mask = [port.tensor.content for port in encoder.padded.inputs].index("padding_mask")
         """Its place among the inputs."""
@@ -77,16 +96,11 @@ class Packer:
         for own, layout in self._layouts(sizes, inputs[self.mask], items):
             graph, workload = self._sized(layout.tokens, layout.sequences)
             given = {name: x[own] for name, x in zip(self._names, inputs, strict=True)}
-            unpack, clear = partial(layout.unpack, result[own]), partial(layout.clear, result[own])
+            unpack = partial(layout.unpack, rows := result[own])
+            # One fill of it all is as quick as picking out the padding.
+            clear = partial(rows.view(np.uint8).fill, 0) if layout.leaves_gaps else None
             executable = partial(sizes.executable, graph, workload, 1)
-            yield Batch(own, executable, layout.pack(given), result[own], unpack, clear)
-
-    def _graph_and_workload(self, tokens: int, sequences: int) -> tuple[Graph, Workload]:
-        return self.encoder.graph(tokens, sequences), Workload(sequence_length=tokens)
-
-    def _layout_of_one(self, length: int) -> PackedLayout:
-        kept = np.ones((1, length), bool)
-        return PackedLayout(self.encoder, kept, kept)
+            yield Batch(own, executable, layout.pack(given), rows, unpack, clear)
 
     def _layouts(
         self, sizes: Sizes, mask: Array, items: slice
@@ -94,9 +108,8 @@ class Packer:
         """Of each batch, with its items. It has as many as the budget allows."""
         kept, length = mask[items] != 0, mask.shape[1]
         run = kept | (np.arange(length) == 0) if self._reads_first else kept
-        token_bytes = ceil_div(sizes.budget.item_bytes(self.encoder.padded), self.encoder.length)
-        room, first = sizes.budget.nbytes // token_bytes, 0
-        most = min(room, max(length, sizes.largest_batch * sizes.graph.inputs[0].shape[0]))
+        room, usual = self._limits(sizes)
+        most, first = min(room, max(length, usual)), 0
         if 0 < np.count_nonzero(run) <= most:
             alone = kept.size == length == np.count_nonzero(kept)
             yield items, self._unpadded(length) if alone else PackedLayout(self.encoder, kept, run)

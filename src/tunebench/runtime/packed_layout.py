@@ -32,6 +32,8 @@ class PackedLayout:
         self._encoder, self._kept, (rows, length) = encoder, kept, run.shape
         self._taken = taken = run.ravel().nonzero()[0]
         self.tokens = _bucket(len(taken))
+        self.leaves_gaps = len(taken) < run.size and any(x.per_token for x in encoder.columns)
+        """Whether `unpack` leaves some of the result as it was."""
         self.sequences = 1 << (rows - 1).bit_length() if encoder.pooling else 0
 
         edges = taken.searchsorted(np.arange(0, run.size + 1, length))
@@ -60,15 +62,6 @@ class PackedLayout:
             else self._made[x.name]
             for x in self._encoder.inputs
         ]
-
-    def clear(self, result: Array) -> None:
-        """Writes zeros at the padding, which needs nothing from the device."""
-        if len(self._taken) == self._kept.size:
-            return
-        if self._encoder.columns[1:]:
-            result.fill(0)
-        elif self._encoder.columns[0].per_token:
-            result.reshape(self._kept.size, -1)[(~self._kept).ravel().nonzero()[0]] = 0
 
     def unpack(self, result: Array, output: Array) -> None:
         """Each row of `result` has one item's outputs, one after another."""

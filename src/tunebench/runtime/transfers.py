@@ -130,20 +130,20 @@ class _Slot:
     def _upload(self, inputs: Sequence[Array], executable: Executable, memory: Buffer) -> None:
         """The pinned memory is laid out as the device's is."""
         *starts, nbytes = executable.offsets
-        for values, layout, start in zip(inputs, executable.layouts[:-1], starts, strict=True):
-            if not values.size:
-                continue
-            if nbytes >= SMALL_BYTES and self._is_direct(values, layout):
+        placed = [x for x in zip(inputs, executable.layouts[:-1], starts, strict=True) if x[0].size]
+        if nbytes < SMALL_BYTES:
+            staging = self._on_host(nbytes, upward=True)
+            for values, layout, start in placed:
+                np.ndarray(values.shape, numpy_type(layout.element), staging, start)[...] = values
+            self._queue.upload(memory.part(0, nbytes), staging)
+            return
+        for values, layout, start in placed:
+            if self._is_direct(values, layout):
                 self._queue.upload(memory.part(start, values.nbytes), values)
                 continue
             staging = self._on_host(nbytes, upward=True)
             staged = np.ndarray(values.shape, numpy_type(layout.element), staging.data, start)
-            if nbytes < SMALL_BYTES:
-                np.copyto(staged, values, casting="unsafe")
-            else:
-                self._staged_upload(values, staged, memory.part(start, staged.nbytes))
-        if nbytes < SMALL_BYTES:
-            self._queue.upload(memory.part(0, nbytes), staging)
+            self._staged_upload(values, staged, memory.part(start, staged.nbytes))
 
     def send(self, batch: Batch, phases: Phases) -> None:
         executable, queue = batch.executable(), self._queue
