@@ -13,7 +13,7 @@ from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
-from tunebench.ir.precision import MATHS
+from tunebench.ir.precision import MATHS, WIDE_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 
@@ -36,14 +36,14 @@ def target_of(tier):
 @pytest.mark.parametrize("tier", TIERS.values())
 def test_every_kernel_compiles_in_every_math(tier):
     target = target_of(tier)
-    kernels = {
-        (kernel.source, math): kernel
-        for make in BOUNDARIES.values()
+    kernels = {  # Each map has source of its own.
+        (kernel.source, math, name.startswith("map") and name): kernel
+        for name, make in BOUNDARIES.items()
         for math in MATHS
         for candidate in own_candidates(make().problem(2, math), target)
         for kernel in candidate.kernels
     }
-    chosen = [*kernels.values(), CHECKSUM, PAUSE, compare_kernel("float16")]
+    chosen = [*kernels.values(), CHECKSUM, PAUSE, *map(compare_kernel, ["float16", *WIDE_TYPES])]
 
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))

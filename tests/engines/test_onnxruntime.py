@@ -56,7 +56,7 @@ def two_in_two_out(folder, batch="n"):
 
 
 def unsupported(folder):
-    nodes = [helper.make_node("Det", ["x"], ["d"]), helper.make_node("Hardmax", ["x"], ["h"])]
+    nodes = [helper.make_node("Det", ["x"], ["d"]), helper.make_node("Shrink", ["x"], ["h"])]
     outputs = {"d": (TensorProto.FLOAT, ["n", 2]), "h": (TensorProto.FLOAT, ["n", 2, 3, 3])}
     return write(folder / "odd.onnx", nodes, {"x": (TensorProto.FLOAT, ["n", 2, 3, 3])}, outputs)
 
@@ -160,7 +160,7 @@ def test_a_build_for_the_cpu_is_never_filed_under_the_gpu(tmp_path, monkeypatch)
 
 
 def test_without_it_the_operators_and_the_way_out_are_named(tmp_path, monkeypatch):
-    with pytest.raises(ConfigError, match=r"Nothing can run.*Det.*Hardmax.*onnxruntime"):
+    with pytest.raises(ConfigError, match=r"Nothing can run.*Det.*Shrink.*onnxruntime"):
         schedule(tmp_path, unsupported(tmp_path), backends=["cpu"])
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -202,7 +202,7 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     }
     (report,) = tmp_path.glob("results/*/report.md")
     for text in (done.stdout, report.read_text()):
-        assert all(word in text for word in ("Det", "Hardmax", "at batch 2 in fp32"))
+        assert all(word in text for word in ("Det", "Shrink", "at batch 2 in fp32"))
     assert not list(tmp_path.glob("results/*/tuned/*"))
     again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
     assert again.due == {}

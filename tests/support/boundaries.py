@@ -9,8 +9,9 @@ from tunebench.errors import UnimplementedError
 from tunebench.frontends import open_network
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
-from tunebench.ir.ops import FUNCTIONS, Access, Call, Load, Map
+from tunebench.ir.ops import COMPARISONS, FUNCTIONS, TYPED_FUNCTIONS, Access, Call, Load, Map
 from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.values import KEEP_INTEGERS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
@@ -102,6 +103,38 @@ def every_function():
         steps += [Call(name, arguments), Call("add", (len(steps) - 1, len(steps)))]
     inputs = (Tensor(name, (520,), content="positive") for name in "ab")
     return boundary(Map((520,), tuple(steps)), *inputs)
+
+
+def every_typed_function(element):
+    """The sum of all that this type has. Dividing by an integer input is often dividing by 0."""
+    of_integers = {"quotient", *(name for name in TYPED_FUNCTIONS if "_" in name)}
+    if element == "float64":
+        names, wide = {*FUNCTIONS, *TYPED_FUNCTIONS} - of_integers - {"bits"}, element
+    else:
+        names, wide = (
+            of_integers | KEEP_INTEGERS | COMPARISONS | {"cast", "fmod", "modulo"},
+            "int64",
+        )
+    steps = [Load(n, Access((1,)), element=wide) for n in (0, 1)] + [Call("less", (0, 1), element)]
+    for name in sorted(names):
+        count = 2 if name == "quotient" else getattr((FUNCTIONS | TYPED_FUNCTIONS)[name], "nin", 1)
+        arguments = (2, 0, 1) if name == "where" else (0, 1)[:count]
+        steps += [Call(name, arguments, element), Call("add", (len(steps) - 1, len(steps)), wide)]
+    content = "positive" if element == "float64" else "integers"
+    made = boundary(
+        Map((520,), tuple(steps)), *(Tensor(x, (520,), wide, content, 70) for x in "ab")
+    )
+    return replace(made, output=replace(made.output, element=wide))
+
+
+def top_k(op, shape, element=None):
+    x = Tensor("x", shape, element, "integers" if element else "fine", vocabulary=200)
+    return boundary(op, x, last=True)
+
+
+def scatter(function, lists):
+    rows = Tensor("rows", (70, lists), "float32", "integers", vocabulary=40)
+    return boundary(ops.Scatter(function), (37, 5), (70, 5), rows)
 
 
 def rearrangement():
@@ -199,6 +232,15 @@ BOUNDARIES = {
     "pool tokens packed to a maximum": lambda: pool_tokens("maximum", packed=True),
     "lstm": lambda: lstm(frames=6, width=60, hidden=128, layers=2),
     "map of every function": every_function,
+    "map of doubles": lambda: every_typed_function("float64"),
+    "map of integers": lambda: every_typed_function("int32"),
+    "map of bytes": lambda: every_typed_function("uint8"),
+    "argmax": lambda: top_k(ops.TopK(1), (1100, 1)),
+    "argmin, the last of equals": lambda: top_k(ops.TopK(1, False, last=True), (9, 37)),
+    "top k": lambda: top_k(ops.TopK(45), (2100, 2)),
+    "top k of all, of integers": lambda: top_k(ops.TopK(290, False), (290, 1), "int64"),
+    "scatter of rows": lambda: scatter(None, lists=1),
+    "scatter that adds": lambda: scatter("add", lists=5),
     "map that rearranges": rearrangement,
     "map that looks up": look_up,
     "reduce to a mean": lambda: boundary(ops.Reduce("add", averaged=True), (1100, 24)),

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from packaging.version import Version
 
@@ -20,7 +20,6 @@ from tunebench.frontends.onnx.translation import OLDEST_OPSET
 
 BFLOAT16_RTOL = 2**-6
 """As in the package's own runner."""
-COUNTS = TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64
 
 
 @cache
@@ -41,7 +40,7 @@ def _is_withdrawn(case):
 
 
 def _in_float32(case):
-    """Arithmetic on doubles is declined, and some operators have no other cases."""
+    """Products of doubles are declined, and some operators have no other cases."""
     given, wanted = case.data_sets[0]
     if (
         getattr(given[0] if given else None, "dtype", None) == np.float64
@@ -60,18 +59,13 @@ def _as_array(value):
 
 
 def _as_a_model(case, weights):
-    """Its last inputs become `weights`, and its booleans and integers come out as floats."""
+    """Its last inputs become `weights`."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     graph = model.graph
     model.opset_import[0].version = max(OLDEST_OPSET, model.opset_import[0].version)
     for info, values in zip(graph.input[len(graph.input) - len(weights) :], weights, strict=True):
         graph.initializer.append(numpy_helper.from_array(np.asarray(values), info.name))
-    for output in graph.output:
-        if output.type.tensor_type.elem_type in COUNTS:
-            name, output.name = output.name, f"{output.name}_as_float"
-            output.type.tensor_type.elem_type = TensorProto.FLOAT
-            graph.node.append(helper.make_node("Cast", [name], [output.name], to=TensorProto.FLOAT))
     return model
 
 
@@ -91,6 +85,9 @@ def check_operator(operator, path, backend):
             outputs = list(found.values()) if isinstance(found, dict) else [found]
             for actual, expected in zip(outputs, wanted, strict=True):
                 assert actual.shape == (expected.shape or (1,)), case.name
+                if expected.dtype.kind in "biu":
+                    wanted_as = expected.reshape(actual.shape)
+                    np.testing.assert_array_equal(actual, wanted_as, case.name, strict=True)
                 rtol = BFLOAT16_RTOL if expected.dtype.name == "bfloat16" else case.rtol
                 tolerance = {"rtol": rtol, "atol": max(case.atol, 1e-6), "err_msg": case.name}
                 rounded = actual.astype(np.float16) if expected.dtype == np.float16 else actual

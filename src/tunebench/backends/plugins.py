@@ -88,7 +88,7 @@ class PluggedBackend(Backend):
         if not known or problem.math in missing_math(target.tier):
             return
         given: dict[str, int | str] = {
-            "IN": C_TYPES.get(problem.x.element, "long long"),
+            "IN": C_TYPES[problem.x.element],
             "OUT": C_TYPES[problem.output.element],
             "SOURCE_HASH": cls.source_hash,  # A process may see it before and after an edit.
         }

@@ -12,7 +12,20 @@ from tunebench.errors import CompileError
 from tunebench.files import cached, digest
 
 INCLUDE = Path(__file__).with_name("include")
-C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat16"}
+C_TYPES = {
+    "float32": "float",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float64": "double",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
 
 
 @dataclass(frozen=True)

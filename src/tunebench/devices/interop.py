@@ -67,6 +67,10 @@ class ArrayLibrary:
     def dense(self, array: Any, element: str | None = None) -> Any:
         return np.ascontiguousarray(array, element)
 
+    def reinterpreted(self, array: Any, element: str) -> Any:
+        """The same bytes as another type."""
+        return array.view(element)
+
     def is_dense(self, array: Any) -> bool:
         return bool(array.flags.c_contiguous)
 
@@ -164,6 +168,9 @@ class Torch(DeviceLibrary):
 
     def dense(self, array: Any, element: str | None = None) -> Any:
         return (array.to(getattr(self._torch, element)) if element else array).contiguous()
+
+    def reinterpreted(self, array: Any, element: str) -> Any:
+        return array.view(getattr(self._torch, element))
 
     def is_dense(self, array: Any) -> bool:
         return bool(array.is_contiguous())

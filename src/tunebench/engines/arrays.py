@@ -11,7 +11,9 @@ from tunebench.config.settings import Settings
 from tunebench.devices.base import DeviceKind, Launch
 from tunebench.engines.base import Commission, Peer, Runner
 from tunebench.errors import ExecutionError
+from tunebench.ir.graph import PIECES
 from tunebench.ir.precision import Array
+from tunebench.ir.results import encoded
 
 Function = Callable[..., Array | Sequence[Array]]
 
@@ -32,12 +34,14 @@ def read_calls(commission: Commission) -> list[list[Array]]:
 def write_results(commission: Commission, calls: Sequence[Sequence[Array]]) -> None:
     """Takes the outputs of each call. An item's outputs come to lie one after another."""
     items = commission.batch // len(calls)
-    wanted = commission.graph.output.tensor.layout(items, commission.math).size
+    graph = commission.graph
+    wanted = graph.output.tensor.layout(items, commission.math).size
+    wanted -= sum(items * y.size // PIECES * (PIECES - 1) for y in graph.results if y.in_pieces)
     if sum(y.size for y in calls[0]) != wanted:
         shapes = " and ".join(str(list(y.shape)) for y in calls[0])
         raise ExecutionError(f"it gave {shapes or 'nothing'}, and not {wanted} numbers")
-    joined = np.block([[y.reshape(items, -1) for y in outputs] for outputs in calls])
-    commission.device.write(commission.output, np.ascontiguousarray(joined, np.float32))
+    joined = np.concatenate([encoded(graph.results, outputs, items) for outputs in calls])
+    commission.device.write(commission.output, joined)
 
 
 class ArrayPeer(Peer):

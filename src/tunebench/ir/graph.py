@@ -1,6 +1,6 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -17,6 +17,7 @@ from tunebench.ir.precision import (
     LARGEST_HALF,
     PRECISIONS,
     QUANTISED_MODEL_ERROR,
+    WIDE_TYPES,
     Array,
     ElementType,
     Math,
@@ -25,6 +26,7 @@ from tunebench.ir.problem import Layout, Problem
 from tunebench.ir.weights import AnyArray, LazyArray, LazyWeights
 
 WHOLE_MODEL = "model"
+PIECES = 4
 SELECTIONS = ops.FirstToken, ops.TokenEmbedding, ops.LastToken
 Content = Literal[
     "values",
@@ -36,8 +38,9 @@ Content = Literal[
     "cache",
     "position",
     "integers",
-    "amounts",  # Integers that choose no rows. Their vocabulary only bounds them.
+    "amounts",  # Integers of a narrow type that choose no rows. Their vocabulary bounds them.
     "coarse",
+    "fine",
     "positive",
     "counts",
 ]
@@ -78,15 +81,29 @@ class Port:
 
 @dataclass(frozen=True)
 class Result:
-    """An output of an imported model: `rows` rows of `shape` an item."""
+    """An output of an imported model: `rows` rows of `shape` an item.
+
+    In a graph's output it lies as float32, whatever type callers get.
+    """
 
     name: str
     shape: Shape
     rows: int = 1
+    element: str = "float32"
+    """The NumPy type that callers get."""
+    in_pieces: bool = False
+    """Whether float32 cannot hold it, so that each element lies as the `PIECES` int16 that its 64
+    bits make."""
 
     @property
     def size(self) -> int:
-        return self.rows * prod(self.shape)
+        """Of its part of the output."""
+        return self.rows * prod(self.shape) * (PIECES if self.in_pieces else 1)
+
+    @property
+    def wide(self) -> str:
+        """The type whose bits the pieces are."""
+        return "float64" if self.element == "float64" else "int64"
 
 
 @dataclass(frozen=True)
@@ -150,6 +167,20 @@ class Boundary:
         tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
         return f"{key_of(self.op, in_decoder)} {tensors}"
 
+    def untyped(self, wide: Container[str]) -> "Boundary":
+        """As format 1 knew it, when its steps had no types and the `wide` tensors were float32."""
+
+        def narrowed(x: Tensor) -> Tensor:
+            return replace(x, element="float32") if x.name in wide else x
+
+        if not wide and not (isinstance(self.op, ops.Map) and self.op.is_typed):
+            return self
+        if isinstance(op := self.op, ops.Map):
+            steps = (x if isinstance(x, float) else replace(x, element=None) for x in op.steps)
+            op = replace(op, steps=tuple(steps))
+        inputs = tuple(map(narrowed, self.inputs))
+        return replace(self, op=op, inputs=inputs, output=narrowed(self.output))
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -173,6 +204,11 @@ class Graph:
     def error_limit(self, math: Math) -> float:
         """The largest relative L2 error that the whole model may show."""
         return QUANTISED_MODEL_ERROR if self.quantised else PRECISIONS[math].model_error
+
+    @cached_property
+    def is_typed(self) -> bool:
+        """Whether callers get anything but float32."""
+        return any(each.element != "float32" for each in self.results)
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:
@@ -199,9 +235,11 @@ class Graph:
         if self.unsupported:
             return digest([f"{key_of(self.inputs)} {key_of(self.results)}".encode()])
         decoder = bool(self.state)
+        wide = {each.name for each in self.boundaries if each.output.element in WIDE_TYPES}
+        wide |= {port.tensor.name for port in self.inputs if port.tensor.element == "float64"}
         return digest(
             f"{each.name} {each.signature(decoder)} {[x.name for x in each.inputs]}".encode()
-            for each in self.boundaries
+            for each in (each.untyped(wide) for each in self.boundaries)
         )
 
     @cached_property

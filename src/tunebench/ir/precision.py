@@ -1,7 +1,7 @@
 """Precisions, which users choose with `math`, and the element types that they store."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,11 +10,15 @@ from tunebench.errors import ConfigError
 
 Array = NDArray[Any]
 Math = Literal["fp32", "tf32", "fp16", "bf16"]
-ElementType = Literal["float32", "float16", "bfloat16", "int64"]
-ELEMENT_BYTES: dict[ElementType, int] = {"float32": 4, "float16": 2, "bfloat16": 2, "int64": 8}
+WideType = Literal["int64", "uint64", "float64"]
+"""For what float32 cannot hold. A tensor of such a type has it in every math mode."""
+WIDE_TYPES: tuple[WideType, ...] = get_args(WideType)
+ElementType = Literal["float32", "float16", "bfloat16", WideType]
+ELEMENT_BYTES: dict[ElementType, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
+ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8)
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
-"""Imported models compute on integers in float32, which is exact up to here."""
+"""Integers that cannot pass this are held and computed in float32."""
 
 
 @dataclass(frozen=True)

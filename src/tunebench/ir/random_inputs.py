@@ -34,6 +34,8 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             return rng.integers(2, 9, shape).astype(np.float32)
         case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.
             return rng.integers(-24, 25, shape).astype(np.float32) / 8
+        case "fine":  # Exact in every type too, with fewer ties.
+            return np.rint(rng.standard_normal(shape, np.float32) * 32) / 32
         case "positive":  # Where roots, logarithms and quotients are well conditioned.
             return rng.integers(32, 64, shape).astype(np.float32) / 64
         case "frame_weights":

@@ -8,20 +8,23 @@ import numpy as np
 
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Graph
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import WIDE_TYPES, Array
 
 FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
 """Those that hold formulas."""
 Compute = Callable[[Boundary, Sequence[Array]], Array]
 
 
+def widened(inputs: Sequence[Array]) -> list[Array]:
+    return [x if x.dtype.name in WIDE_TYPES else x.astype(np.float64) for x in inputs]
+
+
 def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
     """One operation in float64. Its weights may be lazy."""
-    widened = [x if x.dtype == np.int64 else x.astype(np.float64, copy=False) for x in inputs]
     # Tables are only looked up, so no more of them is read or widened than that takes.
     tables = weights if isinstance(op, ops.Map) else ["words"]
     weights = {n: w if n in tables else np.asarray(w, np.float64) for n, w in weights.items()}
-    return np.asarray(op.formula(weights, *widened))
+    return np.asarray(op.formula(weights, *widened(inputs)))
 
 
 def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:

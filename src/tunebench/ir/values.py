@@ -8,19 +8,19 @@ from one convolution to the next.
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import prod
+from math import inf, prod
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tunebench.ir.graph import Port, Result, Tensor
-from tunebench.ir.ops import FUNCTIONS, Access, Op, Shape
-from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.ops import COMPARISONS, ROUNDINGS, Access, Op, Shape, called
+from tunebench.ir.precision import Array, WideType
 from tunebench.ir.weights import AnyArray, LazyArray
 
 Operand: TypeAlias = "Value | float | AnyArray"
 InputsOf = Callable[["Value"], Iterable["Value"]]
-GIVE_INTEGERS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
+GIVE_INTEGERS = COMPARISONS | ROUNDINGS
 KEEP_INTEGERS = {"add", "subtract", "multiply", "maximum", "minimum", "abs", "relu", "where"}
 
 
@@ -34,6 +34,11 @@ class Value:
     inputs: tuple["Value", ...] = ()
     name: str = ""
     integral: bool = False
+    """Whether it holds whole numbers. They are never stored in a half type."""
+    reach: float = inf
+    """How far from 0 they may lie."""
+    wide: WideType | None = None
+    """The type that holds it, where float32 would not."""
 
     @property
     def size(self) -> int:
@@ -97,6 +102,8 @@ class Apply(Value):
     """An elementwise function of inputs that all have its shape."""
 
     function: str
+    element: str | None = None
+    """As a `Call`'s."""
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -243,19 +250,11 @@ def memory_order(*values: Value) -> list[int]:
     return list(range(values[0].rank))
 
 
-def _is_inexact(x: Value) -> bool:
-    if not (isinstance(x, Constant) and x.integral and x.size):
-        return False
-    return max(int(x.compact.max()), -int(x.compact.min())) > EXACT_INTEGERS
-
-
-def apply(function: str, *operands: Operand) -> Value:
+def apply(function: str, *operands: Operand, element: str | None = None) -> Value:
     given = [each if isinstance(each, Value) else constant(each) for each in operands]
     if all(isinstance(each, Constant) for each in given):
         with np.errstate(all="ignore"):
-            return constant(FUNCTIONS[function](*(known(each, "") for each in given)))
-    if function in ("add", "subtract", "multiply") and any(map(_is_inexact, given)):
-        raise Declined(f"with an integer beyond {EXACT_INTEGERS:,}")
+            return constant(called(function, [known(each, "") for each in given], element))
     shape = np.broadcast_shapes(*(each.shape for each in given))
     if not prod(shape):
         return constant(np.empty(shape, np.float32))
@@ -263,8 +262,10 @@ def apply(function: str, *operands: Operand) -> Value:
     order = memory_order(*given)
     inputs = tuple(transposed(each, order) for each in given)
     kept = function in KEEP_INTEGERS and all(each.integral for each in inputs)
-    integral = kept or function in GIVE_INTEGERS
-    result = Apply(shape=inputs[0].shape, inputs=inputs, function=function, integral=integral)
+    integral = kept or function in GIVE_INTEGERS or "int" in (element or "")
+    result = Apply(
+        shape=inputs[0].shape, inputs=inputs, function=function, element=element, integral=integral
+    )
     return untransposed(result, order)
 
 

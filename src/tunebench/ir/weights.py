@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import WIDE_TYPES, Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,13 +74,18 @@ def stacked(parts: Sequence[AnyArray]) -> Any:
     return derived(shape, lambda *arrays: np.concatenate(arrays), *parts)
 
 
+def element_of(name: str) -> str:
+    """A weight is float32, unless its name ends in a wider type, as `w0_int64` does."""
+    return ending if (ending := name.rpartition("_")[2]) in WIDE_TYPES else "float32"
+
+
 class LazyWeights(UserDict[str, Any]):
-    """A boundary's weights. Indexing gives a float32 array, and `data` has them unread."""
+    """A boundary's weights. Indexing gives an array, and `data` has them unread."""
 
     def __setitem__(self, name: str, values: AnyArray) -> None:
         with np.errstate(over="ignore"):
             lazy = isinstance(values, LazyArray)
-            self.data[name] = values if lazy else np.ascontiguousarray(values, np.float32)
+            self.data[name] = values if lazy else np.ascontiguousarray(values, element_of(name))
 
     def __getitem__(self, name: str) -> Array:
         return np.ascontiguousarray(self.data[name])
@@ -93,5 +98,7 @@ class LazyWeights(UserDict[str, Any]):
     @cached_property
     def largest(self) -> float:
         """The greatest magnitude, or NaN if there is one. Finding it reads each weight once."""
-        ends = [(x.max(initial=0), -x.min(initial=0)) for x in map(np.asarray, self.data.values())]
+        ends = [
+            (x.max(initial=0), -1.0 * x.min(initial=0)) for x in map(np.asarray, self.data.values())
+        ]
         return float(np.max(ends, initial=0))

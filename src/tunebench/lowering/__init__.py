@@ -1,11 +1,12 @@
 """From the plain graph of any front end to boundaries: folding, fusion, attention and layouts."""
 
 from dataclasses import replace
+from math import prod
 
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.indexing import indices_among
-from tunebench.ir.values import Computed, PlainGraph, Value, in_order
+from tunebench.ir.values import Computed, PlainGraph, Value, View, in_order, source_of
 from tunebench.lowering.emission import boundaries_of
 from tunebench.lowering.fusion import fused
 
@@ -35,7 +36,14 @@ def _as_read(x: Value, tensor: Tensor, order: list[Value]) -> Tensor:
     readers = (v for v in order if isinstance(v, Computed) and x in v.inputs)
     if any(isinstance(each.op, ops.Attention | ops.PoolTokens) for each in readers):
         return replace(tensor, content="padding_mask", vocabulary=2)
-    if rows := indices_among(order).get(x):
-        bound = tensor.vocabulary if tensor.content == "amounts" else rows
-        return replace(tensor, content="integers", vocabulary=min(rows, bound))
+    if rows := indices_among(filter(_reads_every_index, order)).get(x):
+        return replace(tensor, content="integers", vocabulary=min(rows, tensor.vocabulary or rows))
     return tensor
+
+
+def _reads_every_index(value: Value) -> bool:
+    """A table bounds no input of which it reads one column: the others may hold anything."""
+    if not (isinstance(value, View) and value.access.choices):
+        return False
+    source, access = source_of(indices := value.inputs[1])
+    return prod(n for n, s in zip(indices.shape, access.strides, strict=True) if s) >= source.size

@@ -94,7 +94,8 @@ def _scale_and_mask(
         return scale, []
     between = _since_boundaries(logits)
     masks: list[Value] = [x for x in between if isinstance(x, Input | Computed) and x is not scores]
-    if len(masks) > 1 or any(not x.integral or x.shape != (count, length) for x in masks):
+    fit = (isinstance(x, Input) and x.integral and x.shape == (count, length) for x in masks)
+    if len(masks) > 1 or not all(fit):
         return None
     following = {scores}
     for value in (x for x in between if following & set(x.inputs)):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tunebench.ir.ops import FUNCTIONS
+from tunebench.ir.ops import called
 from tunebench.ir.precision import Array
 from tunebench.ir.values import Apply, Constant, Value, View, scalar, unreshaped
 
@@ -23,7 +23,7 @@ def elements(value: Value, places: Array, given: Given) -> Array:
     if isinstance(value, Apply):
         operands = [elements(x, places, given) for x in value.inputs]
         with np.errstate(all="ignore"):
-            return np.asarray(FUNCTIONS[value.function](*operands), float)
+            return np.asarray(called(value.function, operands, value.element), float)
     assert isinstance(value, View)
     return _viewed(value, places, given)
 

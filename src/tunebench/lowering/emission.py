@@ -10,7 +10,7 @@ from tunebench.ir import ops
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
 from tunebench.ir.keys import kind_of
 from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax
-from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
+from tunebench.ir.precision import LARGEST_HALF, Array, ElementType, WideType
 from tunebench.ir.values import (
     Apply,
     Computed,
@@ -28,7 +28,10 @@ from tunebench.lowering.trial_inputs import with_trial_contents
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""
-READ_ANY_TYPE = ops.ChannelsLast, ops.TokenEmbedding, ops.Filterbank, ops.StatsPool
+READ_ANY_TYPE = (
+    *(ops.ChannelsLast, ops.TokenEmbedding, ops.Filterbank, ops.StatsPool),
+    *(ops.TopK, ops.Scatter),
+)
 """They take a model's inputs as they come. Other kernels read the math mode's own type."""
 
 
@@ -90,7 +93,10 @@ class _MapBuilder:
         self._numbers, self._steps = dict[Value, int](), dict[MapStep, int]()
         self.inputs: list[Tensor] = []
         self.weights: dict[str, Array] = {}
-        for value in in_order(root, self._operands):
+        order = in_order(root, self._operands)
+        typed = (x for x in order if isinstance(x, Apply) and x.element and x not in tensors)
+        self._read_exactly = {root, *(operand for x in typed for operand in x.inputs)}
+        for value in order:
             self._numbers[value] = self._steps.setdefault(self._step(value), len(self._steps))
         loads = [step for step in self._steps if isinstance(step, Load)]
         shape, accesses = _with_fewest_axes(root.shape, [load.access for load in loads])
@@ -102,28 +108,31 @@ class _MapBuilder:
 
     def _step(self, value: Value) -> MapStep:
         operands = tuple(self._numbers[x] for x in self._operands(value))
+        wide = value.wide if value in self._read_exactly else None
         if value in self._tensors or isinstance(value, Weight):
-            return Load(self._source(value), dense(value.shape))
+            return Load(self._source(value, wide), dense(value.shape), element=wide)
         if isinstance(value, Apply):
-            return Call(value.function, operands)
+            return Call(value.function, operands, value.element)
         if isinstance(value, View):
-            return Load(self._source(value.inputs[0]), value.access, *operands)
+            index = operands[0] if operands else None
+            return Load(self._source(value.inputs[0], wide), value.access, index, wide)
         assert isinstance(value, Constant)
-        if (number := scalar(value)) is not None:
+        if not wide and (number := scalar(value)) is not None:
             with np.errstate(over="ignore"):
                 return float(np.float32(number))
-        return Load(self._weight(value.compact), dense(value.compact.shape))
+        return Load(self._weight(value.compact, wide), dense(value.compact.shape), element=wide)
 
-    def _source(self, value: Value) -> int | str:
+    def _source(self, value: Value, wide: WideType | None) -> int | str:
         if isinstance(value, Constant | Weight):
-            return self._weight(np.asarray(value.array))
+            return self._weight(np.asarray(value.array), wide)
         stored = self._tensors[value]
         if (tensor := replace(stored, shape=stored.item_shape, count=1)) not in self.inputs:
             self.inputs.append(tensor)
         return self.inputs.index(tensor)
 
-    def _weight(self, values: Array) -> str:
-        self.weights[name := f"w{len(self.weights)}"] = values.reshape(-1)
+    def _weight(self, values: Array, wide: WideType | None) -> str:
+        name = f"w{len(self.weights)}" + f"_{wide}" * bool(wide)
+        self.weights[name] = values.reshape(-1)
         return name
 
     @property
@@ -132,6 +141,13 @@ class _MapBuilder:
         numbers = [step for step in self.op.steps if isinstance(step, float)]
         numbers += [float(end) for w in self.weights.values() for end in (w.min(), w.max())]
         return any(abs(number) > LARGEST_HALF for number in numbers)
+
+
+def _holding(value: Value, tensor: Tensor) -> Tensor:
+    """In a type that is exact for it, where the math mode's own might not be."""
+    if value.integral:
+        return replace(tensor, element=value.wide or "float32", content="integers")
+    return replace(tensor, element=value.wide or tensor.element)
 
 
 class _Emitter:
@@ -177,9 +193,7 @@ class _Emitter:
     def _map(self, value: Value) -> Tensor:
         built = _MapBuilder(value, self._tensors)
         masks = built.masks or any(x.name in self._masked for x in built.inputs)
-        output = Tensor(value.name, built.op.shape, "float32" if masks else None)
-        if value.integral:
-            output = replace(output, element="float32", content="integers")
+        output = _holding(value, Tensor(value.name, built.op.shape, "float32" if masks else None))
         # An operation learns its batch from its first input, so a constant gets one too.
         inputs = built.inputs or [next(x for x in self._tensors.values() if 0 not in x.shape)]
         inputs = with_trial_contents(built.op, inputs, built.weights, masks)
@@ -205,6 +219,10 @@ class _Emitter:
             )
             if x.element and not as_it_is:
                 x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)
+            if isinstance(value.op, ops.TopK) and x.content == "values":
+                x = replace(x, content="fine")  # Rounding must not change their order in a check.
+            if isinstance(value.op, ops.Scatter) and inputs[1:]:
+                x = replace(x, vocabulary=inputs[0].shape[0])
             inputs.append(replace(x, shape=tuple(shape), count=count))
         output = Tensor(value.name, value.op.output_shape(inputs[0].shape), count=inputs[0].count)
-        return self._add(value.op, inputs, output, value.weights)
+        return self._add(value.op, inputs, _holding(value, output), value.weights)

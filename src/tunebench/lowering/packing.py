@@ -159,7 +159,7 @@ class _Packer:
         self._padding_id: int | None = None
         for port in graph.inputs:
             _require((port.rows, port.shape) == (1, (self._length,)))
-            _require(port.tensor.content in ("tokens", "integers", "padding_mask"))
+            _require(port.tensor.content in ("tokens", "integers", "amounts", "padding_mask"))
             self._rows[port.tensor.name] = _Row(replace(port.tensor, shape=(1,)), per_token=True)
 
     def encoder(self) -> PackedEncoder:
@@ -240,6 +240,7 @@ class _Packer:
     def _rewrite_map(self, boundary: Boundary, op: Map, rows: Sequence[_Row]) -> None:
         loads = [step for step in op.steps if isinstance(step, Load)]
         _require(len(op.shape) <= 2 and not any(load.access.box for load in loads))
+        _require(not op.is_typed)
         per_token = len(op.shape) == 2 or any(
             rows[load.source].per_token and _reach(load.access, op.shape) >= rows[load.source].width
             for load in loads

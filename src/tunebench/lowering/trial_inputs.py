@@ -7,12 +7,12 @@ from math import prod
 import numpy as np
 
 from tunebench.ir.graph import Content, Tensor
-from tunebench.ir.ops import FUNCTIONS, Call, Load, Map, Weights
+from tunebench.ir.ops import COMPARISONS, ROUNDINGS, Call, Load, Map, Weights, call_on
 from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array
 from tunebench.ir.random_inputs import sample_item
 
 NEED_POSITIVE = {"log", "sqrt", "power", "divide"}
-DISCONTINUOUS = {"less", "less_equal", "equal", "floor", "trunc", "rint"}
+DISCONTINUOUS = COMPARISONS | ROUNDINGS | {"fmod", "modulo"}
 FEW = 16
 """So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
@@ -64,8 +64,8 @@ def _is_well_conditioned(op: Map, inputs: Sequence[Tensor], weights: Weights, ma
     given = [sample_item(replace(x, shape=(PLACES,), count=1), rng) for x in inputs]
     stored = [v if x.element else v.astype(np.float16) for x, v in zip(inputs, given, strict=True)]
     with np.errstate(all="ignore"):
-        exact = _at(places, op, given, weights, np.float64)
-        rounded = _at(places, op, stored, weights, np.float32)
+        exact = _at(places, op, given, weights, np.float64).astype(float)
+        rounded = _at(places, op, stored, weights, np.float32).astype(float)
         fits = ~(np.abs(exact) > LARGEST_HALF)  # NaN stays in, and fails the comparison.
         error, size = (np.linalg.norm(x[fits]) for x in (rounded - exact, exact))
     return bool((masks or fits.all()) and error <= LARGEST_ERROR * size)
@@ -86,12 +86,13 @@ def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real:
             at += row.astype(np.int64) % access.choices * access.choice_stride
         # Each place stands for another item, so that even one element meets many values.
         tensor, item = (weights[source], 0) if isinstance(source, str) else (inputs[source], items)
-        return np.where(found, tensor[(at + item) % len(tensor)].astype(real), otherwise)
+        chosen = tensor[(at + item) % len(tensor)].astype(step.element or real)
+        return np.where(found, chosen, np.array(otherwise).astype(chosen.dtype))
 
     for step in op.steps:
         if isinstance(step, Call):
-            result = FUNCTIONS[step.function](*(values[each] for each in step.arguments))
+            arguments = [values[each] for each in step.arguments]
+            values.append(call_on(step.function, arguments, step.element, real))
         else:
-            result = load(step) if isinstance(step, Load) else np.full(PLACES, step)
-        values.append(np.asarray(result, real))
+            values.append(load(step) if isinstance(step, Load) else np.full(PLACES, step, real))
     return values[-1]

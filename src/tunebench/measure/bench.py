@@ -153,7 +153,7 @@ class Bench:
         row = replace(
             unbound.row,
             setup_ms=setup_ms,
-            rel_error=deviation.relative,
+            rel_error=deviation.overall,
             worst_error=deviation.worst,
         )
         if fault := case.fault(deviation):

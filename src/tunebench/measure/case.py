@@ -4,6 +4,7 @@ import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.ir.precision import Array, Math
+from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.inspection import Deviation, Reference, inspector_for
 from tunebench.measure.oracle import Oracle, item_order
 
@@ -18,7 +19,7 @@ class Case:
     def __init__(
         self, oracle: Oracle, device: Device, batch: int, math: Math, limit: float
     ) -> None:
-        self.device, self.limit = device, limit
+        self.device, self.limit = device, 0 if oracle.is_exact else limit
         layouts, result = (
             [x.layout(batch, math) for x in oracle.inputs],
             oracle.output.layout(batch, math),
@@ -33,8 +34,13 @@ class Case:
             for buffer, values in zip(self.inputs, given, strict=True):
                 self._place(values, buffer, np.flatnonzero(order == item))
 
-        inspector, reference = inspector_for(device), Reference(examples.answers, order)
-        self._compare = inspector.comparer(self.output, result, reference)
+        inspector, answers, doubts = inspector_for(device), examples.answers, examples.doubts
+        if doubts is None:
+            self._compare = inspector.comparer(self.output, result, Reference(answers, order))
+        else:
+            self._compare = lambda: deviation_by_result(
+                oracle.results, device.read(self.output, result), answers[order], doubts[order]
+            )
         guards = (
             guarded.part(0, GUARD_BYTES),
             guarded.part(GUARD_BYTES + result.nbytes, GUARD_BYTES),
@@ -60,6 +66,8 @@ class Case:
     def fault(self, deviation: Deviation) -> str | None:
         if np.isnan(deviation.relative):
             return "its output holds NaN, or is not all written"
+        if deviation.differing:
+            return f"{deviation.differing:,} of its integers differ, and no near tie explains that"
         if deviation.relative > self.limit:
             return (
                 f"its relative error is {deviation.relative:.2g}, over the limit of {self.limit:g}"

@@ -14,7 +14,7 @@ from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import C_TYPES, Kernel
 from tunebench.devices.cpu import view
 from tunebench.devices.launches import Geometry, ceil_div, check_indexable, divisor
-from tunebench.ir.precision import Array, ElementType
+from tunebench.ir.precision import WIDE_TYPES, Array, ElementType
 from tunebench.ir.problem import Layout
 
 if TYPE_CHECKING:
@@ -35,6 +35,14 @@ class Deviation:
     """The L2 norm of the error over that of the reference. NaN if any output is."""
     worst: float
     """The largest error of one element, over its own size plus the tensor's RMS."""
+    differing: int = 0
+    """How many integers differ that rounding cannot have changed."""
+    with_ties: float | None = None
+    """`relative` over all the elements, where that leaves out those that a near tie decides."""
+
+    @property
+    def overall(self) -> float:
+        return self.relative if self.with_ties is None else self.with_ties
 
 
 def _unmasked(item: Array) -> Array:
@@ -90,6 +98,7 @@ class HostInspector(Inspector):
     ) -> Callable[[], Deviation]:
         def per_item() -> Iterator[tuple[float, float]]:
             items = view(buffer, layout).reshape(len(reference.which), -1)
+            items = items.astype(np.float32) if layout.element in WIDE_TYPES else items
             for actual, index in zip(items, reference.which, strict=True):
                 wanted = reference.items[index].ravel()
                 error = np.zeros(actual.shape, np.result_type(actual, wanted))

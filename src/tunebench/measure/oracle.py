@@ -11,9 +11,10 @@ import numpy as np
 
 from tunebench.code_hash import code_hash
 from tunebench.files import cached, digest
-from tunebench.ir import random_inputs, reference
-from tunebench.ir.graph import Boundary, Graph, Tensor
-from tunebench.ir.precision import Array, Math, numpy_type
+from tunebench.ir import near_ties, random_inputs, reference
+from tunebench.ir.graph import Boundary, Graph, Result, Tensor
+from tunebench.ir.ops import TopK
+from tunebench.ir.precision import MATHS, Array, Math, numpy_type
 
 DISTINCT_ITEMS = 3
 """Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
@@ -34,6 +35,8 @@ class Examples:
     inputs: Sequence[Sequence[Array]]
     """Those of each item, in the types that they are stored in."""
     answers: Array
+    doubts: Array | None = None
+    """How sure each element of them is, for a model that is judged by result."""
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +55,8 @@ class Oracle:
     """For each input, the items to ask about. Without them, items are random."""
     identity: str = ""
     """What decides the answers, where there are no boundaries to."""
+    results: Sequence[Result] = ()
+    """Where each is judged apart. `solve` then gives each math's doubts after the answer."""
     _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
@@ -62,6 +67,12 @@ class Oracle:
     @classmethod
     def of_model(cls, graph: Graph, samples: Sequence[Array] = ()) -> "Oracle":
         inputs = [port.tensor for port in graph.inputs]
+        if near_ties.has_choices(graph):
+            limits = list(map(graph.error_limit, MATHS))
+            solve = partial(near_ties.solved_with_doubts, graph, limits)
+            identity = f"{limits} {code_hash([Path(near_ties.__file__)])}"
+            output, results = graph.output.tensor, graph.results
+            return cls(inputs, output, graph.boundaries, solve, samples, identity, results)
         return cls(
             inputs,
             graph.output.tensor,
@@ -70,6 +81,11 @@ class Oracle:
             samples,
             f"{graph.unsupported.identity} {graph.structure}" if graph.unsupported else "",
         )
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the output is a ranking, in which no error is small."""
+        return not self.results and any(isinstance(each.op, TopK) for each in self.boundaries)
 
     def items(self, batch: int) -> range:
         return range(len(self.samples[0]) if self.samples else min(batch, DISTINCT_ITEMS))
@@ -81,7 +97,12 @@ class Oracle:
             types = [numpy_type(tensor.layout(1, math).element) for tensor in self.inputs]
             inputs = [list(map(np.asarray, self.given(item), types)) for item in items]
             answers = np.stack([self.answer(item) for item in items])
-            self._examples[batch, math] = Examples(inputs, answers)
+            made = Examples(inputs, answers)
+            if self.results:
+                made = Examples(
+                    inputs, answers[:, 0].copy(), answers[:, 1 + MATHS.index(math)].copy()
+                )
+            self._examples[batch, math] = made
         return self._examples[batch, math]
 
     def given(self, item: int) -> list[Array]:

@@ -11,7 +11,7 @@ from tunebench.devices.interop import NUMPY, ArrayLibrary, type_name
 from tunebench.errors import InputError
 from tunebench.ir.graph import Port, Tensor
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.precision import Array
 
 Check = Callable[[Array], None]
 """Looks at an argument's values, on the host."""
@@ -122,7 +122,8 @@ def _kind_of(array: Any) -> str:
 def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, Array], None] | None:
     """Looking at a device array stalls its stream, so the kernels give NaN for what they can see.
 
-    That is a bad index or mask. Other integers, and a mask of floats, would be rounded first.
+    That is a bad index or mask. A mask of floats would be rounded first, and they cannot see
+    that an integer is too large for the file's type.
     """
     kind = _kind_of(array)
     if tensor.content == "padding_mask":
@@ -133,6 +134,8 @@ def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, A
         raise InputError(f"{tensor.name} has type {array.dtype}, expected integers.")
     is_index = tensor.content != "amounts" and tensor.vocabulary
     if is_index and not on_host:
+        return None
+    if not is_index and (kind == "bool" or np.iinfo(kind).max < _bound(tensor)):
         return None
     return _check_tokens if tensor.content == "tokens" else _check_integers
 
@@ -145,8 +148,12 @@ def _check_one_type(types: Array) -> None:
         )
 
 
+def _bound(tensor: Tensor) -> int:
+    return tensor.vocabulary or 1 << (64 if tensor.element == "uint64" else 63)
+
+
 def _check_integers(tensor: Tensor, values: Array) -> None:
-    bound = tensor.vocabulary or EXACT_INTEGERS
+    bound = _bound(tensor)
     if values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:
         raise InputError(
             f"{tensor.name} holds values from {values.min()} to {values.max()}, and the model "

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 from tunebench.devices.interop import ArrayLibrary, is_device_array, to_host, type_name
@@ -12,6 +11,7 @@ from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import ElementType
+from tunebench.ir.results import decoded
 from tunebench.runtime.arguments import Check, Match, count_items, value_checks
 from tunebench.runtime.packed_calls import Packer
 from tunebench.runtime.sizes import Sizes
@@ -46,32 +46,32 @@ class BoundCall:
         """The caller's `out`, as the library's array."""
         if self.graph.results[1:]:
             raise InputError("out takes one array, and this model has several outputs. Drop it.")
-        shape, is_array = self.result_shape, hasattr(out, "dtype")
+        shape, element, is_array = self.result_shape, "float32", hasattr(out, "dtype")
+        for only in self.graph.results:
+            shape, element = (self.count * only.rows, *only.shape), only.element
         if is_array and (library.is_ready(out) or is_device_array(out) != library.on_host):
             result = out if library.is_ready(out) else library.view(out)
             writable = not library.on_host or result.flags.writeable
-            fits = (tuple(result.shape), type_name(result)) == (shape, "float32")
+            fits = (tuple(result.shape), type_name(result)) == (shape, element)
             if writable and fits and library.is_dense(result):
                 return result
         raise InputError(
-            f"out must be a contiguous float32 array of shape {list(shape)}, where the inputs are."
+            f"out must be a contiguous {element} array of shape {list(shape)}, "
+            "where the inputs are."
         )
+
+    def arrays_in(self, result: Any, library: ArrayLibrary) -> list[Any]:
+        """The model's outputs in their own types, from the float32 that its graph gave."""
+        results = self.graph.results
+        if not results[1:] and all(each.size and each.element == "float32" for each in results):
+            return [result]
+        return decoded(results, result, library.dense, library.reinterpreted)
 
     def outputs(self, result: Any, library: ArrayLibrary) -> Any:
         """The one output of a model, or a dict of its several."""
-        results = self.graph.results
-        if not results[1:] and all(each.size for each in results):
-            return library.for_caller(result)
-        ends = accumulate(each.size for each in results)
-        outputs = {
-            each.name: library.for_caller(
-                library.dense(result[:, end - each.size : end]).reshape(
-                    self.count * each.rows, *each.shape
-                )
-            )
-            for each, end in zip(results, ends, strict=True)
-        }
-        return outputs if results[1:] else outputs[results[0].name]
+        arrays = list(map(library.for_caller, self.arrays_in(result, library)))
+        names = [each.name for each in self.graph.results]
+        return dict(zip(names, arrays, strict=True)) if names[1:] else arrays[0]
 
 
 def bind_call(

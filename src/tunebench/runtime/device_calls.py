@@ -43,15 +43,16 @@ class DeviceCalls:
         if result_was_given:
             first = library.address(library.on_its_gpu(result))
             *lengths, reach = (call.count * each for each in call.item_bytes)
-            if any(-reach < first - x < n for x, n in zip(addresses, lengths, strict=True)):
-                target = library.empty(call.result_shape)  # An input may be read until the end.
+            pairs = zip(addresses, lengths, strict=True)  # An input may be read until the end.
+            if call.graph.is_typed or any(-reach < first - x < n for x, n in pairs):
+                target = library.empty(call.result_shape)
         addresses.append(library.address(target))
         for items in call.batches:
             found = self._sizes.executable(call.graph, call.workload, items.stop - items.start)
             placed = zip(addresses, call.item_bytes, strict=True)
             found.run(queue, [x + items.start * n for x, n in placed] if items.start else addresses)
         if target is not result:
-            result[...] = target
+            result[...] = call.arrays_in(target, library)[0]
 
         for other in others:
             _follow(other, queue)

@@ -108,8 +108,9 @@ class Model:
         )
 
     def __call__(self, /, *inputs: Any, out: Any = None, label: Any = None, **named: Any) -> Any:
-        """The result is float32, and of the inputs' kind: NumPy's, CuPy's or PyTorch's.
+        """The result is of the inputs' kind: NumPy's, CuPy's or PyTorch's.
 
+        It is float32, unless the file says that it is integers, booleans or doubles.
         A model with several outputs gives a dict of them.
         The result is the only allocation that grows with the items, and `out` spares that too.
         Where the model has an input called `out` or `label`, that keyword means the input.
@@ -146,7 +147,11 @@ class Model:
                 self._device_calls.run(call, library, ready, result, streams, out is not None)
                 phases.lap("plan_ms")
             else:
-                batches, failures = self._host_calls.run(call, ready, result, phases)
+                converts = out is not None and call.graph.is_typed
+                target = empty(call.result_shape) if converts else result
+                batches, failures = self._host_calls.run(call, ready, target, phases)
+                if converts:
+                    result[...] = call.arrays_in(target, library)[0]
             outputs = call.outputs(result, library) if out is None else out
         self._record(
             start,

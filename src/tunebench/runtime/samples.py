@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from tunebench.errors import InputError
 from tunebench.ir.graph import Graph, Tensor
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import WIDE_TYPES, Array
 from tunebench.runtime.arguments import checked_items
 
 MOST_SAMPLES = 32
@@ -24,7 +24,7 @@ def _arrays(path: Path, graph: Graph) -> tuple[list[Array], dict[str, Array]]:
 
 def _unrounded(values: Array, tensor: Tensor) -> Array:
     """The reference gets the user's own values, so that rounding them counts as an error."""
-    element = np.int64 if tensor.element == "int64" else np.result_type(values, np.float32)
+    element = tensor.element if tensor.element in WIDE_TYPES else np.result_type(values, np.float32)
     return np.array(values, element).reshape(len(values), *tensor.shape)
 
 

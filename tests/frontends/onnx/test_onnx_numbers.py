@@ -1,4 +1,4 @@
-"""Large integers, doubles, infinities and awkward scales come out right, or are declined."""
+"""Large integers, doubles, infinities and awkward scales come out right."""
 
 import numpy as np
 import onnxruntime
@@ -9,7 +9,6 @@ from support.onnx_models import save
 import tunebench
 from tunebench.errors import InputError, UnknownArchitectureError
 from tunebench.frontends import open_network
-from tunebench.ir.random_inputs import sample_item
 from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
@@ -36,25 +35,44 @@ def model_of(folder, declared, nodes, opset=18, **weights):
     return save(folder / "model.onnx", text, opset, **weights)
 
 
+LARGE = np.array([[2**24 + 1, -(2**31) - 5, 1_700_000_000_123, -3]])
+SECONDS = 1.7e9 + np.array([[0.25, 1, 105, -7]])
+SHORTS, SINGLES = np.int16([[32767, -32768, 4097, 0]]), np.float32([[0.1, 3e9, -7.5, 2**24]])
+
+
+@pytest.mark.parametrize("backend", ["cpu", EMULATED])
 @pytest.mark.parametrize(
-    ("declared", "nodes", "w", "reason"),
+    ("x", "nodes", "w"),
     [
-        ("double", "a = Sub(x, w)", 1.7e9, "Sub on double"),
-        ("double", "a = Less(x, w)", 0.1, "Less on double"),
-        ("double", "a = Cast<to=7>(x)", 0, "Cast on double"),
-        ("float", "b = Cast<to=11>(x) c = Add(b, w) a = Sub(c, w)", 1e9, "Add on double"),
-        ("int64", "b = Mul(x, w) c = Add(b, x) a = Sub(c, b)", 1000003, "Add with an integer"),
-        ("int64", "b = Mul(x, w) c = Mul(x, w) a = Equal(b, c)", 1000003, "Equal with an integer"),
-        ("int64", "b = Gather(w, x) a = Sub(b, x)", [2**30 + 1, 3], "Sub with an integer"),
-        ("int16", "b = Cast<to=7>(x) c = Mul(b, b) a = Sub(c, w)", 5, "Sub with an integer"),
-        ("int16", "b = Cast<to=6>(x) a = Mul(b, w)", np.int32(10**5), "Mul with an integer"),
-        ("float", "b = Cast<to=7>(x) c = Add(b, w) a = Sub(c, b)", 1, "Sub with an integer"),
+        (SECONDS, "a = Sub(x, w)", 1.7e9 + 0.1),
+        (SECONDS, "a = Less(x, w)", 1.7e9 + 0.5),
+        (SECONDS, "b = Cast<to=7>(x) a = Mod(b, w)", 60),
+        (SECONDS, "b = ReduceMean(x) a = Sub(x, b)", 0),
+        (SECONDS, "b = Cast<to=1>(x) c = Cast<to=11>(b) a = Sub(x, c)", 0),
+        (SINGLES, "b = Cast<to=11>(x) c = Add(b, w) a = Sub(c, w)", 1e9),
+        (LARGE, "b = Mul(x, w) c = Add(b, x) a = Sub(c, b)", 1000003),
+        (LARGE, "b = Add(x, w) a = Equal(b, x)", 1),
+        (LARGE, "b = Cast<to=1>(x) c = Cast<to=7>(b) a = Sub(c, x)", 0),
+        (
+            np.array([[0, 1, -1, -2]]),
+            "b = Gather(w, x) c = Sub(b, x) a = Mod(c, b)",
+            [2**30 + 1, 3],
+        ),
+        (SHORTS, "b = Cast<to=7>(x) c = Mul(b, b) a = Mod(c, w)", 5),
+        (SHORTS, "b = Cast<to=6>(x) a = Mul(b, w)", np.int32(10**5)),
+        (SINGLES, "b = Cast<to=7>(x) c = Add(b, w) a = Sub(c, b)", 1),
     ],
 )
-def test_what_float32_cannot_hold_is_declined(declared, nodes, w, reason, tmp_path):
-    path = model_of(tmp_path, f"{declared}[N, 4]", f"{nodes} y = Cast<to=1>(a)", w=w)
-    with pytest.raises(UnknownArchitectureError, match=reason):
-        loaded(path)
+def test_what_float32_cannot_hold_is_exact_on_its_way_to_a_float(x, nodes, w, backend, tmp_path):
+    declared = {"float64": "double", "float32": "float"}.get(x.dtype.name, x.dtype.name)
+    path = model_of(tmp_path, f"{declared}[1, 4]", f"{nodes} y = Cast<to=1>(a)", w=w)
+    np.testing.assert_array_equal(loaded(path, backend, "fp16")(x), theirs(path, x), strict=True)
+
+
+def test_a_convolution_of_doubles_is_declined(tmp_path):
+    nodes, w = "a = Conv(x, w) y = Cast<to=1>(a)", np.ones((1, 1, 2))
+    with pytest.raises(UnknownArchitectureError, match="Conv on double"):
+        loaded(model_of(tmp_path, "double[N, 1, 4]", nodes, w=w))
 
 
 @pytest.mark.parametrize(
@@ -74,32 +92,46 @@ def test_what_is_rounded_only_at_its_end_is_computed(declared, nodes, x, tmp_pat
     np.testing.assert_array_equal(loaded(path)(x), theirs(path, x))
 
 
-def test_a_double_comes_out_only_if_it_was_a_float(tmp_path):
-    path = save(tmp_path / "a.onnx", "(double[N, 2] x) => (double[] y) { y = Relu(x) }")
-    with pytest.raises(UnknownArchitectureError, match="an output of type double"):
-        loaded(path)
+@pytest.mark.parametrize("backend", ["cpu", EMULATED])
+def test_a_double_comes_out_with_all_its_digits(backend, tmp_path):
+    path = save(tmp_path / "a.onnx", "(double[N, 3] x) => (double[] y) { y = Relu(x) }")
+    x = np.array([[0.1, 1e300, 5e-324], [np.inf, -1, np.nan]])
+    np.testing.assert_array_equal(loaded(path, backend)(x), np.maximum(x, 0), strict=True)
     path = save(tmp_path / "b.onnx", "(float[N, 2] x) => (double[] y) { y = Cast<to=11>(x) }")
     x = np.float32([[0.1, 3e9]])
-    np.testing.assert_array_equal(loaded(path)(x), theirs(path, x))
+    np.testing.assert_array_equal(loaded(path, backend)(x), theirs(path, x), strict=True)
 
 
-@pytest.mark.parametrize("backend", ["cpu", EMULATED])
-def test_an_input_is_held_to_the_range_in_which_the_model_is_exact(backend, tmp_path):
-    nodes = "a = Mul(x, x) b = Add(a, x) c = Sub(b, a) y = Cast<to=1>(c)"
-    model = loaded(model_of(tmp_path, "int64[N, 2]", nodes), backend, "fp16")
-    assert model(np.array([[2047, -2048]])).tolist() == [[2047, -2048]]
-    with pytest.raises(InputError, match="takes -2048 to 2047"):
+def test_an_input_is_held_to_the_range_of_its_type(tmp_path):
+    model = loaded(model_of(tmp_path, "int16[N, 2]", "y = Cast<to=1>(x)"))
+    assert model(np.array([[32767, -32768]])).tolist() == [[32767, -32768]]
+    with pytest.raises(InputError, match="takes -32768 to 32767"):
         model(np.array([[100001, 0]]))
 
 
-def test_a_mask_that_is_summed_does_not_limit_the_token_ids(tmp_path):
+def test_a_table_does_not_limit_the_columns_that_it_does_not_read(tmp_path):
+    nodes = "a = Gather<axis=1>(x, first) b = Gather(w, a) c = Cast<to=1>(x) y = Add(b, c)"
+    path, x = model_of(tmp_path, "int64[1, 2]", nodes, first=[0], w=(3,)), np.array([[2, 5000]])
+    np.testing.assert_array_equal(loaded(path)(x), theirs(path, x))
+
+
+def test_masks_and_positions_keep_their_float32_kernels_and_their_identity(tmp_path):
     text = """(int64[1, 512] ids, int64[1, 512] mask) => (float[] y) {
-        a = CumSum(mask, one) b = Mul(a, mask) c = Add(b, one) d = Cast<to=1>(c)
-        e = Sub(ids, one) f = Cast<to=1>(e) y = Add(d, f)
+        p = Equal(ids, one) q = Not(p) r = Cast<to=6>(q) s = CumSum(KEPT, one) t = Mul(s, KEPT)
+        u = Cast<to=7>(t) v = Add(u, one) y = Gather(w, v)
     }"""
-    ids, mask = open_network(str(save(tmp_path / "m.onnx", text, one=1))).graph().inputs
-    assert (ids.tensor.vocabulary, mask.tensor.vocabulary) == (0, 128)
-    assert set(sample_item(mask.tensor, np.random.default_rng(0)).flat) == {0, 1}
+
+    def graph(kept):
+        path = save(tmp_path / f"{kept}.onnx", text.replace("KEPT", kept), one=1, w=(520, 8))
+        return open_network(str(path)).graph()
+
+    assert not any(each.op.is_typed for each in graph("r").boundaries)
+    assert any(each.op.is_typed for each in graph("mask").boundaries)
+    # As release 0.1.0 gave them, which computed both in float32.
+    assert [graph(kept).structure for kept in ("r", "mask")] == [
+        "04a7f5e1b4411df8",
+        "a9017dab0b92ed95",
+    ]
 
 
 @pytest.mark.parametrize("backend", ["cpu", EMULATED])

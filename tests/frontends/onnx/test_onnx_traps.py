@@ -91,10 +91,11 @@ def test_a_floor_under_the_peak_of_the_batch_mixes_its_items(tmp_path):
 
 
 @pytest.mark.parametrize("operator", ["CumSum", "ReduceSum"])
-def test_a_count_stays_in_float32(operator, tmp_path):
+def test_a_count_is_never_stored_in_a_half_type(operator, tmp_path):
     text = f"(int64[1, 701] ids) => (y) {{ a = {operator}(ids, axis) y = Cast<to=1>(a) }}"
     path = save(tmp_path / "model.onnx", text, axis=[1])
-    assert {b.output.element for b in open_network(str(path)).graph().boundaries} == {"float32"}
+    stored = {b.output.element for b in open_network(str(path)).graph().boundaries}
+    assert stored == {"int64", "float32"}
     assert error(path, ids=np.arange(701)[None]) == 0
 
 
@@ -103,6 +104,7 @@ def test_a_count_stays_in_float32(operator, tmp_path):
     [
         (10, "y = Resize(x, w)", np.float32([1, 1, 0.6, 0.8])),
         (11, "a = Softmax(w) y = Mul(x, a)", (1, 2, 7, 6)),
+        (18, "a = Cast<to=7>(x) b = Mul(a, w) y = Cast<to=1>(b)", 10**8),
         (18, "y = Celu<alpha=-2.0>(x)", (1,)),
         (18, "a = Pad(x, w) y = Exp(a)", [0, 0, 3, 0, 0, 0, -8, 0]),
     ],
@@ -117,7 +119,6 @@ def test_old_and_odd_meanings_are_kept(opset, nodes, w, tmp_path):
     [
         (9, "y, a, b, c, d = BatchNormalization(x, w, w, w, w)", (2,), "training mode"),
         (18, "y = GroupNormalization<num_groups=1>(x, w, w)", (1,), "in opset 18, which withdrew"),
-        (18, "a = Cast<to=7>(x) b = Mul(a, w) y = Cast<to=1>(b)", 10**8, "Mul with an integer"),
     ],
 )
 def test_what_would_come_out_otherwise_is_declined(opset, nodes, w, reason, tmp_path):

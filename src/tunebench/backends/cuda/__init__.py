@@ -18,6 +18,7 @@ from tunebench.backends.cuda import (
     norms,
     pooling,
     products,
+    ranking,
     speech,
     tokens,
 )
@@ -55,6 +56,8 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.Softmax: arrays.softmax,
     ops.Resample: arrays.resample,
     ops.MatMul: arrays.matmul,
+    ops.TopK: ranking.top_k,
+    ops.Scatter: ranking.scatter,
 }
 
 

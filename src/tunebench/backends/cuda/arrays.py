@@ -26,14 +26,14 @@ BUSY_THREADS = 1024
 """A multiprocessor with this many has enough loads in flight."""
 
 
-def _lanes(outputs: int, length: int, width: int, target: Target) -> list[int]:
+def lanes_for(outputs: int, length: int, width: int, target: Target) -> list[int]:
     """Threads that might share one output: enough to fill the card, and to read side by side."""
     filling = max(BUSY_THREADS * target.multiprocessors / outputs, 32 / width)
     wanted = max(1, min(filling, length / 4))
     return sorted(LANES, key=lambda lanes: abs(log2(lanes / wanted)))[:3]
 
 
-def _sharing(outputs: int, lanes: int) -> Geometry:
+def sharing(outputs: int, lanes: int) -> Geometry:
     return covering(outputs * lanes, max(lanes, 128), shared_bytes=lanes // 32 * 4)
 
 
@@ -42,11 +42,11 @@ def reduce(op: ops.Reduce, problem: Problem, target: Target) -> Iterator[Candida
     vector = vector_width(problem, width)
     outputs, scale = problem.output.size // vector, 1 / length if op.averaged else 1.0
     sizes = outputs, length, divisor(width // vector), NEUTRAL[op.function], scale
-    for lanes in _lanes(outputs, length, width // vector, target):
+    for lanes in lanes_for(outputs, length, width // vector, target):
         yield one_launch(
             f"shuffle_l{lanes}",
             kernel_for("reduce", problem, VECTOR=vector, LANES=lanes, FUNCTION=op.function),
-            partial(_sharing, outputs, lanes),
+            partial(sharing, outputs, lanes),
             lambda site: (site.x, site.output, *sizes),
         )
 
@@ -75,11 +75,11 @@ def mean_pool(op: ops.MeanPool, problem: Problem, target: Target) -> Iterator[Ca
 
 def softmax(op: ops.Softmax, problem: Problem, target: Target) -> Iterator[Candidate]:
     batch, length, width = problem.x.shape
-    for lanes in _lanes(batch * width, length, width, target):
+    for lanes in lanes_for(batch * width, length, width, target):
         yield one_launch(
             f"three_pass_l{lanes}",
             kernel_for("softmax", problem, LANES=lanes, LOGARITHM=op.logarithm),
-            partial(_sharing, batch * width, lanes),
+            partial(sharing, batch * width, lanes),
             lambda site: (site.x, site.output, batch * width, length, divisor(width)),
         )
 

@@ -27,7 +27,7 @@ def gpu_of(device: Device) -> "Gpu":
 
 def kernel_for(name: str, problem: Problem, **defines: int | str) -> Kernel:
     """kernels/<name>.cu, with IN and OUT set to the problem's element types."""
-    types = {"IN": C_TYPES.get(problem.x.element, "float"), "OUT": C_TYPES[problem.output.element]}
+    types = {"IN": C_TYPES[problem.x.element], "OUT": C_TYPES[problem.output.element]}
     return Kernel.of(KERNELS / f"{name}.cu", **types, **defines)
 
 

@@ -9,33 +9,50 @@ import numpy as np
 from tunebench.errors import UnknownArchitectureError
 from tunebench.files import digest
 from tunebench.frontends.onnx.evaluators import CannotRun, OnnxRuntime, feeds_for
+from tunebench.frontends.onnx.number_types import DType, assign_types
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir.graph import Boundary, Graph, Port, Result, Tensor, UnsupportedModel
+from tunebench.ir.graph import PIECES, Boundary, Graph, Port, Result, Tensor, UnsupportedModel
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Map, Shape
-from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.precision import Array
 from tunebench.ir.random_inputs import sample_item
-from tunebench.ir.values import PlainGraph, Value, constant, reshaped
+from tunebench.ir.values import PlainGraph, Value, apply, broadcast, constant, reshaped
 from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
 
 
 def assemble(file: OnnxFile, translation: Translation) -> Graph:
     """Of a translation that declined nothing."""
+    laid_out = [
+        _laid_out(name, y, translation.dtype(name)) for name, y in translation.outputs.items()
+    ]
+    results = tuple(result for result, _ in laid_out)
     # A program must write something, even where every output is empty.
-    outputs = [y for y in translation.outputs.values() if y.size] or [constant([0.0])]
+    outputs = [y for _, y in laid_out if y.size] or [constant([0.0])]
     root = concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
-    inputs: dict[Value, Port] = {
-        x: _port(input_tensor(x, translation.bounds.get(x, EXACT_INTEGERS)))
-        for x in translation.inputs
-    }
-    results = _results({name: x.shape for name, x in translation.outputs.items()})
+    inputs: dict[Value, Port] = {x: _port(_typed_input(x)) for x in translation.inputs}
     graph = lower(PlainGraph(inputs, root, results=results, imported=True))
     for each in (each for each in graph.boundaries if not isinstance(each.op, Map)):
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
     return replace(graph, output=_output(graph.output.tensor.name, results))
+
+
+def _laid_out(name: str, y: Value, dtype: DType) -> tuple[Result, Value]:
+    """An output, and what stands for it among the float32 that a graph gives."""
+    result = Result(name, y.shape[1:], y.shape[0] if y.shape else 1)
+    if dtype.kind not in "biu" and dtype != np.float64:
+        return result, y
+    assign_types(y, dtype, dtype)  # It may be a constant.
+    result = replace(result, element=dtype.name, in_pieces=bool(y.wide))
+    if not y.wide:
+        return result, y
+    bits = broadcast(reshaped(y, [-1, 1]), (y.size, PIECES))
+    bits = apply("bits", bits, element="float64") if dtype == np.float64 else bits
+    shifted = apply("right_shift", bits, 16 * np.arange(PIECES), element="int64")
+    assign_types(pieces := apply("cast", shifted, element="int16"), np.dtype("int16"), dtype)
+    return result, pieces
 
 
 def sharing_weights(graph: Graph, first: Graph) -> Graph:
@@ -63,12 +80,18 @@ def unsupported(file: OnnxFile, inputs: Sequence[Tensor], reasons: tuple[str, ..
     return Graph(ports, (), output, results=results, unsupported=model)
 
 
-def input_tensor(x: Value, bound: int = EXACT_INTEGERS) -> Tensor:
-    if not x.integral:
-        return Tensor(x.name, x.shape, "float32")
-    if bound < EXACT_INTEGERS:
-        return Tensor(x.name, x.shape, "int64", "amounts", bound)
-    return Tensor(x.name, x.shape, "int64", "integers")
+def input_tensor(x: Value) -> Tensor:
+    """As another engine is given it."""
+    if x.integral:
+        return Tensor(x.name, x.shape, "int64", "integers")
+    return Tensor(x.name, x.shape, "float32")
+
+
+def _typed_input(x: Value) -> Tensor:
+    tensor = replace(input_tensor(x), element=x.wide) if x.wide else input_tensor(x)
+    if x.reach < 1 << 63:  # The power of two that bounds its type.
+        return replace(tensor, content="amounts", vocabulary=int(x.reach) + int(x.reach) % 2)
+    return tensor
 
 
 def _port(tensor: Tensor) -> Port:
@@ -76,7 +99,7 @@ def _port(tensor: Tensor) -> Port:
 
 
 def _results(shapes: Mapping[str, Shape]) -> tuple[Result, ...]:
-    return tuple(Result(name, shape[1:], *shape[:1]) for name, shape in shapes.items())
+    return tuple(Result(name, shape[1:], (*shape, 1)[0]) for name, shape in shapes.items())
 
 
 def _output(name: str, results: Sequence[Result]) -> Port:
@@ -84,7 +107,7 @@ def _output(name: str, results: Sequence[Result]) -> Port:
     first, *others = results
     return (
         Port(tensor, first.shape, first.rows)
-        if first.size and not others
+        if first.size and not others and first.element == "float32"
         else Port(tensor, tensor.shape)
     )
 

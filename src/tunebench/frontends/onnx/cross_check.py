@@ -20,9 +20,10 @@ from tunebench.frontends.onnx.evaluators import CannotRun, Evaluator, feeds_for,
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.ir.graph import Boundary, Graph
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import WIDE_TYPES, Array
 from tunebench.ir.random_inputs import sample_item
 from tunebench.ir.reference import exact_model
+from tunebench.ir.results import numbers_in, parts_of
 
 TOLERANCES = {
     TensorProto.BFLOAT16: (1e-1, 2**-7),
@@ -98,12 +99,16 @@ class _Comparison:
     def _ours(self, item: Sequence[Array], real: type) -> list[Array]:
         def compute(boundary: Boundary, inputs: Sequence[Array]) -> Any:
             pairs = zip(inputs, boundary.inputs, strict=True)
-            given: list[Array] = [np.asarray(x, real).reshape(-1, *t.shape) for x, t in pairs]
+            given: list[Array] = [
+                np.asarray(x, t.element if t.element in WIDE_TYPES else real).reshape(-1, *t.shape)
+                for x, t in pairs
+            ]
             return boundary.op.formula(boundary.weights, *given)
 
         with np.errstate(all="ignore"):
             output = exact_model(self._graph, [x[None] for x in item], compute)
-        return np.split(output.ravel(), np.cumsum([y.size for y in self._graph.results]))[:-1]
+        results = self._graph.results
+        return list(map(numbers_in, results, parts_of(results, output.reshape(1, -1))))
 
     def _wrong_shape(self, theirs: Sequence[Array]) -> str | None:
         for result, y in zip(self._graph.results, theirs, strict=True):

@@ -12,16 +12,15 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from tunebench.errors import SizeMismatchError
-from tunebench.frontends.onnx.integers import IntegerWork
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
-from tunebench.frontends.onnx.operators import OPERATORS, microsoft, movement
-from tunebench.frontends.onnx.operators.arithmetic import FLOATS, WIDE_INTEGERS, cast
+from tunebench.frontends.onnx.number_types import assign_types, reach_of_type, wide_type
+from tunebench.frontends.onnx.operators import OPERATORS, microsoft
+from tunebench.frontends.onnx.operators.arithmetic import FLOATS, cast
 from tunebench.frontends.onnx.operators.windows import slides
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
-from tunebench.ir.ops import Shape
+from tunebench.ir.ops import Scatter, Shape, TopK
 from tunebench.ir.precision import Array
 from tunebench.ir.values import (
-    Apply,
     Computed,
     Constant,
     Declined,
@@ -29,7 +28,6 @@ from tunebench.ir.values import (
     Value,
     constant,
     in_order,
-    source_of,
 )
 from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 
@@ -42,8 +40,6 @@ FOLDED_BY_US = ("GatherElements", "Slice")
 """The reference errs on indices that are shorter than the data, and on a start before the first."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "BatchNormalization": 14}
 """Folding knows only the meaning that each has had since that opset."""
-TAKE_DOUBLES = (*movement.OPERATORS, "Abs", "Clip", "Max", "Min", "Neg", "Relu", "Where")
-"""They only choose among their inputs, so rounding those comes to rounding the result."""
 OLDEST_OPSET = 7
 """Before it, operators broadcast by other rules."""
 SHAPE_SIZED = 64
@@ -68,6 +64,11 @@ def _type_name(element: int) -> str:
     return str(names.Name(element)).lower() if element in names.values() else "unknown"
 
 
+def _unnamed(value: Value) -> list[Value]:
+    """What the latest node has made."""
+    return [x for x in in_order(value, lambda x: () if x.name else x.inputs) if not x.name]
+
+
 class Translation:
     """After something that is not implemented it goes on, so as to name all such at once."""
 
@@ -76,8 +77,6 @@ class Translation:
         self._opset = next((file.opsets[each] for each in STANDARD if each in file.opsets), 0)
         self._elements = {x.name: x.element for x in file.inputs}
         self._lacking: dict[str, str] = {}
-        self._rounded = {x.name for x in file.inputs if x.element == TensorProto.DOUBLE}
-        """The doubles that may hold what float32 cannot."""
         self.inputs = [
             Input(shape=x.shape(sizes), name=x.name, integral=x.integral) for x in file.inputs
         ]
@@ -85,15 +84,12 @@ class Translation:
         """None where not even the shape is known."""
         self.nodes: list[Node] = []
         self.outputs: dict[str, Value] = {}
-        self.bounds: dict[Value, int] = {}
-        """How far from 0 each input of wide integers may lie."""
-        self._integers = IntegerWork()
-        for x, declared in zip(self.inputs, file.inputs, strict=True):
-            if x.integral:
-                self._integers.inputs[x] = helper.tensor_dtype_to_np_dtype(declared.element)
+        for x in self.inputs:
+            dtype = self.dtype(x.name)
+            x.reach, x.wide = reach_of_type(dtype), wide_type(dtype)
             self._check_size(x.name, x.shape)
             if not x.size:
-                self._define(x.name, np.empty(x.shape, dtype_of(declared.element)))
+                self._define(x.name, np.empty(x.shape, dtype))
         if not any(x.size for x in self.inputs):
             raise SizeMismatchError(f"{file.origin}: every input is empty. Choose other sizes.")
         if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
@@ -101,10 +97,6 @@ class Translation:
         else:
             self._walk(file.model.graph)
             self.outputs = {each.name: self._output(each.name) for each in file.model.graph.output}
-        try:
-            self.bounds = self._integers.bounds(list(self.outputs.values()))
-        except Declined as declined:
-            self._reasons[str(declined)] = None
 
     @property
     def types(self) -> set[int]:
@@ -114,6 +106,14 @@ class Translation:
     @property
     def reasons(self) -> tuple[str, ...]:
         return tuple(self._reasons)
+
+    def dtype(self, name: str) -> np.dtype[Any]:
+        """That of a tensor, or float32 if it has none that we know."""
+        return (
+            np.dtype(np.float32)
+            if (dtype := dtype_of(self._elements.get(name, 0))) is None
+            else dtype
+        )
 
     def _check_size(self, name: str, shape: Shape) -> None:
         TENSOR_ELEMENTS.check(prod(shape), f"{self._file.origin}: tensor {name}")
@@ -127,15 +127,13 @@ class Translation:
 
     def _output(self, name: str) -> Value:
         value = self._read(name)
-        if value and (self._elements[name] not in FLOATS or name in self._rounded):
+        if value and dtype_of(self._elements[name]) is None:
             self._reasons[f"an output of type {_type_name(self._elements[name])} ({name})"] = None
         return value or constant(0)
 
     def _define(self, name: str, values: Array) -> None:
         self._values[name] = constant(values)
         self._elements[name] = helper.np_dtype_to_tensor_dtype(values.dtype)
-        if values.dtype == np.float64:
-            self._rounded.add(name)
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
@@ -236,7 +234,6 @@ class Translation:
         for name, inner in zip(node.output, branch.output, strict=True):
             self._values[name] = self._read(inner.name)
             self._elements[name] = self._elements.get(inner.name, 0)
-            self._rounded.update([name] * (inner.name in self._rounded))
             choice = helper.make_node("If", [node.input[0], inner.name], [name])
             self.nodes.append(Node(choice, self._opset, (), ()))
 
@@ -287,15 +284,15 @@ class Translation:
         return None
 
     def _apply(self, node: NodeProto, inputs: Sequence[Any], inferred: Sequence[Inferred]) -> None:
+        types = [self._elements.get(name, 0) for name in node.input]
         if node.op_type == "CastLike":
-            results = cast(inputs[0], to=inferred[0][0])
+            results = cast(inputs[0], to=inferred[0][0], types=types)
         elif operator := IMPLEMENTED.get(operator_of(node)):
             attributes = attributes_of(node)
             if unknown := sorted(attributes.keys() - _keywords(operator)):
                 raise Declined(f"with {' and '.join(unknown)}")
             if attributes.get("auto_pad", "") not in AUTO_PADS:
                 raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
-            types = [self._elements.get(name, 0) for name in node.input]
             context = {"opset": self._opset, "outputs": len(node.output), "types": types}
             attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
             results = operator(*map(self._computable, inputs, node.input), **attributes)
@@ -306,33 +303,30 @@ class Translation:
         self._decline(node, None, inferred)
         for place, name in enumerate(node.output[len(made) :], len(made) + 1):
             self._lacking[name] = f"output {place} of {node.op_type}"
-        for name, value, (element, _) in zip(node.output, made, inferred, strict=False):
-            may_wrap = element not in (*WIDE_INTEGERS, TensorProto.BOOL)
-            computes = isinstance(source_of(value)[0], Apply)
-            if element not in FLOATS and (not value.integral or (may_wrap and computes)):
-                raise Declined(f"on {_type_name(element)}")
+        defined = list(zip(node.output, made, inferred, strict=False))
+        for _, value, (element, _) in defined:
+            self._assign_types(node, value, element)
+        for name, value, (element, _) in defined:
             self._check_size(name, value.shape)
             if isinstance(value, Constant):  # Later folding goes by the type of its array.
                 self._define(name, value.array.astype(dtype_of(element), copy=False))
                 continue
-            new = [x for x in in_order(value, lambda x: () if x.name else x.inputs) if not x.name]
-            self._watch_precision(node, new)
-            if element == TensorProto.INT32:
-                self._integers.in_32_bits.setdefault(value, node.op_type)
             self._values[name], self._elements[name] = value, element
-            if element == TensorProto.DOUBLE and self._rounded.intersection(node.input):
-                self._rounded.add(name)
-            for each in new:
+            for each in _unnamed(value):
                 each.name = str(node.name or name).strip("/").replace("/", ".")
 
-    def _watch_precision(self, node: NodeProto, made: Sequence[Value]) -> None:
-        """We compute in float32, which holds neither every double nor every integer."""
-        types = [self._elements[name] for name in node.input if name]
-        work = [x for x in made if isinstance(x, Apply | Computed)]
-        if work and TensorProto.DOUBLE in types and node.op_type not in TAKE_DOUBLES:
-            raise Declined("on double")
-        if types[node.op_type == "Where"] not in FLOATS:
-            self._integers.operators |= {x: node.op_type for x in work if x.integral}
+    def _assign_types(self, node: NodeProto, value: Value, element: int) -> None:
+        """Only elementwise work, ranking and scattering can be done in integers or doubles."""
+        if (dtype := dtype_of(element)) is None or (
+            dtype.kind in "biu" and value.size and not value.integral
+        ):
+            raise Declined(f"on {_type_name(element)}")
+        given = self.dtype(node.input[0])
+        if np.float64 in (dtype, given):
+            work = (x.op for x in _unnamed(value) if isinstance(x, Computed))
+            if not all(isinstance(op, TopK | Scatter) for op in work):
+                raise Declined("on double")
+        assign_types(value, dtype, given)
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
         if x and dtype_of(element := self._elements[name]) is None:

@@ -7,6 +7,7 @@ from tunebench.ir.ops.functions import *  # noqa: F403
 from tunebench.ir.ops.norms import *  # noqa: F403
 from tunebench.ir.ops.pooling import *  # noqa: F403
 from tunebench.ir.ops.products import *  # noqa: F403
+from tunebench.ir.ops.ranking import *  # noqa: F403
 from tunebench.ir.ops.recurrent import *  # noqa: F403
 from tunebench.ir.ops.reductions import *  # noqa: F403
 from tunebench.ir.ops.speech import *  # noqa: F403

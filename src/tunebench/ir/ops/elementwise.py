@@ -1,5 +1,6 @@
 """Operations that compute each element on its own, or only move elements."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tunebench.ir.ops.base import Op, Pair, Shape, Weights
-from tunebench.ir.ops.functions import FUNCTIONS, Activation, activate
-from tunebench.ir.precision import Array
+from tunebench.ir.ops.functions import Activation, activate, called, converted
+from tunebench.ir.precision import Array, WideType
 
 PIXEL_ALIGNMENT = 4
 """The channels of an input image are padded to a multiple of this."""
@@ -59,7 +60,9 @@ class Load:
     """The number of an input, or the name of a weight."""
     access: Access
     index: int | None = None
-    """The step that chooses the row. One that names no row gives NaN."""
+    """The step that chooses the row. One that names no row gives NaN, or 0 as an integer."""
+    element: WideType | None = None
+    """What it is read as, if not as a float."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class Call:
     """One of `FUNCTIONS`."""
     arguments: tuple[int, ...]
     """Earlier steps, by number."""
+    element: str | None = None
+    """The NumPy type that it converts its arguments to and computes in, if not floats."""
 
 
 MapStep = Load | Call | float
@@ -89,44 +94,65 @@ class Map(Op):
     def flops(self, x: Shape) -> int:
         return prod(self.shape) * sum(isinstance(step, Call) for step in self.steps)
 
+    @property
+    def is_typed(self) -> bool:
+        return any(step.element for step in self.steps if isinstance(step, Load | Call))
+
     def formula(self, weights: Weights, x: Array, *more: Array) -> Any:
-        inputs = x, *more
+        return np.broadcast_to(self.values(weights, (x, *more))[-1], (len(x), *self.shape))
+
+    def values(self, weights: Weights, inputs: Sequence[Array]) -> list[Array]:
+        """That of each step."""
         real = np.result_type(*inputs, np.float32)
-        values: list[Any] = []
+        values: list[Array] = []
 
         def evaluate(step: MapStep) -> Any:
             match step:
-                case Call(function, arguments):
-                    return FUNCTIONS[function](*(values[each] for each in arguments))
-                case Load(source, access, index):
+                case Call(function, arguments, element):
+                    return call_on(function, [values[each] for each in arguments], element, real)
+                case Load(source, _, index, element):
                     tensor = weights[source][None] if isinstance(source, str) else inputs[source]
-                    flat = np.ascontiguousarray(tensor).reshape(len(tensor), -1)
-                    if index is None:
-                        return strided(flat, access, self.shape)
-                    return _gathered(flat, access, self.shape, values[index])
-            return np.full((1,) * (1 + len(self.shape)), step)
+                    found = self.loaded(step, tensor, None if index is None else values[index])
+                    return np.asarray(found, element or real)
+            return np.full((1,) * (1 + len(self.shape)), step, real)
 
         with np.errstate(all="ignore"):  # A branch that `where` drops may be undefined.
             for step in self.steps:
-                values.append(np.asarray(evaluate(step), real))  # noqa: PERF401
-        return np.broadcast_to(values[-1], (len(x), *self.shape))
+                values.append(evaluate(step))  # noqa: PERF401
+        return values
+
+    def loaded(self, load: Load, tensor: Array, index: Array | None) -> Array:
+        flat = np.ascontiguousarray(tensor).reshape(len(tensor), -1)
+        flat = converted(flat, load.element) if load.element else flat
+        dtype = np.dtype(load.element or np.result_type(flat, np.float32))
+        if index is None:
+            return strided(flat, load.access, self.shape, dtype)
+        return _gathered(flat, load.access, self.shape, index, dtype)
 
 
-def _gathered(flat: Array, access: Access, shape: Shape, index: Array) -> Any:
+def call_on(function: str, arguments: Sequence[Array], element: str | None, real: Any) -> Array:
+    """A `Call` in a map whose floats are of type `real`."""
+    if element:
+        return called(function, arguments, element)
+    return np.asarray(called(function, [np.asarray(x, real) for x in arguments]), real)
+
+
+def _gathered(flat: Array, access: Access, shape: Shape, index: Array, dtype: Any) -> Array:
     named = (index >= -access.choices) & (index < access.choices)
     at = np.where(named, index, 0).astype(np.int64) % access.choices * access.choice_stride
     axes = np.indices(shape, sparse=True)
     at = at + access.offset + sum(a * s for a, s in zip(axes, access.strides, strict=True))
     found = np.take_along_axis(flat, at.reshape(len(at), -1), axis=1)
-    return np.where(named, found.reshape(-1, *shape), np.nan)
+    return np.where(named, found.reshape(-1, *shape), np.nan if dtype.kind == "f" else 0)
 
 
-def strided(flat: Array, access: Access, shape: Shape) -> Array:
+def strided(flat: Array, access: Access, shape: Shape, dtype: Any = None) -> Array:
+    """`dtype` is the result's, where it is padded."""
     sizes = [end - start for start, end in access.box] if access.box else shape
     strides = flat.strides[0], *(stride * flat.itemsize for stride in access.strides)
     inside: Array = as_strided(flat[:, access.offset :], (len(flat), *sizes), strides)
     if not access.box:
         return inside
-    whole = np.full((len(flat), *shape), access.fill, np.result_type(flat, np.float32))
+    whole = np.full((len(flat), *shape), access.fill, dtype)
     whole[:, *(slice(*span) for span in access.box)] = inside
     return whole

@@ -1,7 +1,7 @@
 """Elementwise functions as plain NumPy, in the precision of their arguments."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import pi, sqrt
 from typing import Any, Literal
@@ -96,3 +96,37 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": np.where,
 }
 """kernels/functions.cuh has the same. A boolean is 1 or 0."""
+TYPED_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "cast": lambda x: x,
+    "bits": lambda x: x.view(np.int64),
+    "quotient": lambda a, b: (a - np.fmod(a, b)) // b,
+    "fmod": np.fmod,
+    "modulo": np.mod,
+    "bitwise_and": np.bitwise_and,
+    "bitwise_or": np.bitwise_or,
+    "bitwise_xor": np.bitwise_xor,
+    "left_shift": np.left_shift,
+    "right_shift": np.right_shift,
+}
+"""Those that need a type to compute in. kernels/typed.cuh has these, and all of the above.
+
+Integers wrap, a quotient is rounded towards 0, and dividing an integer by 0 gives 0.
+"""
+COMPARISONS, ROUNDINGS = {"less", "less_equal", "equal"}, {"floor", "trunc", "rint"}
+
+
+def converted(x: Any, element: str) -> Array:
+    """As a C cast, except that a float also wraps, as the integer that it is cut to."""
+    x, wanted = np.asarray(x), np.dtype(element)
+    if x.dtype.kind == "f" and wanted.kind != "f":
+        whole = x.astype(np.int64)
+        x = np.where(x < 0, whole.astype(wanted), x.astype(wanted)) if wanted == "u8" else whole
+    return np.asarray(x, wanted)
+
+
+def called(function: str, arguments: Sequence[Any], element: str | None = None) -> Array:
+    """With an `element`, the arguments are converted to that NumPy type, and so is the result."""
+    if not element:
+        return np.asarray(FUNCTIONS[function](*arguments))
+    result = (FUNCTIONS | TYPED_FUNCTIONS)[function](*(converted(x, element) for x in arguments))
+    return np.asarray(result, None if function == "bits" else element)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import inf
 from statistics import median
 from typing import Any
 
@@ -13,7 +14,10 @@ from tunebench.devices.base import DeviceKind
 from tunebench.engines.base import Call, Calls
 from tunebench.errors import ExecutionError, LibraryMissingError
 from tunebench.ir.graph import Graph
+from tunebench.ir.near_ties import UNSETTLED
 from tunebench.ir.precision import Array
+from tunebench.ir.results import encoded
+from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Examples, item_order
 from tunebench.measure.statistics import Summary
@@ -70,13 +74,20 @@ def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:
     return np.ones(output.shape, bool)
 
 
-def _check(result: Any, inputs: Sequence[Array], answers: Array, context: JobContext) -> None:
+def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: JobContext) -> None:
     job, graph = context.spec.job, context.graph
     outputs = list(map(interop.to_host, result.values() if isinstance(result, dict) else [result]))
-    found = np.concatenate([each.reshape(job.batch, -1) for each in outputs], axis=1)
-    real = np.concatenate([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs], axis=1)
-    wanted = answers.reshape(found.shape)[real]
-    error = np.linalg.norm(found[real] - wanted) / np.linalg.norm(wanted)
+    found, order = encoded(graph.results, outputs, job.batch), item_order(job.batch)
+    wanted = examples.answers[order].reshape(found.shape)
+    real = np.hstack([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs])
+    if examples.doubts is None:
+        error = float(np.linalg.norm(found[real] - wanted[real]) / np.linalg.norm(wanted[real]))
+    else:
+        doubts = examples.doubts[order]
+        if real.shape == doubts.shape:  # A model with results in pieces is never packed.
+            doubts[~real] = UNSETTLED
+        deviation = deviation_by_result(graph.results, found, wanted, doubts)
+        error = inf if deviation.differing else deviation.relative
     if not error <= graph.error_limit(job.math):
         raise ExecutionError(
             f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
@@ -121,11 +132,11 @@ def with_plan_calls(row: Row, model: Model, examples: Examples, context: JobCont
         model(*arrays)
         records.append(model.last_call)
 
-    _check(model(*arrays), arrays, examples.answers[order], context)
+    _check(model(*arrays), arrays, examples, context)
     from_numpy = _timed(call, count)
     on_device = from_numpy if context.device.kind == "cpu" else None
     if on_cupy := _call_on_cupy(model, arrays, context):
-        _check(on_cupy(), arrays, examples.answers[order], context)
+        _check(on_cupy(), arrays, examples, context)
         on_device = _timed(on_cupy, count)
     phases = {phase: median(getattr(each, phase) for each in records) for phase in PHASES}
     return replace(_with_times(row, on_device, from_numpy), **phases)

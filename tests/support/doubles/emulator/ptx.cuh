@@ -143,6 +143,8 @@ To reinterpret(From from) {
 
 inline float __uint_as_float(unsigned x) { return reinterpret<float>(x); }
 inline unsigned __float_as_uint(float x) { return reinterpret<unsigned>(x); }
+inline double __longlong_as_double(long long x) { return reinterpret<double>(x); }
+inline long long __double_as_longlong(double x) { return reinterpret<long long>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }

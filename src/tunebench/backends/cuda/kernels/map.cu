@@ -2,7 +2,7 @@
 //
 // SOURCES   the tensors that it reads, as parameters
 // STEPS     statements that start from `at`, the first neighbour's place, and end with `result`
-#include "functions.cuh"
+#include "typed.cuh"
 
 using Values = Floats<VECTOR>;
 
@@ -32,6 +32,32 @@ DEVICE Values look_up(const T* source, int index, const Values& chosen) {
   for (int i = 0; i < VECTOR; ++i)
     values.at[i] =
         exists(chosen.at[i]) ? widen(source[start(chosen.at[i]) + i * STRIDE]) : NOT_A_NUMBER;
+  return values;
+}
+
+// As `read`, in the type V.
+template <typename V, int STRIDE, typename T>
+DEVICE Pack<V, VECTOR> read_as(const T* source, int index, int first = 0, int end = VECTOR,
+                               double fill = 0) {
+  Pack<V, VECTOR> values;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i)
+    values.at[i] = first <= i && i < end ? as<V>(source[index + i * STRIDE]) : as<V>(fill);
+  return values;
+}
+
+// As `look_up`, in the type V. An integer from a row that does not exist is 0.
+template <typename V, int STRIDE, int ROWS, int PITCH, typename T>
+DEVICE Pack<V, VECTOR> look_up_as(const T* source, int index, const Values& chosen) {
+  Pack<V, VECTOR> values;
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i) {
+    const float row = chosen.at[i];
+    if (-ROWS <= row && row < ROWS)
+      values.at[i] = as<V>(source[index + int(row < 0 ? row + ROWS : row) * PITCH + i * STRIDE]);
+    else
+      values.at[i] = as<V>(IS_REAL<V> ? NOT_A_NUMBER : 0.0f);
+  }
   return values;
 }
 

@@ -18,9 +18,11 @@ from tunebench.frontends.onnx.operators import (
     movement,
     pooling,
     products,
+    ranking,
     recurrent,
     reductions,
     resampling,
+    scattering,
 )
 
 FAMILIES = (
@@ -32,9 +34,11 @@ FAMILIES = (
     movement,
     pooling,
     products,
+    ranking,
     recurrent,
     reductions,
     resampling,
+    scattering,
 )
 OPERATORS: dict[str, Callable[..., Any]] = {
     name: function for family in FAMILIES for name, function in family.OPERATORS.items()

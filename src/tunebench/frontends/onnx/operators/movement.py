@@ -1,17 +1,23 @@
 """Operators that only move elements: reshaping, slicing, joining, gathering and padding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import accumulate
 from math import prod
+from operator import add
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
+from tunebench.frontends.onnx.operators.arithmetic import FLOATS
 from tunebench.frontends.onnx.operators.resampling import picked
 from tunebench.frontends.onnx.operators.windows import Integers
 from tunebench.ir.indexing import concatenated, gathered, gathered_along, padded
-from tunebench.ir.precision import Array
+from tunebench.ir.ops import Shape
+from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.ir.values import (
+    Apply,
     Constant,
     Declined,
     Value,
@@ -32,6 +38,11 @@ def integers(given: Value | None, attribute: Integers | None, what: str) -> list
     if given:
         return [int(each) for each in known(given, what).ravel()]
     return None if attribute is None else list(attribute)
+
+
+def is_exact(element: int) -> bool:
+    """Whether numbers of this type must not pass through the math mode's own."""
+    return element not in FLOATS or element == TensorProto.DOUBLE
 
 
 def _reshape(x: Value, shape: Value, *, allowzero: int = 0) -> Value:
@@ -106,6 +117,10 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         if np.array_equal(places % length, np.arange(first, first + len(places))):
             shape = *x.shape[:axis], *indices.shape, *x.shape[axis % x.rank + 1 :]
             return reshaped(sliced(x, {axis: slice(first, first + len(places))}), shape)
+    while isinstance(indices, Apply) and indices.function == "cast":
+        if indices.element not in ("int32", "float32"):
+            break
+        (indices,) = indices.inputs  # Those change no index that names a row.
     return gathered(x, indices, axis)
 
 
@@ -123,10 +138,33 @@ def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return _chosen(x, lambda numbers: numbers[*index])
 
 
+def row_numbers(indices: Value, lengths: Shape) -> Value:
+    """Which row each tuple along the last axis names, if axes of these `lengths` were one.
+
+    A table for each axis turns negative indices round, and gives NaN for one that is outside it.
+    """
+    if prod(lengths) > EXACT_INTEGERS:
+        raise Declined(f"among {prod(lengths):,} rows")
+    terms = (
+        _gather(
+            constant(np.arange(n) * prod(lengths[axis + 1 :])),
+            reshaped(sliced(indices, {-1: slice(axis, axis + 1)}), indices.shape[:-1]),
+        )
+        for axis, n in enumerate(lengths)
+    )
+    return reduce(add, terms)
+
+
 def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batches = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
-    index = np.moveaxis(known(indices, "indices"), -1, 0)
-    return _chosen(x, lambda numbers: numbers[*batches, *index])
+    if isinstance(indices, Constant):
+        index = np.moveaxis(indices.array, -1, 0)
+        return _chosen(x, lambda numbers: numbers[*batches, *index])
+    end = batch_dims + indices.shape[-1]
+    rows = row_numbers(indices, x.shape[batch_dims:end])
+    if prod(x.shape[:batch_dims]) > 1:
+        rows += sum(at * prod(x.shape[axis + 1 : end]) for axis, at in enumerate(batches))
+    return gathered(reshaped(x, (-1, *x.shape[end:])), rows, 0)
 
 
 def _pad(
@@ -135,6 +173,7 @@ def _pad(
     fill: Value | None = None,
     axes: Value | None = None,
     *,
+    types: Sequence[int],
     mode: Any = "constant",
     pads: Integers | None = None,
     value: float = 0,
@@ -143,12 +182,21 @@ def _pad(
     for place, axis in enumerate(integers(axes, None, "axes") or range(x.rank)):
         margins[axis] = pads[place], pads[place + len(pads) // 2]
     if mode == "constant":
-        return padded(x, margins, known(fill, "a value").item() if fill else value)
+        value = known(fill, "a value").item() if fill else value
+        if isinstance(value, int) and abs(value) > EXACT_INTEGERS:  # A view's fill is a float.
+            inside = padded(broadcast(constant(True), x.shape), margins)
+            return apply("where", inside, padded(x, margins), np.array(value))
+        return padded(x, margins, value)
     if min(pads) < 0:
         raise Declined(f"with negative pads in mode {mode}")
     for axis, margin in enumerate(margins):
         COMPUTED_ELEMENTS.check(x.shape[axis] + sum(margin), "The table of a padding's places")
-        x = picked(x, axis, np.pad(np.arange(x.shape[axis]), margin, mode))
+        places = np.pad(np.arange(x.shape[axis]), margin, mode)
+        x = (
+            _gather(x, constant(places), axis=axis)
+            if is_exact(types[0])
+            else picked(x, axis, places)
+        )
     return x
 
 

@@ -1,23 +1,42 @@
 """Reductions, softmax and norms."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tunebench.frontends.onnx.operators.movement import integers
+from tunebench.frontends.onnx.operators.arithmetic import divide
+from tunebench.frontends.onnx.operators.movement import integers, is_exact
 from tunebench.ir.axes import Along
-from tunebench.ir.ops import Softmax
-from tunebench.ir.reductions import TERMS, averaged, moved, normalised, reduced, rms, summed
+from tunebench.ir.ops import Combiner, Softmax
+from tunebench.ir.reductions import TERMS, averaged, moved, normalised, reduced, rms
 from tunebench.ir.values import Declined, Value, apply, known, reshaped
 
-Reducer = Callable[[Value, Sequence[int]], Value]
-_largest = partial(reduced, "maximum")
+
+@dataclass(frozen=True)
+class _Over:
+    """Combines along a node's axes, in the node's type."""
+
+    axes: Sequence[int]
+    types: Sequence[int]
+
+    def __call__(self, function: Combiner, x: Value) -> Value:
+        return reduced(function, x, self.axes, exactly=is_exact(self.types[0]))
+
+    def mean(self, x: Value) -> Value:
+        if not is_exact(self.types[0]):
+            return averaged(x, self.axes)
+        total = self("add", x)
+        return divide(total, x.size // total.size, types=self.types)
 
 
-def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    peak = _largest(x, axes)
+Reducer = Callable[[_Over, Value], Value]
+
+
+def _log_sum_exp(over: _Over, x: Value) -> Value:
+    peak = over("maximum", x)
     peak = apply("where", apply("equal", peak - peak, 0), peak, 0.0)  # Infinity shifts nothing.
-    return apply("log", summed(apply("exp", x - peak), axes)) + peak
+    return apply("log", over("add", apply("exp", x - peak))) + peak
 
 
 def _reduction(reducer: Reducer) -> Callable[..., Value]:
@@ -25,6 +44,7 @@ def _reduction(reducer: Reducer) -> Callable[..., Value]:
         x: Value,
         given: Value | None = None,
         *,
+        types: Sequence[int],
         axes: Sequence[int] | None = None,
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
@@ -32,7 +52,8 @@ def _reduction(reducer: Reducer) -> Callable[..., Value]:
         if keepdims not in (0, 1):
             raise ValueError(f"keepdims is {keepdims}")
         chosen = integers(given, axes, "axes") or range(0 if noop_with_empty_axes else x.rank)
-        y, dropped = reducer(x, chosen), {axis % x.rank for axis in chosen if not keepdims}
+        y = reducer(_Over(chosen, types), x)
+        dropped = {axis % x.rank for axis in chosen if not keepdims}
         return reshaped(y, [n for axis, n in enumerate(y.shape) if axis not in dropped])
 
     return operator
@@ -53,13 +74,16 @@ def _cumulative_sum(x: Value, along: Value, *, exclusive: int = 0, reverse: int 
     return x
 
 
-def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
+def softmax_axes(x: Value, axis: int | None, opset: int) -> Sequence[int]:
     """Until opset 13 it ran over all the axes from `axis` on."""
     if axis is not None and not -x.rank <= axis < x.rank:
         raise ValueError(f"it has no axis {axis}")
     first = (axis if axis is not None else 1 if opset < 13 else -1) % x.rank
-    axes = range(first, x.rank) if opset < 13 else [first]
-    return Along.axes(x, axes).through(Softmax(logarithm))
+    return range(first, x.rank) if opset < 13 else [first]
+
+
+def _softmax(x: Value, *, opset: int, logarithm: bool, axis: int | None = None) -> Value:
+    return Along.axes(x, softmax_axes(x, axis, opset)).through(Softmax(logarithm))
 
 
 def _by_channel(values: Value, x: Value) -> Value:
@@ -126,22 +150,22 @@ def _batch_norm(
 
 
 REDUCERS: dict[str, Reducer] = {
-    "Sum": summed,
-    "Mean": averaged,
-    "Max": _largest,
-    "Min": partial(reduced, "minimum"),
-    "Prod": partial(reduced, "multiply"),
-    "L1": lambda x, axes: summed(apply("abs", x), axes),
-    "L2": lambda x, axes: apply("sqrt", summed(x * x, axes)),
-    "SumSquare": lambda x, axes: summed(x * x, axes),
-    "LogSum": lambda x, axes: apply("log", summed(x, axes)),
+    "Sum": lambda over, x: over("add", x),
+    "Mean": _Over.mean,
+    "Max": lambda over, x: over("maximum", x),
+    "Min": lambda over, x: over("minimum", x),
+    "Prod": lambda over, x: over("multiply", x),
+    "L1": lambda over, x: over("add", apply("abs", x)),
+    "L2": lambda over, x: apply("sqrt", over("add", x * x)),
+    "SumSquare": lambda over, x: over("add", x * x),
+    "LogSum": lambda over, x: apply("log", over("add", x)),
     "LogSumExp": _log_sum_exp,
 }
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{f"Reduce{name}": _reduction(reducer) for name, reducer in REDUCERS.items()},
     "CumSum": _cumulative_sum,
     "GlobalAveragePool": lambda x: averaged(x, range(2, x.rank)),
-    "GlobalMaxPool": lambda x: _largest(x, range(2, x.rank)),
+    "GlobalMaxPool": lambda x: reduced("maximum", x, range(2, x.rank)),
     "Softmax": partial(_softmax, logarithm=False),
     "LogSoftmax": partial(_softmax, logarithm=True),
     "LayerNormalization": _layer_norm,

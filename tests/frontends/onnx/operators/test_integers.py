@@ -1,0 +1,53 @@
+"""Integer arithmetic, ranking and scattering give ONNX Runtime's results, in its types."""
+
+import numpy as np
+import pytest
+from support.boundaries import assert_all_right, faults
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.typed_models import MODELS, assert_same_outputs, saved
+
+import tunebench
+from tunebench.backends.cpu import CpuBackend
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import InputError
+from tunebench.frontends import open_network
+from tunebench.ir import ops
+from tunebench.runtime.model import Model
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_on_the_cpu(name, tmp_path):
+    path, inputs = saved(name, tmp_path)
+    assert_same_outputs(tunebench.load(path, backend="cpu")(**inputs), path, inputs)
+    for boundary in open_network(str(path)).graph().boundaries:
+        assert_all_right(faults(CpuBackend(Cpu()), boundary, 3, "fp32"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.parametrize("name", MODELS)
+def test_on_our_kernels_in_fp16(name, tmp_path):
+    path, inputs = saved(name, tmp_path)
+    backends = OpenBackends(EmulatedGpu(), ["cuda"])
+    model = Model([LoadedPlan(open_network(str(path)), backends, "fp16")])
+    assert_same_outputs(model(**inputs), path, inputs)
+
+
+@pytest.mark.parametrize("name", ["a slice", "a slice with a step", "scattered places"])
+def test_an_assignment_to_known_places_is_one_elementwise_kernel(name, tmp_path):
+    (only,) = open_network(str(saved(name, tmp_path)[0])).graph().boundaries
+    assert isinstance(only.op, ops.Map)
+    assert name == "scattered places" or only.weights.size <= 2 * 6
+
+
+@pytest.mark.parametrize("name", ["argmax", "a hash"])
+def test_out_takes_an_array_of_the_output_s_own_type(name, tmp_path):
+    path, inputs = saved(name, tmp_path)
+    model = tunebench.load(path, backend="cpu")
+    out = np.empty_like(model(**inputs))
+    assert model(**inputs, out=out) is out
+    assert_same_outputs(out, path, inputs)
+    with pytest.raises(InputError, match="out must be a contiguous int64 array"):
+        model(**inputs, out=out.astype(np.float32))
