@@ -37,9 +37,9 @@ def random_inputs(source, items):
     }
 
 
-def error_against_onnx_runtime(model, path, inputs, packed=False):
+def error_against_onnx_runtime(model, path, inputs, packed=False, options=None):
     """The worst relative error among the outputs. A `packed` one has zeros at its padding."""
-    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     found, wanted = model(**inputs), session.run(None, inputs)
     if packed:
         wanted = [y * inputs["attention_mask"][..., None] for y in wanted]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.ir.graph import Boundary, Graph
+from tunebench.ir.graph import Boundary, Graph, Port
 from tunebench.ir.ops import COMPARISONS, ROUNDINGS, Call, Load, Map, MapStep, Scatter, TopK
-from tunebench.ir.precision import EXACT_INTEGERS, Array
+from tunebench.ir.precision import EXACT_INTEGERS, PRECISIONS, WIDE_TYPES, Array
 from tunebench.ir.reference import exact_boundary, exact_model, widened
 
 EXACT, CLOSE, UNSETTLED = (np.float32(n) for n in range(3))
@@ -34,6 +34,21 @@ def solved_with_doubts(graph: Graph, limits: Sequence[float], inputs: Sequence[A
         output = exact_model(graph, inputs, doubts.compute).reshape(1, -1)
     found = np.broadcast_to(doubts.of[graph.boundaries[-1].name], (len(limits), output.size))
     return np.concatenate([output, found])[None]
+
+
+def quantises(boundary: Boundary) -> bool:
+    """Whether it rounds a float that it has computed to the nearest integer."""
+    if not isinstance(op := boundary.op, Map) or boundary.output.element in WIDE_TYPES:
+        return False
+    rounded = (x.arguments[0] for x in op.steps if isinstance(x, Call) and x.function == "rint")
+    return any(isinstance(op.steps[each], Call) for each in rounded)
+
+
+def boundary_with_doubts(boundary: Boundary, inputs: Sequence[Array]) -> Array:
+    """Under fp32's limit alone: a map computes in float32, and is tried on exact inputs."""
+    *given, output = (Port(x, x.shape) for x in (*boundary.inputs, boundary.output))
+    alone = Graph(tuple(given), (boundary,), output)
+    return solved_with_doubts(alone, [PRECISIONS["fp32"].boundary_error], inputs)
 
 
 def _tensor_read(boundary: Boundary, step: MapStep) -> str:

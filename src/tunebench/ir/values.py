@@ -39,6 +39,8 @@ class Value:
     """How far from 0 they may lie."""
     wide: WideType | None = None
     """The type that holds it, where float32 would not."""
+    is_scale: bool = False
+    """A quantiser's. It and its products with other scales may be too small for a half type."""
 
     @property
     def size(self) -> int:

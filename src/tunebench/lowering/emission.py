@@ -155,7 +155,7 @@ class _Emitter:
         self._tensors, self._boundaries = dict(given), list[Boundary]()
         self._names = Counter(tensor.name for tensor in given.values())
         self._names[WHOLE_MODEL] += 1
-        self._masked: set[str] = set()
+        self._masked, self._scales = set[str](), set[str]()
         self._narrowed: dict[Tensor, Tensor] = {}
 
     def store(self, value: Value) -> None:
@@ -193,12 +193,16 @@ class _Emitter:
     def _map(self, value: Value) -> Tensor:
         built = _MapBuilder(value, self._tensors)
         masks = built.masks or any(x.name in self._masked for x in built.inputs)
-        output = _holding(value, Tensor(value.name, built.op.shape, "float32" if masks else None))
+        read = {x.name for x in built.inputs}
+        is_scale = value.is_scale or (read and read <= self._scales)
+        element: ElementType | None = "float32" if masks or is_scale else None
+        output = _holding(value, Tensor(value.name, built.op.shape, element))
         # An operation learns its batch from its first input, so a constant gets one too.
         inputs = built.inputs or [next(x for x in self._tensors.values() if 0 not in x.shape)]
         inputs = with_trial_contents(built.op, inputs, built.weights, masks)
         output = self._add(built.op, inputs, output, built.weights)
         self._masked |= {output.name} if masks else set()
+        self._scales |= {output.name} if is_scale else set()
         return output
 
     def _copy(self, x: Tensor, element: ElementType | None) -> Tensor:

@@ -39,7 +39,10 @@ class Case:
             self._compare = inspector.comparer(self.output, result, Reference(answers, order))
         else:
             self._compare = lambda: deviation_by_result(
-                oracle.results, device.read(self.output, result), answers[order], doubts[order]
+                oracle.results,
+                device.read(self.output, result).reshape(batch, -1),
+                answers[order],
+                doubts[order],
             )
         guards = (
             guarded.part(0, GUARD_BYTES),

@@ -56,11 +56,17 @@ class Oracle:
     identity: str = ""
     """What decides the answers, where there are no boundaries to."""
     results: Sequence[Result] = ()
-    """Where each is judged apart. `solve` then gives each math's doubts after the answer."""
+    """Where each is judged apart. After the answer, `solve` then gives the doubts of each math,
+    or those that all share."""
     _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
     def of_boundary(cls, boundary: Boundary) -> "Oracle":
+        if near_ties.quantises(boundary):  # On the edge between two steps, either is right.
+            solve = partial(near_ties.boundary_with_doubts, boundary)
+            results = [Result(boundary.name, boundary.output.item_shape)]
+            identity = code_hash([Path(near_ties.__file__)])
+            return cls(boundary.inputs, boundary.output, [boundary], solve, (), identity, results)
         solve = partial(reference.exact_boundary, boundary)
         return cls(boundary.inputs, boundary.output, [boundary], solve)
 
@@ -99,9 +105,8 @@ class Oracle:
             answers = np.stack([self.answer(item) for item in items])
             made = Examples(inputs, answers)
             if self.results:
-                made = Examples(
-                    inputs, answers[:, 0].copy(), answers[:, 1 + MATHS.index(math)].copy()
-                )
+                doubts = answers[:, min(1 + MATHS.index(math), answers.shape[1] - 1)]
+                made = Examples(inputs, answers[:, 0].copy(), doubts.copy())
             self._examples[batch, math] = made
         return self._examples[batch, math]
 

@@ -16,7 +16,7 @@ from tunebench.backends.cuda import CudaBackend
 from tunebench.errors import ConfigError, InputError, NonFiniteError, UnknownArchitectureError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
-from tunebench.frontends.onnx.operators import OPERATORS
+from tunebench.frontends.onnx.operators import OPERATORS, microsoft
 from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
@@ -199,8 +199,12 @@ def test_it_is_tuned_and_its_plan_knows_the_sizes(tmp_path):
     assert error_against_onnx_runtime(model, path, inputs) < 1e-6
 
 
-def test_the_manual_lists_the_operators():
-    manual = (ROOT / "docs/onnx.md").read_text()
-    rows = manual.partition("## Operators")[2].partition("\n\nAny operator")[0].splitlines()[4:]
+@pytest.mark.parametrize(
+    ("heading", "operators"),
+    [("## Operators", OPERATORS), ("### ONNX Runtime's own", microsoft.OPERATORS)],
+)
+def test_the_manual_lists_the_operators(heading, operators):
+    section = (ROOT / "docs/onnx.md").read_text().partition(heading)[2]
+    rows = section.partition("---|\n")[2].partition("\n\n")[0].splitlines()
     listed = [name for row in rows for name in re.findall(r"\b[A-Z]\w+", row.split("|")[2])]
-    assert sorted(listed) == sorted(OPERATORS)
+    assert sorted(listed) == sorted(name.rpartition(".")[2] for name in operators)

@@ -36,8 +36,9 @@ OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
 NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
-FOLDED_BY_US = ("GatherElements", "Slice")
-"""The reference errs on indices that are shorter than the data, and on a start before the first."""
+FOLDED_BY_US = ("GatherElements", "Slice", "QuantizeLinear", "DequantizeLinear")
+"""The reference errs on indices that are shorter than the data, and on a start before the first.
+It lacks the quantisers of older opsets."""
 REDEFINED = {"Softmax": 13, "LogSoftmax": 13, "Hardmax": 13, "Resize": 11, "BatchNormalization": 14}
 """Folding knows only the meaning that each has had since that opset."""
 OLDEST_OPSET = 7
@@ -294,7 +295,7 @@ class Translation:
             if attributes.get("auto_pad", "") not in AUTO_PADS:
                 raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
             context = {"opset": self._opset, "outputs": len(node.output), "types": types}
-            attributes |= {key: context[key] for key in context.keys() & _keywords(operator)}
+            attributes = {k: context[k] for k in context.keys() & _keywords(operator)} | attributes
             results = operator(*map(self._computable, inputs, node.input), **attributes)
         else:
             raise Declined
@@ -329,6 +330,8 @@ class Translation:
         assign_types(value, dtype, given)
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
+        if isinstance(x, Constant) and x.array.dtype.isbuiltin == 2:  # Such as int4 and float8.
+            return constant(x.array.astype(np.float32))
         if x and dtype_of(element := self._elements[name]) is None:
             raise Declined(f"on {_type_name(element)}")
         if isinstance(x, Constant) and not x.integral:

@@ -119,8 +119,8 @@ def _transpose(node: Node) -> Labels:
     return Labels([axes], [node.attributes.get("perm") or axes[::-1]])
 
 
-def _gather(node: Node) -> Labels:
-    axis, table, indices = _axis(node, 0), range(node.inputs[0].rank), node.inputs[1]
+def _gather(node: Node, usual: int = 0) -> Labels:
+    axis, table, indices = _axis(node, usual), range(node.inputs[0].rank), node.inputs[1]
     chosen = from_the_right(indices.rank)
     return Labels([table, chosen], [[*table[:axis], *chosen, *table[axis + 1 :]]])
 
@@ -167,10 +167,24 @@ def _packed_attention(node: Node) -> Labels:
     return Labels([row, None, None, row, cache, row], [row, cache][: len(node.outputs)], True)
 
 
-def _gemm(node: Node) -> Labels:
+def _gemm(node: Node, second: int = 1, third: int = 2) -> Labels:
     a = "km" if node.attributes.get("transA") else "mk"
     b = "nk" if node.attributes.get("transB") else "kn"
-    return Labels([a, b, *("mn"[2 - c.rank :] for c in node.inputs[2:] if c)], ["mn"], True)
+    terms = [
+        {0: a, second: b, third: "mn"[2 - x.rank :]}.get(place) if x else None
+        for place, x in enumerate(node.inputs)
+    ]
+    return Labels(terms, ["mn"], True)
+
+
+def _quantiser(node: Node) -> Labels:
+    return _along(node, [_axis(node, 1)] if node.inputs[1].size > 1 else [])
+
+
+def _quantised_concat(node: Node) -> Labels:
+    rank = node.outputs[0].rank
+    term = [None if axis == node.attributes["axis"] % rank else axis for axis in range(rank)]
+    return Labels([term if n % 3 == 2 else None for n in range(len(node.inputs))], [term])
 
 
 def _einsum(node: Node) -> Labels:
@@ -220,6 +234,15 @@ OF_ONNX_RUNTIME: dict[str, Rule] = {
     "FusedMatMul": _fused_matmul,
     "MultiHeadAttention": _by_shared_sample(3, 3, 3, None, 1, 4, 4, 4),
     "RotaryEmbedding": _by_shared_sample(3, 2),
+    **_all("QuantizeLinear DequantizeLinear", _quantiser),
+    **_all("QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearWhere", _elementwise),
+    **_all("QLinearAveragePool QLinearGlobalAveragePool", _by_sample),
+    "GatherBlockQuantized": lambda node: _gather(node, node.attributes.get("gather_axis", 0)),
+    "MatMulIntegerToFloat": _matmul,
+    "MatMulNBits": lambda node: _along(node, [-1]),
+    "QGemm": lambda node: _gemm(node, 3, 6),
+    "QLinearConcat": _quantised_concat,
+    "QLinearSoftmax": _from_its_axis_on,
 }
 LABELS: dict[str, Rule] = {
     **{f"{microsoft.DOMAIN}.{name}": rule for name, rule in OF_ONNX_RUNTIME.items()},
@@ -236,10 +259,7 @@ LABELS: dict[str, Rule] = {
     **_all("MatMul MatMulInteger", _matmul),
     **_all("LSTM GRU RNN", _recurrent),
     **_all("TopK LpNormalization", lambda node: _along(node, [_axis(node, -1)])),
-    **_all(
-        "QuantizeLinear DequantizeLinear",
-        lambda node: _along(node, [_axis(node, 1)] if node.inputs[1].size > 1 else []),
-    ),
+    **_all("QuantizeLinear DequantizeLinear", _quantiser),
     "Attention": _by_shared_sample(3, 3, 3, 4, 4, 4, 1),
     "BatchNormalization": _batch_norm,
     "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
@@ -253,6 +273,7 @@ LABELS: dict[str, Rule] = {
     "Gemm": _gemm,
     "GridSample": lambda node: _by_sample(node, 2),
     "Pad": _pad,
+    "QLinearMatMul": lambda node: _matmul(node, 3),
     "ReverseSequence": _reverse_sequence,
     "RotaryEmbedding": _by_shared_sample(3, 3, 3, 2),
     "Split": lambda node: _along(node, [_axis(node, 0)]),

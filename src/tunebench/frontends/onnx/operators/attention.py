@@ -139,7 +139,7 @@ def rotary_embedding(
     heads = split_heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     if positions:
-        cos, sin = (movement.OPERATORS["Gather"](table, positions) for table in (cos, sin))
+        cos, sin = (movement.gather(table, positions) for table in (cos, sin))
 
     def paired(x: Value, outer: Sequence[int], members: int) -> Value:
         """With a new axis along which the two members of each turning pair lie."""

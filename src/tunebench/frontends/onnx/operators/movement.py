@@ -105,7 +105,7 @@ def _split(
     return [sliced(x, {axis: slice(end - n, end)}) for n, end in zip(sizes, ends, strict=True)]
 
 
-def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     length = x.shape[axis]
     if isinstance(indices, Constant) and indices.size:
         places = indices.array.ravel().astype(np.int64)
@@ -127,7 +127,7 @@ def _gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 def _chosen(x: Value, choose: Callable[[Array], Array]) -> Value:
     """The elements whose numbers `choose` takes from an array of them all."""
     places = choose(np.arange(x.size).reshape(x.shape))
-    return _gather(reshaped(x, [-1]), constant(places))
+    return gather(reshaped(x, [-1]), constant(places))
 
 
 def _gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
@@ -146,7 +146,7 @@ def row_numbers(indices: Value, lengths: Shape) -> Value:
     if prod(lengths) > EXACT_INTEGERS:
         raise Declined(f"among {prod(lengths):,} rows")
     terms = (
-        _gather(
+        gather(
             constant(np.arange(n) * prod(lengths[axis + 1 :])),
             reshaped(sliced(indices, {-1: slice(axis, axis + 1)}), indices.shape[:-1]),
         )
@@ -193,7 +193,7 @@ def _pad(
         COMPUTED_ELEMENTS.check(x.shape[axis] + sum(margin), "The table of a padding's places")
         places = np.pad(np.arange(x.shape[axis]), margin, mode)
         x = (
-            _gather(x, constant(places), axis=axis)
+            gather(x, constant(places), axis=axis)
             if is_exact(types[0])
             else picked(x, axis, places)
         )
@@ -232,7 +232,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Slice": _slice,
     "Split": _split,
     "Concat": lambda *parts, axis: concatenated(parts, axis),
-    "Gather": _gather,
+    "Gather": gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Pad": _pad,

@@ -1,11 +1,11 @@
 """Pooling, and the norms over windows and lengths that are built like it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.operators.resampling import resampled
+from tunebench.frontends.onnx.operators.resampling import as_bytes, resampled
 from tunebench.frontends.onnx.operators.windows import Slide, slides
 from tunebench.ir import ops
 from tunebench.ir.precision import Array
@@ -26,18 +26,20 @@ def _under(slide: Slide, ceil_mode: int) -> tuple[Array, Array]:
     return places, inside
 
 
-def _max_pool(x: Value, *, ceil_mode: int = 0, storage_order: int = 0, **window: Any) -> Value:
+def _max_pool(
+    x: Value, *, types: Sequence[int], ceil_mode: int = 0, storage_order: int = 0, **window: Any
+) -> Value:
     axes = slides(x, **window)
     even = all(a.dilation == 1 and a.before == a.after <= a.window // 2 for a in axes)
     if len(axes) == 2 and even and all(a.steps() == a.steps(bool(ceil_mode)) for a in axes):
         (a, b), image = axes, transposed(x, (0, 2, 3, 1))
         op = ops.MaxPool((a.window, b.window), (a.stride, b.stride), (a.before, b.before))
-        return transposed(computed(op, image, image.shape), (0, 3, 1, 2))
+        return as_bytes(transposed(computed(op, image, image.shape), (0, 3, 1, 2)), types[0])
     for axis, slide in enumerate(axes, 2):
         places, inside = _under(slide, ceil_mode)
         real = np.take_along_axis(places, inside.argmax(1)[:, None], 1)
         x = resampled(x, axis, np.where(inside, places, real), np.ones(places.shape), "maximum")
-    return x
+    return as_bytes(x, types[0])
 
 
 def _average_pool(

@@ -5,6 +5,7 @@ from math import ceil, floor
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from tunebench.frontends.onnx.operators.windows import Integers
 from tunebench.ir.axes import Along
@@ -30,6 +31,12 @@ ROUNDINGS: dict[str, Callable[[Array], Any]] = {
     "ceil": np.ceil,
 }
 ASPECT_POLICIES = {"not_larger": min, "not_smaller": max}
+
+
+def as_bytes(y: Value, element: int) -> Value:
+    """Elements chosen among a tensor's. If those are of 8 bits, every math mode has kept them."""
+    is_small = element in (TensorProto.UINT8, TensorProto.INT8, TensorProto.BOOL)
+    return apply("rint", y) if is_small and not y.integral else y
 
 
 def resampled(x: Value, axis: int, places: Array, shares: Array, by: Combiner = "add") -> Value:
@@ -101,6 +108,7 @@ def _resize(
     sizes: Value | None = None,
     *,
     opset: int,
+    types: Sequence[int],
     antialias: int = 0,
     axes: Integers = (),
     coordinate_transformation_mode: str = "half_pixel",
@@ -154,14 +162,19 @@ def _resize(
         if crops and (outside := (at < 0) | (at > length - 1)).any():
             outside = outside.reshape(-1, *[1] * (x.rank - 1 - axis))
             x = apply("where", outside, extrapolation_value, x)
-    return x
+    return as_bytes(x, types[0]) if mode == "nearest" else x
 
 
 def _upsample(
-    x: Value, factors: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+    x: Value,
+    factors: Value | None = None,
+    *,
+    types: Sequence[int],
+    mode: str = "nearest",
+    scales: Sequence[float] = (),
 ) -> Value:
     """The scales were an attribute until opset 9."""
-    return _resize(x, factors or constant(scales), opset=9, mode=mode)
+    return _resize(x, factors or constant(scales), opset=9, types=types, mode=mode)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _upsample}

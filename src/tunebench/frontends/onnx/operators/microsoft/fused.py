@@ -9,11 +9,11 @@ import numpy as np
 from tunebench.frontends.onnx.operators import (
     arithmetic,
     convolution,
-    movement,
     products,
     reductions,
 )
 from tunebench.frontends.onnx.operators.arithmetic import equal
+from tunebench.frontends.onnx.operators.movement import gather
 from tunebench.ir.reductions import averaged, rms, summed
 from tunebench.ir.values import Declined, Value, constant, reshaped, transposed
 
@@ -27,7 +27,7 @@ ACTIVATIONS = {
 """Those that may follow a product, with their parameters in order."""
 EPSILON = 1e-12
 
-gather, gelu = movement.OPERATORS["Gather"], arithmetic.OPERATORS["Gelu"]
+gelu = arithmetic.OPERATORS["Gelu"]
 layer_norm = reductions.OPERATORS["LayerNormalization"]
 
 
