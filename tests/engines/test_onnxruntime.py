@@ -2,16 +2,19 @@
 
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import save_file
 from support.doubles.machine import FakeMachine
-from support.onnx_models import save
+from support.onnx_models import save, save_detector
 from support.plugged import EXAMPLES
 from support.tiny import cli, plan_run, timings, tiny_config, tune, write_config
 
+import tunebench
 from tunebench.cli.doctor import findings
 from tunebench.devices.cpu import Cpu
 from tunebench.engines.pytorch import Eager
@@ -113,6 +116,39 @@ def test_a_quantised_file_is_judged_by_a_limit_that_suits_it(tmp_path):
     assert fused.rel_error > PRECISIONS["fp32"].model_error
 
 
+def test_a_detector_is_checked_on_what_its_tail_reads(tmp_path):
+    (row,) = rows_of(tmp_path, {"source": str(save_detector(tmp_path))}, 3)
+    assert (row.status, row.reason) == ("ok", None)
+    assert 0 < row.rel_error < PRECISIONS["fp32"].model_error
+
+
+@pytest.mark.parametrize(
+    ("nodes", "why"),
+    [
+        ("a = RandomNormalLike(x) r = Relu(a) y = NonZero(r)", "it has random operators"),
+        ("d = Det(x) r = Relu(d) y = NonZero(r)", "the size of an output depends on the data"),
+        ("d = Det(x) r = Log(d) y = Cast<to = 8>(r)", "an output is not an array of numbers"),
+    ],
+)
+def test_a_model_with_no_right_output_is_timed_and_marked(tmp_path, nodes, why):
+    kind = "string" if "Cast" in nodes else "int64"
+    path = save(tmp_path / "m.onnx", f"(float[n, 40, 2, 2] x) => ({kind}[?, ?] y) {{ {nodes} }}")
+    for row in rows_of(tmp_path, {"source": str(path)}, 2):
+        assert (row.status, row.reason, row.rel_error) == ("ok", f"unchecked, since {why}", None)
+        assert row.median_ms > 0
+
+
+def test_a_model_that_needs_particular_inputs_is_timed_on_its_samples(tmp_path):
+    text = """(float[18] x, int64[3] s) => (float[?] y) {
+        r = Reshape(x, s) a = Bernoulli(r) y = Det(a) }"""
+    model = {"source": str(save(tmp_path / "m.onnx", text))}
+    for row in rows_of(tmp_path, model, 2):
+        assert (row.status, "give the model `samples`" in row.reason) == ("crashed", True)
+    save_file({"x": random(18), "s": np.int64([2, 3, 3])}, samples := tmp_path / "s.safetensors")
+    rows = rows_of(tmp_path, model | {"samples": str(samples)}, 2)
+    assert [row.status for row in rows] == ["ok", "ok"]
+
+
 @pytest.mark.filterwarnings("ignore:Specified provider")
 def test_a_cuda_session_that_falls_back_to_the_cpu_is_rejected(tmp_path, monkeypatch):
     """This build is asked for the CUDA provider, as a build that cannot load it would be."""
@@ -194,7 +230,7 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     config = write_config(tmp_path, **settings)
     done = cli("tune", "--config", config, "--plugin", example, cwd=tmp_path)
 
-    assert (done.returncode, "There is no plan for" in done.stderr) == (3, True), done.stderr
+    assert done.returncode == 0, done.stderr
     assert set(timings(tmp_path)["backend", "candidate", "status", "provider"].rows()) == {
         ("onnxruntime", CPU, "ok", CPU),
         ("onnxruntime", f"{CPU}_unfused", "ok", CPU),
@@ -203,7 +239,8 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     (report,) = tmp_path.glob("results/*/report.md")
     for text in (done.stdout, report.read_text()):
         assert all(word in text for word in ("Det", "Shrink", "at batch 2 in fp32"))
-    assert not list(tmp_path.glob("results/*/tuned/*"))
+    model = tunebench.load(tmp_path / "odd.onnx", tmp_path / "results", strict=True)
+    assert (model.tuned_batches, "ONNX Runtime" in repr(model)) == ((2,), True)
     again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
     assert again.due == {}
     peers_only = settings | {"backends": ["onnxruntime"]}
@@ -226,3 +263,23 @@ def test_it_stands_beside_the_plan_and_skips_other_files(tmp_path):
         ("tiny", "skipped", "onnxruntime runs only .onnx files"),
     }
     assert "Up to date" in cli("tune", "--config", write_config(tmp_path, **settings)).stdout
+
+
+@pytest.mark.slow
+def test_a_detector_and_an_empty_cache_are_tuned_and_loaded(tmp_path):
+    text = """(float[N, seen, 4] past, float[N, 2, 4] x) => (float[N, T, 4] y, float[N, seen, 4] z)
+        { y = Concat<axis = 1>(past, x) z = Neg(past) }"""
+    cached = {"source": str(save(tmp_path / "cached.onnx", text)), "dimensions": {"seen": 0}}
+    models = [{"source": str(save_detector(tmp_path))}, cached]
+    shown = tune(tmp_path, models=models, backends=["cpu", "onnxruntime"], batches=[2]).stdout
+    (report,) = tmp_path.glob("results/*/report.md")
+    for text in (shown, report.read_text()):
+        assert "from NonMaxSuppression on, runs on the CPU and is outside the plan" in text
+    whole = timings(tmp_path).filter(boundary="model")
+    assert set(whole["status"]) == {"ok"}
+    assert whole["end_to_end_ms"].count() == 4
+    for driver_only in (False, True):
+        load = partial(tunebench.load, plan=tmp_path / "results", driver_only=driver_only)
+        assert load(models[0]["source"])(random(2, 300, 8))["chosen"].shape == (30, 3)
+        found = load(cached["source"])(random(2, 0, 4), random(2, 2, 4))
+        assert [y.shape for y in found.values()] == [(2, 2, 4), (2, 0, 4)]

@@ -2,13 +2,14 @@ import numpy as np
 import onnxruntime
 import pytest
 from support.onnx_cases import check_operator
-from support.onnx_models import error_against_onnx_runtime, random_inputs, save
+from support.onnx_models import error_against_onnx_runtime, random_inputs, save, save_detector
 from support.tiny import timings, tune
 
 import tunebench
 from tunebench.devices import interop
 from tunebench.frontends.onnx.operators import OPERATORS
 from tunebench.ir.precision import PRECISIONS
+from tunebench.runtime.ort import why_absent
 
 pytestmark = pytest.mark.gpu
 TWO_OUTPUTS = """(float[batch, 64] x) => (float[batch, 64] y, float[batch, 64] z) {
@@ -72,3 +73,29 @@ def test_onnx_runtime_is_timed_on_its_cuda_provider(tmp_path):
         ("CUDAExecutionProvider", "ok", "cuda"),
         ("CUDAExecutionProvider_graph", "ok", "cuda"),
     }
+
+
+@pytest.mark.parametrize("backend", ["cuda", "onnxruntime"])
+def test_a_detector_takes_and_gives_device_arrays(tmp_path, backend):
+    if backend == "onnxruntime" and why_absent("cuda"):
+        pytest.skip("needs onnxruntime-gpu")
+    path, cupy = save_detector(tmp_path), interop.cupy()
+    model, (x,) = tunebench.load(path, backend=backend), random_inputs(path, 3).values()
+    assert model.device == "cuda"
+    wanted = tunebench.load(path, backend="cpu")(x)
+    for found in (model(x), {name: y.get() for name, y in model(cupy.asarray(x)).items()}):
+        np.testing.assert_array_equal(found["chosen"], wanted["chosen"], strict=True)
+        np.testing.assert_allclose(found["kept"], wanted["kept"], atol=1e-5)
+
+
+def test_an_empty_cache_is_tuned_and_called(tmp_path):
+    text = """(float[N, seen, 64] past, float[N, 2, 64] x) => (float[N, T, 64] y) {
+        k = MatMul(x, w) y = Concat<axis = 1>(past, k) }"""
+    path, cupy = save(tmp_path / "m.onnx", text, w=(64, 64)), interop.cupy()
+    settings = {"backends": ["cuda"], "batches": [4], "math": ["fp32"], "candidates": 2}
+    tune(tmp_path, models=[{"source": str(path), "dimensions": {"seen": 0}}], **settings)
+    model = tunebench.load(path, tmp_path / "results", strict=True)
+    inputs = {"past": np.empty((4, 0, 64), np.float32), "x": np.ones((4, 2, 64), np.float32)}
+    assert error_against_onnx_runtime(model, path, inputs) < PRECISIONS["fp32"].model_error
+    found = model(*map(cupy.asarray, inputs.values()))
+    np.testing.assert_array_equal(found.get(), model(**inputs))

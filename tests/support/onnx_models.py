@@ -16,6 +16,12 @@ from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
+DETECTOR = """(float[N, 300, 8] x) => (float[K, 4] kept, int64[K, 3] chosen) {
+    a = MatMul(x, to_boxes) boxes = Sigmoid(a)
+    b = MatMul(x, to_scores) c = Sigmoid(b) scores = Transpose<perm = [0, 2, 1]>(c)
+    chosen = NonMaxSuppression<center_point_box = 1>(boxes, scores, most, overlap, least)
+    places = Gather<axis = 1>(chosen, image_and_box) kept = GatherND(boxes, places) }"""
+
 
 def save(path, text, opset=18, **weights):
     """A weight is an array, or the shape of a random one."""
@@ -27,6 +33,12 @@ def save(path, text, opset=18, **weights):
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
     onnx.save(model, path)
     return path
+
+
+def save_detector(folder, text=DETECTOR, most=5, least=0.5):
+    limits = {"most": np.int64([most]), "overlap": np.float32([0.5]), "least": np.float32([least])}
+    weights = {"to_boxes": (8, 4), "to_scores": (8, 3), "image_and_box": np.int64([0, 2])}
+    return save(folder / "detector.onnx", text, **limits, **weights)
 
 
 def random_inputs(source, items):

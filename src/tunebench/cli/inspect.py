@@ -58,6 +58,8 @@ def print_boundaries(
             replace(size, prompt_tokens=tokens[0], generated_tokens=tokens[1])
         )
         case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))
-        tables[case] = boundary_table(network.unchecked_graph(workload), batch, math)
-    for case, table in tables.items():
-        print_table(open_console(), table, f"{source} ({kind}), {case}")
+        graph = network.unchecked_graph(workload)
+        tail = graph.tail and f"A tail, from {graph.tail.cause} on, runs after these on the CPU."
+        tables[case] = boundary_table(graph, batch, math), tail or ""
+    for case, (table, caption) in tables.items():
+        print_table(open_console(), table, f"{source} ({kind}), {case}", caption)

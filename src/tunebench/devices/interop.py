@@ -112,6 +112,10 @@ class DeviceLibrary(ArrayLibrary):
         """The caller's current one."""
         raise NotImplementedError
 
+    def wait(self) -> None:
+        """For all that is queued on that stream."""
+        raise NotImplementedError
+
 
 class CuPy(DeviceLibrary):
     def __init__(self, ordinal: int) -> None:
@@ -147,6 +151,9 @@ class CuPy(DeviceLibrary):
 
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def wait(self) -> None:
+        self._cupy.cuda.get_current_stream().synchronize()
 
 
 class Torch(DeviceLibrary):
@@ -187,6 +194,9 @@ class Torch(DeviceLibrary):
     def stream(self) -> int:
         # As in Triton's launcher. The public way builds a Python object, and takes microseconds.
         return int(self._torch._C._cuda_getCurrentRawStream(self.ordinal))
+
+    def wait(self) -> None:
+        self._torch.cuda.current_stream(self._device).synchronize()
 
 
 NUMPY, TORCH_ON_HOST = ArrayLibrary(), TorchOnHost()

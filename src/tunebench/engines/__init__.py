@@ -34,6 +34,11 @@ def is_self_timed(backend: str) -> bool:
     return backend in PEERS and issubclass(engine_of(backend), SelfTimedEngine)
 
 
+def is_loadable(backend: str, variant: str = "") -> bool:
+    """Whether it is a peer that `load` can run. A plugin never is."""
+    return backend in PEERS and engine_of(backend).is_loadable(variant)
+
+
 def readers_of(suffix: str) -> list[str]:
     """The built-in peers that take files with this suffix."""
     return [name for name in PEERS if suffix in engine_of(name).reads]

@@ -144,6 +144,8 @@ class Engine(Plugin):
 
     Where it is installed, `backends: auto` runs it on those files.
     """
+    takes_any_outputs: ClassVar[bool] = False
+    """Whether it can be timed on a file whose own outputs have nothing to be checked against."""
     packages: ClassVar[tuple[str, ...]] = ()
     """The distributions that it needs. A new version of one calls for new timings."""
     caveat: ClassVar[str] = ""
@@ -159,6 +161,8 @@ class Engine(Plugin):
         if not cls.reads:
             return None if subject.graph.boundaries else f"{cls.name} needs tunebench's own graph"
         if subject.file and subject.file.suffix.lower() in cls.reads:
+            if (subject.graph.tail or subject.graph.unchecked) and not cls.takes_any_outputs:
+                return "its outputs cannot be checked"
             return None
         return f"{cls.name} runs only {' and '.join(cls.reads)} files"
 
@@ -166,6 +170,11 @@ class Engine(Plugin):
     def declines_math(cls, subject: Subject, math: Math) -> str | None:
         """Why it does not run a model in this math, although the device supports it."""
         return None
+
+    @classmethod
+    def is_loadable(cls, variant: str = "") -> bool:
+        """Whether `load` can run this peer, in this variant, so that a plan may name it."""
+        return False
 
     @classmethod
     def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -43,6 +43,7 @@ Content = Literal[
     "fine",
     "positive",
     "counts",
+    "lengths",  # Of sequences that fill their vocabulary.
 ]
 STATE: tuple[Content, ...] = ("cache", "position")
 """What a decoder keeps between steps. Boundaries take it as input, and callers never see it."""
@@ -107,6 +108,20 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The end of an imported model, where sizes depend on the data. It runs on the host."""
+
+    cause: str
+    """The operator that it starts at."""
+    reads: tuple[str, ...]
+    """Among the graph's results."""
+    writes: tuple[str, ...]
+    outputs: tuple[str, ...]
+    """All of the model's, in order: what it writes, and some of the graph's results."""
+    run: Callable[[Mapping[str, Array]], dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class UnsupportedModel:
     """Stands in for the boundaries of a model that we cannot compute."""
 
@@ -115,12 +130,21 @@ class UnsupportedModel:
     identity: str
     solve: Callable[[Sequence[Array]], Array]
     """Its output for a batch, by another engine."""
+    unchecked: str | None = None
+    """Why it has no output to be checked against, if that is so. Its graph then has no results."""
 
     @staticmethod
     def refusal(origin: str, reasons: Sequence[str], advice: str) -> UnknownArchitectureError:
         return UnknownArchitectureError(
             f"{origin} uses what tunebench does not implement: {'; '.join(reasons)}. {advice}"
         )
+
+    @classmethod
+    def unopened(cls, origin: str, reasons: Sequence[str], error: Exception) -> Exception:
+        said = f"ONNX Runtime cannot open it{' either' * bool(reasons)} ({str(error).strip()})."
+        if reasons:
+            return cls.refusal(origin, reasons, f"{said} Export the model again without those.")
+        return UnknownArchitectureError(f"{origin}: {said} Export the model again without that.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -198,8 +222,13 @@ class Graph:
     """Whether it is from an ONNX file. Its constants may then differ from one size to another."""
     token_types: LazyArray | None = None
     """What each type adds to the first boundary's output, where a call may give token types."""
+    tail: Tail | None = None
     quantised: bool = False
     """Whether it is from a file that holds or rounds values in 8 bits or fewer."""
+
+    @property
+    def unchecked(self) -> str | None:
+        return self.unsupported.unchecked if self.unsupported else None
 
     def error_limit(self, math: Math) -> float:
         """The largest relative L2 error that the whole model may show."""
@@ -266,7 +295,7 @@ class Graph:
 
     def require_own(self, origin: str) -> None:
         if self.unsupported:
-            advice = "`tunebench tune` can still time it on ONNX Runtime."
+            advice = "Load it with backend='onnxruntime', and without driver_only."
             raise UnsupportedModel.refusal(origin, self.unsupported.reasons, advice)
 
     def check_weights(self, maths: Iterable[Math]) -> None:

@@ -30,6 +30,8 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             if not rows and shape[-1:] > (1,):
                 values[..., 0] = 1  # It may be a mask, which must leave something to attend to.
             return values
+        case "lengths":
+            return np.full(shape, tensor.vocabulary)
         case "counts":
             return rng.integers(2, 9, shape).astype(np.float32)
         case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.

@@ -85,3 +85,10 @@ class Case:
     def intact(self) -> bool:
         """Whether the inputs, and the memory on both sides of the output, are as they were."""
         return self._hash_surroundings() == self._untouched
+
+
+class UncheckedCase(Case):
+    """The inputs of a model that has no right output. Whatever runs, passes."""
+
+    def fault(self, deviation: Deviation) -> None:
+        return None

@@ -41,13 +41,27 @@ def by_boundary(steps: Iterable[Step]) -> dict[str, Step]:
 
 
 @dataclass(frozen=True)
+class PeerPick:
+    """Says that a peer is to run in place of an entry's steps."""
+
+    backend: str
+    variant: str
+    version: str | None
+    median_ms: float
+    why: str
+
+
+@dataclass(frozen=True)
 class Entry:
     """How to run one batch size in one math mode."""
 
     batch: int
     math: Math
     choice: str
-    """The whole-model candidate that was kept: `tuned`, `default`, `driver-only` or `mixed`."""
+    """The whole-model candidate that was kept: `tuned`, `default`, `driver-only` or `mixed`.
+
+    It is the peer's name, and there are no steps, where nothing else runs the model.
+    """
     why: str
     median_ms: float
     default_ms: float | None
@@ -57,6 +71,8 @@ class Entry:
     steps: tuple[Step, ...]
     driver_only_steps: tuple[Step, ...] | None = None
     driver_only_ms: float | None = None
+    peer: PeerPick | None = None
+    """The steps still hold without it, so a reader that ignores it misreads nothing."""
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _facts(best: Option, plan: Plan, peer_comparisons: list[PeerComparison]) -> 
     ]
     return [
         Fact("throughput", *_rate(best)),
-        *(gains if plan.entries else []),
+        *(gains if any(entry.steps for entry in plan.entries) else []),
         Fact("device time", figure(best.row.median_ms, 3), " ms"),
         Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
         Fact("energy per item", energy_figure(best.row.joules_per_item), " mJ"),
@@ -109,11 +109,14 @@ def answers(results: HostResults) -> Iterator[Answer]:
         peer_comparisons = [comparison_of[job] for job in jobs if job in comparison_of]
         facts, warnings = [], []
         if why := results.view.latest(model).header.why_no_plan:
-            warnings.append(f"It has no plan, so tunebench.load cannot run it: {why}.")
+            how = f"runs it on {plan.entries[0].choice}" if plan.entries else "has no plan for it"
+            warnings.append(f"tunebench.load {how}: {why}.")
         if best := advice.best:
             facts, case = _facts(best, plan, peer_comparisons), (best.batch, best.math)
             if reason := stale.get(Job(results.view.host, model, best.backend, *case)):
                 warnings.append(f"This measurement is stale: {reason}")
+            if best.row.reason:
+                warnings.append(f"Of this measurement: {best.row.reason}.")
             if best.row.warning:
                 warnings.append(f"This measurement is unstable: {best.row.warning}")
             if best.row.throttled:

@@ -4,6 +4,7 @@ import polars as pl
 
 from tunebench.report.results import BOUNDARY_KEY, IN_USE, HostResults
 from tunebench.report.tables import Section, Table
+from tunebench.store.rows import PLAN_BACKEND, Job
 
 CANDIDATE = *BOUNDARY_KEY, "backend", "candidate"
 UNSTABLE, THROTTLED = pl.col("warning").is_not_null(), pl.col("throttled").fill_null(False)
@@ -11,6 +12,12 @@ THROTTLE_REASONS = pl.col("throttle_reasons").list.join(", ").fill_null("").repl
 
 
 def missing_work(results: HostResults) -> Section:
+    stood_in = {  # Where a peer is the plan, no confirmation is missing.
+        Job(results.view.host, plan.model.full_name, PLAN_BACKEND, entry.batch, entry.math)
+        for plan in results.plans
+        for entry in plan.entries
+        if not entry.steps
+    }
     table = Table.of(
         {
             "job": each.job,
@@ -18,6 +25,7 @@ def missing_work(results: HostResults) -> Section:
             "why": each.reason,
         }
         for each in results.view.missing_work
+        if each.job not in stood_in
     )
     caption = "Jobs that were skipped, failed or are out of date. The next run tries them again."
     return Section("Stale or missing", caption, table)

@@ -249,7 +249,7 @@ def plots_of(results: HostResults, answer: Answer) -> ModelPlots:
         peers.setdefault((option.batch, option.math), []).append(option.row)
 
     plots: dict[str, list[Plot]] = {}
-    for entry in answer.plan.entries:
+    for entry in (entry for entry in answer.plan.entries if entry.steps):
         job = Job(view.host, model, PLAN_BACKEND, entry.batch, entry.math)
         name = _name(entry.batch, entry.math)
         rows = [row for row in shards[job].rows if row.boundary == WHOLE_MODEL]

@@ -1,6 +1,7 @@
 """Tables of whole models: plans, peers, options, phases, mixed precision and history."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tunebench.backends import BACKENDS
@@ -82,7 +83,8 @@ def plans(results: HostResults) -> Section:
             "default ms": figure(entry.default_ms),
             "gain": ratio_figure(entry.default_ms and entry.default_ms / entry.median_ms),
             "driver-only ms": figure(entry.driver_only_ms),
-            "error": error_figure(entry.rel_error),
+            "error": error_figure(entry.rel_error) if entry.rel_error is not None else "unchecked",
+            "load runs": entry.peer and entry.peer.backend,
         }
         for model, entry in entries
     )
@@ -92,11 +94,24 @@ def plans(results: HostResults) -> Section:
         "alone. The error is the relative L2 distance from a float64 reference."
     )
     notes = [
-        f"{results.view.title(model.full_name)}, batch {entry.batch}, {entry.math}: {entry.why}."
+        f"{results.view.title(model.full_name)}, batch {entry.batch}, {entry.math}: {why}."
         for model, entry in entries
-        if entry.choice != "tuned" or entry.default_ms is None
+        for why in _unusual(entry)
     ]
-    return Section("Plans", caption, table, NOTHING_CONFIRMED, notes)
+    return Section("Plans", caption, table, NOTHING_CONFIRMED, [*notes, *time_caveats(results)])
+
+
+def _unusual(entry: Entry) -> Iterator[str]:
+    if entry.choice != "tuned" or entry.default_ms is None:
+        yield entry.why
+    if entry.peer and entry.steps:
+        yield entry.peer.why
+
+
+def time_caveats(results: HostResults) -> list[str]:
+    """What a model's times leave out, and which were never checked."""
+    said = ((model, x.row.reason) for model, options in results.options.items() for x in options)
+    return [f"{results.view.title(model)}: {why}." for model, why in dict.fromkeys(said) if why]
 
 
 def peers(results: HostResults) -> Section:

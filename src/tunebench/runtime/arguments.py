@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.devices.interop import NUMPY, ArrayLibrary, type_name
+from tunebench.devices.interop import NUMPY, ArrayLibrary, is_device_array, type_name
 from tunebench.errors import InputError
 from tunebench.ir.graph import Port, Tensor
 from tunebench.ir.ops import Shape
@@ -96,6 +96,19 @@ def value_checks(
         if place < len(arrays) and (check := _check_for(port.tensor, arrays[place], on_host)):
             checks.append((place, partial(check, port.tensor)))
     return checks
+
+
+def checked_out(out: Any, shape: Shape, element: str, library: ArrayLibrary) -> Any:
+    """The caller's `out`, as the library's array."""
+    if hasattr(out, "dtype") and (library.is_ready(out) or is_device_array(out) != library.on_host):
+        result = out if library.is_ready(out) else library.view(out)
+        writable = not library.on_host or result.flags.writeable
+        fits = (tuple(result.shape), type_name(result)) == (shape, element)
+        if writable and fits and library.is_dense(result):
+            return result
+    raise InputError(
+        f"out must be a contiguous {element} array of shape {list(shape)}, where the inputs are."
+    )
 
 
 def checked_items(

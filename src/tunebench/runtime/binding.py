@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tunebench.devices.interop import ArrayLibrary, is_device_array, to_host, type_name
+from tunebench.devices.interop import ArrayLibrary, to_host, type_name
 from tunebench.errors import InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
@@ -12,7 +12,7 @@ from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import ElementType
 from tunebench.ir.results import decoded
-from tunebench.runtime.arguments import Check, Match, count_items, value_checks
+from tunebench.runtime.arguments import Check, Match, checked_out, count_items, value_checks
 from tunebench.runtime.packed_calls import Packer
 from tunebench.runtime.sizes import Sizes
 
@@ -44,21 +44,14 @@ class BoundCall:
 
     def result_in(self, out: Any, library: ArrayLibrary) -> Any:
         """The caller's `out`, as the library's array."""
+        if self.graph.tail:
+            raise InputError("The size of this model's output depends on the data. Drop out.")
         if self.graph.results[1:]:
             raise InputError("out takes one array, and this model has several outputs. Drop it.")
-        shape, element, is_array = self.result_shape, "float32", hasattr(out, "dtype")
+        shape, element = self.result_shape, "float32"
         for only in self.graph.results:
             shape, element = (self.count * only.rows, *only.shape), only.element
-        if is_array and (library.is_ready(out) or is_device_array(out) != library.on_host):
-            result = out if library.is_ready(out) else library.view(out)
-            writable = not library.on_host or result.flags.writeable
-            fits = (tuple(result.shape), type_name(result)) == (shape, element)
-            if writable and fits and library.is_dense(result):
-                return result
-        raise InputError(
-            f"out must be a contiguous {element} array of shape {list(shape)}, "
-            "where the inputs are."
-        )
+        return checked_out(out, shape, element, library)
 
     def arrays_in(self, result: Any, library: ArrayLibrary) -> list[Any]:
         """The model's outputs in their own types, from the float32 that its graph gave."""

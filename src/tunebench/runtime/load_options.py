@@ -77,6 +77,13 @@ class LoadOptions:
             lacks, rank = True, min(map(MATHS.index, maths))
         return lacks, rank, -Workload.from_label(plan.model.workload).extent
 
+    def entries_by_size(self, plan: Plan) -> list[tuple[Plan, list[Entry]]]:
+        """What each workload has in the chosen math. The leading one comes first."""
+        return [
+            (each, self._entries(each, min((x.math for x in each.entries), key=MATHS.index))[1])
+            for each in sorted(plan.workloads, key=self._precedence)
+        ]
+
     def tuned(self, network: Network, plan: Plan, card: Card | None) -> list[LoadedPlan]:
         """One for each workload. They share their weights, so all take the first's math."""
         generates = any(tokens_in(each.model.workload) for each in plan.workloads)
@@ -119,15 +126,19 @@ class LoadOptions:
             plugged = admit_plugins(backends, entry, steps, self.plugins)
             doubts += changes(entry.fingerprint, plugged, plugged)
             doubts += _changes_since(entry, steps, network, workload, card)
+        self.report(plan, doubts)
+        return LoadedPlan(network, backends, math, workload, tuned, self.strict)
+
+    def report(self, plan: Plan, doubts: Sequence[str], depth: int = 5) -> None:
+        """Warns that a plan is out of date, or under `strict` refuses it."""
         if doubts:
             name = plan.model.full_name if plan.model.named_by_size else plan.model.id
             problem = f"The plan for {name} is out of date: {'; '.join(dict.fromkeys(doubts))}."
             if self.strict:
                 raise PlanError(f"{problem} Tune again, or drop strict=True.")
             warnings.warn(
-                f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=4
+                f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=depth
             )
-        return LoadedPlan(network, backends, math, workload, tuned, self.strict)
 
 
 def _default_math(advice: Recommended) -> Math:

@@ -3,13 +3,20 @@
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from math import inf
 from numbers import Integral, Real
+from typing import TYPE_CHECKING, cast
 
 from tunebench.backends import BACKENDS
 from tunebench.devices.cards import Card, open_context, usable_cards
-from tunebench.errors import ConfigError, LibraryForbiddenError, NoUsableGpuError
+from tunebench.errors import (
+    ConfigError,
+    LibraryForbiddenError,
+    LimitError,
+    NoUsableGpuError,
+    SourceError,
+)
 from tunebench.files import expand_user
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Task, Workload, dimensions_from
@@ -21,8 +28,12 @@ from tunebench.runtime.finding import PlanFinder
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.model import CallOptions, Model
+from tunebench.runtime.ort import ONNX_RUNTIME
 from tunebench.runtime.plugged import Spec, plugin_specs
 from tunebench.runtime.telemetry import Sink, listener_for
+
+if TYPE_CHECKING:
+    from tunebench.frontends.onnx import OnnxNetwork
 
 
 def load(
@@ -53,6 +64,9 @@ def load(
     hidden state, or `embedding` for a sentence-transformers folder's vector. `architecture` says
     what a checkpoint with no config is, such as `resnet50`.
 
+    An ONNX file runs on ONNX Runtime where the plan says so, where nothing else can run it, or with
+    `backend="onnxruntime"`.
+
     `math` defaults to the plan's recommendation where the config set a budget, and else to the most
     precise one that was tuned. `id` chooses among several plans.
     `driver_only` keeps cuDNN and cuBLAS out of the process. `strict` refuses a plan that was tuned
@@ -82,8 +96,8 @@ def load(
         plugin_specs(plugins),
         Workload(dimensions=dimensions_from(dimensions)),
     )
-    if backend not in (None, "auto", *BACKENDS):
-        raise ConfigError(f"Unknown backend {backend!r}. Choose from auto, {', '.join(BACKENDS)}.")
+    if backend not in (None, *(known := ("auto", *BACKENDS, ONNX_RUNTIME))):
+        raise ConfigError(f"Unknown backend {backend!r}. Choose from {', '.join(known)}.")
     if driver_only and backend == "library":
         raise LibraryForbiddenError(
             "backend='library' needs cuDNN and cuBLAS, which driver_only=True forbids. Drop one."
@@ -99,9 +113,12 @@ def load(
         name = resolved.public_name
         if plan is not None:
             pool.submit(lambda: network.checkpoint.identity)
+        graph = None
         try:
-            network.graph(choices.workload).require_own(name)
-            network.graph(choices.workload).check_weights(maths=())
+            # ONNX Runtime is also the way round a file that the importer takes for faulty.
+            with suppress(*[SourceError, LimitError] * (backend == ONNX_RUNTIME)):
+                graph = network.graph(choices.workload)
+                graph.check_weights(maths=())
         except ConfigError:
             if dimensions:  # Without them, a plan may yet know the open sizes.
                 raise
@@ -113,13 +130,8 @@ def load(
         if plan is not None:
             found: Plan | None = finder.choose(expand_user(plan))
         else:
-            found = None if chosen else finder.discover()
-        if found:
-            loaded_plans = choices.tuned(network, found, finder.card_for(found))
-        else:
-            loaded_plans = [
-                choices.untuned(network, next(iter(cards.result()), None), backend == "library")
-            ]
+            found = finder.discover() if backend in (None, "auto") else None
+        card = finder.card_for(found) if found else next(iter(cards.result()), None)
         options = CallOptions(
             label or name,
             batch_bytes and int(batch_bytes),
@@ -127,6 +139,19 @@ def load(
             bool(cpu_fallback),
             listener,
         )
+        if resolved.format == "onnx":
+            from tunebench.runtime.ort.choice import OrtChoice  # It imports ONNX, which is slow.
+
+            choice = OrtChoice(cast("OnnxNetwork", network), choices, backend, options)
+            model = choice.tuned(found, card) if found else choice.untuned(graph, card, cpu_allowed)
+            if model:
+                return model
+        elif backend == ONNX_RUNTIME:
+            raise ConfigError(f"ONNX Runtime runs only ONNX files, not {name}. Drop that backend.")
+        if found:
+            loaded_plans = choices.tuned(network, found, card)
+        else:
+            loaded_plans = [choices.untuned(network, card, backend == "library")]
         if network.graph(loaded_plans[0].workload).state:
             return LanguageModel(loaded_plans, options)
         return Model(loaded_plans, options)

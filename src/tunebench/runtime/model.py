@@ -11,7 +11,7 @@ from tunebench.devices.base import Device
 from tunebench.devices.interop import ArrayLibrary, DeviceLibrary
 from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
-from tunebench.ir.graph import Graph
+from tunebench.ir.graph import Graph, Port
 from tunebench.ir.ops import Shape
 from tunebench.lowering.token_types import ports_with_token_types, with_token_types
 from tunebench.runtime.arguments import as_array, match, names_of
@@ -20,6 +20,7 @@ from tunebench.runtime.binding import BoundCall, bind_call
 from tunebench.runtime.device_calls import DeviceCalls
 from tunebench.runtime.host_calls import HostCalls
 from tunebench.runtime.host_memory import ResultPool
+from tunebench.runtime.host_outputs import after_tail
 from tunebench.runtime.packed_calls import Packers
 from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
@@ -49,24 +50,27 @@ class Model:
         storage: Storage | None = None,
     ) -> None:
         """One plan for each tuned workload, all with the same backends and precision."""
-        self._loaded, self._options = plans[0], options
-        self._device: Device = plans[0].backends.device
-        self._ordinal: int = getattr(getattr(self._device, "card", None), "ordinal", 0)
+        self._loaded, device = plans[0], plans[0].backends.device
         self._calls: dict[tuple[Any, ...], BoundCall] = {}
-        self._libraries: dict[type, ArrayLibrary] = {}
-        self.last_call: Telemetry | None = None
-        with self._device.in_use():
-            nbytes = options.batch_bytes or int(options.fill_ratio * self._device.free_bytes())
+        with device.in_use():
+            nbytes = options.batch_bytes or int(options.fill_ratio * device.free_bytes())
             budget = ByteBudget(nbytes, plans[0].math)
-            self._sizes = Sizes(plans, storage or Storage(self._device), budget)
+            self._sizes = Sizes(plans, storage or Storage(device), budget)
             self._sizes.prepare(may_fail=options.cpu_fallback)
-        self._names = [port.tensor.name for port in self._sizes.graph.inputs]
-        self._ports = ports_with_token_types(self._sizes.graph)
+        self._set_up(ports_with_token_types(self._sizes.graph), device, options)
         self._lock = self._sizes.executables.lock
         self._results = ResultPool()
         self._packers = Packers(self._sizes)
         self._device_calls = DeviceCalls(self._sizes)
         self._host_calls = HostCalls(self._sizes, options.cpu_fallback)
+
+    def _set_up(self, ports: Sequence[Port], device: Device, options: CallOptions) -> None:
+        """What calls need, whichever engine runs them."""
+        self._ports, self._device, self._options = ports, device, options
+        self._names = [port.tensor.name for port in ports]
+        self._ordinal: int = getattr(getattr(device, "card", None), "ordinal", 0)
+        self._libraries: dict[type, ArrayLibrary] = {}
+        self.last_call: Telemetry | None = None
 
     @property
     def math(self) -> str:
@@ -88,17 +92,23 @@ class Model:
         """What runs each boundary at this batch size, as `backend:candidate`."""
         if batch < 1:
             raise InputError(f"A batch size is at least 1, not {batch}.")
+        return self._candidates(batch)
+
+    def _candidates(self, batch: int) -> dict[str, str]:
         with self._lock, self._device.in_use():
             found = self._sizes.executable(self._sizes.graph, self._sizes.workload, batch)
         return {name: f"{x.backend}:{x.candidate}" for name, x in found.program.steps.items()}
 
-    def __repr__(self) -> str:
+    @property
+    def _how(self) -> str:
         batches = list(self.tuned_batches)
         tuning = f"tuned for batches {batches}" if batches else "untuned"
-        return (
-            f"<tunebench.Model {self._loaded.network.architecture.name} on {self.device} in "
-            f"{self.math}, {tuning}>"
-        )
+        return f"on {self.device} in {self.math}, {tuning}"
+
+    def __repr__(self) -> str:
+        tail = self._sizes.graph.tail
+        more = f", with a tail on the CPU from {tail.cause} on" if tail else ""
+        return f"<tunebench.Model {self._loaded.network.architecture.name} {self._how}{more}>"
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError(
@@ -116,10 +126,8 @@ class Model:
         Where the model has an input called `out` or `label`, that keyword means the input.
         """
         start, phases = time.perf_counter(), Phases()
-        if out is not None and "out" in self._names[len(inputs) :]:
-            named["out"], out = out, None
-        if label is not None and "label" in self._names[len(inputs) :]:
-            named["label"], label = label, None
+        if out is not None or label is not None:
+            out, label = self._own_keywords(len(inputs), named, out, label)
         self._lock.check_process()
         with self._device.in_use():
             given = [*inputs, *named.values()]
@@ -153,6 +161,9 @@ class Model:
                 if converts:
                     result[...] = call.arrays_in(target, library)[0]
             outputs = call.outputs(result, library) if out is None else out
+            if call.graph.tail:
+                outputs = after_tail(call.graph, call.count, outputs, library)
+                phases.lap("cpu_ms")
         self._record(
             start,
             phases,
@@ -166,6 +177,15 @@ class Model:
             gpu_ms=phases["gpu_ms"] if library.on_host else None,
         )
         return outputs
+
+    def _own_keywords(
+        self, positional: int, named: dict[str, Any], out: Any, label: Any
+    ) -> tuple[Any, Any]:
+        """`out` and `label`, less those that are inputs, which it moves to `named`."""
+        own = {"out": out, "label": label}
+        inputs = (name for name in self._names[positional:] if own.get(name) is not None)
+        named |= {name: own.pop(name) for name in inputs}
+        return own.get("out"), own.get("label")
 
     def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> None:
         facts = {phase: phases[phase] for phase in PHASES} | facts

@@ -13,7 +13,8 @@ from tunebench.store.current import CANDIDATE_KEY, CurrentView
 from tunebench.store.records import read_budget
 from tunebench.store.rows import PLAN_BACKEND, Header
 from tunebench.tuning.confirmation import entry_of, mixed_entry_of
-from tunebench.tuning.recommendation import OWN_BACKENDS, mixes_of, options_of, recommend
+from tunebench.tuning.peer_picks import entries_without_steps, with_winner
+from tunebench.tuning.recommendation import OWN_BACKENDS, Option, mixes_of, options_of, recommend
 
 
 def _info(header: Header, structure: str | None) -> ModelInfo:
@@ -32,14 +33,19 @@ def plans_of(view: CurrentView, host: Host) -> list[Plan]:
     """One for each workload of each model."""
     plans = []
     for model, structure in sorted(view.structures.items()):
-        shards = view.confirmations(model)
-        if entries := list(filter(None, map(entry_of, shards))):
+        shards, budget = view.confirmations(model), read_budget(view.store, view.host, model)
+        entries = [with_winner(e, each, view, budget) for each in shards if (e := entry_of(each))]
+        backends = {*OWN_BACKENDS}
+        if not entries:
+            shards, entries = view.peer_shards(model), [*entries_without_steps(view, model)]
+            backends = {entry.choice for entry in entries}
+        if entries:
             entries.sort(key=lambda entry: (entry.batch, MATHS.index(entry.math)))
             latest = max((shard.header for shard in shards), key=lambda header: header.run_id)
             info = _info(latest, structure)
             mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(view, model))))
-            budget = read_budget(view.store, view.host, model)
-            advice = _recommended(view, model, budget)
+            options = [each for each in options_of(view, model) if each.backend in backends]
+            advice = _recommended(options, budget)
             plans.append(
                 Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice, budget=budget)
             )
@@ -56,11 +62,10 @@ def plan_files(plans: list[Plan]) -> list[Plan]:
     ]
 
 
-def _recommended(view: CurrentView, model: str, budget: Budget) -> Recommended | None:
-    """Among our own plans, since `load` runs no peer."""
+def _recommended(ours: list[Option], budget: Budget) -> Recommended | None:
+    """Among our own plans if there are any, since they must hold where a peer is absent."""
     if budget == Budget():
         return None
-    ours = [option for option in options_of(view, model) if option.backend in OWN_BACKENDS]
     found = recommend(ours, budget)
     if (best := found.best) is None:
         return None

@@ -11,10 +11,11 @@ from tunebench.devices.base import DeviceKind
 from tunebench.devices.tiers import Target
 from tunebench.engines import arrays
 from tunebench.engines.base import Commission, NotInstalledError, Peer, Runner, Subject
-from tunebench.engines.ort.providers import PROVIDERS
 from tunebench.errors import LibraryMissingError
 from tunebench.frontends.sources.companions import read_onnx
 from tunebench.ir.precision import PRECISIONS, Math
+from tunebench.runtime import ort
+from tunebench.runtime.ort import GRAPHED, PROVIDERS, UNFUSED
 
 
 def runtime() -> Any:
@@ -32,21 +33,15 @@ def runtime() -> Any:
 
 @cache
 def _math_of(file: Path, _modified: int) -> Math:
-    """Weights that are only stored in 16 bits, and cast before use, do not count."""
-    import onnx
+    from tunebench.frontends.onnx.reading import math_of
 
-    graph = read_onnx(file).graph
-    types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
-    types |= {each.name: each.data_type for each in graph.initializer}
-    used = {types.get(name) for node in graph.node if node.op_type != "Cast" for name in node.input}
-    if onnx.TensorProto.BFLOAT16 in used:
-        return "bf16"
-    return "fp16" if onnx.TensorProto.FLOAT16 in used else "fp32"
+    return math_of(read_onnx(file).graph)
 
 
 class OnnxRuntime(Peer):
     name = "onnxruntime"
     reads = (".onnx",)
+    takes_any_outputs = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -58,12 +53,19 @@ class OnnxRuntime(Peer):
 
         model, device = OrtModel(commission, self.settings.threads), commission.device.kind
         variants: dict[str, Callable[[], Runner]] = {PROVIDERS[device]: model.runner}
-        if device == "cuda" and commission.graph.batched:  # A graph has one set of addresses.
-            variants[f"{PROVIDERS[device]}_graph"] = partial(model.runner, graphed=True)
+        graph = commission.graph
+        # A CUDA graph has one set of addresses, and of sizes.
+        if device == "cuda" and graph.batched and not (graph.tail or graph.unchecked):
+            variants[PROVIDERS[device] + GRAPHED] = partial(model.runner, graphed=True)
         # Its fusions may round differently, and nothing else could then stand in for them.
-        if commission.graph.unsupported:
-            variants[f"{PROVIDERS[device]}_unfused"] = partial(model.runner, fused=False)
+        if graph.unsupported:
+            variants[PROVIDERS[device] + UNFUSED] = partial(model.runner, fused=False)
         return variants
+
+    @classmethod
+    def is_loadable(cls, variant: str = "") -> bool:
+        """A CUDA graph cannot take a caller's own arrays."""
+        return not variant.endswith(GRAPHED)
 
     @classmethod
     def devices(cls, settings: Settings) -> tuple[DeviceKind, ...]:
@@ -81,7 +83,7 @@ class OnnxRuntime(Peer):
         own = _math_of(subject.file, subject.file.stat().st_mtime_ns)
         if PRECISIONS[own].activations == PRECISIONS[math].activations:
             return None
-        return f"not in {math}, since the file computes in {own}"
+        return f"not in {math}, since the file computes in {own}; pass --math {own}"
 
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:
@@ -89,14 +91,15 @@ class OnnxRuntime(Peer):
 
     @classmethod
     def sources(cls) -> Iterable[Path]:
-        return [*Path(__file__).parent.glob("*.py"), Path(arrays.__file__)]
+        sessions = Path(ort.__file__).with_name("sessions.py")
+        return [*Path(__file__).parent.glob("*.py"), Path(arrays.__file__), sessions]
 
     @classmethod
     def self_test(cls, settings: Settings, has_a_gpu: bool) -> str:
         version, built = runtime().__version__, runtime().get_available_providers()
         from tunebench.engines.ort.model import try_provider
 
-        wanted = [name for device, name in PROVIDERS.items() if has_a_gpu or device == "cpu"]
-        working = [try_provider(name) for name in wanted if name in built]
-        advice = "; for the GPU, install onnxruntime-gpu instead" * (working != wanted)
+        wanted = [device for device in PROVIDERS if has_a_gpu or device == "cpu"]
+        working = [try_provider(device) for device in wanted if PROVIDERS[device] in built]
+        advice = "; for the GPU, install onnxruntime-gpu instead" * (len(working) < len(wanted))
         return f"version {version} ran a test model correctly on {' and '.join(working)}{advice}"

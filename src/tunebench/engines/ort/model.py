@@ -5,7 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,19 +13,19 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
-from tunebench.devices.base import Launch
+from tunebench.devices.base import DeviceKind, Launch
 from tunebench.engines.arrays import read_calls, write_results
 from tunebench.engines.base import Call, Calls, Commission, Runner
-from tunebench.engines.ort.providers import PROVIDERS
 from tunebench.errors import ExecutionError
-from tunebench.frontends.sources.companions import read_onnx
+from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.ir.precision import Array
+from tunebench.runtime.ort import PROVIDERS
+from tunebench.runtime.ort.sessions import SessionSettings, named_sizes
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 Feed = dict[str, Array]
-ERRORS_ONLY = 3
 ONE_RELU = '<ir_version: 8, opset_import: ["": 17]> g (float[2] x) => (float[2] y) {y = Relu(x)}'
 
 
@@ -52,23 +52,16 @@ class Placement:
         return " + ".join(f"{name} ({n} nodes)" for name, n in self.nodes.most_common())
 
 
-def _open(model: str | bytes, options: Any, provider: str, settings: Mapping[str, int]) -> Any:
-    if provider == PROVIDERS["cuda"] and hasattr(ort, "preload_dlls"):
-        ort.preload_dlls()  # Finds the cuDNN and cuBLAS that pip installed.
-    session = ort.InferenceSession(model, options, [(provider, settings)])
-    session.disable_fallback()
-    return session
-
-
 def _poisoned(right: Array) -> Array:
     return np.full_like(right, np.nan) if right.dtype.kind == "f" else np.array(~right)
 
 
-def try_provider(provider: str) -> str:
+def try_provider(device: DeviceKind) -> str:
     """Runs one node, for `doctor`."""
+    provider = PROVIDERS[device]
     model, x = onnx.parser.parse_model(ONE_RELU), np.array([-1, 2], np.float32)
     try:
-        session = _open(model.SerializeToString(), ort.SessionOptions(), provider, {})
+        session = SessionSettings(device).open(model.SerializeToString(), {})
         right = session.run(None, {"x": x})[0].tolist() == [0, 2]
         problem = None if right else "it gave a wrong result"
         if provider not in session.get_providers():
@@ -88,66 +81,50 @@ class OrtModel:
         self._commission, self._threads = commission, threads
         self._device = commission.device.kind
         self._ordinal = cast("Gpu", commission.device).card.ordinal if self._device == "cuda" else 0
+        self._checked = [each.name for each in commission.graph.results]
 
     @cached_property
-    def _declared(self) -> dict[str, Any]:
-        """The type of each input, as the file has it."""
+    def _file(self) -> OnnxFile:
         assert self._commission.file
-        inputs = read_onnx(self._commission.file).graph.input
-        return {each.name: each.type.tensor_type for each in inputs}
+        return OnnxFile(self._commission.file)
 
     @cached_property
     def _feeds(self) -> list[Feed]:
         """One for each call."""
-        names = [port.tensor.name for port in self._commission.graph.inputs]
         return [
-            {name: self._as_declared(name, x) for name, x in zip(names, inputs, strict=True)}
+            {
+                x.name: np.array(
+                    values if x.dimensions else values.reshape(()), dtype_of(x.element)
+                )
+                for x, values in zip(self._file.inputs, inputs, strict=True)
+            }
             for inputs in read_calls(self._commission)
         ]
 
-    def _as_declared(self, name: str, x: Array) -> Array:
-        declared = self._declared[name]
-        is_scalar = declared.HasField("shape") and not declared.shape.dim
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(declared.elem_type)
-        return np.array(x.reshape(()) if is_scalar else x, dtype)
-
-    def _options(self, fused: bool) -> Any:
-        """With every size fixed, as in our plans, it can fold the arithmetic on shapes."""
-        options, sizes = ort.SessionOptions(), dict[str, set[int]]()
-        options.intra_op_num_threads, options.log_severity_level = self._threads, ERRORS_ONLY
-        if not fused:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for name, x in self._feeds[0].items():
-            for dimension, size in zip(self._declared[name].shape.dim, x.shape, strict=False):
-                sizes.setdefault(dimension.dim_param, set()).add(size)
-        for name, (size, *others) in sizes.items():
-            if name and not others:
-                options.add_free_dimension_override_by_name(name, size)
-        return options
-
-    def _session(self, options: Any, graphed: bool = False) -> Any:
-        settings = {}
-        if self._device == "cuda":
-            settings = {
-                "device_id": self._ordinal,
-                "use_tf32": int(self._commission.math == "tf32"),
-                "enable_cuda_graph": int(graphed),
-            }
-        return _open(str(self._commission.file), options, PROVIDERS[self._device], settings)
+    def _session(self, fused: bool, graphed: bool = False, profile: str = "") -> Any:
+        """What a tail reads is what gets checked, so it is among the outputs."""
+        tf32 = self._commission.math == "tf32"
+        settings = SessionSettings(self._device, self._ordinal, self._threads, tf32, fused, graphed)
+        sizes = named_sizes(self._file, [x.shape for x in self._feeds[0].values()])
+        return settings.open(self._file.for_a_session(self._checked), sizes, profile)
 
     def _trial(self, fused: bool) -> tuple[Any, list[Array], Placement]:
-        """A session after its first run, that run's outputs, and where its nodes ran."""
+        """A session after its first run, that run's checked outputs, and where its nodes ran."""
         with tempfile.TemporaryDirectory() as folder:
-            options = self._options(fused)
-            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-            session = self._session(options)
-            outputs = session.run(None, self._feeds[0])
-            profile = json.loads(Path(session.end_profiling()).read_bytes())
+            session = self._session(fused, profile=f"{folder}/profile")
+            try:
+                outputs = session.run(self._checked, self._feeds[0])[: len(self._checked)]
+            except Exception as error:  # Its errors share no other base class.
+                advice = " If it needs particular inputs, give the model `samples` in a config."
+                is_unchecked = bool(self._commission.graph.unchecked)
+                raise ExecutionError(str(error).strip() + advice * is_unchecked) from error
+            finally:
+                profile = json.loads(Path(session.end_profiling()).read_bytes())
         return session, outputs, Placement.of(profile)
 
     def runner(self, graphed: bool = False, fused: bool = True) -> Runner:
         session, first_outputs, placement = self._trial(fused)
-        session = self._session(self._options(fused), graphed) if graphed else session
+        session = self._session(fused, graphed) if graphed else session
         # A session whose CUDA provider did not load has only the CPU's.
         loaded = PROVIDERS[self._device] in session.get_providers()
         seen = placement if loaded else Placement(Counter())
@@ -156,7 +133,7 @@ class OrtModel:
         def place(values: Array) -> Any:
             return ort.OrtValue.ortvalue_from_numpy(values, *where)
 
-        names = [output.name for output in session.get_outputs()]
+        unsized = [y.name for y in session.get_outputs() if y.name not in self._checked]
         bindings, inputs, results = [], [], []
         for feed in self._feeds:
             bindings.append(session.io_binding())
@@ -164,11 +141,13 @@ class OrtModel:
             results.append([place(_poisoned(y)) for y in first_outputs])
             for name, value in inputs[-1].items():
                 bindings[-1].bind_ortvalue_input(name, value)
-            for name, value in zip(names, results[-1], strict=True):
+            for name, value in zip(self._checked, results[-1], strict=True):
                 bindings[-1].bind_ortvalue_output(name, value)
 
         def launch(_alive: object = inputs) -> None:
             for binding in bindings:
+                for name in unsized:  # Or it would reuse the last run's array.
+                    binding.bind_output(name, *where)
                 session.run_with_iobinding(binding)
 
         def collect(run: Launch) -> None:
@@ -188,7 +167,10 @@ class OrtModel:
             launch()
             return read()
 
-        store = partial(write_results, self._commission)
+        def store(outputs: list[list[Array]]) -> None:
+            if self._checked:
+                write_results(self._commission, outputs)
+
         # A binding reads and writes its caller's device arrays in place, and waits.
         calls = Calls(Call(launch, lambda _: store(read())), Call(from_numpy, store))
         active = "onnxruntime", seen.device

@@ -6,14 +6,17 @@ from pathlib import Path
 
 from tunebench.errors import SizeMismatchError
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
-from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights, unsupported
+from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
 from tunebench.frontends.onnx.dimensions import OpenDimensions
-from tunebench.frontends.onnx.reading import OnnxFile
-from tunebench.frontends.onnx.translation import Translation
+from tunebench.frontends.onnx.nodes import operator_of
+from tunebench.frontends.onnx.reading import RANDOM, OnnxFile
+from tunebench.frontends.onnx.translation import IMPLEMENTED, Translation
+from tunebench.frontends.onnx.unsupported import unsupported
 from tunebench.ir.graph import Graph, UnsupportedModel
 from tunebench.ir.ops import Shape
+from tunebench.ir.values import Declined
 
 
 class OnnxNetwork(Network):
@@ -30,6 +33,12 @@ class OnnxNetwork(Network):
         self._translated: dict[Dimensions, Translation] = {}
         """The latest, from when the batch axis is sought until its graph is built."""
         self._first: Graph | None = None
+
+    @property
+    def is_never_ours(self) -> bool:
+        """Whether it has an operator that we lack at every size, and that is never folded."""
+        operators = set(map(operator_of, self.file.model.graph.node)) - IMPLEMENTED.keys()
+        return any("." in name or name.startswith(RANDOM) for name in operators)
 
     def complete(self, asked: Workload) -> Workload:
         self.dimensions.check(asked)
@@ -51,18 +60,31 @@ class OnnxNetwork(Network):
     def unchecked_graph(self, workload: Workload) -> Graph:
         """It runs nothing, and so refuses a model that only another engine could describe."""
         translation = self._translation(dict(self.complete(workload).dimensions))
+        graph, reasons = self._assembled(translation)
+        if not graph:
+            advice = (
+                "So it has no boundaries. `load` and `tune` run it on ONNX Runtime, if installed."
+            )
+            raise UnsupportedModel.refusal(self.file.origin, reasons, advice)
+        return graph
+
+    def _assembled(self, translation: Translation) -> tuple[Graph | None, tuple[str, ...]]:
+        """A graph, or else the reasons why there is none."""
         if translation.reasons:
-            advice = "`tunebench tune` can still time it on ONNX Runtime."
-            raise UnsupportedModel.refusal(self.file.origin, translation.reasons, advice)
-        return assemble(self.file, translation)
+            return None, translation.reasons
+        try:
+            return assemble(self.file, translation), ()
+        except Declined as declined:
+            return None, (str(declined),)
 
     def _build(self, workload: Workload) -> Graph:
         sizes = dict(workload.dimensions)
         translation = self._translation(sizes)
-        if reasons := translation.reasons:
-            graph = unsupported(self.file, list(map(input_tensor, translation.inputs)), reasons)
+        graph, reasons = self._assembled(translation)
+        if graph:
+            graph = self._cross_checked(graph, translation)
         else:
-            graph = self._cross_checked(assemble(self.file, translation), translation)
+            graph = unsupported(self.file, list(map(input_tensor, translation.inputs)), reasons)
         graph = sharing_weights(graph, self._first) if self._first else graph
         self._first = self._first or graph
         batched = bool(self.dimensions.batch.keys() - sizes.keys())

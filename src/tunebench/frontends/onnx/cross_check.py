@@ -18,6 +18,7 @@ from tunebench.code_hash import code_hash
 from tunebench.files import digest, read_cached, write_cached
 from tunebench.frontends.onnx.evaluators import CannotRun, Evaluator, feeds_for, fit_to_judge
 from tunebench.frontends.onnx.reading import OnnxFile
+from tunebench.frontends.onnx.tail import body_of
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.ir.graph import Boundary, Graph
 from tunebench.ir.precision import WIDE_TYPES, Array
@@ -57,7 +58,9 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
     tolerance = max(tolerance, QUANTISED_TOLERANCE) if file.quantised else tolerance
     for kind in fit_to_judge(translation.nodes):
         with suppress(ImportError, CannotRun, MemoryError):
-            comparison = _Comparison(file, graph, kind(file), *tolerance)
+            comparison = _Comparison(
+                file, graph, kind(file, body_of(file, translation)), *tolerance
+            )
             if reason := comparison.fault():
                 return reason
             write_cached(passed, b"")

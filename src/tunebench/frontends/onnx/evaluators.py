@@ -1,4 +1,4 @@
-"""Two implementations of ONNX that are not ours, run on a file as it was when we read it."""
+"""Implementations of ONNX that are not ours, run on a file as it was when we read it."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from tunebench.frontends.onnx import host_operators
 from tunebench.frontends.onnx.nodes import Node
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.frontends.onnx.translation import REDEFINED
@@ -40,8 +41,9 @@ class Evaluator:
 
     name: str
 
-    def __init__(self, file: OnnxFile) -> None:
-        whole, self.weights = file.model.graph, dict[str, Array]()
+    def __init__(self, file: OnnxFile, part: onnx.GraphProto | None = None) -> None:
+        """It runs all of the file, unless it is given a graph that was made from a part."""
+        whole, self.weights = part or file.model.graph, dict[str, Array]()
         graph = helper.make_graph(whole.node, "model", [], whole.output)
         graph.sparse_initializer.extend(whole.sparse_initializer)
         for tensor in whole.initializer:
@@ -52,8 +54,8 @@ class Evaluator:
                 graph.input.append(declared)
             else:
                 graph.initializer.append(tensor)
-        given = {x.name for x in file.inputs}
-        graph.input.extend(x for x in whole.input if x.name in given)
+        stored = {tensor.name for tensor in whole.initializer}
+        graph.input.extend(x for x in whole.input if x.name not in stored)
         model = helper.make_model(
             graph,
             opset_imports=file.model.opset_import,
@@ -99,6 +101,15 @@ class OnnxReference(Evaluator):
 
     def _open(self, model: onnx.ModelProto) -> Any:
         return ReferenceEvaluator(model)
+
+
+class NumPyEvaluator(Evaluator):
+    """The reference evaluator, with some operators of our own. So it is no judge."""
+
+    name = "NumPy"
+
+    def _open(self, model: onnx.ModelProto) -> Any:
+        return ReferenceEvaluator(model, new_ops=host_operators.OPERATORS)
 
 
 def fit_to_judge(nodes: Sequence[Node]) -> Iterator[type[Evaluator]]:

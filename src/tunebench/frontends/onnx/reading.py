@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from graphlib import CycleError
@@ -21,19 +21,21 @@ from tunebench.frontends.onnx.ordering import sort_nodes
 from tunebench.frontends.sources.companions import external_tensors, inside, onnx_parts, read_onnx
 from tunebench.frontends.sources.formats import check_weights_file
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import Array, Math
 from tunebench.limits import GRAPH_NODES, TENSOR_ELEMENTS
 
 MEND = "Fetch or export it again."
 QUANTISED = re.compile("[Qq]uantize|^Q[A-Z]|Integer|NBits")
 """In the names of ONNX's operators and of ONNX Runtime's."""
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+"""Prefixes of operators."""
 
 
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """With those of its subgraphs."""
-    for node in graph.node:
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those of their subgraphs."""
+    for node in nodes:
         yield node
-        yield from (each for attribute in node.attribute for each in all_nodes(attribute.g))
+        yield from (each for attribute in node.attribute for each in all_nodes(attribute.g.node))
 
 
 def dtype_of(element: int) -> np.dtype[np.generic] | None:
@@ -44,6 +46,16 @@ def dtype_of(element: int) -> np.dtype[np.generic] | None:
         return None
     usual = dtype.kind in "biuf" and dtype.isbuiltin == 1
     return dtype if usual or element == TensorProto.BFLOAT16 else None
+
+
+def math_of(graph: onnx.GraphProto) -> Math:
+    """What a file computes in. Weights that are stored in 16 bits, and cast, do not count."""
+    types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
+    types |= {each.name: each.data_type for each in graph.initializer}
+    used = {types.get(name) for node in graph.node if node.op_type != "Cast" for name in node.input}
+    if TensorProto.BFLOAT16 in used:
+        return "bf16"
+    return "fp16" if TensorProto.FLOAT16 in used else "fp32"
 
 
 def _is_plain(kind: onnx.TypeProto.Tensor) -> bool:
@@ -82,7 +94,8 @@ class OnnxFile(Checkpoint):
             except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
                 raise self.damaged(str(error)) from error
         self.opsets = {each.domain: each.version for each in self.model.opset_import}
-        self.operators = {str(node.op_type) for node in all_nodes(self.model.graph)}
+        self.opset = self.opsets.get("", self.opsets.get("ai.onnx", 0))
+        self.operators = {str(node.op_type) for node in all_nodes(self.model.graph.node)}
         self.quantised = any(map(QUANTISED.search, self.operators))
         stored = {tensor.name for tensor in self.model.graph.initializer}
         given = [x for x in self.model.graph.input if x.name not in stored]
@@ -97,6 +110,7 @@ class OnnxFile(Checkpoint):
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
         for part in parts:
             check_weights_file(part)
+        self._nbytes = sum(each.stat().st_size for each in (path, *parts))
         for tensor in external_tensors(self.model) if parts else ():
             with self._reading(tensor):
                 tensor.raw_data = self._external_bytes(tensor)
@@ -104,6 +118,15 @@ class OnnxFile(Checkpoint):
         self.identity = digest(
             chunk for each in (path, *parts) for chunk in OpenFile(each).chunks()
         )
+
+    def for_a_session(self, more_outputs: Iterable[str] = ()) -> bytes | str:
+        """The model as it was read, for ONNX Runtime. Past protobuf's 2 GB, it is the path."""
+        if self._nbytes > 0.9 * onnx.checker.MAXIMUM_PROTOBUF:
+            return str(self.path)
+        listed, more = {y.name for y in self.model.graph.output}, onnx.ModelProto()
+        for name in (name for name in more_outputs if name not in listed):
+            more.graph.output.add(name=name)
+        return bytes(self.model.SerializeToString() + more.SerializeToString())  # They merge.
 
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")

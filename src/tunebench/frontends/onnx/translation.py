@@ -12,12 +12,14 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from tunebench.errors import SizeMismatchError
+from tunebench.frontends.onnx.deferred import SELECTING, Deferred
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
 from tunebench.frontends.onnx.number_types import assign_types, reach_of_type, wide_type
 from tunebench.frontends.onnx.operators import OPERATORS, microsoft
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, cast
 from tunebench.frontends.onnx.operators.windows import slides
-from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
+from tunebench.frontends.onnx.ordering import names_read
+from tunebench.frontends.onnx.reading import RANDOM, OnnxFile, all_nodes, dtype_of
 from tunebench.ir.ops import Scatter, Shape, TopK
 from tunebench.ir.precision import Array
 from tunebench.ir.values import (
@@ -34,7 +36,7 @@ from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 IMPLEMENTED = ChainMap(OPERATORS, microsoft.OPERATORS)
 OF_SHAPES = ("Shape", "Size")
 USUALLY_FOLDED = (*OF_SHAPES, "CastLike", "ConstantOfShape", "Range")
-NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan", "Sequence")
+NEVER_FOLDED = (*RANDOM, "If", "Loop", "Scan", "Sequence")
 """Prefixes. Their results vary, are not tensors, or may take for ever."""
 FOLDED_BY_US = ("GatherElements", "Slice", "QuantizeLinear", "DequantizeLinear")
 """The reference errs on indices that are shorter than the data, and on a start before the first.
@@ -75,7 +77,7 @@ class Translation:
 
     def __init__(self, file: OnnxFile, sizes: Mapping[str, int]) -> None:
         self._file, self._reasons = file, dict[str, None]()
-        self._opset = next((file.opsets[each] for each in STANDARD if each in file.opsets), 0)
+        self._opset = file.opset
         self._elements = {x.name: x.element for x in file.inputs}
         self._lacking: dict[str, str] = {}
         self.inputs = [
@@ -85,6 +87,8 @@ class Translation:
         """None where not even the shape is known."""
         self.nodes: list[Node] = []
         self.outputs: dict[str, Value] = {}
+        """Those of the body: the file's own, and what the deferred nodes read."""
+        self.deferred = Deferred()
         for x in self.inputs:
             dtype = self.dtype(x.name)
             x.reach, x.wide = reach_of_type(dtype), wide_type(dtype)
@@ -97,7 +101,11 @@ class Translation:
             self._reasons[f"opset {self._opset}"] = None
         else:
             self._walk(file.model.graph)
-            self.outputs = {each.name: self._output(each.name) for each in file.model.graph.output}
+            names = [y.name for y in file.model.graph.output]
+            if not self.deferred.written.isdisjoint(names):
+                names = [name for name in names if name not in self.deferred.written]
+                names += self.deferred.from_the_body
+            self.outputs = {name: self._output(name) for name in names}
 
     @property
     def types(self) -> set[int]:
@@ -143,6 +151,9 @@ class Translation:
             self._values[sparse.values.name] = None
             self._lacking[sparse.values.name] = "sparse weights"
         for node in graph.node:
+            if self.deferred.claims(node, self._values):
+                self._defer(node)
+                continue
             try:
                 self._translate(node)
             except (*WRONG_ARGUMENTS, *REFUSED_BY_ONNX) as error:
@@ -153,6 +164,15 @@ class Translation:
                     f"{str(error).strip().rstrip('.')}. Check the dimensions, or export it again."
                 ) from error
             self._record(node)
+
+    def _defer(self, node: NodeProto) -> None:
+        for each in all_nodes([node]):
+            if each.domain not in STANDARD or each.op_type.startswith(RANDOM):
+                self._reasons[operator_of(each)] = None
+        for name in names_read(node):
+            if name not in self.deferred.written and (x := self._read(name)):
+                self.deferred.read[name] = x
+        self.deferred.add(node)
 
     def _record(self, node: NodeProto) -> None:
         if node.op_type == "If" and isinstance(self._values[node.input[0]], Constant):
@@ -173,7 +193,7 @@ class Translation:
         if node.op_type == "If" and isinstance(inputs[0], Constant):
             return self._take_branch(node, "then_branch" if inputs[0].array else "else_branch")
         if None in present:  # It may prove to be constant, so only what never is gets named.
-            unnamed = node.op_type in (*OPERATORS, *USUALLY_FOLDED)
+            unnamed = node.op_type in (*OPERATORS, *USUALLY_FOLDED, *SELECTING)
             return self._decline(node, None if unnamed else node.op_type)
 
         inferred = self._infer(node, inputs)
@@ -233,6 +253,9 @@ class Translation:
         branch = helper.get_node_attr_value(node, which)
         self._walk(branch)
         for name, inner in zip(node.output, branch.output, strict=True):
+            if inner.name in self.deferred.written:
+                self.deferred.add(helper.make_node("Identity", [inner.name], [name]))
+                continue
             self._values[name] = self._read(inner.name)
             self._elements[name] = self._elements.get(inner.name, 0)
             choice = helper.make_node("If", [node.input[0], inner.name], [name])

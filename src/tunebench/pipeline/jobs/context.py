@@ -14,7 +14,7 @@ from tunebench.devices.sensors import Sensors
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Graph
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
-from tunebench.measure.case import Case
+from tunebench.measure.case import Case, UncheckedCase
 from tunebench.measure.energy import joules_per_launch
 from tunebench.measure.inspection import inspector_for
 from tunebench.measure.oracle import Oracle
@@ -23,7 +23,7 @@ from tunebench.measure.supervisor import SupervisorLink
 from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
 from tunebench.runtime.plugged import add_backend
 from tunebench.runtime.program import OpenBackends
-from tunebench.store.rows import Row
+from tunebench.store.rows import Row, is_peer
 from tunebench.tuning.confirmation import Finalist
 
 SEARCH = {"cuda": StoppingRule(0.01, cap_s=0.02), "cpu": StoppingRule(0.03, cap_s=0.05)}
@@ -72,7 +72,8 @@ class JobContext:
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
         job = self.spec.job
         limit = self.graph.error_limit(job.math) if whole else PRECISIONS[job.math].boundary_error
-        return Case(oracle, self.device, job.batch, job.math, limit)
+        kind = UncheckedCase if self.graph.unchecked else Case
+        return kind(oracle, self.device, job.batch, job.math, limit)
 
     def joules_per_item(self, launch: Launch, launch_ms: float | None) -> float | None:
         """In a pass of its own, after all timing."""
@@ -93,7 +94,19 @@ class JobContext:
         job, boundaries, steps = self.spec.job, self.graph.boundaries, self.graph.steps
         flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
         traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
-        return Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
+        work = Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
+        return replace(work, reason=self._caveat())
+
+    def _caveat(self) -> str | None:
+        """What reports must say beside a time of the whole model."""
+        if self.graph.unchecked:
+            return f"unchecked, since {self.graph.unchecked}"
+        if self.graph.tail and not is_peer(self.spec.job.backend):
+            return (
+                f"its tail, from {self.graph.tail.cause} on, runs on the CPU and is outside the "
+                "plan's device time; whole calls include it"
+            )
+        return None
 
     @cached_property
     def bench(self) -> Bench:

@@ -76,6 +76,8 @@ def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:
 
 def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: JobContext) -> None:
     job, graph = context.spec.job, context.graph
+    if graph.tail:  # The answers are those of the body, which a call does not give.
+        return
     outputs = list(map(interop.to_host, result.values() if isinstance(result, dict) else [result]))
     found, order = encoded(graph.results, outputs, job.batch), item_order(job.batch)
     wanted = examples.answers[order].reshape(found.shape)

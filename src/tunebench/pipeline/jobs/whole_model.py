@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import msgspec
 
 from tunebench.backends.base import Storage
-from tunebench.errors import DoesNotFitError, NoKernelError, OutOfMemoryError
+from tunebench.errors import DoesNotFitError, InputError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
@@ -121,5 +121,6 @@ class WholeModel:
             row = with_plan_calls(row, model, self._oracle.examples(job.batch, job.math), context)
             replay = self._builder.assemble(steps).recorded()
             return replace(row, joules_per_item=context.joules_per_item(replay, row.median_ms))
-        except (OutOfMemoryError, MemoryError, DoesNotFitError) as error:  # The plan stands.
+        except (OutOfMemoryError, MemoryError, DoesNotFitError, InputError) as error:
+            # The plan stands. A tail may refuse random inputs.
             return replace(row, warning=f"not all of it was measured end to end: {error}")

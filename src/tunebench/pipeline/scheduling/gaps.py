@@ -32,7 +32,8 @@ def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
     model = found.resolved.settings
     plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
     if found.why_no_plan:
-        if plans or not found.requests:  # None is asked of peers, nor of a GGUF file.
+        # None is asked of peers, nor of a GGUF file.
+        if (plans or not found.requests) and not found.stand_in:
             yield Gap(model.id, found.why_no_plan)
     elif model.math or run.settings.math != "auto":
         for job, why in ((request.job, request.impossible) for request in plans):
@@ -52,14 +53,17 @@ def gaps_left(folder: RunFolder, found: ModelJobs) -> Iterator[Gap]:
     run, cases = folder.run, defaultdict[tuple[str, int, str], list[Request]](list)
     yield from foreseen_gaps(run, found)
     planned = any(request.job.backend == PLAN_BACKEND for request in found.requests)
+    planner = found.stand_in or PLAN_BACKEND
     for request in found.requests:
         if not request.impossible and request.job.backend != MIXED_BACKEND:
             cases[request.job.host, request.job.batch, request.job.precision].append(request)
     for (host, batch, math), requests in cases.items():
-        decisive = [each for each in requests if each.job.backend == PLAN_BACKEND or not planned]
+        decisive = [each for each in requests if each.job.backend == planner or not planned]
         if not decisive or any(_is_met(run, each) for each in decisive):
             continue
-        failures = _failures(folder, [each.job for each in requests], planned)
+        failures = _failures(
+            folder, [each.job for each in requests], planned and planner == PLAN_BACKEND
+        )
         if not (failures and failures[0].excused):
             reason = next((each.reason for each in failures if each.reason), "it was not measured")
             yield Gap(f"{found.model.full_name} at batch {batch} in {math} on {host}", reason)

@@ -9,7 +9,7 @@ import msgspec
 
 from tunebench.backends import backend_class, is_plugged
 from tunebench.config.settings import Settings
-from tunebench.engines import engine_of
+from tunebench.engines import engine_of, is_loadable
 from tunebench.engines.base import Plans, Subject
 from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
@@ -39,6 +39,12 @@ class ModelJobs:
     resolved: RunModel
     """With its source downloaded, so that every job reads the very weights that were checked."""
     why_no_plan: str | None = None
+
+    @property
+    def stand_in(self) -> str | None:
+        """Of a model that we cannot run: the peer of this run that its plan will name."""
+        backends = (each.job.backend for each in self.requests if not each.impossible)
+        return next(filter(is_loadable, backends), None) if self.why_no_plan else None
 
     def request(self, job: Job) -> Request | None:
         return next((request for request in self.requests if request.job == job), None)
@@ -111,7 +117,7 @@ def _requests(
             yield Request(job, {} if impossible else dict(confirmed), impossible)
         elif is_peer(job.backend):
             sources = engine_of(job.backend, settings.plugins).sources()
-            own = of_peers | source_field(job.backend, sources)
+            own = (whole if graph.unchecked else of_peers) | source_field(job.backend, sources)
             yield Request(job, local.environments[job.backend] | shared | own, impossible)
         elif impossible:
             continue

@@ -36,11 +36,13 @@ def check_maths(run: Run) -> None:
 
 
 def _no_plan(found: ModelJobs) -> str:
+    if found.stand_in:
+        return f"{found.model.id} will run on {found.stand_in}: {found.why_no_plan}."
     line = f"{found.model.id} gets no plan: {found.why_no_plan}."
     asked = {request.job.backend for request in found.requests}
     able = " or ".join(x for x in readers_of(found.resolved.source.suffix) if x not in asked)
-    if able and all(request.impossible for request in found.requests):
-        return f"{line} The backend {able} runs it whole: install that, and ask for it."
+    if able:
+        return f"{line} The backend {able} runs it whole: install that, and add it to --backend."
     return line
 
 

@@ -34,6 +34,11 @@ def keeps_rows_apart(translation: Translation) -> bool:
         y, shape = found.get(name), translation.outputs[name].shape
         return bool(y and y.axis == 0 and y.run in (None, *shape[:1]) and y.step is None)
 
+    # A tail runs on the whole batch, with the constants of one row.
+    if not all(
+        (y := found.get(name, FIXED)) and y.is_fixed for name in translation.deferred.constants
+    ):
+        return False
     return bool(translation.outputs) and all(map(is_row_by_row, translation.outputs))
 
 
