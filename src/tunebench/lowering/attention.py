@@ -38,8 +38,20 @@ def _made_by(value: Value, kind: type) -> Computed | None:
     return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
 
 
+def _is_stored_mask(x: Value) -> bool:
+    """A front end may compute a mask, and have it stored in the type that the kernels read."""
+    match x:
+        case Apply(function="cast", wide="int64", inputs=(Apply(function="less"),)):
+            return True
+    return False
+
+
+def _is_given(x: Value) -> bool:
+    return isinstance(x, Input | Computed) or _is_stored_mask(x)
+
+
 def _since_boundaries(value: Value) -> list[Value]:
-    return in_order(value, lambda x: () if isinstance(x, Computed) else x.inputs)
+    return in_order(value, lambda x: () if _is_given(x) else x.inputs)
 
 
 def _without_nan_guard(value: Value) -> Value:
@@ -93,8 +105,8 @@ def _scale_and_mask(
     if list(map(unreshaped, others)) == [scores]:
         return scale, []
     between = _since_boundaries(logits)
-    masks: list[Value] = [x for x in between if isinstance(x, Input | Computed) and x is not scores]
-    fit = (isinstance(x, Input) and x.integral and x.shape == (count, length) for x in masks)
+    masks = [x for x in between if _is_given(x) and x is not scores]
+    fit = (not isinstance(x, Computed) and x.integral and x.shape == (count, length) for x in masks)
     if len(masks) > 1 or not all(fit):
         return None
     following = {scores}

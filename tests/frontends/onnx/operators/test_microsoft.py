@@ -2,7 +2,14 @@
 
 import numpy as np
 import pytest
-from support.onnx_models import error_against_onnx_runtime, random_inputs, save
+from support.doubles.emulator import compiler_works
+from support.onnx_models import (
+    check_boundaries,
+    error_against_onnx_runtime,
+    on_the_emulator,
+    random_inputs,
+    save,
+)
 
 import tunebench
 from tunebench.errors import SizeMismatchError, UnknownArchitectureError
@@ -58,18 +65,32 @@ def model_of(body, folder, **weights):
     return save(folder / "model.onnx", text, 14, **WEIGHTS, **weights)
 
 
+def inputs_for(path):
+    mask = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 1]])
+    ids = np.arange(15, dtype=np.int32).reshape(3, 5) % 9
+    return random_inputs(path, 3) | {"ids": ids, "mask": mask}
+
+
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fused_operator_keeps_rows_apart_and_matches_onnx_runtime(name, tmp_path):
     path = model_of(FUSED[name], tmp_path)
     assert open_network(str(path)).graph().batched
-    inputs = {name: x for name, x in random_inputs(path, 3).items() if name in "xz"}
-    inputs["ids"] = np.arange(15, dtype=np.int32).reshape(3, 5) % 9
-    inputs["mask"] = np.int32([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 1]])
-    assert error_against_onnx_runtime(tunebench.load(path, backend="cpu"), path, inputs) < 1e-5
+    model = tunebench.load(path, backend="cpu")
+    assert error_against_onnx_runtime(model, path, inputs_for(path)) < 1e-5
+    check_boundaries(path)
 
 
-def test_attention_with_a_padding_mask_reaches_the_fused_operation(tmp_path):
-    graph = open_network(str(model_of(FUSED["Attention"], tmp_path))).graph()
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+def test_our_kernels_take_a_mask_that_is_computed_from_lengths(tmp_path):
+    path = model_of(FUSED["Attention up to each end"], tmp_path)
+    assert error_against_onnx_runtime(on_the_emulator(path, "fp32"), path, inputs_for(path)) < 1e-5
+    check_boundaries(path, "fp32")
+
+
+@pytest.mark.parametrize("name", ["Attention", "Attention up to each end"])
+def test_attention_with_a_padding_mask_reaches_the_fused_operation(name, tmp_path):
+    graph = open_network(str(model_of(FUSED[name], tmp_path))).graph()
     assert "Attention" in [type(each.op).__name__ for each in graph.boundaries]
 
 

@@ -19,7 +19,7 @@ from tunebench.frontends.onnx.operators.attention import (
 from tunebench.frontends.onnx.operators.microsoft.fused import plus
 from tunebench.frontends.onnx.operators.products import matmul
 from tunebench.ir.indexing import concatenated
-from tunebench.ir.values import Declined, Value, reshaped, sliced
+from tunebench.ir.values import Declined, Value, apply, reshaped, sliced
 
 MASKED = -10000.0
 
@@ -34,7 +34,9 @@ def _parts(x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
 def _shown(mask: Value, count: int, keys: int) -> Value:
     """From where each row's keys end, and perhaps start; or from 1s and 0s."""
     if mask.shape == (count,):
-        return keys_before(mask, keys)
+        shown = apply("cast", less(np.arange(keys), reshaped(mask, (count, 1))), element="int64")
+        shown.wide = "int64"  # As a fused attention reads it.
+        return reshaped(shown, (count, 1, 1, keys))
     if mask.shape == (2 * count,):
         ends, starts = _parts(mask, [count, count], 0)
         return less(keys_before(starts, keys), keys_before(ends, keys))
