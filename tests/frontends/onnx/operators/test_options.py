@@ -9,6 +9,7 @@ from support.onnx_models import (
     check_boundaries,
     error_against_onnx_runtime,
     on_the_emulator,
+    random_inputs,
     save,
 )
 
@@ -89,6 +90,22 @@ MODELS = {
         "a = MaxPool<kernel_shape=[2, 2, 2]>(x) y = LpPool<kernel_shape=[2, 3, 1], p=3>(a)",
         {},
     ),
+    "Col2Im": (
+        "float[N, 12, 8] x",
+        "y = Col2Im<strides=[2, 3], dilations=[1, 2], pads=[1, 0, 0, 2]>(x, image, block)",
+        {"image": [8, 8], "block": [2, 3]},
+    ),
+    "a spatial transformer": (
+        f"{IMAGE}, float[N, 2, 3] theta",
+        "size = Shape(x) g = AffineGrid(theta, size) y = GridSample(x, g)",
+        {},
+    ),
+    "standardised and shrunk": (
+        IMAGE,
+        "a = MeanVarianceNormalization<axes=[2, 3]>(x) b = Shrink<bias=0.5>(a) "
+        "y = CenterCropPad<axes=[2, 3]>(b, size)",
+        {"size": [2, 10]},
+    ),
     "LRN": (IMAGE, "y = LRN<size=3, alpha=0.5>(x)", {}),
     "inverse functions": (
         IMAGE,
@@ -117,6 +134,15 @@ def test_it_keeps_rows_apart_matches_onnx_runtime_and_can_be_tuned(name, tmp_pat
     path, inputs = model_and_inputs(name, tmp_path)
     assert error_against_onnx_runtime(tunebench.load(path, backend="cpu"), path, inputs) < 1e-5
     check_boundaries(path)
+
+
+def test_a_convolution_whose_weights_are_computed(tmp_path):
+    text = """(float[2, 4, 5, 7] x, float[6, 2, 3, 2] w) => (float[] y) {
+        y = Conv <group = 2, strides = [2, 1], dilations = [1, 2], pads = [1, 0, 2, 1]> (x, w, b)
+    }"""
+    path = save(tmp_path / "m.onnx", text, b=(6,))
+    model = tunebench.load(path, backend="cpu")
+    assert error_against_onnx_runtime(model, path, random_inputs(path, 1)) < 1e-5
 
 
 @pytest.mark.slow

@@ -247,13 +247,13 @@ OF_ONNX_RUNTIME: dict[str, Rule] = {
 LABELS: dict[str, Rule] = {
     **{f"{microsoft.DOMAIN}.{name}": rule for name, rule in OF_ONNX_RUNTIME.items()},
     **dict.fromkeys(arithmetic.OPERATORS, _elementwise),
-    **_all("Mod Shrink", _elementwise),
     **_all("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", _elementwise),
     **{f"Reduce{name}": _reduction for name in reductions.REDUCERS},
     **_all("ArgMax ArgMin", _reduction),
     **_all("Softmax LogSoftmax Hardmax", _softmax),
     **_all("LayerNormalization SimplifiedLayerNormalization RMSNormalization", _from_its_axis_on),
-    **_all("Conv ConvTranspose ConvInteger QLinearConv DepthToSpace SpaceToDepth", _by_sample),
+    **_all("Conv ConvTranspose ConvInteger QLinearConv", _by_sample),
+    **_all("Col2Im DepthToSpace SpaceToDepth", _by_sample),
     **_all("MaxPool AveragePool LpPool GlobalMaxPool GlobalAveragePool GlobalLpPool", _by_sample),
     **_all("InstanceNormalization GroupNormalization LRN STFT", _by_sample),
     **_all("MatMul MatMulInteger", _matmul),
@@ -262,6 +262,12 @@ LABELS: dict[str, Rule] = {
     **_all("QuantizeLinear DequantizeLinear", _quantiser),
     "Attention": _by_shared_sample(3, 3, 3, 4, 4, 4, 1),
     "BatchNormalization": _batch_norm,
+    "CenterCropPad": lambda node: _along(
+        node, node.attributes.get("axes", range(node.inputs[0].rank))
+    ),
+    "MeanVarianceNormalization": lambda node: _along(
+        node, node.attributes.get("axes", reductions.STANDARDISED_AXES)
+    ),
     "Concat": lambda node: _along(node, [_axis(node, 0)], len(node.inputs)),
     "CumSum": lambda node: _along(node, node.integers(1)),
     "DFT": _dft,

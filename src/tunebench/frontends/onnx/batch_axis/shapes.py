@@ -100,6 +100,11 @@ def _resize(node: Node, given: Given) -> Dependence:
     return given[0]
 
 
+def _affine_grid(node: Node, given: Given) -> Dependence:
+    require(given[0].axis == 0 == _growing(node, given, 1))
+    return given[0]
+
+
 def _constant_of_shape(node: Node, given: Given) -> Dependence:
     return Dependence(_growing(node, given, 0))
 
@@ -120,6 +125,7 @@ RESHAPERS: dict[str, Rule] = {
     "Slice": _slice,
     "Resize": _resize,
     "Upsample": _resize,
+    "AffineGrid": _affine_grid,
 }
 """These give their first input another shape."""
 MAKERS: dict[str, Rule] = {"ConstantOfShape": _constant_of_shape, "Range": _range}

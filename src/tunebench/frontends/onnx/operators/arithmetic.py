@@ -93,6 +93,10 @@ def _leaky(x: Value, slope: Operand) -> Value:
     return where(less(x, 0), x * slope, x)
 
 
+def _shrink(x: Value, *, bias: float = 0, lambd: float = 0.5) -> Value:
+    return where(less(x, -lambd), x + bias, where(less(lambd, x), x - bias, 0.0))
+
+
 def _elu(x: Value, *, alpha: float = 1.0) -> Value:
     return where(less(x, 0), (apply("exp", x) - 1) * alpha, x)
 
@@ -179,6 +183,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LeakyRelu": lambda x, *, alpha=0.01: _leaky(x, alpha),
     "PRelu": _leaky,
     "ThresholdedRelu": lambda x, *, alpha=1.0: where(less(alpha, x), x, 0.0),
+    "Shrink": _shrink,
     "Elu": _elu,
     "Selu": _selu,
     "Celu": lambda x, *, alpha=1.0: where(less(x, 0), (apply("exp", x / alpha) - 1) * alpha, x),

@@ -2,16 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from tunebench.frontends.onnx.operators.products import linear
+from tunebench.frontends.onnx.operators.products import linear, matmul
 from tunebench.frontends.onnx.operators.windows import Integers, Slide, halves, slides, windows
 from tunebench.ir import ops
 from tunebench.ir.indexing import padded
 from tunebench.ir.precision import Array
-from tunebench.ir.values import Declined, Value, computed, constant, known, reshaped, transposed
+from tunebench.ir.values import (
+    Constant,
+    Declined,
+    Value,
+    computed,
+    constant,
+    known,
+    reshaped,
+    transposed,
+)
 
 
 def _image(x: Value, weight: Value, axes: list[Slide]) -> tuple[Value, Array, list[Slide]]:
@@ -61,7 +71,23 @@ def _volume(planes: Value, count: int) -> Value:
     return transposed(reshaped(planes, (count, -1, *planes.shape[1:])), (0, 2, 1, 3, 4))
 
 
+def _as_a_product(
+    x: Value, weight: Value, bias: Value | None, axes: list[Slide], groups: int
+) -> Value:
+    """For weights that the model computes, which the kernels cannot have packed beforehand."""
+    under, steps = windows(x, dict(enumerate(axes, 2))), [a.steps() for a in axes]
+    under = transposed(under, (0, 1, *range(x.rank, under.rank), *range(2, x.rank)))
+    columns = reshaped(under, (x.shape[0], groups, -1, prod(steps)))
+    y = matmul(reshaped(weight, (groups, -1, prod(weight.shape[1:]))), columns)
+    y = reshaped(y, (x.shape[0], weight.shape[0], *steps))
+    return y + reshaped(bias, (-1, *[1] * len(axes))) if bias else y
+
+
 def _plain(x: Value, weight: Value, bias: Value | None, axes: list[Slide], groups: int) -> Value:
+    if not isinstance(weight, Constant):
+        if weight.shape[1] * groups != x.shape[1]:
+            raise ValueError(f"its filters do not fit {x.shape[1]} channels")
+        return _as_a_product(x, weight, bias, axes, groups)
     if len(axes) == 3:
         flat = reshaped(weight, (weight.shape[0], -1, *weight.shape[3:]))
         return _volume(_plain(_planes(x, axes[0]), flat, bias, axes[1:], groups), x.shape[0])
@@ -136,4 +162,23 @@ def _conv_transpose(
     return _transposed(x, weight, bias, axes, group)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"Conv": _conv, "ConvTranspose": _conv_transpose}
+def _col2im(x: Value, image: Value, block: Value, **window: Any) -> Value:
+    """A transposed convolution of each channel, whose filters put each tap in its place."""
+    lengths, taps = (known(each, "a shape").tolist() for each in (image, block))
+    one_each = constant(np.eye(prod(taps), dtype=np.float32).reshape(-1, 1, *taps))
+    over = slides(Value(shape=(1, 1, *lengths)), one_each, **window)
+    columns = reshaped(x, (-1, prod(taps), *(a.steps() for a in over)))
+    axes = [  # No window reaches what a stride leaves over.
+        replace(
+            a, length=a.steps(), after=(a.steps() - 1) * a.stride + a.reach - a.before - a.length
+        )
+        for a in over
+    ]
+    return reshaped(_transposed(columns, one_each, None, axes, 1), (x.shape[0], -1, *lengths))
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Col2Im": _col2im,
+}

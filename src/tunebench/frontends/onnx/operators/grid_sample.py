@@ -1,4 +1,4 @@
-"""GridSample: interpolation at places that the model computes."""
+"""Interpolation at places that the model computes, and grids of such places."""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,7 +11,16 @@ import numpy as np
 from tunebench.frontends.onnx.operators.arithmetic import equal, less, where
 from tunebench.ir.indexing import gathered_along
 from tunebench.ir.precision import Array
-from tunebench.ir.values import Declined, Value, apply, broadcast, reshaped, sliced, transposed
+from tunebench.ir.values import (
+    Declined,
+    Value,
+    apply,
+    broadcast,
+    known,
+    reshaped,
+    sliced,
+    transposed,
+)
 
 TAPS = {"nearest": (0,), "linear": (0, 1), "cubic": (-1, 0, 1, 2)}
 """The elements that are read along each axis, counted from the one at or before the place."""
@@ -85,4 +94,19 @@ def _grid_sample(
     return transposed(y, (0, y.rank - 1, *range(1, y.rank - 1)))
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"GridSample": _grid_sample}
+def _affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    count, _, *lengths = known(size, "a size").tolist()
+
+    def column(place: int) -> Value:
+        return reshaped(
+            sliced(theta, {2: slice(place, place + 1)}), (count, *[1] * len(lengths), -1)
+        )
+
+    grid = column(len(lengths))
+    for place, n in enumerate(lengths[::-1]):  # The last axis is the first coordinate.
+        at = np.linspace(-1, 1, n) if align_corners else (2 * np.arange(n) + 1) / n - 1
+        grid = column(place) * at.reshape(n, *[1] * (place + 1)) + grid
+    return grid
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"GridSample": _grid_sample, "AffineGrid": _affine_grid}

@@ -200,6 +200,14 @@ def _pad(
     return x
 
 
+def _center_crop_pad(x: Value, shape: Value, *, axes: Integers = ()) -> Value:
+    margins = [(0, 0)] * x.rank
+    for axis, n in zip(axes or range(x.rank), known(shape, "a shape").tolist(), strict=True):
+        more = n - x.shape[axis]
+        margins[axis] = int(more / 2), more - int(more / 2)
+    return padded(x, margins)
+
+
 def _trilu(x: Value, diagonal: Value | None = None, *, upper: int = 1) -> Value:
     shift = known(diagonal, "a diagonal").item() if diagonal else 0
     rows, columns = np.indices(x.shape[-2:], sparse=True)
@@ -236,6 +244,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "Pad": _pad,
+    "CenterCropPad": _center_crop_pad,
+    "EyeLike": lambda x, *, dtype=0, k=0: constant(np.eye(x.shape[0], x.shape[1], k, bool)),
     "Trilu": _trilu,
     "DepthToSpace": _depth_to_space,
     "SpaceToDepth": _space_to_depth,

@@ -12,6 +12,8 @@ from tunebench.ir.ops import Combiner, Softmax
 from tunebench.ir.reductions import TERMS, averaged, moved, normalised, reduced, rms
 from tunebench.ir.values import Declined, Value, apply, known, reshaped
 
+STANDARDISED_AXES = 0, 2, 3
+
 
 @dataclass(frozen=True)
 class _Over:
@@ -110,6 +112,13 @@ def _rms_norm(
     return x / rms(x, range(axis % x.rank, x.rank), epsilon) * scale
 
 
+def _standardised(
+    x: Value, *, axes: Sequence[int] = STANDARDISED_AXES, epsilon: float = 1e-9
+) -> Value:
+    centred = x - averaged(x, axes)
+    return centred / (rms(centred, axes, 0) + epsilon)
+
+
 def _instance_norm(x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
     return normalised(x, range(2, x.rank), epsilon) * _by_channel(scale, x) + _by_channel(shift, x)
 
@@ -170,6 +179,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "LogSoftmax": partial(_softmax, logarithm=True),
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
+    "MeanVarianceNormalization": _standardised,
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
     "BatchNormalization": _batch_norm,
