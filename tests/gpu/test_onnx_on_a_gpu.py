@@ -1,6 +1,9 @@
+from functools import partial
+
 import numpy as np
 import onnxruntime
 import pytest
+from support import typed_models
 from support.onnx_cases import check_operator
 from support.onnx_models import error_against_onnx_runtime, random_inputs, save, save_detector
 from support.tiny import timings, tune
@@ -62,6 +65,36 @@ def test_several_outputs_of_device_arrays_stay_on_the_device(tmp_path):
     assert list(found) == ["y", "z"]
     for name, values in wanted.items():
         np.testing.assert_array_equal(found[name].get(), values)
+
+
+@pytest.mark.parametrize("name", typed_models.MODELS)
+def test_integers_ranks_and_scatters_are_exact(name, tmp_path):
+    path, inputs = typed_models.saved(name, tmp_path)
+    model = tunebench.load(path, backend="cuda", math="fp16")
+    typed_models.assert_same_outputs(model(**inputs), path, inputs)
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize("name", ["argmax", "a hash", "casts of integers", "top k of doubles"])
+def test_device_arrays_get_outputs_in_the_file_s_types(name, library, tmp_path):
+    path, inputs = typed_models.saved(name, tmp_path)
+    model, module = tunebench.load(path, backend="cuda"), pytest.importorskip(library)
+    upload = module.asarray if library == "cupy" else partial(module.tensor, device="cuda")
+    found = model(*(given := list(map(upload, inputs.values()))))
+    typed_models.assert_same_outputs(found, path, inputs)
+    if not isinstance(found, dict):
+        model(*given, out=(out := module.zeros_like(found)))
+        typed_models.assert_same_outputs(out, path, inputs)
+
+
+def test_a_detector_s_head_is_tuned_in_fp16(tmp_path):
+    text = """(float[N, 8400, 64] x) => (scores, labels) {
+        h = MatMul(x, w) f = Flatten(h) scores, at = TopK(f, k) labels = Mod(at, classes)
+    }"""
+    path = save(tmp_path / "m.onnx", text, w=(64, 80), k=[300], classes=80)
+    models = [{"id": "m", "source": str(path)}]
+    tune(tmp_path, models=models, backends=["cuda"], batches=[2], math=["fp16"], candidates=4)
+    assert set(timings(tmp_path)["status"]) <= {"ok", "unsupported"}
 
 
 def test_onnx_runtime_is_timed_on_its_cuda_provider(tmp_path):

@@ -204,6 +204,48 @@ def through_integers(d):
 
 
 @move
+def integer_arithmetic(d):
+    """It passes through what float32 cannot hold, and ends small."""
+    x = d.Cast(d.Mul(d.tensor(), 2.7), to=7)
+    for _ in range(d.randint(1, 3)):
+        operator = d.choice(["Add", "Mul", "Div", "Mod", "BitwiseXor", "BitwiseAnd"])
+        x = d.node(operator, x, d.choice([3, -7, 2**24 + 1, -(2**40) - 3]))
+    x = d.Cast(d.Cast(x, to=d.choice([2, 3, 5, 6])), to=7) if d.chance(0.3) else x
+    x = d.choice([d.ReduceMax, d.ReduceMin])(x, d.axes(x)) if d.chance(0.3) else x
+    return d.Cast(d.Mod(x, d.choice([5, -11])), to=1)
+
+
+@move
+def ranking(d):
+    """Of values that tie exactly, or not nearly."""
+    x = d.Floor(d.Mul(d.tensor(), 2.7))
+    length = d.shape(x)[axis := d.axis(x)]
+    options = {"axis": axis, "keepdims": d.randint(0, 1), "select_last_index": d.randint(0, 1)}
+    ways = [
+        lambda: d.choice([d.ArgMax, d.ArgMin])(x, **options),
+        lambda: d.TopK(x, [d.randint(1, length)], axis=axis, largest=d.randint(0, 1), outputs=2),
+        lambda: d.OneHot(d.ArgMax(x, **options), length, [0.5, 2.0]),
+        lambda: d.Hardmax(x, axis=axis),
+    ]
+    return d.Cast(d.choice(ways)(), to=1)
+
+
+@move
+def scatter(d):
+    length = (shape := d.shape(x := d.tensor()))[axis := d.axis(x)]
+    updates, reduction = activation(d, x), d.choice(["none", "add", "mul", "max", "min"])
+    if d.chance():
+        indices = d.Cast(d.Mul(d.Sin(arithmetic(d, x)), length - 0.01), to=7)
+        return d.ScatterElements(x, indices, updates, axis=axis, reduction=reduction)
+    if d.dynamic:
+        raise Misfit
+    start, step, axis = d.randrange(length), d.randint(1, 2), axis % len(shape)
+    places = np.meshgrid(*map(range, shape[:axis]), range(start, length, step), indexing="ij")
+    updates = d.Slice(updates, [start], [length], [axis], [step])
+    return d.ScatterND(x, np.stack(places, -1), updates, reduction=reduction)
+
+
+@move
 def transpose(d):
     order = list(range(len(d.shape(x := d.tensor()))))
     order[d.dynamic :] = d.sample(order[d.dynamic :], len(order) - d.dynamic)

@@ -100,6 +100,21 @@ MODELS = {
         {"x": RNG.integers(-(2**40), 2**40, (2, 29))},
         {"last": [1], "three": 3, "one": 1},
     ),
+    "products of integers": (
+        "y0 = MatMul(x, w) y1 = MatMul(x, v) y2 = MatMul(v, w)",
+        {"x": RNG.integers(-(2**30), 2**30, (2, 3, 14))},
+        {"w": RNG.integers(-(2**20), 2**20, (14, 2)), "v": np.arange(14)},
+    ),
+    "a product of doubles": (
+        "y = Gemm<transB=1>(x, w, c)",
+        {"x": 1e9 + np.float64(floats(2, 5))},
+        {"w": np.float64(floats(3, 5)), "c": np.array([-1e9, 0.5, 3])},
+    ),
+    "a divisor that is an input": (
+        "y = Div(a, b)",
+        {"a": anything(np.int64, 2, 3), "b": np.array([[3, -5, 2**33]] * 2)},
+        {},
+    ),
     "large ids that are moved": (
         """a = Concat<axis=1>(x, w) b = Pad(a, pads, fill) y0 = Transpose(b)
         y1 = Pad<mode="edge">(x, pads) y2 = Identity(x) y3 = Identity(w) y4 = Gather(w, at)""",

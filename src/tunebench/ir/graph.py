@@ -39,6 +39,7 @@ Content = Literal[
     "position",
     "integers",
     "amounts",  # Integers of a narrow type that choose no rows. Their vocabulary bounds them.
+    "divisors",  # Amounts that are not tried as 0.
     "coarse",
     "fine",
     "positive",

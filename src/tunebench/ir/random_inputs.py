@@ -32,6 +32,8 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             return values
         case "lengths":
             return np.full(shape, tensor.vocabulary)
+        case "divisors":
+            return rng.integers(1, 9, shape)
         case "counts":
             return rng.integers(2, 9, shape).astype(np.float32)
         case "coarse":  # Exact in every type, so that rounding cannot cross a function's jump.

@@ -6,9 +6,11 @@ from math import prod
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.indexing import indices_among
-from tunebench.ir.values import Computed, PlainGraph, Value, View, in_order, source_of
+from tunebench.ir.values import Apply, Computed, PlainGraph, Value, View, in_order, source_of
 from tunebench.lowering.emission import boundaries_of
 from tunebench.lowering.fusion import fused
+
+DIVISIONS = "quotient", "fmod", "modulo"
 
 
 def lower(plain: PlainGraph) -> Graph:
@@ -38,6 +40,9 @@ def _as_read(x: Value, tensor: Tensor, order: list[Value]) -> Tensor:
         return replace(tensor, content="padding_mask", vocabulary=2)
     if rows := indices_among(filter(_reads_every_index, order)).get(x):
         return replace(tensor, content="integers", vocabulary=min(rows, tensor.vocabulary or rows))
+    divisions = (v for v in order if isinstance(v, Apply) and v.function in DIVISIONS)
+    if any(source_of(each.inputs[1])[0] is x for each in divisions):
+        return replace(tensor, content="divisors")  # ONNX Runtime, as a judge or a peer, refuses 0.
     return tensor
 
 

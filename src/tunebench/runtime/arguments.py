@@ -141,11 +141,11 @@ def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, A
     kind = _kind_of(array)
     if tensor.content == "padding_mask":
         return _check_mask if on_host or kind.startswith(FLOATS) else None
-    if tensor.content not in ("tokens", "integers", "amounts"):
+    if tensor.content not in ("tokens", "integers", "amounts", "divisors"):
         return None
     if kind.startswith(FLOATS) or (kind == "bool" and tensor.content == "tokens"):
         raise InputError(f"{tensor.name} has type {array.dtype}, expected integers.")
-    is_index = tensor.content != "amounts" and tensor.vocabulary
+    is_index = tensor.content not in ("amounts", "divisors") and tensor.vocabulary
     if is_index and not on_host:
         return None
     if not is_index and (kind == "bool" or np.iinfo(kind).max < _bound(tensor)):

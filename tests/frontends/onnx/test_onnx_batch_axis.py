@@ -12,6 +12,8 @@ CONSTANTS |= {"first": 0, "unit": 1, "width": 4, "far": [2**63 - 1], "lag": [2, 
 CONSTANTS |= {"row": (1, 4), "w": (4, 4), "columns": [3, 1]}
 SIZES = "s = Shape(x) n = Shape<end=1>(x) count = Squeeze(n) "
 NUMBERS = "numbers = Range(first, count, unit) "
+BEST = NUMBERS + "best = ArgMax<axis=1>(x) own = Unsqueeze(numbers, one) "
+PAIRS = BEST + "at = Concat<axis=1>(own, best) "
 AS_FLOAT = "f = Cast<to=1>(a) b = Unsqueeze(f, one) y = Add(x, b)"
 BRANCHES = "<then_branch = t () => (float[] p) { p = Neg(x) }, else_branch = e () => (float[] q) { q = Abs(x) }>"  # noqa: E501
 
@@ -31,6 +33,12 @@ MIXED = {
     "row numbers": NUMBERS + "a = Identity(numbers) " + AS_FLOAT,
     "late row numbers": NUMBERS + "a = Max(numbers, four) " + AS_FLOAT,
     "an earlier row": NUMBERS + "a = Sub(numbers, unit) y = Gather(x, a)",
+    "a row that the data names": BEST + "a = Mod(best, n) y = GatherND(x, a)",
+    "a place that may be in the next row": BEST + "a = Mul(own, two) b = Add(best, a) "
+    "c = Reshape(x, any) y = Gather(c, b)",
+    "row numbers beside the data": PAIRS + "y = Cast<to=1>(at)",
+    "an assignment to the first row": "a = Unsqueeze(zero, one) y = ScatterND(x, a, row)",
+    "a scatter across rows": "a = Less(x, x) b = Cast<to=7>(a) y = ScatterElements(x, b, x)",
     "a product of rows": "a = Transpose(x) b = MatMul(x, a) y = MatMul(b, x)",
     "a sum in an einsum": 'a = Einsum<equation="ij->j">(x) y = Add(x, a)',
     "a reshape for a transpose": "a = Transpose(x) y = Reshape(a, s)",
@@ -41,6 +49,16 @@ MIXED = {
     "a squeeze of whatever is single": "a = Squeeze(x) y = Softmax<axis=0>(a)",
 }
 APART = {
+    "its own best place": PAIRS + "y = GatherND(x, at)",
+    "its own best place by number": BEST + "a = Mul(own, width) b = Add(best, a) "
+    "c = Reshape(x, any) y = Gather(c, b)",
+    "an assignment to its own place": PAIRS + "a = ReduceMin<keepdims=0>(x, one) "
+    "y = ScatterND(x, at, a)",
+    "an assignment to columns": "a = Transpose(x) b = Slice(a, zero, two) "
+    "c = Unsqueeze(columns, one) d = ScatterND(a, c, b) y = Transpose(d)",
+    "a scatter along each row": "a, b = TopK(x, two) c = Neg(a) "
+    "y = ScatterElements<axis=1>(x, b, c)",
+    "one hot": "a = ArgMin<axis=1>(x) b = Cast<to=1>(columns) y = OneHot<axis=1>(a, width, b)",
     "its own shape": "a = Reshape(x, any) b = Relu(a) y = Reshape(b, s)",
     "time first": "a = Transpose(x) b = Reshape(a, any) c = Concat<axis=0>(four, n) "
     "d = Reshape(b, c) e = MatMul(w, d) y = Transpose(e)",

@@ -54,6 +54,18 @@ def test_a_misread_model_is_refused(path, monkeypatch, judge, misreading):
         load(path)
 
 
+@pytest.mark.parametrize("misread", [False, True])
+def test_ranks_that_flip_in_fp16_pass_and_misread_ones_do_not(misread, tmp_path, monkeypatch):
+    text = """(float16[N, 4000, 8] x) => (y, at) {
+        h = MatMul(x, w) y = ArgMax<axis=2>(h) f = Flatten(h) best, at = TopK(f, k)
+    }"""
+    w = np.random.default_rng(0).standard_normal((8, 20)).astype(np.float16)
+    path = save(tmp_path / "model.onnx", text, w=w, k=[300])
+    if misread:
+        monkeypatch.setitem(OPERATORS, "ArgMax", OPERATORS["ArgMin"])
+    assert bool(open_network(str(path)).graph().unsupported) == misread
+
+
 def test_a_misread_model_has_no_boundaries_and_is_judged_by_onnx_runtime(path, monkeypatch):
     monkeypatch.setitem(OPERATORS, "Tanh", OPERATORS["Softsign"])
     graph = open_network(str(path)).graph(Workload(dimensions=(("width", 8),)))

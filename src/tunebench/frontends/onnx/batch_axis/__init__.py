@@ -10,11 +10,12 @@ import numpy as np
 
 from tunebench.frontends.onnx.batch_axis.dependence import FIXED, Dependence, MayMix, require
 from tunebench.frontends.onnx.batch_axis.labels import LABELS, carried
+from tunebench.frontends.onnx.batch_axis.own_rows import OWN_ROWS
 from tunebench.frontends.onnx.batch_axis.shapes import MAKERS, RESHAPERS
 from tunebench.frontends.onnx.batch_axis.steps import UNEVEN, steps_of
 from tunebench.frontends.onnx.nodes import Node
 from tunebench.frontends.onnx.translation import WRONG_ARGUMENTS, Translation
-from tunebench.ir.values import Constant, Declined
+from tunebench.ir.values import Declined
 
 
 def keeps_rows_apart(translation: Translation) -> bool:
@@ -56,8 +57,8 @@ def _follow(node: Node, given: Sequence[Dependence]) -> list[Dependence]:
         return [_of_shape(node, given[0])]
     if node.operator == "CastLike":
         return [replace(given[0], step=steps_of(node, [given[0].step, None])[0])]
-    if node.operator in ("Gather", "GatherND") and given[1].step is not None:
-        return [_own_rows(node, *given)]
+    if node.operator in OWN_ROWS and given[1].step is not None:
+        return [OWN_ROWS[node.operator](node, *given)]
     has_rows = any(each.axis is not None for each in given)
     moves_a_shape = not has_rows and all(each.is_fixed for each in given[1:])
     if node.operator in MAKERS:
@@ -87,22 +88,3 @@ def _of_shape(node: Node, x: Dependence) -> Dependence:
     step = np.array([n * (axis == x.axis) for axis, n in enumerate(node.inputs[0].shape)], float)
     step = step[node.attributes.get("start") : node.attributes.get("end")]
     return Dependence(step=step) if step.any() else FIXED
-
-
-def _own_rows(node: Node, table: Dependence, chosen: Dependence) -> Dependence:
-    """A look-up in which each row reads its own part, as in `x[arange(batch), places]`."""
-    data, indices = node.inputs
-    assert chosen.step is not None
-    if table.axis is None or chosen.axis is None:
-        raise MayMix
-    length = data.shape[table.axis]
-    require(isinstance(indices, Constant) and table.step is None and table.run in (None, length))
-    if node.operator == "Gather":
-        require(node.attributes.get("axis", 0) % data.rank == table.axis)
-        along_batch, axis = np.array(True), table.axis + chosen.axis
-    else:
-        require(not node.attributes.get("batch_dims") and chosen.axis < indices.rank - 1)
-        along_batch, axis = np.arange(indices.shape[-1]) == table.axis, chosen.axis
-    require(np.all(chosen.step == length * along_batch))
-    require(not np.any((indices.array < 0) & along_batch))
-    return Dependence(axis, chosen.run)

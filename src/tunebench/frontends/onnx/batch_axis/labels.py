@@ -137,6 +137,19 @@ def _gather_nd(node: Node) -> Labels:
     return Labels([of_table, chosen], [[*chosen, *rest]])
 
 
+def _scatter_nd(node: Node) -> Labels:
+    table, indices, _ = node.inputs
+    rest = from_the_right(table.rank - indices.shape[-1])
+    of_table = [*[None] * indices.shape[-1], *rest]
+    return Labels([of_table, None, [*[None] * (indices.rank - 1), *rest]], [of_table])
+
+
+def _one_hot(node: Node) -> Labels:
+    axes = range(node.inputs[0].rank)
+    axis = node.attributes.get("axis", -1) % (len(axes) + 1)
+    return Labels([axes], [[*axes[:axis], None, *axes[axis:]]])
+
+
 def _matmul(node: Node, second: int = 1) -> Labels:
     """`second` is the place of the second operand among the inputs."""
     a, b = node.inputs[0].rank, node.inputs[second].rank
@@ -258,6 +271,7 @@ LABELS: dict[str, Rule] = {
     **_all("InstanceNormalization GroupNormalization LRN STFT", _by_sample),
     **_all("MatMul MatMulInteger", _matmul),
     **_all("LSTM GRU RNN", _recurrent),
+    **_all("Scatter ScatterElements", lambda node: _along(node, [_axis(node, 0)], 3)),
     **_all("TopK LpNormalization", lambda node: _along(node, [_axis(node, -1)])),
     **_all("QuantizeLinear DequantizeLinear", _quantiser),
     "Attention": _by_shared_sample(3, 3, 3, 4, 4, 4, 1),
@@ -278,10 +292,12 @@ LABELS: dict[str, Rule] = {
     "GatherND": _gather_nd,
     "Gemm": _gemm,
     "GridSample": lambda node: _by_sample(node, 2),
+    "OneHot": _one_hot,
     "Pad": _pad,
     "QLinearMatMul": lambda node: _matmul(node, 3),
     "ReverseSequence": _reverse_sequence,
     "RotaryEmbedding": _by_shared_sample(3, 3, 3, 2),
+    "ScatterND": _scatter_nd,
     "Split": lambda node: _along(node, [_axis(node, 0)]),
     "Squeeze": _squeeze,
     "Transpose": _transpose,

@@ -45,13 +45,28 @@ def _is_linear(node: Node, values: Sequence[Array], steps: Sequence[Array]) -> A
     return node.operator in MOVE_THEIR_FIRST_INPUT and not any(map(np.any, steps[1:]))
 
 
+def _beside_data(node: Node, given: Sequence[Array | None]) -> list[Array | None]:
+    """Row numbers that join integers from the data. Their steps are added and moved as they are."""
+    joins = node.operator in ("Add", "Concat")
+    require((joins or node.operator in MOVE_THEIR_FIRST_INPUT) and node.outputs[0].integral)
+    feeds = {}
+    for place, (name, x, step) in enumerate(zip(node.proto.input, node.inputs, given, strict=True)):
+        if joins or not place:
+            feeds[name] = np.zeros(x.shape) if step is None else step
+        elif x:
+            require(isinstance(x, Constant) and step is None)
+            feeds[name] = x.array
+    return [step if step.any() else None for step in evaluated(node.proto, node.opset, feeds)]
+
+
 def steps_of(node: Node, given: Sequence[Array | None]) -> list[Array | None]:
     """The steps of its outputs, from those of its inputs."""
     if all(step is None for step in given):
         return [None] * len(node.outputs)
     require(not any(step is UNEVEN for step in given))
     operands = [each for each in zip(node.proto.input, node.inputs, given, strict=True) if each[1]]
-    require(all(isinstance(x, Constant) for x in (*node.inputs, *node.outputs) if x))
+    if not all(isinstance(x, Constant) for x in (*node.inputs, *node.outputs) if x):
+        return _beside_data(node, given)
     values = [x.array.astype(float) for _, x, _ in operands]
     steps = [np.zeros(x.shape) if step is None else step for _, x, step in operands]
     with np.errstate(all="ignore"):

@@ -6,11 +6,13 @@ from string import digits
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
+from tunebench.frontends.onnx.operators.movement import is_exact
 from tunebench.ir import ops
 from tunebench.ir.ops import MatMul
 from tunebench.ir.precision import Array
-from tunebench.ir.reductions import summed
+from tunebench.ir.reductions import reduced, summed
 from tunebench.ir.values import (
     Computed,
     Constant,
@@ -22,6 +24,9 @@ from tunebench.ir.values import (
     reshaped,
     transposed,
 )
+
+EXACT_TERMS = 1 << 24
+"""Each term of a product of integers or doubles is written to memory."""
 
 
 def linear(x: Value, weight: Array) -> Value:
@@ -56,17 +61,31 @@ def matmul(a: Value, b: Value) -> Value:
     )
 
 
+def _in_their_type(a: Value, b: Value, *, types: Sequence[int]) -> Value:
+    """Integers and doubles have no kernel of their own, and are multiplied element by element."""
+    if not is_exact(types[0]) or not (a.size and b.size):
+        return matmul(a, b)
+    rows = reshaped(a, (*a.shape, *[1] * (b.rank > 1)))
+    columns = rearranged(b, lambda x: x[..., None, :, :]) if min(a.rank, b.rank) > 1 else b
+    terms, depth = rows * columns, -1 - (b.rank > 1)
+    if terms.size > EXACT_TERMS:
+        raise Declined(f"of integers or doubles, with over {EXACT_TERMS:,} terms")
+    return rearranged(reduced("add", terms, [depth], exactly=True), lambda x: x.squeeze(depth))
+
+
 def _gemm(
     a: Value,
     b: Value,
     c: Value | None = None,
     *,
+    types: Sequence[int] = (TensorProto.FLOAT,),
     alpha: float = 1,
     beta: float = 1,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = matmul(_swapped(a) if transA and a.rank > 1 else a, _swapped(b) if transB else b)
+    a, b = _swapped(a) if transA and a.rank > 1 else a, _swapped(b) if transB else b
+    y = _in_their_type(a, b, types=types)
     y = y if alpha == 1 else y * alpha
     return y + (c if beta == 1 else c * beta) if c and beta else y
 
@@ -114,4 +133,8 @@ def _einsum(*operands: Value, equation: str) -> Value:
     return grouped(reshaped(y, [sizes[c] for c in term]), term, *result)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"MatMul": matmul, "Gemm": _gemm, "Einsum": _einsum}
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "MatMul": _in_their_type,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+}

@@ -9,9 +9,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from tunebench.frontends.onnx.number_types import reach_of, wide_type
-from tunebench.frontends.onnx.operators.arithmetic import type_of, where
+from tunebench.frontends.onnx.operators.arithmetic import FLOATS, type_of, where
 from tunebench.frontends.onnx.operators.movement import row_numbers
 from tunebench.ir.indexing import gathered, padded
 from tunebench.ir.ops import Combiner, Scatter
@@ -19,8 +20,10 @@ from tunebench.ir.precision import EXACT_INTEGERS, Array, WideType
 from tunebench.ir.values import (
     Computed,
     Constant,
+    Declined,
     Value,
     apply,
+    broadcast,
     constant,
     reshaped,
     sliced,
@@ -117,9 +120,14 @@ def _scattered(
 
 
 def _scatter_nd(
-    x: Value, indices: Value, updates: Value, *, types: Sequence[int], reduction: str = "none"
+    function: Combiner | None,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    types: Sequence[int],
+    *_: int,
 ) -> Value:
-    function, depth = REDUCTIONS[reduction], indices.shape[-1]
+    depth = indices.shape[-1]
     if updates.shape != (*indices.shape[:-1], *x.shape[depth:]):
         raise ValueError("its updates do not have the shape that its indices call for")
     if not updates.size:
@@ -132,15 +140,14 @@ def _scatter_nd(
 
 
 def _scatter_elements(
+    function: Combiner | None,
     x: Value,
     indices: Value,
     updates: Value,
-    *,
     types: Sequence[int],
-    axis: int = 0,
-    reduction: str = "none",
+    axis: int,
 ) -> Value:
-    function, axis = REDUCTIONS[reduction], range(x.rank)[axis]
+    axis = range(x.rank)[axis]
     margins = [
         (0, (n - m) * (i != axis))
         for i, (n, m) in enumerate(zip(x.shape, indices.shape, strict=True))
@@ -153,7 +160,7 @@ def _scatter_elements(
         index = list(np.indices(indices.shape))
         index[axis] = indices.array
         tuples = constant(np.stack(index, -1))
-        return _scatter_nd(x, tuples, updates, types=types, reduction=reduction)
+        return _scatter_nd(function, x, tuples, updates, types)
 
     inner = range(axis + 1, x.rank)
     if not any(source_of(indices)[1].strides[i] or margins[i][1] for i in inner):
@@ -164,8 +171,28 @@ def _scatter_elements(
     return _scattered(function, x, padded(updates, margins), padded(rows, margins, -1), form, types)
 
 
+def _with_mean(scatter: Callable[..., Value]) -> Callable[..., Value]:
+    def operator(
+        x: Value,
+        indices: Value,
+        updates: Value,
+        *,
+        types: Sequence[int],
+        axis: int = 0,
+        reduction: str = "none",
+    ) -> Value:
+        if reduction != "mean":
+            return scatter(REDUCTIONS[reduction], x, indices, updates, types, axis)
+        if types[0] not in FLOATS:
+            raise Declined("with a mean of integers")
+        one, each = (broadcast(constant(1), y.shape) for y in (x, updates))
+        counts = scatter("add", one, indices, each, [TensorProto.INT64], axis)
+        return scatter("add", x, indices, updates, types, axis) / counts
+
+    return operator
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "ScatterND": _scatter_nd,
-    "ScatterElements": _scatter_elements,
-    "Scatter": _scatter_elements,
+    "ScatterND": _with_mean(_scatter_nd),
+    **dict.fromkeys(("ScatterElements", "Scatter"), _with_mean(_scatter_elements)),
 }
