@@ -82,7 +82,11 @@ class _Doubts:
             doubts = self._of_map(op, boundary, inputs, UNSETTLED if is_late else CLOSE)
         else:
             each = (self.of[x.name].max(1) for x in boundary.inputs)
-            doubts = reduce(np.maximum, each, np.full(1, CLOSE))
+            doubts = reduce(
+                np.maximum,
+                each,
+                np.full(1, EXACT if is_whole and isinstance(op, Scatter) else CLOSE),
+            )
         self.of[boundary.name] = doubts.reshape(len(doubts), -1)
         return exact_boundary(boundary, inputs)
 

@@ -13,6 +13,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from tunebench.errors import SizeMismatchError
 from tunebench.frontends.onnx.deferred import SELECTING, Deferred
+from tunebench.frontends.onnx.masked_fills import with_fills_as_choices
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
 from tunebench.frontends.onnx.number_types import assign_types, reach_of_type, wide_type
 from tunebench.frontends.onnx.operators import OPERATORS, microsoft
@@ -150,7 +151,8 @@ class Translation:
         for sparse in graph.sparse_initializer:
             self._values[sparse.values.name] = None
             self._lacking[sparse.values.name] = "sparse weights"
-        for node in graph.node:
+        may_fill = "NonZero" in self._file.operators
+        for node in with_fills_as_choices(graph) if may_fill else graph.node:
             if self.deferred.claims(node, self._values):
                 self._defer(node)
                 continue

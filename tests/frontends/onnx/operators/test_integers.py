@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.onnx_models import save
 from support.typed_models import MODELS, assert_same_outputs, saved
 
 import tunebench
@@ -40,6 +41,27 @@ def test_an_assignment_to_known_places_is_one_elementwise_kernel(name, tmp_path)
     (only,) = open_network(str(saved(name, tmp_path)[0])).graph().boundaries
     assert isinstance(only.op, ops.Map)
     assert name == "scattered places" or only.weights.size <= 2 * 6
+
+
+@pytest.mark.parametrize(
+    ("masked", "sizes", "number", "is_a_choice"),
+    [
+        ("Identity(x)", "Identity(count)", np.float32(7), True),
+        ("ReduceMax<keepdims=0>(x, last)", "Concat<axis=0>(count, four)", np.float32([7]), True),
+        ("ReduceMax<keepdims=0>(x, last)", "Concat<axis=0>(count, four)", np.ones(4, "f"), False),
+    ],
+)
+def test_a_number_assigned_under_a_mask_needs_no_tail(masked, sizes, number, is_a_choice, tmp_path):
+    text = f"""(float[N, 4, 4] x) => (y) {{
+        m = {masked} mask = Greater(m, half) found = NonZero(mask) at = Transpose(found)
+        count = Shape<end=1>(at) sizes = {sizes} u = Expand(number, sizes)
+        a = ScatterND(x, at, u) y = Neg(a)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, last=[-1], four=[4], half=np.float32(0.5), number=number)
+    graph = open_network(str(path)).graph()
+    assert (graph.batched and not graph.tail) == is_a_choice
+    inputs = {"x": np.random.default_rng(0).standard_normal((3, 4, 4), np.float32)}
+    assert_same_outputs(tunebench.load(path, backend="cpu")(**inputs), path, inputs)
 
 
 @pytest.mark.parametrize("name", ["argmax", "a hash"])
