@@ -54,3 +54,9 @@ def _private_folders(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         patch.delenv("TUNEBENCH_PLAN", raising=False)
         yield
+
+
+@pytest.fixture
+def only_our_own(monkeypatch):
+    """Keeps ONNX Runtime from standing in, unseen, for a file that the importer declines."""
+    monkeypatch.setattr("tunebench.runtime.ort.choice.OrtChoice.untuned", lambda *_: None)

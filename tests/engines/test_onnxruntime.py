@@ -116,6 +116,13 @@ def test_a_quantised_file_is_judged_by_a_limit_that_suits_it(tmp_path):
     assert fused.rel_error > PRECISIONS["fp32"].model_error
 
 
+def test_an_output_may_be_an_input_or_a_weight_or_be_listed_twice(tmp_path):
+    text = """(float[2, 3] x, int64[2] k) => (float[2, 3] y, int64[2] k, float[2] w, float[2, 3] y)
+        { y = Neg(x) }"""
+    (row,) = rows_of(tmp_path, {"source": str(save(tmp_path / "m.onnx", text, w=(2,)))}, 3)
+    assert (row.status, row.rel_error, row.end_to_end_ms > 0) == ("ok", 0, True)
+
+
 def test_a_detector_is_checked_on_what_its_tail_reads(tmp_path):
     (row,) = rows_of(tmp_path, {"source": str(save_detector(tmp_path))}, 3)
     assert (row.status, row.reason) == ("ok", None)

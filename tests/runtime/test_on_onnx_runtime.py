@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -21,6 +22,8 @@ from tunebench.frontends.network import Workload
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.plan.file import FORMAT_VERSION, Entry, ModelInfo, PeerPick, Plan, Step
 from tunebench.runtime.host_outputs import after_tail
+from tunebench.runtime.model import CallOptions
+from tunebench.runtime.ort.model import OrtBackedModel, OrtPlan
 from tunebench.runtime.ort.runs import Runs
 from tunebench.runtime.ort.sessions import SessionSettings
 
@@ -143,6 +146,12 @@ def test_a_fixed_batch_takes_any_multiple_and_a_scalar_has_one_axis(tmp_path):
         model(x[:2], 300)
 
 
+def test_an_output_that_is_an_input_is_a_copy(tmp_path):
+    path = save(tmp_path / "m.onnx", NOT_OURS.replace("float[N] y", "float[N] y, float[N, 3, 3] x"))
+    found = tunebench.load(path, backend="cpu")(x := random(2, 3, 3))["x"]
+    assert np.array_equal(found, x) and not np.shares_memory(found, x)
+
+
 def test_a_detectors_boxes_are_the_same_on_either_engine(tmp_path):
     path, x = save_detector(tmp_path), random(20, 300, 8)
     own, theirs = (tunebench.load(path, backend=name)(x) for name in ("cpu", "onnxruntime"))
@@ -159,6 +168,31 @@ def test_device_arrays_are_read_in_place_and_come_back_as_such(tmp_path):
     for name, values in wanted.items():
         np.testing.assert_allclose(np.asarray(found[name]), values, atol=1e-5, strict=True)
         assert type(found[name]) is type(after_tail(graph, 2, body, library)[name]) is DeviceArray
+
+
+@pytest.mark.parametrize("cpu_fallback", [False, True])
+def test_a_run_that_fails_on_the_gpu_may_fall_back(not_ours, monkeypatch, cpu_fallback):
+    def run(*_):
+        raise RuntimeError("CUDA failure 700: an illegal memory access")
+
+    broken, real = SimpleNamespace(run=run, get_providers=lambda: [CUDA]), SessionSettings.open
+    monkeypatch.setattr(
+        SessionSettings, "open", lambda s, *given: broken if s.device == "cuda" else real(s, *given)
+    )
+    plan, x = OrtPlan(OnnxFile(not_ours), LazyGpu()), random(2, 3, 3)
+    model = OrtBackedModel(plan, CallOptions(cpu_fallback=cpu_fallback))
+    if not cpu_fallback:
+        with pytest.raises(errors.CallError, match="illegal memory access"):
+            model(x)
+        return
+    np.testing.assert_allclose(model(x), np.linalg.det(x), rtol=1e-4)
+    assert (model.last_call.mode, "CUDA failure" in model.last_call.fallback) == ("cpu", True)
+
+
+def test_it_takes_a_file_whose_every_input_is_empty(tmp_path):
+    text = "(float[2, 0] x) => (float[2, 1] y) { y = ReduceSum(x, one) }"
+    model = tunebench.load(save(tmp_path / "m.onnx", text, one=np.int64([1])), backend="cpu")
+    np.testing.assert_array_equal(model(np.empty((2, 0))), [[0], [0]])
 
 
 def test_it_works_in_a_forked_child(not_ours):

@@ -18,6 +18,8 @@ from tunebench.frontends import open_network
 from tunebench.frontends.sources import locate
 from tunebench.ir import ops
 
+pytestmark = pytest.mark.usefixtures("only_our_own")
+
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"
 HEAVY = ops.Conv, ops.Linear, ops.Attention, ops.LayerNorm, ops.MaxPool
 

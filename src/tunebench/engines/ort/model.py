@@ -158,7 +158,9 @@ class OrtModel:
             store(read())
 
         def read() -> list[list[Array]]:
-            return [[y.numpy() for y in ys] for ys in results]
+            # An output that is an input takes the place of the array that was bound for it.
+            count = len(self._checked)
+            return [[y.numpy() for y in each.get_outputs()[:count]] for each in bindings]
 
         def from_numpy() -> list[list[Array]]:
             for feed, placed in zip(self._feeds, inputs, strict=True):

@@ -97,7 +97,7 @@ class Translation:
             if not x.size:
                 self._define(x.name, np.empty(x.shape, dtype))
         if not any(x.size for x in self.inputs):
-            raise SizeMismatchError(f"{file.origin}: every input is empty. Choose other sizes.")
+            self._reasons["an empty input, with no other beside it"] = None
         if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
             self._reasons[f"opset {self._opset}"] = None
         else:

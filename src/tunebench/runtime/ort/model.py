@@ -95,7 +95,8 @@ class OrtBackedModel(Model):
             arrays = self._checked(names, arrays, library)
             count, pieces = self._pieces([tuple(x.shape) for x in arrays], library.on_host)
             phases.lap("plan_ms")
-            if isinstance(library, DeviceLibrary) and pieces == [slice(0, count)]:
+            in_place = self._runs.takes_device_arrays and len(pieces) == 1
+            if isinstance(library, DeviceLibrary) and in_place:
                 made = self._runs.on_device(list(map(library.view, arrays)), library)
             else:
                 made = self._on_host(arrays, count, pieces, failures, library)

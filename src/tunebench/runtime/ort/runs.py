@@ -57,6 +57,9 @@ class Runs:
     ) -> None:
         self._file, self._settings, self._tuned = file, settings, tuned
         self._outputs = [y.name for y in file.model.graph.output]
+        computed = {name for node in file.model.graph.node for name in node.output}
+        self.takes_device_arrays = computed.issuperset(self._outputs)
+        """An output that is an input or a weight would come back as that very memory."""
         self._sessions: dict[tuple[int, Shapes | None], Any] = {}
         self.lock = CallLock(survives_fork=settings.device == "cpu")
 
