@@ -59,7 +59,9 @@ def two_in_two_out(folder, batch="n"):
 
 
 def unsupported(folder):
-    nodes = [helper.make_node("Det", ["x"], ["d"]), helper.make_node("Shrink", ["x"], ["h"])]
+    body = onnx.parser.parse_graph("g (float[2, 3, 3] a) => (float[2, 3, 3] b) { b = Neg(a) }")
+    scan = helper.make_node("Scan", ["x"], ["h"], body=body, num_scan_inputs=1)
+    nodes = [helper.make_node("Det", ["x"], ["d"]), scan]
     outputs = {"d": (TensorProto.FLOAT, ["n", 2]), "h": (TensorProto.FLOAT, ["n", 2, 3, 3])}
     return write(folder / "odd.onnx", nodes, {"x": (TensorProto.FLOAT, ["n", 2, 3, 3])}, outputs)
 
@@ -203,7 +205,7 @@ def test_a_build_for_the_cpu_is_never_filed_under_the_gpu(tmp_path, monkeypatch)
 
 
 def test_without_it_the_operators_and_the_way_out_are_named(tmp_path, monkeypatch):
-    with pytest.raises(ConfigError, match=r"Nothing can run.*Det.*Shrink.*onnxruntime"):
+    with pytest.raises(ConfigError, match=r"Nothing can run.*Det.*Scan.*onnxruntime"):
         schedule(tmp_path, unsupported(tmp_path), backends=["cpu"])
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -245,7 +247,7 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
     }
     (report,) = tmp_path.glob("results/*/report.md")
     for text in (done.stdout, report.read_text()):
-        assert all(word in text for word in ("Det", "Shrink", "at batch 2 in fp32"))
+        assert all(word in text for word in ("Det", "Scan", "at batch 2 in fp32"))
     model = tunebench.load(tmp_path / "odd.onnx", tmp_path / "results", strict=True)
     assert (model.tuned_batches, "ONNX Runtime" in repr(model)) == ((2,), True)
     again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
