@@ -26,9 +26,9 @@ def add_theirs(folder, times, work=WORK, why_no_plan=None, **columns):
     Store(folder).add(shard(rows, job, work, why_no_plan=why_no_plan))
 
 
-def add_ours(folder, **columns):
+def add_ours(folder, work=WORK, **columns):
     rows = [whole("default", 2.0, "plain"), whole("tuned", 1.0, "fast", **columns)]
-    Store(folder).add(shard(rows, replace(JOB, backend="plan"), WORK))
+    Store(folder).add(shard(rows, replace(JOB, backend="plan"), work))
 
 
 def results_in(folder):
@@ -62,6 +62,11 @@ def test_it_must_keep_to_the_budget(tmp_path, limit, is_picked):
     add_ours(tmp_path, rel_error=1e-6), add_theirs(tmp_path, {"plain": 0.5}, rel_error=1e-3)
     write_budget(Store(tmp_path), JOB.host, JOB.model, Budget(max_error=limit))
     assert bool(entry_in(tmp_path).peer) == is_picked
+
+
+def test_a_plan_that_was_tuned_driver_only_names_no_peer(tmp_path):
+    add_ours(tmp_path, WORK | {"policy": "driver-only"}), add_theirs(tmp_path, {"plain": 0.5})
+    assert entry_in(tmp_path).peer is None
 
 
 def test_it_is_the_plan_only_of_a_model_that_we_cannot_run(tmp_path):

@@ -9,7 +9,7 @@ from tunebench.plan.file import Entry, PeerPick
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Row
 from tunebench.store.shard import Shard
-from tunebench.tuning.confirmation import kept_row
+from tunebench.tuning.confirmation import DRIVER_ONLY, kept_row
 from tunebench.tuning.peer_comparison import PeerComparison, same_work
 from tunebench.tuning.recommendation import Option, recommend
 
@@ -31,7 +31,8 @@ def _pick(shard: Shard, row: Row, why: str) -> PeerPick:
 def with_winner(entry: Entry, confirmation: Shard, view: CurrentView, budget: Budget) -> Entry:
     """A peer must be clearly faster, and the better of the two under the budget."""
     job, ours = confirmation.header.job, kept_row(confirmation.rows)
-    assert ours
+    if not ours or entry.fingerprint.get("policy") == DRIVER_ONLY:  # A peer loads the libraries.
+        return entry
     for shard, theirs in _loadable(view, confirmation):
         if replace(shard.header.job, backend=job.backend) != job:
             continue
