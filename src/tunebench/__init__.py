@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tunebench.errors import PlanWarning, TunebenchError
 
 if TYPE_CHECKING:
+    from tunebench.api import tune
     from tunebench.measure.stopwatch import Timing, time
     from tunebench.runtime.language import LanguageModel
     from tunebench.runtime.loading import load
@@ -24,6 +25,7 @@ __all__ = [
     "__version__",
     "load",
     "time",
+    "tune",
 ]
 
 # Imported on first use, since every job of a run imports this package.
@@ -33,6 +35,7 @@ _HOMES = {
     "Model": "runtime.model",
     "Collector": "runtime.telemetry",
     "Telemetry": "runtime.telemetry",
+    "tune": "api",
     "time": "measure.stopwatch",
     "Timing": "measure.stopwatch",
 }

@@ -10,7 +10,7 @@ from support import ROOT
 from support.tiny import write_tiny
 
 from tunebench.cli.app import app
-from tunebench.cli.tune import config_from_flags
+from tunebench.config.flags import config_from_flags
 from tunebench.config.reader import read_config, settings_from
 from tunebench.config.settings import MODEL_OPTIONS, OPTIONS, Budget, NodeKind, options_of
 from tunebench.errors import ConfigError, WeightsFileError

@@ -11,7 +11,7 @@ from snakemake.cli import parse_config
 from support import ROOT
 from support.tiny import run, write_tiny
 
-from tunebench.cli.tune import config_from_flags
+from tunebench.config.flags import config_from_flags
 from tunebench.config.reader import from_snakemake, settings_from
 from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.frontends.sources import locate

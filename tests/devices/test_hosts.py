@@ -14,11 +14,11 @@ from support.resources import busy_cores
 from support.tiny import plan_run, tiny_config
 
 from tunebench import errors
-from tunebench.devices.cards import usable_cards
+from tunebench.devices.cards import cards_in_use, usable_cards
 from tunebench.devices.guards import QuietGuard, check_fit, foreign_load, memory_limits
 from tunebench.devices.identity import identify
 from tunebench.devices.lease import is_leased, lease
-from tunebench.devices.sensors import Sensors
+from tunebench.devices.sensors import CALLER_VARIABLE, Sensors
 from tunebench.pipeline.jobs import device_slot
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.footprints import Footprint
@@ -198,6 +198,17 @@ def test_an_idle_desktop_disturbs_nothing(monkeypatch, apart, percent, clock_mhz
     assert guard.disturbance(sensors) is None
     card.processes = 1  # The job itself, which keeps the card busy.
     assert guard.intruders(sensors, own=1) is None
+
+
+def test_a_program_that_waits_for_its_tune_is_no_intruder_on_its_own_card(monkeypatch):
+    FakeMachine([FakeCard(processes=1, opened_here=True), FakeCard(processes=1)]).install(
+        monkeypatch
+    )
+    (own,) = cards_in_use()
+    monkeypatch.setenv(CALLER_VARIABLE, own.uuid)
+    guard = QuietGuard(0.75, 0, lambda: 0)
+    disturbances = [guard.disturbance(Sensors(card)) for card in usable_cards()]
+    assert disturbances == [None, "1 other process on the GPU"]
 
 
 def turn_on(monkeypatch, folder, cards, max_wait_s=0):

@@ -222,7 +222,7 @@ def test_pytorch_declines_an_onnx_model(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(Eager, "conditions", lambda _: {"torch": "2.11"})
     planned = schedule(tmp_path, two_in_two_out(tmp_path), backends=["torch", "onnxruntime"])
     assert [job.backend for job in planned.due] == ["onnxruntime"]
-    assert "torch skips plain: torch has no layers for ONNX" in capsys.readouterr().out
+    assert "torch skips plain: torch has no module for this file" in capsys.readouterr().out
 
 
 def test_doctor_runs_a_model_on_it(monkeypatch):

@@ -182,7 +182,7 @@ def test_a_repositorys_code_is_never_run(tmp_path):
     config = {"model_type": "custom", "auto_map": {"AutoModel": "modeling.Custom"}}
     save_folder(tmp_path, {"x": np.ones(1)}, config)
     (tmp_path / "modeling.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(errors.UnknownArchitectureError, match="a 'custom' model"):
+    with pytest.raises(errors.UnknownArchitectureError, match="code of its own"):
         open_network(str(tmp_path))
     assert not (tmp_path / "ran").exists()
 

@@ -129,7 +129,7 @@ def test_a_pickle_a_stray_path_and_a_damaged_list_are_refused(tmp_path):
 
 def test_a_model_with_no_mask_is_not_pooled(tmp_path):
     write_decoder(sentence_folder(tmp_path, MEAN))
-    with pytest.raises(errors.UnknownArchitectureError, match="takes no attention_mask"):
+    with pytest.raises(errors.UnknownArchitectureError, match="no attention_mask"):
         vectors(tmp_path)
 
 

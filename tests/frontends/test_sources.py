@@ -297,3 +297,20 @@ def test_a_repository_that_turns_out_to_hold_a_gguf_file_needs_a_second_run(hub,
     hub.files = {"q.gguf": write_gguf(write_decoder(tmp_path), tmp_path / "q.gguf").read_bytes()}
     with pytest.raises(errors.ConfigError, match=r"to be a decoder\. Run again"):
         fetched(tmp_path, REPOSITORY)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "distilbert"},
+        {"architecture": "convnext_tiny"},
+        {"architecture": "seresnet50"},
+        {"model_type": "bert", "hidden_act": "relu", "max_position_embeddings": 9},
+    ],
+)
+def test_the_torch_extra_is_asked_for_before_any_weights_are_downloaded(hub, monkeypatch, config):
+    monkeypatch.setattr("tunebench.frontends.pytorch.libraries.find_spec", lambda _: None)
+    hub.files = {"config.json": json.dumps(config).encode(), "model.safetensors": save({})}
+    with pytest.raises(errors.UnknownArchitectureError, match=r'pip install "\.\[torch\]"'):
+        tunebench.load(REPOSITORY, backend="cpu")
+    assert hub.downloads == ["config.json"]

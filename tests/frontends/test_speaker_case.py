@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import tunebench
-from tunebench.frontends.sources.speaker_folder import speaker_sources
+from tunebench.frontends.speaker_folder import speaker_sources
 
 CASE = os.environ.get("TUNEBENCH_SPEAKER_CASE")
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "library")]

@@ -47,7 +47,7 @@ def test_sentence_vectors_with_token_types_match_the_cpu(tmp_path, backend, math
 
 
 def test_heads_are_tuned_beside_pytorch(tmp_path):
-    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
     names = "reranker", "answers", "headless decoder"
     models = [{"id": name[:7], "source": str(HEADS[name](tmp_path / name)[0])} for name in names]
     settings = {"backends": ["cuda", "library", "torch"], "math": ["fp16"], "candidates": 2}

@@ -3,6 +3,7 @@ import json
 import pytest
 from support.tiny import timings, tune
 
+import tunebench
 from tunebench.ir.precision import PRECISIONS
 
 pytestmark = pytest.mark.gpu
@@ -47,3 +48,18 @@ def test_a_tight_time_budget_still_gives_a_confirmed_plan(tmp_path):
     assert rows.filter(backend="cuda").group_by("boundary").len()["len"].max() == 1
     assert rows.filter(boundary="model", selected=True).height == 1
     assert json.loads(rows["fingerprint"][0])["time_budget"] == "0.001 s"
+
+
+def test_every_variant_of_a_module_on_the_gpu_is_timed_while_its_program_waits(tmp_path):
+    torch = pytest.importorskip("torch")
+    layers = torch.nn.Conv2d(3, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.ReLU()
+    module = torch.nn.Sequential(*layers).half().cuda().eval()
+    x = torch.randn(2, 3, 32, 32).half().cuda()
+    backends = ["cuda", "library", "torch", "torch-compile"]
+    fast = tunebench.tune(module, x, backends=backends, results=tmp_path / "results")
+
+    assert (fast.math, fast.device) == ("fp16", "cuda")
+    torch.testing.assert_close(fast(x), module(x).detach(), atol=1e-2, rtol=1e-2)
+    rows = timings(tmp_path).filter(boundary="model", status="ok")
+    variants = {"eager", "eager_graph", "inductor_graph", "inductor_contiguous_graph"}
+    assert variants <= set(rows["candidate"])

@@ -13,7 +13,7 @@ from support.tiny import cli, plan_run, timings, tiny_config, tune
 from support.tiny_decoder import decoder_tensors, token_ids, write_decoder
 
 import tunebench
-from tunebench.cli.tune import config_from_flags
+from tunebench.config.flags import config_from_flags
 from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError
 from tunebench.frontends.network import Workload

@@ -22,6 +22,12 @@ torch, timm, transformers, peft, safetensors_torch = (
 )
 pytestmark = pytest.mark.filterwarnings("ignore")  # Most of these configs are odd.
 
+
+@pytest.fixture(autouse=True)
+def _our_own_architectures_alone(monkeypatch):
+    monkeypatch.setattr("tunebench.frontends._why_exported", lambda *_: None)
+
+
 IDS = np.array([[5, 6, 7, 1, 9, 10, 3, 2, 4, 8], [11, 12, 5, 5, 2, 13, 14, 15, 7, 6]])
 PIXELS = np.random.default_rng(0).standard_normal((2, 3, 64, 64), np.float32)
 SMALL = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}

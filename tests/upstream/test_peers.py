@@ -4,58 +4,101 @@ import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES
 from support.heads import HEADS
+from support.saved import save_folder
 from support.tiny import cli, timings, tune, write_config
 
+from tunebench.config.settings import Budget, Settings
 from tunebench.devices.cpu import Cpu
-from tunebench.engines.base import Commission
+from tunebench.engines.base import Commission, Subject
+from tunebench.engines.pytorch import WITH_LAYERS, Eager
 from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
-# Only ONNX models, which PyTorch declines, have the general operations in full.
-GENERAL = ops.Map, ops.Reduce, ops.Softmax, ops.Resample, ops.MatMul
+
+def has_a_layer(boundary):
+    op = boundary.op
+    if isinstance(op, ops.Attention | ops.TokenEmbedding):
+        return bool(op.length) if isinstance(op, ops.Attention) else not op.positioned
+    return isinstance(op, (*WITH_LAYERS, ops.LastToken)) and getattr(op, "activation", "") != "gelu"
+
+
 BUILT_IN = [
     name
     for name, make in BOUNDARIES.items()
-    if not isinstance(make().op, GENERAL)
-    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated", "attention packed")
+    if has_a_layer(make())
+    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated")
 ]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_each_operation_matches_the_reference(name, monkeypatch):
     from tunebench.engines.pytorch.decoder import TorchDecoder
-    from tunebench.engines.pytorch.model import TorchModel
+    from tunebench.engines.pytorch.layered import LayeredModel
 
     only = BOUNDARIES[name]()
     inputs = tuple(Port(x, x.shape) for x in only.inputs)
     graph = Graph(inputs, (only,), Port(only.output, only.output.shape))
     if graph.state:  # A decoder's layer, with no whole decoder around it.
-        monkeypatch.setattr(TorchModel, "kinds", TorchDecoder.kinds)
+        monkeypatch.setattr(LayeredModel, "kinds", TorchDecoder.kinds)
     case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].boundary_error)
-    runner = TorchModel(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
+    runner = LayeredModel(Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output), 1).eager()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
     assert case.intact()
     assert np.isnan(case.deviation_of(lambda: runner.collect(lambda: None)).relative)
 
 
-@pytest.mark.parametrize("name", HEADS)
-def test_each_head_matches_the_reference(tmp_path, name):
-    from tunebench.engines.pytorch.decoder import TorchDecoder
-    from tunebench.engines.pytorch.model import TorchModel
-
-    folder, x = HEADS[name](tmp_path)
-    network = open_network(str(folder))
-    graph = network.graph(network.workload_of([x.shape]))
-    case = Case(Oracle.of_model(graph), Cpu(), 3, "fp32", PRECISIONS["fp32"].model_error)
-    commission = Commission(graph, 3, "fp32", Cpu(), case.inputs, case.output)
-    runner = (TorchDecoder if graph.state else TorchModel)(commission, 1).eager()
+def assert_pytorch_matches(network, workload, batch=3):
+    graph = network.graph(workload)
+    assert Eager.declines(Subject(graph, workload, None, network.upstream), batch) is None
+    case = Case(Oracle.of_model(graph), Cpu(), batch, "fp32", PRECISIONS["fp32"].model_error)
+    given = case.inputs, case.output, None, network.upstream
+    peer = Eager(Settings(1, Budget(), ()))
+    runner = peer.variants(Commission(graph, batch, "fp32", Cpu(), *given))["eager"]()
 
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
+    assert case.intact()
+    assert np.isnan(case.deviation_of(lambda: runner.collect(lambda: None)).relative)
+
+
+@pytest.mark.parametrize("name", [name for name in HEADS if not name.endswith(("pool", "map"))])
+def test_each_head_matches_the_reference(tmp_path, name):
+    folder, x = HEADS[name](tmp_path)
+    network = open_network(str(folder))
+    assert_pytorch_matches(network, network.workload_of([x.shape]))
+
+
+@pytest.mark.parametrize(
+    ("pool", "classes"), [("max", 0), ("avgmax", 5), ("catavgmax", 5), ("avg", 0), ("", 0)]
+)
+def test_timms_own_resnet_runs_with_each_pool(tmp_path, pool, classes):
+    import timm
+
+    model = timm.create_model("resnet18", global_pool=pool, num_classes=classes)
+    tensors = {name: x.numpy() for name, x in model.state_dict().items()}
+    config = {"architecture": "resnet18", "global_pool": pool, "num_classes": classes}
+    network = open_network(str(save_folder(tmp_path, tensors, config)))
+    assert network.upstream
+    assert_pytorch_matches(network, Workload(image_size=(32, 32)))
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"),
+    [
+        ("resnet18", Workload(image_size=(32, 32))),
+        ("minilm", Workload(8)),
+        ("vit-base", Workload()),
+    ],
+)
+def test_a_built_in_model_runs_as_upstreams_module(name, workload):
+    network = open_network(f"builtin://{name}")
+    assert network.upstream
+    assert_pytorch_matches(network, workload, batch=1)
 
 
 def test_both_peers_are_measured_beside_the_plan(tmp_path):

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so that `--help` is quick."""
 
 import re
+import signal
 import sys
 from collections.abc import Callable
 from inspect import Parameter, Signature, signature
@@ -111,9 +112,12 @@ def tune(
     **flags: Any,
 ) -> None:
     """Measure what is missing or out of date, and write the plans and the report."""
-    from tunebench.cli.tune import config_from_flags
+    from tunebench.config.flags import config_from_flags
     from tunebench.pipeline.launch.launcher import run_workflow
 
+    # A script's background job ignores SIGINT. Snakemake would inherit that, and cancel nothing.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     run_workflow(config_from_flags(config, sources or [], _given(flags)), profile, cores)
 
 

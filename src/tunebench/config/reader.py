@@ -39,7 +39,7 @@ from tunebench.devices.tiers import parse_tier
 from tunebench.errors import ConfigError, LibraryForbiddenError
 from tunebench.files import expand_user, workflow_folder
 from tunebench.frontends.sources import is_path, short_name
-from tunebench.frontends.sources.speaker_folder import SPEAKER_MODELS, speaker_sources
+from tunebench.frontends.speaker_folder import SPEAKER_MODELS, speaker_sources
 from tunebench.ir.precision import MATH_ALIASES, Math
 from tunebench.limits import CONFIG_BYTES, CONFIG_VALUES, JOBS
 from tunebench.names import id_from

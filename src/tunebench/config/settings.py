@@ -110,6 +110,9 @@ class ModelSettings:
     samples: Text | None = key(
         None, "Your own inputs to judge errors on, as .npy or .safetensors.", BUDGET, path="path"
     )
+    module: Text | None = key(
+        None, "The pickle that `tunebench.tune` makes for the PyTorch peers to run.", path="path"
+    )
     name: str | None = key(None, "A longer name for the table of language models.")
     gguf: tuple[Text, ...] = key((), "The same model as a GGUF file.", LANGUAGE, path="source")
     devices: tuple[Literal["cpu", "cuda", "metal"], ...] = key((), "Where its GGUF files are run.")

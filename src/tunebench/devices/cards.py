@@ -111,6 +111,22 @@ def open_context(card: Card) -> Callable[[], None]:
     return partial(driver.call, "cuDevicePrimaryCtxRelease_v2", device)
 
 
+def cards_in_use() -> list[Card]:
+    """Those on which this process has a context."""
+    try:
+        cards, driver = visible_cards(), _Driver()
+    except NoUsableGpuError:
+        return []
+
+    def is_active(card: Card) -> bool:
+        flags, active = ctypes.c_uint(), ctypes.c_int()
+        device = driver.number("cuDeviceGet", card.ordinal)
+        driver.call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(active))
+        return bool(active.value)
+
+    return list(filter(is_active, cards))
+
+
 def _no_device() -> NoUsableGpuError:
     return NoUsableGpuError(
         "The NVIDIA driver sees no device. Check CUDA_VISIBLE_DEVICES, or use the cpu backend."

@@ -1,6 +1,7 @@
 """Reads a card through NVML. Whatever cannot be read, as in a MIG slice or a container, is None."""
 
 import importlib
+import os
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ SLOWDOWNS = {
     0x80: "power brake",
 }
 THROTTLED_BELOW = 0.8
+CALLER_VARIABLE = "TUNEBENCH_CALLER_CARDS"
+"""The UUIDs of the cards on which the program that started a tune has a context. It only waits."""
 SM_CLOCK, MEMORY_CLOCK, CORE_TEMPERATURE = 1, 2, 0
 
 
@@ -34,6 +37,7 @@ class Sensors:
     def __init__(self, card: Card | None) -> None:
         self._nvml: Any = None
         self._handle: Any = None
+        self._has_caller = bool(card and card.uuid in os.environ.get(CALLER_VARIABLE, "").split())
         if card is None:
             return
         try:
@@ -86,9 +90,10 @@ class Sensors:
     def processes(self) -> int:
         """How many compute and draw nothing. A compositor or a browser may do both."""
         computing = self._device("ComputeRunningProcesses") or ()
+        count = len(computing)
         if drawing := self._drawing():
-            return (Counter(process.pid for process in computing) - drawing).total()
-        return len(computing)
+            count = (Counter(process.pid for process in computing) - drawing).total()
+        return max(0, count - self._has_caller)
 
     def graphics_share(self, has_work_of_ours: bool) -> float:
         """How much of the card's top speed went to programs that draw, over the last second."""

@@ -16,6 +16,7 @@ from tunebench.devices.base import Buffer, Device, DeviceKind, Launch
 from tunebench.devices.cards import Card
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import LibraryMissingError
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
@@ -32,6 +33,8 @@ class Subject:
     workload: Workload
     file: Path | None
     """None for a built-in model."""
+    module: Checkpoint | Path | None = None
+    """What its own PyTorch module is made from: upstream's checkpoint, or the user's pickle."""
 
     @property
     def why_no_plan(self) -> str | None:
@@ -52,7 +55,9 @@ class Commission:
     inputs: Sequence[Buffer]
     output: Buffer
     file: Path | None = None
-    """The model's own, unless it is built in."""
+    """The model's own, unless it is built in. That of an exported checkpoint is the ONNX file."""
+    module: Checkpoint | Path | None = None
+    """As `Subject` has it."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
+from tunebench.errors import ConfigError, SourceError, TunebenchError, UnknownArchitectureError
 from tunebench.frontends.architectures import (
     bert,
     llama,
@@ -17,7 +17,9 @@ from tunebench.frontends.architectures.sentence_embedding import with_sentence_v
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
 from tunebench.frontends.checkpoints.sentence_modules import read_sentence_modules
 from tunebench.frontends.network import Architecture, Network, Task
+from tunebench.frontends.pytorch.libraries import EXTRA, absent, library_of, require_libraries
 from tunebench.frontends.sources import Source, resolve
+from tunebench.frontends.sources.hub import HUB, config_on_the_hub
 
 ARCHITECTURES: tuple[Architecture, ...] = (
     speaker_segmentation.ARCHITECTURE,
@@ -27,6 +29,19 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     vit.ARCHITECTURE,
     resnet.ARCHITECTURE,
 )
+
+
+def fetch(name: str) -> Source:
+    """Downloads a source, unless its config shows that it could not be opened here."""
+    source = resolve(name, download=False)
+    if not name.startswith(HUB):
+        return source
+    if source.awaits_download and absent(*EXTRA) and (config := config_on_the_hub(name)):
+        described = SeededCheckpoint(name, config)
+        described.with_head = False  # Then it is refused under every task.
+        if why := _why_exported(described, "features"):
+            require_libraries(config, why)
+    return resolve(name)
 
 
 def open_network(
@@ -40,9 +55,10 @@ def open_network(
         raise ConfigError(f"Unknown task {task!r}. Choose from {', '.join(get_args(Task))}.")
     if not (architecture is None or (isinstance(architecture, str) and architecture)):
         raise ConfigError(f"architecture is a name such as resnet50, not {architecture!r}.")
-    source = resolve(source) if isinstance(source, str) else source
+    source = fetch(source) if isinstance(source, str) else source
     if source.builtin is not None:
-        return _as_asked(*_builtin(source), task, architecture)
+        found, seeded = _builtin(source)
+        return _own(found, _as_asked(seeded, found, task, architecture), task)
     path = source.path
     if source.format == "gguf":
         raise SourceError(
@@ -50,38 +66,78 @@ def open_network(
             "runs. Name the model's safetensors weights instead."
         )
     if source.format == "onnx":
-        from tunebench.frontends.onnx import OnnxNetwork  # The onnx package is slow to import.
-
         if architecture or task != "auto":
             setting = "architecture" if architecture else "task"
             raise ConfigError(
                 f"{source.name} is an ONNX file, which defines its own output. Remove `{setting}`."
             )
-        return OnnxNetwork(path)
+        from tunebench.frontends.pytorch.network import open_onnx  # onnx is slow to import.
+
+        return open_onnx(path)
     checkpoint = read_checkpoint(path)
-    return _as_asked(_recognise(checkpoint), checkpoint, task, architecture)
+    own = recognise(checkpoint)
+    if why := _why_exported(_as_asked(checkpoint, own, task, architecture), task):
+        from tunebench.frontends.pytorch.exported_checkpoints import exported_network
+
+        return exported_network(checkpoint, task, why)
+    if not own:
+        raise _unrecognised(checkpoint)
+    return _own(own, checkpoint, task)
+
+
+def recognise(checkpoint: Checkpoint) -> Architecture | None:
+    return next((each for each in ARCHITECTURES if each.recognises(checkpoint)), None)
 
 
 def _as_asked(
-    found: Architecture, checkpoint: Checkpoint, task: Task, named: str | None
-) -> Network:
-    if task != "auto" and not found.has_features:
+    checkpoint: Checkpoint, found: Architecture | None, task: Task, named: str | None
+) -> Checkpoint:
+    if found and task != "auto" and not found.has_features:
         raise ConfigError(
             f"{checkpoint.origin} is a {found.name} model, which has one task. Remove `task`."
         )
     checkpoint.with_head = task == "auto"
     config = checkpoint.config
-    if found is resnet.ARCHITECTURE and named and not config.get("architecture"):
+    said = [config.get("architecture"), config.get("model_type"), found and found.name]
+    if named and not config.get("architecture") and (found is resnet.ARCHITECTURE or not any(said)):
         checkpoint.config = {**config, "architecture": named}
-    elif named not in (None, found.name, config.get("model_type"), config.get("architecture")):
-        said = config.get("architecture") or config.get("model_type") or found.name
+    elif named and named not in said:
         raise ConfigError(
-            f"{checkpoint.origin} says that it is a {said} model, not {named}. Remove "
-            "`architecture` (--architecture), which is for a ResNet with no config.json."
+            f"{checkpoint.origin} says that it is a {next(filter(None, said))} model, not {named}. "
+            "Remove `architecture` (--architecture), which is for a checkpoint with no config.json."
         )
-    return Network(
-        _embedding(found, checkpoint) if task == "embedding" else found, checkpoint, task
-    )
+    return checkpoint
+
+
+def _why_exported(checkpoint: Checkpoint, task: Task) -> str | None:
+    """What keeps our own architectures from running it, if upstream's module can."""
+    config, found = checkpoint.config, recognise(checkpoint)
+    is_decoder = found is llama.ARCHITECTURE
+    # An export could not generate, and would be a poor stand-in for a decoder of ours.
+    if not library_of(config) or (is_decoder and task != "embedding" and llama.generates(config)):
+        return None
+    checkpoint.require({})  # Code of its own and quantised weights are refused either way.
+    if not found:
+        return str(_unrecognised(checkpoint))
+    if is_decoder and task == "embedding":
+        return f"{checkpoint.origin} is a decoder, and ours take no attention_mask to pool by."
+    try:
+        assert found.build
+        found.build(checkpoint, found.usual_workload(checkpoint))
+    except UnknownArchitectureError as error:
+        return str(error)
+    except TunebenchError:
+        pass  # It may come from these sizes. If not, it is raised again.
+    return None
+
+
+def _own(found: Architecture, checkpoint: Checkpoint, task: Task) -> Network:
+    if task == "embedding":
+        return Network(_embedding(found, checkpoint), checkpoint, task)
+    config = checkpoint.config
+    # timm has no module for a ResNet of just any depth and width.
+    has_upstream = library_of(config) and config.get("architecture") != found.name
+    return Network(found, checkpoint, task, checkpoint if has_upstream else None)
 
 
 def _embedding(encoder: Architecture, checkpoint: Checkpoint) -> Architecture:
@@ -101,19 +157,20 @@ def _builtin(source: Source) -> tuple[Architecture, Checkpoint]:
     raise ConfigError(f"There is no {source.name}. The built-in models are {names}.")
 
 
-def _recognise(checkpoint: Checkpoint) -> Architecture:
-    for architecture in ARCHITECTURES:
-        if architecture.recognises(checkpoint):
-            return architecture
+def _unrecognised(checkpoint: Checkpoint) -> SourceError:
     layers = "encoder.layer.0.", "layers.0.self_attn"
     if not checkpoint.config and any(each in name for name in checkpoint.names for each in layers):
-        raise SourceError(
+        return SourceError(
             f"{checkpoint.origin} looks like a transformer, which needs its config.json. "
             "Put that file beside the weights."
         )
-    kind = checkpoint.config.get("model_type") or checkpoint.config.get("architecture")
-    found = f"a {kind!r} model" if kind else f"tensors such as {sorted(checkpoint.names)[:3]}"
     known = ", ".join(architecture.name for architecture in ARCHITECTURES)
-    raise UnknownArchitectureError(
-        f"{checkpoint.origin} holds {found}. The implemented architectures are {known}."
+    if kind := checkpoint.config.get("model_type") or checkpoint.config.get("architecture"):
+        return UnknownArchitectureError(
+            f"{checkpoint.origin} holds a {kind!r} model. Our own architectures are {known}."
+        )
+    return UnknownArchitectureError(
+        f"{checkpoint.origin} holds tensors such as {sorted(checkpoint.names)[:3]}, and no "
+        f"config.json says what they are. Our own architectures are {known}. Name one of timm's "
+        "with `architecture`, or build the module and pass it to tunebench.tune."
     )

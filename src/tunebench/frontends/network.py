@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
@@ -126,6 +127,10 @@ class Network:
     architecture: Architecture
     checkpoint: Checkpoint
     task: Task = "auto"
+    upstream: Checkpoint | None = None
+    """What transformers or timm would build the same model from."""
+    export: Path | None = None
+    """The ONNX file that was made of a checkpoint, if it computes the same."""
     _latest: dict[Workload, Graph] = field(default_factory=dict)
     _kept: dict[Workload, Graph] = field(default_factory=dict)
     _decoders: dict[tuple[bool, bool], Graph] = field(default_factory=dict)
@@ -142,6 +147,10 @@ class Network:
                     f"{option} to choose. {advice}"
                 )
         return usual if asked == Workload() else asked
+
+    @property
+    def input_names(self) -> list[str]:
+        return [port.tensor.name for port in self.graph().inputs]
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))

@@ -122,7 +122,8 @@ class RunModel:
             size, prompt_tokens=tokens.prompt_tokens, generated_tokens=tokens.generated_tokens
         )
         workload, file = network.complete(asked), self.source.path if self.source.file else None
-        return network, Subject(network.graph(workload), workload, file)
+        module = Path(self.settings.module) if self.settings.module else network.upstream
+        return network, Subject(network.graph(workload), workload, network.export or file, module)
 
 
 @cache

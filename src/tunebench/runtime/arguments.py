@@ -15,7 +15,9 @@ from tunebench.ir.precision import Array
 
 Check = Callable[[Array], None]
 """Looks at an argument's values, on the host."""
-DEFAULTS = {"attention_mask": 1, "token_type_ids": 0}
+DEFAULTS = {"attention_mask": 1, "token_type_ids": 0, "pixel_mask": 1}
+MAIN_INPUTS = "input_ids", "input_values", "pixel_values"
+"""As transformers names them. Beside one, the `DEFAULTS` may be left out."""
 INTEGERS, FLOATS = ("bool", "int", "uint"), ("float", "bfloat")
 
 
@@ -60,13 +62,25 @@ def match(ports: Sequence[Port], names: Sequence[str], arrays: Sequence[Any]) ->
     unused_types = None if "token_type_ids" in wanted else place_of.get("token_type_ids")
     shapes, defaults = [tuple(array.shape) for array in arrays], []
     for name in (name for name in wanted if name not in place_of):
-        if name not in DEFAULTS or "input_ids" not in place_of:
+        main = next((place_of[each] for each in MAIN_INPUTS if each in place_of), None)
+        if name not in DEFAULTS or main is None:
             raise InputError(f"The model takes ({', '.join(wanted)}), and {name} is missing.")
         place_of[name] = len(shapes)
-        shapes.append(shapes[place_of["input_ids"]] or (1,))
+        image = shapes[place_of.get("pixel_values", main)]
+        shapes.append((*image[:1], *image[2:]) if name == "pixel_mask" else shapes[main] or (1,))
         defaults.append(np.broadcast_to(np.int64(DEFAULTS[name]), shapes[-1]))
     places = tuple(place_of[name] for name in wanted)
     return Match(places, tuple(defaults), tuple(shapes[place] for place in places), unused_types)
+
+
+def input_shapes(
+    inputs: Sequence[str], positional: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[Shape, ...]:
+    """Before there is a graph, which may need them."""
+    ports = [Port(Tensor(name, ()), ()) for name in inputs]
+    names = names_of(ports, len(positional), list(named))
+    given = [*positional, *named.values()]
+    return match(ports, names, [x if hasattr(x, "shape") else np.asarray(x) for x in given]).shapes
 
 
 def count_items(ports: Sequence[Port], shapes: Sequence[Shape]) -> int:

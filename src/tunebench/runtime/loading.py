@@ -18,9 +18,9 @@ from tunebench.errors import (
     SourceError,
 )
 from tunebench.files import expand_user
-from tunebench.frontends import open_network
+from tunebench.frontends import fetch, open_network
 from tunebench.frontends.network import Task, Workload, dimensions_from
-from tunebench.frontends.sources import resolve, short_name
+from tunebench.frontends.sources import short_name
 from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
 from tunebench.plan.file import MIXED, Plan
@@ -108,7 +108,7 @@ def load(
     with ExitStack() as opened, ThreadPoolExecutor(3) as pool:
         cards = pool.submit(lambda: [] if backend == "cpu" else _cards(device, required=chosen))
         pool.submit(lambda: [opened.callback(open_context(card)) for card in _sole(cards.result())])
-        resolved = resolve(os.fspath(source))
+        resolved = fetch(os.fspath(source))
         network = open_network(resolved, task=task, architecture=architecture)
         name = resolved.public_name
         if plan is not None:
@@ -139,7 +139,7 @@ def load(
             bool(cpu_fallback),
             listener,
         )
-        if resolved.format == "onnx":
+        if resolved.format == "onnx" or network.export:
             from tunebench.runtime.ort.choice import OrtChoice  # It imports ONNX, which is slow.
 
             choice = OrtChoice(cast("OnnxNetwork", network), choices, backend, options)

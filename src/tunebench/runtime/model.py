@@ -1,6 +1,7 @@
 """A loaded model: call it with arrays."""
 
 import time
+from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -40,7 +41,7 @@ class CallOptions:
     listener: Listener | None = None
 
 
-class Model:
+class Model(metaclass=ABCMeta):  # noqa: B024
     """What `tunebench.load` returns. Threads may share one."""
 
     def __init__(

@@ -27,6 +27,7 @@ class FakeCard:
     desktop_percent: int = 0
     tells_processes_apart: bool = True
     readable: bool = True
+    opened_here: bool = False
     uuid: str = field(default_factory=lambda: str(uuid.uuid4()))
 
 
@@ -67,6 +68,9 @@ class FakeDriver:
 
     def cuDevicePrimaryCtxRelease_v2(self, device):
         return 0
+
+    def cuDevicePrimaryCtxGetState(self, device, flags, active):
+        return self._give(active, self.visible[device].opened_here)
 
     def cuDeviceGetName(self, name, length, device):
         name.value = self.visible[device].name.encode()

@@ -9,16 +9,24 @@ from typing import TYPE_CHECKING
 from tunebench.config.settings import Settings
 from tunebench.engines.base import Commission, Peer, Runner, Subject
 from tunebench.errors import LibraryMissingError
-from tunebench.frontends.sources.formats import source_format
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
+from tunebench.frontends.pytorch.libraries import INSTALL, absent, library_of
+from tunebench.ir import ops
 
 if TYPE_CHECKING:
-    from tunebench.engines.pytorch.model import TorchModel
+    from tunebench.engines.pytorch.runner import TorchModel
+
+WITH_LAYERS = (
+    *(ops.ChannelsLast, ops.Conv, ops.MaxPool, ops.MeanPool, ops.Linear),
+    *(ops.Filterbank, ops.InstanceNorm, ops.Lstm, ops.StatsPool),
+)
+"""What `layers` has, but for a decoder's own."""
 
 
 class Eager(Peer):
     name = "torch"
     packages = ("torch",)
-    modules: tuple[str, ...] = ("tunebench.engines.pytorch.model",)
+    modules: tuple[str, ...] = ("tunebench.engines.pytorch.runner",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -33,25 +41,35 @@ class Eager(Peer):
 
     def _model(self, commission: Commission) -> "TorchModel":
         from tunebench.engines.pytorch.decoder import TorchDecoder
-        from tunebench.engines.pytorch.model import TorchModel
+        from tunebench.engines.pytorch.layered import LayeredModel
+        from tunebench.engines.pytorch.module import ModuleModel
 
-        kind = TorchDecoder if commission.graph.state else TorchModel
+        if commission.graph.state:
+            return TorchDecoder(commission, self.settings.threads)
+        kind = ModuleModel if commission.module else LayeredModel
         return kind(commission, self.settings.threads)
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
-        model = self._model(commission)
-        variants: dict[str, Callable[[], Runner]] = {"eager": model.eager}
-        if model.on_gpu:
-            variants["eager_graph"] = partial(model.eager, graphed=True)
-        if model.can_fuse:
-            variants["eager_fused_graph"] = partial(model.eager, graphed=True, fused=True)
-        return variants
+        return self._model(commission).eager_variants()
 
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:
-        if subject.file and source_format(subject.file) == "onnx":
-            return f"{cls.name} has no layers for ONNX models, whose peer is onnxruntime"
-        return super().declines(subject, batch)
+        graph, module = subject.graph, subject.module
+        if cls.reads or graph.state:
+            return super().declines(subject, batch)
+        if isinstance(module, Checkpoint) and (lacking := absent(library_of(module.config))):
+            return f"its module is that of {lacking}, which is not installed. {INSTALL}"
+        has_layers = all(isinstance(each.op, WITH_LAYERS) for each in graph.boundaries)
+        if module or (has_layers and graph.boundaries and not graph.imported):
+            return None
+        return f"{cls.name} has no module for this file and task; pass yours to tunebench.tune"
+
+    @classmethod
+    def conditions(cls, settings: Settings) -> dict[str, str]:
+        from importlib import metadata
+
+        installed = [name for name in ("timm", "transformers") if not absent(name)]
+        return super().conditions(settings) | {name: metadata.version(name) for name in installed}
 
     @classmethod
     def sources(cls) -> Iterable[Path]:

@@ -1,6 +1,6 @@
 """Runs a decoder in PyTorch. A generation replays one CUDA graph for each token, as ours does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,8 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tunebench.devices.base import Launch
 from tunebench.engines.base import Commission, Runner
+from tunebench.engines.pytorch.layered import LayeredModel
 from tunebench.engines.pytorch.layers import LAYERS, Layer
-from tunebench.engines.pytorch.model import TorchModel, Values, require_compiled
+from tunebench.engines.pytorch.runner import Variants, require_compiled
 from tunebench.ir import ops
 from tunebench.ir.precision import Array
 
@@ -121,7 +122,7 @@ def _exit(layers: Sequence[Layer], x: Tensor, addend: Tensor) -> tuple[Tensor, b
     return x.float(), torch.compiler.is_compiling()
 
 
-class TorchDecoder(TorchModel):
+class TorchDecoder(LayeredModel):
     kinds = LAYERS | {ops.Attention: CausalAttention}
 
     def __init__(self, commission: Commission, threads: int) -> None:
@@ -138,7 +139,7 @@ class TorchDecoder(TorchModel):
         self._blocks = [rest[start : start + BOUNDARIES_A_BLOCK] for start in starts]
         self._head = rest[starts.stop :]
 
-    def compiled_variants(self) -> dict[str, Callable[[], Runner]]:
+    def compiled_variants(self) -> Variants:
         if self.on_gpu and self._position:
             # With this option, Inductor turns a product with one row into a tuned reduction.
             tuned = partial(self._compiled, options={"coordinate_descent_tuning": True})
@@ -166,16 +167,16 @@ class TorchDecoder(TorchModel):
     ) -> Runner:
         entry, block, exit_ = parts
 
-        def one_pass(given: Values) -> tuple[Values, bool]:
-            (ids,), addend = given.values(), self._nothing
+        def one_pass() -> tuple[list[Tensor], bool]:
+            (ids,), addend = self._inputs.values(), self._nothing
             x, place = entry(self._embedding, self._blocks[0][1], ids, *self._position)
             for layers, cache in zip(self._blocks, self._caches, strict=True):
                 layers[1].kernel, layers[1].written_out = kernel, written_out
                 x, addend = block(layers, x, addend, cache, place)
             logits, compiled = exit_(self._head, x, addend)
-            return {self._result_name: logits}, compiled
+            return [logits], compiled
 
-        once = self._runner([one_pass], graphed)
+        once = self._runner(one_pass, graphed)
 
         def every_step() -> None:
             for place in self._places:

@@ -1,4 +1,4 @@
-"""Each operation in PyTorch, as an expert would write it for inference.
+"""The operations of decoders, speaker models and bare ResNets, as an expert would write them.
 
 The graph's own weights are used, so batch norms are folded and attention has one projection.
 Tensors keep the graph's axes, which to PyTorch is the channels-last memory format.
@@ -20,13 +20,7 @@ ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu_,
     "leaky_relu": lambda x: functional.leaky_relu_(x, ops.LEAKY_SLOPE),
     "abs": torch.abs_,
-    "gelu": functional.gelu,
     "log_softmax": lambda x: x.log_softmax(-1),
-}
-FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    "tanh": torch.tanh,
-    "add": torch.add,
-    "multiply": torch.mul,
 }
 
 
@@ -90,11 +84,6 @@ class Linear(Layer):
         return ACTIVATIONS[self.op.activation](y if residual is None else y.add_(residual))
 
 
-class Activate(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return ACTIVATIONS[self.op.activation](x.clone())
-
-
 class ChannelsLast(Layer):
     def forward(self, x: Tensor) -> Tensor:
         batch, channels, height, width = x.shape
@@ -115,18 +104,6 @@ class MeanPool(Layer):
         return x.mean((1, 2))
 
 
-class Reduce(Layer):
-    """As far as heads use it: the maximum over an image."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.amax((1, 2))
-
-
-class LayerNorm(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.layer_norm(x, x.shape[-1:], self.scale, self.shift, self.op.eps)
-
-
 class InstanceNorm(Layer):
     in_float32 = True
 
@@ -141,42 +118,10 @@ class InstanceNorm(Layer):
         return ACTIVATIONS[self.op.activation](y).to(self.dtype)
 
 
-class Attention(Layer):
-    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        counts = self.op.heads, self.op.key_heads, self.op.key_heads
-        queries, keys, values = x.unflatten(2, (sum(counts), -1)).transpose(1, 2).split(counts, 1)
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, bias, enable_gqa=self.op.key_heads < self.op.heads
-        )
-        return mixed.transpose(1, 2).flatten(2)
-
-
-def attention_bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """A padding mask as every `Attention` takes it."""
-    return ((mask == 0).to(dtype) * torch.finfo(dtype).min)[:, None, None]
-
-
 class TokenEmbedding(Layer):
     def forward(self, ids: Tensor, position: Tensor | None = None) -> Tensor:
         chosen = ids if position is None else ids.gather(1, position)
-        words = functional.embedding(chosen, self.words)
-        if not self.op.positioned:
-            return words
-        if self.op.padding_id is None:
-            return words + self.positions[: ids.shape[1]]
-        real = ids != self.op.padding_id
-        places = real.cumsum(1) * real + self.op.padding_id
-        return words + functional.embedding(places, self.positions)
-
-
-class ClassToken(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.pad(x.flatten(1, 2), (0, 0, 1, 0)) + self.positions
-
-
-class FirstToken(Layer):
-    def forward(self, x: Tensor) -> Tensor:
-        return x[:, 0].clone()
+        return functional.embedding(chosen, self.words)
 
 
 class LastToken(Layer):
@@ -229,32 +174,6 @@ class StatsPool(Layer):
         defined = ((share != 0).sum(2, keepdim=True) > 1) & (freedom > 0)
         variance = torch.where(defined, spread / freedom, 0).clamp_min(self.op.variance_floor)
         return torch.cat([mean, variance.sqrt()], 2).to(self.dtype)
-
-
-class Map(Layer):
-    """As far as heads use it: `FUNCTIONS`, transposes, and a vector that is padded."""
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        values: list[Any] = []
-        for step in self.op.steps:
-            if isinstance(step, ops.Load):
-                values.append(self._load(inputs[int(step.source)], step.access))
-            elif isinstance(step, ops.Call):
-                values.append(FUNCTIONS[step.function](*[values[n] for n in step.arguments]))
-            else:
-                values.append(step)
-        result: Tensor = values[-1]
-        return result.contiguous()
-
-    def _load(self, x: Tensor, access: ops.Access) -> Tensor:
-        shape, strides = self.op.shape, access.strides
-        if access.box:
-            ((start, end),) = access.box
-            return functional.pad(x.flatten(1), (start, shape[0] - end), value=access.fill)
-        # The result's axes, in the order in which the input has them.
-        order = [axis for _, axis in sorted([(-n, axis) for axis, n in enumerate(strides)])]
-        stored = x.reshape(-1, *[shape[axis] for axis in order])
-        return stored.permute(0, *[1 + order.index(axis) for axis in range(len(shape))])
 
 
 LAYERS: dict[type[ops.Op], type[Layer]] = {

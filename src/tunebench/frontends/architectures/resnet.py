@@ -55,6 +55,9 @@ def _naming(checkpoint: Checkpoint) -> Naming:
 
 
 def _recognises(checkpoint: Checkpoint) -> bool:
+    if checkpoint.seeded:  # There is only its config to go by.
+        names = (checkpoint.config.get(key) for key in ("architecture", "model_type"))
+        return any("resnet" in str(name) for name in names)
     if _naming(checkpoint) == TRANSFORMERS:  # RegNet and others have these names too.
         return checkpoint.config.get("model_type") in ("resnet", None)
     return any(name.startswith("layer1.0.") for name in checkpoint.names)

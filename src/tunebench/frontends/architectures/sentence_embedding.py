@@ -1,6 +1,6 @@
 """Turns any encoder's last hidden state into a sentence's vector, as sentence-transformers does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,19 +42,18 @@ LAYER_NORM_EPS, SHORTEST_LENGTH = 1e-5, 1e-12
 
 
 def with_sentence_vector(encoder: PlainGraph, modules: SentenceModules) -> PlainGraph:
-    """`encoder` gives its last hidden state, and has an input called `attention_mask`."""
     inputs = {port.tensor.name: x for x, port in encoder.inputs.items()}
-    if "attention_mask" not in inputs:
+    vector = sentence_vector(encoder.output, inputs, modules)
+    return replace(encoder, output=vector, seen_as=None, results=())
+
+
+def sentence_vector(hidden: Value, inputs: Mapping[str, Value], modules: SentenceModules) -> Value:
+    """[B, channels], from an encoder's last hidden state [B, T, D] and its inputs by name."""
+    if not (mask := inputs.get("attention_mask")):
         raise UnknownArchitectureError(
             f"{modules.origin} pools a model that takes no attention_mask, which is not "
             "implemented. The task features gives the last hidden state."
         )
-    vector = sentence_vector(encoder.output, inputs["attention_mask"], modules)
-    return replace(encoder, output=vector, seen_as=None, results=())
-
-
-def sentence_vector(hidden: Value, mask: Value, modules: SentenceModules) -> Value:
-    """[B, T, D] and an int64 input [B, T] to [B, channels]."""
     features = {TOKENS: hidden}
 
     def feature(name: str) -> Value:

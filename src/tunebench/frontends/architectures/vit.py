@@ -58,6 +58,9 @@ ARCHITECTURE = Architecture(
     build=_build,
     builtins={
         "vit-base": {
+            "model_type": "vit",
+            "architectures": ["ViTForImageClassification"],
+            "num_labels": 1000,
             "image_size": 224,
             "patch_size": 16,
             "hidden_size": 768,

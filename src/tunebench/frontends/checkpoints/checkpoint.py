@@ -29,7 +29,12 @@ from tunebench.frontends.checkpoints.accounting import (
 from tunebench.frontends.checkpoints.adapter import NO_ADAPTER, Adapter, read_adapter
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.checkpoints.stored import FLOAT_TYPES, StoredTensor, stored_tensors
-from tunebench.frontends.checkpoints.tensor_names import by_plain_name, plain_name, plain_names
+from tunebench.frontends.checkpoints.tensor_names import (
+    by_plain_name,
+    plain_name,
+    plain_names,
+    unwrapped,
+)
 from tunebench.frontends.sources.companions import CONFIG, beside, read_json_object
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
@@ -96,6 +101,24 @@ class Checkpoint:
         merged = partial(update.merged, values, down, up)
         return LazyArray(shape, lambda: self.finite(f"{name} with its adapter", merged()))
 
+    @property
+    def parameters(self) -> int:
+        return sum(prod(entry.shape) for entry in set(self._index.values()))
+
+    def state_dict(self) -> dict[str, Array]:
+        """Every tensor under upstream's name for it, with the adapter merged."""
+        adapted = {*self.adapter.updates, *self.adapter.replacements}
+        plain = plain_names(self._index)
+        added = {n: x for n, x in self.adapter.replacements.items() if n not in self._stored_as}
+        self.refuse(each.down.key for n, each in self.adapter.updates.items() if n not in self)
+
+        def values(name: str, entry: StoredTensor) -> Array:
+            if plain.get(name, name) in adapted:
+                return np.array(self.take(plain.get(name, name), *entry.shape))
+            return entry.read_any()
+
+        return {unwrapped(n): values(n, entry) for n, entry in (added | dict(self._index)).items()}
+
     def _lazy(self, entry: StoredTensor, shape: Shape) -> LazyArray:
         if entry.kind not in FLOAT_TYPES:
             raise TensorTypeError(
@@ -115,13 +138,15 @@ class Checkpoint:
         adapted = {name: update.down for name, update in self.adapter.updates.items()}
         adapted |= self.adapter.replacements
         left += [(name, entry) for name, entry in adapted.items() if name not in self._taken]
-        unread = sorted(
+        self.refuse(
             entry.key
             for name, entry in left
             if not re.fullmatch(unused, name)
             and not is_harmless(name, self._taken, prod(entry.shape) == 1, self.with_head)
         )
-        if unread:
+
+    def refuse(self, tensors: Iterable[str]) -> None:
+        if unread := sorted(tensors):
             more = f" and {len(unread) - 1} more" if unread[1:] else ""
             raise SourceError(  # Upstream would drop them, so an export is no way round this.
                 f"{self.origin} holds tensor {unread[0]}{more}, which the architecture has no "
@@ -231,6 +256,11 @@ class SeededCheckpoint(Checkpoint):
 
     def __init__(self, origin: str, config: Mapping[str, Any]) -> None:
         super().__init__(origin, config, {})
+        self._drawn: dict[str, LazyArray] = {}
+
+    def state_dict(self) -> dict[str, Array]:
+        """Those that a graph has taken."""
+        return {name: np.array(values) for name, values in self._drawn.items()}
 
     def take(self, name: str, *shape: int) -> LazyArray:
         def draw() -> Array:
@@ -240,7 +270,8 @@ class SeededCheckpoint(Checkpoint):
                 return values * sqrt(3 / prod(shape[1:]))
             return 1 + 0.25 * values if name.endswith(("weight", "running_var")) else 0.15 * values
 
-        return LazyArray(shape, draw)
+        self._drawn[name] = LazyArray(shape, draw)
+        return self._drawn[name]
 
     @cached_property
     def identity(self) -> str:

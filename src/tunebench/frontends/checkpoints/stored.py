@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from tunebench.errors import SourceMissingError, WeightsFileError
+from tunebench.errors import SourceMissingError, TensorTypeError, WeightsFileError
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.sources.companions import inside, read_json_object, read_shard_index
 from tunebench.frontends.sources.formats import INDEX, check_weights_file, suffix_of
@@ -17,6 +17,7 @@ from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+BUFFER_TYPES = {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
 class StoredTensor(NamedTuple):
@@ -35,6 +36,19 @@ class StoredTensor(NamedTuple):
         if self.kind == "BF16":  # The upper half of a float32.
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
+
+    def read_any(self) -> Array:
+        """A scalar, or a buffer of integers, too."""
+        if self.kind in FLOAT_TYPES:
+            return self._replace(shape=(prod(self.shape),)).read().reshape(self.shape)
+        if self.kind not in BUFFER_TYPES:
+            raise TensorTypeError(
+                f"{self.file.path}: tensor {self.key} has type {self.kind}. Export the model "
+                "without quantisation."
+            )
+        stored = np.dtype(BUFFER_TYPES[self.kind])
+        content = self.file.read(self.offset, prod(self.shape) * stored.itemsize)
+        return content.view(stored).reshape(self.shape)
 
     def read_rows(self, rows: Array) -> Array:
         distinct, places = np.unique(np.arange(self.shape[0])[rows], return_inverse=True)

@@ -26,7 +26,7 @@ _VIT_MODULES = {
 }
 
 
-def _unwrapped(name: str) -> tuple[str, str]:
+def _split_wrappers(name: str) -> tuple[str, str]:
     """The wrappers at the start of a name, and the rest."""
     name = _ANYWHERE.sub("", name)
     wrappers = _WRAPPERS.match(name)
@@ -37,16 +37,21 @@ def _unwrapped(name: str) -> tuple[str, str]:
     return wrappers[0], module + dot + _OLD_NAMES.get(last, last)
 
 
+def unwrapped(name: str) -> str:
+    """Without what DataParallel, torch.compile and the like add, and otherwise as stored."""
+    return _ANYWHERE.sub("", name).removeprefix("module.")
+
+
 def plain_name(name: str) -> str:
     """`module._orig_mod.norm.gamma` is `norm.weight`."""
-    return _unwrapped(name)[1]
+    return _split_wrappers(name)[1]
 
 
 def _split(stored: Collection[str]) -> dict[str, tuple[str, str]]:
     # A prefix that every tensor has is a wrapper too, whatever it is called.
     levels = zip(*(name.split(".")[:-2] for name in stored), strict=False)
     shared = list(takewhile(lambda level: len(set(level)) == 1 < len(level), levels))
-    return {name: _unwrapped(name.split(".", len(shared))[-1]) for name in stored}
+    return {name: _split_wrappers(name.split(".", len(shared))[-1]) for name in stored}
 
 
 def plain_names(stored: Collection[str]) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from tunebench.errors import SizeMismatchError
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
@@ -25,8 +24,8 @@ class OnnxNetwork(Network):
     Otherwise, or if the user sizes it, that axis is a dimension like any other.
     """
 
-    def __init__(self, path: Path) -> None:
-        self.file = file = OnnxFile(path)
+    def __init__(self, file: OnnxFile) -> None:
+        self.file = file
         super().__init__(Architecture("onnx"), file)
         self.dimensions = OpenDimensions(file)
         self._apart: dict[Dimensions, bool] = {}
@@ -48,6 +47,10 @@ class OnnxNetwork(Network):
             if self._keeps_items_apart(sizes):
                 return _without(batch, sizes)
         return _without((), self.dimensions.sizes(asked, assumed={}))
+
+    @property
+    def input_names(self) -> list[str]:
+        return [x.name for x in self.file.inputs]
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         sizes, batch = self.dimensions.of_shapes(shapes), self.dimensions.batch

@@ -56,6 +56,8 @@ def _value(formula: ast.expr, sizes: Mapping[str, int]) -> int:
 class OpenDimensions:
     def __init__(self, file: OnnxFile) -> None:
         self._file = file
+        self.usual: Mapping[str, int] = {}
+        """The sizes that an export was made at."""
         self._roles: dict[str, str | None] = {}
         """Each dynamic dimension, and the setting that also sizes it."""
         for x in file.inputs:
@@ -97,7 +99,11 @@ class OpenDimensions:
         side = asked.image_size[0] if asked.image_size else None
         chosen = {"sequence_length": asked.sequence_length, "image_size": side}
         given = {**assumed, **dict(asked.dimensions)}
-        sizes = {n: chosen[role] or USUAL_SIZES[role] for n, role in self._roles.items() if role}
+        sizes = dict(self.usual) | {
+            name: chosen[role] or self.usual.get(name, USUAL_SIZES[role])
+            for name, role in self._roles.items()
+            if role
+        }
         first, *others = self._firsts
         rows = given.get(first, 1) if isinstance(first, str) else first or 1
         sizes |= {n: rows for n in others if isinstance(n, str) and NUMBERED.fullmatch(n)}

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunebench.errors import SourceError, SourceMissingError, TunebenchError, WeightsFileError
 from tunebench.files import (
@@ -17,7 +18,7 @@ from tunebench.files import (
     write_atomically,
     write_cached,
 )
-from tunebench.frontends.sources.companions import NEIGHBOURS, parts_of
+from tunebench.frontends.sources.companions import NEIGHBOURS, parts_of, read_json_object
 from tunebench.frontends.sources.folders import (
     USUAL_FILE,
     USUAL_INDEX,
@@ -120,6 +121,19 @@ def update_from_hub(source: str) -> None:
         commit, listing = _ask(place, _UPDATE_PATIENCE_S)
         if commit != place.snapshot.name or (_cached(place) and not _is_complete(place)):
             _download(place, commit, listing)
+
+
+def config_on_the_hub(source: str) -> dict[str, Any]:
+    """The config.json of safetensors weights, without the weights. Empty if there is none."""
+    from huggingface_hub import hf_hub_download
+
+    # Whatever goes wrong here, the download meets it again and explains it.
+    with suppress(SourceError), _explained(source):
+        place = HubSource.parse(source)
+        commit, listing = _ask(place, _UPDATE_PATIENCE_S)
+        for name in filter(listing.__contains__, _neighbours(place.weights_among(listing))[:1]):
+            return read_json_object(Path(hf_hub_download(place.repository, name, revision=commit)))
+    return {}
 
 
 def _listing_name(snapshot: Path) -> str:

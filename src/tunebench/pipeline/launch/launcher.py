@@ -3,16 +3,17 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from tunebench.devices.cards import Card
+from tunebench.devices.sensors import CALLER_VARIABLE
 from tunebench.errors import ConfigError, ExecutionError, StorageError, TunebenchError
 from tunebench.files import cache_folder, expand_user, workflow_folder, write_json
 from tunebench.pipeline.failure import claim_run, crash_logs, prune_runs, read_failure
@@ -78,8 +79,9 @@ def _command(folder: Path, profile: str | None, cores: int | None) -> list[str]:
     return command + (["--cores", str(cores)] if cores else [])
 
 
-def _environment() -> dict[str, str]:
+def _environment(caller_cards: Sequence[Card]) -> dict[str, str]:
     environment = os.environ | missing_user_variables()
+    environment[CALLER_VARIABLE] = " ".join(card.uuid for card in caller_cards)
     if "PYTHONPATH" in environment:  # It may be relative, and the jobs run elsewhere.
         environment["PYTHONPATH"] = os.pathsep.join(
             map(os.path.abspath, environment["PYTHONPATH"].split(os.pathsep))
@@ -87,17 +89,22 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-def _run_snakemake(command: list[str], log: Path, may_submit: bool) -> int | None:
+def _run_snakemake(
+    command: list[str], environment: dict[str, str], log: Path, may_submit: bool
+) -> int | None:
     """Its exit status, or None if it was stopped."""
-    # A script's background job ignores SIGINT. Snakemake would inherit that, and cancel nothing.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    # A notebook shows what is written to `sys.stdout`, and not what a child writes.
+    output = None if sys.stdout is sys.__stdout__ else subprocess.PIPE
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stderr=file, env=_environment()) as snakemake,
+        subprocess.Popen(
+            command, stdout=output, stderr=file, env=environment, text=True, errors="replace"
+        ) as snakemake,
         watched(snakemake.pid, may_submit),
     ):
         try:
+            for line in snakemake.stdout or ():
+                print(line, end="", flush=True)
             return snakemake.wait()
         except KeyboardInterrupt:
             if snakemake.poll() is None:
@@ -105,13 +112,19 @@ def _run_snakemake(command: list[str], log: Path, may_submit: bool) -> int | Non
             return None
 
 
-def run_workflow(config: Mapping[str, Any], profile: str | None, cores: int | None) -> None:
+def run_workflow(
+    config: Mapping[str, Any],
+    profile: str | None,
+    cores: int | None = None,
+    caller_cards: Sequence[Card] = (),
+) -> None:
     """`config` must hold absolute paths, since Snakemake works in a folder of its own."""
     folder, claim = _working_folder()
     log = folder / "snakemake.log"
     try:
         write_json(folder / "config.json", config)
-        status = _run_snakemake(_command(folder, profile, cores), log, may_submit=bool(profile))
+        command, environment = _command(folder, profile, cores), _environment(caller_cards)
+        status = _run_snakemake(command, environment, log, may_submit=bool(profile))
     finally:
         os.close(claim)
     if status is None:

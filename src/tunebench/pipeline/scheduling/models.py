@@ -1,35 +1,18 @@
 """Gets a run's models ready to schedule: downloads what must come first, and splits by workload."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from tunebench.engines import is_self_timed
 from tunebench.errors import ConfigError, SourceMissingError
+from tunebench.frontends import fetch
 from tunebench.frontends.architectures.llama import generates
-from tunebench.frontends.sources import Source, resolve
-from tunebench.frontends.sources.companions import CONFIG, read_json_object
-from tunebench.frontends.sources.hub import HubSource
+from tunebench.frontends.sources import Source
+from tunebench.frontends.sources.hub import config_on_the_hub
 from tunebench.output import say
 from tunebench.pipeline.run import Run, RunModel
 from tunebench.pipeline.scheduling.sizes import by_size
 
-HUB_PATIENCE_S = 3
 FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "repetitions": "-r"}
-
-
-def _hub_says_decoder(source: str) -> bool:
-    """Jobs are listed before any weights are fetched, so this asks for the config alone."""
-    from huggingface_hub import hf_hub_download
-
-    place = HubSource.parse(source)
-    name = Path(place.file or CONFIG).with_name(CONFIG).as_posix()
-    try:
-        file = hf_hub_download(
-            place.repository, name, revision=place.revision, etag_timeout=HUB_PATIENCE_S
-        )
-        return generates(read_json_object(Path(file)))
-    except Exception:  # Whatever it is, the fetch meets it again, and explains it.
-        return False
 
 
 def _is_decoder(model: RunModel) -> bool:
@@ -42,7 +25,8 @@ def _is_decoder(model: RunModel) -> bool:
         network = model.network()
     except SourceMissingError:
         may_be = model.source.awaits_download and asked.task == "auto"
-        return may_be and _hub_says_decoder(model.source.name)
+        # Jobs are listed before any weights are fetched.
+        return may_be and generates(config_on_the_hub(model.source.name))
     return network.architecture.usual_workload(network.checkpoint).tokens is not None
 
 
@@ -68,7 +52,7 @@ def _by_workload(model: RunModel, run: Run) -> list[RunModel]:
 def downloaded(source: Source, announce: bool = True) -> Source:
     if source.awaits_download and announce:
         say(f"Fetching {source.name}")
-    return resolve(source.name) if source.awaits_download else source
+    return fetch(source.name) if source.awaits_download else source
 
 
 def skip_absent(model: RunModel, run: Run, cause: object, part: str = "") -> None:

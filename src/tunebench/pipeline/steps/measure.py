@@ -40,7 +40,7 @@ def measure_peer(context: JobContext) -> None:
     job, peer, case = context.spec.job, context.ready.peer, context.case(_peer_inputs(context))
     assert peer
     subject = context.ready.subject
-    given = case.inputs, case.output, subject.file
+    given = case.inputs, case.output, subject.file, subject.module
     commission = Commission(context.graph, job.batch, job.math, context.device, *given)
     variants = peer.variants(commission)
 

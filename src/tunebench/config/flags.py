@@ -1,4 +1,4 @@
-"""Turns the flags of `tunebench tune` into the config that the workflow reads."""
+"""Turns the flags of `tunebench tune`, or the settings of `tunebench.tune`, into a config."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path

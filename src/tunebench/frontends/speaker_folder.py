@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunebench.errors import SourceError, WeightsFileError
-from tunebench.frontends import open_network
+from tunebench.frontends import recognise
+from tunebench.frontends.checkpoints.checkpoint import read_checkpoint
 from tunebench.ir.precision import Math
 
 
@@ -28,14 +29,14 @@ def speaker_sources(folder: Path) -> dict[str, Path]:
     unreadable = []
     for path in sorted(folder.glob("*.safetensors")):
         try:
-            name = open_network(str(path)).architecture.name
+            found = recognise(read_checkpoint(path))
         except WeightsFileError as error:
             unreadable.append(error)
         except SourceError:
             continue  # Some other model.
         else:
-            if name in sources and not sources[name].exists():
-                sources[name] = path
+            if found and found.name in sources and not sources[found.name].exists():
+                sources[found.name] = path
     if unreadable and not all(path.exists() for path in sources.values()):
         raise unreadable[0]
     return sources

@@ -1,0 +1,88 @@
+"""Exports a PyTorch module, tunes the export, and checks the loaded plan against the module."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunebench.api.one_model import as_arguments, config_for, sized_for, tune_and_load
+from tunebench.api.stand_in import StandIn
+from tunebench.config.reader import Config, settings_from
+from tunebench.engines.pytorch import Compiled, Eager
+from tunebench.errors import ExecutionError
+from tunebench.files import cache_folder
+from tunebench.frontends.pytorch.calls import ModuleCall, leaves, tensors_of
+from tunebench.frontends.pytorch.comparison import as_numpy, difference, limit_for, math_of
+from tunebench.frontends.pytorch.export import Exporter
+from tunebench.frontends.pytorch.export_folder import exported_file
+from tunebench.frontends.pytorch.network import ExportedNetwork
+from tunebench.frontends.pytorch.pickles import write_call
+from tunebench.ir.precision import parse_math
+from tunebench.names import id_from
+from tunebench.output import say
+from tunebench.plan.file import MIXED
+
+EXPORTS = "exports"
+"""In the results folder, where a cluster's nodes can read it, and `load` later."""
+
+
+def tune_module(
+    module: nn.Module, example_inputs: Any, profile: str | None, settings: Config
+) -> StandIn:
+    module = getattr(module, "_orig_mod", module)  # Of one that `torch.compile` has wrapped.
+    name = type(module).__name__
+    asked = settings_from(config_for(name, settings))  # Its errors need not wait for the export.
+    call = ModuleCall(module, *as_arguments(example_inputs))
+    exporter = Exporter(call, name)
+    trace = exporter.first_trace
+    # Many modules are a Sequential, and one that was trained further is still the same model.
+    model_id = asked.models[0].id if "id" in settings else id_from(f"{name}-{trace.structure[:6]}")
+
+    def export(path: Path) -> None:
+        say(f"Exporting {name}")
+        say(exporter.write(path))
+
+    file = exported_file(Path(asked.results, EXPORTS, model_id), trace.identity, export)
+    shapes = [tuple(x.shape) for x in call.inputs.values()]
+    settings = sized_for(ExportedNetwork.of(file), shapes, settings | {"id": model_id})
+    if any(x.is_cuda for x in call.inputs.values()):
+        torch.cuda.synchronize()
+        if (math := math_of(call)) != "tf32":  # A module in half precision is tuned in that.
+            settings = {"math": math} | settings
+    with tempfile.TemporaryDirectory(dir=cache_folder()) as folder:
+        if {Eager.name, Compiled.name} & set(asked.backends):
+            settings["module"] = Path(folder, "module.pickle")
+            write_call(call, settings["module"])
+        model = tune_and_load(config_for(str(file.path), settings), profile)
+    dimensions = [x.dimensions for x in file.inputs]
+    stand_in = StandIn(model, file.path, call, exporter.example_result, dimensions)
+    _check(stand_in, call, exporter.example_result, name)
+    return stand_in
+
+
+def _check(stand_in: StandIn, call: ModuleCall, example_result: Any, name: str) -> None:
+    inputs = list(call.inputs.values())
+    args, kwargs = call.arguments([x.to(stand_in.model.device) for x in inputs])
+    ours, theirs = (tensors_of(leaves(y)) for y in (stand_in(*args, **kwargs), example_result))
+    for key, y in ours.items():
+        theirs[key] = _zero_at_padding(theirs[key].cpu(), y.cpu(), inputs)
+    math = parse_math("fp16" if stand_in.math == MIXED else stand_in.math)
+    if fault := difference(theirs, list(map(as_numpy, ours.values())), limit_for(call, math)):
+        raise ExecutionError(
+            f"On its example, the plan in {stand_in.math} is not {name}: {fault}. "
+            + ("Report this." if math == "fp32" else 'Tune it with math="fp32".')
+        )
+
+
+def _zero_at_padding(theirs: Tensor, ours: Tensor, inputs: list[Tensor]) -> Tensor:
+    """A packed call gives zeros where a mask has them."""
+    for mask in (x.cpu() for x in inputs if x.ndim == 2 and not x.is_floating_point()):
+        if (
+            theirs.shape == ours.shape
+            and ours.shape[:2] == mask.shape
+            and not ours[mask == 0].any()
+        ):
+            theirs = theirs.index_put((mask == 0,), theirs.new_zeros(()))
+    return theirs

@@ -1,0 +1,77 @@
+"""A loaded model that is called, and answers, as the PyTorch module that it was exported from."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tunebench.errors import InputError
+from tunebench.frontends.pytorch.calls import ModuleCall, leaves, mapped, tensors_of
+from tunebench.runtime.model import Model
+
+
+@Model.register
+class StandIn(nn.Module):
+    """What `tunebench.tune` returns for a module. It can take that module's place in another."""
+
+    def __init__(
+        self,
+        model: Model,
+        source: Path,
+        call: ModuleCall,
+        example_result: Any,
+        dimensions: Sequence[Sequence[int | str]],
+    ) -> None:
+        """It keeps nothing of the module, so that its weights can be freed."""
+        super().__init__()
+        self.model, self.source = model, source
+        self._names, self._constants = call.names, call.constants
+        self._inputs = list(call.inputs)
+        # A file whose batch is fixed would take a multiple of it, and the module may mix rows.
+        firsts = zip(self._inputs, dimensions, strict=True)
+        self._rows = {name: x[0] for name, x in firsts if x and isinstance(x[0], int)}
+        self._form = mapped(example_result, lambda _, y: y.to("meta") if torch.is_tensor(y) else y)
+        self._outputs = tensors_of(leaves(self._form))
+        self.eval()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "model":
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
+    def extra_repr(self) -> str:
+        return repr(self.model)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._names.leaves(args, kwargs)
+        inputs = [given.pop(name, None) for name in self._inputs]
+        if given != self._constants or not all(map(torch.is_tensor, inputs)):
+            raise self._unlike_the_example(self._names.leaves(args, kwargs))
+        for name, x in zip(self._inputs, inputs, strict=True) if self._rows else ():
+            if (rows := self._rows.get(name)) and x.shape[:1] != (rows,):
+                raise InputError(
+                    f"{name} has shape {list(x.shape)}, and the module could be exported only for "
+                    f"{rows} rows. Tune it with an example of this shape."
+                )
+        result = self.model(*[x.detach() if x.requires_grad else x for x in inputs])
+        outputs = result.values() if isinstance(result, dict) else [result]
+        found = {
+            name: (y if like.ndim else y.reshape(())).to(like.dtype)
+            for (name, like), y in zip(self._outputs.items(), outputs, strict=True)
+        }
+        return found[""] if "" in found else mapped(self._form, found.get)
+
+    def _unlike_the_example(self, given: Mapping[str, Any]) -> InputError:
+        def described(arguments: Mapping[str, Any]) -> str:
+            return ", ".join(
+                name if isinstance(x, Tensor) else f"{name}={x!r:.40}"
+                for name, x in arguments.items()
+            )
+
+        example = dict.fromkeys(self._inputs, Tensor()) | self._constants
+        return InputError(
+            f"The module was tuned for the call ({described(example)}), and got "
+            f"({described(given)}). Tensors may change, and any other argument needs its own tune."
+        )

@@ -1,0 +1,187 @@
+"""Traces a call with `torch.export`, keeping as many of its sizes dynamic as the module allows."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tunebench.files import digest
+from tunebench.frontends.pytorch.calls import ModuleCall
+from tunebench.frontends.pytorch.record import BATCH, FORMAT_VERSION, broken_condition
+
+Axes = tuple[tuple[int, ...], ...]
+"""For each input."""
+BATCHES_TRIED = range(2, 1025)
+_SIZE = re.compile(r"L\['tensors'\]\[(\d+)\]\.size\(\)\[(\d+)\]")
+
+
+def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut or repeated along each axis, so that ids and masks stay what they are."""
+    for axis, size in enumerate(shape):
+        if size != x.shape[axis]:
+            x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+    return x
+
+
+@dataclass(frozen=True)
+class Trace:
+    call: ModuleCall
+    program: Any
+    widened: bool
+
+    @classmethod
+    def of(cls, call: ModuleCall, axes: Axes, widened: bool = False) -> "Trace":
+        """With `widened`, images and their masks are traced at twice their width."""
+        images = {x.shape[2:] for x in call.inputs.values() if widened and _is_image(x)}
+
+        def traced(x: Tensor, dynamic: Sequence[int]) -> Tensor:
+            # The exporter takes a size of 1 as fixed.
+            shape = [max(n, 2) if axis in dynamic else n for axis, n in enumerate(x.shape)]
+            if x.shape[-2:] in images:
+                shape[-1] *= 2
+            return resized(x, shape).clone()
+
+        inputs = list(map(traced, call.inputs.values(), axes))
+        shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes)
+        with call.inference():
+            program = torch.export.export(
+                call, tuple(inputs), dynamic_shapes=(shapes,), strict=False
+            )
+        return cls(call, program, widened)
+
+    @cached_property
+    def dimensions(self) -> list[list[int | str]]:
+        """Of each input. A dynamic one has a name, which those that must be equal share."""
+        places = [node for node in self.program.graph.nodes if node.op == "placeholder"]
+        traced = [node.meta["val"] for node in places[-len(self.call.inputs) :]]
+        names: dict[str, str] = {}
+
+        def named(name: str, x: Tensor, axis: int) -> int | str:
+            size = str(x.shape[axis])
+            if not size.isdecimal() and size not in names:
+                own = re.sub(r"\W|^(?=\d)", "_", f"{name}_{axis}", flags=re.ASCII)
+                role = _role(x, axis, is_first=x is traced[0])
+                names[size] = role if role and role not in names.values() else own
+            return names.get(size) or int(size)
+
+        pairs = zip(self.call.inputs, traced, strict=True)
+        return [[named(name, x, axis) for axis in range(x.ndim)] for name, x in pairs]
+
+    @property
+    def dynamic_axes(self) -> Axes:
+        return tuple(
+            tuple(axis for axis, size in enumerate(sizes) if isinstance(size, str))
+            for sizes in self.dimensions
+        )
+
+    @cached_property
+    def usual_sizes(self) -> dict[str, int]:
+        pairs = zip(self.dimensions, self.call.inputs.values(), strict=True)
+        every = (pair for sizes, x in pairs for pair in zip(sizes, x.shape, strict=True))
+        return {name: size for name, size in every if isinstance(name, str)}
+
+    @cached_property
+    def conditions(self) -> tuple[str, ...]:
+        """ONNX has no place for them, so without these a file would be wrong at other sizes."""
+
+        def dimension(size: re.Match[str]) -> str:
+            return str(self.dimensions[int(size[1])][int(size[2])])
+
+        guards = (_SIZE.sub(dimension, guard) for guard in self.program._guards_code)
+        # What is left of an input is its strides, which the graph does not see.
+        on_sizes = (ast.unparse(ast.parse(each)) for each in guards if "L[" not in each)
+        always_true = re.compile(r"(\w+) == \1")
+        found = dict.fromkeys(x for x in on_sizes if not always_true.fullmatch(x))
+        if not self.widened:
+            return tuple(found)
+        # The comparison with the module shows whether it is right at the example's size too.
+        usual = self.usual_sizes
+        exception = f"height == {usual['height']} and width == {usual['width']}"
+        return tuple(f"{x} or {exception}" if broken_condition([x], usual) else x for x in found)
+
+    @property
+    def keeps_its_image_size(self) -> bool:
+        """As a ViT's does that interpolates its positions at any size but its own."""
+        if not any(map(_is_image, self.call.inputs.values())):
+            return False
+        sizes = self.usual_sizes
+        wider = sizes | {"width": 2 * sizes.get("width", 0)}
+        return "width" not in sizes or bool(broken_condition(self.conditions, wider))
+
+    @property
+    def any_batch(self) -> bool:
+        on_batch = [each for each in self.conditions if re.search(rf"\b{BATCH}\b", each)]
+        sizes = (self.usual_sizes | {BATCH: batch} for batch in BATCHES_TRIED)
+        return not any(broken_condition(on_batch, each) for each in sizes)
+
+    @cached_property
+    def structure(self) -> str:
+        """A hash of the program, but not of its weights' values."""
+        parts = self.program.graph_module.modules()
+        code = [each.code for each in parts if isinstance(each, torch.fx.GraphModule)]
+        shapes = [(name, tuple(x.shape), x.dtype) for name, x in self._weights.items()]
+        inputs = [(name, x.dtype) for name, x in self.call.inputs.items()]
+        return digest([f"{code} {shapes} {inputs} {self.dimensions}".encode()])
+
+    @cached_property
+    def identity(self) -> str:
+        def parts() -> Iterator[bytes | memoryview]:
+            yield f"{FORMAT_VERSION} {torch.__version__} {self.structure}".encode()
+            yield str(self.conditions).encode()
+            for x in self._weights.values():
+                yield x.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+        return digest(parts())
+
+    @property
+    def _weights(self) -> dict[str, Tensor]:
+        stored = self.program.state_dict | self.program.constants
+        return {name: x for name, x in stored.items() if isinstance(x, Tensor)}
+
+    def inputs_at(self, sizes: Mapping[str, int]) -> list[Tensor]:
+        return [
+            resized(x, [sizes[n] if isinstance(n, str) else n for n in dimensions])
+            for x, dimensions in zip(self.call.inputs.values(), self.dimensions, strict=True)
+        ]
+
+    def other_sizes(self) -> dict[str, int]:
+        """Near the example's, and unlike them in every dimension that can change by itself."""
+        sizes = dict(self.usual_sizes)
+        for name, usual in self.usual_sizes.items():
+            near = (*range(max(usual, 2) + 1, 2 * usual + 2), *range(usual - 1, 1, -1))
+            allowed = (n for n in near if not broken_condition(self.conditions, sizes | {name: n}))
+            with suppress(StopIteration):
+                sizes[name] = next(allowed)
+        return sizes
+
+
+def _is_image(x: Tensor) -> bool:
+    return x.ndim == 4 and str(x.shape[1]) in ("1", "3")
+
+
+def _role(x: Tensor, axis: int, is_first: bool) -> str | None:
+    if axis == 0:
+        return BATCH if is_first else None
+    if _is_image(x) and axis > 1:
+        return "height" if axis == 2 else "width"
+    return "sequence_length" if x.ndim == 2 and not x.is_floating_point() else None
+
+
+def axes_to_try(inputs: Sequence[Tensor]) -> list[Axes]:
+    """From all that could vary down to none. A size of 1 can only be that of a batch."""
+
+    def leading(count: int, ones: bool) -> Axes:
+        return tuple(
+            tuple(a for a, n in enumerate(x.shape[:count]) if n > 1 or (n and ones and not a))
+            for x in inputs
+        )
+
+    most = max(x.ndim for x in inputs)
+    ladder = [(most, True), (2, True), (1, True), (most, False), (0, False)]
+    return list(dict.fromkeys(leading(*rung) for rung in ladder))
