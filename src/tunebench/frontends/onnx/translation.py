@@ -31,6 +31,7 @@ from tunebench.ir.values import (
     Value,
     constant,
     in_order,
+    reshaped,
 )
 from tunebench.limits import COMPUTED_ELEMENTS, TENSOR_ELEMENTS
 
@@ -198,6 +199,8 @@ class Translation:
             unnamed = node.op_type in (*OPERATORS, *USUALLY_FOLDED, *SELECTING)
             return self._decline(node, None if unnamed else node.op_type)
 
+        if node.op_type == "Range":  # ONNX Runtime also takes bounds of shape [1].
+            inputs = [x and reshaped(x, ()) for x in inputs]
         inferred = self._infer(node, inputs)
         if inferred and all(shape and 0 in shape for _, shape in inferred):
             for name, (element, shape) in zip(node.output, inferred, strict=True):
@@ -261,7 +264,8 @@ class Translation:
             self._values[name] = self._read(inner.name)
             self._elements[name] = self._elements.get(inner.name, 0)
             choice = helper.make_node("If", [node.input[0], inner.name], [name])
-            self.nodes.append(Node(choice, self._opset, (), ()))
+            given = [self._values[each] for each in choice.input]
+            self.nodes.append(Node(choice, self._opset, given, given[1:]))
 
     def _infer(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Inferred]:
         """ONNX's own check of a node, and the type and shape of each output."""

@@ -87,6 +87,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cosh": np.cosh,
     "asinh": np.arcsinh,
     "atanh": np.arctanh,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
     "floor": np.floor,
     "trunc": np.trunc,
     "rint": np.rint,

@@ -2,12 +2,20 @@
 
 import numpy as np
 import pytest
-from support.onnx_models import error_against_onnx_runtime, random_inputs, save
+from support.doubles.emulator import compiler_works
+from support.onnx_models import (
+    check_boundaries,
+    error_against_onnx_runtime,
+    on_the_emulator,
+    random_inputs,
+    save,
+)
 
 import tunebench
 from tunebench.frontends import open_network
 from tunebench.lowering.packing import packed
 
+ON_THE_EMULATOR = pytest.mark.slow, pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
 ENCODER = """(int64[batch, 6] input_ids, int64[batch, 6] attention_mask) => (float[] y) {
     x = Gather(table, input_ids)
     q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)
@@ -46,3 +54,16 @@ def test_a_decoder_with_grouped_heads_and_a_past_keeps_its_rows_apart(tmp_path):
     assert open_network(str(path)).graph().batched
     inputs = random_inputs(path, 3) | {"at": np.arange(9).reshape(3, 3)}
     assert error_against_onnx_runtime(tunebench.load(path, backend="cpu"), path, inputs) < 1e-5
+
+
+@pytest.mark.parametrize("math", [None, pytest.param("fp16", marks=ON_THE_EMULATOR)])
+def test_a_query_that_sees_no_key_gives_zeros_and_its_boundaries_can_be_tuned(math, tmp_path):
+    text = """(float[batch, 2, 3, 8] q, float[batch, 2, 3, 8] k, bool[batch, 1, 3, 3] shown) =>
+        (float[] y) { y = Attention <is_causal = 1> (q, k, k, shown) }"""
+    path = save(tmp_path / "m.onnx", text, 23)
+    q, k, shown = random_inputs(path, 2).values()
+    shown = np.broadcast_to([False, True, False], shown.shape)
+    y = (on_the_emulator(path, math) if math else tunebench.load(path, backend="cpu"))(q, k, shown)
+    np.testing.assert_array_equal(y[:, :, 0], 0)
+    np.testing.assert_allclose(y[:, :, 1:], k[:, :, [1, 1]], rtol=1e-3)
+    check_boundaries(path, math)

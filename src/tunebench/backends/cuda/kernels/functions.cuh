@@ -30,6 +30,8 @@ DEVICE float sinh(float x) { return sinhf(x); }
 DEVICE float cosh(float x) { return coshf(x); }
 DEVICE float asinh(float x) { return asinhf(x); }
 DEVICE float atanh(float x) { return atanhf(x); }
+DEVICE float expm1(float x) { return expm1f(x); }
+DEVICE float log1p(float x) { return log1pf(x); }
 DEVICE float floor(float x) { return floorf(x); }
 DEVICE float trunc(float x) { return truncf(x); }
 DEVICE float rint(float x) { return rintf(x); }

@@ -114,6 +114,7 @@ TYPED softplus(T x) { return relu<T>(x) + ::log1p(::exp(-::fabs(x))); }
 AS_IN_C(exp) AS_IN_C(log) AS_IN_C(sqrt) AS_IN_C(erf) AS_IN_C(floor) AS_IN_C(trunc) AS_IN_C(rint)
 AS_IN_C(sin) AS_IN_C(cos) AS_IN_C(tan) AS_IN_C(asin) AS_IN_C(acos) AS_IN_C(atan)
 AS_IN_C(sinh) AS_IN_C(cosh) AS_IN_C(tanh) AS_IN_C(asinh) AS_IN_C(atanh)
+AS_IN_C(expm1) AS_IN_C(log1p)
 
 #undef AS_IN_C
 #undef WRAPPING

@@ -260,7 +260,6 @@ OF_ONNX_RUNTIME: dict[str, Rule] = {
 LABELS: dict[str, Rule] = {
     **{f"{microsoft.DOMAIN}.{name}": rule for name, rule in OF_ONNX_RUNTIME.items()},
     **dict.fromkeys(arithmetic.OPERATORS, _elementwise),
-    **_all("BitShift BitwiseAnd BitwiseOr BitwiseXor BitwiseNot", _elementwise),
     **{f"Reduce{name}": _reduction for name in reductions.REDUCERS},
     **_all("ArgMax ArgMin", _reduction),
     **_all("Softmax LogSoftmax Hardmax", _softmax),

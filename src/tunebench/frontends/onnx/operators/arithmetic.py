@@ -16,7 +16,7 @@ FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto
 NAMED_AS_OURS = (
     *("Add", "Equal", "Less", "Where", "Abs", "Floor", "Exp", "Log", "Sqrt", "Erf", "Sin", "Cos"),
     *("Relu", "Sigmoid", "Softplus", "Tanh"),
-    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh"),
+    *("Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Atanh", "Expm1", "Log1p"),
 )
 
 where, less, equal = (partial(apply, name) for name in ("where", "less", "equal"))

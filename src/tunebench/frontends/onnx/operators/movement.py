@@ -223,9 +223,10 @@ def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return transposed(reshaped(x, (n, h * b, w * b, -1)), (0, 3, 1, 2))
 
 
-def _space_to_depth(x: Value, *, blocksize: int) -> Value:
+def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (n, c, h, w), b = x.shape, blocksize
-    x = transposed(reshaped(x, (n, c, h // b, b, w // b, b)), (0, 2, 4, 3, 5, 1))
+    depth = (3, 5, 1) if mode == "DCR" else (1, 3, 5)
+    x = transposed(reshaped(x, (n, c, h // b, b, w // b, b)), (0, 2, 4, *depth))
     return transposed(reshaped(x, (n, h // b, w // b, -1)), (0, 3, 1, 2))
 
 
