@@ -188,3 +188,23 @@ def test_a_convolution_whose_padding_follows_the_size_is_right_at_each(tmp_path)
     for side in (9, 7):
         inputs = {"x": np.random.default_rng(0).random((1, 4, side, side), np.float32)}
         assert error_against_onnx_runtime(model, path, inputs) < 3e-3
+
+
+def test_a_size_is_imported_once_and_keeps_its_own_constants(tmp_path, monkeypatch):
+    text = """(float[N, T, 8] x) => (float[] y) {
+        shape = Shape<start=1, end=2>(x)
+        length = Cast<to=1>(shape)
+        scaled = Mul(b, length)
+        product = MatMul(x, w)
+        y = Add(product, scaled)
+    }"""
+    path = save(tmp_path / "m.onnx", text, w=(8, 8), b=(8,))
+    inputs = [{"x": np.ones((2, length, 8), np.float32)} for length in (5, 7)]
+
+    def loaded():
+        return tunebench.load(path, backend="cpu", dimensions={"T": 4})
+
+    first, second = loaded(), loaded()
+    assert max(error_against_onnx_runtime(first, path, each) for each in inputs) < 1e-6
+    monkeypatch.setattr("tunebench.frontends.onnx.Translation", None)
+    assert max(error_against_onnx_runtime(second, path, each) for each in inputs) < 1e-6

@@ -1,14 +1,17 @@
 """Imports ONNX files. docs/onnx.md has the rules."""
 
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tunebench.errors import SizeMismatchError
+from tunebench.files import cached
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
 from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
 from tunebench.frontends.onnx.dimensions import OpenDimensions
+from tunebench.frontends.onnx.import_cache import entry_name, store_graph, stored_graph
 from tunebench.frontends.onnx.nodes import operator_of
 from tunebench.frontends.onnx.reading import RANDOM, OnnxFile
 from tunebench.frontends.onnx.translation import IMPLEMENTED, Translation
@@ -81,6 +84,15 @@ class OnnxNetwork(Network):
             return None, (str(declined),)
 
     def _build(self, workload: Workload) -> Graph:
+        if not (first := self._first):
+            self._first = self._imported(workload)
+            return self._first
+        name = entry_name(self.file, workload, first.inputs, first.structure)
+        if not (graph := stored_graph(name, first)):
+            store_graph(name, graph := sharing_weights(self._imported(workload), first), first)
+        return graph
+
+    def _imported(self, workload: Workload) -> Graph:
         sizes = dict(workload.dimensions)
         translation = self._translation(sizes)
         graph, reasons = self._assembled(translation)
@@ -88,8 +100,6 @@ class OnnxNetwork(Network):
             graph = self._cross_checked(graph, translation)
         else:
             graph = unsupported(self.file, list(map(input_tensor, translation.inputs)), reasons)
-        graph = sharing_weights(graph, self._first) if self._first else graph
-        self._first = self._first or graph
         batched = bool(self.dimensions.batch.keys() - sizes.keys())
         return replace(graph, batched=batched, quantised=self.file.quantised)
 
@@ -110,14 +120,15 @@ class OnnxNetwork(Network):
     def _keeps_items_apart(self, sizes: Mapping[str, int]) -> bool:
         """`sizes` are those of one row."""
         one_row = dimensions_from(sizes)
+
+        def derive() -> bytes:
+            with suppress(SizeMismatchError):  # It may need several rows.
+                self._translated = {one_row: (translation := Translation(self.file, sizes))}
+                return b"apart" * keeps_rows_apart(translation)
+            return b""
+
         if one_row not in self._apart:
-            try:
-                translation = Translation(self.file, sizes)
-            except SizeMismatchError:  # It may need several rows.
-                self._apart[one_row] = False
-            else:
-                self._apart[one_row] = keeps_rows_apart(translation)
-                self._translated = {one_row: translation}
+            self._apart[one_row] = bool(cached(entry_name(self.file, "rows", one_row), derive))
         return self._apart[one_row]
 
 

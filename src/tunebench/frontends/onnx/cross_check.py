@@ -6,17 +6,14 @@ The accuracy check of a tune cannot see a misread file, since its reference is r
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
-from tunebench import ir, lowering
-from tunebench.code_hash import code_hash
-from tunebench.files import digest, read_cached, write_cached
+from tunebench.files import read_cached, write_cached
 from tunebench.frontends.onnx.evaluators import CannotRun, Evaluator, feeds_for, fit_to_judge
+from tunebench.frontends.onnx.import_cache import entry_name
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.tail import body_of
 from tunebench.frontends.onnx.translation import Translation
@@ -50,7 +47,7 @@ def is_quick(graph: Graph) -> bool:
 def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str | None:
     """Why `graph` is not to be trusted. None if it agrees, or if nothing else can run the file."""
     shapes = [x.shape for x in translation.inputs]
-    passed = "imports/" + digest([f"{file.identity} {shapes} {_importer_version()}".encode()])
+    passed = entry_name(file, "checked", shapes)
     if read_cached(passed) is not None:
         return None
     types = translation.types | {TensorProto.FLOAT}
@@ -66,12 +63,6 @@ def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str 
             write_cached(passed, b"")
             break
     return None
-
-
-@cache
-def _importer_version() -> str:
-    folders = (Path(each).parent for each in (__file__, ir.__file__, lowering.__file__))
-    return code_hash(path for folder in folders for path in folder.rglob("*.py"))
 
 
 class _Comparison:
