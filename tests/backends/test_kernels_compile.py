@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from support import typed_models
 from support.boundaries import BOUNDARIES
 
 import tunebench
@@ -13,6 +14,7 @@ from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
+from tunebench.frontends import open_network
 from tunebench.ir.precision import MATHS, WIDE_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
@@ -49,6 +51,15 @@ def test_every_kernel_compiles_in_every_math(tier):
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
     everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
     assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", typed_models.MODELS)
+def test_the_kernels_of_integers_and_doubles_compile(name, tmp_path):
+    graph, target = open_network(str(typed_models.saved(name, tmp_path)[0])).graph(), target_of(75)
+    for boundary in graph.boundaries:
+        first, *_ = own_candidates(boundary.problem(2, "fp16"), target)
+        assert all(compile_kernel(kernel, target) for kernel in first.kernels)
 
 
 def test_a_kernel_that_does_not_compile_is_named_with_its_tier_and_line(tmp_path):

@@ -12,6 +12,7 @@ ENDINGS = {
     "mean of all positions": ("y", "y = ReduceMean<keepdims=0>(h, one)"),
     "last position": ("y", "y = Gather<axis=1>(h, last)"),
     "a score a position": ("y", "g = MatMul(h, head) y = Gather<axis=2>(g, nought)"),
+    "tags": ("y", "g = MatMul(h, head) y = Less(g, unit)"),
     "masked scores": ("y", "g = MatMul(h, head) n = Unsqueeze(low, two) y = Add(g, n)"),
     "periodic in the length": ("y", "m = Mod(length, five) n = Cast<to=1>(m) y = Add(h, n)"),
     "scaled by the length": ("y", "n = Cast<to=1>(length) y = Div(h, n)"),
@@ -25,7 +26,7 @@ def onnx_encoder(folder, ending="hidden"):
         f"{n}0 = MatMul(x, w{n}) {n}1 = Reshape({n}0, split) {n} = Transpose<perm={order}>({n}1) "
         for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
     )
-    text = f"""(int64[N, T] input_ids, int64[N, T] attention_mask) => (float[] {outputs}) {{
+    text = f"""(int64[N, T] input_ids, int64[N, T] attention_mask) => ({outputs}) {{
         length = Shape<start=1>(input_ids) placed = Slice(positions, zero, length)
         looked_up = Gather(words, input_ids) x = Add(looked_up, placed) {heads}
         kept = Cast<to=1>(attention_mask) dropped = Sub(unit, kept) low = Mul(dropped, lowest)

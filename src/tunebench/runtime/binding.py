@@ -58,7 +58,8 @@ class BoundCall:
         results = self.graph.results
         if not results[1:] and all(each.size and each.element == "float32" for each in results):
             return [result]
-        return decoded(results, result, library.dense, library.reinterpreted)
+        by_item = result.reshape(self.count, *self.graph.output.tensor.shape)
+        return decoded(results, by_item, library.dense, library.reinterpreted)
 
     def outputs(self, result: Any, library: ArrayLibrary) -> Any:
         """The one output of a model, or a dict of its several."""

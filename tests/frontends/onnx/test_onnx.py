@@ -157,14 +157,16 @@ def test_open_dimensions_are_named_with_their_flags(tmp_path):
 def test_all_that_is_not_implemented_is_named_at_once(tmp_path):
     text = """(float[batch, 4, 4] x) => (float[] y) {
         a = Det(x)
-        b = Shrink(a)
+        b = RandomUniformLike(a)
         r = Unsqueeze(x, one)
         s = Resize <mode = "area"> (r, , scales)
         m = ReduceMean <keepdims = 0> (s, axes)
         y = Add(b, m)
     }"""
     path = save(tmp_path / "m.onnx", text, one=[1], axes=[1, 2, 3], scales=np.float32([1, 1, 2, 2]))
-    with pytest.raises(UnknownArchitectureError, match="Det; Shrink; Resize with mode=area"):
+    with pytest.raises(
+        UnknownArchitectureError, match="Det; RandomUniformLike; Resize with mode=area"
+    ):
         tunebench.load(path, backend="cpu")
     done = cli("inspect", path)
     assert (done.returncode, "Traceback" in done.stderr, "Det" in done.stderr) == (2, False, True)

@@ -98,8 +98,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(path, runs, tmp_path):
 def test_an_unchecked_graph_runs_nothing(path, runs):
     workload = Workload(dimensions=(("width", 1 << 30),))
     assert open_network(str(path)).unchecked_graph(workload).boundaries
-    save(path, TEXT.replace("Tanh", "Shrink"), w=(1,))
-    with pytest.raises(UnknownArchitectureError, match="Shrink"):
+    save(path, TEXT.replace("Tanh", "RandomUniformLike"), w=(1,))
+    with pytest.raises(UnknownArchitectureError, match="RandomUniformLike"):
         open_network(str(path)).unchecked_graph(workload)
     assert not runs
 

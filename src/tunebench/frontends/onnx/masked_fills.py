@@ -37,7 +37,7 @@ def with_fills_as_choices(graph: GraphProto) -> Sequence[NodeProto]:
 
     choices = list(map(rewritten, graph.node))
     if not any(choices):
-        return graph.node
+        return list(graph.node)
     nodes = [
         each for node, made in zip(graph.node, choices, strict=True) for each in made or [node]
     ]

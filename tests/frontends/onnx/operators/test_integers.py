@@ -1,9 +1,11 @@
 """Integer arithmetic, ranking and scattering give ONNX Runtime's results, in its types."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from support.boundaries import assert_all_right, faults
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.encoders import onnx_encoder, padded_text
 from support.onnx_models import save
 from support.typed_models import MODELS, assert_same_outputs, saved
 
@@ -73,3 +75,12 @@ def test_out_takes_an_array_of_the_output_s_own_type(name, tmp_path):
     assert_same_outputs(out, path, inputs)
     with pytest.raises(InputError, match="out must be a contiguous int64 array"):
         model(**inputs, out=out.astype(np.float32))
+
+
+def test_a_packed_call_gives_booleans(tmp_path):
+    path, inputs = onnx_encoder(tmp_path, "tags"), padded_text(3, 20)
+    (wanted,) = onnxruntime.InferenceSession(str(path)).run(None, inputs)
+    found = tunebench.load(path, backend="cpu")(**inputs)
+    kept = inputs["attention_mask"][..., None] == 1
+    assert (wanted & ~kept).any()
+    np.testing.assert_array_equal(found, wanted & kept, strict=True)

@@ -143,7 +143,7 @@ def row_numbers(indices: Value, lengths: Shape) -> Value:
 
     A table for each axis turns negative indices round, and gives NaN for one that is outside it.
     """
-    if prod(lengths) > EXACT_INTEGERS:
+    if (max(lengths) if isinstance(indices, Constant) else prod(lengths)) > EXACT_INTEGERS:
         raise Declined(f"among {prod(lengths):,} rows")
     terms = (
         gather(

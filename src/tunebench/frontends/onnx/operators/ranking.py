@@ -25,11 +25,15 @@ from tunebench.ir.values import (
 )
 
 
+def _check_length(length: int) -> None:
+    if length > EXACT_INTEGERS:
+        raise Declined(f"along {length:,} elements")
+
+
 def _ranked(x: Value, axis: int, op: TopK) -> Value:
     if not -x.rank <= axis < x.rank or not 0 < op.k <= x.shape[axis]:
         raise ValueError(f"it has no axis {axis} of {op.k} or more elements")
-    if x.shape[axis] > EXACT_INTEGERS:
-        raise Declined(f"along {x.shape[axis]:,} elements")
+    _check_length(x.shape[axis])
     indices = Along.axes(x, [axis]).through(op, op.k)
     made = source_of(indices)[0]
     indices.integral, made.integral, made.reach = True, True, x.shape[axis] - 1
@@ -60,12 +64,14 @@ def _top_k(
 def _hardmax(x: Value, *, opset: int, axis: int | None = None) -> Value:
     first, *others = softmax_axes(x, axis, opset)
     rows = reshaped(x, (*x.shape[:first], prod(x.shape[first:]))) if others else x
+    best = _ranked(rows, first, TopK(1))
     places = np.arange(rows.shape[first]).reshape(-1, *[1] * (rows.rank - 1 - first))
-    return reshaped(equal(_ranked(rows, first, TopK(1)), places), x.shape)
+    return reshaped(equal(best, places), x.shape)
 
 
 def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     length, axis = int(known(depth, "a depth").item()), axis % (indices.rank + 1)
+    _check_length(length)
     places = np.arange(length).reshape(-1, *[1] * (indices.rank - axis))
     indices = indices if indices.integral else apply("trunc", indices)
     indices = rearranged(indices, lambda a: np.expand_dims(a, axis))

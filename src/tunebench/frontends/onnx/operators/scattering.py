@@ -97,7 +97,9 @@ def _scattered(
     types: Sequence[int],
 ) -> Value:
     """`form` is that of `x` as [items, length, width]."""
-    (count, _, width), dtype = form, type_of(types)
+    (count, length, width), dtype = form, type_of(types)
+    if length > EXACT_INTEGERS:
+        raise Declined(f"among {length:,} rows")
     total, is_integer = updates.size // (count * width), dtype.kind in "iu"
     reach = max(reach_of(x), reach_of(updates))
     wide: WideType | None
