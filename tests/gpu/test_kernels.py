@@ -56,6 +56,7 @@ def test_own_kernels(tier, math):
     [
         "conv 3x3 with residual",
         "conv stem",
+        "conv into float32",
         "conv depthwise",
         "conv grouped and dilated",
         "conv with pool",

@@ -254,6 +254,9 @@ BOUNDARIES = {
     "gru that resets first": lambda: boundary(
         ops.Gru(200, False, "relu"), (4, 600), last=True, recurrent=(600, 200), bias=(200,)
     ),
+    "conv into float32": lambda: product(
+        ops.Conv(64, (3, 3), (1, 1), (1, 1)), (9, 10, 64), last=True
+    ),
     "conv depthwise": lambda: grouped(
         ops.Conv(24, (5, 3), (2, 2), (2, 1), "relu", groups=24), (9, 13, 24)
     ),
