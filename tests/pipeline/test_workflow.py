@@ -30,6 +30,7 @@ from tunebench.errors import ConfigError
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
 from tunebench.pipeline.scheduling.recording import record_requests
 from tunebench.store.folder import Store
+from tunebench.store.gate import Gate
 from tunebench.store.records import read_ceilings
 
 CONTRACT = {
@@ -249,7 +250,12 @@ def test_a_model_that_can_no_longer_be_planned_fails_a_comparison(tuned):
     other = tiny_config(tuned)["models"][0] | {"id": "other"}
     run = plan_run(tiny_config(tuned, models=[odd, other], **USUAL), None).run
     record_requests(run, model_jobs(run.model("tiny"), run))
-    assert print_comparison(f"{run.store.root}@{before}", str(run.store.root), False, True) == 1
+    assert (
+        print_comparison(
+            f"{run.store.root}@{before}", str(run.store.root), Gate(allow_missing=True)
+        )
+        == 1
+    )
 
 
 def test_another_file_of_the_same_name_needs_an_id_and_a_retrained_or_moved_one_does_not(
@@ -352,8 +358,8 @@ def test_a_tuned_model_that_is_skipped_as_absent_fails_a_comparison(tuned):
     before = shutil.copytree(tuned / "results", tuned / "before")
     models = [{"id": "tiny", "source": "gone"}, {"id": "other", "source": "tiny.safetensors"}]
     tune(tuned, "--skip-missing", models=models)
-    assert print_comparison(str(before), str(tuned / "results"), False, allow_missing=False) == 1
-    assert print_comparison(str(before), str(tuned / "results"), False, allow_missing=True) == 0
+    assert print_comparison(str(before), str(tuned / "results"), Gate()) == 1
+    assert print_comparison(str(before), str(tuned / "results"), Gate(allow_missing=True)) == 0
 
 
 @pytest.mark.slow

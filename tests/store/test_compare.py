@@ -1,14 +1,18 @@
 """`tunebench compare`, on made-up runs with seeded noise and on the committed results."""
 
+import json
+import os
 import shutil
+import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ROOT
 from support.doubles.records import shard, timed, whole
-from support.tiny import cli
+from support.tiny import cli, run, tiny_config
 
 from tunebench.cli.compare import print_comparison
 from tunebench.devices.identity import Host
@@ -17,6 +21,7 @@ from tunebench.store import drift
 from tunebench.store.comparison import judge_host
 from tunebench.store.drift import Timing
 from tunebench.store.folder import History, Store
+from tunebench.store.gate import Gate
 from tunebench.store.pairing import Pairing
 from tunebench.store.records import Request, read_host, write_host, write_requests
 from tunebench.store.rows import Job, Row
@@ -84,8 +89,8 @@ def judged(before, after):
 def printed(capsys):
     """The exit status, and the output with single spaces."""
 
-    def run(before, after, everything=False, allow_missing=False):
-        status = print_comparison(str(before), str(after), everything, allow_missing)
+    def run(before, after, everything=False, form="terminal", **gate):
+        status = print_comparison(str(before), str(after), Gate(**gate), everything, form)
         lines = capsys.readouterr().out.splitlines()
         return status, "\n".join(" ".join(line.split()) for line in lines)
 
@@ -94,8 +99,8 @@ def printed(capsys):
 
 @pytest.fixture
 def compared(tmp_path, printed):
-    return lambda before, after, everything=False: printed(
-        save(tmp_path / "a", before), save(tmp_path / "b", after), everything
+    return lambda before, after, everything=False, **options: printed(
+        save(tmp_path / "a", before), save(tmp_path / "b", after), everything, **options
     )
 
 
@@ -381,3 +386,109 @@ def test_a_slowed_copy_of_real_shards_is_a_regression(tmp_path, printed):
     status, output = printed(before, save(tmp_path / "b", edited(shards, times(1.1))))
     assert status == 1
     assert f"slower {job.model} b{job.batch} {job.math} plan tuned" in output
+
+
+@pytest.mark.parametrize(("threshold", "status"), [(None, 1), (0, 1), (10, 1), (30, 0)])
+def test_a_slowdown_under_the_threshold_is_listed_and_passes(compared, threshold, status):
+    after = edited(made_up_run(2), times(1.2))
+    found, output = compared(made_up_run(1), after, threshold=threshold)
+    assert (found, "Whole models: 2 slower" in output) == (status, True)
+    assert ("within the threshold of 30%" in output) == (not status)
+
+
+def test_the_threshold_does_not_excuse_a_grown_error(compared):
+    before = edited(made_up_run(1), partial(replace, rel_error=1e-6))
+    after = edited(edited(made_up_run(2), times(1.2)), partial(replace, rel_error=1e-3))
+    status, output = compared(before, after, threshold=50)
+    assert (status, "B is less accurate than A." in output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("width", "gate", "status"),
+    [
+        (1.001, {"strict": True}, 0),
+        (1.2, {}, 0),
+        (1.2, {"strict": True}, 1),
+        (1.2, {"strict": True, "threshold": 10}, 1),
+        (1.2, {"strict": True, "threshold": 40}, 0),
+        (1.001, {"strict": True, "threshold": 1}, 1),
+    ],
+)
+def test_strict_fails_where_a_slowdown_is_not_ruled_out(compared, width, gate, status):
+    def widened(row):
+        return replace(row, ci_high_ms=row.median_ms * width)
+
+    found, output = compared(made_up_run(1), edited(made_up_run(2), widened), **gate)
+    assert (found, "cannot be shown to be as fast" in output) == (status, bool(status))
+
+
+CALLED = {"call_ms": 1.1, "end_to_end_ms": 3.0, "model_memory_bytes": 100 << 20}
+
+
+def called_run(seed, kept="tuned", fields=None, **figures):
+    shards = made_up_run(seed, fields=fields)
+    return edited(shards, partial(replace, **CALLED | figures), named(kept, "plan"))
+
+
+@pytest.mark.parametrize(
+    ("figures", "status", "line"),
+    [
+        ({}, 0, "Calls and memory: 1 cannot tell, 2 same"),
+        ({"call_ms": 1.5}, 1, "slower tiny plan batch 1 fp16 call on the device, ms 1.100 1.500"),
+        ({"call_ms": 1.18}, 0, "2 cannot tell, 1 same"),
+        ({"end_to_end_ms": 5.0, "kept": "default"}, 1, "call from NumPy, ms 3.000 5.000"),
+        ({"end_to_end_ms": 1.5}, 0, "1 faster"),
+        ({"end_to_end_ms": 5.0, "fields": {"method": "9"}}, 0, "Calls and memory: 1 same"),
+        ({"model_memory_bytes": 120 << 20}, 1, "takes more memory than A"),
+        ({"model_memory_bytes": 50 << 20}, 0, "smaller tiny plan batch 1 fp16 memory, MiB 100 50"),
+    ],
+)
+def test_whole_calls_and_memory_are_judged(compared, figures, status, line):
+    found, output = compared(called_run(1), called_run(2, **figures))
+    assert (found, line in output) == (status, True), output
+
+
+def test_json_has_every_verdict_and_the_same_exit_status(tmp_path):
+    before = save(tmp_path / "a", called_run(1) + made_up_run(1, model="old"))
+    after = save(tmp_path / "b", called_run(2, call_ms=2.2, fields={"driver": "590"}))
+    done = cli("compare", before, after, "--json", "--allow-missing", "--threshold", "50")
+    record = json.loads(done.stdout)
+    (host,) = record["hosts"]
+
+    assert (done.returncode, record["passed"], record["regressions"]) == (1, False, ["slower"])
+    assert [len(host[key]) for key in ("models", "kernels", "not_compared")] == [2, 40, 3]
+    slower = {"column": "call_ms", "verdict": "slower", "a": 1.1, "b": 2.2, "ratio": 2}
+    assert slower.items() <= host["calls"][0].items()
+    assert host["changed_fields"] == {"driver": [{"a": "580", "b": "590"}]}
+
+
+def test_markdown_leads_with_the_verdict_and_keeps_a_reason_as_text(compared):
+    rejected = Row("fc", "cuda", "k3", "crashed", "a | b <img src=x>")
+    after = edited(made_up_run(2), lambda _: rejected, named("k3"))
+    status, output = compared(made_up_run(1), after, form="markdown")
+    assert (status, output.splitlines()[0]) == (1, "**Regression: B fails where A worked.**")
+    assert r"| crashed in B: a \| b \<img src=x\> |" in output
+
+
+@pytest.mark.parametrize("threshold", [-1, float("nan"), float("inf")])
+def test_a_threshold_that_is_no_percentage_is_refused(threshold):
+    with pytest.raises(ConfigError, match="percentage"):
+        Gate(threshold)
+
+
+@pytest.mark.slow
+def test_the_example_gate_fails_a_change_that_drops_a_batch(tmp_path):
+    def configure(*batches):
+        model = {"source": "tiny.safetensors", "image_size": 16}
+        config = tiny_config(tmp_path, models=[model], batches=batches)
+        (tmp_path / "tunebench.json").write_text(json.dumps(config))
+
+    configure(1, 2)
+    for command in ("init", "add .", "-c user.name=a -c user.email=a@example.com commit -m base"):
+        assert run("git", *command.split(), cwd=tmp_path).returncode == 0
+    configure(1)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = run(ROOT / "examples/ci/gate.sh", "HEAD", "tunebench.json", cwd=tmp_path, PATH=path)
+    assert (done.returncode, done.stdout[:16]) == (1, "**Regression: B "), done.stderr
+    assert "lacks work that A has" in done.stdout
+    assert len(run("git", "worktree", "list", cwd=tmp_path).stdout.splitlines()) == 1

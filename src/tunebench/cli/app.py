@@ -168,11 +168,24 @@ def compare(
     allow_missing: Annotated[
         bool, Option("--allow-missing", help="Pass even if B lacks work that A has.")
     ] = False,
+    threshold: Annotated[
+        float | None, Option(metavar="PERCENT", help="The least slowdown that fails.")
+    ] = None,
+    strict: Annotated[
+        bool, Option("--strict", help="Fail where it cannot tell whether a model is slower.")
+    ] = False,
+    json: Annotated[bool, Option("--json", help="Print every verdict, for a program.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print it for a pull request.")] = False,
 ) -> None:
     """Say what became faster or slower, and what changed around it. Exits with 1 if worse."""
-    from tunebench.cli.compare import print_comparison
+    from tunebench.cli.compare import Form, print_comparison
+    from tunebench.store.gate import Gate
 
-    raise typer.Exit(print_comparison(before, after, everything, allow_missing))
+    if json and markdown:
+        raise ConfigError("--json and --markdown both print the comparison. Pass one.")
+    form: Form = "json" if json else "markdown" if markdown else "terminal"
+    gate = Gate(threshold, strict, allow_missing)
+    raise typer.Exit(print_comparison(before, after, gate, everything, form))
 
 
 @app.command()

@@ -1,229 +1,40 @@
-"""`tunebench compare`: what became faster or slower, and what changed around it."""
+"""`tunebench compare`: what became faster or slower, for a person, a program or a pull request."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from statistics import median
+import json
+from typing import Literal
 
-from rich.console import Console
-
-from tunebench.plan.file import by_boundary
-from tunebench.report.tables import Table, error_figure, figure
+from tunebench.output import say
+from tunebench.report import markdown
+from tunebench.report.comparison import closing_lines, conclusion, host_lines, host_sections
+from tunebench.report.comparison_record import comparison_record
 from tunebench.report.terminal import open_console, print_table
-from tunebench.store.comparison import (
-    Comparison,
-    GroupVerdict,
-    HostComparison,
-    RowVerdict,
-    Verdict,
-    compare,
-    grown_error,
-)
-from tunebench.store.drift import RULED_OUT_BY_SAME
-from tunebench.store.pairing import Pair, Pairing
-from tunebench.store.rows import PLAN_BACKEND, Job, Row
+from tunebench.store.comparison import compare
+from tunebench.store.gate import Gate
 from tunebench.store.snapshot import Snapshot
 
-CHANGED: tuple[Verdict, ...] = ("broken", "slower", "less accurate", "missing", "faster", "fixed")
-VERDICTS: tuple[Verdict, ...] = (*CHANGED, "cannot tell", "same", "only in A", "only in B")
-FAULTS = {
-    "broken": "fails where A worked",
-    "slower": "is slower than A",
-    "less accurate": "is less accurate than A",
-    "missing": "lacks work that A has",
-}
-MOST_ROWS = 12
-NOTABLE_CLOCK_CHANGE = 0.02
+Form = Literal["terminal", "json", "markdown"]
 
 
-def _change(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio - 1:+.1%}"
-
-
-def _margin(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio - 1:.1%}"
-
-
-def _picks(row: Row) -> dict[str, tuple[str, str, str]]:
-    return {name: (*s.name, s.math) for name, s in by_boundary(row.plan_steps).items()}
-
-
-def _note(pair: Pair) -> str:
-    sides = {"A": pair.before, "B": pair.after}
-    notes = [
-        f"{row.status} in {side}" + (f": {row.reason}" if row.reason else "")
-        for side, row in sides.items()
-        if row and row.status != "ok"
-    ]
-    if notes or not (pair.before and pair.after):
-        return "; ".join(notes)
-    old, new = _picks(pair.before), _picks(pair.after)
-    if errors := grown_error(pair):
-        notes.append("the error grew from {} to {}".format(*map(error_figure, errors)))
-    if pair.other_model:
-        notes.append("the model changed")
-    elif old and new:
-        changed = sum(old.get(boundary) != pick for boundary, pick in new.items())
-        notes.append(f"{changed} of {len(new)} picks changed" if changed else "same picks")
-    if pair.before.method != pair.after.method:
-        notes.append(f"timed by {pair.before.method}, then by {pair.after.method}")
-    if bool(pair.before.throttled) != bool(pair.after.throttled):
-        notes.append(f"throttled in {'B' if pair.after.throttled else 'A'}")
-    return "; ".join(notes)
-
-
-def _worst_first(each: RowVerdict | GroupVerdict) -> tuple[int, float]:
-    ratio = each.ratio or 1
-    return VERDICTS.index(each.verdict), -max(ratio, 1 / ratio)
-
-
-def _row_table(verdicts: Iterable[RowVerdict], whole: bool) -> Table:
-    def cells(each: RowVerdict) -> tuple[str, ...]:
-        pair, job, row = each.pair, each.pair.job, each.pair.row
-        stage = "confirm" if job.backend == PLAN_BACKEND else "search"
-        return (
-            each.verdict,
-            f"{job.model} b{job.batch} {job.precision}",
-            *(() if whole else (row.boundary, stage)),
-            f"{row.backend} {row.candidate}",
-            *(figure(side.median_ms if side else None) for side in (pair.before, pair.after)),
-            _change(each.ratio),
-            _margin(each.margin),
-            _note(pair),
-        )
-
-    place = ("case",) if whole else ("case", "boundary", "stage")
-    columns = ("verdict", *place, "candidate", "A ms", "B ms", "change", "margin", "note")
-    return Table(columns, [cells(each) for each in sorted(verdicts, key=_worst_first)])
-
-
-def _group_table(groups: Iterable[GroupVerdict]) -> Table:
-    ordered = sorted(groups, key=lambda each: (each.job is not None, _worst_first(each)))
-    rows = [
-        (g.verdict, str(g.job or "all"), str(g.rows), _change(g.ratio), _margin(g.margin))
-        for g in ordered
-    ]
-    return Table(("verdict", "job", "rows", "median change", "margin"), rows)
-
-
-def _gap_table(pairing: Pairing, everything: bool) -> Table:
-    """In brief, a model's jobs that share a reason share a line."""
-    alike: dict[tuple[Job | str, str], list[Job]] = defaultdict(list)
-    for gap in sorted(pairing.gaps, key=lambda g: (not g.verdict, g.reason.startswith("only"))):
-        reason = f"{gap.verdict}: {gap.reason}" if gap.verdict else gap.reason
-        alike[gap.job if everything else gap.job.model, reason].append(gap.job)
-    rows = [
-        (f"{first.model}, {1 + len(others)} jobs" if others else str(first), reason)
-        for (_, reason), (first, *others) in alike.items()
-    ]
-    return Table(("job", "why"), rows)
-
-
-def _values(values: Iterable[str | None]) -> str:
-    first, *others = dict.fromkeys(value or "none" for value in values)
-    return f"{first} and {len(others)} more" if others else first
-
-
-def _throttling(rows: Sequence[Row]) -> str:
-    throttled = [row for row in rows if row.throttled]
-    reasons = sorted({reason for row in throttled for reason in row.throttle_reasons or ()})
-    share = f"{len(throttled)} of {len(rows)} rows" if throttled else "none"
-    return f"{share} ({', '.join(reasons)})" if reasons else share
-
-
-def _environment_table(pairing: Pairing) -> Table:
-    rows = []
-    if pairing.before_host != pairing.after_host:
-        rows.append(("host", pairing.before_host, pairing.after_host, ""))
-    for name, values in pairing.changed_fields.items():
-        old, new = zip(*values, strict=True)
-        rows.append((name, _values(old), _values(new), str(len(values))))
-
-    both = [(pair.before, pair.after) for pair in pairing.pairs if pair.before and pair.after]
-    timed = [(a, b) for a, b in both if a.status == b.status == "ok"]
-    before, after = [a for a, _ in timed], [b for _, b in timed]
-    if _throttling(before) != _throttling(after):
-        rows.append(("throttled", _throttling(before), _throttling(after), ""))
-    clocks = [[row.sm_clock_mhz for row in side if row.sm_clock_mhz] for side in (before, after)]
-    if all(clocks):
-        old_mhz, new_mhz = (median(side) for side in clocks)
-        if abs(new_mhz / old_mhz - 1) > NOTABLE_CLOCK_CHANGE:
-            rows.append(("median clock", f"{old_mhz:.0f} MHz", f"{new_mhz:.0f} MHz", ""))
-    return Table(("field", "A", "B", "jobs"), rows)
-
-
-def _tally(verdicts: Iterable[Verdict]) -> str:
-    counts = Counter(verdicts)
-    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS if counts[verdict])
-
-
-def _summary(host: HostComparison) -> list[str]:
-    pairing = host.pairing
-    tallies = {
-        "Whole models": _tally(each.verdict for each in host.models),
-        "Jobs": _tally(
-            [each.verdict for each in host.groups if each.job]
-            + [gap.verdict for gap in pairing.gaps if gap.verdict]
-        ),
-        "Kernels": _tally(each.verdict for each in host.kernels),
-    }
-    lines = [f"{name}: {tally}." for name, tally in tallies.items() if tally]
-    if pairing.gaps:
-        lines.append(f"Jobs not compared: {len({gap.job for gap in pairing.gaps})}.")
-    if pairing.shared_jobs:
-        lines.append(f"Jobs left out, as A and B hold the same shard: {pairing.shared_jobs}.")
-    if pairing.pairs and not pairing.changed_fields:
-        lines.append("No fingerprint field changed in the jobs compared.")
-    margins = [each.margin for each in host.models + host.groups if each.margin]
-    if margins and min(margins) > RULED_OUT_BY_SAME:
-        lines.append(
-            f"These timings are too noisy or too few to show a change under {min(margins) - 1:.0%}."
-            " Measure both again on a quiet host, with --remeasure."
-        )
-    return lines
-
-
-def _print_host(console: Console, host: HostComparison, everything: bool) -> None:
-    def show(table: Table, title: str) -> None:
-        rows = table.rows if everything else table.rows[:MOST_ROWS]
-        more = len(table.rows) - len(rows)
-        caption = f"{more} more; --all prints them." if more else ""
-        print_table(console, Table(table.columns, rows), title, caption)
-
-    models = [each for each in host.models if everything or each.verdict != "same"]
-    groups = [each for each in host.groups if everything or not each.job or each.verdict in CHANGED]
-    kernels = [each for each in host.kernels if everything or each.verdict in CHANGED]
-    names = dict.fromkeys((host.pairing.before_host, host.pairing.after_host))
-    console.print()
-    console.print(" against ".join(names), style="bold underline")
-    show(_row_table(models, whole=True), "Whole models")
-    show(_group_table(groups), "Rows taken together")
-    show(_row_table(kernels, whole=False), "Kernels")
-    show(_gap_table(host.pairing, everything), "Not compared")
-    print_table(console, _environment_table(host.pairing), "Changes in the environment")
-    console.print()
-    console.print("\n".join(_summary(host)))
-
-
-def _conclusion(comparison: Comparison, regressions: Sequence[Verdict]) -> str:
-    if regressions:
-        advice = " If that is meant, pass --allow-missing." * ("missing" in regressions)
-        return f"Regression: B {', and '.join(FAULTS[each] for each in regressions)}.{advice}"
-    if not comparison.verdicts:
-        return "Nothing to judge: the measurements that A and B have in common are the same ones."
-    return "No regression found."
-
-
-def print_comparison(before: str, after: str, everything: bool, allow_missing: bool) -> int:
+def print_comparison(
+    before: str, after: str, gate: Gate, everything: bool = False, form: Form = "terminal"
+) -> int:
     """Returns the exit status."""
     comparison = compare(Snapshot.named(before), Snapshot.named(after))
-    console = open_console()
-    console.print(f"A: {before}\nB: {after}")
-    for host in comparison.hosts:
-        _print_host(console, host, everything)
-    console.print()
-    for side, hosts in (("A", comparison.hosts_only_before), ("B", comparison.hosts_only_after)):
-        if hosts:
-            console.print(f"Hosts only in {side}: {', '.join(hosts)}.")
-    regressions = comparison.regressions(allow_missing)
-    console.print(_conclusion(comparison, regressions), style="bold")
+    regressions, verdict = gate.regressions(comparison), conclusion(comparison, gate)
+    hosts = [(x.title, host_sections(x, everything), host_lines(x)) for x in comparison.hosts]
+    sides = [f"A: {before}", f"B: {after}"]
+    if form == "json":
+        say(json.dumps({"a": before, "b": after} | comparison_record(comparison, gate), indent=1))
+    elif form == "markdown":
+        say(markdown.summary(verdict, [*sides, *closing_lines(comparison)], hosts))
+    else:
+        console = open_console()
+        console.print("\n".join(sides))
+        for title, sections, lines in hosts:
+            console.print(f"\n{title}", style="bold underline")
+            for section in sections:
+                print_table(console, section.table, section.title, section.caption)
+            console.print("", *lines, sep="\n")
+        console.print("", *closing_lines(comparison), sep="\n")
+        console.print(verdict, style="bold")
     return int(bool(regressions))

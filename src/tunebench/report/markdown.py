@@ -72,3 +72,15 @@ def index(outlines: Sequence[Outline]) -> str:
         blocks += [f"## [{_text(outline.results.host.title)}]({link})", _text(outline.subtitle)]
         blocks += [*_answers(outline), *_sections([*outline.language, *outline.headline])]
     return _document(blocks)
+
+
+def summary(
+    verdict: str,
+    facts: Iterable[str],
+    chapters: Iterable[tuple[str, Iterable[Section], Iterable[str]]],
+) -> str:
+    """For a pull request. A chapter is a title, its tables and its closing lines."""
+    blocks = [f"**{_text(verdict)}**", _bullets(facts)]
+    for title, sections, lines in chapters:
+        blocks += [f"## {_text(title)}", _bullets(lines), *_sections(sections)]
+    return _document(blocks)

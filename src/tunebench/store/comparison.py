@@ -11,16 +11,16 @@ from typing import Literal
 from tunebench.errors import ConfigError
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.store import drift
+from tunebench.store.call_comparison import CallComparison, CallVerdict, judge_calls
 from tunebench.store.drift import Judgement, Timing
 from tunebench.store.pairing import Pair, Pairing, match_hosts, pair_up
 from tunebench.store.rows import Job, Row
 from tunebench.store.snapshot import Snapshot
 
 Verdict = (
-    Judgement | Literal["broken", "fixed", "less accurate", "missing", "only in A", "only in B"]
+    CallVerdict | Literal["broken", "fixed", "less accurate", "missing", "only in A", "only in B"]
 )
 
-REGRESSIONS: tuple[Verdict, ...] = ("broken", "slower", "less accurate", "missing")
 ERROR_GROWTH = 10
 """Another order of summation moves an error by a small factor, and a lost digit by this one."""
 ROUNDING_ERROR = 2.0**-24
@@ -36,6 +36,8 @@ class RowVerdict:
     """B's time over A's."""
     margin: float | None = None
     """The ratio that drift alone could explain."""
+    worst_ratio: float | None = None
+    """The most that the intervals and drift leave possible."""
 
 
 @dataclass(frozen=True)
@@ -56,11 +58,17 @@ class HostComparison:
     models: list[RowVerdict]
     kernels: list[RowVerdict]
     groups: list[GroupVerdict]
+    calls: list[CallComparison]
+
+    @property
+    def title(self) -> str:
+        return " against ".join(dict.fromkeys((self.pairing.before_host, self.pairing.after_host)))
 
     @property
     def verdicts(self) -> list[Verdict]:
         rows: list[Verdict] = [each.verdict for each in self.models + self.kernels]
         rows += (each.verdict for each in self.groups)
+        rows += (each.verdict for each in self.calls)
         rows += (gap.verdict for gap in self.pairing.gaps if gap.verdict)
         return rows
 
@@ -75,10 +83,6 @@ class Comparison:
     def verdicts(self) -> set[Verdict]:
         verdicts = {verdict for host in self.hosts for verdict in host.verdicts}
         return verdicts | {"missing"} if self.hosts_only_before else verdicts
-
-    def regressions(self, allow_missing: bool) -> list[Verdict]:
-        found = self.verdicts - {"missing"} if allow_missing else self.verdicts
-        return [verdict for verdict in REGRESSIONS if verdict in found]
 
 
 @dataclass(frozen=True)
@@ -159,10 +163,10 @@ class _Judge:
         self._gpu_scatter = drift.scatter(self._on_gpu.values())
         # On the wall clock, jobs that disagree with each other are the best sign of other load.
         pooled = list(chain(*self._on_wall.values()))
-        self._wall_drift = drift.WALL_CLOCK.given(drift.scatter([pooled]))
+        self.wall_drift = drift.WALL_CLOCK.given(drift.scatter([pooled]))
 
     def _drift(self, on_gpu: drift.Drift, on_wall_clock: bool) -> float:
-        return self._wall_drift if on_wall_clock else on_gpu.given(self._gpu_scatter)
+        return self.wall_drift if on_wall_clock else on_gpu.given(self._gpu_scatter)
 
     def rows(self, pairs: Sequence[Pair], on_gpu: drift.Drift) -> list[RowVerdict]:
         timings = list(map(_timed, pairs))
@@ -173,7 +177,11 @@ class _Judge:
                 judged: Verdict = drift.judge(timed.before, timed.after, size, count)
                 if judged != "slower" and grown_error(pair):
                     judged = "less accurate"
-                verdicts.append(RowVerdict(pair, judged, timed.ratio, drift.margin(size, count)))
+                margin, worst = (
+                    drift.margin(size, count),
+                    drift.worst(timed.before, timed.after, size),
+                )
+                verdicts.append(RowVerdict(pair, judged, timed.ratio, margin, worst))
             elif verdict := _untimed_verdict(pair):
                 verdicts.append(RowVerdict(pair, verdict))
         return verdicts
@@ -198,7 +206,8 @@ def judge_host(pairing: Pairing, hosts: int = 1) -> HostComparison:
     models = [pair for pair in pairing.pairs if pair.row.boundary == WHOLE_MODEL]
     kernels = [pair for pair in pairing.pairs if pair.row.boundary != WHOLE_MODEL]
     rows = judge.rows(models, drift.GPU_MODEL), judge.rows(kernels, drift.GPU_KERNEL)
-    return HostComparison(pairing, *rows, judge.groups())
+    calls = list(judge_calls(pairing, judge.wall_drift, hosts))
+    return HostComparison(pairing, *rows, judge.groups(), calls)
 
 
 def _has_common_ground(host: HostComparison) -> bool:

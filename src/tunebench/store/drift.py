@@ -79,6 +79,13 @@ def _clearly_longer(long: Timing, short: Timing, ratio: float) -> bool:
     return long.low_ms - allowance_ms > short.high_ms * ratio
 
 
+def worst(before: Timing, after: Timing, drift: float) -> float | None:
+    """The largest ratio that cannot be ruled out, with 95% confidence."""
+    if before.low_ms <= 0:
+        return None
+    return after.high_ms / before.low_ms * margin(drift, rows=1, chance=0.05)
+
+
 def judge(before: Timing, after: Timing, drift: float, rows: int) -> Judgement:
     """For one of `rows` that are compared together."""
     if min(before.median_ms, after.median_ms) <= 0:
