@@ -14,5 +14,4 @@ git worktree add --quiet --detach "$work/checkout" "$base"
 
 tunebench tune --config "$work/checkout/$config" --results "$work/base" >&2
 tunebench tune --config "$config" --results "$work/change" >&2
-cd "$work"
-tunebench compare base change --markdown "$@"
+(cd "$work" && tunebench compare base change --markdown "$@")

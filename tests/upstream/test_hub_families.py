@@ -8,7 +8,7 @@ import pytest
 
 import tunebench
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("only_our_own")]
 TEXTS = ["A short one.", "The quick brown fox jumps over the lazy dog, and then it goes to sleep."]
 
 
