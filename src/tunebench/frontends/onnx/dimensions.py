@@ -2,29 +2,21 @@
 
 import ast
 import difflib
-import operator
+import math
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from tunebench.errors import ConfigError
 from tunebench.frontends.network import Workload
+from tunebench.frontends.onnx.formulas import names_in, value_of
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.ir.ops import Shape
 
 USUAL_SIZES = {"sequence_length": 128, "image_size": 224}
 NUMBERED = re.compile(r"unk__\d+")
 """tf2onnx gives every dynamic axis a name of its own, even where they are all the batch."""
-OPERATORS: dict[type, Callable[[int, int], int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Div: operator.floordiv,
-    ast.Mod: operator.mod,
-}
-FUNCTIONS: dict[str, Callable[[Sequence[int]], int]] = {"max": max, "min": min}
 LONGEST_FORMULA = 200
 
 
@@ -35,22 +27,6 @@ def _formula(name: str) -> ast.expr | None:
             found = ast.parse(name.strip(), mode="eval").body
             return found if isinstance(found, ast.BinOp | ast.Call) else None
     return None
-
-
-def _value(formula: ast.expr, sizes: Mapping[str, int]) -> int:
-    """Raises `KeyError` at a name with no size, and at anything but plain arithmetic."""
-    match formula:
-        case ast.Constant(int(number)):
-            return number
-        case ast.Name(name):
-            return sizes[name]
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_value(operand, sizes)
-        case ast.BinOp(left, kind, right):
-            return OPERATORS[type(kind)](_value(left, sizes), _value(right, sizes))
-        case ast.Call(ast.Name(name), [_, *_] as arguments):
-            return FUNCTIONS[name.lower()]([_value(each, sizes) for each in arguments])
-    raise KeyError(formula)
 
 
 class OpenDimensions:
@@ -70,8 +46,7 @@ class OpenDimensions:
                 if isinstance(name, str):
                     self._roles[name] = self._roles.get(name) or role
         self._formulas = {name: found for name in self._roles if (found := _formula(name))}
-        parts = (part for each in self._formulas.values() for part in ast.walk(each))
-        symbols = [x.id for x in parts if isinstance(x, ast.Name) and x.id.lower() not in FUNCTIONS]
+        symbols = [name for each in self._formulas.values() for name in names_in(each)]
         self._names = list(dict.fromkeys([*self._roles, *symbols]))
 
         self._firsts = firsts = [next(iter(x.dimensions), None) for x in file.inputs]
@@ -109,8 +84,8 @@ class OpenDimensions:
         sizes |= {n: rows for n in others if isinstance(n, str) and NUMBERED.fullmatch(n)}
         sizes = ({first: 1} if isinstance(first, str) else {}) | sizes | given
         for name in self._formulas.keys() - given.keys():
-            with suppress(KeyError, ZeroDivisionError):
-                sizes[name] = _value(self._formulas[name], sizes)
+            with suppress(KeyError, ArithmeticError, TypeError, ValueError):
+                sizes[name] = math.floor(value_of(self._formulas[name], sizes))
                 if sizes[name] < 0:
                     raise ConfigError(
                         f"{self._file.origin} has a dimension {name}, which would be "
