@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES, assert_all_right, faults, product
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.onnx_models import save
 
 from tunebench.backends.cpu import CpuBackend
 from tunebench.devices.cpu import Cpu, view
+from tunebench.frontends import open_network
 from tunebench.ir import ops
 from tunebench.ir.precision import PRECISIONS
 from tunebench.measure.case import Case
@@ -91,3 +93,14 @@ def test_a_single_logit_passes_in_fp16_whatever_its_weights():
         examples = oracle.examples(1, "fp16")
         rounded = oracle.solve([x[None] for x in examples.inputs[0]])
         assert abs(rounded / examples.answers - 1).item() < PRECISIONS["fp16"].boundary_error, seed
+
+
+def test_a_model_of_positive_inputs_is_checked_on_such(tmp_path):
+    def case_of(first):
+        text = f"(float[N, 9] x) => (float[N, 4] y) {{a = {first}(x) b = Log(a) y = MatMul(b, w)}}"
+        graph = open_network(str(save(tmp_path / f"{first}.onnx", text, w=(9, 4)))).graph()
+        return Case(Oracle.of_model(graph), Cpu(), 2, "fp32", 1e-4)
+
+    for first, words in (("Identity", "not all written"), ("Neg", "give it `samples`")):
+        case = case_of(first)
+        assert words in case.fault(case.deviation_of(lambda: None))

@@ -3,15 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
+import onnxruntime
 import pytest
 from support.doubles.machine import FakeMachine
 from support.doubles.records import shard, timed
+from support.onnx_models import save
 from support.tiny import plan_run, tiny_config, write_tiny
 
 from tunebench.config.settings import Budget
 from tunebench.pipeline.scheduling.due import full_fingerprint
 from tunebench.pipeline.scheduling.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
+from tunebench.pipeline.scheduling.refusals import refusals_of
 from tunebench.store.current import CurrentView
 from tunebench.store.records import write_budget, write_host, write_requests
 from tunebench.store.rows import Row
@@ -175,3 +178,15 @@ def test_going_back_to_earlier_shapes_makes_their_plan_again(lab):
     )
     lab.run.store.add(other_shapes)
     assert lab.due() == {"tiny plan": "the plan is now for other shapes"}
+
+
+def test_a_file_for_onnx_runtime_alone_is_a_gap_under_driver_only(tmp_path, monkeypatch):
+    FakeMachine().install(monkeypatch)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    path = save(tmp_path / "det.onnx", "(float[N, 3, 3] x) => (float[N] y) { y = Det(x) }")
+    for driver_only, advice in ((False, "will run on onnxruntime"), (True, "drop --driver-only")):
+        config = tiny_config(tmp_path, backends="auto", batches=[1], driver_only=driver_only)
+        run = plan_run(config | {"models": [{"id": "det", "source": str(path)}]}, None).run
+        found = model_jobs(run.model("det"), run)
+        assert advice in next(refusals_of(found, run))
+        assert any(foreseen_gaps(run, found)) == driver_only

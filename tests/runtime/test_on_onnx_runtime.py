@@ -273,3 +273,25 @@ def test_a_cuda_provider_that_does_not_load_is_an_error(not_ours, monkeypatch):
     monkeypatch.setattr("tunebench.runtime.ort.choice.open_device", lambda *_, **__: LazyGpu())
     with pytest.raises(errors.LibraryMissingError, match="does not load"):
         tunebench.load(not_ours)
+
+
+def test_an_input_of_unknown_rank_takes_any_shape(tmp_path):
+    path = save(tmp_path / "m.onnx", "(float[] x, float[3] b) => (float[] y) { y = Add(x, b) }")
+    model = tunebench.load(path, backend="cpu")
+    for x in (random(2, 3), random(4, 2, 3), np.float32(2)):
+        np.testing.assert_array_equal(model(x, np.ones(3)), x + np.ones(3, np.float32), strict=True)
+    with pytest.raises(errors.InputError, match="do not fit"):
+        model(random(2, 4), np.ones(3))
+    with pytest.raises(errors.ConfigError, match="does not say how many axes x has"):
+        open_network(str(path)).graph()
+
+
+def test_the_shapes_that_a_tool_left_behind_do_not_mislead_it(tmp_path):
+    text = """(float[N, 6] x) => (float[2, 6] y) <float[2, 6] a> {
+        a = Relu(x) n = Shape<end = 1>(a) s = Concat<axis = 0>(n, rest) y = Reshape(x, s) }"""
+    path = save(tmp_path / "m.onnx", text, rest=np.int64([-1]))
+    assert tunebench.load(path, backend="onnxruntime")(random(3, 6)).shape == (3, 6)
+
+
+def test_a_budget_of_memory_keeps_the_plans_own_steps(ours):
+    assert not on_onnx_runtime(tunebench.load(ours, planned(ours, {1: PICK}), batch_bytes=1 << 20))

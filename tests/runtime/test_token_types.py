@@ -15,12 +15,11 @@ from support.tiny import tune
 
 import tunebench
 from tunebench.backends.cuda import CudaBackend
-from tunebench.errors import InputError
 from tunebench.frontends import open_network
 from tunebench.ir.reference import exact_model
 from tunebench.lowering.token_types import with_token_types
 from tunebench.runtime.executable import ExecutableCache
-from tunebench.runtime.samples import read_samples
+from tunebench.runtime.samples import graph_for, read_samples
 
 
 def fold_types_into_words(folder):
@@ -103,9 +102,14 @@ def test_our_kernel_adds_the_types(tmp_path):
     assert_all_right(faults(CudaBackend(EmulatedGpu()), graph.boundaries[1], 3, "fp16"))
 
 
-def test_samples_with_types_are_refused(tmp_path):
-    graph = open_network(str(HEADS["reranker"](tmp_path)[0])).graph()
-    ones = np.ones((2, 6), int)
-    save_file({"input_ids": ones, "token_type_ids": ones}, tmp_path / "samples.safetensors")
-    with pytest.raises(InputError, match="in samples for tuning"):
-        read_samples(str(tmp_path / "samples.safetensors"), graph)
+def test_samples_are_judged_with_their_types(tmp_path):
+    folder = HEADS["reranker"](tmp_path)[0]
+    graph, file = open_network(str(folder)).graph(), tmp_path / "samples.safetensors"
+    ids = np.ones((2, 6), int)
+    for types in (0 * ids, 1 * ids):
+        save_file({"input_ids": ids, "token_type_ids": types}, file)
+        samples = read_samples(str(file), graph)
+        assert (graph_for(samples, graph) is graph) == (not types.any())
+        wanted = tunebench.load(folder, backend="cpu")(ids, token_type_ids=types)
+        found = exact_model(graph_for(samples, graph), samples)
+        np.testing.assert_allclose(found, wanted, atol=1e-5)

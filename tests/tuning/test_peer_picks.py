@@ -69,6 +69,11 @@ def test_a_plan_that_was_tuned_driver_only_names_no_peer(tmp_path):
     assert entry_in(tmp_path).peer is None
 
 
+def test_a_driver_only_tune_makes_no_plan_that_needs_a_peer(tmp_path):
+    add_theirs(tmp_path, {"plain": 0.5}, WORK | {"policy": "driver-only"}, "we lack Det")
+    assert results_in(tmp_path).plans == []
+
+
 def test_it_is_the_plan_only_of_a_model_that_we_cannot_run(tmp_path):
     add_theirs(tmp_path, {"plain": 0.5})
     assert results_in(tmp_path).plans == []

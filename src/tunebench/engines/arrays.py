@@ -36,12 +36,13 @@ def write_results(commission: Commission, calls: Sequence[Sequence[Array]]) -> N
     items = commission.batch // len(calls)
     graph = commission.graph
     wanted = graph.output.tensor.layout(items, commission.math).size
+    wanted -= items * (spare := int(bool(graph.index_checks)))
     wanted -= sum(items * y.size // PIECES * (PIECES - 1) for y in graph.results if y.in_pieces)
     if sum(y.size for y in calls[0]) != wanted:
         shapes = " and ".join(str(list(y.shape)) for y in calls[0])
         raise ExecutionError(f"it gave {shapes or 'nothing'}, and not {wanted} numbers")
     joined = np.concatenate([encoded(graph.results, outputs, items) for outputs in calls])
-    commission.device.write(commission.output, joined)
+    commission.device.write(commission.output, np.pad(joined, ((0, 0), (0, spare))))
 
 
 class ArrayPeer(Peer):

@@ -16,7 +16,6 @@ from tunebench.ir.ops import Op, Shape
 from tunebench.ir.precision import (
     LARGEST_HALF,
     PRECISIONS,
-    QUANTISED_MODEL_ERROR,
     WIDE_TYPES,
     Array,
     ElementType,
@@ -226,19 +225,18 @@ class Graph:
     tail: Tail | None = None
     quantised: bool = False
     """Whether it is from a file that holds or rounds values in 8 bits or fewer."""
+    index_checks: tuple[str, ...] = ()
+    """The nodes whose computed indices are checked. If there are any, one more number ends each
+    item of `output`: 0, or the place from 1 of a node that met an index out of range."""
 
     @property
     def unchecked(self) -> str | None:
         return self.unsupported.unchecked if self.unsupported else None
 
-    def error_limit(self, math: Math) -> float:
-        """The largest relative L2 error that the whole model may show."""
-        return QUANTISED_MODEL_ERROR if self.quantised else PRECISIONS[math].model_error
-
     @cached_property
-    def is_typed(self) -> bool:
-        """Whether callers get anything but float32."""
-        return any(each.element != "float32" for each in self.results)
+    def needs_decoding(self) -> bool:
+        """Whether its output holds anything but the float32 that callers get."""
+        return bool(self.index_checks) or any(x.element != "float32" for x in self.results)
 
     @cached_property
     def state(self) -> tuple[Tensor, ...]:

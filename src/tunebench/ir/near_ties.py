@@ -24,7 +24,7 @@ MASKING = 5000
 
 def has_choices(graph: Graph) -> bool:
     """Whether its output cannot be judged as floats alone."""
-    return graph.is_typed or any(isinstance(each.op, TopK) for each in graph.boundaries)
+    return graph.needs_decoding or any(isinstance(each.op, TopK) for each in graph.boundaries)
 
 
 def solved_with_doubts(graph: Graph, limits: Sequence[float], inputs: Sequence[Array]) -> Array:

@@ -46,9 +46,6 @@ PRECISIONS: dict[Math, Precision] = {
         "bfloat16", "bfloat16", 2e-2, 1e-1, ("bfloat16",), least_tier=80, automatic=False
     ),
 }
-QUANTISED_MODEL_ERROR = 0.2
-"""One value that rounds the other way moves many after it. So two right runs of an int8 MiniLM,
-with and without ONNX Runtime's fusions, differ by 0.11."""
 MATHS = tuple(PRECISIONS)
 """From the most precise to the least."""
 MATH_ALIASES = {alias: math for math, each in PRECISIONS.items() for alias in each.aliases}

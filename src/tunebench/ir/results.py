@@ -27,8 +27,8 @@ def decoded(
     """Each result as callers get it. The two functions are those of the array's library."""
 
     def one(result: Result, part: Any) -> Any:
-        if result.in_pieces:
-            part = reinterpret(convert(part, "int16"), result.wide)
+        if result.in_pieces:  # Flat, since PyTorch keeps the odd stride of a single row.
+            part = reinterpret(convert(part, "int16").reshape(-1), result.wide)
         return convert(part, result.element).reshape(len(output) * result.rows, *result.shape)
 
     return list(map(one, results, parts_of(results, output)))

@@ -123,7 +123,7 @@ class PackedEncoder:
 def packed(graph: Graph) -> PackedEncoder | None:
     """None unless it has a padding mask, and only its attention and pooling mix tokens."""
     try:
-        return None if graph.tail else _Packer(graph).encoder()
+        return None if graph.tail or graph.index_checks else _Packer(graph).encoder()
     except Declined:
         return None
 

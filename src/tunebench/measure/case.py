@@ -34,6 +34,7 @@ class Case:
             for buffer, values in zip(self.inputs, given, strict=True):
                 self._place(values, buffer, np.flatnonzero(order == item))
 
+        self._is_undefined = oracle.is_undefined(batch)
         inspector, answers, doubts = inspector_for(device), examples.answers, examples.doubts
         if doubts is None:
             self._compare = inspector.comparer(self.output, result, Reference(answers, order))
@@ -67,6 +68,11 @@ class Case:
         return self._compare()
 
     def fault(self, deviation: Deviation) -> str | None:
+        if np.isnan(deviation.relative) and self._is_undefined:
+            return (
+                "the model itself gives NaN on the test inputs; give it `samples` in a config, "
+                "on which it does not"
+            )
         if np.isnan(deviation.relative):
             return "its output holds NaN, or is not all written"
         if deviation.differing:

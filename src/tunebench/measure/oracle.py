@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import prod
 from pathlib import Path
@@ -15,10 +15,16 @@ from tunebench.ir import near_ties, random_inputs, reference
 from tunebench.ir.graph import Boundary, Graph, Result, Tensor
 from tunebench.ir.ops import TopK
 from tunebench.ir.precision import MATHS, Array, Math, numpy_type
+from tunebench.measure.limits import model_limit
 
 DISTINCT_ITEMS = 3
 """Items never mix, so a batch repeats this many in a random order. Only they need a reference."""
 FEW_OUTPUTS, DRAWS = 4, 4
+FIRST_POSITIVE_DRAW = DRAWS * DISTINCT_ITEMS
+
+
+def _positive(x: Tensor) -> Tensor:
+    return replace(x, content="positive") if x.content == "values" else x
 
 
 def item_order(batch: int) -> Array:
@@ -58,6 +64,8 @@ class Oracle:
     results: Sequence[Result] = ()
     """Where each is judged apart. After the answer, `solve` then gives the doubts of each math,
     or those that all share."""
+    may_be_undefined: bool = False
+    """Whether an item that gives NaN is drawn again with positive floats, as for a logarithm."""
     _examples: dict[tuple[int, Math], Examples] = field(default_factory=dict)
 
     @classmethod
@@ -71,14 +79,16 @@ class Oracle:
         return cls(boundary.inputs, boundary.output, [boundary], solve)
 
     @classmethod
-    def of_model(cls, graph: Graph, samples: Sequence[Array] = ()) -> "Oracle":
+    def of_model(
+        cls, graph: Graph, samples: Sequence[Array] = (), for_peer: bool = False
+    ) -> "Oracle":
         inputs = [port.tensor for port in graph.inputs]
         if near_ties.has_choices(graph):
-            limits = list(map(graph.error_limit, MATHS))
+            limits = [model_limit(graph, math, for_peer) for math in MATHS]
             solve = partial(near_ties.solved_with_doubts, graph, limits)
             identity = f"{limits} {code_hash([Path(near_ties.__file__)])}"
             output, results = graph.output.tensor, graph.results
-            return cls(inputs, output, graph.boundaries, solve, samples, identity, results)
+            return cls(inputs, output, graph.boundaries, solve, samples, identity, results, True)
         return cls(
             inputs,
             graph.output.tensor,
@@ -86,6 +96,7 @@ class Oracle:
             partial(reference.exact_model, graph),
             samples,
             f"{graph.unsupported.identity} {graph.structure}" if graph.unsupported else "",
+            may_be_undefined=graph.imported,
         )
 
     @property
@@ -116,18 +127,28 @@ class Oracle:
     def answer(self, item: int) -> Array:
         return self._solved(self._draw_for(item))
 
+    def is_undefined(self, batch: int) -> bool:
+        return self.may_be_undefined and any(
+            np.isnan(self.answer(n)).any() for n in self.items(batch)
+        )
+
     def _draw_for(self, item: int) -> int:
         """A few outputs may all nearly cancel, and then no kernel has a small relative error."""
-        if self.samples or prod(self.output.item_shape) >= FEW_OUTPUTS:
+        if self.samples:
             return item
-        draws = range(item, DRAWS * DISTINCT_ITEMS, DISTINCT_ITEMS)
+        if self.may_be_undefined and np.isnan(self._solved(item)).any():
+            return FIRST_POSITIVE_DRAW + item
+        if prod(self.output.item_shape) >= FEW_OUTPUTS:
+            return item
+        draws = range(item, FIRST_POSITIVE_DRAW, DISTINCT_ITEMS)
         return max(draws, key=lambda draw: float(np.abs(self._solved(draw)).max()))
 
     def _drawn(self, draw: int) -> list[Array]:
         if self.samples:
             return [values[draw] for values in self.samples]
         rng = np.random.default_rng(draw)
-        return [random_inputs.sample_item(tensor, rng) for tensor in self.inputs]
+        inputs = self.inputs if draw < FIRST_POSITIVE_DRAW else map(_positive, self.inputs)
+        return [random_inputs.sample_item(tensor, rng) for tensor in inputs]
 
     def _solved(self, draw: int) -> Array:
         """Computed in float64, and kept as float32, which is 300 times finer than any limit."""

@@ -170,8 +170,7 @@ def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, A
 def _check_one_type(types: Array) -> None:
     if types.any():
         raise InputError(
-            "token_type_ids must be all 0 for a model that has no token types, and in samples for "
-            "tuning. Leave them out."
+            "token_type_ids must be all 0 for a model that has no token types. Leave them out."
         )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 from tunebench.devices.interop import ArrayLibrary, to_host, type_name
@@ -10,7 +11,7 @@ from tunebench.frontends.network import Workload
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import ElementType
+from tunebench.ir.precision import Array, ElementType
 from tunebench.ir.results import decoded
 from tunebench.runtime.arguments import Check, Match, checked_out, count_items, value_checks
 from tunebench.runtime.packed_calls import Packer
@@ -53,12 +54,20 @@ class BoundCall:
             shape, element = (self.count * only.rows, *only.shape), only.element
         return checked_out(out, shape, element, library)
 
+    def check_indices(self, result: Array) -> None:
+        """Only on the host, since to look at a device array would stall its stream."""
+        if self.graph.index_checks and (place := round(result[:, -1].max(initial=0))):
+            raise InputError(
+                f"On these inputs, the model's {self.graph.index_checks[place - 1]} meets an "
+                "index that is out of range. Check the inputs that it is computed from."
+            )
+
     def arrays_in(self, result: Any, library: ArrayLibrary) -> list[Any]:
         """The model's outputs in their own types, from the float32 that its graph gave."""
         results = self.graph.results
-        if not results[1:] and all(each.size and each.element == "float32" for each in results):
+        if not (results[1:] or self.graph.needs_decoding) and all(each.size for each in results):
             return [result]
-        by_item = result.reshape(self.count, *self.graph.output.tensor.shape)
+        by_item = result.reshape(self.count, prod(self.graph.output.tensor.shape))
         return decoded(results, by_item, library.dense, library.reinterpreted)
 
     def outputs(self, result: Any, library: ArrayLibrary) -> Any:

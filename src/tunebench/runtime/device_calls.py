@@ -44,7 +44,7 @@ class DeviceCalls:
             first = library.address(library.on_its_gpu(result))
             *lengths, reach = (call.count * each for each in call.item_bytes)
             pairs = zip(addresses, lengths, strict=True)  # An input may be read until the end.
-            if call.graph.is_typed or any(-reach < first - x < n for x, n in pairs):
+            if call.graph.needs_decoding or any(-reach < first - x < n for x, n in pairs):
                 target = library.empty(call.result_shape)
         addresses.append(library.address(target))
         for items in call.batches:

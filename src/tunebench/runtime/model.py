@@ -156,9 +156,10 @@ class Model(metaclass=ABCMeta):  # noqa: B024
                 self._device_calls.run(call, library, ready, result, streams, out is not None)
                 phases.lap("plan_ms")
             else:
-                converts = out is not None and call.graph.is_typed
+                converts = out is not None and call.graph.needs_decoding
                 target = empty(call.result_shape) if converts else result
                 batches, failures = self._host_calls.run(call, ready, target, phases)
+                call.check_indices(target)
                 if converts:
                     result[...] = call.arrays_in(target, library)[0]
             outputs = call.outputs(result, library) if out is None else out

@@ -1,5 +1,6 @@
 """Reads a user's own inputs for a model, from .npy or safetensors."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 from tunebench.errors import InputError
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import WIDE_TYPES, Array
+from tunebench.lowering.token_types import ports_with_token_types, with_token_types
 from tunebench.runtime.arguments import checked_items
 
 MOST_SAMPLES = 32
@@ -29,9 +31,13 @@ def _unrounded(values: Array, tensor: Tensor) -> Array:
 
 
 def read_samples(file: str, graph: Graph) -> list[Array]:
-    """For each input, the first items. In the file they are shaped as for a call."""
+    """For each input, the first items. In the file they are shaped as for a call.
+
+    Token types that the graph leaves out come last, unless they are all 0.
+    """
+    ports = ports_with_token_types(graph)
     try:
-        items = checked_items(graph.inputs, *_arrays(Path(file), graph))
+        items = checked_items(ports, *_arrays(Path(file), graph))
     except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
         raise InputError(
             f"Cannot read the samples {file} ({error}). Save them as .npy or .safetensors."
@@ -40,8 +46,14 @@ def read_samples(file: str, graph: Graph) -> list[Array]:
         raise InputError(f"The samples {file} do not fit the model. {error}") from error
     samples = [
         _unrounded(x[:MOST_SAMPLES], port.tensor)
-        for port, x in zip(graph.inputs, items, strict=True)
+        for port, x in zip(ports, items, strict=True)
+        if port in graph.inputs or x[:MOST_SAMPLES].any()
     ]
     if not len(samples[0]) or not all(np.isfinite(x).all() for x in samples):
         raise InputError(f"The samples {file} are empty, or hold NaN or infinity. Mend the file.")
     return samples
+
+
+def graph_for(samples: Sequence[Array], graph: Graph) -> Graph:
+    """The one that a call on these samples runs."""
+    return with_token_types(graph) if len(samples) > len(graph.inputs) else graph

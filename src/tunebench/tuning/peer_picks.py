@@ -49,7 +49,7 @@ def with_winner(entry: Entry, confirmation: Shard, view: CurrentView, budget: Bu
 def entries_without_steps(view: CurrentView, model: str) -> Iterator[Entry]:
     """Of a model that only peers can run."""
     for shard, row in _loadable(view, view.latest(model)):
-        if why := shard.header.why_no_plan:
+        if (why := shard.header.why_no_plan) and shard.fingerprint.get("policy") != DRIVER_ONLY:
             pick = _pick(shard, row, f"{row.backend} runs it, since {why}")
             yield Entry(
                 batch=shard.header.batch,

@@ -38,9 +38,11 @@ class OnnxNetwork(Network):
 
     @property
     def is_never_ours(self) -> bool:
-        """Whether it has an operator that we lack at every size, and that is never folded."""
+        """Whether it has an operator that we lack at every size, and that is never folded, or
+        an input whose rank is not known."""
         operators = set(map(operator_of, self.file.model.graph.node)) - IMPLEMENTED.keys()
-        return any("." in name or name.startswith(RANDOM) for name in operators)
+        lacks_one = any("." in name or name.startswith(RANDOM) for name in operators)
+        return lacks_one or not all(x.has_rank for x in self.file.inputs)
 
     def complete(self, asked: Workload) -> Workload:
         self.dimensions.check(asked)

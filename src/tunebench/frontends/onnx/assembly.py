@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tunebench.files import digest
+from tunebench.frontends.onnx.index_checks import index_check
 from tunebench.frontends.onnx.number_types import DType, assign_types
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.tail import tail_of
@@ -25,15 +26,17 @@ def assemble(file: OnnxFile, translation: Translation) -> Graph:
         _laid_out(name, y, translation.dtype(name)) for name, y in translation.outputs.items()
     ]
     results = tuple(result for result, _ in laid_out)
+    checked, failure = index_check(translation)
     # A program must write something, even where every output is empty.
-    outputs = [y for _, y in laid_out if y.size] or [constant([0.0])]
+    outputs = [y for _, y in laid_out if y.size] + failure or [constant([0.0])]
     root = concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
     inputs: dict[Value, Port] = {x: port_of(_typed_input(x)) for x in translation.inputs}
     graph = lower(PlainGraph(inputs, root, results=results, imported=True))
     for each in (each for each in graph.boundaries if not isinstance(each.op, Map)):
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
-    return replace(graph, output=output_port(graph.output.tensor.name, results), tail=tail)
+    output = output_port(graph.output.tensor.name, results, spare=len(failure))
+    return replace(graph, output=output, tail=tail, index_checks=checked)
 
 
 def _laid_out(name: str, y: Value, dtype: DType) -> tuple[Result, Value]:
@@ -86,8 +89,9 @@ def port_of(tensor: Tensor) -> Port:
     return Port(tensor, tensor.shape[1:], *tensor.shape[:1])
 
 
-def output_port(name: str, results: Sequence[Result]) -> Port:
-    tensor = Tensor(name, (sum(each.size for each in results) or 1,), "float32")
-    if len(results) == 1 and results[0].size and results[0].element == "float32":
+def output_port(name: str, results: Sequence[Result], spare: int = 0) -> Port:
+    """`spare` numbers follow the results."""
+    tensor = Tensor(name, (sum(each.size for each in results) + spare or 1,), "float32")
+    if len(results) == 1 and (results[0].size,) == tensor.shape and results[0].element == "float32":
         return Port(tensor, results[0].shape, results[0].rows)
     return Port(tensor, tensor.shape)

@@ -58,6 +58,12 @@ class OpenDimensions:
 
     def check(self, asked: Workload) -> None:
         origin = self._file.origin
+        if shapeless := [x.name for x in self._file.inputs if not x.has_rank]:
+            raise ConfigError(
+                f"{origin} does not say how many axes {' and '.join(shapeless)} has, so it has no "
+                "size to be tuned at. Declare each input's shape in the file, or `load` it with "
+                "no plan and no dimensions, which runs it on ONNX Runtime."
+            )
         for option in (*USUAL_SIZES, "tokens"):
             if getattr(asked, option) and option not in self._roles.values():
                 raise ConfigError(f"{origin} has no {option} to choose. Remove that setting.")

@@ -50,7 +50,7 @@ def _reach_of_call(function: str, operands: Sequence[float]) -> float:
         case "abs" | "relu" | "cast" | "quotient" | "right_shift":
             return operands[0]
         case "fmod" | "modulo":
-            return operands[1]
+            return max(operands[1] - 1, 0)
         case "bitwise_and" | "bitwise_or" | "bitwise_xor":
             return 2 * max(operands)
     return 1 if function in COMPARISONS else inf

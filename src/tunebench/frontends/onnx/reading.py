@@ -58,10 +58,6 @@ def math_of(graph: onnx.GraphProto) -> Math:
     return "fp16" if TensorProto.FLOAT16 in used else "fp32"
 
 
-def _is_plain(kind: onnx.TypeProto.Tensor) -> bool:
-    return dtype_of(kind.elem_type) is not None and kind.HasField("shape")
-
-
 @dataclass(frozen=True)
 class Declared:
     """An input. A dynamic dimension goes by its name."""
@@ -69,10 +65,16 @@ class Declared:
     name: str
     element: int
     dimensions: tuple[int | str, ...]
+    has_rank: bool = True
+    """If not, it may have any shape."""
 
     @property
     def integral(self) -> bool:
         return helper.tensor_dtype_to_np_dtype(self.element).kind in "biu"
+
+    def fed(self, shape: Shape) -> Shape:
+        """That of a caller's array, in which a scalar has one axis, as the file takes it."""
+        return shape[: len(self.dimensions)] if self.has_rank else shape
 
     def shape(self, sizes: Mapping[str, int]) -> Shape:
         return tuple(sizes[each] if isinstance(each, str) else each for each in self.dimensions)
@@ -99,10 +101,10 @@ class OnnxFile(Checkpoint):
         self.quantised = any(map(QUANTISED.search, self.operators))
         stored = {tensor.name for tensor in self.model.graph.initializer}
         given = [x for x in self.model.graph.input if x.name not in stored]
-        if odd := [str(x.name) for x in given if not _is_plain(x.type.tensor_type)]:
+        if odd := [str(x.name) for x in given if dtype_of(x.type.tensor_type.elem_type) is None]:
             raise UnknownArchitectureError(
-                f"The input {' and '.join(odd)} of {self.origin} is not a tensor of real numbers "
-                "with a known rank. Export the model with such inputs alone."
+                f"The input {' and '.join(odd)} of {self.origin} is not a tensor of real numbers. "
+                "Export the model with such inputs alone."
             )
         self.inputs = list(map(self._declared, given))
         self._tidy()
@@ -127,6 +129,18 @@ class OnnxFile(Checkpoint):
         for name in (name for name in more_outputs if name not in listed):
             more.graph.output.add(name=name)
         return bytes(self.model.SerializeToString() + more.SerializeToString())  # They merge.
+
+    def without_stated_shapes(self) -> bytes | str:
+        """As `for_a_session`. Tools leave the shapes of one size behind, and ONNX Runtime's
+        rewrites would take those to hold at every size."""
+        if isinstance(content := self.for_a_session(), str):
+            return content
+        model = onnx.ModelProto.FromString(content)
+        inputs = {x.name for x in model.graph.input}
+        for info in (*model.graph.value_info, *model.graph.output):
+            if info.type.HasField("tensor_type") and info.name not in inputs:
+                info.type.tensor_type.ClearField("shape")
+        return bytes(model.SerializeToString())
 
     def damaged(self, why: str) -> WeightsFileError:
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
@@ -175,7 +189,7 @@ class OnnxFile(Checkpoint):
             return str(size.dim_param).strip("?") or unnamed
 
         sizes = tuple(dimension(*each) for each in enumerate(kind.shape.dim))
-        return Declared(info.name, kind.elem_type, sizes)
+        return Declared(info.name, kind.elem_type, sizes, kind.HasField("shape"))
 
     def array(self, tensor: TensorProto) -> Array:
         with self._reading(tensor):

@@ -339,7 +339,8 @@ class Translation:
         for name, value, (element, _) in defined:
             self._check_size(name, value.shape)
             if isinstance(value, Constant):  # Later folding goes by the type of its array.
-                self._define(name, value.array.astype(dtype_of(element), copy=False))
+                with np.errstate(invalid="ignore"):
+                    self._define(name, value.array.astype(dtype_of(element), copy=False))
                 continue
             self._values[name], self._elements[name] = value, element
             for each in _unnamed(value):
@@ -347,9 +348,8 @@ class Translation:
 
     def _assign_types(self, node: NodeProto, value: Value, element: int) -> None:
         """Only elementwise work, ranking and scattering can be done in integers or doubles."""
-        if (dtype := dtype_of(element)) is None or (
-            dtype.kind in "biu" and value.size and not value.integral
-        ):
+        is_real = value.size and not (value.integral or isinstance(value, Constant))
+        if (dtype := dtype_of(element)) is None or (dtype.kind in "biu" and is_real):
             raise Declined(f"on {_type_name(element)}")
         given = self.dtype(node.input[0])
         if np.float64 in (dtype, given):

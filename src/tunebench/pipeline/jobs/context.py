@@ -17,6 +17,7 @@ from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
 from tunebench.measure.case import Case, UncheckedCase
 from tunebench.measure.energy import joules_per_launch
 from tunebench.measure.inspection import inspector_for
+from tunebench.measure.limits import model_limit
 from tunebench.measure.oracle import Oracle
 from tunebench.measure.race import StoppingRule
 from tunebench.measure.supervisor import SupervisorLink
@@ -67,11 +68,15 @@ class JobContext:
     def oracle(self, boundary: Boundary | None) -> Oracle:
         """The reference answers of one boundary, or with None of the whole model."""
         ready = self.ready.oracles.pop(boundary.name if boundary else WHOLE_MODEL, None)
-        return ready or (Oracle.of_boundary(boundary) if boundary else Oracle.of_model(self.graph))
+        return ready or (Oracle.of_boundary(boundary) if boundary else self.ready.model_oracle())
+
+    @cached_property
+    def model_limit(self) -> float:
+        return model_limit(self.graph, self.spec.job.math, is_peer(self.spec.job.backend))
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
         job = self.spec.job
-        limit = self.graph.error_limit(job.math) if whole else PRECISIONS[job.math].boundary_error
+        limit = self.model_limit if whole else PRECISIONS[job.math].boundary_error
         kind = UncheckedCase if self.graph.unchecked else Case
         return kind(oracle, self.device, job.batch, job.math, limit)
 

@@ -80,7 +80,7 @@ def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: Jo
         return
     outputs = list(map(interop.to_host, result.values() if isinstance(result, dict) else [result]))
     found, order = encoded(graph.results, outputs, job.batch), item_order(job.batch)
-    wanted = examples.answers[order].reshape(found.shape)
+    wanted = examples.answers[order].reshape(job.batch, -1)
     real = np.hstack([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs])
     if examples.doubts is None:
         error = float(np.linalg.norm(found[real] - wanted[real]) / np.linalg.norm(wanted[real]))
@@ -90,7 +90,7 @@ def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: Jo
             doubts[~real] = UNSETTLED
         deviation = deviation_by_result(graph.results, found, wanted, doubts)
         error = inf if deviation.differing else deviation.relative
-    if not error <= graph.error_limit(job.math):
+    if not error <= context.model_limit:
         raise ExecutionError(
             f"The plan passed, but a call of the loaded model had an error of {error:.2g}. "
             "This is a bug in tunebench."

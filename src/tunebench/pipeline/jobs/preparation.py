@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tunebench.backends import BACKENDS, backend_class, backends_on, family_of
@@ -21,8 +22,8 @@ from tunebench.ir.graph import WHOLE_MODEL, Graph
 from tunebench.measure.oracle import Oracle
 from tunebench.pipeline.run import Run, RunModel
 from tunebench.plan.fingerprint import drop_tf32_overrides
-from tunebench.runtime.samples import read_samples
-from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
+from tunebench.runtime.samples import graph_for, read_samples
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
 READY_EXAMPLES_BYTES = 512 << 20
 
@@ -64,10 +65,21 @@ class Preparation:
     def graph(self) -> Graph:
         return self.subject.graph
 
+    def model_oracle(self) -> Oracle:
+        """Of random items, or of the user's samples where those have no right output."""
+        job, graph = self.spec.job, self.graph
+        oracle = Oracle.of_model(graph, for_peer=is_peer(job.backend))
+        if (given := self.on_samples) and (graph.unchecked or oracle.is_undefined(job.batch)):
+            order = np.arange(len(oracle.items(job.batch))) % len(given.samples[0])
+            return Oracle.of_model(graph, [x[order] for x in given.samples], is_peer(job.backend))
+        return oracle
+
     @cached_property
     def on_samples(self) -> Oracle | None:
-        file = self.spec.model.settings.samples
-        return Oracle.of_model(self.graph, read_samples(file, self.graph)) if file else None
+        if not (file := self.spec.model.settings.samples):
+            return None
+        samples = read_samples(file, self.graph)
+        return Oracle.of_model(graph_for(samples, self.graph), samples)
 
     def _load_libraries(self) -> None:
         job, settings = self.spec.job, self.spec.run.settings
@@ -92,7 +104,7 @@ class Preparation:
     def _compute_examples(self) -> None:
         job, room = self.spec.job, READY_EXAMPLES_BYTES
         if family_of(job.backend) not in BACKENDS:
-            self.oracles[WHOLE_MODEL] = Oracle.of_model(self.graph)
+            self.oracles[WHOLE_MODEL] = self.model_oracle()
         if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):
             self.oracles |= {g[0].name: Oracle.of_boundary(g[0]) for g in self.graph.groups}
         on_samples = self.on_samples if job.backend in (PLAN_BACKEND, MIXED_BACKEND) else None

@@ -9,6 +9,7 @@ import msgspec
 from tunebench.backends.base import Storage
 from tunebench.errors import DoesNotFitError, InputError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
+from tunebench.ir.graph import Graph
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
 from tunebench.measure.bound import BoundPlan
@@ -20,6 +21,7 @@ from tunebench.plan.file import Step
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import ProgramBuilder
+from tunebench.runtime.samples import graph_for
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
 from tunebench.store.rows import Row
@@ -43,16 +45,14 @@ class WholeModel:
         self._row = context.whole_row()
         self._oracle = context.oracle(None)
         self._case = context.case(self._oracle)
-        self._builder = self._builder_on(self._case)
+        self._builder = self._builder_on(self._case, context.graph)
         self._caches_filled = False
         self._errors: dict[str, float] = {}
 
-    def _builder_on(self, ports: Case | AccuracyCheck) -> ProgramBuilder:
+    def _builder_on(self, ports: Case | AccuracyCheck, graph: Graph) -> ProgramBuilder:
         job, context = self._context.spec.job, self._context
         tools = context.backends, self._storage
-        return ProgramBuilder(
-            context.graph, job.batch, job.math, *tools, ports.inputs, ports.output
-        )
+        return ProgramBuilder(graph, job.batch, job.math, *tools, ports.inputs, ports.output)
 
     def _bind(self, steps: Steps, passes: slice) -> BoundPlan:
         program = self._builder.assemble(steps)
@@ -93,10 +93,9 @@ class WholeModel:
     @cached_property
     def _accuracy(self) -> tuple[AccuracyCheck, ProgramBuilder]:
         context, job = self._context, self._context.spec.job
-        accuracy = AccuracyCheck(
-            context.ready.on_samples or self._oracle, context.device, job.batch, job.math
-        )
-        return accuracy, self._builder_on(accuracy)
+        oracle = context.ready.on_samples or self._oracle
+        accuracy = AccuracyCheck(oracle, context.device, job.batch, job.math)
+        return accuracy, self._builder_on(accuracy, graph_for(oracle.samples, context.graph))
 
     def error_of(self, steps: Steps) -> float:
         """On the user's samples, or else on the random items of every check."""

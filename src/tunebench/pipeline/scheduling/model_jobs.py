@@ -22,6 +22,7 @@ from tunebench.plan.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.runtime.samples import read_samples
 from tunebench.store.records import Request
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
+from tunebench.tuning.confirmation import DRIVER_ONLY
 
 METHOD = "3"
 """Raise this when a change to checking, timing or selection makes earlier shards incomparable."""
@@ -43,7 +44,8 @@ class ModelJobs:
     @property
     def stand_in(self) -> str | None:
         """Of a model that we cannot run: the peer of this run that its plan will name."""
-        backends = (each.job.backend for each in self.requests if not each.impossible)
+        allowed = (x for x in self.requests if x.fingerprint.get("policy") != DRIVER_ONLY)
+        backends = (each.job.backend for each in allowed if not each.impossible)
         return next(filter(is_loadable, backends), None) if self.why_no_plan else None
 
     def request(self, job: Job) -> Request | None:
@@ -93,7 +95,7 @@ def _requests(
         search["time_budget"] = f"{settings.time_budget:g} s"
     if local.target is None:
         shared["threads"] = str(settings.threads)
-    policy = "driver-only" if settings.driver_only and local.target else "any backend"
+    policy = DRIVER_ONLY if settings.driver_only and local.target else "any backend"
 
     # A confirmation follows the jobs that it confirms, and takes over their fields.
     whole: Fingerprint = {"weights": weights}
@@ -101,6 +103,8 @@ def _requests(
         whole["energy"] = f"{settings.energy_seconds:g} s"
     if model.tokens and settings.repetitions:
         whole["repetitions"] = str(settings.repetitions)
+    if graph.unsupported and policy == DRIVER_ONLY:  # A peer is timed, but makes no plan.
+        whole["policy"] = policy
     of_peers = dict(whole)
     if model.settings.samples:
         whole["samples"] = digest(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tunebench.backends import is_plugged
-from tunebench.engines import readers_of
+from tunebench.engines import is_loadable, readers_of
 from tunebench.errors import MathUnsupportedError
 from tunebench.output import say
 from tunebench.pipeline.run import Run
@@ -43,6 +43,9 @@ def _no_plan(found: ModelJobs) -> str:
     able = " or ".join(x for x in readers_of(found.resolved.source.suffix) if x not in asked)
     if able:
         return f"{line} The backend {able} runs it whole: install that, and add it to --backend."
+    runs = (each.job.backend for each in found.requests if not each.impossible)
+    if peer := next(filter(is_loadable, runs), None):
+        return f"{line} A plan could name {peer}, but that loads cuDNN: drop --driver-only."
     return line
 
 

@@ -25,7 +25,7 @@ from tunebench.pipeline.run import Run, RunFolder
 from tunebench.pipeline.scheduling.due import ceilings_are_due, why_due
 from tunebench.pipeline.scheduling.model_jobs import fetched_models
 from tunebench.pipeline.steps.ceilings import ceiling_kernels
-from tunebench.runtime.samples import read_samples
+from tunebench.runtime.samples import graph_for, read_samples
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
 Work = dict[Graph, list[Job]]
@@ -59,7 +59,8 @@ def _references(run: Run, work: Work) -> list[Callable[[], object]]:
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
         wholes += product([Oracle.of_model(graph)], items)
         if file := run.model(jobs[0].model).settings.samples:
-            on_samples = Oracle.of_model(graph, read_samples(file, graph))
+            samples = read_samples(file, graph)
+            on_samples = Oracle.of_model(graph_for(samples, graph), samples)
             wholes += product([on_samples], on_samples.items(batch=1))
         if not all(is_peer(job.backend) for job in jobs):
             parts += product([Oracle.of_boundary(first) for first, *_ in graph.groups], items)

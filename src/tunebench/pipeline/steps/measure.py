@@ -5,8 +5,6 @@ from dataclasses import asdict, replace
 from functools import partial
 from math import inf
 
-import numpy as np
-
 from tunebench.devices.sensors import Sensors
 from tunebench.engines import engine_of, is_self_timed
 from tunebench.engines.base import Commission, ReportedTiming, Runner, SelfTimedEngine
@@ -15,7 +13,6 @@ from tunebench.frontends.network import Workload
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.measure.bench import SearchLimit, UnboundCandidate
 from tunebench.measure.bound import BoundPeer
-from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.statistics import Summary
 from tunebench.measure.supervisor import CandidateId, SupervisorLink
 from tunebench.pipeline.jobs.attempt import run_job
@@ -28,16 +25,8 @@ from tunebench.plan.fingerprint import drop_tf32_overrides
 from tunebench.store.rows import Job, Row, is_peer
 
 
-def _peer_inputs(context: JobContext) -> Oracle:
-    """Random items, except that a model with no right output is timed on the user's samples."""
-    if not (context.graph.unchecked and (given := context.ready.on_samples)):
-        return context.oracle(None)
-    order = np.arange(min(context.spec.job.batch, DISTINCT_ITEMS)) % len(given.samples[0])
-    return Oracle.of_model(context.graph, [x[order] for x in given.samples])
-
-
 def measure_peer(context: JobContext) -> None:
-    job, peer, case = context.spec.job, context.ready.peer, context.case(_peer_inputs(context))
+    job, peer, case = context.spec.job, context.ready.peer, context.case(context.oracle(None))
     assert peer
     subject = context.ready.subject
     given = case.inputs, case.output, subject.file, subject.module

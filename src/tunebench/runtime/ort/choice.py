@@ -47,7 +47,9 @@ class OrtChoice:
         advised = lead.recommended.batch if lead.recommended and not self.choices.math else None
         entries = sorted(entries, key=lambda entry: (entry.batch != advised, _ms_per_item(entry)))
         if not required:
-            wants_ours = self.choices.driver_only or self.backend == "library"
+            # ONNX Runtime keeps to no budget of memory.
+            limited = self.choices.driver_only or self.options.batch_bytes
+            wants_ours = limited or self.backend == "library"
             pick = entries[0].peer if entries else None
             if wants_ours or not (pick and pick.backend == ONNX_RUNTIME):
                 return None

@@ -17,6 +17,7 @@ from tunebench.frontends.onnx.deferred import SELECTING
 from tunebench.frontends.onnx.reading import Declared, OnnxFile, dtype_of, math_of
 from tunebench.ir.graph import WHOLE_MODEL, Graph, Port, Tensor
 from tunebench.ir.ops import Shape
+from tunebench.ir.precision import Array
 from tunebench.plan.file import Entry
 from tunebench.runtime.arguments import checked_out, match, value_checks
 from tunebench.runtime.batching import split_evenly
@@ -123,9 +124,8 @@ class OrtBackedModel(Model):
         for place, check in checks if self._plan.is_ours and library.on_host else ():
             check(arrays[place])
         given = [*arrays, *found.defaults]
-        given = [
-            given[place] if given[place].shape else given[place][None] for place in found.places
-        ]
+        placed = zip(self._declared, (given[place] for place in found.places), strict=True)
+        given = [y[None] if x.has_rank and not y.shape else y for x, y in placed]
         for x, values in zip(self._declared, given, strict=True):
             if library.on_host:
                 _check_range(x, values)
@@ -135,6 +135,8 @@ class OrtBackedModel(Model):
         """How many items a call has, and those of each run."""
         graph, firsts = self._plan.graph, [(*x.dimensions, 1)[0] for x in self._declared]
         count = 1
+        if not all(x.has_rank for x in self._declared):  # ONNX Runtime checks the others.
+            return count, [slice(0, 1)]
         if all(isinstance(rows, int) for rows in firsts) and firsts[0]:
             count = shapes[0][0] // int(firsts[0]) or 1
         named: dict[str, int] = {}
@@ -162,8 +164,7 @@ class OrtBackedModel(Model):
     ) -> dict[str, Any]:
         inputs, runs = list(map(to_host, arrays)), []
         for items in pieces:
-            rows = [len(x) // (count or 1) for x in inputs]
-            part = [x[items.start * n : items.stop * n] for x, n in zip(inputs, rows, strict=True)]
+            part = [_rows_of(x, items, count) for x in inputs] if pieces[1:] else inputs
             try:
                 runs.append(self._runs.on_host(part))
             except CallError as error:
@@ -195,6 +196,10 @@ def _ports_of(plan: OrtPlan) -> Sequence[Port]:
         port_of(Tensor(x.name, (), content="integers" if x.integral else "values"))
         for x in plan.file.inputs
     ]
+
+
+def _rows_of(x: Array, items: slice, count: int) -> Array:
+    return x[items.start * len(x) // count : items.stop * len(x) // count]
 
 
 def _check_shape(x: Declared, shape: Shape, count: int, named: dict[str, int]) -> None:

@@ -72,9 +72,11 @@ class Runs:
         return self._sessions[key]
 
     def _open(self, sizes: dict[str, int]) -> Any:
-        provider = PROVIDERS[self._settings.device]
+        provider, file = PROVIDERS[self._settings.device], self._file
+        is_open = not sizes and any(isinstance(n, str) for x in file.inputs for n in x.dimensions)
+        model = file.without_stated_shapes() if is_open else file.for_a_session()
         try:
-            session = self._settings.open(self._file.for_a_session(), sizes)
+            session = self._settings.open(model, sizes)
         except Exception as error:
             raise UnsupportedModel.unopened(self._file.origin, (), error) from error
         if provider not in session.get_providers():
@@ -86,9 +88,7 @@ class Runs:
 
     def on_host(self, inputs: Sequence[Array]) -> dict[str, Any]:
         feeds = {
-            x.name: np.asarray(values, dtype_of(x.element), "C").reshape(
-                values.shape if x.dimensions else ()
-            )
+            x.name: np.asarray(values, dtype_of(x.element), "C").reshape(x.fed(values.shape))
             for x, values in zip(self._file.inputs, inputs, strict=True)
         }
         session = self.session(tuple(x.shape for x in feeds.values()))
@@ -100,9 +100,7 @@ class Runs:
         declared, where = self._file.inputs, (self._settings.device, library.ordinal)
         given = zip(declared, inputs, strict=True)
         inputs = [library.dense(y, np.dtype(dtype_of(x.element)).name) for x, y in given]
-        shapes = [
-            tuple(y.shape)[: len(x.dimensions)] for x, y in zip(declared, inputs, strict=True)
-        ]
+        shapes = [x.fed(tuple(y.shape)) for x, y in zip(declared, inputs, strict=True)]
         session = self.session(tuple(shapes))
         library.wait()
         with _own_errors():

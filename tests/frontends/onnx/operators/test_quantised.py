@@ -196,3 +196,14 @@ def test_a_product_of_scales_may_be_too_small_for_fp16(tmp_path):
     w = np.random.default_rng(0).integers(0, 256, (64, 8), np.uint8)
     path = save(tmp_path / "m.onnx", text, w=w, of_w=np.float32(1e-6))
     assert error_of(on_the_emulator(path, "fp16"), path) < 2e-2
+
+
+def test_weights_may_be_quantised_in_the_graph_as_after_training_with_it(tmp_path):
+    text = """(float[N, 8] x) => (float[N, 4] y) { q = QuantizeLinear(w, step, zero)
+        r = DequantizeLinear(q, step, zero) y = MatMul(x, r) }"""
+    weights = {"w": (8, 4), "step": np.float32([0.01, 0.02, 0.03, 0.04]), "zero": np.int8([0] * 4)}
+    model = tunebench.load(path := save(tmp_path / "m.onnx", text, **weights), backend="cpu")
+    assert not open_network(str(path)).graph().unsupported
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
+    assert error_against_onnx_runtime(model, path, random_inputs(path, 3), options=options) < 1e-6
