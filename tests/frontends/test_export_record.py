@@ -14,18 +14,17 @@ from tunebench.frontends.pytorch.record import KEY
 TEXT = "(float[batch, frames] x) => (float[] y) { y = Relu(x) }"
 RECORD = {
     "format_version": 1,
-    "identity": "any",
     "usual_sizes": {"batch": 3, "frames": 6},
     "conditions": [],
     "any_batch": True,
 }
 
 
-def exported(folder, **record):
+def exported(folder, backend="cpu", **record):
     model = onnx.load(path := save(folder / "model.onnx", TEXT))
     model.metadata_props.add(key=KEY, value=json.dumps(RECORD | record))
     onnx.save(model, path)
-    return tunebench.load(path, backend="cpu")
+    return tunebench.load(path, backend=backend)
 
 
 @pytest.mark.parametrize(
@@ -38,8 +37,9 @@ def exported(folder, **record):
         ("12 // (frames - 3) != 0", 5, 3),
     ],
 )
-def test_a_size_must_meet_each_condition(tmp_path, condition, taken, refused):
-    model = exported(tmp_path, conditions=[condition])
+@pytest.mark.parametrize("backend", ["cpu", "onnxruntime"])
+def test_a_size_must_meet_each_condition(tmp_path, backend, condition, taken, refused):
+    model = exported(tmp_path, backend, conditions=[condition])
     assert model(np.ones((5, taken))).shape == (5, taken)
     with pytest.raises(errors.InputError, match=f"exported for sizes where .*frames={refused}"):
         model(np.ones((5, refused)))

@@ -61,6 +61,13 @@ def assert_close(got, right):
         ("DistilBertForSequenceClassification", WORDS | {"hidden_dim": 24}, TEXT),
         ("AlbertForSequenceClassification", WORDS, TEXT | {"token_type_ids": IDS % 2}),
         ("BertForSequenceClassification", WORDS | {"hidden_act": "relu"}, TEXT),
+        ("ElectraForMultipleChoice", WORDS, {name: x[None] for name, x in TEXT.items()}),
+        ("DebertaV2ForTokenClassification", WORDS, TEXT | {"token_type_ids": IDS % 2}),
+        (
+            "ASTForAudioClassification",
+            SMALL | {"max_length": 30, "num_mel_bins": 20},
+            {"input_values": noise(2, 30, 20)},
+        ),
         ("GPT2LMHeadModel", WORDS, {"input_ids": IDS}),
         ("T5ForConditionalGeneration", T5, TEXT | {"decoder_input_ids": IDS[:, :1]}),
         (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 
 import pytest
 from support.tiny import run, timings
@@ -101,11 +101,17 @@ def test_one_image_gives_a_model_for_any_batch_and_size_that_can_replace_a_layer
     ("function", "refused", "condition"),
     [
         (lambda f, x: f(x) * (2 if x.shape[1] % 2 else 3), (3, 5, 4), r"input_0_1 % 2 == 0"),
-        (lambda f, x: f(x) * (2 if len(x) > 100 else 3), (101, 6, 4), "3 rows|batch <= 100"),
+        (
+            lambda f, x: f(x) * (2 if len(x) > 100 else 3),
+            (101, 6, 4),
+            r"only for \[3, |batch <= 100",
+        ),
         (lambda f, x: f(x) * (2 if x.shape[0] > 100 else 3), (101, 6, 4), "batch <= 100"),
         (lambda f, x: f(x) * (2 if x.shape[0] == 1 else 3), (1, 6, 4), "batch is not 1"),
         (lambda f, x: f(x) * (2 if x.shape[1] == 1 else 3), (3, 1, 4), "input_0_1 is not 1"),
-        (lambda f, x: f(x) + sum(x[row] for row in range(len(x))), (6, 6, 4), "3 rows"),
+        (lambda f, x: f(x) + sum(x[row] for row in range(len(x))), (6, 6, 4), r"only for \[3, "),
+        (lambda f, x: nn.AdaptiveAvgPool2d(2)(f(x)[None]), (3, 12, 4), "input_0_1 // 2 == 3"),
+        (lambda f, x: sum(y.sum(1) for y in f(x).split(4, 1)), (3, 10, 4), "// 4 == 2"),
     ],
 )
 def test_a_size_that_takes_another_branch_is_refused(untuned, function, refused, condition):
@@ -146,6 +152,10 @@ def test_rows_that_mix_are_one_item(untuned):
             "is not the module.*off by 1",
         ),
         (lambda f, x: object(), "output is a object"),
+        (lambda f, x: torch.fft.rfft(x), "output is complex"),
+        (lambda f, x: (x, x.sum().item()), "output 1 is a number that depends on its inputs"),
+        (lambda f, x: f(x) + torch.rand(4), "another result each time"),
+        (lambda f, x, y: x, r"TypeError.* goes in a tuple"),
         (lambda f, x: None, "returns no tensor"),
         (lambda f, x: f(x.T), "fails on its example inputs: RuntimeError"),
     ],
@@ -154,6 +164,51 @@ def test_what_cannot_be_exported_faithfully_is_refused(untuned, function, cause)
     with pytest.raises(tunebench.TunebenchError, match=cause):
         untuned(Function(function), torch.randn(3, 4))
     assert not untuned.configs
+
+
+def test_a_module_that_keeps_a_cache_in_a_buffer_is_refused(untuned):
+    def attend(f, x, place):
+        return f(f.cache.index_copy_(0, place, x).sum(0))
+
+    module = Function(attend)
+    module.linear.register_buffer("cache", torch.zeros(5, 4))
+    with pytest.raises(errors.SourceError, match=r"writes to its buffer linear\.cache"):
+        untuned(module, (torch.randn(1, 4), torch.tensor([0])))
+
+
+def test_wrappers_and_autocast_are_left_out_and_torchscript_is_refused(untuned):
+    module, x = Function(lambda f, named: f(named["x"])), defaultdict(list, x=torch.randn(3, 4))
+    with torch.autocast("cpu"):
+        fast = untuned(nn.DataParallel(module), (x,))
+    torch.testing.assert_close(fast(x), module(x))
+    with pytest.raises(errors.SourceError, match="TorchScript"):
+        untuned(torch.jit.trace(module.linear, x["x"]), x["x"])
+
+
+def test_a_recurrent_layer_takes_any_length(untuned):
+    module, x = nn.GRU(4, 5, batch_first=True), torch.randn(3, 9, 4)
+    torch.testing.assert_close(untuned(module, torch.randn(1, 6, 4))(x), module(x))
+
+
+def test_an_encoder_with_a_fast_path_takes_a_padding_mask_of_the_examples_type(untuned):
+    def call(*lengths):
+        padding = torch.arange(max(lengths)) >= torch.tensor(lengths)[:, None]
+        return {"src": torch.randn(*padding.shape, 8), "src_key_padding_mask": padding}
+
+    module = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    fast, given = untuned(module, call(6, 4)), call(9, 2, 5)
+    with torch.enable_grad():  # Without gradients, PyTorch zeroes the padded positions.
+        torch.testing.assert_close(fast(**given), module(**given))
+    with pytest.raises(errors.InputError, match=r"torch\.float32, and the example had torch\.bool"):
+        fast(given["src"], src_key_padding_mask=given["src_key_padding_mask"].float())
+
+
+def test_an_example_of_a_refused_size_gets_an_export_of_its_own(untuned, capsys):
+    module = Function(lambda f, x: f(x) * (2 if x.shape[0] == 1 else 3))
+    for rows in 3, 1, 3, 1:
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(untuned(module, x)(x), module(x))
+    assert capsys.readouterr().out.count("Exporting") == 2
 
 
 def test_a_plan_that_is_not_the_module_is_refused(untuned, monkeypatch):
@@ -173,15 +228,18 @@ def test_an_export_follows_the_weights_and_the_code_and_is_mended(untuned, capsy
 
     _, first = exports()
     assert exports() == (0, first)
-    module.linear.bias += 1
-    assert exports() == (1, first)
     first.with_name("model.onnx.data").write_bytes(b"cut")
     first.write_bytes(first.read_bytes()[:-9])
     assert exports() == (1, first)
+    before = module(x)
+    module.linear.bias += 1
+    count, retrained = exports()
+    assert (count, retrained.parents[1]) == (1, first.parents[1])
+    torch.testing.assert_close(tunebench.load(first, backend="cpu")(x), before)
     module.function = lambda f, x: f(x).clamp(max=60)  # The example cannot tell them apart.
     count, second = exports()
     assert count == 1
-    assert second != first
+    assert second.parents[1] != first.parents[1]
     assert b"test_modules.py" not in second.read_bytes()
 
 
@@ -193,9 +251,11 @@ def test_a_file_of_the_users_is_not_replaced(untuned, tmp_path):
     assert (folder / "model.onnx").read_text() == "precious"
 
 
-def test_a_half_precision_module_answers_in_its_own_type(untuned):
-    module, x = nn.Linear(4, 4).half(), torch.randn(3, 4).half()
+@pytest.mark.parametrize("function", [lambda f, x: f(x), lambda f, x: f(x.half())])
+def test_a_half_precision_module_answers_in_its_own_type(untuned, function):
+    module, x = Function(function).half(), torch.randn(3, 4).half()
     torch.testing.assert_close(untuned(module, x)(x), module(x), atol=2e-3, rtol=2e-3)
+    assert module.linear.weight.dtype == torch.float16
 
 
 @pytest.mark.parametrize("family", ["Bert", "GPT2"])

@@ -29,9 +29,11 @@ class StandIn(nn.Module):
         self.model, self.source = model, source
         self._names, self._constants = call.names, call.constants
         self._inputs = list(call.inputs)
-        # A file whose batch is fixed would take a multiple of it, and the module may mix rows.
-        firsts = zip(self._inputs, dimensions, strict=True)
-        self._rows = {name: x[0] for name, x in firsts if x and isinstance(x[0], int)}
+        self._examples = [
+            (x.dtype, sizes) for x, sizes in zip(call.inputs.values(), dimensions, strict=True)
+        ]
+        self._accepted: Sequence[object] = ()
+        """The shapes and types of the last call."""
         self._form = mapped(example_result, lambda _, y: y.to("meta") if torch.is_tensor(y) else y)
         self._outputs = tensors_of(leaves(self._form))
         self.eval()
@@ -49,12 +51,10 @@ class StandIn(nn.Module):
         inputs = [given.pop(name, None) for name in self._inputs]
         if given != self._constants or not all(map(torch.is_tensor, inputs)):
             raise self._unlike_the_example(self._names.leaves(args, kwargs))
-        for name, x in zip(self._inputs, inputs, strict=True) if self._rows else ():
-            if (rows := self._rows.get(name)) and x.shape[:1] != (rows,):
-                raise InputError(
-                    f"{name} has shape {list(x.shape)}, and the module could be exported only for "
-                    f"{rows} rows. Tune it with an example of this shape."
-                )
+        if (signature := [(x.shape, x.dtype) for x in inputs]) != self._accepted:
+            for name, x, example in zip(self._inputs, inputs, self._examples, strict=True):
+                _check_input(name, x, *example)
+            self._accepted = signature
         result = self.model(*[x.detach() if x.requires_grad else x for x in inputs])
         outputs = result.values() if isinstance(result, dict) else [result]
         found = {
@@ -74,4 +74,19 @@ class StandIn(nn.Module):
         return InputError(
             f"The module was tuned for the call ({described(example)}), and got "
             f"({described(given)}). Tensors may change, and any other argument needs its own tune."
+        )
+
+
+def _check_input(name: str, x: Tensor, dtype: torch.dtype, sizes: Sequence[int | str]) -> None:
+    """The file would take a multiple of a fixed batch, and any type, where the module may not."""
+    pairs = zip(sizes, x.shape, strict=True)
+    if x.ndim != len(sizes) or any(isinstance(size, int) and size != n for size, n in pairs):
+        raise InputError(
+            f"{name} has shape {list(x.shape)}, and the module could be exported only for "
+            f"[{', '.join(map(str, sizes))}]. Tune it with an example of this shape."
+        )
+    if len({(each.is_floating_point, each == torch.bool) for each in (x.dtype, dtype)}) > 1:
+        raise InputError(
+            f"{name} has type {x.dtype}, and the example had {dtype}. Convert it, or tune the "
+            "module with an example of this type."
         )

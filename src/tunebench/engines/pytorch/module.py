@@ -1,6 +1,5 @@
 """Runs a model's own PyTorch module: the user's, or that of transformers or timm."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -12,21 +11,24 @@ from torch import Tensor, nn
 from tunebench.engines.arrays import write_results
 from tunebench.engines.base import Commission, Runner
 from tunebench.engines.pytorch.runner import TorchModel, Variants, require_compiled
-from tunebench.frontends.pytorch.calls import ModuleCall
+from tunebench.frontends.pytorch.calls import HALVES, ModuleCall
 from tunebench.frontends.pytorch.upstream import upstream_module
-
-HALVES = torch.float16, torch.bfloat16
 
 
 class InPrecision(nn.Module):
     """A copy of a module in one type and layout, with the conversions that its caller must make."""
 
-    def __init__(self, call: ModuleCall, dtype: torch.dtype, layout: torch.memory_format) -> None:
+    def __init__(
+        self, call: ModuleCall, place: torch.device, dtype: torch.dtype, layout: torch.memory_format
+    ) -> None:
         super().__init__()
-        self.call, self.layout = copy.deepcopy(call).to(dtype).eval(), layout
-        self.types = [dtype if x.is_floating_point() else x.dtype for x in call.inputs.values()]
+        self.call = call.converted(lambda x: x.to(place, dtype if x.is_floating_point() else None))
+        self.types, self.layout = [x.dtype for x in self.call.inputs.values()], layout
+        self.eval().to(place)  # This also gathers an LSTM's weights for cuDNN.
         for weight in (each for each in self.parameters() if each.ndim == 4):
             weight.data = weight.data.contiguous(memory_format=layout)
+        for encoder in (each for each in self.modules() if isinstance(each, nn.TransformerEncoder)):
+            encoder.use_nested_tensor = False  # It would zero padded positions, and defeat a graph.
 
     def forward(self, *inputs: Tensor) -> tuple[list[Tensor], bool]:
         compiled = torch.compiler.is_compiling()
@@ -68,7 +70,7 @@ class ModuleModel(TorchModel):
     def _module(self, channels_last: bool) -> nn.Module:
         channels_last &= self.on_gpu and self._convolves
         layout = torch.channels_last if channels_last else torch.contiguous_format
-        return InPrecision(self._call, self._dtype, layout).to(self._place)
+        return InPrecision(self._call, self._place, self._dtype, layout)
 
     def eager(self, graphed: bool = False) -> Runner:
         return self._runner(partial(self._through, self._module(channels_last=True)), graphed)

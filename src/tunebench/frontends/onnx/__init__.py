@@ -65,6 +65,9 @@ class OnnxNetwork(Network):
                 return _without(batch, one_row)
         return self.complete(_without((), sizes))
 
+    def check_call(self, shapes: Sequence[Shape]) -> None:
+        """For an engine that builds no graph. Only an export has conditions on its sizes."""
+
     def unchecked_graph(self, workload: Workload) -> Graph:
         """It runs nothing, and so refuses a model that only another engine could describe."""
         translation = self._translation(dict(self.complete(workload).dimensions))

@@ -1,10 +1,12 @@
 """A call of a module, with the tensors of its arguments and of its result laid out by name."""
 
+import copy
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from tunebench.errors import InputError, SourceError
 
 PLAIN = type(None), bool, int, float, str, torch.dtype, torch.device
 RESULT = "output"
+HALVES = torch.float16, torch.bfloat16
 
 
 def mapped(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:
@@ -26,7 +29,8 @@ def mapped(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any
         names = (each.name for each in fields(kind) if each.init)
         return kind(**{each: inner(each, getattr(value, each)) for each in names})
     if isinstance(value, Mapping):
-        return kind({key: inner(key, item) for key, item in value.items()})
+        items = {key: inner(key, item) for key, item in value.items()}
+        return kind(value.default_factory, items) if isinstance(value, defaultdict) else kind(items)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return kind(*map(inner, value._fields, value))
     if isinstance(value, tuple | list):
@@ -100,15 +104,33 @@ class ModuleCall(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tuple(tensors_of(leaves(self.result(tensors))).values())
 
+    def converted(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with other tensors, those that are plain attributes and the example's too."""
+        held = (x for each in self.modules() for x in vars(each).values() if torch.is_tensor(x))
+        copies = {
+            id(x): convert(x.detach()) for x in (*held, *self.buffers(), *self.inputs.values())
+        }
+        copies |= {id(x): nn.Parameter(convert(x.detach()), False) for x in self.parameters()}
+        return copy.deepcopy(self, copies)
+
     @contextmanager
     def inference(self) -> Iterator[None]:
-        """Afterwards each layer is back in the mode that it had."""
+        """In `eval()`, with no gradients and no autocast. Afterwards each layer is as it was."""
         modes = {each: each.training for each in self.modules()}
+        fast_path = torch.backends.mha.get_fastpath_enabled()
         try:
-            self.eval()
-            with torch.no_grad():
+            with suppress(NotImplementedError):  # One that `torch.export` made has a single mode.
+                self.eval()
+            # That of `nn.TransformerEncoder` cannot be traced, and zeroes the padded positions.
+            torch.backends.mha.set_fastpath_enabled(False)
+            with (
+                torch.no_grad(),
+                torch.autocast("cpu", enabled=False),
+                torch.autocast("cuda", enabled=False),
+            ):
                 yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fast_path)
             for each, training in modes.items():
                 each.training = training
 
@@ -120,6 +142,8 @@ class ModuleCall(nn.Module):
 
 def _checked_argument(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
+        if value.is_meta or value.is_nested or value.layout != torch.strided:
+            raise InputError(f"In example_inputs, {name} must be a dense tensor that has values.")
         return value.detach().clone(memory_format=torch.contiguous_format)
     if not isinstance(value, PLAIN):
         raise InputError(
@@ -132,9 +156,14 @@ def _checked_argument(name: str, value: Any) -> Any:
 def _checked_result(name: str, value: Any) -> Any:
     if type(value).__name__.endswith("Cache"):
         return None  # As transformers gives with `use_cache=False`.
+    what = f"The module's {RESULT} {name}".rstrip()
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        raise SourceError(f"{what} is a number that depends on its inputs. Return it as a tensor.")
+    if isinstance(value, Tensor) and value.is_complex():
+        raise SourceError(f"{what} is complex. Return torch.view_as_real of it.")
     if not isinstance(value, (Tensor, *PLAIN)):
         raise SourceError(
-            f"The module's {name or RESULT} is a {type(value).__name__}, and not a tensor. Wrap it "
-            "in a module that returns tensors, alone or in tuples, lists, dicts and dataclasses."
+            f"{what} is a {type(value).__name__}, and not a tensor. Wrap it in a module that "
+            "returns tensors, alone or in tuples, lists, dicts and dataclasses."
         )
     return value

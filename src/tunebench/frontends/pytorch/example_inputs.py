@@ -30,6 +30,11 @@ def example_inputs(model: Any, origin: str) -> dict[str, Tensor]:
                 "and pass it to tunebench.tune with example inputs."
             )
         inputs |= MAKERS[name](config)
+    if type(model).__name__.endswith("MultipleChoice"):
+        inputs = {
+            name: torch.stack([x, x.flip(1) if name == first else x], 1)
+            for name, x in inputs.items()
+        }
     shifts_its_input = type(model).__name__.endswith(("Classification", "QuestionAnswering"))
     if "decoder_input_ids" in takes and not shifts_its_input:
         inputs["decoder_input_ids"] = _ids(config.get_text_config(decoder=True), DECODER_TOKENS)
@@ -52,13 +57,15 @@ def _text(config: Any) -> dict[str, Tensor]:
     if isinstance(end := getattr(config, "eos_token_id", None), int) and end < config.vocab_size:
         ids[:, real - 1] = end  # Some heads read it.
     inputs = {"input_ids": ids, "attention_mask": (places < real).long()}
-    has_types = (getattr(config, "type_vocab_size", 0) or 0) > 1
+    # With 0, as in DeBERTa, the model ignores those that its tokenizer gives.
+    has_types = getattr(config, "type_vocab_size", 1) != 1
     return inputs | ({"token_type_ids": (places >= real // 2).long()} if has_types else {})
 
 
 def _image(config: Any) -> dict[str, Tensor]:
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
-    size = getattr(config, "image_size", None) or PIXELS
+    sized = config, getattr(config, "backbone_config", None)
+    size = next(filter(None, (getattr(each, "image_size", None) for each in sized)), PIXELS)
     sides = (size, size) if isinstance(size, int) else tuple(size)
     frames = [config.num_frames] if hasattr(config, "num_frames") else []
     pixels = torch.randn(1, *frames, getattr(config, "num_channels", 3), *sides)

@@ -3,11 +3,12 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import onnx
@@ -18,14 +19,16 @@ from tunebench.errors import InputError, SizeMismatchError, SourceError, Tuneben
 from tunebench.frontends.onnx.evaluators import CannotRun
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.pytorch import record
-from tunebench.frontends.pytorch.calls import RESULT, ModuleCall, leaves, tensors_of
-from tunebench.frontends.pytorch.comparison import as_numpy, difference, limit_for
+from tunebench.frontends.pytorch.calls import HALVES, RESULT, ModuleCall, leaves, tensors_of
+from tunebench.frontends.pytorch.comparison import as_numpy, difference, limit_for, math_of
 from tunebench.frontends.pytorch.network import ExportedNetwork
 from tunebench.frontends.pytorch.record import ExportRecord, broken_condition, not_one
-from tunebench.frontends.pytorch.tracing import Axes, Trace, axes_to_try
+from tunebench.frontends.pytorch.tracing import Axes, Trace, axes_to_try, recurrence_as_loops
 
 OPSET = 23
 """The first that has attention, RMS norm and rotary embeddings as single nodes."""
+CHECKED_ROWS = 3
+"""The reference is slow, and more rows of a batch would show nothing new."""
 
 
 class _Unfaithful(Exception):
@@ -52,24 +55,57 @@ def _first_line(error: BaseException) -> str:
     while error.__cause__:  # The ONNX exporter wraps the cause in pages of advice.
         error = error.__cause__
     line = next(iter(str(error).strip().splitlines()), "")[:300].rstrip(". ")
-    return line if isinstance(error, _Unfaithful) else f"{type(error).__name__}: {line}"
+    return (
+        line
+        if isinstance(error, _Unfaithful | TunebenchError)
+        else f"{type(error).__name__}: {line}"
+    )
+
+
+def _in_float32_on_cpu(call: ModuleCall) -> ModuleCall:
+    """A copy, unless the module is that already, or has its device or type written into it.
+
+    A GPU rounds to tf32, and one index out of range at another size would end the caller's context.
+    """
+
+    def plain(x: Tensor) -> Tensor:
+        return x.to("cpu", torch.float32 if x.dtype in HALVES else x.dtype, copy=True)
+
+    if math_of(call) != "fp32":
+        with suppress(Exception):  # The module is anyone's code.
+            copy = call.converted(plain)
+            copy.result_for(list(copy.inputs.values()))
+            return copy
+    return call
+
+
+def _example_result(call: ModuleCall, name: str) -> Any:
+    try:
+        result = call.result_for(list(call.inputs.values()))
+    except TunebenchError:
+        raise
+    except Exception as error:  # The module is anyone's code.
+        advice = " A list or a dict that is one argument goes in a tuple: (example,)."
+        raise InputError(
+            f"{name} fails on its example inputs: {_first_line(error)}."
+            + advice * isinstance(error, TypeError)
+        ) from error
+    if not tensors_of(leaves(result)):
+        raise SourceError(f"{name} returns no tensor, so there is nothing to tune.")
+    return result
+
+
+def _besides_tensors(result: Any) -> list[tuple[str, Any]]:
+    return [(name, None if torch.is_tensor(x) else [x]) for name, x in leaves(result).items()]
 
 
 class Exporter:
     """Where an attempt fails, the next keeps fewer sizes dynamic."""
 
     def __init__(self, call: ModuleCall, name: str) -> None:
-        self._call, self._name, self._inputs = call, name, list(call.inputs.values())
-        try:
-            self.example_result = call.result_for(self._inputs)
-        except TunebenchError:
-            raise
-        except Exception as error:  # The module is anyone's code.
-            raise InputError(
-                f"{name} fails on its example inputs: {_first_line(error)}."
-            ) from error
-        if not tensors_of(leaves(self.example_result)):
-            raise SourceError(f"{name} returns no tensor, so there is nothing to tune.")
+        self.example_result = _example_result(call, name)
+        self._call, self.name = _in_float32_on_cpu(call), name
+        self._inputs = list(self._call.inputs.values())
         self._traces = self._each_trace()
         self._failure: Exception | None = None
 
@@ -82,10 +118,10 @@ class Exporter:
         try:
             with quietly():
                 trace = Trace.of(self._call, axes, widened)
-            if broken := broken_condition(trace.conditions, trace.usual_sizes):
-                raise _Unfaithful(f"its example does not meet {broken}")
+            if trace.misfit:
+                raise _Unfaithful(trace.misfit)
         except Exception as error:  # The exporter's errors share no base class.
-            self._failure = error
+            self._failure = self._failure if widened else error
             return None
         return trace
 
@@ -98,60 +134,58 @@ class Exporter:
                     yield from filter(None, [self._traced(axes, widened=True)])
                 yield trace
         assert self._failure
+        by_values = "DataDependent" in (cause := _first_line(self._failure))
         raise SourceError(
-            f"PyTorch cannot export {self._name}: {_first_line(self._failure)}. A module's control "
-            "flow must not depend on its tensors' values, and it must keep no state and draw no "
-            "random numbers. Pass the part of it that does neither to tunebench.tune."
+            f"PyTorch cannot export {self.name}: {cause}. "
+            + "A module's control flow must not depend on its tensors' values. " * by_values
+            + "Change that step, or pass the part of the module before it to tunebench.tune."
         ) from self._failure
 
     def write(self, path: Path) -> str:
         """With the weights in a file beside it. Says, for the user, which sizes may vary."""
         trace = self.first_trace
+        self._require_no_state()
         while True:
             try:
-                self._write(trace, path)
+                trace = self._converted(trace, path)
+                self._write_record(self._checked_record(trace, path), path)
                 break
             except _Unfaithful as error:
                 self._failure = error
                 trace = next(self._traces)
-        dynamic = f"Its dynamic dimensions are: {', '.join(trace.usual_sizes) or 'none'}."
+        said = f"Its dynamic dimensions are: {', '.join(trace.usual_sizes) or 'none'}."
         if self._failure:
-            return f"{dynamic} An export with more failed: {_first_line(self._failure)}."
-        return dynamic
+            said += f" An export with more failed: {_first_line(self._failure)}."
+        if trace.program.graph_signature.user_inputs_to_mutate:
+            said += " It writes to an input, which the tuned model will leave as it is."
+        return said
 
-    def _write(self, trace: Trace, path: Path) -> None:
-        self._convert(trace, path)
-        sizes, conditions = trace.usual_sizes, trace.conditions
-        identity = self.first_trace.identity
-        known = ExportRecord(record.FORMAT_VERSION, identity, sizes, conditions, trace.any_batch)
-        file = OnnxFile(path)
-        file.origin = self._name
-        network = ExportedNetwork(file, known)
-        if fault := self._fault(network, self._inputs):
-            raise _Unfaithful(fault)
-        others = trace.other_sizes()
-        if others != sizes and (fault := self._fault(network, trace.inputs_at(others))):
-            raise _Unfaithful(fault)
-        for name, size in sizes.items():
-            ones = sizes | {name: 1}
-            if size == 1 or broken_condition(conditions, ones):
-                continue
-            if self._fault(network, trace.inputs_at(ones)):
-                any_batch = known.any_batch and name != record.BATCH
-                conditions = *conditions, not_one(name)
-                known = replace(known, conditions=conditions, any_batch=any_batch)
-        model = onnx.load(path, load_external_data=False)
-        model.metadata_props.add(key=record.KEY, value=msgspec.json.encode(known).decode())
-        onnx.save(model, path)
+    def _stateful(self, sign: str) -> SourceError:
+        return SourceError(
+            f"{self.name} {sign}, and a tuned model keeps no state and draws no random numbers. "
+            "Pass those in as arguments, and return the new state."
+        )
 
-    def _convert(self, trace: Trace, path: Path) -> None:
+    def _require_no_state(self) -> None:
+        def outputs(inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+            return tensors_of(leaves(self._call.result_for(inputs)))
+
+        first = outputs(self._inputs)
+        with suppress(Exception):  # It need not take these values.
+            outputs([x / 2 if x.is_floating_point() else x for x in self._inputs])
+        again = list(map(as_numpy, outputs(self._inputs).values()))
+        if difference(first, again, limit_for(self._call)):
+            raise self._stateful("gives another result each time that it is called")
+
+    def _converted(self, trace: Trace, path: Path) -> Trace:
+        """Writes the ONNX graph. PyTorch's rewriting for that adds conditions to the trace."""
         taken = self._call.inputs
         outputs = [
             f"{RESULT}.{name}" if name in taken or name[:1].isdigit() else name or RESULT
             for name in tensors_of(leaves(self.example_result))
         ]
         try:
-            with quietly():
+            with quietly(), self._call.inference(), recurrence_as_loops():
                 exported = torch.onnx.export(
                     trace.program,
                     input_names=list(taken),
@@ -160,29 +194,69 @@ class Exporter:
                     dynamo=True,
                     verbose=False,
                 )
+            trace = replace(trace, program=exported.exported_program)
+            if trace.misfit:
+                raise _Unfaithful(trace.misfit)
         except Exception as error:
             raise _Unfaithful(_first_line(error)) from error
+        for buffer in trace.program.graph_signature.buffers_to_mutate.values():
+            raise self._stateful(f"writes to its buffer {buffer.removeprefix('module.')}")
         graph = exported.model.graph
         for x, dimensions in zip(graph.inputs, trace.dimensions, strict=True):
             x.shape = type(x.shape)(dimensions)
         for node in graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
         exported.save(path, external_data=True)
+        return trace
 
-    def _fault(self, network: ExportedNetwork, inputs: Sequence[Tensor]) -> str | None:
+    def _checked_record(self, trace: Trace, path: Path) -> ExportRecord:
+        """Compares the file with the module: on the example, at other sizes, and at sizes of 1."""
+        sizes, conditions = trace.usual_sizes, trace.conditions
+        known = ExportRecord(record.FORMAT_VERSION, sizes, conditions, trace.any_batch)
+        file = OnnxFile(path)
+        file.origin = self.name
+        network = ExportedNetwork(file, known)
+        firsts = tuple(network.dimensions.batch)  # Each input may have its own name for the batch.
+        batch = firsts if len({sizes[name] for name in firsts}) == 1 else ()
+        sizes = sizes | {name: min(sizes[name], CHECKED_ROWS) for name in batch}
+
+        def compare(*choices: dict[str, int]) -> None:
+            """At the first of them that the module takes. At the others it has no answer."""
+            for inputs in map(trace.inputs_at, choices):
+                try:
+                    theirs = self._call.result_for(inputs)
+                except Exception:
+                    continue
+                self._compare(network, inputs, theirs)
+                return
+
+        compare(sizes, trace.usual_sizes)
+        others = (trace.other_sizes(sizes, larger) for larger in (False, True))
+        compare(*(each for each in others if each != sizes))
+        for names in dict.fromkeys([*((name,) for name in sizes), batch]):
+            ones = sizes | dict.fromkeys(names, 1)
+            try:
+                if ones != sizes and not broken_condition(known.conditions, ones):
+                    compare(ones)
+            except _Unfaithful:
+                any_batch = known.any_batch and names[0] not in batch
+                conditions = *known.conditions, not_one(names[0])
+                known = replace(known, conditions=conditions, any_batch=any_batch)
+        return known
+
+    def _compare(self, network: ExportedNetwork, inputs: Sequence[Tensor], theirs: Any) -> None:
         shapes = " and ".join(str(list(x.shape)) for x in inputs)
-        try:
-            theirs: Mapping[str, object] = leaves(self._call.result_for(inputs))
-        except Exception:  # The module does not take these sizes, so it has no answer to match.
-            return None
-        usual = leaves(self.example_result)
-        if [(n, x) for n, x in theirs.items() if not isinstance(x, Tensor)] != [
-            (n, x) for n, x in usual.items() if not isinstance(x, Tensor)
-        ] or theirs.keys() != usual.keys():
-            return f"at {shapes} its result has another form"
+        if _besides_tensors(theirs) != _besides_tensors(self.example_result):
+            raise _Unfaithful(f"at {shapes} its result has another form")
         try:
             ours = network.outputs_for([as_numpy(x) for x in inputs])
         except (SizeMismatchError, CannotRun) as error:
-            return str(error)
-        fault = difference(tensors_of(theirs), ours, limit_for(self._call))
-        return fault and f"the export is not the module: at {shapes}, {fault}"
+            raise _Unfaithful(str(error)) from None
+        if fault := difference(tensors_of(leaves(theirs)), ours, limit_for(self._call)):
+            raise _Unfaithful(f"the export is not the module: at {shapes}, {fault}")
+
+    @staticmethod
+    def _write_record(known: ExportRecord, path: Path) -> None:
+        model = onnx.load(path, load_external_data=False)
+        model.metadata_props.add(key=record.KEY, value=msgspec.json.encode(known).decode())
+        onnx.save(model, path)

@@ -1,15 +1,15 @@
 """An ONNX file that was exported from a module, and knows the sizes at which it is that module."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from tunebench.errors import SizeMismatchError
+from tunebench.errors import InputError, SizeMismatchError
 from tunebench.frontends.architectures.sentence_embedding import sentence_vector
 from tunebench.frontends.checkpoints.sentence_modules import SentenceModules
-from tunebench.frontends.network import Workload
+from tunebench.frontends.network import Workload, dimensions_from
 from tunebench.frontends.onnx import OnnxNetwork
 from tunebench.frontends.onnx.assembly import assemble
 from tunebench.frontends.onnx.evaluators import OnnxRuntime
@@ -17,6 +17,7 @@ from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.frontends.pytorch.record import KEY, ExportRecord, broken_condition
 from tunebench.ir.graph import Graph, UnsupportedModel
+from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.ir.reference import exact_model
 from tunebench.ir.results import decoded
@@ -42,15 +43,28 @@ class ExportedNetwork(OnnxNetwork):
     def of(cls, file: OnnxFile) -> Self:
         return cls(file, ExportRecord.parse(_metadata(file)[KEY], file.origin))
 
+    def takes(self, shapes: Sequence[Shape]) -> bool:
+        sizes = self.dimensions.of_shapes(shapes)
+        fits = [x.shape(sizes) for x in self.file.inputs] == list(shapes)
+        return fits and not self._refusal(sizes)
+
+    def check_call(self, shapes: Sequence[Shape]) -> None:
+        if refusal := self._refusal(self.dimensions.of_shapes(shapes)):
+            raise InputError(refusal)
+
     def _build(self, workload: Workload) -> Graph:
-        sizes = dict(workload.dimensions)
-        any_batch = dict.fromkeys(self.dimensions.batch, 2)
-        if broken := broken_condition(self._record.conditions, any_batch | sizes):
-            raise SizeMismatchError(
-                f"{self.file.origin} was exported for sizes where {broken}, and not for "
-                f"{workload.label}. Pass the module to tunebench.tune with an example of this size."
-            )
+        if refusal := self._refusal(dict(workload.dimensions)):
+            raise SizeMismatchError(refusal)
         return super()._build(workload)
+
+    def _refusal(self, sizes: Mapping[str, int]) -> str | None:
+        any_batch = dict.fromkeys(self.dimensions.batch, 2)
+        broken = broken_condition(self._record.conditions, {**any_batch, **sizes})
+        return broken and (
+            f"{self.file.origin} was exported for sizes where {broken}, and not for "
+            f"{Workload(dimensions=dimensions_from(sizes)).label}. Pass the module to "
+            "tunebench.tune with an example of this size."
+        )
 
     def outputs_for(self, inputs: Sequence[Array]) -> list[Array]:
         """Those of one call, by the reference. Raises `CannotRun` where that is ONNX Runtime."""

@@ -18,8 +18,6 @@ BATCH = "batch"
 @dataclass(frozen=True)
 class ExportRecord:
     format_version: int
-    identity: str
-    """A hash of the traced program and its weights."""
     usual_sizes: dict[str, int]
     """Of each dynamic dimension, in the example."""
     conditions: tuple[str, ...]

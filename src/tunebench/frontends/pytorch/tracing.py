@@ -3,13 +3,14 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.export import _patches
 
 from tunebench.files import digest
 from tunebench.frontends.pytorch.calls import ModuleCall
@@ -29,15 +30,27 @@ def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x
 
 
+@contextmanager
+def recurrence_as_loops() -> Iterator[None]:
+    """Otherwise PyTorch unrolls an LSTM or a GRU, which fixes the length."""
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
 @dataclass(frozen=True)
 class Trace:
+    """A program of `torch.export`, and the sizes at which it is the module."""
+
     call: ModuleCall
     program: Any
     widened: bool
+    """Whether images and their masks were traced at twice their width."""
 
     @classmethod
     def of(cls, call: ModuleCall, axes: Axes, widened: bool = False) -> "Trace":
-        """With `widened`, images and their masks are traced at twice their width."""
         images = {x.shape[2:] for x in call.inputs.values() if widened and _is_image(x)}
 
         def traced(x: Tensor, dynamic: Sequence[int]) -> Tensor:
@@ -49,7 +62,7 @@ class Trace:
 
         inputs = list(map(traced, call.inputs.values(), axes))
         shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes)
-        with call.inference():
+        with call.inference(), recurrence_as_loops():
             program = torch.export.export(
                 call, tuple(inputs), dynamic_shapes=(shapes,), strict=False
             )
@@ -106,6 +119,17 @@ class Trace:
         return tuple(f"{x} or {exception}" if broken_condition([x], usual) else x for x in found)
 
     @property
+    def misfit(self) -> str | None:
+        """Why it does not take its own example, as may be if it was traced at other sizes."""
+        for x, example in zip(
+            self.inputs_at(self.usual_sizes), self.call.inputs.values(), strict=True
+        ):
+            if x.shape != example.shape:
+                return f"it takes {list(x.shape)} where its example has {list(example.shape)}"
+        broken = broken_condition(self.conditions, self.usual_sizes)
+        return broken and f"its example does not meet {broken}"
+
+    @property
     def keeps_its_image_size(self) -> bool:
         """As a ViT's does that interpolates its positions at any size but its own."""
         if not any(map(_is_image, self.call.inputs.values())):
@@ -150,15 +174,19 @@ class Trace:
             for x, dimensions in zip(self.call.inputs.values(), self.dimensions, strict=True)
         ]
 
-    def other_sizes(self) -> dict[str, int]:
-        """Near the example's, and unlike them in every dimension that can change by itself."""
-        sizes = dict(self.usual_sizes)
-        for name, usual in self.usual_sizes.items():
-            near = (*range(max(usual, 2) + 1, 2 * usual + 2), *range(usual - 1, 1, -1))
-            allowed = (n for n in near if not broken_condition(self.conditions, sizes | {name: n}))
-            with suppress(StopIteration):
-                sizes[name] = next(allowed)
-        return sizes
+    def other_sizes(self, sizes: Mapping[str, int], larger: bool) -> dict[str, int]:
+        """Unlike `sizes` in every dimension that can change by itself, by a quarter if it may."""
+        others = dict(sizes)
+        for name in sizes:
+            size = max(sizes[name], 2)
+            if larger or size == 2:
+                choices, aim = range(size + 1, 2 * size + 2), size + size // 4 + 1
+            else:
+                choices, aim = range(2, size), size - size // 4 - 1
+            near = (n for _, n in sorted((abs(n - aim), n) for n in choices))
+            allowed = (n for n in near if not broken_condition(self.conditions, others | {name: n}))
+            others[name] = next(allowed, others[name])
+        return others
 
 
 def _is_image(x: Tensor) -> bool:

@@ -129,7 +129,8 @@ def _config_and_class(checkpoint: Checkpoint, state: Mapping[str, Tensor]) -> tu
         name = transformers.MODEL_MAPPING[type(config)].__name__.removesuffix("Model") + head
     if not hasattr(model_class := getattr(transformers, name, None), "from_pretrained"):
         raise _unknown(checkpoint, transformers, name)
-    classifiers = [x for n, x in sorted(state.items()) if n.startswith(heads.TASK_MODULES)]
+    matrices = ((n, x) for n, x in sorted(state.items()) if x.ndim > 1)
+    classifiers = [x for n, x in matrices if n.startswith(heads.TASK_MODULES)]
     if classifiers and "id2label" not in plain:
         config.num_labels = len(classifiers[-1])
     return config, model_class

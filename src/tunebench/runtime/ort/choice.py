@@ -126,4 +126,5 @@ class OrtChoice:
         from tunebench.runtime.ort.model import OrtBackedModel, OrtPlan
 
         device, tf32 = open_device(card, "auto", guest=True), bool(card) and math == "tf32"
-        return OrtBackedModel(OrtPlan(self.network.file, device, graph, tuned, tf32), self.options)
+        plan = OrtPlan(self.network.file, device, graph, tuned, tf32, self.network.check_call)
+        return OrtBackedModel(plan, self.options)

@@ -1,9 +1,9 @@
 """A loaded model that ONNX Runtime runs, behind the same call as any other."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,8 @@ class OrtPlan:
     tuned: Sequence[tuple[Graph, Entry]] = field(default_factory=tuple)
     """At each size and batch. The first is the one that chose ONNX Runtime."""
     tf32: bool = False
+    check_call: Callable[[Shapes], None] = lambda _: None
+    """Refuses shapes that the file takes, and was not exported for."""
 
     @property
     def is_ours(self) -> bool:
@@ -60,7 +62,7 @@ class OrtBackedModel(Model):
         )
         tuned = [self._shapes_of(graph, entry.batch) for graph, entry in plan.tuned]
         self._runs = Runs(plan.file, self._settings, tuned)
-        self._lock = self._runs.lock
+        self._lock, self._check_call = self._runs.lock, lru_cache(plan.check_call)
         with self._device.in_use():
             self._runs.session(next(iter(tuned), None))
 
@@ -142,6 +144,7 @@ class OrtBackedModel(Model):
         named: dict[str, int] = {}
         for x, shape in zip(self._declared, shapes, strict=True):
             _check_shape(x, shape, count, named if self._plan.is_ours else {})
+        self._check_call(tuple(shapes))
         if not (graph and graph.batched and len({shape[0] for shape in shapes}) == 1):
             return count, split_evenly(count, 1)
         count, tuned = shapes[0][0], self._plan.tuned
