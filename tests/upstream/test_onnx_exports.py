@@ -14,9 +14,11 @@ from support.exports import EXPORTERS, NETWORKS, LastHidden, export, exported
 from support.onnx_models import error_against_onnx_runtime, random_inputs
 
 import tunebench
+from tunebench.devices.interop import Torch
 from tunebench.frontends import open_network
 from tunebench.frontends.sources import locate
 from tunebench.ir import ops
+from tunebench.ir.results import Result, decoded, encoded
 
 pytestmark = pytest.mark.usefixtures("only_our_own")
 
@@ -66,3 +68,13 @@ def test_exports_have_the_boundaries_of_their_twins(exporter, tmp_path):
     assert work_of(path) == work_of(f"hf://{MINILM}")
     model = tunebench.load(path, backend="cpu")
     assert error_against_onnx_runtime(model, path, random_inputs(path, 2), packed=True) < 1e-4
+
+
+def test_pytorch_decodes_the_integers_of_a_single_item():
+    """A slice of one row keeps a stride that a view as a wider type refuses."""
+    results = Result("score", (1,)), Result("ids", (2,), element="int64", in_pieces=True)
+    ids = np.int64([[1 << 40, -3]])
+    output = torch.from_numpy(encoded(results, [np.float32([[0.5]]), ids], 1))
+    library = Torch(0)
+    found = decoded(results, output, library.dense, library.reinterpreted)[1]
+    np.testing.assert_array_equal(found.numpy(), ids, strict=True)

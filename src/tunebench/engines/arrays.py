@@ -11,9 +11,8 @@ from tunebench.config.settings import Settings
 from tunebench.devices.base import DeviceKind, Launch
 from tunebench.engines.base import Commission, Peer, Runner
 from tunebench.errors import ExecutionError
-from tunebench.ir.graph import PIECES
 from tunebench.ir.precision import Array
-from tunebench.ir.results import encoded
+from tunebench.ir.results import PIECES, encoded
 
 Function = Callable[..., Array | Sequence[Array]]
 

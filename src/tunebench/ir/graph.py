@@ -1,31 +1,31 @@
 """A model as a list of boundaries, each one operation with its fused epilogue."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from tunebench.errors import Fp16RangeError, NonFiniteError, UnknownArchitectureError
+from tunebench.errors import Fp16RangeError, NonFiniteError
 from tunebench.files import digest
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
 from tunebench.ir.ops import Op, Shape
+from tunebench.ir.other_engines import Tail, UnsupportedModel
 from tunebench.ir.precision import (
     LARGEST_HALF,
     PRECISIONS,
     WIDE_TYPES,
-    Array,
     ElementType,
     Math,
 )
 from tunebench.ir.problem import Layout, Problem
+from tunebench.ir.results import Result
 from tunebench.ir.weights import AnyArray, LazyArray, LazyWeights
 
 WHOLE_MODEL = "model"
-PIECES = 4
 SELECTIONS = ops.FirstToken, ops.TokenEmbedding, ops.LastToken
 Content = Literal[
     "values",
@@ -78,73 +78,8 @@ class Port:
     tensor: Tensor
     shape: Shape
     rows: int = 1
-
-
-@dataclass(frozen=True)
-class Result:
-    """An output of an imported model: `rows` rows of `shape` an item.
-
-    In a graph's output it lies as float32, whatever type callers get.
-    """
-
-    name: str
-    shape: Shape
-    rows: int = 1
-    element: str = "float32"
-    """The NumPy type that callers get."""
-    in_pieces: bool = False
-    """Whether float32 cannot hold it, so that each element lies as the `PIECES` int16 that its 64
-    bits make."""
-
-    @property
-    def size(self) -> int:
-        """Of its part of the output."""
-        return self.rows * prod(self.shape) * (PIECES if self.in_pieces else 1)
-
-    @property
-    def wide(self) -> str:
-        """The type whose bits the pieces are."""
-        return "float64" if self.element == "float64" else "int64"
-
-
-@dataclass(frozen=True)
-class Tail:
-    """The end of an imported model, where sizes depend on the data. It runs on the host."""
-
-    cause: str
-    """The operator that it starts at."""
-    reads: tuple[str, ...]
-    """Among the graph's results."""
-    writes: tuple[str, ...]
-    outputs: tuple[str, ...]
-    """All of the model's, in order: what it writes, and some of the graph's results."""
-    run: Callable[[Mapping[str, Array]], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class UnsupportedModel:
-    """Stands in for the boundaries of a model that we cannot compute."""
-
-    reasons: tuple[str, ...]
-    """Everything in it that is not implemented."""
-    identity: str
-    solve: Callable[[Sequence[Array]], Array]
-    """Its output for a batch, by another engine."""
-    unchecked: str | None = None
-    """Why it has no output to be checked against, if that is so. Its graph then has no results."""
-
-    @staticmethod
-    def refusal(origin: str, reasons: Sequence[str], advice: str) -> UnknownArchitectureError:
-        return UnknownArchitectureError(
-            f"{origin} uses what tunebench does not implement: {'; '.join(reasons)}. {advice}"
-        )
-
-    @classmethod
-    def unopened(cls, origin: str, reasons: Sequence[str], error: Exception) -> Exception:
-        said = f"ONNX Runtime cannot open it{' either' * bool(reasons)} ({str(error).strip()})."
-        if reasons:
-            return cls.refusal(origin, reasons, f"{said} Export the model again without those.")
-        return UnknownArchitectureError(f"{origin}: {said} Export the model again without that.")
+    unsigned: bool = False
+    """Whether a file takes it in a type that has no negative numbers."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,7 +22,7 @@ MASKING = 5000
 """A value past this may be a mask, and says nothing of the size of the others."""
 
 
-def has_choices(graph: Graph) -> bool:
+def is_judged_by_result(graph: Graph) -> bool:
     """Whether its output cannot be judged as floats alone."""
     return graph.needs_decoding or any(isinstance(each.op, TopK) for each in graph.boundaries)
 
@@ -93,13 +93,13 @@ class _Doubts:
     def _spread(self, name: str, size: int) -> Array:
         return np.broadcast_to(self.of[name], (len(self.of[name]), size))
 
-    def _play(self, x: Array, doubts: Array, among: Array) -> Array:
+    def _leeway(self, x: Array, doubts: Array, among: Array) -> Array:
         """How far each element may be off, under each limit."""
         usual = among[np.abs(among) < MASKING].astype(float)
         typical = np.sqrt(np.square(usual).sum() / max(1, usual.size))
         size = np.nan_to_num(np.abs(x, dtype=float), posinf=0) + typical
-        play: Array = self._limits.reshape(-1, *[1] * (x.ndim - 1)) * size * (doubts != EXACT)
-        return play
+        leeway: Array = self._limits.reshape(-1, *[1] * (x.ndim - 1)) * size * (doubts != EXACT)
+        return leeway
 
     def _of_top_k(self, op: TopK, boundary: Boundary, x: Array) -> Array:
         """A place is unsettled if its value is close to that of the one before or after it."""
@@ -108,8 +108,8 @@ class _Doubts:
         given = self._spread(tensor.name, x.size).reshape(-1, *x.shape[1:]).max(2, keepdims=True)
         rows = replace(op, k=min(op.k + 1, tensor.shape[0])).formula({}, x[0])
         values = np.take_along_axis(x[0], rows, 1)[None].astype(float)
-        play = self._play(values, given, x)
-        tied = np.abs(np.diff(values, axis=2)) < play[:, :, 1:] + play[:, :, :-1]
+        leeway = self._leeway(values, given, x)
+        tied = np.abs(np.diff(values, axis=2)) < leeway[:, :, 1:] + leeway[:, :, :-1]
         tied = np.pad(tied, ((0, 0), (0, 0), (1, 1), (0, 0)))
         unsettled = tied[:, :, : op.k] | tied[:, :, 1 : op.k + 1] | (given == UNSETTLED)
         return np.where(unsettled, UNSETTLED, EXACT)
@@ -159,17 +159,17 @@ class _Doubts:
             return np.maximum(of_truth, np.where(truth, of_a, of_b))
         (x, of_x), *_ = operands
         if call.function in COMPARISONS:
-            play = sum(self._play(each, doubts, each) for each, doubts in operands)
-            near = np.abs(np.subtract(x, operands[1][0], dtype=float)) < play
+            leeway = sum(self._leeway(each, doubts, each) for each, doubts in operands)
+            near = np.abs(np.subtract(x, operands[1][0], dtype=float)) < leeway
         elif call.function in ROUNDINGS:
-            play, shifted = self._play(x, of_x, x), x + 0.5 * (call.function == "rint")
-            near = np.abs(shifted - np.rint(shifted)) < play
+            leeway, shifted = self._leeway(x, of_x, x), x + 0.5 * (call.function == "rint")
+            near = np.abs(shifted - np.rint(shifted)) < leeway
             # Steps that are smaller than the error allowed are part of that error.
-            return np.where((play >= 0.5) | (worst == UNSETTLED), worst, near * at_a_jump)
+            return np.where((leeway >= 0.5) | (worst == UNSETTLED), worst, near * at_a_jump)
         elif call.function == "cast" and call.element in ("int8", "uint8"):
-            play, shifted = self._play(x, of_x, x), x.astype(float) - np.iinfo(call.element).min
+            leeway, shifted = self._leeway(x, of_x, x), x.astype(float) - np.iinfo(call.element).min
             return np.maximum(
-                worst, ((shifted - play) // 256 != (shifted + play) // 256) * at_a_jump
+                worst, ((shifted - leeway) // 256 != (shifted + leeway) // 256) * at_a_jump
             )
         else:
             return np.maximum(worst, (worst != EXACT) * at_a_jump * (call.function in SCRAMBLING))

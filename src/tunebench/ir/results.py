@@ -1,15 +1,45 @@
-"""Converts between a graph's output, which is all float32, and the results that it holds."""
+"""A model's several outputs, and how they lie in its graph's one, which is all float32."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from tunebench.ir.graph import PIECES, Result
+from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 
+PIECES = 4
 Convert = Callable[[Any, str], Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output of an imported model: `rows` rows of `shape` an item.
+
+    In a graph's output it lies as float32, whatever type callers get.
+    """
+
+    name: str
+    shape: Shape
+    rows: int = 1
+    element: str = "float32"
+    """The NumPy type that callers get."""
+    in_pieces: bool = False
+    """Whether float32 cannot hold it, so that each element lies as the `PIECES` int16 that its 64
+    bits make."""
+
+    @property
+    def size(self) -> int:
+        """Of its part of the output."""
+        return self.rows * prod(self.shape) * (PIECES if self.in_pieces else 1)
+
+    @property
+    def wide(self) -> str:
+        """The type whose bits the pieces are."""
+        return "float64" if self.element == "float64" else "int64"
 
 
 def parts_of(results: Sequence[Result], output: Any) -> list[Any]:

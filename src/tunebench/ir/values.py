@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tunebench.ir.graph import Port, Result, Tensor
+from tunebench.ir.graph import Port, Tensor
 from tunebench.ir.ops import COMPARISONS, ROUNDINGS, Access, Op, Shape, called
 from tunebench.ir.precision import Array, WideType
+from tunebench.ir.results import Result
 from tunebench.ir.weights import AnyArray, LazyArray
 
 Operand: TypeAlias = "Value | float | AnyArray"

@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tunebench.ir import ops
-from tunebench.ir.graph import Boundary, Graph, Port, Result, Tensor
+from tunebench.ir.graph import Boundary, Graph, Port, Tensor
 from tunebench.ir.ops import Access, Call, Load, Map, MapStep
 from tunebench.ir.precision import Array
+from tunebench.ir.results import Result
 from tunebench.ir.values import Declined
 from tunebench.ir.weights import LazyWeights
 
@@ -92,7 +93,9 @@ class PackedEncoder:
     def ports_at(self, length: int) -> Graph:
         """What callers see at another length. It has no boundaries."""
         inputs = (
-            Port(replace(p.tensor, shape=(*p.tensor.shape[:-1], length)), (length,))
+            replace(
+                p, tensor=replace(p.tensor, shape=(*p.tensor.shape[:-1], length)), shape=(length,)
+            )
             for p in self.padded.inputs
         )
         results = tuple(

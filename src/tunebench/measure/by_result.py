@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunebench.ir.graph import Result
 from tunebench.ir.near_ties import EXACT, UNSETTLED
 from tunebench.ir.precision import Array
-from tunebench.ir.results import by_element, numbers_in, parts_of
+from tunebench.ir.results import Result, by_element, numbers_in, parts_of
 from tunebench.measure.inspection import MASKING, TINY, Deviation
 
 

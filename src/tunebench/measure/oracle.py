@@ -12,9 +12,10 @@ import numpy as np
 from tunebench.code_hash import code_hash
 from tunebench.files import cached, digest
 from tunebench.ir import near_ties, random_inputs, reference
-from tunebench.ir.graph import Boundary, Graph, Result, Tensor
+from tunebench.ir.graph import Boundary, Graph, Tensor
 from tunebench.ir.ops import TopK
 from tunebench.ir.precision import MATHS, Array, Math, numpy_type
+from tunebench.ir.results import Result
 from tunebench.measure.limits import model_limit
 
 DISTINCT_ITEMS = 3
@@ -83,7 +84,7 @@ class Oracle:
         cls, graph: Graph, samples: Sequence[Array] = (), for_peer: bool = False
     ) -> "Oracle":
         inputs = [port.tensor for port in graph.inputs]
-        if near_ties.has_choices(graph):
+        if near_ties.is_judged_by_result(graph):
             limits = [model_limit(graph, math, for_peer) for math in MATHS]
             solve = partial(near_ties.solved_with_doubts, graph, limits)
             identity = f"{limits} {code_hash([Path(near_ties.__file__)])}"

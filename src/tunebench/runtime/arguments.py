@@ -107,8 +107,8 @@ def value_checks(
     if found.unused_types is not None:
         checks.append((found.unused_types, _check_one_type))
     for port, place in zip(ports, found.places, strict=True):
-        if place < len(arrays) and (check := _check_for(port.tensor, arrays[place], on_host)):
-            checks.append((place, partial(check, port.tensor)))
+        if place < len(arrays) and (check := _check_for(port, arrays[place], on_host)):
+            checks.append((place, partial(check, port)))
     return checks
 
 
@@ -146,13 +146,13 @@ def _kind_of(array: Any) -> str:
     return str(getattr(array.dtype, "name", type_name(array)))
 
 
-def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, Array], None] | None:
+def _check_for(port: Port, array: Any, on_host: bool) -> Callable[[Port, Array], None] | None:
     """Looking at a device array stalls its stream, so the kernels give NaN for what they can see.
 
     That is a bad index or mask. A mask of floats would be rounded first, and they cannot see
     that an integer is too large for the file's type.
     """
-    kind = _kind_of(array)
+    tensor, kind = port.tensor, _kind_of(array)
     if tensor.content == "padding_mask":
         return _check_mask if on_host or kind.startswith(FLOATS) else None
     if tensor.content not in ("tokens", "integers", "amounts", "divisors"):
@@ -162,7 +162,7 @@ def _check_for(tensor: Tensor, array: Any, on_host: bool) -> Callable[[Tensor, A
     is_index = tensor.content not in ("amounts", "divisors") and tensor.vocabulary
     if is_index and not on_host:
         return None
-    if not is_index and (kind == "bool" or np.iinfo(kind).max < _bound(tensor)):
+    if not is_index and (kind == "bool" or _takes(port, np.iinfo(kind).min, np.iinfo(kind).max)):
         return None
     return _check_tokens if tensor.content == "tokens" else _check_integers
 
@@ -174,22 +174,26 @@ def _check_one_type(types: Array) -> None:
         )
 
 
-def _bound(tensor: Tensor) -> int:
-    return tensor.vocabulary or 1 << (64 if tensor.element == "uint64" else 63)
+def _range_of(port: Port) -> range:
+    bound = port.tensor.vocabulary or 1 << (64 if port.unsigned else 63)
+    return range(0 if port.unsigned else -bound, bound)
 
 
-def _check_integers(tensor: Tensor, values: Array) -> None:
-    bound = _bound(tensor)
-    if values.size and not -bound <= int(values.min()) <= int(values.max()) < bound:
+def _takes(port: Port, *integers: int) -> bool:
+    return all(each in _range_of(port) for each in integers)
+
+
+def _check_integers(port: Port, values: Array) -> None:
+    if values.size and not _takes(port, int(values.min()), int(values.max())):
         raise InputError(
-            f"{tensor.name} holds values from {values.min()} to {values.max()}, and the model "
-            f"takes {-bound} to {bound - 1}."
+            f"{port.tensor.name} holds values from {values.min()} to {values.max()}, and the "
+            f"model takes {_range_of(port).start} to {_range_of(port).stop - 1}."
         )
 
 
-def _check_mask(tensor: Tensor, mask: Array) -> None:
+def _check_mask(port: Port, mask: Array) -> None:
     """An additive mask keeps what is 0, and token types are mostly 0, so neither may pass."""
-    kept = mask == 1
+    tensor, kept = port.tensor, mask == 1
     if np.count_nonzero(kept) != np.count_nonzero(mask):
         raise InputError(
             f"{tensor.name} holds {mask[~kept & (mask != 0)][0]}, and as a mask it takes 1 for a "
@@ -202,7 +206,8 @@ def _check_mask(tensor: Tensor, mask: Array) -> None:
         )
 
 
-def _check_tokens(tensor: Tensor, ids: Array) -> None:
+def _check_tokens(port: Port, ids: Array) -> None:
+    tensor = port.tensor
     if ids.size and not 0 <= ids.min() <= ids.max() < tensor.vocabulary:
         unknown = ids.min() if ids.min() < 0 else ids.max()
         table = "model's table" if tensor.name == "token_type_ids" else "vocabulary"

@@ -9,7 +9,7 @@ from tunebench.devices.interop import ArrayLibrary, to_host, type_name
 from tunebench.errors import InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Graph, Port, Tensor
+from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array, ElementType
 from tunebench.ir.results import decoded
@@ -129,7 +129,7 @@ def _reading_halves(graph: Graph, types: Sequence[str]) -> Graph:
 
     return replace(
         graph,
-        inputs=tuple(Port(swapped(p.tensor), p.shape, p.rows) for p in graph.inputs),
+        inputs=tuple(replace(p, tensor=swapped(p.tensor)) for p in graph.inputs),
         boundaries=tuple(
             replace(b, inputs=tuple(map(swapped, b.inputs))) for b in graph.boundaries
         ),

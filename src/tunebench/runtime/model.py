@@ -142,7 +142,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             types = call.token_types
             if types is not None and (not library.on_host or arrays[types].any()):
                 signature = *signature, "with token types"
-                call = self._calls.get(signature) or self._bind(signature, arrays, typed=True)
+                call = self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
             for place, check in call.checks:
                 check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
             ready = [*arrays, *call.defaults]
@@ -228,22 +228,22 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         return self._sizes.fitting(shapes)
 
     def _bind(
-        self, signature: tuple[Any, ...], arrays: Sequence[Any], typed: bool = False
+        self, signature: tuple[Any, ...], arrays: Sequence[Any], with_types: bool = False
     ) -> BoundCall:
         library, (positional, *named), *_ = signature
         ports = self._sizes.graph.inputs
         found = match(
-            self._ports if typed else ports, names_of(self._ports, positional, named), arrays
+            self._ports if with_types else ports, names_of(self._ports, positional, named), arrays
         )
         shapes = found.shapes[: len(ports)]
         with self._lock:
             packer = self._packers.for_shapes(shapes) if library.on_host else None
-            packer = packer.typed if packer and typed else packer
+            packer = packer.with_types if packer and with_types else packer
             if packer and not self._sizes.planned(shapes):
                 graph, workload = packer.encoder.ports_at(shapes[0][1]), self._sizes.workload
             else:
                 graph, workload = self._fitting(shapes)
-                graph = with_token_types(graph) if typed else graph
+                graph = with_token_types(graph) if with_types else graph
             call = bind_call(self._sizes, graph, workload, found, arrays, library, packer)
             kept = [each for each in self._calls.items() if self._sizes.keeps(each[1].workload)]
             self._calls = dict([*kept[-KEPT_SIGNATURES:], (signature, call)])

@@ -61,7 +61,7 @@ class Packer:
         self._reads_first = not (encoder.pooling or all(x.per_token for x in encoder.columns))
 
     @cached_property
-    def typed(self) -> "Packer":
+    def with_types(self) -> "Packer":
         """The same, for calls that give token types."""
         encoder = packed(with_token_types(self.encoder.padded))
         assert encoder

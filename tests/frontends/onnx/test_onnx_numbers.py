@@ -176,3 +176,12 @@ def test_a_nearest_resize_takes_the_pixels_that_onnx_runtime_takes(origin, round
         nodes = f"a = Resize{options}(x, {place}) b = Resize{options}(c, {place}) y = Sub(a, b)"
         path = model_of(tmp_path, "float[1, 1, 1, 90]", nodes, 19, w=w, c=-100 * x)
         np.testing.assert_array_equal(loaded(path)(x), theirs(path, x), str(w))
+
+
+@pytest.mark.parametrize(("kind", "most"), [("uint8", 255), ("bool", 1), ("uint64", 2**64 - 1)])
+def test_an_unsigned_input_refuses_a_negative_number(tmp_path, kind, most):
+    text = f"({kind}[N, 2] x) => (float[N, 2] y) {{ y = Cast<to = 1>(x) }}"
+    model = tunebench.load(save(tmp_path / "m.onnx", text), backend="cpu")
+    np.testing.assert_array_equal(model(np.int8([[0, 1]])), [[0, 1]])
+    with pytest.raises(tunebench.errors.InputError, match=f"takes 0 to {most}"):
+        model(np.int8([[-1, 1]]))

@@ -10,7 +10,8 @@ from tunebench.frontends.checkpoints.accounting import Implemented
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.network import Architecture, Workload
 from tunebench.ir import ops
-from tunebench.ir.graph import Result, Tensor
+from tunebench.ir.graph import Tensor
+from tunebench.ir.results import Result
 from tunebench.ir.values import PlainGraph, Value, apply, operation
 from tunebench.ir.weights import LazyArray
 

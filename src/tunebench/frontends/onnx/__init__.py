@@ -16,8 +16,9 @@ from tunebench.frontends.onnx.nodes import operator_of
 from tunebench.frontends.onnx.reading import RANDOM, OnnxFile
 from tunebench.frontends.onnx.translation import IMPLEMENTED, Translation
 from tunebench.frontends.onnx.unsupported import unsupported
-from tunebench.ir.graph import Graph, UnsupportedModel
+from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
+from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.ir.values import Declined
 
 

@@ -11,9 +11,10 @@ from tunebench.frontends.onnx.number_types import DType, assign_types
 from tunebench.frontends.onnx.reading import OnnxFile
 from tunebench.frontends.onnx.tail import tail_of
 from tunebench.frontends.onnx.translation import Translation
-from tunebench.ir.graph import PIECES, Boundary, Graph, Port, Result, Tensor
+from tunebench.ir.graph import Boundary, Graph, Port, Tensor
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Map
+from tunebench.ir.results import PIECES, Result
 from tunebench.ir.values import PlainGraph, Value, apply, broadcast, constant, reshaped
 from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
@@ -30,7 +31,10 @@ def assemble(file: OnnxFile, translation: Translation) -> Graph:
     # A program must write something, even where every output is empty.
     outputs = [y for _, y in laid_out if y.size] + failure or [constant([0.0])]
     root = concatenated([reshaped(x, [-1]) for x in outputs], 0) if outputs[1:] else outputs[0]
-    inputs: dict[Value, Port] = {x: port_of(_typed_input(x)) for x in translation.inputs}
+    inputs: dict[Value, Port] = {
+        x: replace(port_of(_typed_input(x)), unsigned=translation.dtype(x.name).kind in "bu")
+        for x in translation.inputs
+    }
     graph = lower(PlainGraph(inputs, root, results=results, imported=True))
     for each in (each for each in graph.boundaries if not isinstance(each.op, Map)):
         for name, weight in each.weights.items():
@@ -86,7 +90,7 @@ def _typed_input(x: Value) -> Tensor:
 
 
 def port_of(tensor: Tensor) -> Port:
-    return Port(tensor, tensor.shape[1:], *tensor.shape[:1])
+    return Port(tensor, tensor.shape[1:], tensor.shape[0] if tensor.shape else 1)
 
 
 def output_port(name: str, results: Sequence[Result], spare: int = 0) -> Port:

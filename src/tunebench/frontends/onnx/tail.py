@@ -21,7 +21,7 @@ from tunebench.frontends.onnx.nodes import attributes_of
 from tunebench.frontends.onnx.ordering import names_read
 from tunebench.frontends.onnx.reading import OnnxFile, all_nodes
 from tunebench.frontends.onnx.translation import REDEFINED, Translation
-from tunebench.ir.graph import Tail
+from tunebench.ir.other_engines import Tail
 from tunebench.ir.precision import Array
 from tunebench.ir.values import Declined
 

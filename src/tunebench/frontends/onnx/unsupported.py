@@ -13,10 +13,12 @@ from tunebench.files import cached, digest
 from tunebench.frontends.onnx.assembly import output_port, port_of
 from tunebench.frontends.onnx.evaluators import CannotRun, OnnxRuntime, feeds_for
 from tunebench.frontends.onnx.reading import RANDOM, OnnxFile
-from tunebench.ir.graph import Graph, Result, Tensor, UnsupportedModel
+from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.ops import Shape
+from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.ir.precision import Array
 from tunebench.ir.random_inputs import sample_item
+from tunebench.ir.results import Result
 
 DRAWS = 3
 """These are the items that a tune checks."""

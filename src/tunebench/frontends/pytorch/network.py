@@ -16,8 +16,9 @@ from tunebench.frontends.onnx.evaluators import OnnxRuntime
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.frontends.pytorch.record import KEY, ExportRecord, broken_condition
-from tunebench.ir.graph import Graph, UnsupportedModel
+from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
+from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.ir.precision import Array
 from tunebench.ir.reference import exact_model
 from tunebench.ir.results import decoded

@@ -15,7 +15,8 @@ from tunebench.errors import (
 )
 from tunebench.frontends.network import Workload
 from tunebench.frontends.onnx import OnnxNetwork
-from tunebench.ir.graph import Graph, UnsupportedModel
+from tunebench.ir.graph import Graph
+from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.plan.file import Entry, Plan
 from tunebench.plan.fingerprint import changes, device_fields
 from tunebench.runtime.load_options import LoadOptions

@@ -11,8 +11,8 @@ import numpy as np
 from tunebench.devices.interop import DeviceLibrary, type_name
 from tunebench.errors import CallError, InputError, LibraryMissingError, OutOfMemoryError
 from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
-from tunebench.ir.graph import UnsupportedModel
 from tunebench.ir.ops import Shape
+from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.ir.precision import Array
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.ort import PROVIDERS
