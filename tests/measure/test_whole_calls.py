@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support.doubles.emulator import EmulatedGpu
-from support.tiny import write_tiny
+from support.onnx_models import save
+from support.tiny import timings, tune, write_tiny
 
 from tunebench.devices.cpu import Cpu
 from tunebench.engines.base import Call, Calls, Commission, Runner
@@ -71,3 +72,12 @@ def test_sustained_samples_follow_real_replays(ms, lead_in):
     assert timer.sustain()
     timer.draw()
     assert (timer.draw(), len(replays)) == ([ms] * 3, lead_in)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", ["N", "2"])
+def test_the_items_of_a_file_that_mixes_its_rows_stay_apart_in_whole_calls(tmp_path, rows):
+    text = f"(float[{rows}, 8] x) => (float[{rows}, 8] y) {{ m = ReduceMax(x) y = Div(x, m) }}"
+    models = [{"id": "mixing", "source": str(save(tmp_path / "m.onnx", text))}]
+    tune(tmp_path, models=models, backends=["cpu"], batches=[3])
+    assert timings(tmp_path)["end_to_end_ms"].max() > 0

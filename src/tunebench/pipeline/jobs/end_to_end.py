@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from math import inf
 from statistics import median
@@ -12,7 +13,7 @@ import numpy as np
 from tunebench.devices import interop
 from tunebench.devices.base import DeviceKind
 from tunebench.engines.base import Call, Calls
-from tunebench.errors import ExecutionError, LibraryMissingError
+from tunebench.errors import ExecutionError, LibraryMissingError, TunebenchError
 from tunebench.ir.graph import Graph
 from tunebench.ir.near_ties import UNSETTLED
 from tunebench.ir.precision import Array
@@ -74,11 +75,14 @@ def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:
     return np.ones(output.shape, bool)
 
 
-def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: JobContext) -> None:
+def _check(
+    results: Sequence[Any], inputs: Sequence[Array], examples: Examples, context: JobContext
+) -> None:
     job, graph = context.spec.job, context.graph
     if graph.tail:  # The answers are those of the body, which a call does not give.
         return
-    outputs = list(map(interop.to_host, result.values() if isinstance(result, dict) else [result]))
+    by_call = (each.values() if isinstance(each, dict) else [each] for each in results)
+    outputs = [np.concatenate(list(map(interop.to_host, y))) for y in zip(*by_call, strict=True)]
     found, order = encoded(graph.results, outputs, job.batch), item_order(job.batch)
     wanted = examples.answers[order].reshape(job.batch, -1)
     real = np.hstack([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs])
@@ -97,9 +101,21 @@ def _check(result: Any, inputs: Sequence[Array], examples: Examples, context: Jo
         )
 
 
+def _arguments(arrays: Sequence[Array], context: JobContext) -> list[Sequence[Array]]:
+    """Those of each call that a batch takes. Where a file's first axis is a dimension like any
+    other, more rows would be another size, and not more items."""
+    ready, batch = context.ready, context.spec.job.batch
+    if context.graph.batched or batch == 1:
+        return [arrays]
+    with suppress(TunebenchError):
+        if ready.network.workload_of([x.shape for x in arrays]) == ready.subject.workload:
+            return [arrays]
+    return list(zip(*(np.split(x, batch) for x in arrays), strict=True))
+
+
 def _call_on_cupy(
-    model: Model, arrays: Sequence[Array], context: JobContext
-) -> Callable[[], Any] | None:
+    model: Model, calls: Sequence[Sequence[Array]], context: JobContext
+) -> Callable[[], list[Any]] | None:
     """None without a CuPy that works, and under driver-only, since CuPy may map cuBLAS."""
     card = getattr(context.device, "card", None)
     if card is None or context.spec.run.settings.driver_only:
@@ -107,15 +123,16 @@ def _call_on_cupy(
     try:
         cupy = interop.cupy()
         cupy.cuda.Device(card.ordinal).use()
-        given, wait = list(map(cupy.asarray, arrays)), cupy.cuda.get_current_stream().synchronize
+        given = [list(map(cupy.asarray, arrays)) for arrays in calls]
+        wait = cupy.cuda.get_current_stream().synchronize
     except (LibraryMissingError, RuntimeError, MemoryError):
         return None
     context.device.synchronize()
 
-    def call() -> Any:
-        result = model(*given)
+    def call() -> list[Any]:
+        results = [model(*arrays) for arrays in given]
         wait()
-        return result
+        return results
 
     return call
 
@@ -128,17 +145,18 @@ def with_plan_calls(row: Row, model: Model, examples: Examples, context: JobCont
         )
         for place, port in enumerate(context.graph.inputs)
     ]
-    records: list[Telemetry | None] = []
+    calls, records = _arguments(arrays, context), list[Telemetry | None]()
 
     def call() -> None:
-        model(*arrays)
-        records.append(model.last_call)
+        for given in calls:
+            model(*given)
+            records.append(model.last_call)
 
-    _check(model(*arrays), arrays, examples, context)
+    _check([model(*given) for given in calls], arrays, examples, context)
     from_numpy = _timed(call, count)
     on_device = from_numpy if context.device.kind == "cpu" else None
-    if on_cupy := _call_on_cupy(model, arrays, context):
+    if on_cupy := _call_on_cupy(model, calls, context):
         _check(on_cupy(), arrays, examples, context)
         on_device = _timed(on_cupy, count)
-    phases = {phase: median(getattr(each, phase) for each in records) for phase in PHASES}
+    phases = {x: len(calls) * median(getattr(each, x) for each in records) for x in PHASES}
     return replace(_with_times(row, on_device, from_numpy), **phases)
