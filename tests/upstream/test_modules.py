@@ -81,6 +81,8 @@ def test_it_takes_the_same_arguments_and_gives_the_same_result(untuned):
 
     with pytest.raises(errors.InputError, match=r"scale=2\.0\), and got .*scale=3\.0"):
         fast(**call | {"scale": 3.0})
+    with pytest.raises(errors.InputError, match="scale=<ndarray>"):
+        fast(**call | {"scale": torch.ones(2).numpy()})
     with pytest.raises(errors.InputError, match="unused"):
         fast(**call, unused=torch.ones(2))
 
@@ -92,6 +94,7 @@ def test_one_image_gives_a_model_for_any_batch_and_size_that_can_replace_a_layer
     model[0] = untuned(trunk, torch.randn(1, 3, 16, 12))
 
     torch.testing.assert_close(model(images), right)
+    torch.testing.assert_close(torch.compile(model, backend="eager")(images), right)
     (config,) = untuned.configs
     assert config["batches"] == [1]
     assert config["models"][0]["dimensions"] == [{"height": 16, "width": 12}]
@@ -272,7 +275,8 @@ def test_a_transformers_model_gives_its_model_output(untuned, family):
 
     fast, batch = untuned(module, tokens(9, 6)), tokens(3, 12, 7)
     got, right, real = fast(**batch), module.eval()(**batch), batch["attention_mask"] == 1
-    assert type(got) is type(right)
+    assert untuned.configs[0]["batches"] == [2]
+    assert (type(got), fast.config) == (type(right), module.config)
     assert [*got] == [name for name in right if torch.is_tensor(right[name])]
     torch.testing.assert_close(got[0][real], right[0][real], atol=1e-4, rtol=1e-4)
 

@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from tunebench.errors import InputError
-from tunebench.frontends.pytorch.calls import ModuleCall, leaves, mapped, tensors_of
+from tunebench.frontends.pytorch.calls import PLAIN, ModuleCall, leaves, mapped, tensors_of
 from tunebench.runtime.model import Model
+
+KEPT_ATTRIBUTES = "config", "dtype"
+"""Code that is written for a transformers model reads them."""
 
 
 @Model.register
@@ -24,7 +27,7 @@ class StandIn(nn.Module):
         example_result: Any,
         dimensions: Sequence[Sequence[int | str]],
     ) -> None:
-        """It keeps nothing of the module, so that its weights can be freed."""
+        """It keeps none of the module's weights, so that they can be freed."""
         super().__init__()
         self.model, self.source = model, source
         self._names, self._constants = call.names, call.constants
@@ -36,6 +39,8 @@ class StandIn(nn.Module):
         """The shapes and types of the last call."""
         self._form = mapped(example_result, lambda _, y: y.to("meta") if torch.is_tensor(y) else y)
         self._outputs = tensors_of(leaves(self._form))
+        for name in (name for name in KEPT_ATTRIBUTES if hasattr(call.module, name)):
+            setattr(self, name, getattr(call.module, name))
         self.eval()
 
     def __getattr__(self, name: str) -> Any:
@@ -46,10 +51,12 @@ class StandIn(nn.Module):
     def extra_repr(self) -> str:
         return repr(self.model)
 
+    @torch.compiler.disable  # A larger model may be compiled.
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given = self._names.leaves(args, kwargs)
         inputs = [given.pop(name, None) for name in self._inputs]
-        if given != self._constants or not all(map(torch.is_tensor, inputs)):
+        plain = all(isinstance(each, PLAIN) for each in given.values())  # Arrays have no `==`.
+        if not (plain and given == self._constants and all(map(torch.is_tensor, inputs))):
             raise self._unlike_the_example(self._names.leaves(args, kwargs))
         if (signature := [(x.shape, x.dtype) for x in inputs]) != self._accepted:
             for name, x, example in zip(self._inputs, inputs, self._examples, strict=True):
@@ -66,15 +73,20 @@ class StandIn(nn.Module):
     def _unlike_the_example(self, given: Mapping[str, Any]) -> InputError:
         def described(arguments: Mapping[str, Any]) -> str:
             return ", ".join(
-                name if isinstance(x, Tensor) else f"{name}={x!r:.40}"
+                name if isinstance(x, Tensor) else f"{name}={_shown(x)}"
                 for name, x in arguments.items()
             )
 
         example = dict.fromkeys(self._inputs, Tensor()) | self._constants
         return InputError(
             f"The module was tuned for the call ({described(example)}), and got "
-            f"({described(given)}). Tensors may change, and any other argument needs its own tune."
+            f"({described(given)}). PyTorch tensors may change, and any other argument needs "
+            "its own tune."
         )
+
+
+def _shown(value: Any) -> str:
+    return f"{value!r:.40}" if isinstance(value, PLAIN) else f"<{type(value).__name__}>"
 
 
 def _check_input(name: str, x: Tensor, dtype: torch.dtype, sizes: Sequence[int | str]) -> None:

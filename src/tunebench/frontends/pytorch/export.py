@@ -233,14 +233,14 @@ class Exporter:
         compare(sizes, trace.usual_sizes)
         others = (trace.other_sizes(sizes, larger) for larger in (False, True))
         compare(*(each for each in others if each != sizes))
-        for names in dict.fromkeys([*((name,) for name in sizes), batch]):
+        for names in [batch, *((name,) for name in sizes if name not in batch)]:
             ones = sizes | dict.fromkeys(names, 1)
             try:
                 if ones != sizes and not broken_condition(known.conditions, ones):
                     compare(ones)
             except _Unfaithful:
-                any_batch = known.any_batch and names[0] not in batch
-                conditions = *known.conditions, not_one(names[0])
+                any_batch = known.any_batch and names[0] not in firsts
+                conditions = *known.conditions, *map(not_one, names)
                 known = replace(known, conditions=conditions, any_batch=any_batch)
         return known
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from textwrap import shorten
 from typing import Self
 
 import numpy as np
@@ -62,8 +63,8 @@ class ExportedNetwork(OnnxNetwork):
         any_batch = dict.fromkeys(self.dimensions.batch, 2)
         broken = broken_condition(self._record.conditions, {**any_batch, **sizes})
         return broken and (
-            f"{self.file.origin} was exported for sizes where {broken}, and not for "
-            f"{Workload(dimensions=dimensions_from(sizes)).label}. Pass the module to "
+            f"{self.file.origin} was exported for sizes where {shorten(broken, 100)}, and not "
+            f"for {Workload(dimensions=dimensions_from(sizes)).label}. Pass the module to "
             "tunebench.tune with an example of this size."
         )
 
