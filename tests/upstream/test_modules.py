@@ -201,7 +201,9 @@ def test_an_encoder_with_a_fast_path_takes_a_padding_mask_of_the_examples_type(u
     module = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
     fast, given = untuned(module, call(6, 4)), call(9, 2, 5)
     with torch.enable_grad():  # Without gradients, PyTorch zeroes the padded positions.
-        torch.testing.assert_close(fast(**given), module(**given))
+        right = module(**given)
+    torch.testing.assert_close(fast(**given), right)
+    torch.testing.assert_close(tunebench.load(fast.source, backend="onnxruntime")(**given), right)
     with pytest.raises(errors.InputError, match=r"torch\.float32, and the example had torch\.bool"):
         fast(given["src"], src_key_padding_mask=given["src_key_padding_mask"].float())
 

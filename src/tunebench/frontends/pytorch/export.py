@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import onnx
 import torch
+from onnxscript import ir
 from torch import Tensor
 
 from tunebench.errors import InputError, SizeMismatchError, SourceError, TunebenchError
@@ -97,6 +98,19 @@ def _example_result(call: ModuleCall, name: str) -> Any:
 
 def _besides_tensors(result: Any) -> list[tuple[str, Any]]:
     return [(name, None if torch.is_tensor(x) else [x]) for name, x in leaves(result).items()]
+
+
+def _expand_key_masks(graph: Any) -> None:
+    """ONNX Runtime's Attention needs a row of its mask for each query."""
+    for node in [each for each in graph if each.op_type == "Attention" and each.inputs[3:]]:
+        queries, _, _, mask, *_ = node.inputs
+        if mask and mask.shape and mask.shape[-2:-1] == (1,):
+            added = ir.tape.Tape()
+            rows = added.op("Shape", [queries], {"start": -2, "end": -1})
+            one = added.op("Constant", [], {"value_ints": [1]})
+            shape = added.op("Concat", [rows, one], {"axis": 0})
+            node.replace_input_with(3, added.op("Expand", [mask, shape]))
+            graph.insert_before(node, added.nodes)
 
 
 class Exporter:
@@ -204,6 +218,7 @@ class Exporter:
         graph = exported.model.graph
         for x, dimensions in zip(graph.inputs, trace.dimensions, strict=True):
             x.shape = type(x.shape)(dimensions)
+        _expand_key_masks(graph)
         for node in graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
         exported.save(path, external_data=True)
