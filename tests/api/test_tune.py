@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.tiny import images, timings, write_tiny
+from support.tiny import images, pasted, timings, write_tiny
 
 import tunebench
 from tunebench.errors import ConfigError
@@ -18,7 +18,9 @@ def test_a_source_is_tuned_at_its_examples_size_and_only_once(tmp_path, capsys):
         "results": tmp_path / "results",
     }
     model = tunebench.tune(source, x, **settings)
-    assert "jobs to measure" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "jobs to measure" in printed and "What to deploy" in printed
+    np.testing.assert_array_equal(pasted(printed)[0](x), model(x))
     assert model.tuned_batches == (2,)
     assert set(timings(tmp_path)["workload"]) == {"24x24"}
     np.testing.assert_allclose(model(x), tunebench.load(source, backend="cpu")(x), atol=1e-4)

@@ -2,7 +2,7 @@
 
 import pytest
 from support.plugged import EXAMPLES, edit
-from support.tiny import cli, plan_run, timings, tiny_config, tune
+from support.tiny import cli, full_report, plan_run, timings, tiny_config, tune
 
 from tunebench.errors import ConfigError, LibraryMissingError, PluginError
 
@@ -89,7 +89,8 @@ def test_a_broken_one_is_named_before_any_job(plugin, old, new, message):
 @pytest.mark.slow
 def test_each_variant_is_checked_alone_and_an_edit_remeasures_only_the_plugin(plugin, tmp_path):
     settings = {"backends": ["cpu", "engine"], "plugins": "engine.py"}
-    assert "Against the peers" in tune(tmp_path, **settings).stdout
+    tune(tmp_path, **settings)
+    assert "Against the peers" in full_report(tmp_path)
     rows = timings(tmp_path).filter(backend="engine")
     assert dict(rows["candidate", "status"].rows()) == {
         "right": "ok",

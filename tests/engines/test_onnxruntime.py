@@ -12,7 +12,16 @@ from safetensors.numpy import save_file
 from support.doubles.machine import FakeMachine
 from support.onnx_models import save, save_detector
 from support.plugged import EXAMPLES
-from support.tiny import cli, plan_run, timings, tiny_config, tune, write_config
+from support.tiny import (
+    cli,
+    full_report,
+    pasted,
+    plan_run,
+    timings,
+    tiny_config,
+    tune,
+    write_config,
+)
 
 import tunebench
 from tunebench.cli.doctor import findings
@@ -250,6 +259,7 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
         assert all(word in text for word in ("Det", "Scan", "at batch 2 in fp32"))
     model = tunebench.load(tmp_path / "odd.onnx", tmp_path / "results", strict=True)
     assert (model.tuned_batches, "ONNX Runtime" in repr(model)) == ((2,), True)
+    assert [repr(each) for each in pasted(done.stdout)] == [repr(model)]
     again = plan_run(tiny_config(tmp_path, plugins=example, **settings), None)
     assert again.due == {}
     peers_only = settings | {"backends": ["onnxruntime"]}
@@ -260,7 +270,8 @@ def test_a_model_that_we_cannot_run_gets_rows_from_it_and_from_the_example(tmp_p
 def test_it_stands_beside_the_plan_and_skips_other_files(tmp_path):
     models = [two_in_two_out(tmp_path), *tiny_config(tmp_path)["models"]]
     settings = {"models": models, "backends": ["cpu", "onnxruntime"]}
-    shown = tune(tmp_path, **settings).stdout
+    assert len(pasted(tune(tmp_path, **settings).stdout)) == 2
+    shown = full_report(tmp_path)
     assert "Against the peers" in shown and "peer call ms" in shown
     timed = timings(tmp_path).filter(backend="onnxruntime", status="ok")
     assert timed["call_ms"].to_list() == timed["end_to_end_ms"].to_list()
@@ -284,6 +295,7 @@ def test_a_detector_and_an_empty_cache_are_tuned_and_loaded(tmp_path):
     (report,) = tmp_path.glob("results/*/report.md")
     for text in (shown, report.read_text()):
         assert "from NonMaxSuppression on, runs on the CPU and is outside the plan" in text
+    assert sorted(model.tuned_batches for model in pasted(shown)) == [(2,), (2,)]
     whole = timings(tmp_path).filter(boundary="model")
     assert set(whole["status"]) == {"ok"}
     assert whole["end_to_end_ms"].count() == 4

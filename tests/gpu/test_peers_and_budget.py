@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from support.tiny import timings, tune
+from support.tiny import full_report, timings, tune
 
 import tunebench
 from tunebench.ir.precision import PRECISIONS
@@ -12,9 +12,7 @@ pytestmark = pytest.mark.gpu
 def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path):
     pytest.importorskip("torch")
     backends = ["cuda", "torch", "torch-compile"]
-    done = tune(
-        tmp_path, "--max-autotune", backends=backends, math=["fp16"], batches=[2], threads=4
-    )
+    tune(tmp_path, "--max-autotune", backends=backends, math=["fp16"], batches=[2], threads=4)
     rows = timings(tmp_path).filter(boundary="model")
 
     assert dict(rows.filter(job_backend="torch").select("candidate", "method").rows()) == {
@@ -31,7 +29,7 @@ def test_every_variant_of_pytorch_is_checked_and_timed_beside_the_plan(tmp_path)
     assert set(rows["device_active"]) == {"cuda"}
     assert 0 < rows["rel_error"].min() <= rows["rel_error"].max() < PRECISIONS["fp16"].model_error
     assert rows["model_memory_bytes"].min() > 0
-    assert "Against the peers" in done.stdout
+    assert "Against the peers" in full_report(tmp_path)
 
     called = rows.drop_nulls("call_ms")
     assert sorted(called["job_backend"]) == ["plan", "torch", "torch-compile"], list(

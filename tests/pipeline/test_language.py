@@ -19,7 +19,7 @@ from tunebench.errors import ConfigError
 from tunebench.frontends.network import Workload
 from tunebench.measure.race import StoppingRule, race
 from tunebench.plan.file import Plan
-from tunebench.report.answers import recommendations
+from tunebench.report.answers import answer_table, answers
 from tunebench.report.language import rates
 from tunebench.report.publish import publish
 from tunebench.store.folder import Store
@@ -137,7 +137,8 @@ def test_the_table_gives_a_gap_only_between_like_rows(tmp_path):
         ("llm", "fp32", 2000, 0.5),
         ("llm", "q4_k_m", 5000, None),
     ]
-    assert recommendations(results, ["llm@tg100"]).keeping("tokens/s").rows == [("2000",)]
+    table = answer_table(answers(results, None, ["llm@tg100"]))
+    assert table.keeping("device tokens/s").rows == [("2000",)]
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
 
 

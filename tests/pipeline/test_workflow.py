@@ -14,7 +14,9 @@ from support import ROOT
 from support.resources import busy_cores
 from support.tiny import (
     cli,
+    full_report,
     images,
+    pasted,
     plan_run,
     run,
     timings,
@@ -96,8 +98,11 @@ def test_without_a_gpu_it_says_so_and_ends_with_a_table_a_plan_and_a_report(firs
     assert "tiny cpu batch 2 fp32:" in done.stdout
     assert any(
         line.split()[:4] == ["fc", "2", "fp32", "cpu"] and "*" in line
-        for line in done.stdout.splitlines()
+        for line in full_report(folder).splitlines()
     )
+    assert "What to deploy" in done.stdout and "median ms" not in done.stdout
+    assert " s left)" in done.stdout
+    assert [model.tuned_batches for model in pasted(done.stdout)] == [(1, 2)]
     assert f"Plan: {host / 'tuned/tiny.json'}" in done.stdout
     assert "| tiny | 2 | fp32 |" in (host / "report.md").read_text()
     assert f"({host.name}/report.md)" in (folder / "results/RESULTS.md").read_text()
@@ -193,7 +198,7 @@ def test_a_narrowed_run_adds_to_the_record_and_exports_the_plan(tuned):
 @pytest.mark.slow
 def test_a_dry_run_measures_and_prints_but_leaves_no_file(tmp_path):
     done = tune(tmp_path, "--dry-run", "--output", "plan.json")
-    assert "median ms" in done.stdout
+    assert "median ms" in done.stdout and "tunebench.load" not in done.stdout
     assert {path.name for path in tmp_path.iterdir()} == {
         "config.json",
         "tiny.safetensors",

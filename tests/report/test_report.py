@@ -1,9 +1,13 @@
 import csv
 import json
+import re
 import shutil
 import sys
 import zipfile
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import polars as pl
@@ -11,7 +15,13 @@ import pytest
 from markdown_it import MarkdownIt
 from support import ROOT
 from support.doubles.records import JOB, shard, timed
-from support.reported import confirmation, published, write_everything, write_text_everywhere
+from support.reported import (
+    confirmation,
+    published,
+    write_everything,
+    write_gpu,
+    write_text_everywhere,
+)
 from support.tiny import run, write_config
 
 from tunebench.cli.report import write_reports
@@ -19,12 +29,14 @@ from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError, FormatVersionError, ShardError
 from tunebench.ir.precision import MATHS
-from tunebench.report.answers import recommendations
+from tunebench.report.answers import answer_table, answers
+from tunebench.report.candidates import candidates
 from tunebench.report.drawing import Axis
+from tunebench.report.load_line import UserPaths
 from tunebench.report.outline import Outline
 from tunebench.report.plots import COLOURS, STYLES, plots_of
 from tunebench.report.results import HostResults
-from tunebench.report.terminal import print_results
+from tunebench.report.terminal import print_details, print_ending
 from tunebench.store.current import CurrentView
 from tunebench.store.folder import Store
 from tunebench.store.records import write_budget, write_host
@@ -54,13 +66,15 @@ def test_the_answer_gives_the_gains_and_the_cost_of_a_call(store):
     answer, facts = facts_of(store)
     assert answer.verdict == "Deploy the tuned plan at batch 8 in tf32"
     assert facts == {
-        "throughput": "4,000",
-        "over the default": "2.00x",
+        "calls from NumPy": "1,600",
+        "device time": "4,000",
         "over torch": "1.50x",
-        "device time": "2.00",
-        "end to end": "5.00",
+        "over the default": "2.00x",
+        "error": "1.0e-03",
         "energy per item": "250",
     }
+    details = [fact.detail for fact in answer.facts[:3]]
+    assert details == ["5.00 ms a batch", "2.00 ms a batch", "in device time"]
     assert "The runner-up is the mixed tf32 and fp32 plan at batch 8" in answer.remarks[1]
 
 
@@ -71,7 +85,8 @@ def test_the_stored_budget_decides_unless_another_is_given(store):
     assert "within error 0.0001. The limit on error binds" in answer.remarks[0]
     assert (facts["over the fp32 plan"], facts["over a peer"]) == ("1.60x", "")
 
-    table = recommendations(HostResults.read(store, JOB.host), ["tiny"], Budget("latency"))
+    results = HostResults.read(store, JOB.host)
+    table = answer_table(answers(results, UserPaths(), ["tiny"], Budget("latency")))
     assert table.keeping("deploy").rows == [("the tuned plan at batch 1 in fp32",)]
 
 
@@ -87,18 +102,96 @@ def test_a_stale_recommendation_is_flagged_where_it_is_given(store):
     assert facts_of(store)[0].warnings == ["This measurement is stale: skipped: the GPU was busy"]
 
 
-def test_the_terminal_ends_with_the_recommendation(store, capsys):
-    print_results(HostResults.read(store, JOB.host))
-    *_, row, why = capsys.readouterr().out.splitlines()
-    assert "the tuned plan at batch 8 in tf32" in row
-    assert why == "No limit was set."
+def test_a_gpus_gain_is_in_whole_calls_where_both_sides_have_them(tmp_path):
+    answer, facts = facts_of(write_gpu(tmp_path, call_ms=1.25, peer_call_ms=1.5))
+    assert list(facts.items())[:4] == [
+        ("calls from NumPy", "1,600"),
+        ("calls on GPU arrays", "6,400"),
+        ("device time", "8,000"),
+        ("over torch", "1.20x"),
+    ]
+    assert answer.gain.basis == "calls on GPU arrays"
+
+
+def test_results_without_call_times_say_so_and_name_the_gains_basis(tmp_path):
+    answer, facts = facts_of(write_gpu(tmp_path))
+    assert (facts["calls on GPU arrays"], facts["over torch"]) == ("", "3.00x")
+    assert answer_table([answer]).keeping("GPU arrays ms", "gain").rows == [("3.00x*",)]
+
+
+def test_a_tie_and_an_option_that_is_faster_from_numpy_are_explained(store):
+    made = confirmation(replace(JOB, batch=8, math="fp16"), 1.98)
+    store.add(replace(made, rows=[replace(row, end_to_end_ms=2.5) for row in made.rows]))
+    answer, _ = facts_of(store)
+    assert answer.verdict.endswith("in tf32")
+    assert "ties with the tuned plan at batch 8 in fp16, which is 1.0% better" in answer.remarks[0]
+    assert answer.warnings == [
+        "In calls from NumPy, the tuned plan at batch 8 in fp16 is 2.00 times as fast."
+    ]
+
+
+def test_the_terminal_ends_with_one_short_table_and_keeps_the_layers_for_all(store, capsys):
+    write_reports(store.root, False, [])
+    lines = capsys.readouterr().out.splitlines()
+    (row,) = (" ".join(line.split()) for line in lines if line.startswith("tiny "))
+    assert row == "tiny the tuned plan at batch 8 in tf32 5.00 1.0e-03 1.50x* torch"
+    assert "The aim is throughput in device time. No limit was set." in lines
+    assert "Rejected candidates: 1 row." in lines
+    assert any(x.startswith("Stale or missing: 1 job") and "was killed" in x for x in lines)
+    assert lines[-4].startswith("model = tunebench.load(")
+    assert len(lines) <= 20
+
+    write_reports(store.root, True, [])
+    printed = capsys.readouterr().out
+    assert all(x in printed for x in ("shaky", "sloppy", "Against the peers", lines[-4]))
+
+
+@pytest.mark.parametrize("width", [20, 50, 60, 70, 80, 119, 120, 400])
+def test_no_width_splits_a_figure_or_the_load_line(tmp_path, capsys, monkeypatch, width):
+    results = HostResults.read(write_gpu(tmp_path, call_ms=1.25, peer_call_ms=1.5), JOB.host)
+    monkeypatch.setattr("tunebench.report.terminal.PIPED_WIDTH", width)
+    print_ending(results, UserPaths())
+    printed, (answer,) = capsys.readouterr().out, answers(results, UserPaths())
+    assert {"tiny", "tuned", "fp16", "5.00", "1.25", "1.0e-03", "1.20x"} <= set(printed.split())
+    assert answer.line.code in printed.splitlines()
 
 
 def test_the_terminal_has_caveats_only_of_the_models_that_were_tuned(store, capsys):
+    results = HostResults.read(store, JOB.host)
     for models, shown in (([JOB.model], True), (["another"], False)):
-        print_results(HostResults.read(store, JOB.host), models)
-        printed = capsys.readouterr().out
-        assert ("Rejected candidates" in printed, "Stale or missing" in printed) == (shown, shown)
+        for show in (print_details, partial(print_ending, paths=None)):
+            show(results, models=models)
+            printed = capsys.readouterr().out
+            assert ("Rejected candidates" in printed) == ("Stale or missing" in printed) == shown
+
+
+def test_every_committed_pick_that_is_not_the_fastest_says_why():
+    results, explained = HostResults.read(Store(ROOT / "results"), "h200-140gib_intel-xeon"), 0
+    for model in results.view.structures:
+        table = candidates(results, model).table
+        rows = [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+        for _, group in groupby(rows, itemgetter("boundary", "batch", "math")):
+            rivals = list(group)
+            fastest = min(float(row["median ms"]) for row in rivals)
+            for row in rivals:
+                is_behind = bool(row["pick"]) and float(row["median ms"]) > fastest
+                assert (
+                    bool(re.match(r"[\d.]+% slower than \S+: \w", row.get("why", ""))) == is_behind
+                )
+                explained += is_behind
+    assert explained
+
+
+def test_rejections_are_in_plain_words(store):
+    rows = [
+        Row("fc", "cpu", "a", "unsupported", "cuDNN declines: Deselecting execution plan"),
+        Row("fc", "cpu", "b", "compile_error", "line 3"),
+    ]
+    store.add(shard([timed(), *rows], replace(JOB, batch=2)))
+    text = (published(store) / "report.md").read_text()
+    assert "Deselecting" not in text
+    assert "rounds more than the math allows" in text
+    assert "did not compile: line 3" in text
 
 
 def test_every_caveat_has_its_reason(store):
@@ -202,7 +295,7 @@ def test_text_stays_text_in_markdown(tmp_path, text):
 
 
 def test_text_sends_no_escape_codes_to_the_terminal(tmp_path, capsys):
-    print_results(HostResults.read(write_text_everywhere(tmp_path, "\x1b[2J[bold]"), JOB.host))
+    write_reports(write_text_everywhere(tmp_path, "\x1b[2J[bold]").root, True, [])
     printed = capsys.readouterr().out
     assert "[2J[bold]" in printed
     assert "\x1b" not in printed

@@ -1,12 +1,23 @@
 """The HTML report in headless Chromium."""
 
+import ast
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from markdown_it import MarkdownIt
-from support.reported import published, write_everything, write_text_everywhere
+from support.doubles.records import JOB, shard, timed
+from support.reported import (
+    confirmation,
+    published,
+    write_everything,
+    write_gpu,
+    write_text_everywhere,
+)
+
+from tunebench.store.rows import Row
 
 sync_api = pytest.importorskip("playwright.sync_api")
 
@@ -26,7 +37,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return published(write_everything(tmp_path_factory.mktemp("results")))
+    return published(write_everything(tmp_path_factory.mktemp("project") / "results"))
 
 
 @pytest.fixture
@@ -57,6 +68,12 @@ def section(page, title):
 def column(table, name):
     place = table.locator("th").all_text_contents().index(name) + 1
     return table.locator(f"tbody tr:visible td:nth-child({place})").all_text_contents()
+
+
+def arguments(page):
+    """The source and the keywords of the page's load line."""
+    call = ast.parse(page.locator(".load code").text_content()).body[0].value
+    return call.args[0].value, {each.arg: each.value.value for each in call.keywords}
 
 
 def saved(page, table, kind):
@@ -106,6 +123,81 @@ def test_a_table_sorts_by_value_filters_and_exports_what_it_shows(visit, folder)
     assert [(row["median ms"], row["pick"]) for row in json.loads(content)] == [(2, None), (1, "*")]
 
 
+def test_the_card_leads_with_a_callers_rate_and_its_line_is_copied(visit, folder):
+    page = visit(folder / "report.html", permissions=["clipboard-read", "clipboard-write"])
+    assert page.locator("article dl > div").all_inner_texts()[:2] == [
+        "calls from NumPy\n1,600 items/s\n5.00 ms a batch",
+        "device time\n4,000 items/s\n2.00 ms a batch",
+    ]
+    page.get_by_role("button", name="Copy").click()
+    sync_api.expect(page.get_by_role("button", name="Copied")).to_be_visible()
+    assert page.evaluate("navigator.clipboard.readText()") == (
+        'model = tunebench.load("tiny.safetensors", plan="results/some-cpu/tuned/tiny.json", '
+        'math="tf32")'
+    )
+
+
+def test_the_line_names_a_results_folder_of_another_name(visit, tmp_path):
+    folder = published(write_everything(tmp_path / 'my "$&" run é'))
+    for path in (folder / "report.html", folder.parent / "index.html"):
+        assert arguments(visit(path))[1]["plan"] == str(folder / "tuned/tiny.json")
+
+
+def test_the_filter_takes_words_in_any_order_and_is_applied_after_back(visit, folder):
+    page = visit(folder / "report.html")
+    table = section(page, "Candidates of tiny")
+    for words in ("tf32 8 tuned", "tuned  TF32 8"):
+        table.get_by_role("searchbox").fill(words)
+        assert column(table, "median ms") == ["2.000"]
+    page.get_by_role("link", name="All hosts").click()
+    page.wait_for_url("**/index.html")
+    page.go_back()
+    sync_api.expect(table.get_by_role("searchbox")).to_have_value(words)
+    sync_api.expect(table.locator("tbody tr:visible")).to_have_count(1)
+
+
+def test_the_index_lists_the_hosts_and_sets_them_side_by_side_with_marks(visit, tmp_path):
+    write_gpu(tmp_path, "a", 1.0, seeded=True)
+    store = write_gpu(tmp_path, "b", 1.5, throttled=True)
+    skip = Row("model", "plan", status="skipped", reason="the GPU was busy")
+    store.add(
+        shard(
+            [skip], replace(JOB, host="b", backend="plan", batch=8, math="fp16"), outcome="skipped"
+        )
+    )
+    page = visit(published(store).parent / "index.html")
+
+    links = page.locator(".hosts a").evaluate_all("all => all.map(a => a.getAttribute('href'))")
+    assert links == ["./a/report.html", "./b/report.html"]
+    table = section(page, "Side by side")
+    cells = [column(table, f"{host} {what}") for host in "ab" for what in ("ms", "ratio", "note")]
+    assert cells == [["1.000"], ["1.00x"], ["seeded"], ["1.500"], ["1.50x"], ["stale, throttled"]]
+
+
+def test_a_bar_has_its_rows_whole_name_and_a_slower_pick_has_its_reason(visit, tmp_path):
+    name, store = "model.encoder.layers.10.attention.output.projection", write_everything(tmp_path)
+    job = replace(JOB, batch=8, math="tf32")
+    made = confirmation(job, 2.0, name)
+    store.add(replace(made, rows=[timed(name, ms=1.49), *made.rows]))
+    page = visit(published(store) / "report.html")
+
+    assert page.locator("figure:visible .name").first.text_content() == name
+    table = section(page, "Candidates of tiny")
+    table.get_by_role("searchbox").fill("slower")
+    assert column(table, "boundary") == [name]
+    assert column(table, "why") == ["0.7% slower than plain: ties with plain"]
+
+
+def test_on_a_phone_a_table_scrolls_beside_its_first_column(visit, folder):
+    page = visit(folder / "report.html", viewport={"width": 380, "height": 700})
+    table = section(page, "Candidates of tiny")
+    table.locator(".scroll").evaluate("box => { box.scrollIntoView(); box.scrollLeft = 9999; }")
+    cells = table.locator("tbody tr").first.locator("td")
+    first, last = cells.first.bounding_box(), cells.last.bounding_box()
+    assert 0 <= first["x"] < first["x"] + first["width"] <= last["x"] < 380 - last["width"]
+    assert first["height"] < 40  # No cell is squeezed into several lines.
+
+
 def test_markdown_and_html_hold_the_same_tables(visit, folder, tmp_path):
     for page, twin in (
         (folder / "report.html", "report.md"),
@@ -138,6 +230,7 @@ def test_text_stays_text_in_the_page_and_in_its_downloads(visit, tmp_path):
         assert page.locator("img, #planted").count() == 0
         assert page.locator("script").count() == 1
         assert MARKUP in page.locator("article h3").text_content()
+        assert arguments(page)[0] == MARKUP
     assert page.title() == f"Some CPU ({MARKUP}) · tunebench"
     assert column(section(page, "Ties"), "why") == [MARKUP]
 

@@ -46,7 +46,8 @@ def test_like_machines_join_and_labelled_ones_stay_apart_and_a_second_merge_chan
     assert all(is_published(Store(tmp_path / "all"), host) for host in (plain, labelled))
     assert len(list(tmp_path.glob("all/*/tuned/tiny.json"))) == 2
 
-    assert "| tiny |  | 1 | fp32 | 1.000 | 1.000 |" in (tmp_path / "all/RESULTS.md").read_text()
+    side_by_side = "| tiny | 1 | fp32 | 1.000 | 1.00x | 1.000 | 1.00x |"
+    assert side_by_side in (tmp_path / "all/RESULTS.md").read_text()
 
     before = contents(tmp_path / "all")
     assert (

@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from support.doubles.records import JOB, shard, timed, whole
-from tunebench.devices.identity import Host
+from tunebench.devices.identity import GpuInfo, Host
 from tunebench.plan.file import Step
 from tunebench.report.publish import publish
 from tunebench.store.folder import Store
@@ -78,6 +78,18 @@ def write_everything(folder):
         store.add(each)
     failure = Row("model", "cpu", status="failed", reason="the worker was killed")
     store.add(shard([failure], replace(JOB, batch=64), WORK, outcome="failed"))
+    return store
+
+
+def write_gpu(folder, host=JOB.host, ms=1.0, call_ms=None, peer_call_ms=None, **columns):
+    """A plan at batch 8 in fp16, and PyTorch at 3 ms. The `columns` are the plan's."""
+    store, job = Store(folder), replace(JOB, host=host, batch=8, math="fp16")
+    write_host(store, Host(host, "Some CPU", GpuInfo("Some GPU", 90, 100, 80)))
+    made = confirmation(job, ms, device="cuda", seeded=columns.pop("seeded", False))
+    on_gpu = {"device_active": "cuda", "call_ms": call_ms}
+    store.add(replace(made, rows=[replace(row, **on_gpu, **columns) for row in made.rows[1:]]))
+    peer = timed("model", "torch", "eager", 3.0, p95_ms=3.1, rel_error=1e-3, call_ms=peer_call_ms)
+    store.add(shard([peer], replace(job, backend="torch"), made.fingerprint, device="cuda"))
     return store
 
 

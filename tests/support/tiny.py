@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 from safetensors.numpy import save_file
 
+import tunebench
 from tunebench.config.reader import settings_from
 from tunebench.files import write_json
 from tunebench.measure.supervisor import HeldDevice, supervise
@@ -79,6 +80,23 @@ def tune(folder, *flags, **settings):
     done = cli("tune", "--config", write_config(folder, **settings), *flags, cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def full_report(folder):
+    """What `report --all` prints."""
+    done = cli("report", "--all", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def pasted(printed):
+    """The models that its load lines give."""
+    models = []
+    for line in printed.splitlines():
+        if line.startswith("model = tunebench.load("):
+            exec(line, names := {"tunebench": tunebench})
+            models.append(names["model"])
+    return models
 
 
 def timings(folder):

@@ -1,11 +1,12 @@
 """`tunebench.tune` on a module. Most tests leave out the workflow, and load the export untuned."""
 
+import contextlib
 import dataclasses
 import sys
 from collections import defaultdict, namedtuple
 
 import pytest
-from support.tiny import run, timings
+from support.tiny import pasted, run, timings
 
 import tunebench
 from tunebench import errors
@@ -303,6 +304,7 @@ def main():
 
 thread = threading.Thread(target=main)
 thread.start()
+thread.join()
 """
 
 
@@ -313,6 +315,9 @@ def test_a_script_tunes_its_own_module_beside_pytorch_once(tmp_path, backend):
 
     assert end.strip() == "right", done.stderr
     assert "[1/" in first
+    (page,) = tmp_path.glob("results/*/report.md")
+    with contextlib.chdir(tmp_path):
+        assert [x.tuned_batches for x in pasted(first + page.read_text())] == [(4,), (4,)]
     assert "Up to date" in second
     assert second.strip().endswith("(4,)")
     peer = timings(tmp_path).filter(backend="torch", candidate="eager")

@@ -5,7 +5,7 @@ import pytest
 from support.boundaries import BOUNDARIES
 from support.heads import HEADS
 from support.saved import save_folder
-from support.tiny import cli, timings, tune, write_config
+from support.tiny import cli, full_report, timings, tune, write_config
 
 from tunebench.config.settings import Budget, Settings
 from tunebench.devices.cpu import Cpu
@@ -102,7 +102,7 @@ def test_a_built_in_model_runs_as_upstreams_module(name, workload):
 
 
 def test_both_peers_are_measured_beside_the_plan(tmp_path):
-    done = tune(tmp_path, backends=["cpu", "torch", "torch-compile"])
+    tune(tmp_path, backends=["cpu", "torch", "torch-compile"])
     rows = timings(tmp_path).filter(boundary="model", status="ok")
 
     assert set(rows.select("backend", "backend_active", "device_active", "candidate").rows()) == {
@@ -111,7 +111,7 @@ def test_both_peers_are_measured_beside_the_plan(tmp_path):
         ("plan", "plan", "cpu", "default"),
         ("plan", "plan", "cpu", "tuned"),
     }
-    assert "Against the peers" in done.stdout
+    assert "Against the peers" in full_report(tmp_path)
     assert "Up to date" in tune(tmp_path, backends=["cpu", "torch", "torch-compile"]).stdout
 
 

@@ -25,9 +25,7 @@ from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
 from tunebench.output import say
 from tunebench.plan.file import MIXED
-
-EXPORTS = "exports"
-"""In the results folder, where a cluster's nodes can read it, and `load` later."""
+from tunebench.store.folder import EXPORTS
 
 
 def tune_module(

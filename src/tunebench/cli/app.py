@@ -124,12 +124,12 @@ def tune(
 @app.command()
 def report(
     results: Results = RESULTS,
-    everything: Annotated[bool, Option("--all", help="Print every candidate and column.")] = False,
+    everything: Annotated[bool, Option("--all", help="Print every table and candidate.")] = False,
     exports: Annotated[
         list[Path] | None, Option("--export", help="Also write every row to this .csv or .json.")
     ] = None,
 ) -> None:
-    """Write the plans and reports again from the shards, and print them."""
+    """Write the plans and reports again from the shards, and print what to deploy."""
     from tunebench.cli.report import write_reports
 
     write_reports(results, everything, exports or [])

@@ -11,9 +11,10 @@ from tunebench.config.settings import Budget
 from tunebench.engines import is_self_timed
 from tunebench.errors import ConfigError
 from tunebench.names import id_of
-from tunebench.report.answers import recommendations
+from tunebench.report.answers import answers
+from tunebench.report.load_line import UserPaths
 from tunebench.report.results import HostResults
-from tunebench.report.terminal import open_console, print_table
+from tunebench.report.terminal import print_answers
 from tunebench.store.folder import Store
 
 
@@ -39,4 +40,5 @@ def print_recommendations(folder: Path, ids: Sequence[str], flags: Mapping[str, 
     if not any(host.answerable for host in hosts):
         raise ConfigError(f"{folder} holds no confirmed plan. Run `tunebench tune` to the end.")
     for host in hosts:
-        print_table(open_console(), recommendations(host, chosen, budget), host.host.title)
+        if given := list(answers(host, UserPaths(store.root), chosen, budget)):
+            print_answers(given, host.host.title, brief=False)

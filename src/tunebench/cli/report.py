@@ -7,9 +7,10 @@ from tunebench.errors import ConfigError
 from tunebench.files import expand_user, write_atomically
 from tunebench.output import say
 from tunebench.report.exports import FORMATS, export
+from tunebench.report.load_line import UserPaths
 from tunebench.report.ownership import check_export_file
 from tunebench.report.publish import publish
-from tunebench.report.terminal import print_results
+from tunebench.report.terminal import print_details, print_ending
 from tunebench.store.folder import Store
 
 
@@ -21,7 +22,9 @@ def write_reports(results: Path, everything: bool, exports: Sequence[Path]) -> N
         check_export_file(expand_user(path))
     hosts = publish(store, store.hosts())
     for host in hosts:
-        print_results(host, everything=everything)
+        if everything:
+            print_details(host)
+        print_ending(host, UserPaths(store.root), everything=everything)
     say(f"\nReport: {store.root / 'index.html'}")
     for path in exports:
         write_atomically(expand_user(path).resolve(), export(hosts, path.suffix.lower()))

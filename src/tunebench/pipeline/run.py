@@ -199,6 +199,10 @@ class Receipt:
     reason: str | None = None
     excused: bool = False
     """Whether it was skipped because `fit_host` allows that."""
+    held_s: float = 0
+    """How long a job that succeeded had its device."""
+    began: float = 0
+    """When it started, in seconds since 1970."""
 
 
 @dataclass(frozen=True)

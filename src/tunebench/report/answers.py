@@ -1,17 +1,22 @@
-"""What a report opens with: for each model, what to deploy and what that gains."""
+"""What a report opens with: for each model, what to deploy, what a caller gets, and its line."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from tunebench.config.settings import Budget
-from tunebench.engines import is_self_timed
 from tunebench.ir.precision import MATHS
 from tunebench.plan.file import Plan
+from tunebench.report.load_line import LoadLine, UserPaths, load_line
 from tunebench.report.results import HostResults
 from tunebench.report.tables import Table, energy_figure, error_figure, figure, ratio_figure
-from tunebench.store.rows import MIXED_BACKEND, Job, is_peer
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 from tunebench.tuning.peer_comparison import PeerComparison
 from tunebench.tuning.recommendation import Option, Recommendation, limits_of
+
+NUMPY_CALL, DEVICE_CALL, DEVICE_TIME = "calls from NumPy", "calls on GPU arrays", "device time"
+CLEARLY_FASTER = 1.1
+"""Whole calls are timed only a few times each, so a smaller lead is not worth a remark."""
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,30 @@ class Fact:
     value: str
     """Empty if it was not measured."""
     unit: str = ""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        text = self.value + self.unit if self.value else "not measured"
+        return f"{text} ({self.detail})" if self.detail else text
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Over the fastest other engine on the same work."""
+
+    over: str
+    ratio: float
+    basis: str
+    """Which of their times were compared."""
 
 
 @dataclass(frozen=True)
 class Answer:
     plan: Plan
+    title: str
     advice: Recommendation
+    line: LoadLine
+    gain: Gain | None
     facts: list[Fact]
     remarks: list[str]
     warnings: list[str]
@@ -35,46 +58,96 @@ class Answer:
         return f"Deploy {self.advice.best}" if self.advice.best else "Nothing to recommend"
 
 
-def _aim(budget: Budget) -> str:
-    limits = [f"{each.name} {each.allowed:g}{each.unit}" for each in limits_of(budget)]
-    within = f", within {' and '.join(limits)}" if limits else ""
-    return f"The aim is {budget.objective or 'throughput'}{within}."
+def _times_ms(option: Option) -> dict[str, float | None]:
+    """On the CPU, NumPy's arrays are the device's."""
+    row = option.row
+    on_gpu = {} if row.device_active == "cpu" else {DEVICE_CALL: row.call_ms}
+    return {NUMPY_CALL: row.end_to_end_ms, **on_gpu, DEVICE_TIME: row.median_ms}
 
 
-def _rate(option: Option) -> tuple[str, str]:
-    """With its unit."""
-    rate = option.tokens_per_s or option.items_per_s
+def _rate(option: Option, ms: float | None) -> tuple[str, str]:
+    """With its unit, if a batch takes `ms`."""
+    if not ms:
+        return "", ""
+    rate = 1e3 * option.batch * (option.tokens or 1) / ms
     unit = " tokens/s" if option.tokens else " items/s"
     return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3), unit
 
 
-def _facts(best: Option, plan: Plan, peer_comparisons: list[PeerComparison]) -> list[Fact]:
-    def gain(over_ms: float | None) -> str:
-        return ratio_figure(over_ms and best.row.median_ms and over_ms / best.row.median_ms)
-
-    # A mix has no default or peer of its own, so it is set beside the most precise math.
+def _gain(best: Option, options: Sequence[Option]) -> Gain | None:
+    """On whole calls, where all sides have them."""
+    # A mix has no peer of its own, so it is set beside the most precise math.
     mixed = best.backend == MIXED_BACKEND
-    entries, math = (plan.mixed, MATHS[0]) if mixed else (plan.entries, best.math)
-    entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
-    comparison = {(c.job.batch, c.job.math): c for c in peer_comparisons}.get((best.batch, math))
-    if is_peer(best.backend):
-        rival, rival_ms = "tunebench's plan", entry.median_ms if entry else None
-    elif comparison:
-        rival, rival_ms = comparison.peer.backend + f" in {math}" * mixed, comparison.peer.median_ms
+    case = best.batch, MATHS[0] if mixed else best.math
+    rivals = [
+        each
+        for each in options
+        if (each.batch, each.math) == case
+        and (each.backend == PLAN_BACKEND if is_peer(best.backend) else is_peer(each.backend))
+    ]
+    for basis in (DEVICE_CALL, NUMPY_CALL, DEVICE_TIME):
+        ours = _times_ms(best).get(basis)
+        theirs = {each.backend: ms for each in rivals if (ms := _times_ms(each).get(basis))}
+        if ours and rivals and len(theirs) == len(rivals):
+            name, ms = min(theirs.items(), key=lambda pair: pair[1])
+            name = "tunebench's plan" if name == PLAN_BACKEND else name
+            return Gain(name + f" in {MATHS[0]}" * mixed, ms / ours, basis)
+    return None
+
+
+def _gain_facts(best: Option, plan: Plan, gain: Gain | None) -> Iterator[Fact]:
+    if gain:
+        yield Fact(f"over {gain.over}", ratio_figure(gain.ratio), detail=f"in {gain.basis}")
     else:
-        rival, rival_ms = "a peer", None
-    baseline = f"the {math} plan" if mixed else "the default"
-    gains = [
-        Fact(f"over {baseline}", gain(entry.default_ms if entry else None)),
-        Fact(f"over {rival}", gain(rival_ms)),
+        yield Fact("over a peer", "", detail="at this batch and math")
+    if not is_peer(best.backend):
+        mixed = best.backend == MIXED_BACKEND
+        entries = plan.mixed if mixed else plan.entries
+        entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
+        ratio = entry.default_ms / entry.median_ms if entry and entry.default_ms else None
+        baseline = f"the {MATHS[0]} plan" if mixed else "the default"
+        yield Fact(f"over {baseline}", ratio_figure(ratio), detail=f"in {DEVICE_TIME}")
+
+
+def _error(option: Option) -> str:
+    return "unchecked" if option.row.rel_error is None else error_figure(option.error)
+
+
+def _facts(best: Option, plan: Plan, gain: Gain | None) -> list[Fact]:
+    rates = [
+        Fact(label, *_rate(best, ms), f"{figure(ms, 3)} ms a batch" if ms else "")
+        for label, ms in _times_ms(best).items()
     ]
+    energy = energy_figure(best.row.joules_per_item)
     return [
-        Fact("throughput", *_rate(best)),
-        *(gains if any(entry.steps for entry in plan.entries) else []),
-        Fact("device time", figure(best.row.median_ms, 3), " ms"),
-        Fact("end to end", figure(best.row.end_to_end_ms, 3), " ms"),
-        Fact("energy per item", energy_figure(best.row.joules_per_item), " mJ"),
+        *rates,
+        *(_gain_facts(best, plan, gain) if any(entry.steps for entry in plan.entries) else []),
+        Fact("error", _error(best)),
+        *([Fact("energy per item", energy, " mJ")] if energy else []),
     ]
+
+
+def _aim(budget: Budget) -> str:
+    limits = [f"{each.name} {each.allowed:g}{each.unit}" for each in limits_of(budget)]
+    within = f", within {' and '.join(limits)}" if limits else ""
+    objective = budget.objective or "throughput"
+    return f"The aim is {objective}{f' in {DEVICE_TIME}' * (objective != 'energy')}{within}."
+
+
+def _faster_from_numpy(advice: Recommendation, options: Sequence[Option]) -> Iterator[str]:
+    """The choice goes by device time, and copies can turn the order round."""
+    best, objective = advice.best, advice.budget.objective or "throughput"
+    if not (best and best.row.end_to_end_ms) or objective == "energy":
+        return
+
+    def cost(option: Option) -> float:
+        items = option.batch if objective == "throughput" else 1
+        return (option.row.end_to_end_ms or inf) / items
+
+    limits = limits_of(advice.budget)
+    fastest = min((x for x in options if all(each.share(x) <= 1 for each in limits)), key=cost)
+    if cost(best) > CLEARLY_FASTER * cost(fastest):
+        yield f"In {NUMPY_CALL}, {fastest} is {cost(best) / cost(fastest):.2f} times as fast."
 
 
 def _span(gains: Sequence[float], over: str) -> str:
@@ -87,68 +160,91 @@ def _remarks(
 ) -> Iterator[str]:
     yield f"{_aim(advice.budget)} {advice.why}"
     if advice.best and (second := advice.runner_up):
+        ms = second.row.median_ms
         yield (
-            f"The runner-up is {second}: {figure(second.row.median_ms, 3)} ms, "
-            f"{''.join(_rate(second))}."
+            f"The runner-up is {second}: {''.join(_rate(second, ms))} and {figure(ms, 3)} ms in "
+            f"{DEVICE_TIME}."
         )
     gains = {
         "the default": [e.default_ms / e.median_ms for e in plan.entries if e.default_ms],
         "the fastest peer": [gain for c in peer_comparisons if (gain := c.speed_up(c.plan))],
     }
     if spans := [_span(values, over) for over, values in gains.items() if values]:
-        yield f"Across batches and precisions, the plans gain {', and '.join(spans)}."
+        yield (
+            f"In {DEVICE_TIME} across batches and precisions, the plans gain "
+            f"{', and '.join(spans)}."
+        )
 
 
-def answers(results: HostResults) -> Iterator[Answer]:
+def _warnings(results: HostResults, plan: Plan, advice: Recommendation) -> Iterator[str]:
+    view, model = results.view, plan.model.full_name
+    if why := view.latest(model).header.why_no_plan:
+        how = f"runs it on {plan.entries[0].choice}" if plan.entries else "has no plan for it"
+        yield f"tunebench.load {how}: {why}."
+    for why in dict.fromkeys(option.row.reason for option in results.options[model]):
+        if why:
+            yield f"{why[0].upper()}{why[1:]}."
+    if best := advice.best:
+        if reason := view.stale.get(Job(view.host, model, best.backend, best.batch, best.math)):
+            yield f"This measurement is stale: {reason}"
+        if best.row.warning:
+            yield f"This measurement is unstable: {best.row.warning}"
+        if best.row.throttled:
+            cause = ", ".join(best.row.throttle_reasons or ["low clock"])
+            yield f"The GPU was throttled during this measurement: {cause}."
+    yield from _faster_from_numpy(advice, results.options[model])
+
+
+def answers(
+    results: HostResults,
+    paths: UserPaths | None,
+    models: Collection[str] | None = None,
+    budget: Budget | None = None,
+) -> Iterator[Answer]:
+    """With no budget, each is under the one that its model was last tuned with."""
     comparison_of = {each.job: each for each in results.peer_comparisons}
-    stale = results.view.stale
     for plan in results.answerable:
+        if models is not None and plan.model.full_name not in models:
+            continue
         model = plan.model.full_name
-        advice = results.recommendation(model)
+        advice = results.recommendation(model, budget)
         jobs = [shard.header.job for shard in results.view.confirmations(model)]
         peer_comparisons = [comparison_of[job] for job in jobs if job in comparison_of]
-        facts, warnings = [], []
-        if why := results.view.latest(model).header.why_no_plan:
-            how = f"runs it on {plan.entries[0].choice}" if plan.entries else "has no plan for it"
-            warnings.append(f"tunebench.load {how}: {why}.")
-        if best := advice.best:
-            facts, case = _facts(best, plan, peer_comparisons), (best.batch, best.math)
-            if reason := stale.get(Job(results.view.host, model, best.backend, *case)):
-                warnings.append(f"This measurement is stale: {reason}")
-            if best.row.reason:
-                warnings.append(f"Of this measurement: {best.row.reason}.")
-            if best.row.warning:
-                warnings.append(f"This measurement is unstable: {best.row.warning}")
-            if best.row.throttled:
-                cause = ", ".join(best.row.throttle_reasons or ["low clock"])
-                warnings.append(f"The GPU was throttled during this measurement: {cause}.")
-        yield Answer(plan, advice, facts, list(_remarks(plan, advice, peer_comparisons)), warnings)
-
-
-def recommendations(
-    results: HostResults, models: Collection[str], budget: Budget | None = None
-) -> Table:
-    """The answers in one row each, for the terminal."""
-    rows = []
-    for model in (model for model in results.view.structures if model in models):
-        peers = (shard.header.job_backend for shard in results.view.peer_shards(model))
-        if any(map(is_self_timed, peers)) and not results.options[model]:
-            continue
-        advice = results.recommendation(model, budget)
-        best = advice.best
-        rows.append(
-            {
-                "model": results.view.title(model),
-                "for": advice.budget.objective or "throughput",
-                "deploy": best or "nothing",
-                "p95 ms": best and figure(best.row.p95_ms),
-                "items/s": best and ("" if best.tokens else figure(best.items_per_s)),
-                "tokens/s": best and figure(best.tokens_per_s),
-                "mJ/item": best and energy_figure(best.row.joules_per_item),
-                "MiB": best and figure(best.memory_mib, 3),
-                "error": best and error_figure(best.error),
-                "runner-up": best and advice.runner_up,
-                "why": advice.why,
-            }
+        gain = _gain(advice.best, results.options[model]) if advice.best else None
+        yield Answer(
+            plan,
+            results.view.title(model) + " (seeded)" * plan.model.seeded,
+            advice,
+            load_line(results, plan, advice, paths) if paths else LoadLine(""),
+            gain,
+            _facts(advice.best, plan, gain) if advice.best else [],
+            list(_remarks(plan, advice, peer_comparisons)),
+            list(_warnings(results, plan, advice)),
         )
-    return Table.of(rows)
+
+
+def _cells(answer: Answer) -> dict[str, object]:
+    best, gain = answer.advice.best, answer.gain
+    times = _times_ms(best) if best else {}
+    by_device_time = gain is not None and gain.basis == DEVICE_TIME
+    return {
+        "model": answer.title,
+        "deploy": best or "nothing",
+        "NumPy ms": figure(times.get(NUMPY_CALL), 3),
+        "GPU arrays ms": figure(times.get(DEVICE_CALL), 3),
+        "device ms": figure(times.get(DEVICE_TIME), 3),
+        "error": best and _error(best),
+        "gain": gain and ratio_figure(gain.ratio) + "*" * by_device_time,
+        "over": gain and gain.over,
+        "device p95 ms": best and figure(best.row.p95_ms),
+        "device items/s": best and ("" if best.tokens else figure(best.items_per_s)),
+        "device tokens/s": best and figure(best.tokens_per_s),
+        "mJ/item": best and energy_figure(best.row.joules_per_item),
+        "MiB": best and figure(best.memory_mib, 3),
+        "runner-up": best and answer.advice.runner_up,
+    }
+
+
+def answer_table(given: Iterable[Answer]) -> Table:
+    """A row for each, for the terminal. A star marks a gain that is in device time."""
+    return Table.of(map(_cells, given))

@@ -9,6 +9,27 @@ from tunebench.store.rows import PLAN_BACKEND, Job
 CANDIDATE = *BOUNDARY_KEY, "backend", "candidate"
 UNSTABLE, THROTTLED = pl.col("warning").is_not_null(), pl.col("throttled").fill_null(False)
 THROTTLE_REASONS = pl.col("throttle_reasons").list.join(", ").fill_null("").replace("", "low clock")
+STATUS_WORDS = {
+    "compile_error": "did not compile",
+    "timeout": "took too long",
+    "out_of_memory": "ran out of memory",
+}
+LIBRARY_WORDS = {
+    r"cuDNN declines: Deselecting execution plan.*": (
+        "this cuDNN plan rounds more than the math allows, or its results vary from run to run"
+    ),
+    r"cuDNN declines: CUDNN_STATUS_NOT_SUPPORTED.*": (
+        "cuDNN cannot run this plan on these shapes, types or this GPU"
+    ),
+}
+"""What cuDNN's messages mean. The shards keep them as they came."""
+
+
+def _plain_reason() -> pl.Expr:
+    reason = pl.col("reason")
+    for message, meaning in LIBRARY_WORDS.items():
+        reason = reason.str.replace(message, meaning)
+    return reason
 
 
 def missing_work(results: HostResults) -> Section:
@@ -34,7 +55,10 @@ def missing_work(results: HostResults) -> Section:
 def rejections(results: HostResults) -> Section:
     rows = results.measured.filter(
         ~pl.col("status").is_in(["ok", "unsupported"]), pl.col("candidate").is_not_null()
-    ).select(*CANDIDATE, note=pl.format("{}: {}", "status", "reason"))
+    ).select(
+        *CANDIDATE,
+        note=pl.format("{}: {}", pl.col("status").replace(STATUS_WORDS), _plain_reason()),
+    )
     caption = "None of these was timed. A run with --remeasure tries them again."
     return Section("Rejected candidates", caption, Table.of(rows.to_dicts()))
 
@@ -78,7 +102,8 @@ def ties(results: HostResults) -> Section:
 
 def unsupported(results: HostResults) -> Section:
     key = "model", "backend", "reason"
-    counts = results.measured.filter(status="unsupported").group_by(key).len("candidates")
+    declined = results.measured.filter(status="unsupported").with_columns(_plain_reason())
+    counts = declined.group_by(key).len("candidates")
     rows = counts.sort(key).select("model", "backend", "candidates", why="reason")
     caption = "Their backend declined them. timings.parquet names each."
     return Section("Unsupported candidates", caption, Table.of(rows.to_dicts()))

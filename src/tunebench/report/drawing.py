@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 WIDTH, HEIGHT = 560, 300
 TOP, BELOW = 12, 44
-BAND = 22
-"""The height of one row of a chart with rows."""
+BAND, HEADED_BAND = 22, 36
+"""The height of one row of a chart with rows, and of one with its name above it."""
 LONGEST_NAME = 34
 LETTER = 6.3
 """The mean width of a letter or digit."""
@@ -118,6 +118,17 @@ class Chart:
         band = min(2 * BAND, max(BAND, (HEIGHT - TOP - BELOW) // len(names)))
         left = 16 + round(LETTER * max(map(len, short)))
         return cls(title, caption, x, y, left, WIDTH - 70, TOP + band * len(names) + BELOW)
+
+    @classmethod
+    def of_headed_rows(cls, title: str, caption: str, x: Axis, names: Sequence[str]) -> "Chart":
+        """As `of_rows`, but each name stands above its row, where a long one fits whole."""
+        y = Axis("", len(names) - 0.6, -0.8, {})
+        height = TOP + HEADED_BAND * len(names) + BELOW
+        chart = cls(title, caption, x, y, 12, WIDTH - 50, height)
+        for row, name in enumerate(names):
+            left, middle = chart._place((x.low, row))
+            chart.labels.append(Label(left, middle - 11, name, "name"))
+        return chart
 
     def __post_init__(self) -> None:
         bottom, grid = self.height - BELOW, []

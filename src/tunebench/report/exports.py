@@ -11,6 +11,7 @@ from tunebench.report.results import HostResults
 from tunebench.store.current import CANDIDATE_KEY
 
 Writer = Callable[[pl.DataFrame], str]
+SHARDS_ONLY = "steps", "path_hashes", "host_json", "named_by_size", "task", "named_architecture"
 FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 
 
@@ -21,7 +22,7 @@ def exported_rows(results: HostResults) -> Iterator[pl.DataFrame]:
     known = gaps(results)
     for rows in results.timings_by_model():
         yield (
-            rows.drop("steps", "path_hashes", "host_json", "named_by_size")
+            rows.drop(SHARDS_ONLY)
             .with_columns(tokens_per_s=1e3 * tokens / pl.col("median_ms"))
             .join(known, CANDIDATE_KEY, "left", maintain_order="left")
             .with_columns(pl.col("model").str.strip_suffix(MARK + pl.col("workload").fill_null("")))

@@ -18,6 +18,7 @@ from tunebench.tuning.token_rates import Estimate, Rate
 GAP = "The gap is tunebench's rate over that engine's, so under 1 tunebench is slower."
 CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
+    "tunebench's rate is in device time. "
     f"{GAP} It is given only at the same math and batch. ± is half the median's 95% interval, or "
     "half the range where there are under six samples. The gap's range is the widest that both "
     "intervals allow."

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from urllib.parse import quote
 
-from tunebench.report.outline import NEVER_POOLED, Outline, side_by_side
+from tunebench.report.outline import NEVER_POOLED, WHERE_TO_LOAD, Outline
 from tunebench.report.results import model_title
+from tunebench.report.side_by_side import side_by_side
 from tunebench.report.tables import Section, Table
 from tunebench.report.whole_model import NOTHING_CONFIRMED
 
@@ -31,14 +32,14 @@ def _table(table: Table) -> str:
 
 
 def _answers(outline: Outline) -> Iterator[str]:
-    if not outline.answers:
-        yield NOTHING_CONFIRMED
+    yield WHERE_TO_LOAD if outline.answers else NOTHING_CONFIRMED
     for answer in outline.answers:
         yield from (f"### {_text(model_title(answer.plan))}", f"**{_text(answer.verdict)}.**")
         if facts := answer.facts:
-            values = tuple(f.value + f.unit if f.value else "not measured" for f in facts)
-            yield _table(Table(tuple(fact.label for fact in facts), [values]))
-        yield _bullets([*answer.warnings, *answer.remarks])
+            yield _table(Table(tuple(fact.label for fact in facts), [tuple(map(str, facts))]))
+        if answer.line.code:
+            yield f"```python\n{answer.line.code}\n```"
+        yield _bullets([*answer.line.notes, *answer.warnings, *answer.remarks])
 
 
 def _sections(sections: Iterable[Section]) -> Iterator[str]:
@@ -66,7 +67,8 @@ def host_report(outline: Outline) -> str:
 
 
 def index(outlines: Sequence[Outline]) -> str:
-    blocks = ["# Results", NEVER_POOLED, *_sections(side_by_side(outlines))]
+    comparisons = side_by_side([outline.results for outline in outlines])
+    blocks = ["# Results", NEVER_POOLED, *_sections(comparisons)]
     for outline in outlines:
         link = f"{quote(outline.results.view.host)}/report.md"
         blocks += [f"## [{_text(outline.results.host.title)}]({link})", _text(outline.subtitle)]

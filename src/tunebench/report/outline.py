@@ -1,17 +1,17 @@
 """The words and tables of a report, in order. Markdown and HTML both show just these."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from tunebench.report import caveats, language, provenance, whole_model
 from tunebench.report.answers import Answer, answers
 from tunebench.report.candidates import candidates
+from tunebench.report.load_line import UserPaths
 from tunebench.report.results import HostResults
-from tunebench.report.tables import Section, Table, figure
-from tunebench.report.whole_model import NOTHING_CONFIRMED
+from tunebench.report.tables import Section
 
 NEVER_POOLED = "Each host stands alone: timings are never pooled."
+WHERE_TO_LOAD = "Run a line after import tunebench, from the folder above the results."
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Outline:
 
     @cached_property
     def answers(self) -> list[Answer]:
-        return list(answers(self.results))
+        return list(answers(self.results, UserPaths()))
 
     @cached_property
     def language(self) -> list[Section]:
@@ -47,24 +47,3 @@ class Outline:
             "Provenance": [section(results) for section in provenance.SECTIONS],
             "Candidates": [candidates(results, model) for model in results.view.structures],
         }
-
-
-def side_by_side(outlines: Sequence[Outline]) -> list[Section]:
-    """A column for each host, where there are several. A row is one model's shapes and work."""
-    times: dict[tuple[str, str, int, str, str], dict[str, str]] = {}
-    for outline in outlines:
-        host = outline.results.host.name
-        for plan in outline.results.plans:
-            for entry in plan.entries:
-                model, cold = plan.model, entry.fingerprint.get("cache") == "cold"
-                math = entry.math + " (cold cache)" * cold
-                work = model.id, model.workload or "", entry.batch, math, model.structure
-                times.setdefault(work, {})[host] = figure(entry.median_ms)
-    hosts = [outline.results.host.name for outline in outlines]
-    rows = [
-        (model, workload, str(batch), math, *(by_host.get(host, "") for host in hosts))
-        for (model, workload, batch, math, _), by_host in sorted(times.items())
-    ]
-    caption = "Each host's plan, in ms of device time. A blank was not measured there."
-    table = Table(("model", "workload", "batch", "math", *hosts), rows)
-    return [Section("Side by side", caption, table, NOTHING_CONFIRMED)] if hosts[1:] else []

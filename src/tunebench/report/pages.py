@@ -10,8 +10,9 @@ from pathlib import Path
 
 import jinja2
 
-from tunebench.report.outline import NEVER_POOLED, Outline, side_by_side
+from tunebench.report.outline import NEVER_POOLED, WHERE_TO_LOAD, Outline
 from tunebench.report.plots import plots_of
+from tunebench.report.side_by_side import side_by_side
 from tunebench.report.tables import Table
 from tunebench.report.whole_model import NOTHING_CONFIRMED
 
@@ -19,6 +20,8 @@ TEMPLATES = Path(__file__).with_name("templates")
 NUMBER = re.compile(r"(\d+(\.\d+)?(e[-+]\d+)?x?)?")
 NAMES = "model", "boundary", "boundaries", "candidate", "source", "hash", "value"
 """Columns that stay text even where they look like numbers."""
+PROSE = "why", "note", "a warning", "what changed", "value"
+"""Last columns that hold sentences. Only these wrap."""
 
 
 def _number_columns(table: Table) -> list[int]:
@@ -64,6 +67,8 @@ def _environment() -> jinja2.Environment:
         style=(TEMPLATES / "page.css").read_text("utf-8"),
         script=(TEMPLATES / "page.js").read_text("utf-8"),
         nothing_confirmed=NOTHING_CONFIRMED,
+        prose=PROSE,
+        where_to_load=WHERE_TO_LOAD,
     )
     return environment
 
@@ -76,4 +81,5 @@ def host_page(outline: Outline) -> str:
 
 def index_page(outlines: Sequence[Outline]) -> str:
     template = _environment().get_template("index.html")
-    return template.render(outlines=outlines, note=NEVER_POOLED, comparisons=side_by_side(outlines))
+    comparisons = side_by_side([outline.results for outline in outlines])
+    return template.render(outlines=outlines, note=NEVER_POOLED, comparisons=comparisons)

@@ -11,6 +11,7 @@ from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS
 from tunebench.plan.file import Entry, Step
 from tunebench.report.answers import Answer
+from tunebench.report.candidates import boundary_label
 from tunebench.report.drawing import Axis, Chart, Point
 from tunebench.report.provenance import NO_CEILINGS
 from tunebench.report.results import HostResults
@@ -63,7 +64,7 @@ def latency_against_throughput(options: Sequence[Option], advice: Recommendation
         "Latency against throughput",
         "Up and to the left is better. A line joins one precision's plans from batch to batch.",
         Axis.log("p95 latency on the device, ms", [*latencies, *filter(None, [limit])]),
-        Axis.log(f"{unit} per second", rates),
+        Axis.log(f"{unit} per second of device time", rates),
     )
     for batch in sorted({option.batch for option in options}):
         spots = sorted(_spot(option) for option in options if option.batch == batch)
@@ -156,7 +157,7 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
         return f"The steps at {case} have no times of their own."
     bars = [
         (
-            " + ".join(steps[0].boundaries) + f" x{len(steps)}" * (len(steps) > 1),
+            boundary_label(steps[0].boundaries[0], len(steps)),
             ms * len(steps),
             steps[0].math if entry.choice == MIXED_BACKEND else _origin(steps[0]),
             f"{candidate}, {figure(ms, 3)} ms each",
@@ -168,10 +169,10 @@ def time_by_boundary(entry: Entry, case: str) -> Plot:
     if len(bars) > MOST_BARS:
         bars, rest = bars[: MOST_BARS - 1], bars[MOST_BARS - 1 :]
         bars.append(("all the others", sum(bar[1] for bar in rest), "others", f"{len(rest)} kinds"))
-    chart = Chart.of_rows(
+    chart = Chart.of_headed_rows(
         f"Where the time goes, by boundary: {case}",
         f"Timed one by one, the steps add up to {figure(total, 3)} ms. "
-        f"Together they take {figure(entry.median_ms, 3)} ms.",
+        f"Together they take {figure(entry.median_ms, 3)} ms. Names are as under Candidates.",
         Axis.linear("ms", [bar[1] for bar in bars]),
         [bar[0] for bar in bars],
     )

@@ -23,6 +23,7 @@ SHOWN_COLUMNS = (
     *("backend", "candidate", "status", "reason", "selected", "tie", "cache", "rel_error"),
     *("median_ms", "ci_low_ms", "ci_high_ms", "host_overhead_ms", "gib_per_s", "tflop_per_s"),
     *("flops", "bytes", "warning", "throttled", "throttle_reasons", "sm_clock_mhz"),
+    "job_backend",
 )
 IN_USE = pl.col("selected") | (pl.col("boundary") == WHOLE_MODEL)
 """The rows whose times the report quotes."""

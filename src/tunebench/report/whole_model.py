@@ -67,10 +67,15 @@ def _case(model: str, of: Job | Option | Entry) -> dict[str, object]:
     return {"model": model, "batch": of.batch, "math": of.math}
 
 
-def plans(results: HostResults) -> Section:
+def stale_plans(results: HostResults) -> set[tuple[str, int, str]]:
+    """The model, batch and math of each."""
     # A plan that rests on a plugin's stale rows is stale by itself, and none rests on a peer's.
     ours = (job for job in results.view.stale if job.backend in (*BACKENDS, *OWN_BACKENDS))
-    stale = {(job.model, job.batch, job.precision) for job in ours}
+    return {(job.model, job.batch, job.precision) for job in ours}
+
+
+def plans(results: HostResults) -> Section:
+    stale = stale_plans(results)
     entries = [(plan.model, entry) for plan in results.plans for entry in plan.entries]
     table = Table.of(
         {
@@ -98,7 +103,7 @@ def plans(results: HostResults) -> Section:
         for model, entry in entries
         for why in _unusual(entry)
     ]
-    return Section("Plans", caption, table, NOTHING_CONFIRMED, [*notes, *time_caveats(results)])
+    return Section("Plans", caption, table, NOTHING_CONFIRMED, [*notes, *_time_caveats(results)])
 
 
 def _unusual(entry: Entry) -> Iterator[str]:
@@ -108,7 +113,7 @@ def _unusual(entry: Entry) -> Iterator[str]:
         yield entry.peer.why
 
 
-def time_caveats(results: HostResults) -> list[str]:
+def _time_caveats(results: HostResults) -> list[str]:
     """What a model's times leave out, and which were never checked."""
     said = ((model, x.row.reason) for model, options in results.options.items() for x in options)
     return [f"{results.view.title(model)}: {why}." for model, why in dict.fromkeys(said) if why]
@@ -133,8 +138,8 @@ def peers(results: HostResults) -> Section:
     )
     caption = (
         "Each plan beside the fastest peer on the same weights, inputs, math, accuracy check and "
-        "timer. A gain under 1 means that the peer is faster. A call is on device arrays, and is "
-        "waited for. Memory is what each allocates on the GPU."
+        "timer. The gain is in device time, and under 1 the peer is faster. A call is on device "
+        "arrays, and is waited for. Memory is what each allocates on the GPU."
     )
     return Section("Against the peers", caption, table, "No peer was measured on the same work.")
 
@@ -150,7 +155,7 @@ def options(results: HostResults) -> Section:
             "end-to-end ms": figure(option.row.end_to_end_ms),
             "end-to-end p95 ms": figure(option.row.end_to_end_p95_ms),
             "mJ/item": energy_figure(option.row.joules_per_item),
-            "items/s": figure(option.items_per_s),
+            "device items/s": figure(option.items_per_s),
             "MiB": figure(option.memory_mib, 3),
             "error": error_figure(option.error),
         }
@@ -159,8 +164,8 @@ def options(results: HostResults) -> Section:
     )
     caption = (
         "Every option that a recommendation chooses from. Device time starts with the inputs on "
-        "the device, and items/s follows from it. A call is on device arrays, and is waited for. "
-        "End to end is a whole call on NumPy arrays."
+        "the device, and device items/s follows from it. A call is on device arrays, and is "
+        "waited for. End to end is a whole call on NumPy arrays."
     )
     optional = {"end-to-end ms": "End-to-end latency", "mJ/item": "Energy"}
     notes = [f"{what} was not measured." for c, what in optional.items() if c not in table.columns]

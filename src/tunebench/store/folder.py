@@ -25,6 +25,8 @@ SHARDS_AT_ONCE = 250
 CASE_FOLDER = re.compile(r"b\d+-[a-z][a-z0-9_]*")
 SHARD_FILE = "[!.]*.parquet"
 """macOS puts a `._` file beside each file that it copies."""
+EXPORTS = "exports"
+"""The folder of modules' exports, where a cluster's nodes can read them, and `load` later."""
 RUN_ID = "%Y%m%d-%H%M%S-%f"
 
 

@@ -1,13 +1,20 @@
 """Tells whether two results under one id are of the same model."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 
+from tunebench.files import digest
 from tunebench.frontends.sources import is_path
 from tunebench.frontends.sources.hub import HUB, HubSource
 from tunebench.names import MARK
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.folder import Store
+
+
+def path_hash(relative: str | Path) -> str:
+    return digest([os.fsencode(relative)])[:8]
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,9 @@ class Header:
     """What host.json says, so that it can be made again."""
     named_by_size: bool | None = None
     """Whether it is filed under `id@workload`, as one of several sizes."""
+    task: str | None = None
+    named_architecture: str | None = None
+    """These two are the model's `task` and `architecture` settings, which `load` needs again."""
 
     @property
     def job(self) -> Job:

@@ -95,7 +95,7 @@ class Recommendation:
     runner_up: Option | None
     """The next best that fits. If nothing fits, what comes closest."""
     why: str
-    """One sentence on the limits that rule out something better, or on why nothing fits."""
+    """The limits or the tie that rule out something better, or why nothing fits."""
 
 
 COSTS: dict[Objective, Callable[[Option], float | None]] = {
@@ -128,6 +128,16 @@ def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
     return min((i for i in costs if costs[i] <= bar), key=lambda i: _tie_order(options[i]))
 
 
+def _why_not_the_first(costs: dict[int, float], best: int, options: Sequence[Option]) -> str:
+    first = min(costs, key=costs.__getitem__)
+    if costs[first] == costs[best]:
+        return ""
+    return (
+        f" It ties with {options[first]}, which is {costs[best] / costs[first] - 1:.1%} better. A "
+        "tie goes to tunebench's own plan, then to more precision, then to the smaller batch."
+    )
+
+
 def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     objective, limits = budget.objective or "throughput", limits_of(budget)
     costs = {i: cost for i, each in enumerate(options) if (cost := COSTS[objective](each))}
@@ -150,10 +160,11 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     best = _best(fitting, options)
     others = {i: cost for i, cost in fitting.items() if i != best}
     runner_up = options[_best(others, options)] if others else None
+    tie = _why_not_the_first(fitting, best, options)
     better = [i for i in costs if broken(i) and costs[i] * (1 + MARGIN_OVER_DEFAULT) < costs[best]]
     if not better:
         why = "No limit binds." if limits else "No limit was set."
-        return Recommendation(budget, options[best], runner_up, why)
+        return Recommendation(budget, options[best], runner_up, why + tie)
     # Of those that would do better, the one that is easiest to allow.
     rival = min(better, key=lambda i: (len(broken(i)), costs[i]))
     binding = " and ".join(limit.name for limit in broken(rival))
@@ -161,7 +172,7 @@ def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
         f"The limit on {binding} binds: {options[rival]} is "
         f"{costs[best] / costs[rival]:.2f} times as good, but {breaches(rival)}."
     )
-    return Recommendation(budget, options[best], runner_up, why)
+    return Recommendation(budget, options[best], runner_up, why + tie)
 
 
 def options_of(view: CurrentView, model: str) -> Iterator[Option]:

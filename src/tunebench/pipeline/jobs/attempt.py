@@ -1,6 +1,7 @@
 """Runs a job that is due in a worker process. Whatever happens, it leaves a shard."""
 
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,10 +14,12 @@ from tunebench.measure.supervisor import SupervisorLink
 from tunebench.output import say
 from tunebench.pipeline.jobs.device_slot import DeviceSlot
 from tunebench.pipeline.jobs.preparation import JobSpec
+from tunebench.pipeline.jobs.progress import time_left
 from tunebench.pipeline.run import Receipt, RunFolder
 from tunebench.pipeline.scheduling.due import full_fingerprint, why_due
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs, read_model_jobs
 from tunebench.pipeline.scheduling.recording import add_shard
+from tunebench.pipeline.scheduling.schedule import Schedule
 from tunebench.store.records import Request
 from tunebench.store.rows import PLAN_BACKEND, Job, Outcome, Row, Status, is_peer
 
@@ -48,7 +51,7 @@ def _judged(job: Job, rows: list[Row]) -> tuple[Outcome, list[Row]]:
 
 
 def _attempt(folder: RunFolder, found: ModelJobs, request: Request, work: Work) -> Receipt:
-    run, job, excused = folder.run, request.job, False
+    run, job, excused, began = folder.run, request.job, False, time.time()
     fingerprint = full_fingerprint(request, run)
     settings = replace(run.settings, budget=run.budget_for(job.host, job.model))
     spec = JobSpec(replace(run, settings=settings), job, found.resolved)
@@ -69,7 +72,18 @@ def _attempt(folder: RunFolder, found: ModelJobs, request: Request, work: Work) 
     timed = sum(row.status == "ok" for row in rows)
     rejected = sum(row.status not in ("ok", "unsupported", "skipped") for row in rows)
     counts = f"{timed} timed" + f", {rejected} rejected" * bool(rejected)
-    return Receipt("ok", f"{counts} in {slot.held_s:.1f} s")
+    return Receipt("ok", f"{counts} in {slot.held_s:.1f} s", held_s=slot.held_s, began=began)
+
+
+def _time_left(folder: RunFolder) -> str:
+    due = folder.read(folder.root / "schedule.json", Schedule).due
+    ended = {
+        job: folder.read(path, Receipt) for job in due if (path := folder.receipt(job)).exists()
+    }
+    timed = {job: receipt for job, receipt in ended.items() if receipt.held_s}
+    elapsed_s = time.time() - min((receipt.began for receipt in timed.values()), default=0)
+    held_s = {job: receipt.held_s for job, receipt in timed.items()}
+    return time_left(held_s, due.keys() - ended.keys(), elapsed_s)
 
 
 def run_job(folder: RunFolder, job: Job, work: Work) -> None:
@@ -87,4 +101,5 @@ def run_job(folder: RunFolder, job: Job, work: Work) -> None:
         receipt = _attempt(folder, found, request, work)
     write_json(folder.receipt(job), receipt)
     failure = f"{receipt.outcome}. " * (receipt.outcome in ("skipped", "failed"))
-    say(f"[{len(folder.receipts())}/{folder.run.due_jobs}] {job}: {failure}{receipt.reason}")
+    count, left = f"{len(folder.receipts())}/{folder.run.due_jobs}", _time_left(folder)
+    say(f"[{count}] {job}: {failure}{receipt.reason}" + f" ({left})" * bool(left))

@@ -12,7 +12,7 @@ from tunebench.devices.lease import lease
 from tunebench.devices.sensors import Sensors
 from tunebench.measure.supervisor import HeldDevice, Work, supervise
 from tunebench.output import say
-from tunebench.pipeline.jobs.progress import progress_bar
+from tunebench.pipeline.jobs.progress import show_progress
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.pipeline.scheduling.local_hosts import cards_here
@@ -53,6 +53,6 @@ class DeviceSlot:
                 check_fit(self.footprint.gpu_bytes, limits)
             # A look at the cores takes as long as opening a card, so the two go side by side.
             await_quiet = cache(partial(guard.wait, guard.on_the_cores, say))
-            with progress_bar(self.title, self.deliveries) as advance:
+            with show_progress(self.title, self.deliveries) as advance:
                 yield HeldDevice(card, await_quiet, advance)
             self.held_s = time.monotonic() - began

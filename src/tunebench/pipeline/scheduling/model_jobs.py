@@ -20,6 +20,7 @@ from tunebench.pipeline.scheduling.footprints import Footprint, footprint_of, fo
 from tunebench.plan.file import ModelInfo
 from tunebench.plan.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.runtime.samples import read_samples
+from tunebench.store.origin import path_hash
 from tunebench.store.records import Request
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 from tunebench.tuning.confirmation import DRIVER_ONLY
@@ -154,7 +155,7 @@ def _describe(
     """A path is hashed as seen from the home folder, and from the results, which may move too."""
     source = model.source
     bases = (expand_user("~"), run.store.root) if is_path(source.name) else ()
-    hashes = tuple(digest([os.fsencode(os.path.relpath(source.path, x))])[:8] for x in bases)
+    hashes = tuple(path_hash(os.path.relpath(source.path, x)) for x in bases)
     described = source.public_name, source.file is None, architecture, label
     return ModelInfo(model.id, *described, structure, hashes, model.named_by_size)
 

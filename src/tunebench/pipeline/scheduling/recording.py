@@ -48,6 +48,8 @@ def add_shard(
         path_hashes=list(model.path_hashes),
         host_json=msgspec.json.encode(run.local_host(job.host).host).decode(),
         named_by_size=model.named_by_size or None,
+        task=found.resolved.settings.task,
+        named_architecture=found.resolved.settings.architecture,
     )
     run.store.add(Shard(header, rows))
 

@@ -180,6 +180,7 @@ def schedule_for(run: Run) -> Schedule:
     published = all(_published(run, local) for local in run.local_hosts)
     if not (due or ceilings):
         say(f"Up to date: nothing to measure. The results are in {run.settings.results}.")
+        say("`tunebench report` prints what to deploy, and the line that loads it.")
         if not published:
             say("The plans or reports are outdated or damaged, and will be written again.")
     declined = [f.model.full_name for f in known if _has_a_gap(run, f) or not is_recorded(run, f)]

@@ -20,7 +20,7 @@ from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.timers import PAUSE
 from tunebench.output import say
-from tunebench.pipeline.jobs.progress import progress_bar
+from tunebench.pipeline.jobs.progress import show_progress
 from tunebench.pipeline.run import Run, RunFolder
 from tunebench.pipeline.scheduling.due import ceilings_are_due, why_due
 from tunebench.pipeline.scheduling.model_jobs import fetched_models
@@ -101,7 +101,7 @@ def main(folder: RunFolder, host: str) -> None:
     with (
         threadpool_limits(1),
         ThreadPoolExecutor(run.settings.threads) as pool,
-        progress_bar("Preparing", len(tasks)) as advance,
+        show_progress("Preparing", len(tasks)) as advance,
     ):
         for _ in pool.map(lambda task: task() is None, tasks):
             advance()

@@ -12,9 +12,12 @@ from tunebench.pipeline.run import Receipt, Run, RunFolder
 from tunebench.pipeline.scheduling.gaps import gaps_left, require_no_gaps
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs, fetched_models
 from tunebench.pipeline.scheduling.outputs import output_file
+from tunebench.plugin_loader import installed_plugins
+from tunebench.report.load_line import UserPaths
 from tunebench.report.ownership import check_plan_file
 from tunebench.report.publish import publish
-from tunebench.report.terminal import print_results
+from tunebench.report.results import HostResults
+from tunebench.report.terminal import print_details, print_ending
 from tunebench.store.records import write_budget
 from tunebench.tuning.plans import plan_files
 
@@ -34,9 +37,30 @@ def _store_budget(run: Run) -> None:
             write_budget(run.store, local.host.name, model, run.settings.budget)
 
 
+def _write_outputs(run: Run, results: HostResults) -> None:
+    for plan in plan_files([p for p in results.plans if p.model.id in run.settings.ids]):
+        say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
+        if path := output_file(run, results.host.name, plan.model.id):
+            check_plan_file(path)  # It may have appeared since the run began.
+            write_json(path.resolve(), plan)
+            say(f"Plan: {path}")
+
+
+def _print_outcome(run: Run, results: HostResults) -> None:
+    models = [model.full_name for model in run.models]
+    if run.settings.dry_run:  # This is the only sight of its figures.
+        print_details(results, models, everything=False)
+        print_ending(results, None, models, everything=True)
+        say("Dry run: no plan or report was kept.")
+        return
+    sources = {model.id: model.source.name for model in run.models}
+    plugins = [each for each in run.settings.plugins if each not in installed_plugins()]
+    print_ending(results, UserPaths(run.store.root, sources, plugins), models)
+    say(f"\nReport: {run.store.root / results.host.name / 'report.html'}")
+
+
 def main(folder: RunFolder) -> None:
     run, settings = folder.run, folder.run.settings
-    models = [model.full_name for model in run.models]
     fetched = fetched_models(folder)
     try:
         if failure := _why_nothing_succeeded(folder, fetched):
@@ -50,18 +74,9 @@ def main(folder: RunFolder) -> None:
         with FileLock(folder.root.parent / ".publishing"):
             published = publish(run.store, [local.host.name for local in run.local_hosts])
         for results in published:
-            print_results(results, models)
-            say("")
-            if settings.dry_run:
-                say("Dry run: no plan or report was kept.")
-                continue
-            for plan in plan_files([p for p in results.plans if p.model.id in settings.ids]):
-                say(f"Plan: {run.store.plan_path(results.host.name, plan.model.id)}")
-                if path := output_file(run, results.host.name, plan.model.id):
-                    check_plan_file(path)  # It may have appeared since the run began.
-                    write_json(path.resolve(), plan)
-                    say(f"Plan: {path}")
-            say(f"Report: {run.store.root / results.host.name / 'report.html'}")
+            if not settings.dry_run:
+                _write_outputs(run, results)
+            _print_outcome(run, results)
     finally:
         if settings.dry_run:
             shutil.rmtree(run.store.root, ignore_errors=True)

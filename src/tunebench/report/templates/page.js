@@ -73,7 +73,10 @@ function addControls(section) {
   }
 
   heads.forEach((head, column) => head.addEventListener("click", () => sortBy(column)));
-  tools.querySelector("input").addEventListener("input", (event) => filterBy(event.target.value));
+  const box = tools.querySelector("input");
+  box.addEventListener("input", () => filterBy(box.value));
+  // After Back the browser fills the box again, with no input event.
+  addEventListener("pageshow", () => setTimeout(() => box.value && filterBy(box.value)));
   for (const button of tools.querySelectorAll("button")) {
     button.addEventListener("click", () => save(button.value));
   }
@@ -86,4 +89,24 @@ for (const model of document.querySelectorAll(".model")) {
   model.querySelector("select").addEventListener("change", ({ target }) => {
     model.querySelectorAll(".case").forEach((each, i) => (each.hidden = i !== target.selectedIndex));
   });
+}
+
+// A page is written without its folder's name. Opened from that folder, it can see the name.
+function resultsFolder() {
+  const page = `/${document.querySelector("main").dataset.page}`;
+  const path = location.protocol === "file:" ? decodeURIComponent(location.pathname) : "";
+  const folder = path.endsWith(page) ? path.slice(0, -page.length) : "results";
+  return folder.endsWith("/results") ? "results" : folder;
+}
+
+for (const line of document.querySelectorAll(".load")) {
+  const [code, button] = line.children;
+  const opening = JSON.stringify(`${resultsFolder()}/`).slice(0, -1);
+  code.textContent = code.textContent.replace(/(?<=plan=|load\()"results\//g, () => opening);
+  button.addEventListener("click", async () => {
+    await navigator.clipboard.writeText(code.textContent);
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 2000);
+  });
+  button.hidden = !navigator.clipboard;
 }
