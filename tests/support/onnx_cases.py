@@ -20,7 +20,7 @@ from packaging.version import Version
 
 import tunebench
 from support.onnx_models import on_the_emulator
-from tunebench.errors import SizeMismatchError, TunebenchError, UnknownArchitectureError
+from tunebench.errors import TunebenchError, UnknownArchitectureError
 from tunebench.frontends import open_network
 from tunebench.frontends.onnx.operators import OPERATORS
 from tunebench.frontends.onnx.translation import OLDEST_OPSET
@@ -101,9 +101,8 @@ def check_operator(operator, path, backend, most=None):
             onnx.save(model, path)
             try:
                 loaded = tunebench.load(path, backend="cpu" if backend == "emulator" else backend)
-            except (UnknownArchitectureError, SizeMismatchError) as error:
-                named = operator, "an output of", "The input"
-                named = ["every input is empty"] if isinstance(error, SizeMismatchError) else named
+            except UnknownArchitectureError as error:
+                named = operator, "an output of", "The input", "an empty input, with no other"
                 assert any(each in str(error).replace(str(path), "") for each in named), error
                 continue
             loaded = on_the_emulator(path, "fp32") if backend == "emulator" else loaded
