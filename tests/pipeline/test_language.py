@@ -76,6 +76,8 @@ def test_inspect_shows_a_step_of_generation(tmp_path):
 
 def test_a_decoder_that_is_not_downloaded_yet_is_known_by_its_config(tmp_path, monkeypatch):
     config = write_decoder(tmp_path / "llm", model_type="qwen2") / "config.json"
+    listing = "0123", ["config.json", "model.safetensors"]
+    monkeypatch.setattr("tunebench.frontends.sources.hub._ask", lambda *_: listing)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: config)
     asked = tiny_config(tmp_path, models=["hf://someone/llm"])
     assert names(asked) == ["llm@pp512", "llm@tg128"]
