@@ -131,8 +131,9 @@ def test_a_size_that_takes_another_branch_is_refused(untuned, function, refused,
     [
         lambda f, x: f(x)[x[:, 0] > 0],
         lambda f, x: torch.linalg.det(f(x)[:, :, None] + torch.eye(4)),
+        lambda f, x: torch.cdist(x, f.weight) + (1.0 - (x > 0).long()),
     ],
-    ids=["a tail", "an operator that we lack"],
+    ids=["a tail", "an operator that we lack", "what PyTorch cannot export"],
 )
 def test_a_module_is_no_dead_end(untuned, function):
     module, x = Function(function), torch.randn(7, 4)

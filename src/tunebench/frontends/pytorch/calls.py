@@ -12,10 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from tunebench.errors import InputError, SourceError
+from tunebench.ir.precision import Math
 
 PLAIN = type(None), bool, int, float, str, torch.dtype, torch.device
 RESULT = "output"
-HALVES = torch.float16, torch.bfloat16
+HALVES: dict[torch.dtype, Math] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+"""The coarser first."""
 
 
 def mapped(value: Any, change: Callable[[str, Any], Any], name: str = "") -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tunebench.frontends.pytorch.calls import RESULT, ModuleCall
+from tunebench.frontends.pytorch.calls import HALVES, RESULT, ModuleCall
 from tunebench.ir.precision import PRECISIONS, Array, Math
 
 LEAST_LIMIT = 1e-3
@@ -25,8 +25,8 @@ def math_of(call: ModuleCall) -> Math:
     """The coarsest that the module may compute in. On a GPU, convolutions use tf32 unasked."""
     tensors = [*call.parameters(), *call.inputs.values()]
     types = {x.dtype for x in tensors}
-    if types & {torch.bfloat16, torch.float16}:
-        return "bf16" if torch.bfloat16 in types else "fp16"
+    for math in (math for dtype, math in HALVES.items() if dtype in types):
+        return math
     return "tf32" if any(x.is_cuda for x in tensors) else "fp32"
 
 
@@ -40,7 +40,9 @@ def difference(theirs: Mapping[str, Tensor], ours: Sequence[Array], limit: float
         right = as_numpy(tensor)
         if got.shape != (right.shape or got.shape) or got.size != right.size:
             return f"{name or RESULT} has shape {list(got.shape)}, not {list(right.shape)}"
-        if right.size and (fault := _wrong_values(right.ravel(), got.ravel(), limit)):
+        # An output may be in half precision though the weights are not, as after autocast.
+        allowed = max(limit, PRECISIONS[HALVES.get(tensor.dtype, "fp32")].model_error)
+        if right.size and (fault := _wrong_values(right.ravel(), got.ravel(), allowed)):
             return f"{name or RESULT} {fault}"
     return None
 

@@ -58,7 +58,7 @@ def _text(config: Any) -> dict[str, Tensor]:
         ids[:, real - 1] = end  # Some heads read it.
     inputs = {"input_ids": ids, "attention_mask": (places < real).long()}
     # With 0, as in DeBERTa, the model ignores those that its tokenizer gives.
-    has_types = getattr(config, "type_vocab_size", 1) != 1
+    has_types = getattr(config, "type_vocab_size", 1) != 1 or config.model_type == "xlnet"
     return inputs | ({"token_type_ids": (places >= real // 2).long()} if has_types else {})
 
 

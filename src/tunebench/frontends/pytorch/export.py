@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import onnx
 import torch
-from onnxscript import ir
 from torch import Tensor
 
 from tunebench.errors import InputError, SizeMismatchError, SourceError, TunebenchError
@@ -24,7 +23,8 @@ from tunebench.frontends.pytorch.calls import HALVES, RESULT, ModuleCall, leaves
 from tunebench.frontends.pytorch.comparison import as_numpy, difference, limit_for, math_of
 from tunebench.frontends.pytorch.network import ExportedNetwork
 from tunebench.frontends.pytorch.record import ExportRecord, broken_condition, not_one
-from tunebench.frontends.pytorch.tracing import Axes, Trace, axes_to_try, recurrence_as_loops
+from tunebench.frontends.pytorch.tracing import Axes, Trace, axes_to_try
+from tunebench.frontends.pytorch.workarounds import expand_key_masks, recurrence_as_loops
 
 OPSET = 23
 """The first that has attention, RMS norm and rotary embeddings as single nodes."""
@@ -98,19 +98,6 @@ def _example_result(call: ModuleCall, name: str) -> Any:
 
 def _besides_tensors(result: Any) -> list[tuple[str, Any]]:
     return [(name, None if torch.is_tensor(x) else [x]) for name, x in leaves(result).items()]
-
-
-def _expand_key_masks(graph: Any) -> None:
-    """ONNX Runtime's Attention needs a row of its mask for each query."""
-    for node in [each for each in graph if each.op_type == "Attention" and each.inputs[3:]]:
-        queries, _, _, mask, *_ = node.inputs
-        if mask and mask.shape and mask.shape[-2:-1] == (1,):
-            added = ir.tape.Tape()
-            rows = added.op("Shape", [queries], {"start": -2, "end": -1})
-            one = added.op("Constant", [], {"value_ints": [1]})
-            shape = added.op("Concat", [rows, one], {"axis": 0})
-            node.replace_input_with(3, added.op("Expand", [mask, shape]))
-            graph.insert_before(node, added.nodes)
 
 
 class Exporter:
@@ -218,7 +205,7 @@ class Exporter:
         graph = exported.model.graph
         for x, dimensions in zip(graph.inputs, trace.dimensions, strict=True):
             x.shape = type(x.shape)(dimensions)
-        _expand_key_masks(graph)
+        expand_key_masks(graph)
         for node in graph.all_nodes():
             node.metadata_props.clear()  # Stack traces, with this machine's paths.
         exported.save(path, external_data=True)

@@ -19,7 +19,7 @@ from tunebench.frontends.pytorch.export_folder import exported_file
 from tunebench.frontends.pytorch.libraries import require_libraries
 from tunebench.frontends.pytorch.network import ExportedEmbedder, ExportedNetwork
 
-METHOD = 1
+METHOD = 2
 """Raise this when a change to the export makes the cached ones wrong."""
 BYTES_A_PARAMETER = 16
 """The module, the ONNX file, our import of that, and the evaluator that checks the import."""

@@ -3,18 +3,17 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.export import _patches
 
 from tunebench.files import digest
 from tunebench.frontends.pytorch.calls import ModuleCall
 from tunebench.frontends.pytorch.record import BATCH, FORMAT_VERSION, broken_condition
+from tunebench.frontends.pytorch.workarounds import Substituting, recurrence_as_loops
 
 Axes = tuple[tuple[int, ...], ...]
 """For each input."""
@@ -28,16 +27,6 @@ def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
         if size != x.shape[axis]:
             x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
     return x
-
-
-@contextmanager
-def recurrence_as_loops() -> Iterator[None]:
-    """Otherwise PyTorch unrolls an LSTM or a GRU, which fixes the length."""
-    with (
-        _patches.register_lstm_while_loop_decomposition(),
-        _patches.register_gru_while_loop_decomposition(),
-    ):
-        yield
 
 
 @dataclass(frozen=True)
@@ -62,7 +51,7 @@ class Trace:
 
         inputs = list(map(traced, call.inputs.values(), axes))
         shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes)
-        with call.inference(), recurrence_as_loops():
+        with call.inference(), recurrence_as_loops(), Substituting():
             program = torch.export.export(
                 call, tuple(inputs), dynamic_shapes=(shapes,), strict=False
             )
