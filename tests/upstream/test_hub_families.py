@@ -8,27 +8,24 @@ import pytest
 
 import tunebench
 
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("only_our_own")]
 TEXTS = ["A short one.", "The quick brown fox jumps over the lazy dog, and then it goes to sleep."]
 
 
 def text(repository, **more):
-    import transformers
-
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return dict(tokenizer(TEXTS, **{"padding": True, "return_tensors": "pt"} | more))
 
 
 def noise(name, *shape):
-    import torch
-
     return lambda _: {name: torch.randn(2, *shape)}
 
 
 def with_decoder(inputs):
-    import torch
-
     return lambda name: inputs(name) | {"decoder_input_ids": torch.randint(1000, (2, 5))}
 
 
@@ -44,8 +41,6 @@ def padded_images(repository):
 
 
 def texts_and_images(repository):
-    import torch
-
     return {"input_ids": torch.randint(1000, (3, 64))} | images(224, 224)(repository)
 
 
@@ -73,8 +68,6 @@ def relative_error(got, right):
 
 @pytest.mark.parametrize(("repository", "part", "inputs_for", "outputs"), FAMILIES)
 def test_it_matches_transformers(repository, part, inputs_for, outputs, backend):
-    import transformers
-
     named = transformers.AutoConfig.from_pretrained(repository).architectures[0]
     upstream = getattr(transformers, part if part == "AutoModel" else named)
     upstream = upstream.from_pretrained(repository).float()
