@@ -18,6 +18,7 @@ from support.boundaries import (
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.records import shard
 from support.tiny import images, plan_run, tiny_config
+from support.tiny_decoder import write_decoder
 
 from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend, own_candidates
@@ -61,9 +62,9 @@ def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():
     assert any(name.startswith("persistent_l2") for name in found)
 
 
-def emulated_job(run, backend, math, work):
-    """The rows of one job on the tiny model."""
-    model = RunModel.of(replace(run.model("tiny").settings, image_size=(8,)))
+def emulated_job(run, backend, math, work, model=None):
+    """The rows of one job, by default on the tiny model."""
+    model = model or RunModel.of(replace(run.model("tiny").settings, image_size=(8,)))
     gpu, link = EmulatedGpu(), SupervisorLink(Progress(), send=lambda _: None)
     ready = Preparation(JobSpec(run, Job("host", "tiny", backend, 1, math), model), *model.open())
     work(JobContext(ready, link, gpu, OpenBackends(gpu, ["cuda"]), Sensors(None)))
@@ -81,6 +82,16 @@ def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
     assert [step.boundaries[0] for step in entry.driver_only_steps] == list(finalists)
     assert 0 < entry.rel_error < PRECISIONS["fp16"].model_error
     assert kept.end_to_end_ms > kept.gpu_ms > kept.cpu_ms == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", ["pp4", "tg3"])
+def test_a_decoder_is_also_checked_and_timed_with_the_host_at_each_step(tmp_path, workload):
+    asked = {"prompt_tokens": 4, "generated_tokens": 3, "repetitions": 2}
+    config = tiny_config(tmp_path, models=[str(write_decoder(tmp_path / "llm"))], **asked)
+    run, work = plan_run(config, None).run, partial(confirm, Shortlist({}, {}, {}))
+    kept = kept_row(emulated_job(run, "plan", "fp16", work, run.model(f"llm@{workload}")))
+    assert 0 < kept.wall_low_ms <= kept.wall_ms <= kept.wall_high_ms
 
 
 def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_path):

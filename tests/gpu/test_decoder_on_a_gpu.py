@@ -102,3 +102,5 @@ def test_a_cuda_build_of_llama_bench_is_timed_beside_the_plan(tmp_path):
     theirs = timings(tmp_path).filter(backend="llama-cpp")
     assert theirs.select("status", "device_active").rows() == [("ok", "cuda")] * 4
     assert sorted(theirs.drop_nulls("gap")["workload"]) == ["pp16", "tg8"]
+    ours = timings(tmp_path).filter(boundary="model", selected=True)
+    assert (ours["wall_ms"] > ours["median_ms"]).to_list() == [True] * 2

@@ -20,7 +20,7 @@ from tunebench.frontends.network import Workload
 from tunebench.measure.race import StoppingRule, race
 from tunebench.plan.file import Plan
 from tunebench.report.answers import answer_table, answers
-from tunebench.report.language import rates
+from tunebench.report.language import differences, rates
 from tunebench.report.publish import publish
 from tunebench.store.folder import Store
 from tunebench.store.records import write_host
@@ -142,6 +142,52 @@ def test_the_table_gives_a_gap_only_between_like_rows(tmp_path):
     table = answer_table(answers(results, None, ["llm@tg100"]))
     assert table.keeping("device tokens/s").rows == [("2000",)]
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
+
+
+def test_on_a_gpu_a_gap_is_between_wall_clocks_and_says_what_differs(tmp_path):
+    store = Store(tmp_path)
+    write_host(store, Host(JOB.host, "Some CPU"))
+
+    def add(backend, math, ms, seeded=False, **columns):
+        columns["device_active"] = "cuda"
+        rows = [timed("model", backend, "quick", ms, **columns)]
+        if backend == "plan":
+            rows = [whole(name, ms, "plain", **columns) for name in ("default", "tuned")]
+        job, header = Job(JOB.host, "llm@tg100", backend, 1, math), {"workload": "tg100"}
+        store.add(shard(rows, job, model="llm", device="cuda", seeded=seeded, **header))
+
+    add("plan", "tf32", 10)
+    add("llama-cpp", "tf32", 100)
+    add("plan", "fp16", 10, wall_ms=50, wall_low_ms=40, wall_high_ms=80)
+    add("llama-cpp", "fp16", 100, same_file=True)
+    add("torch", "fp16", 20)
+    add("torch-compile", "fp16", 20, wall_ms=75)
+    add("plan", "bf16", 10, seeded=True, wall_ms=200)
+    add("llama-cpp", "bf16", 100, same_file=False)
+    (results,) = publish(store, store.hosts())
+
+    table = rates(results).table
+    assert table.keeping("math", "engine", "tokens/s", "device tokens/s", "gap", "note").rows == [
+        ("tf32", "tunebench", "", "10000", "", ""),
+        ("tf32", "llama-cpp", "1000", "", "", "the plan was not timed by the wall clock"),
+        ("fp16", "tunebench", "2000", "10000", "", ""),
+        ("fp16", "llama-cpp", "1000", "", "2.00x", ""),
+        ("fp16", "torch", "", "5000", "", "it was not timed by the wall clock"),
+        ("fp16", "torch-compile", "1333", "5000", "1.50x", ""),
+        ("bf16", "tunebench", "500.0", "10000", "", ""),
+        ("bf16", "llama-cpp", "1000", "", "0.500x", ""),
+    ]
+    assert [said for (said,) in table.keeping("what differs").rows if said] == [
+        "its output is unchecked",
+        "a twin file; our weights are seeded; its cache is float16 and ours bfloat16; "
+        "its output is unchecked",
+    ]
+    assert differences(table).startswith(
+        " Beside llama-cpp in fp16: its output is unchecked. Beside"
+    )
+    rows = pl.read_parquet(tmp_path / JOB.host / "timings.parquet")
+    ours = rows.filter(math="fp16", candidate="tuned")
+    assert ours.select("tokens_per_s", "wall_tokens_per_s").rows() == [(10000, 2000)]
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import Array, Math
+from tunebench.ir.precision import Array, ElementType, Math
 from tunebench.plugin_loader import Plugin
 from tunebench.store.rows import PLAN_BACKEND
 
@@ -90,6 +90,8 @@ class Runner:
     """The part of the engine that was seen to run the model, where it has several."""
     calls: Callable[[Launch], Calls] | None = None
     """Whole calls around the launch on a GPU, by the engine's own means."""
+    stepwise: Launch | None = None
+    """A decoder's run on a GPU, where at each step the host sends tokens and reads the logits."""
 
     def calls_on(self, commission: Commission) -> Calls:
         """With no `calls`, they copy into the commission's inputs, and `collect` the result."""
@@ -255,6 +257,8 @@ class SelfTimedEngine(Engine):
     reads = (".gguf",)
     method: ClassVar[str]
     """What its rows say in the column of that name."""
+    cache_element: ClassVar[ElementType]
+    """The type that it keeps keys and values in."""
 
     @abstractmethod
     def variants(

@@ -186,7 +186,7 @@ def find_llama_bench(named: str | None) -> LlamaBench:
 
 
 class LlamaCpp(SelfTimedEngine):
-    name, method = "llama-cpp", PROGRAM
+    name, method, cache_element = "llama-cpp", PROGRAM, "float16"
     caveat = (
         "llama-cpp is timed by llama-bench's own clock, keeps its cache in fp16 whatever the "
         "weights are, and has its output unchecked, so it is never the recommendation."

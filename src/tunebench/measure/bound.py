@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from tunebench.devices.base import Device, Launch, in_order
+from tunebench.devices.base import Buffer, Device, Launch, in_order
 from tunebench.engines.base import Runner
 from tunebench.measure.case import NAN_BYTE
 from tunebench.measure.timers import GraphTimer, ReplayTimer, Timer, WallTimer, timer_for
@@ -58,6 +58,30 @@ class BoundPlan(BoundCandidate):
 
     def observe(self, timer: Timer) -> tuple[str, str]:
         return self.backend, self.device.kind
+
+
+class StepwisePlan(BoundPlan):
+    """A decoder, driven as llama-bench drives llama.cpp, and timed by the wall clock.
+
+    At each step the host sends the tokens, starts the pass, and waits until it has the logits.
+    """
+
+    def __init__(self, program: Program, backend: str, tokens: Buffer, logits: Buffer) -> None:
+        super().__init__(program, backend)
+        device = self.device
+        sent, received = (device.allocate_host(each.nbytes) for each in (tokens, logits))
+        device.read_into(sent, tokens)
+        recorded = device.record(program.one_pass)
+
+        def step() -> None:
+            device.write(tokens, sent)
+            recorded()
+            device.read_into(received, logits)
+
+        self.launch = self._run_of(step)
+
+    def timer(self, evict: Launch | None) -> Timer:
+        return WallTimer(self.device, self.launch, evict)
 
 
 class BoundPeer(BoundCandidate):

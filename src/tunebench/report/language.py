@@ -15,15 +15,21 @@ from tunebench.store.current import CANDIDATE_KEY
 from tunebench.store.rows import PLAN_BACKEND
 from tunebench.tuning.token_rates import Estimate, Rate
 
-GAP = "The gap is tunebench's rate over that engine's, so under 1 tunebench is slower."
+GAP = (
+    "The gap is tunebench's tokens/s over that engine's, both by the wall clock, so under 1 "
+    "tunebench is slower."
+)
 CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
-    "tunebench's rate is in device time. "
-    f"{GAP} It is given only at the same math and batch. ± is half the median's 95% interval, or "
-    "half the range where there are under six samples. The gap's range is the widest that both "
-    "intervals allow."
+    "tokens/s is by the wall clock: at each step the host sends the tokens and waits for the "
+    f"logits. Device tokens/s leaves that out. {GAP} It is given only at the same math and batch. "
+    "± is half the median's 95% interval, or half the range where there are under six samples. "
+    "The gap's range is the widest that both intervals allow."
 )
-BRIEF = "test", "batch", "math", "engine", "tokens/s", "±", "gap", "gap range", "note"
+BRIEF = (
+    *("test", "batch", "math", "engine", "tokens/s", "±", "device tokens/s"),
+    *("gap", "gap range", "note"),
+)
 
 
 def _order(rate: Rate) -> tuple[object, ...]:
@@ -59,10 +65,12 @@ def _cells(rate: Rate, stale: bool) -> dict[str, object]:
         "math": header.math,
         "engine": "tunebench" if row.backend == PLAN_BACKEND else row.backend,
         "variant": row.candidate,
-        "tokens/s": figure(rate.tokens_per_s.value),
-        "±": _half_width(rate.tokens_per_s),
+        "tokens/s": rate.wall and figure(rate.wall.value),
+        "±": rate.wall and _half_width(rate.wall),
+        "device tokens/s": rate.device and figure(rate.device.value),
         "gap": gap and f"{figure(gap.value, 3)}x",
         "gap range": gap and _range(gap),
+        "what differs": "; ".join(rate.differences),
         "samples": len(row.samples_ms or ()),
         "note": ", ".join(text for text, holds in flags.items() if holds),
     }
@@ -88,13 +96,20 @@ def rates(results: HostResults, models: Collection[str] | None = None) -> Sectio
     return Section("Tokens a second", CAPTION, table, notes=_notes(results))
 
 
+def differences(table: Table) -> str:
+    """Its column of what differs as sentences, for where that does not fit."""
+    said = (row for row in table.keeping("engine", "math", "what differs").rows if any(row[2:]))
+    return "".join(dict.fromkeys(" Beside {} in {}: {}.".format(*row) for row in said))
+
+
 def gaps(results: HostResults) -> pl.DataFrame:
-    """The gaps, to be joined to the current rows."""
+    """The rates by the wall clock and the gaps, to be joined to the current rows."""
     records = []
     for rate in results.token_rates:
-        if rate.gap:
+        if wall := rate.wall:
             case = rate.job.model, rate.job.batch, rate.job.precision, WHOLE_MODEL
-            records.append((*case, rate.job.backend, rate.row.candidate, *astuple(rate.gap)))
+            gap = astuple(rate.gap) if rate.gap else (None,) * 3
+            records.append((*case, rate.job.backend, rate.row.candidate, wall.value, *gap))
     keys = {name: pl.Int64 if name == "batch" else pl.String for name in CANDIDATE_KEY}
-    figures = dict.fromkeys(("gap", "gap_low", "gap_high"), pl.Float64)
+    figures = dict.fromkeys(("wall_tokens_per_s", "gap", "gap_low", "gap_high"), pl.Float64)
     return pl.DataFrame(records, {**keys, **figures}, orient="row")

@@ -129,9 +129,13 @@ def _print_rates(console: Console, rates: Section, host: str, everything: bool) 
     """A table for each model, since a column of their names would not fit in 80 characters."""
     columns = rates.table.columns[1:] if everything else language.BRIEF
     for model in dict.fromkeys(row[0] for row in rates.table.rows):
-        table = rates.table.where(model.__eq__).keeping(*columns)
+        own = rates.table.where(model.__eq__)
+        table = own.keeping(*columns)
         title = f"{rates.title} of {model} on {host}"
-        print_table(console, table, title, language.GAP * ("gap" in table.columns))
+        caption = language.GAP * ("gap" in table.columns)
+        print_table(
+            console, table, title, caption if everything else caption + language.differences(own)
+        )
 
 
 def _is_among(models: Collection[str] | None) -> Callable[[str], bool]:

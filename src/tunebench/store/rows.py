@@ -131,6 +131,8 @@ class Row:
     build: str | None = None
     device_name: str | None = None
     """These two are as a self-timed engine reports them."""
+    same_file: bool | None = None
+    """Of a self-timed engine's row: whether it ran the model's own file, and not a twin."""
     provider: str | None = None
     """Of a peer's row: the part of that engine that was seen to run, where it has several."""
 
@@ -172,6 +174,10 @@ class Row:
     call_ms: float | None = None
     end_to_end_ms: float | None = None
     end_to_end_p95_ms: float | None = None
+    # Of those, for a decoder on a GPU: the run with the host's work at each step, and its interval.
+    wall_ms: float | None = None
+    wall_low_ms: float | None = None
+    wall_high_ms: float | None = None
     # Of the kept plan: the phases of its calls on NumPy arrays.
     plan_ms: float | None = None
     pack_ms: float | None = None

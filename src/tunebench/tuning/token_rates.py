@@ -1,9 +1,12 @@
 """Each engine's tokens a second on a decoder's workloads, and tunebench's gap to it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tunebench.engines import engine_of, is_self_timed
+from tunebench.engines.base import SelfTimedEngine
 from tunebench.frontends.network import Workload
+from tunebench.ir.precision import PRECISIONS
 from tunebench.names import counts_tokens
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
@@ -27,8 +30,10 @@ class Rate:
     shard: Shard
     row: Row
     gap: Estimate | None = None
-    """Of a peer: the plan's rate over its own."""
+    """Of a peer: the plan's rate over its own, both by the wall clock."""
     why_no_gap: str = ""
+    differences: tuple[str, ...] = ()
+    """How the two sides of the gap are unlike."""
 
     @property
     def job(self) -> Job:
@@ -38,13 +43,39 @@ class Rate:
     def workload(self) -> Workload:
         return Workload.from_label(self.shard.header.workload)
 
+    def _per_second(self, ms: float, low_ms: float | None, high_ms: float | None) -> Estimate:
+        work = 1e3 * self.job.batch * (self.workload.tokens or 0)
+        if not (low_ms and high_ms):
+            return Estimate(work / ms, None, None)
+        return Estimate(work / ms, work / high_ms, work / low_ms)
+
     @property
-    def tokens_per_s(self) -> Estimate:
-        row, work = self.row, 1e3 * self.job.batch * (self.workload.tokens or 0)
+    def _median(self) -> Estimate:
+        row = self.row
         assert row.median_ms
-        if len(row.samples_ms or ()) == 1 or not (row.ci_low_ms and row.ci_high_ms):
-            return Estimate(work / row.median_ms, None, None)
-        return Estimate(work / row.median_ms, work / row.ci_high_ms, work / row.ci_low_ms)
+        several = len(row.samples_ms or ()) != 1
+        return self._per_second(row.median_ms, row.ci_low_ms if several else None, row.ci_high_ms)
+
+    @property
+    def _median_includes_the_host(self) -> bool:
+        return self.shard.header.device == "cpu" or is_self_timed(self.job.backend)
+
+    @property
+    def wall(self) -> Estimate | None:
+        """Tokens a second by the wall clock, with the host's work at each step."""
+        if self._median_includes_the_host:
+            return self._median
+        row = self.row
+        return (
+            self._per_second(row.wall_ms, row.wall_low_ms, row.wall_high_ms)
+            if row.wall_ms
+            else None
+        )
+
+    @property
+    def device(self) -> Estimate | None:
+        """Tokens a second by a GPU's own clock, with the steps queued ahead."""
+        return None if self._median_includes_the_host or self.row.method == "wall" else self._median
 
 
 def _ratio(ours: Estimate, theirs: Estimate) -> Estimate:
@@ -54,14 +85,33 @@ def _ratio(ours: Estimate, theirs: Estimate) -> Estimate:
     return Estimate(ours.value / theirs.value, ours.low / theirs.high, ours.high / theirs.low)
 
 
+def _differences(peer: Rate, plan: Rate) -> Iterator[str]:
+    """Other peers run inside our job, on our weights, and are checked as a plan is."""
+    if not is_self_timed(peer.job.backend):
+        return
+    engine = engine_of(peer.job.backend)
+    assert issubclass(engine, SelfTimedEngine)
+    if not peer.row.same_file:
+        yield "a twin file"
+    if plan.shard.header.seeded:
+        yield "our weights are seeded"
+    if (ours := PRECISIONS[plan.job.math].activations) != engine.cache_element:
+        yield f"its cache is {engine.cache_element} and ours {ours}"
+    yield "its output is unchecked"
+
+
 def _with_gap(peer: Rate, plan: Rate | None) -> Rate:
     if plan is None:
-        return Rate(peer.shard, peer.row, why_no_gap=f"no plan in {peer.job.precision}")
+        return replace(peer, why_no_gap=f"no plan in {peer.job.precision}")
     ours, theirs = plan.shard.fingerprint, peer.shard.fingerprint
     fields = (*LIKE_CONDITIONS, *["weights"] * ("weights" in theirs))
     if unlike := [name for name in fields if ours.get(name) != theirs.get(name)]:
-        return Rate(peer.shard, peer.row, why_no_gap=f"the plan had other {' and '.join(unlike)}")
-    return Rate(peer.shard, peer.row, _ratio(plan.tokens_per_s, peer.tokens_per_s))
+        return replace(peer, why_no_gap=f"the plan had other {' and '.join(unlike)}")
+    if not (plan.wall and peer.wall):
+        whose = "it" if plan.wall else "the plan"
+        return replace(peer, why_no_gap=f"{whose} was not timed by the wall clock")
+    gap = _ratio(plan.wall, peer.wall)
+    return replace(peer, gap=gap, differences=tuple(_differences(peer, plan)))
 
 
 def token_rates(view: CurrentView) -> Iterator[Rate]:

@@ -1,6 +1,6 @@
 """Runs a decoder in PyTorch. A generation replays one CUDA graph for each token, as ours does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -178,14 +178,20 @@ class TorchDecoder(LayeredModel):
 
         once = self._runner(one_pass, graphed)
 
-        def every_step() -> None:
+        def every_step(step: Callable[[], object]) -> None:
             for place in self._places:
-                self._position[0].copy_(place)
-                once.launch()
+                if self._position:
+                    self._position[0].copy_(place)
+                step()
 
         def collect(run: Launch) -> None:
             for cache in self._caches:  # An earlier run's keys must not pass for this one's.
                 cache.zero_()
             once.collect(run)
 
-        return replace(once, launch=every_step if self._position else once.launch, collect=collect)
+        assert once.calls
+        launch = partial(every_step, once.launch) if self._position else once.launch
+        if not self.on_gpu:
+            return replace(once, launch=launch, collect=collect)
+        stepwise = partial(every_step, once.calls(once.launch).from_numpy.run)
+        return replace(once, launch=launch, collect=collect, stepwise=stepwise)

@@ -18,6 +18,8 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.near_ties import UNSETTLED
 from tunebench.ir.precision import Array
 from tunebench.ir.results import encoded
+from tunebench.measure.bench import UnboundCandidate
+from tunebench.measure.bound import BoundCandidate
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Examples, item_order
@@ -65,6 +67,22 @@ def with_peer_calls(row: Row, calls: Calls, case: Case) -> Row:
     from_numpy = timed(calls.from_numpy)
     same = calls.on_device is calls.from_numpy
     return _with_times(row, from_numpy if same else timed(calls.on_device), from_numpy)
+
+
+def with_wall_clock(
+    row: Row, bind: Callable[[], BoundCandidate], case: Case, context: JobContext
+) -> Row:
+    """Checks and times a decoder's run with the host's work at each step, which a gap compares."""
+    if not context.spec.model.tokens or context.device.kind == "cpu":  # Its time is that already.
+        return row
+    unbound = UnboundCandidate(Row(row.boundary, row.backend, f"{row.candidate} stepwise"), bind)
+    (timed,) = context.bench.measure(case, [unbound], context.whole_rule)
+    if timed.status != "ok":
+        return replace(row, warning=f"it was not timed step by step: {timed.reason}")
+    row = replace(row, wall_ms=timed.median_ms)
+    if len(timed.samples_ms or ()) == 1:
+        return row
+    return replace(row, wall_low_ms=timed.ci_low_ms, wall_high_ms=timed.ci_high_ms)
 
 
 def _real(output: Array, graph: Graph, inputs: Sequence[Array]) -> Array:

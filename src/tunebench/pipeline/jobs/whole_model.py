@@ -12,11 +12,11 @@ from tunebench.files import digest
 from tunebench.ir.graph import Graph
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
-from tunebench.measure.bound import BoundPlan
+from tunebench.measure.bound import BoundPlan, StepwisePlan
 from tunebench.measure.case import Case
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
-from tunebench.pipeline.jobs.end_to_end import with_plan_calls
+from tunebench.pipeline.jobs.end_to_end import with_plan_calls, with_wall_clock
 from tunebench.plan.file import Step
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.picks import Tuned
@@ -59,6 +59,10 @@ class WholeModel:
         for name, candidate in program.gone.items():
             raise NoKernelError(f"{candidate} no longer binds at {name}.")
         return BoundPlan(program, self._row.backend, passes)
+
+    def _bind_stepwise(self, steps: Steps) -> BoundPlan:
+        (tokens,), logits = self._case.inputs, self._case.output
+        return StepwisePlan(self._builder.assemble(steps), self._row.backend, tokens, logits)
 
     def _unbound(self, steps: Steps, passes: slice = EVERY_STEP) -> UnboundCandidate:
         row = replace(self._row, candidate=_program_key(steps))
@@ -107,6 +111,7 @@ class WholeModel:
     def with_deployment_figures(self, row: Row, steps: Steps) -> Row:
         """Adds what is measured only for the kept plan: whole calls, energy, the user's samples."""
         context, job = self._context, self._context.spec.job
+        row = with_wall_clock(row, partial(self._bind_stepwise, steps), self._case, context)
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
         loaded = LoadedPlan(
             context.ready.network, context.backends, job.math, context.ready.subject.workload, tuned

@@ -17,7 +17,7 @@ from tunebench.measure.statistics import Summary
 from tunebench.measure.supervisor import CandidateId, SupervisorLink
 from tunebench.pipeline.jobs.attempt import run_job
 from tunebench.pipeline.jobs.context import SEARCH, JobContext, in_job_context
-from tunebench.pipeline.jobs.end_to_end import with_peer_calls
+from tunebench.pipeline.jobs.end_to_end import with_peer_calls, with_wall_clock
 from tunebench.pipeline.jobs.preparation import JobSpec
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.asked_jobs import file_jobs, skipped_devices
@@ -61,6 +61,11 @@ def measure_peer(context: JobContext) -> None:
     best, *others = sorted(rows, key=lambda row: row.median_ms or inf)
     if best.status == "ok":
         fastest = runners[best.candidate]
+        if fastest.stepwise:
+            stepwise = replace(fastest, launch=fastest.stepwise, replays_a_graph=False)
+            best = with_wall_clock(
+                best, partial(BoundPeer, context.device, stepwise), case, context
+            )
         try:
             best = with_peer_calls(best, fastest.calls_on(commission), case)
         except Exception as error:  # Whatever a peer raises here, its timing stands.
@@ -114,6 +119,7 @@ def measure_self_timed(spec: JobSpec, link: SupervisorLink) -> None:
     variants = engine.variants(file.path, Workload.from_label(spec.model.workload), card)
     for rank, (name, time_it) in enumerate(variants.items()):
         row = Row(WHOLE_MODEL, job.backend, name, rank=rank, method=engine.method)
+        row = replace(row, same_file=spec.model.is_gguf and file.path == spec.model.source.path)
         suspect = CandidateId(WHOLE_MODEL, job.backend, name)
         if verdict := link.progress.banned.get(suspect):
             rows.append(replace(row, **verdict._asdict()))
