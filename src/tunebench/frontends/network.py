@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from math import prod
 from numbers import Integral
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
 from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchError
+from tunebench.files import digest
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
@@ -122,6 +124,13 @@ class Architecture:
     """The tokens of a workload, where graphs differ in nothing else."""
 
 
+@cache
+def _reading_code() -> str:
+    root, packages = Path(__file__).parents[1], ("frontends", "ir", "lowering")
+    files = (path for name in packages for path in sorted((root / name).rglob("*.py")))
+    return digest(map(Path.read_bytes, files))
+
+
 @dataclass
 class Network:
     architecture: Architecture
@@ -159,15 +168,24 @@ class Network:
         """As `graph`, without running the model."""
         return self.graph(workload)
 
+    def _stamped(self, graph: Graph) -> Graph:
+        """Weights follow from the files, the config and the code that reads and folds them."""
+        if files := self.checkpoint.stamp:
+            origin = ascii([files, self.checkpoint.config, self.task, _reading_code()])
+            for each in graph.boundaries:
+                shapes = {name: x.shape for name, x in each.weights.data.items()}
+                each.weights.stamp = digest([f"{origin} {each.name} {shapes}".encode()])
+        return graph
+
     def _build(self, workload: Workload) -> Graph:
         build, length = self.architecture.build, self.architecture.decoder_length
         assert build
         if not length:
-            return lower(build(self.checkpoint, workload))
+            return self._stamped(lower(build(self.checkpoint, workload)))
         # Each prompt has another length, and lowering takes far longer than resizing.
         kind = bool(workload.prompt_tokens), bool(workload.generated_tokens)
         if kind not in self._decoders:
-            self._decoders[kind] = lower(build(self.checkpoint, workload))
+            self._decoders[kind] = self._stamped(lower(build(self.checkpoint, workload)))
         return self._decoders[kind].at_length(length(self.checkpoint, workload))
 
     def kept_graph(self, workload: Workload) -> Graph:

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tunebench.errors import Fp16RangeError, NonFiniteError
-from tunebench.files import digest
+from tunebench.files import digest, read_cached, write_cached
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
 from tunebench.ir.ops import Op, Shape
@@ -119,7 +119,11 @@ class Boundary:
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
         if isinstance(self.op, ops.Attention) and problem.inputs[2:]:
             tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
-        return tensors + Layout((self.weights.size,), problem.precision.weights).nbytes
+        return tensors + self.weight_bytes(math)
+
+    def weight_bytes(self, math: Math) -> int:
+        """The fewest that its weights take on the device."""
+        return Layout((self.weights.size,), PRECISIONS[math].weights).nbytes
 
     def signature(self, in_decoder: bool = False) -> str:
         """Equal for boundaries that are the same work."""
@@ -236,6 +240,15 @@ class Graph:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
         limit = LARGEST_HALF if narrow else float(np.finfo(np.float32).max)
+        stamps = [each.weights.stamp for each in self.boundaries if each.weights]
+        passed = f"weights/{digest([ascii(stamps).encode()])}-within-{limit:g}"
+        if not (stamps and all(stamps)):
+            self._check_weights(limit)
+        elif read_cached(passed) is None:
+            self._check_weights(limit)
+            write_cached(passed, b"")
+
+    def _check_weights(self, limit: float) -> None:
         for boundary in self.boundaries:
             # A map's weights stay float32, and may be the infinities of a mask.
             if isinstance(boundary.op, ops.Map) or boundary.weights.largest <= limit:

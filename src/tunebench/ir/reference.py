@@ -9,6 +9,7 @@ import numpy as np
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Graph
 from tunebench.ir.precision import WIDE_TYPES, Array
+from tunebench.ir.weights import LazyArray
 
 FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
 """Those that hold formulas."""
@@ -19,10 +20,25 @@ def widened(inputs: Sequence[Array]) -> list[Array]:
     return [x if x.dtype.name in WIDE_TYPES else x.astype(np.float64) for x in inputs]
 
 
+class _BlockedMatrix:
+    """A weight for `rows @ weight.T` alone, which widens only a block of it at a time."""
+
+    __array_ufunc__ = None  # NumPy then leaves the product to this class.
+
+    def __init__(self, weight: LazyArray) -> None:
+        self._weight, self.T = weight, self
+
+    def __rmatmul__(self, rows: Array) -> Array:
+        return np.hstack(self._weight.map_blocks(lambda _, x: rows @ x.astype(np.float64).T))
+
+
 def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
     """One operation in float64. Its weights may be lazy."""
     # Tables are only looked up, so no more of them is read or widened than that takes.
     tables = weights if isinstance(op, ops.Map) else ["words"]
+    large = weights.get("weight") if isinstance(op, ops.Linear) else None
+    if isinstance(large, LazyArray) and large.has_blocks:
+        weights, tables = {**weights, "weight": _BlockedMatrix(large)}, ["weight"]
     weights = {n: w if n in tables else np.asarray(w, np.float64) for n, w in weights.items()}
     return np.asarray(op.formula(weights, *widened(inputs)))
 

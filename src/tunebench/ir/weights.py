@@ -1,16 +1,23 @@
 """Weights whose shapes are known, and whose values are read and computed only on demand."""
 
+import os
 from collections import UserDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import accumulate, compress
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from tunebench.ir.precision import WIDE_TYPES, Array
+
+T = TypeVar("T")
+BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
+"""A large weight is read in blocks of rows side by side, which also keeps temporaries small."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +30,39 @@ class LazyArray(NDArrayOperatorsMixin):
     shape: tuple[int, ...]
     read: Callable[[], Array]
     read_rows: Callable[[Array], Array] | None = None
-    """Where some rows can be had without the others."""
+    """Where some rows can be had without the others. It takes a vector of their numbers."""
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def has_blocks(self) -> bool:
+        return self.read_rows is not None and self.size > 2 * BLOCK_ELEMENTS
+
+    def map_blocks(self, function: Callable[[slice, Array], T]) -> list[T]:
+        """`function` of each block's rows and values. Without blocks, all of it is the one."""
+        if not self.has_blocks:
+            return [function(slice(None), np.asarray(self))]
+        height, errors = self.shape[0], np.geterr()
+        step = max(1, BLOCK_ELEMENTS * height // self.size)
+
+        def of_block(first: int) -> T:
+            values = self[np.arange(first, min(first + step, height))]._whole()
+            with np.errstate(**errors):  # Each thread has its own.
+                return function(slice(first, first + step), values)
+
+        with ThreadPoolExecutor(THREADS) as pool:
+            return list(pool.map(of_block, range(0, height, step)))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if not self.has_blocks:
+            return self._whole()
+        values = np.empty(self.shape, np.float32)
+        self.map_blocks(values.__setitem__)
+        return values
+
+    def _whole(self) -> Array:
         with np.errstate(all="ignore"):  # `Graph.check_weights` names what is not finite.
             return np.asarray(self.read(), np.float32)
 
@@ -37,12 +70,29 @@ class LazyArray(NDArrayOperatorsMixin):
         if method != "__call__" or ufunc.signature or "out" in options:
             return NotImplemented
         shape = np.broadcast_shapes(*map(np.shape, operands))
-        return derived(shape, partial(ufunc, **options), *operands)
+        function = partial(ufunc, **options)
+        has_rows = [len(np.shape(x)) == len(shape) and np.shape(x)[:1] != (1,) for x in operands]
+        whole = derived(shape, function, *operands)
+        if not (any(has_rows) and all(map(_gives_rows, compress(operands, has_rows)))):
+            return whole
+
+        def read_rows(rows: Array) -> Array:
+            parts = (x[rows] if own else x for x, own in zip(operands, has_rows, strict=True))
+            return np.asarray(derived((len(rows), *shape[1:]), function, *parts))
+
+        return replace(whole, read_rows=read_rows)
 
     def __getitem__(self, index: Any) -> "LazyArray":
-        if self.read_rows and isinstance(index, np.ndarray):
-            return LazyArray((*index.shape, *self.shape[1:]), partial(self.read_rows, index))
-        return self._moved(lambda x: x[index])
+        by_number = isinstance(index, np.ndarray) and index.dtype.kind in "iu" and index.size
+        if not ((read_rows := self.read_rows) and by_number):
+            return self._moved(lambda x: x[index])
+        shape = *index.shape, *self.shape[1:]
+        chosen = np.arange(self.shape[0])[index].ravel()
+        return LazyArray(
+            shape,
+            lambda: read_rows(chosen).reshape(shape),
+            (lambda rows: read_rows(chosen[rows])) if index.ndim == 1 else None,
+        )
 
     def reshape(self, *shape: int) -> "LazyArray":
         return self._moved(lambda x: x.reshape(shape))
@@ -58,6 +108,10 @@ class LazyArray(NDArrayOperatorsMixin):
 AnyArray = Array | LazyArray
 
 
+def _gives_rows(x: Any) -> bool:
+    return isinstance(x, np.ndarray) or bool(getattr(x, "read_rows", None))
+
+
 def derived(shape: tuple[int, ...], function: Callable[..., Any], *operands: Any) -> Any:
     """`function` of the operands: now, or on demand if one of them is lazy."""
     if not any(isinstance(x, LazyArray) for x in operands):
@@ -71,7 +125,23 @@ def derived(shape: tuple[int, ...], function: Callable[..., Any], *operands: Any
 def stacked(parts: Sequence[AnyArray]) -> Any:
     """The rows of each, one after another."""
     shape = sum(each.shape[0] for each in parts), *parts[0].shape[1:]
-    return derived(shape, lambda *arrays: np.concatenate(arrays), *parts)
+    whole = derived(shape, lambda *arrays: np.concatenate(arrays), *parts)
+    if not (isinstance(whole, LazyArray) and all(map(_gives_rows, parts))):
+        return whole
+    starts = list(accumulate((each.shape[0] for each in parts), initial=0))
+
+    def read_rows(rows: Array) -> Array:
+        values = np.empty((len(rows), *shape[1:]), np.float32)
+        for part, start in zip(parts, starts, strict=False):
+            if (own := (rows >= start) & (rows < start + part.shape[0])).any():
+                values[own] = np.asarray(part[rows[own] - start])
+        return values
+
+    return replace(whole, read_rows=read_rows)
+
+
+def _ends(_: slice, values: Array) -> tuple[float, float]:
+    return values.max(initial=0), -1.0 * values.min(initial=0)
 
 
 def element_of(name: str) -> str:
@@ -81,6 +151,9 @@ def element_of(name: str) -> str:
 
 class LazyWeights(UserDict[str, Any]):
     """A boundary's weights. Indexing gives an array, and `data` has them unread."""
+
+    stamp: str | None = None
+    """Stands for their values in the cache's keys, where reading them would take long."""
 
     def __setitem__(self, name: str, values: AnyArray) -> None:
         with np.errstate(over="ignore"):
@@ -98,7 +171,7 @@ class LazyWeights(UserDict[str, Any]):
     @cached_property
     def largest(self) -> float:
         """The greatest magnitude, or NaN if there is one. Finding it reads each weight once."""
-        ends = [
-            (x.max(initial=0), -1.0 * x.min(initial=0)) for x in map(np.asarray, self.data.values())
-        ]
+        ends = []
+        for x in self.data.values():
+            ends += x.map_blocks(_ends) if isinstance(x, LazyArray) else [_ends(slice(None), x)]
         return float(np.max(ends, initial=0))

@@ -172,5 +172,8 @@ class Oracle:
         yield f"{self.identity} {self.inputs}".encode()
         for boundary in self.boundaries:
             yield f"{boundary.signature()} {boundary.inputs}".encode()
-            yield from (weight.data for weight in boundary.weights.values())
+            if stamp := boundary.weights.stamp:
+                yield stamp.encode()
+            else:
+                yield from (weight.data for weight in boundary.weights.values())
         yield from (values.data for values in self.samples)

@@ -18,7 +18,7 @@ from tunebench.errors import (
     TensorTypeError,
     UnknownArchitectureError,
 )
-from tunebench.files import digest
+from tunebench.files import cached, digest
 from tunebench.frontends.checkpoints.accounting import (
     IN_EVERY_CONFIG,
     Implemented,
@@ -48,6 +48,7 @@ TIED_HEADS = {
     "lm_head.decoder.weight": True,
     "lm_head.weight": False,
 }
+STAMPED_BYTES = 256 << 20
 Setting = TypeVar("Setting", int, float, str, bool)
 
 
@@ -128,7 +129,15 @@ class Checkpoint:
         if entry.shape != shape:
             raise self._wrong_shape(entry, str(list(shape)))
         TENSOR_ELEMENTS.check(prod(shape), f"{self.origin}: tensor {entry.key}")
-        return LazyArray(shape, lambda: self.finite(entry.key, entry.read()), entry.read_rows)
+
+        def read() -> Array:
+            return self.finite(entry.key, entry.read())
+
+        def read_rows(rows: Array) -> Array:
+            values = entry.read_rows(rows)
+            return values if np.isfinite(values).all() else read()[rows]  # Which names the place.
+
+        return LazyArray(shape, read, read_rows)
 
     def refuse_unread(self, unused: str) -> None:
         """Once a graph is built. `unused` is a pattern for what its architecture never reads."""
@@ -209,12 +218,27 @@ class Checkpoint:
             f"{self.origin} uses {feature}, which is not implemented. docs/models.md lists what is."
         )
 
+    @property
+    def _files(self) -> list[OpenFile]:
+        files = sorted({entry.file for entry in self._index.values()}, key=lambda file: file.path)
+        return [*files, *self.adapter.files, *self.task_files]
+
+    @property
+    def stamp(self) -> str | None:
+        """Tells a large checkpoint's files from any others without reading them."""
+        if sum(file.size for file in self._files) < STAMPED_BYTES:
+            return None
+        stamps = [file.stamp for file in self._files]
+        return digest([ascii(stamps).encode()]) if all(stamps) else None
+
     @cached_property
     def identity(self) -> str:
         """A hash of the weights, the adapter and the task's own files."""
-        files = sorted({entry.file for entry in self._index.values()}, key=lambda file: file.path)
-        files += *self.adapter.files, *self.task_files
-        return digest(chunk for file in files for chunk in file.chunks())
+
+        def hashed() -> bytes:
+            return digest(chunk for file in self._files for chunk in file.chunks()).encode()
+
+        return (cached(f"weights/{stamp}", hashed) if (stamp := self.stamp) else hashed()).decode()
 
     def _matches(self, name: str) -> list[str]:
         name = plain_name(name)

@@ -1,6 +1,7 @@
 """A weights file that is read piece by piece, for as long as its model lives."""
 
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from tunebench.errors import WeightsFileError
 from tunebench.ir.precision import Array
 
 CHUNK_BYTES = 1 << 24
+SETTLED_S = 2
+"""A file system's clock may tick this seldom, and so miss a second write to a younger file."""
 
 
 class OpenFile:
@@ -28,6 +31,14 @@ class OpenFile:
     def _status(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
+
+    @property
+    def stamp(self) -> str | None:
+        """Changes whenever the content does. None for a file that was just written."""
+        now = os.fstat(self._descriptor)
+        if time.time() < now.st_ctime + SETTLED_S or self._status() != (self.size, self._modified):
+            return None
+        return f"{self.path.resolve()} {now.st_ino} {self.size} {self._modified} {now.st_ctime_ns}"
 
     def read(self, offset: int, nbytes: int) -> Array:
         content, done = np.empty(nbytes, np.uint8), 0

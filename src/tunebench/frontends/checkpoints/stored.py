@@ -51,9 +51,12 @@ class StoredTensor(NamedTuple):
         return content.view(stored).reshape(self.shape)
 
     def read_rows(self, rows: Array) -> Array:
+        """Each run of neighbours is one read."""
         distinct, places = np.unique(np.arange(self.shape[0])[rows], return_inverse=True)
-        found: Array = np.concatenate([self.read(int(row), 1) for row in distinct])[places]
-        return found
+        runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
+        parts = [self.read(int(run[0]), len(run)) for run in runs]
+        found: Array = np.concatenate(parts) if parts[1:] else parts[0]
+        return found if np.array_equal(distinct, rows) else found[places]
 
 
 Tensors = dict[str, StoredTensor]
