@@ -6,6 +6,7 @@ from hypothesis import settings
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import usable_cores
 from tunebench.errors import NoUsableGpuError
+from tunebench.frontends.checkpoints.open_file import OpenFile
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -60,3 +61,11 @@ def _private_folders(tmp_path_factory):
 def only_our_own(monkeypatch):
     """Keeps ONNX Runtime from standing in, unseen, for a file that the importer declines."""
     monkeypatch.setattr("tunebench.runtime.ort.choice.OrtChoice.untuned", lambda *_: None)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The size of each read of a weights file."""
+    sizes, read = [], OpenFile.read
+    monkeypatch.setattr(OpenFile, "read", lambda file, at, n: sizes.append(n) or read(file, at, n))
+    return sizes

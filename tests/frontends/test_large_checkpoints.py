@@ -17,14 +17,6 @@ def graph_of(folder):
 
 
 @pytest.fixture
-def reads(monkeypatch):
-    """The bytes of each read."""
-    sizes, read = [], OpenFile.read
-    monkeypatch.setattr(OpenFile, "read", lambda *given: sizes.append(given[2]) or read(*given))
-    return sizes
-
-
-@pytest.fixture
 def stamped(monkeypatch, tmp_path):
     monkeypatch.setenv("TUNEBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr("tunebench.frontends.checkpoints.checkpoint.STAMPED_BYTES", 0)

@@ -15,18 +15,9 @@ import tunebench
 from tunebench.cli.inspect import boundary_table
 from tunebench.errors import WeightsFileError
 from tunebench.frontends import open_network
-from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.reference import exact_boundary
 from tunebench.measure.oracle import Oracle
-
-
-@pytest.fixture
-def reads(monkeypatch):
-    """The size of each read of a weights file."""
-    sizes, read = [], OpenFile.read
-    monkeypatch.setattr(OpenFile, "read", lambda file, at, n: sizes.append(n) or read(file, at, n))
-    return sizes
 
 
 @pytest.mark.parametrize("model", ["reranker", "avgmax pool", "headless decoder"])

@@ -7,6 +7,7 @@ import huggingface_hub
 import numpy as np
 import polars as pl
 import pytest
+from support.doubles.machine import FakeCard, FakeMachine
 from support.doubles.records import JOB, shard, timed, whole
 from support.gguf_twin import write_gguf
 from support.tiny import cli, plan_run, timings, tiny_config, tune
@@ -18,6 +19,8 @@ from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError
 from tunebench.frontends.network import Workload
 from tunebench.measure.race import StoppingRule, race
+from tunebench.pipeline.scheduling.gaps import foreseen_gaps
+from tunebench.pipeline.scheduling.model_jobs import model_jobs
 from tunebench.plan.file import Plan
 from tunebench.report.answers import answer_table, answers
 from tunebench.report.language import differences, rates
@@ -56,6 +59,22 @@ def test_flags_that_no_model_takes_are_pointed_out(tmp_path, capsys):
     config["models"].append(str(write_decoder(tmp_path / "llm")))
     names(config | given)
     assert "Ignoring" not in capsys.readouterr().out
+
+
+def test_a_model_that_does_not_fit_the_card_is_told_so_unread(tmp_path, monkeypatch, reads):
+    FakeMachine([FakeCard(memory_gib=1)]).install(monkeypatch)
+    source = str(write_decoder(tmp_path / "llm", max_position_embeddings=1 << 23))
+    config = tiny_config(tmp_path, models=[source], backends=["cuda"], prompt_tokens=0, batches=1)
+    with pytest.raises(ConfigError, match=r"does not fit the card. In fp16 .* 2\.0 GiB.* 1\.0 GiB"):
+        plan_run(config | {"generated_tokens": 1 << 23, "math": "fp16"}, None)
+    assert max(reads) < 4096
+
+    config |= {"generated_tokens": 3 << 20}
+    for asked, gaps in (({}, []), ({"math": "fp32,fp16"}, ["llm@tg3145728 in fp32"])):
+        planned = plan_run(config | {"math": "auto"} | asked, None)
+        assert {job.math for job in planned.due} == {"fp16"}
+        found = model_jobs(planned.run.models[0], planned.run)
+        assert [gap.what.partition(" on ")[0] for gap in foreseen_gaps(planned.run, found)] == gaps
 
 
 @pytest.mark.parametrize("label", ["tg0", "pp0", "height=tall"])

@@ -1,9 +1,12 @@
 """Estimates what a job needs, for `--fit-host` and for a cluster's scheduler."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from math import inf
 
 from tunebench.config.settings import ModelSettings
+from tunebench.devices.cards import Card
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import MATHS, Math
@@ -32,9 +35,27 @@ class Footprint:
 
 
 @lru_cache(maxsize=len(MATHS))
+def _least_bytes(graph: Graph, math: Math) -> int:
+    """On the device: one form of the weights, and the tensors and caches of one item."""
+    weights = sum(each.weight_bytes(math) for each in graph.boundaries)
+    return weights + block_bytes(place_tensors(graph, 1, math))
+
+
+def why_too_large(graph: Graph, math: Math, cards: Sequence[Card]) -> str | None:
+    """Only where no plan at any batch size could fit."""
+    held = max((card.memory_bytes for card in cards), default=inf)
+    if not graph.boundaries or (needed := _least_bytes(graph, math)) <= held:
+        return None
+    return (
+        f"it does not fit the card. In {math} its weights and one item take "
+        f"{needed / 2**30:.1f} GiB, and the {cards[0].name} has {held / 2**30:.1f} GiB"
+    )
+
+
+@lru_cache(maxsize=len(MATHS))
 def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
     """The bytes of the weights, and for one item those of a job's tensors, and the FLOPs."""
-    weights = 4 * sum(boundary.weights.size for boundary in graph.boundaries)
+    weights = sum(each.weight_bytes(math) for each in graph.boundaries)
     ports = sum(port.tensor.layout(1, math).nbytes for port in (*graph.inputs, graph.output))
     flops = sum(each.problem(1, math).flops for each in graph.boundaries)
     return weights, COPIES * block_bytes(place_tensors(graph, 1, math)) + ports, flops
@@ -45,9 +66,10 @@ def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
     ram, seconds = (PEER_RAM, PEER_S) if is_peer(job.backend) else (0, JOB_S)
     if on_gpu:
-        # Our own jobs read a checkpoint's weights a boundary at a time, and widen them to float64.
-        largest = 8 * max((each.weights.size for each in graph.boundaries), default=0)
-        held = weights if graph.imported or is_peer(job.backend) else min(weights, largest)
+        # Our own jobs read a checkpoint's weights a boundary at a time.
+        largest = 4 * max((each.weights.size for each in graph.boundaries), default=0)
+        widened = 4 * sum(each.weights.size for each in graph.boundaries)
+        held = widened if graph.imported or is_peer(job.backend) else min(widened, largest)
         ram, seconds = ram + GPU_JOB_RAM + COPIES * held, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)
     return Footprint(ram + CPU_JOB_RAM + device, 0, seconds + flops / CPU_FLOPS_A_SECOND)

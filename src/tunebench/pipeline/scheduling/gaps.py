@@ -28,17 +28,23 @@ class Gap:
 
 
 def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
-    """The gaps that no job could fill. `auto` asks only for the maths that a host has."""
+    """The gaps that no job could fill. `auto` asks only for the maths that a host can run."""
     model = found.resolved.settings
     plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
     if found.why_no_plan:
         # None is asked of peers, nor of a GGUF file.
         if (plans or not found.requests) and not found.stand_in:
             yield Gap(model.id, found.why_no_plan)
-    elif model.math or run.settings.math != "auto":
-        for job, why in ((request.job, request.impossible) for request in plans):
-            if why:
-                yield Gap(f"{model.id} in {job.math} on {job.host}", why, job.math)
+        return
+    named = model.math or run.settings.math != "auto"
+    planned = {request.job.host for request in plans if not request.impossible}
+    for job, why in ((request.job, request.impossible) for request in plans):
+        if not why or not (named or job.host not in planned):
+            continue
+        if job.math in Plans.missing_math(run.local_host(job.host).target):
+            yield Gap(f"{model.id} in {job.math} on {job.host}", why, job.math)
+        elif not run.settings.fit_host:  # It is too large.
+            yield Gap(f"{found.model.full_name} in {job.math} on {job.host}", why)
 
 
 def _is_met(run: Run, request: Request) -> bool:

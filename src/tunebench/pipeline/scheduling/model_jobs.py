@@ -16,7 +16,12 @@ from tunebench.frontends.sources import is_path
 from tunebench.ir.precision import Math
 from tunebench.pipeline.run import LocalHost, Run, RunFolder, RunModel
 from tunebench.pipeline.scheduling.asked_jobs import AskedJobs, file_jobs, graph_jobs
-from tunebench.pipeline.scheduling.footprints import Footprint, footprint_of, footprint_of_file
+from tunebench.pipeline.scheduling.footprints import (
+    Footprint,
+    footprint_of,
+    footprint_of_file,
+    why_too_large,
+)
 from tunebench.plan.file import ModelInfo
 from tunebench.plan.fingerprint import Fingerprint, kernel_field, source_field
 from tunebench.runtime.samples import read_samples
@@ -83,7 +88,10 @@ def _jobs_for(subject: Subject, model: RunModel, local: LocalHost, run: Run) -> 
         engine = engine_of(job.backend, settings.plugins)
         declined = engine.declines(subject, job.batch)
         if not (declined and is_peer(job.backend) and settings.backends == "auto"):
-            yield job, declined or lacks_math or engine.declines_math(subject, job.math)
+            why = declined or lacks_math or engine.declines_math(subject, job.math)
+            if not (why or engine.reads):  # Such a peer holds the file in its own way.
+                why = why_too_large(subject.graph, job.math, local.cards)
+            yield job, why
 
 
 def _requests(
@@ -174,13 +182,19 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
 
     network, subject = model.open()
     graph, checkpoint = subject.graph, network.checkpoint
-    requests = [
-        request
+    # To read a model that is too large would take minutes.
+    is_read = graph.imported or any(
+        not why_too_large(graph, job.math, local.cards)
         for local in run.local_hosts
-        for request in _requests(model, subject, checkpoint.identity, local, run)
+        for job, _ in graph_jobs(model, local, run)
+    )
+    weights = checkpoint.identity if is_read else ""
+    requests = [
+        x for local in run.local_hosts for x in _requests(model, subject, weights, local, run)
     ]
     jobs = [request.job for request in requests if not request.impossible]
-    graph.check_weights(job.math for job in jobs)
+    if is_read:
+        graph.check_weights(job.math for job in jobs)
     footprints |= {j.key: footprint_of(graph, j, bool(run.local_host(j.host).cards)) for j in jobs}
     for twin in model.gguf_files:
         twin.check_twin_of(model.source.name, checkpoint.config)

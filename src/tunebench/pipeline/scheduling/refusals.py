@@ -14,7 +14,7 @@ from tunebench.pipeline.scheduling.asked_jobs import (
     skipped_devices,
 )
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
-from tunebench.store.rows import is_peer
+from tunebench.store.rows import PLAN_BACKEND, is_peer
 
 
 def check_maths(run: Run) -> None:
@@ -61,6 +61,13 @@ def refusals_of(found: ModelJobs, run: Run) -> Iterator[str]:
     for job, why in ((request.job, request.impossible) for request in found.requests):
         if is_peer(job.backend) and why and (job, why) not in asked:
             yield f"{job.backend} skips {model.id}: {why}."
+        elif (
+            job.backend == PLAN_BACKEND
+            and why
+            and (job, why) not in asked
+            and not found.why_no_plan
+        ):
+            yield f"{found.model.full_name} gets no plan: {why}."
     plugged = {job.backend for job, _ in asked if is_plugged(job.backend)}
     for name in sorted(plugged - {request.job.backend for request in found.requests}):
         yield f"{name} takes no boundary of {model.id}."
