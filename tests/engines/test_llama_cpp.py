@@ -13,7 +13,6 @@ from support.gguf_twin import write_gguf
 from support.tiny import plan_run, plan_target
 from support.tiny_decoder import decoder_tensors, write_decoder
 
-import tunebench
 from tunebench.cli.doctor import findings
 from tunebench.config.reader import from_snakemake, settings_from
 from tunebench.engines.llama_cpp import find_llama_bench
@@ -39,6 +38,7 @@ def models(tmp_path_factory):
     folder = write_decoder(tmp_path_factory.mktemp("repo, with a comma") / "models")
     for kind in ("F32", "F16", "BF16", "Q8_0", "Q4_0"):
         write_gguf(folder, folder / f"{kind}.gguf", kind)
+    write_gguf(folder, folder / "experts.gguf", "Q4_0", {"{}.expert_count": 8})
     return folder
 
 
@@ -106,17 +106,56 @@ def test_a_file_that_is_cut_short_is_refused(models, tmp_path, kept):
         read_gguf(tmp_path / "m.gguf")
 
 
-def test_load_says_what_a_gguf_file_is_for(models):
-    with pytest.raises(SourceError, match="only the llama-cpp backend"):
-        tunebench.load(models / "F32.gguf")
-
-
-def test_a_gguf_source_gets_only_its_own_rows_whatever_the_lists_say(models, schedule):
-    planned = schedule(str(models / "Q4_0.gguf"), batches=[4], math=["fp16"], generated_tokens=2)
+def test_a_file_that_we_cannot_run_gets_only_its_own_rows_whatever_the_lists_say(
+    models, schedule, capsys
+):
+    planned = schedule(str(models / "experts.gguf"), batches=[4], math=["fp16"], generated_tokens=2)
     assert list(map(str, planned.due)) == [
-        "Q4_0@pp8 llama-cpp batch 1 q4_0",
-        "Q4_0@tg2 llama-cpp batch 1 q4_0",
+        "experts@pp8 llama-cpp batch 1 q4_0",
+        "experts@tg2 llama-cpp batch 1 q4_0",
     ]
+    said = capsys.readouterr().out
+    assert "experts gets no plan: the file uses llama.expert_count: 8, which is not" in said
+    assert "Ignoring batches, math: llama.cpp runs a file at batch 1" in said
+
+
+def test_llama_cpp_still_times_more_tokens_than_the_file_has_positions_for(
+    models, schedule, capsys
+):
+    planned = schedule(str(models / "Q8_0.gguf"), prompt_tokens=[8, 700])
+    assert [job.model for job in its_jobs(planned)] == ["Q8_0@pp8", "Q8_0@pp700"]
+    assert [job.model for job in planned.due if job.backend == "plan"] == ["Q8_0@pp8"]
+    assert "the file has positions for 600 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "expected"),
+    [
+        ("Q4_0", {}, [(1, "fp16")]),
+        ("BF16", {}, [(1, "bf16")]),
+        ("F32", {}, [(1, "tf32")]),
+        ("Q4_0", {"batches": [4], "math": ["fp32"]}, [(4, "fp32")]),
+        ("Q4_0", {"devices": ["cpu"]}, []),
+    ],
+)
+def test_a_gguf_source_is_tuned_as_llama_cpp_runs_it_unless_told_otherwise(
+    models, schedule, monkeypatch, kind, asked, expected
+):
+    FakeMachine().install(monkeypatch)
+    planned = schedule({"source": str(models / f"{kind}.gguf"), **asked})
+    assert [(job.batch, job.math) for job in planned.due if job.backend == "plan"] == expected
+    assert len(its_jobs(planned)) == 1
+
+
+def test_a_file_too_large_to_unpack_on_the_cpu_is_left_to_llama_cpp_unless_cpu_is_named(
+    models, schedule, monkeypatch, capsys
+):
+    little = psutil.virtual_memory()._replace(total=500_000)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: little)
+    assert [job.backend for job in schedule(str(models / "Q4_0.gguf")).due] == ["llama-cpp"]
+    assert "the cpu backend unpacks its weights" in capsys.readouterr().out
+    named = schedule(str(models / "Q4_0.gguf"), backends=["cpu"])
+    assert {job.backend for job in named.due} == {"cpu", "plan"}
 
 
 def test_twins_must_be_the_model_and_differ_in_precision(models, schedule, tmp_path):
@@ -133,15 +172,17 @@ def test_twins_must_be_the_model_and_differ_in_precision(models, schedule, tmp_p
         schedule({"source": str(models), "gguf": [twins[0], again]})
 
 
-def test_without_the_program_a_twin_is_left_out_and_a_gguf_source_is_an_error(
+def test_without_the_program_a_twin_is_left_out_and_a_file_that_needs_it_is_an_error(
     models, schedule, monkeypatch, capsys
 ):
     monkeypatch.setenv("PATH", str(models))
     twinned = schedule({"source": str(models), "gguf": str(models / "F32.gguf")}, llama_bench=None)
     assert {job.backend for job in twinned.due} == {"cpu", "plan"}
     assert "llama-bench is not on the PATH" in capsys.readouterr().out
+    alone = schedule(str(models / "F32.gguf"), llama_bench=None)
+    assert {job.backend for job in alone.due} == {"cpu", "plan"}
     with pytest.raises(LibraryMissingError, match="--llama-bench"):
-        schedule(str(models / "F32.gguf"), llama_bench=None)
+        schedule(str(models / "experts.gguf"), llama_bench=None)
     states = [
         next(each.state for each in findings(program) if "llama-cpp" in each.subject)
         for program in (None, "/no/such/program")
@@ -276,10 +317,11 @@ def test_a_suite_is_known_by_its_own_keys_too(tmp_path):
         settings_from({"reps": 3, "models": [{"id": "q8"}]}, tmp_path)
 
 
-def test_a_gguf_file_says_that_it_takes_no_batch_or_math(models, tmp_path, capsys):
+def test_llama_cpp_alone_says_that_it_takes_no_batch_or_math(models, tmp_path, capsys):
     config = {"models": [str(models / "Q8_0.gguf")], "batches": 4, "math": "auto"}
+    config["backends"] = ["llama-cpp"]
     plan_run(config | {"llama_bench": write_llama_bench(tmp_path), "results": "out"}, tmp_path)
-    assert "Ignoring batches: a GGUF file runs at batch 1" in capsys.readouterr().out
+    assert "Ignoring batches: llama.cpp runs a file at batch 1" in capsys.readouterr().out
 
 
 def test_a_cluster_asks_for_a_gpu_only_if_the_suite_lists_one(models, tmp_path, monkeypatch):

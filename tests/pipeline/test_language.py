@@ -163,6 +163,27 @@ def test_the_table_gives_a_gap_only_between_like_rows(tmp_path):
     assert "llama-cpp" not in {o.backend for each in results.options.values() for o in each}
 
 
+def test_the_rows_of_a_gguf_source_meet_its_fastest_plan_and_those_of_its_twins_meet_none(tmp_path):
+    store = Store(tmp_path)
+    write_host(store, Host(JOB.host, "Some CPU"))
+    for backend, math, ms, columns in [
+        ("plan", "fp32", 80, {}),
+        ("plan", "fp16", 50, {}),
+        ("llama-cpp", "q4_k_m", 100, {"same_file": True}),
+        ("llama-cpp", "fp16", 200, {"same_file": False}),
+    ]:
+        rows = [timed("model", backend, "quick", ms, device_active="cpu", **columns)]
+        if backend == "plan":
+            rows = [whole(name, ms, "plain", device_active="cpu") for name in ("default", "tuned")]
+        job = Job.of(JOB.host, "llm@tg100", backend, 1, math)
+        store.add(shard(rows, job, model="llm", math=math, workload="tg100"))
+    (results,) = publish(store, store.hosts())
+    assert rates(results).table.keeping("math", "gap", "what differs").rows[2:] == [
+        ("fp16", "", ""),
+        ("q4_k_m", "2.00x", "our plan is the one in fp16; its output is unchecked"),
+    ]
+
+
 def test_on_a_gpu_a_gap_is_between_wall_clocks_and_says_what_differs(tmp_path):
     store = Store(tmp_path)
     write_host(store, Host(JOB.host, "Some CPU"))

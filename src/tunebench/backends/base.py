@@ -65,6 +65,8 @@ class Site:
     variants: Mapping[str, str] = field(default_factory=dict)
     """As the boundary's."""
     memory: MemoryUse = field(default_factory=MemoryUse)
+    unpacked: Buffer | None = None
+    """Where a quantised linear's weight will lie by the time that its product runs."""
 
     def __post_init__(self) -> None:
         layouts = (*self.problem.inputs, self.problem.output)
@@ -87,6 +89,10 @@ class Site:
     def constant(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         """Weights in the form that `label` names, uploaded once for all who ask."""
         return self._uploaded((label, *self.variants.values()), make)
+
+    def matrix(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
+        """As `constant`, for a form that is a linear's weight as it is, in the input's type."""
+        return self.unpacked or self.constant(label, make)
 
     def _uploaded(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         key = self.name, self.problem.math, label

@@ -228,7 +228,6 @@ class Plans(Engine):
     """Our own. Its variants are the default, tuned and driver-only plans that `confirm` builds."""
 
     name = PLAN_BACKEND
-    NO_GGUF = "only llama.cpp runs a GGUF file"
 
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:

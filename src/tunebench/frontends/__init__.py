@@ -16,6 +16,8 @@ from tunebench.frontends.architectures import (
 from tunebench.frontends.architectures.sentence_embedding import with_sentence_vector
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint, SeededCheckpoint, read_checkpoint
 from tunebench.frontends.checkpoints.sentence_modules import read_sentence_modules
+from tunebench.frontends.gguf_checkpoint import GgufCheckpoint
+from tunebench.frontends.gguf_file import read_gguf
 from tunebench.frontends.network import Architecture, Network, Task
 from tunebench.frontends.pytorch.libraries import EXTRA, absent, library_of, require_libraries
 from tunebench.frontends.sources import Source, resolve
@@ -61,10 +63,7 @@ def open_network(
         return _own(found, _as_asked(seeded, found, task, architecture), task)
     path = source.path
     if source.format == "gguf":
-        raise SourceError(
-            f"{source.name} is a GGUF file, which only the llama-cpp backend of `tunebench tune` "
-            "runs. Name the model's safetensors weights instead."
-        )
+        return _from_gguf(GgufCheckpoint(read_gguf(path)), task, architecture)
     if source.format == "onnx":
         if architecture or task != "auto":
             setting = "architecture" if architecture else "task"
@@ -138,6 +137,17 @@ def _own(found: Architecture, checkpoint: Checkpoint, task: Task) -> Network:
     # timm has no module for a ResNet of just any depth and width.
     has_upstream = library_of(config) and config.get("architecture") != found.name
     return Network(found, checkpoint, task, checkpoint if has_upstream else None)
+
+
+def _from_gguf(checkpoint: Checkpoint, task: Task, named: str | None) -> Network:
+    if task == "embedding":
+        raise ConfigError(
+            f"{checkpoint.origin} is a GGUF file, which has no sentence-transformers modules. "
+            "`task` features gives the last hidden state."
+        )
+    if not (found := recognise(checkpoint)):
+        raise _unrecognised(checkpoint)
+    return Network(found, _as_asked(checkpoint, found, task, named), task)
 
 
 def _embedding(encoder: Architecture, checkpoint: Checkpoint) -> Architecture:

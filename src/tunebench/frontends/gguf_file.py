@@ -1,4 +1,4 @@
-"""What a GGUF file's header says of its model. Only llama.cpp reads the weights themselves.
+"""What a GGUF file's header says of its model.
 
 Measured on 128k tokens and 280k merges: this takes 0.3 s, and `gguf.GGUFReader` 14 s and 570 MB.
 """
@@ -8,6 +8,7 @@ import struct
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,8 +36,10 @@ SIZES = {
 
 class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
+    """With the innermost axis first."""
     kind: int
     offset: int
+    path: Path
 
 
 @dataclass
@@ -55,20 +58,19 @@ class _Cursor:
         return self.content[self.place - length : self.place].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
-        """An array is passed over."""
         if kind != ARRAY:
             return self.text() if kind == STRING else self.number(NUMBERS[kind])
         kind, count = self.number("I"), self.number("Q")
-        if kind in NUMBERS:
-            self.place += count * struct.calcsize(NUMBERS[kind])
-        else:
-            for _ in range(count):
-                self.value(kind)
-        return None
+        if kind not in NUMBERS:
+            return [self.value(kind) for _ in range(count)]
+        self.place += (nbytes := count * struct.calcsize(NUMBERS[kind]))
+        return list(
+            struct.unpack_from(f"<{count}{NUMBERS[kind]}", self.content, self.place - nbytes)
+        )
 
-    def tensor(self) -> StoredTensor:
+    def tensor(self, path: Path) -> StoredTensor:
         shape = tuple(self.number("Q") for _ in range(self.number("I")))
-        return StoredTensor(shape, self.number("I"), self.number("Q"))
+        return StoredTensor(shape, self.number("I"), self.number("Q"), path)
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,11 @@ class GgufFile:
     @property
     def precision(self) -> str:
         """A math, where no matrix is quantised, and else llama.cpp's name, such as `q4_k_m`."""
-        from gguf import GGMLQuantizationType, LlamaFileType
+        from gguf import LlamaFileType
 
-        names = {kind.value: kind.name.lower() for kind in GGMLQuantizationType}
         held: Counter[str] = Counter()
         for each in (each for each in self.tensors.values() if len(each.shape) > 1):
-            held[names.get(each.kind, f"type{each.kind}")] += prod(each.shape)
+            held[type_name(each.kind).lower()] += prod(each.shape)
         if not (quantised := [name for name, _ in held.most_common() if name not in FLOATS]):
             return next((FLOATS[name] for name in ("bf16", "f16") if name in held), "fp32")
         mixes = {kind.value: kind.name.lower().partition("_")[2] for kind in LlamaFileType}
@@ -111,18 +112,29 @@ class GgufFile:
         if words := self.tensors.get("token_embd.weight"):
             sizes["vocab_size"] = words.shape[-1]
         for key, size in sizes.items():
-            if size is not None and config.get(key, size) != size:
+            if isinstance(size, int) and config.get(key, size) != size:
                 raise SourceError(
                     f"{self.path} is no twin of {origin}: its {key} is {size}, not {config[key]}. "
                     "Name the right file, or list this one as a model of its own."
                 )
 
 
-def _end_of(tensor: StoredTensor) -> int:
+@cache
+def _types() -> dict[int, tuple[str, int, int]]:
+    """The name of each, and the values and bytes of its blocks."""
     from gguf import GGML_QUANT_SIZES
 
-    sizes = {kind.value: size for kind, size in GGML_QUANT_SIZES.items()}
-    values, nbytes = sizes.get(tensor.kind, (1, 0))
+    return {kind.value: (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
+
+
+def type_name(kind: int) -> str:
+    return _types()[kind][0] if kind in _types() else f"type{kind}"
+
+
+def _end_of(name: str, tensor: StoredTensor) -> int:
+    kind, values, nbytes = _types().get(tensor.kind, ("", 1, 0))
+    if prod(tensor.shape[:1]) % values:
+        raise ValueError(f"the rows of {name} are not whole blocks of {kind}")
     return tensor.offset + prod(tensor.shape) // values * nbytes
 
 
@@ -137,12 +149,11 @@ def _parse(path: Path, content: mmap.mmap) -> GgufFile:
         raise ValueError(f"its version is {version}")
     tensor_count, key_count = cursor.number("Q"), cursor.number("Q")
     metadata = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(key_count)}
-    tensors = {cursor.text(): cursor.tensor() for _ in range(tensor_count)}
-    padding = -cursor.place % (metadata.get("general.alignment") or USUAL_ALIGNMENT)
-    if tensors:
-        needed = cursor.place + padding + _end_of(max(tensors.values(), key=lambda t: t.offset))
-        if needed > len(content):
-            raise ValueError(f"it is cut short, at {len(content):,} of {needed:,} bytes")
+    tensors = {cursor.text(): cursor.tensor(path) for _ in range(tensor_count)}
+    start = cursor.place + -cursor.place % (metadata.get("general.alignment") or USUAL_ALIGNMENT)
+    tensors = {name: x._replace(offset=start + x.offset) for name, x in tensors.items()}
+    if (needed := max((_end_of(*each) for each in tensors.items()), default=0)) > len(content):
+        raise ValueError(f"it is cut short, at {len(content):,} of {needed:,} bytes")
     identity = digest([content[: cursor.place], content[-TAIL_BYTES:]])
     return GgufFile(path, metadata, tensors, len(content), identity)
 

@@ -123,7 +123,7 @@ class Boundary:
 
     def weight_bytes(self, math: Math) -> int:
         """The fewest that its weights take on the device."""
-        return Layout((self.weights.size,), PRECISIONS[math].weights).nbytes
+        return self.weights.nbytes_in(PRECISIONS[math].weights)
 
     def signature(self, in_decoder: bool = False) -> str:
         """Equal for boundaries that are the same work."""
@@ -251,7 +251,7 @@ class Graph:
     def _check_weights(self, limit: float) -> None:
         for boundary in self.boundaries:
             # A map's weights stay float32, and may be the infinities of a mask.
-            if isinstance(boundary.op, ops.Map) or boundary.weights.largest <= limit:
+            if isinstance(boundary.op, ops.Map) or boundary.weights.reach <= limit:
                 continue
             name, weight = next(x for x in boundary.weights.items() if not abs(x[1]).max() <= limit)
             index = np.argwhere(~(abs(weight) <= limit))[0].tolist()

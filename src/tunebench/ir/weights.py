@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tunebench.ir.precision import WIDE_TYPES, Array
+from tunebench.ir.precision import ELEMENT_BYTES, WIDE_TYPES, Array, ElementType
 
 T = TypeVar("T")
 BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
@@ -55,6 +55,14 @@ class LazyArray(NDArrayOperatorsMixin):
         with ThreadPoolExecutor(THREADS) as pool:
             return list(pool.map(of_block, range(0, height, step)))
 
+    def nbytes_in(self, element: ElementType) -> int:
+        """What it takes on a GPU whose weights are of this type."""
+        return self.size * ELEMENT_BYTES[element]
+
+    def reach(self) -> float:
+        """As `LazyWeights.reach`."""
+        return float(np.max(self.map_blocks(lambda _, values: _magnitude(values))))
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if not self.has_blocks:
             return self._whole()
@@ -95,7 +103,7 @@ class LazyArray(NDArrayOperatorsMixin):
         )
 
     def reshape(self, *shape: int) -> "LazyArray":
-        return self._moved(lambda x: x.reshape(shape))
+        return self if shape == self.shape else self._moved(lambda x: x.reshape(shape))
 
     def transpose(self, *axes: int) -> "LazyArray":
         return self._moved(lambda x: x.transpose(axes))
@@ -140,8 +148,8 @@ def stacked(parts: Sequence[AnyArray]) -> Any:
     return replace(whole, read_rows=read_rows)
 
 
-def _ends(_: slice, values: Array) -> tuple[float, float]:
-    return values.max(initial=0), -1.0 * values.min(initial=0)
+def _magnitude(values: Array) -> float:
+    return float(np.max([values.max(initial=0), -1.0 * values.min(initial=0)]))
 
 
 def element_of(name: str) -> str:
@@ -168,10 +176,20 @@ class LazyWeights(UserDict[str, Any]):
         """The elements of them all."""
         return sum(each.size for each in self.data.values())
 
+    def nbytes_in(self, element: ElementType) -> int:
+        """What they take on a GPU whose weights are of this type."""
+        return sum(
+            x.nbytes_in(element) if isinstance(x, LazyArray) else x.size * ELEMENT_BYTES[element]
+            for x in self.data.values()
+        )
+
     @cached_property
-    def largest(self) -> float:
-        """The greatest magnitude, or NaN if there is one. Finding it reads each weight once."""
-        ends = []
-        for x in self.data.values():
-            ends += x.map_blocks(_ends) if isinstance(x, LazyArray) else [_ends(slice(None), x)]
+    def reach(self) -> float:
+        """The greatest magnitude, or NaN if there is one. Finding it reads each weight once.
+
+        Within fp16's range, it may be only a bound.
+        """
+        ends = [
+            x.reach() if isinstance(x, LazyArray) else _magnitude(x) for x in self.data.values()
+        ]
         return float(np.max(ends, initial=0))

@@ -11,6 +11,7 @@ from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
 from tunebench.ir.keys import kind_of
 from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax
 from tunebench.ir.precision import LARGEST_HALF, Array, ElementType, WideType
+from tunebench.ir.quantised import QuantisedArray
 from tunebench.ir.values import (
     Apply,
     Computed,
@@ -150,6 +151,16 @@ def _holding(value: Value, tensor: Tensor) -> Tensor:
     return replace(tensor, element=value.wide or tensor.element)
 
 
+def _with_bands(value: Computed) -> ops.Op:
+    """Kernels are chosen by the operation alone, so it says whether its matrix is still blocks."""
+    match value.op, value.weights:
+        case ops.Linear() as op, {"weight": QuantisedArray(bands=bands)}:
+            return replace(op, quantised=bands)
+        case ops.TokenEmbedding(positioned=False) as lookup, {"words": QuantisedArray(bands=bands)}:
+            return replace(lookup, quantised=bands)
+    return value.op
+
+
 class _Emitter:
     def __init__(self, given: Mapping[Value, Tensor]) -> None:
         self._tensors, self._boundaries = dict(given), list[Boundary]()
@@ -229,4 +240,4 @@ class _Emitter:
                 x = replace(x, vocabulary=inputs[0].shape[0])
             inputs.append(replace(x, shape=tuple(shape), count=count))
         output = Tensor(value.name, value.op.output_shape(inputs[0].shape), count=inputs[0].count)
-        return self._add(value.op, inputs, _holding(value, output), value.weights)
+        return self._add(_with_bands(value), inputs, _holding(value, output), value.weights)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.ops import Linear
+from tunebench.ir.quantised import QuantisedArray
 from tunebench.ir.values import Apply, Computed, SideBySide, Value, computed
 from tunebench.ir.weights import derived, stacked
 from tunebench.lowering import idioms
@@ -43,7 +44,8 @@ def _as_one(parts: Sequence[Any], value: Value, **options: Any) -> Computed | No
     if len(kinds) > 1 or first.inputs[1:] or first.op.gated or first.op.activation != "none":
         return None
     op = replace(first.op, channels=value.shape[-1], **options)
-    weights = {name: stacked([x.weights[name] for x in parts]) for name in first.weights}
+    apart = {name: [x.weights[name] for x in parts] for name in first.weights}
+    weights = {name: QuantisedArray.joined(x) or stacked(x) for name, x in apart.items()}
     one: Computed = replace(first, shape=value.shape, name=value.name, op=op, weights=weights)
     return one
 

@@ -17,6 +17,7 @@ from tunebench.devices.guards import QuietGuard, foreign_load
 from tunebench.devices.identity import Host
 from tunebench.devices.tiers import Target
 from tunebench.engines.base import Subject
+from tunebench.errors import ConfigError, LimitError, SourceError
 from tunebench.frontends import open_network
 from tunebench.frontends.gguf_file import GgufFile, read_gguf
 from tunebench.frontends.network import Network, Workload, every_size
@@ -110,6 +111,19 @@ class RunModel:
         """Those that are present, its own first."""
         sources = (self.source, *self.twins) if self.is_gguf else self.twins
         return [_header(each.path, each.path.stat().st_mtime_ns) for each in sources if each.file]
+
+    @cached_property
+    def why_only_llama_cpp(self) -> str | None:
+        """Of a GGUF source that we cannot run. Where the file is damaged, this raises."""
+        if not (self.is_gguf and self.source.file):
+            return None
+        path = self.gguf_files[0].path
+        try:
+            self.network().graph(Workload.from_label(self.workload))
+        except (SourceError, ConfigError, LimitError) as error:
+            # Results keep the reason, and name no folder.
+            return str(error).replace(str(path), "the file").partition(". ")[0].rstrip(".")
+        return None
 
     def network(self) -> Network:
         asked = self.settings

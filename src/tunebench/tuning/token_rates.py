@@ -93,6 +93,8 @@ def _differences(peer: Rate, plan: Rate) -> Iterator[str]:
     assert issubclass(engine, SelfTimedEngine)
     if not peer.row.same_file:
         yield "a twin file"
+    if plan.job.precision != peer.job.precision:
+        yield f"our plan is the one in {plan.job.precision}"
     if plan.shard.header.seeded:
         yield "our weights are seeded"
     if (ours := PRECISIONS[plan.job.math].activations) != engine.cache_element:
@@ -123,7 +125,14 @@ def token_rates(view: CurrentView) -> Iterator[Rate]:
             if (kept := kept_row(shard.rows))
         }
         yield from plans.values()
-        for shard in view.peer_shards(model):
-            if shard.fingerprint["model"] == view.structures[model]:
-                plan = plans.get((shard.header.batch, shard.header.math))
-                yield _with_gap(Rate(shard, shard.fastest), plan)
+        peers = [Rate(shard, shard.fastest) for shard in view.peer_shards(model)]
+        peers = [x for x in peers if x.shard.fingerprint["model"] == view.structures[model]]
+        is_quantised = any(peer.row.same_file and peer.job.quantisation for peer in peers)
+        for peer in peers:
+            plan = plans.get((peer.job.batch, peer.job.precision))
+            if peer.row.same_file:  # The weights are then the same, whatever the maths are called.
+                alike = (x for x in plans.values() if x.job.batch == peer.job.batch)
+                plan = plan or min(alike, key=lambda x: x.row.median_ms or 0, default=None)
+            elif is_quantised and is_self_timed(peer.job.backend):
+                plan = None  # A plan in fp16 may hold weights of 4 bits.
+            yield _with_gap(peer, plan)

@@ -60,6 +60,8 @@ class Checkpoint:
     """
 
     seeded = False
+    has_companions = True
+    """Whether the files beside it, such as generation_config.json, are its own."""
     with_head = True
     """False where the caller wants the last hidden state, whatever head was saved."""
     task_files: tuple[OpenFile, ...] = ()

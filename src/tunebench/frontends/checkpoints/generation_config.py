@@ -40,7 +40,9 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     if checkpoint.seeded:
         return GenerationConfig()
     path = beside(Path(checkpoint.origin), GENERATION_CONFIG)
-    if path.exists():
+    if not checkpoint.has_companions:
+        path, config = Path(checkpoint.origin), dict(checkpoint.config)
+    elif path.exists():
         config = read_json_object(path)
     else:
         path, config = path.with_name(CONFIG), dict(checkpoint.config)

@@ -11,6 +11,8 @@ from tunebench.ir.precision import Array
 Shape = tuple[int, ...]
 Pair = tuple[int, int]
 Weights = Mapping[str, Array]
+Bands = tuple[tuple[str, int], ...]
+"""The rows of a quantised matrix in turn, as GGML's name for a type and how many have it."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.base import Bands, Op, Shape, Weights
 from tunebench.ir.ops.functions import Activation, activate
 from tunebench.ir.precision import Array
 
@@ -26,6 +26,8 @@ class Linear(Op):
     gated: bool = False
     """N is then twice `channels`, and SiLU of the first half multiplies the second."""
     biased: bool = True
+    quantised: Bands = ()
+    """Of `weight`. The formula reads it unpacked."""
 
     @property
     def columns(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.base import Bands, Op, Shape, Weights
 from tunebench.ir.precision import Array
 
 
@@ -24,6 +24,8 @@ class TokenEmbedding(Op):
     positioned: bool = True
     step: bool = False
     """Whether it looks up only the token at a decoder's position, which is the second input."""
+    quantised: Bands = ()
+    """Of `words`. The formula reads them unpacked."""
 
     def output_shape(self, x: Shape) -> Shape:
         return 1 if self.step else x[0], self.channels

@@ -2,16 +2,21 @@
 
 from collections.abc import Iterator
 from itertools import product
+from math import prod
 
-from tunebench.config.settings import ModelSettings, Settings
+import psutil
+
+from tunebench.config.settings import Settings
 from tunebench.devices.cards import usable_cards
 from tunebench.engines import engine_of, is_self_timed
 from tunebench.engines.base import Plans, SelfTimedEngine
 from tunebench.errors import ConfigError, NoUsableGpuError
+from tunebench.frontends.gguf_config import GEMMAS
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.ir.precision import PRECISIONS, Math
 from tunebench.pipeline.run import LocalHost, Run, RunModel
 from tunebench.pipeline.scheduling.due import PURE_MATHS, pure_plans
+from tunebench.pipeline.scheduling.footprints import COPIES
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
@@ -21,27 +26,52 @@ AskedJobs = Iterator[tuple[Job, str | None]]
 """Each job, with the reason if it cannot run."""
 
 
-def _maths(model: ModelSettings, local: LocalHost, settings: Settings) -> tuple[Math, ...]:
-    if model.math:
-        return model.math
+def _usual_math(model: RunModel) -> Math | None:
+    """A GGUF source is tuned as llama.cpp runs it, and with quantised weights that is in halves."""
+    if not (model.is_gguf and model.source.file):
+        return model.settings.usual_math
+    file = model.gguf_files[0]
+    halves: Math = "bf16" if file.architecture in GEMMAS else "fp16"  # Gemma overflows fp16.
+    held: dict[str, Math] = {"fp32": "tf32", "bf16": "bf16"}
+    return held.get(file.precision, halves)
+
+
+def _maths(model: RunModel, local: LocalHost, settings: Settings) -> tuple[Math, ...]:
+    if model.settings.math:
+        return model.settings.math
     if settings.math != "auto":
         return settings.math
-    if local.target is None or model.usual_math in Plans.missing_math(local.target):
+    usual = _usual_math(model)
+    if local.target is None or usual in Plans.missing_math(local.target):
         return ("fp32",)
-    return (model.usual_math,) if model.usual_math else GPU_MATHS
+    return (usual,) if usual else GPU_MATHS
+
+
+def why_left_to_llama_cpp(model: RunModel, local: LocalHost, run: Run) -> str | None:
+    """Of a GGUF source that we could run, on a host where it is to get no plan."""
+    if not (model.is_gguf and model.source.file):
+        return None
+    if local.device not in (model.settings.devices or [local.device]):
+        return f"its `devices` lack {local.device}"
+    if local.cards or run.settings.backends != "auto":
+        return None
+    needed = COPIES * 4 * sum(prod(each.shape) for each in model.gguf_files[0].tensors.values())
+    too_large = f"the cpu backend unpacks its weights, and would need {needed / 2**30:.1f} GiB"
+    return too_large if needed > psutil.virtual_memory().total else None
 
 
 def graph_jobs(model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
     """One for each backend, batch and math. A confirmation comes after the jobs that it needs."""
-    if model.is_gguf:
+    if model.why_only_llama_cpp or why_left_to_llama_cpp(model, local, run):
         return
     settings, host, name = run.settings, local.host.name, model.full_name
-    backends = [each for each in local.environments if not (model.twins and is_self_timed(each))]
+    has_files = model.twins or model.is_gguf
+    backends = [each for each in local.environments if not (has_files and is_self_timed(each))]
     backends += [PLAN_BACKEND] * local.makes_plans
     lacking = {b: engine_of(b, settings.plugins).missing_math(local.target) for b in backends}
-    usual = GPU_BATCHES if local.target else CPU_BATCHES
+    usual = GPU_BATCHES if local.target and not model.is_gguf else CPU_BATCHES
     batches = model.settings.batches or (usual if settings.batches == "auto" else settings.batches)
-    maths = _maths(model.settings, local, settings)
+    maths = _maths(model, local, settings)
     pure = set(PURE_MATHS) & set(maths) - Plans.missing_math(local.target).keys()
     mixes = local.makes_plans and pure and run.budget_for(host, name).max_error
     for batch in batches:

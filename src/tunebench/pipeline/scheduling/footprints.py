@@ -63,12 +63,13 @@ def _size(graph: Graph, math: Math) -> tuple[int, int, int]:
 
 def footprint_of(graph: Graph, job: Job, on_gpu: bool) -> Footprint:
     weights, item_bytes, item_flops = _size(graph, job.math)
-    device, flops = COPIES * weights + job.batch * item_bytes, job.batch * item_flops
+    widened = 4 * sum(each.weights.size for each in graph.boundaries)
+    device = COPIES * (weights if on_gpu else widened) + job.batch * item_bytes
+    flops = job.batch * item_flops
     ram, seconds = (PEER_RAM, PEER_S) if is_peer(job.backend) else (0, JOB_S)
     if on_gpu:
         # Our own jobs read a checkpoint's weights a boundary at a time.
         largest = 4 * max((each.weights.size for each in graph.boundaries), default=0)
-        widened = 4 * sum(each.weights.size for each in graph.boundaries)
         held = widened if graph.imported or is_peer(job.backend) else min(widened, largest)
         ram, seconds = ram + GPU_JOB_RAM + COPIES * held, seconds + flops / GPU_FLOPS_A_SECOND
         return Footprint(ram, GPU_OVERHEAD + device, seconds)

@@ -10,7 +10,7 @@ import msgspec
 from tunebench.backends import backend_class, is_plugged
 from tunebench.config.settings import Settings
 from tunebench.engines import engine_of, is_loadable
-from tunebench.engines.base import Plans, Subject
+from tunebench.engines.base import Subject
 from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
 from tunebench.ir.precision import Math
@@ -174,11 +174,11 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
         job.key: footprint_of_file(file, model.settings, bool(run.local_host(job.host).cards))
         for job, (file, _) in file_jobs(model, run).items()
     }
-    if model.is_gguf and model.source.file:
+    if model.why_only_llama_cpp:
         file = model.gguf_files[0]
         info = _describe(model, run, file.architecture, model.workload, file.structure)
         requests = list(_file_requests(model, file.structure, run))
-        return ModelJobs(info, requests, footprints, 1, model, Plans.NO_GGUF)
+        return ModelJobs(info, requests, footprints, 1, model, model.why_only_llama_cpp)
 
     network, subject = model.open()
     graph, checkpoint = subject.graph, network.checkpoint

@@ -78,16 +78,18 @@ def _with_files(model: RunModel, run: Run) -> RunModel:
     return replace(model, source=source, twins=tuple(twin for twin in twins if twin.file))
 
 
-def _point_out_unused(models: list[RunModel], keys: tuple[str, ...]) -> None:
+def _point_out_unused(models: list[RunModel], run: Run) -> None:
+    keys = run.settings.given_keys
     given = [f"{key} ({flag})" for key, flag in FLAGS.items() if key in keys]
     if given and not any(model.tokens for model in models):
         say(f"Ignoring {', '.join(given)}: no model here is tuned as a decoder.")
     given = [key for key in ("batches", "math") if key in keys]
-    if given and all(model.is_gguf for model in models):
-        say(f"Ignoring {', '.join(given)}: a GGUF file runs at batch 1, in the math that it holds.")
+    planned = any(local.makes_plans for local in run.local_hosts)
+    if given and all(x.why_only_llama_cpp if planned else x.is_gguf for x in models):
+        say(f"Ignoring {', '.join(given)}: llama.cpp runs a file at batch 1, in its own math.")
 
 
 def models_to_schedule(run: Run) -> tuple[RunModel, ...]:
     models = [each for model in run.models for each in _by_workload(_with_files(model, run), run)]
-    _point_out_unused(models, run.settings.given_keys)
+    _point_out_unused(models, run)
     return tuple(models)

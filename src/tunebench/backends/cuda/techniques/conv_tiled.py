@@ -61,7 +61,7 @@ def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:
     product = tiling.product
     op, (_, height, width, channels) = product.op, product.shape
     window: Argument = (
-        *(site.x, site.constant(runs, partial(runs.pack, product, site))),
+        *(site.x, site.matrix(runs, partial(runs.pack, product, site))),
         *(height, width * channels, op.window[0], tiling.slabs),
         *(op.stride[0], -op.padding[0]),
         *(op.stride[1] * channels, -op.padding[1] * channels - runs.lead),

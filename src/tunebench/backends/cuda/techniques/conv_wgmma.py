@@ -44,7 +44,7 @@ def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
         whole_slabs = np.pad(product.filters(site), ((0, 0), (0, 0), (0, 0), (0, -channels % slab)))
         return as_operand(whole_slabs, math)
 
-    filters = site.constant("slabs by tap", pack)
+    filters = site.matrix("slabs by tap", pack)
     matrix = op.channels, tiling.slabs * slab
     if product.is_matrix:
         x = tensor_maps.tiled(site.x, (product.rows, channels), (tiling.tile_m, slab), math)

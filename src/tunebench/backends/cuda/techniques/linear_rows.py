@@ -22,7 +22,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.channels, depth))
         stored = numpy_type(problem.x.element)
-        weight = site.constant("rows", lambda: site.weights["weight"].astype(stored, copy=False))
+        weight = site.matrix("rows", lambda: site.weights["weight"].astype(stored, copy=False))
         tensors = site.x, site.second_input, weight, site.weight("bias"), site.output
         return *tensors, product.rows, depth, divisor(op.channels), product.activation
 

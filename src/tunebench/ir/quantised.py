@@ -1,0 +1,148 @@
+"""Weights in GGML's blocks of 4 to 8 bits. A GPU holds the blocks, and all else reads float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tunebench.ir.ops import Bands
+from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
+from tunebench.ir.weights import AnyArray, LazyArray, stacked
+
+
+class BlockType(NamedTuple):
+    size: int
+    """The neighbouring weights of a row that a block holds."""
+    nbytes: int
+    scales: slice
+    """The bytes of its one or two float16 factors."""
+
+
+BLOCK_TYPES = {
+    "Q4_0": BlockType(32, 18, slice(0, 2)),
+    "Q4_1": BlockType(32, 20, slice(0, 4)),
+    "Q5_0": BlockType(32, 22, slice(0, 2)),
+    "Q5_1": BlockType(32, 24, slice(0, 4)),
+    "Q8_0": BlockType(32, 34, slice(0, 2)),
+    "Q4_K": BlockType(256, 144, slice(0, 4)),
+    "Q5_K": BlockType(256, 176, slice(0, 4)),
+    "Q6_K": BlockType(256, 210, slice(208, 210)),
+}
+"""Q4_1, Q5_0 and Q5_1 are what llama.cpp's quantiser puts where the others do not fit."""
+LARGEST_MULTIPLE = 4096
+"""No weight exceeds its block's greater factor by more."""
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """Some rows of a stored matrix, in any order."""
+
+    kind: str
+    numbers: Array
+    read: Callable[[int, int], Array]
+    """The bytes of each row, given the first and the count."""
+
+    def blocks(self) -> Array:
+        """[rows, blocks of a row, bytes of a block]"""
+        numbers = self.numbers.reshape(-1)
+        first, span = int(numbers.min()), int(np.ptp(numbers)) + 1
+        if span > 2 * len(numbers):  # A few tokens of a table.
+            content = np.concatenate([self.read(int(row), 1) for row in numbers])
+        else:
+            content = self.read(first, span)[numbers - first]
+        return content.reshape(len(numbers), -1, BLOCK_TYPES[self.kind].nbytes)
+
+    def moved(self, move: Callable[[Array], Array]) -> "StoredRows":
+        return replace(self, numbers=move(self.numbers))
+
+    def values(self) -> Array:
+        import gguf  # Slow to import.
+
+        values = gguf.dequantize(self.blocks(), gguf.GGMLQuantizationType[self.kind])
+        return values.reshape(*self.numbers.shape, -1)
+
+    def lazy(self, width: int) -> LazyArray:
+        shape = *self.numbers.shape, width
+        return LazyArray(shape, self.values, lambda rows: self.moved(lambda x: x[rows]).values())
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class QuantisedArray(LazyArray):
+    """It stays quantised where whole rows are moved or joined, or columns are scaled.
+
+    Any other change gives a plain lazy array of the same values.
+    """
+
+    parts: tuple[StoredRows, ...]
+    scale: AnyArray | None
+    """A factor for each column, such as that of the norm before a product."""
+
+    @classmethod
+    def of(
+        cls, parts: Sequence[StoredRows], width: int, scale: AnyArray | None = None
+    ) -> "QuantisedArray":
+        plain = stacked([x.lazy(width) for x in parts]) if parts[1:] else parts[0].lazy(width)
+        plain = plain if scale is None else plain * scale
+        return cls(plain.shape, plain.read, plain.read_rows, parts=tuple(parts), scale=scale)
+
+    @classmethod
+    def joined(cls, arrays: Sequence[Any]) -> "QuantisedArray | None":
+        """The rows of each, one after another, if all are quantised and share their scale."""
+        first = arrays[0]
+        if not all(isinstance(x, cls) and x.scale is first.scale for x in arrays):
+            return None
+        return cls.of([part for x in arrays for part in x.parts], first.shape[-1], first.scale)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        factor, width = operands[-1], self.shape[-1]
+        scales = ufunc is np.multiply and method == "__call__" and operands[0] is self
+        if options or not scales or np.shape(factor) not in ((), (width,)):
+            return super().__array_ufunc__(ufunc, method, *operands, **options)
+        factor = factor if np.shape(factor) else np.full(width, factor, np.float32)
+        return self.of(self.parts, width, factor if self.scale is None else self.scale * factor)
+
+    def _with_rows(self, move: Callable[[Array], Array]) -> "QuantisedArray":
+        return self.of([self.parts[0].moved(move)], self.shape[-1], self.scale)
+
+    def __getitem__(self, index: Any) -> LazyArray:
+        if self.parts[1:] or not isinstance(index, slice | np.ndarray):
+            return super().__getitem__(index)
+        return self._with_rows(lambda rows: rows[index])
+
+    def reshape(self, *shape: int) -> LazyArray:
+        plain = super().reshape(*shape)
+        if self.parts[1:] or plain.shape[1:][-1:] != self.shape[-1:]:
+            return plain
+        return self._with_rows(lambda rows: rows.reshape(plain.shape[:-1]))
+
+    def transpose(self, *axes: int) -> LazyArray:
+        if self.parts[1:] or axes[-1:] != (len(self.shape) - 1,):
+            return super().transpose(*axes)
+        return self._with_rows(lambda rows: rows.transpose(axes[:-1]))
+
+    @property
+    def _by_band(self) -> list[list[StoredRows]]:
+        return [list(parts) for _, parts in groupby(self.parts, lambda part: part.kind)]
+
+    @property
+    def bands(self) -> Bands:
+        return tuple((band[0].kind, sum(x.numbers.size for x in band)) for band in self._by_band)
+
+    def blocks(self, band: int) -> Array:
+        first, *others = (part.blocks() for part in self._by_band[band])
+        return np.concatenate([first, *others]) if others else first
+
+    def nbytes_in(self, element: ElementType) -> int:
+        types = ((BLOCK_TYPES[kind], rows) for kind, rows in self.bands)
+        return sum(rows * self.shape[-1] // each.size * each.nbytes for each, rows in types)
+
+    def reach(self) -> float:
+        """The blocks' factors nearly always show that it fits every type, with no unpacking."""
+        factors = (x.blocks()[..., BLOCK_TYPES[x.kind].scales].view("<u2") for x in self.parts)
+        # Magnitudes are in the order of their bits, with NaN last.
+        greatest = max((bits & 0x7FFF).max() for bits in factors).view(np.float16)
+        scale = 1 if self.scale is None else np.abs(np.asarray(self.scale)).max()
+        bound = LARGEST_MULTIPLE * float(greatest) * float(scale)
+        return bound if bound <= LARGEST_HALF else super().reach()
