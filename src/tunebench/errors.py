@@ -194,7 +194,7 @@ class PlanError(TunebenchError):
 
 
 class FormatVersionError(TunebenchError):
-    """A shard or plan was written by a newer tunebench."""
+    """A shard, plan or pack was written by a newer tunebench."""
 
     def __str__(self) -> str:
         return "{} has format version {}, and this tunebench reads up to {}. Upgrade it.".format(

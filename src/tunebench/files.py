@@ -5,9 +5,10 @@ import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 import platformdirs
@@ -16,13 +17,19 @@ from tunebench.errors import StorageError
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` in one step. On any failure the earlier file stands."""
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Gives a file that then replaces `path` in one step. On a failure the earlier file stands."""
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

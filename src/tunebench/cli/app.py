@@ -161,6 +161,29 @@ def recommend(
 
 
 @app.command()
+@_with_flags("sequence_length", "image_size", "dimensions", "task", "architecture")
+def pack(
+    source: Annotated[str, Argument(help=SOURCE_HELP)],
+    output: Annotated[Path, Option(help="The file to write. Its suffix is .tunebench.")],
+    results: Annotated[Path, Option(help="The results folder, or a plan file.")] = RESULTS,
+    host: Annotated[list[str] | None, Option(help="Only the plans of these hosts.")] = None,
+    id: Annotated[str | None, Option(help="Chooses among several plans for the model.")] = None,
+    math: Annotated[
+        str | None, Option(help="Only this precision, with the weights in its type.")
+    ] = None,
+    driver_only: Annotated[
+        bool, Option("--driver-only", help="Run without cuDNN and cuBLAS.")
+    ] = False,
+    **flags: Any,
+) -> None:
+    """Write one file to deploy: the graph, the weights, the plans and the compiled kernels."""
+    from tunebench.cli.pack import pack_and_print, request_from
+
+    request = request_from(source, results, host or [], id, math, driver_only, _given(flags))
+    pack_and_print(request, output)
+
+
+@app.command()
 def compare(
     before: Annotated[str, Argument(metavar="A", help="A results folder, or FOLDER@RUN_ID.")],
     after: Annotated[str, Argument(metavar="B", help="Another, to be judged against A.")],

@@ -1,6 +1,7 @@
 """Compiles kernels with NVRTC into a cache that many processes can share. It needs no GPU."""
 
 import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 
 from tunebench.devices.packages import require_library, require_module
 from tunebench.devices.tiers import Target
-from tunebench.errors import CompileError
+from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cached, digest
+from tunebench.ir.precision import Array
 
 INCLUDE = Path(__file__).with_name("include")
 C_TYPES = {
@@ -79,13 +81,54 @@ def nvrtc_capabilities() -> list[int]:
     return list(_nvrtc().nvrtcGetSupportedArchs()[1])
 
 
+@cache
+def has_nvrtc() -> bool:
+    try:
+        return bool(_nvrtc())
+    except LibraryMissingError:
+        return False
+
+
+def _options(kernel: Kernel, target: Target) -> list[str]:
+    return [f"-arch={target.architecture}", "-std=c++17", *kernel.macros(target)]
+
+
+def kernel_key(kernel: Kernel, target: Target, *more: str) -> str:
+    """It changes with the kernel's source, so that no code meets the arguments of another."""
+    parts = _source_digest(kernel.source), *more, *_options(kernel, target)
+    return f"{kernel.source.stem}-{digest(map(str.encode, parts))}"
+
+
 def compile_kernel(kernel: Kernel, target: Target) -> bytes:
     """The kernel's machine code, from the cache where it is there and whole."""
-    options = [f"-arch={target.architecture}", "-std=c++17", *kernel.macros(target)]
-    key = digest(
-        part.encode() for part in (_source_digest(kernel.source), nvrtc_version(), *options)
-    )
-    return cached(f"kernels/{kernel.source.stem}-{key}", partial(_compile, kernel, options, target))
+    key = kernel_key(kernel, target, nvrtc_version())
+    return cached(f"kernels/{key}", partial(_compile, kernel, _options(kernel, target), target))
+
+
+@dataclass(frozen=True)
+class Precompiled:
+    """The machine code that came with a model."""
+
+    origin: str
+    nvrtc: str
+    """The version that compiled it."""
+    code: Mapping[str, Callable[[], Array]]
+    """By `kernel_key`, what reads each."""
+
+    def serves(self, kernels: Iterable[Kernel], target: Target) -> bool:
+        """Whether these are all here, or else can be compiled."""
+        return all(kernel_key(each, target) in self.code for each in kernels) or has_nvrtc()
+
+    def find(self, kernel: Kernel, target: Target) -> bytes | None:
+        """None if it is to be compiled."""
+        if not self.serves([kernel], target):
+            raise LibraryMissingError(
+                f"{self.origin} does not hold {kernel.source.name} as this size and this tunebench "
+                "need it, and NVRTC is not here to compile it. Pack the model again with this "
+                "tunebench and this size, or install the driver12 or driver13 extra."
+            )
+        read = self.code.get(kernel_key(kernel, target))
+        return read().tobytes() if read else None
 
 
 def _compile(kernel: Kernel, options: list[str], target: Target) -> bytes:

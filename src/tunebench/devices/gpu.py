@@ -13,12 +13,12 @@ from typing import Any
 
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.cards import Card
-from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
+from tunebench.devices.compiler import Kernel, Precompiled, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.graphs import KernelNode, Replay
 from tunebench.devices.launches import Argument, Geometry, Parameters, buffers_in
 from tunebench.devices.streams import Stream, pinned
-from tunebench.devices.toolchain import check_toolchain
+from tunebench.devices.toolchain import check_precompiled, check_toolchain
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.ir.precision import Array
 
@@ -44,13 +44,23 @@ class _Module:
 class Gpu(Device):
     kind = "cuda"
 
-    def __init__(self, card: Card, tier: str = "auto", guest: bool = False) -> None:
+    def __init__(
+        self,
+        card: Card,
+        tier: str = "auto",
+        guest: bool = False,
+        precompiled: Precompiled | None = None,
+    ) -> None:
         """A `guest` shares its process with other GPU work, and neither waits for nor stalls it.
 
         Otherwise work that escapes to another stream is waited for, so that a timer notices it.
         """
         self.card, self.target, self._guest = card, card.target(tier), guest
-        check_toolchain(card)
+        self._precompiled = precompiled
+        if precompiled:
+            check_precompiled(card, precompiled)
+        else:
+            check_toolchain(card)
         call("cuInit", 0)
         self.context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", card.ordinal))
         if not guest:
@@ -215,8 +225,8 @@ class Gpu(Device):
         if (kernel, roomy) not in self._modules:
             if len(self._modules) >= KEPT_MODULES:
                 del self._modules[next(iter(self._modules))]
+            cubin, nvrtc = self._machine_code(kernel)
             try:
-                cubin = compile_kernel(kernel, self.target)
                 self._modules[kernel, roomy] = _Module(self.context, cubin)
             except CallError as error:
                 if not UNFIT_MODULE.search(error.code):
@@ -224,11 +234,19 @@ class Gpu(Device):
                 raise ModuleLoadError(
                     f"{kernel} does not load at tier sm{self.target.tier}: {error.call} failed "
                     "with "
-                    f"{error.code}. It was built by NVRTC {nvrtc_version()}, and the driver runs "
+                    f"{error.code}. It was built by NVRTC {nvrtc}, and the driver runs "
                     f"CUDA {self.card.cuda_version}; install the CUDA extra that matches the "
                     "driver."
                 ) from error
         return self._modules[kernel, roomy]
+
+    def _machine_code(self, kernel: Kernel) -> tuple[bytes, str]:
+        """With the version of NVRTC that compiled it."""
+        if self._precompiled:
+            if cubin := self._precompiled.find(kernel, self.target):
+                return cubin, self._precompiled.nvrtc
+            check_toolchain(self.card)
+        return compile_kernel(kernel, self.target), nvrtc_version()
 
     @property
     def _overlaps(self) -> bool:

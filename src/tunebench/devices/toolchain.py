@@ -1,7 +1,7 @@
 """Whether the driver, the installed NVRTC and a card go together."""
 
 from tunebench.devices.cards import Card
-from tunebench.devices.compiler import nvrtc_capabilities, nvrtc_version
+from tunebench.devices.compiler import Precompiled, nvrtc_capabilities, nvrtc_version
 from tunebench.errors import LibraryMissingError
 
 LEAST_DRIVER = {12: 525, 13: 580}
@@ -28,4 +28,13 @@ def check_toolchain(card: Card) -> None:
         raise LibraryMissingError(
             f"{card.name} is sm{card.capability}, which NVRTC {nvrtc_version()} cannot compile "
             f"for. {advice}"
+        )
+
+
+def check_precompiled(card: Card, precompiled: Precompiled) -> None:
+    if card.cuda[0] < (needed := int(precompiled.nvrtc.partition(".")[0])):
+        raise LibraryMissingError(
+            f"The kernels in {precompiled.origin} need CUDA {needed}, and the NVIDIA driver runs "
+            f"CUDA {card.cuda_version}. Upgrade the driver, or pack the model again where the "
+            f"driver{min(LEAST_DRIVER)} extra is installed."
         )

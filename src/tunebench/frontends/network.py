@@ -13,6 +13,10 @@ from urllib.parse import parse_qsl, urlencode
 from tunebench.errors import ConfigError, InvalidGeometryError, SizeMismatchError
 from tunebench.files import digest
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
+from tunebench.frontends.checkpoints.generation_config import (
+    GenerationConfig,
+    read_generation_config,
+)
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.values import PlainGraph
@@ -163,6 +167,9 @@ class Network:
 
     def workload_of(self, shapes: Sequence[Shape]) -> Workload:
         return self.complete(self.architecture.workload_of(shapes[0]))
+
+    def generation_config(self) -> GenerationConfig:
+        return read_generation_config(self.checkpoint)
 
     def unchecked_graph(self, workload: Workload) -> Graph:
         """As `graph`, without running the model."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import msgspec
 
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.errors import FormatVersionError, PlanError
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
 
 FORMAT_VERSION = 1
@@ -126,22 +126,37 @@ class Plan:
     def last_run(self) -> str:
         return max(entry.run_id for entry in self.entries)
 
+    @property
+    def maths(self) -> list[Math]:
+        """Those that any of its workloads was tuned in, the most precise first."""
+        tuned = {entry.math for each in self.workloads for entry in each.entries}
+        return [math for math in MATHS if math in tuned]
+
     @classmethod
     def read(cls, path: Path) -> "Plan":
         try:
             content = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
-            version = content.get("format_version")
-            if isinstance(version, int) and version > FORMAT_VERSION:
-                raise FormatVersionError(path, version, FORMAT_VERSION)
-            plan = msgspec.convert(content, cls, str_keys=True)
         except OSError as error:
             raise PlanError(
                 f"Cannot read the plan {path}: {error.strerror}. Check the path."
             ) from error
         except (msgspec.MsgspecError, UnicodeError) as error:
-            raise PlanError(
-                f"{path} is not a plan ({error}). `tunebench report` writes it again."
-            ) from error
+            raise _not_a_plan(path, error) from error
+        return cls.parse(content, path)
+
+    @classmethod
+    def parse(cls, content: dict[str, Any], path: Path) -> "Plan":
+        version = content.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise FormatVersionError(path, version, FORMAT_VERSION)
+        try:
+            plan = msgspec.convert(content, cls, str_keys=True)
+        except msgspec.MsgspecError as error:
+            raise _not_a_plan(path, error) from error
         if any(min((e.batch for e in each.entries), default=0) < 1 for each in plan.workloads):
             raise PlanError(f"{path} holds no usable entry. `tunebench report` writes it again.")
         return plan
+
+
+def _not_a_plan(path: Path, error: Exception) -> PlanError:
+    return PlanError(f"{path} is not a plan ({error}). `tunebench report` writes it again.")

@@ -95,7 +95,7 @@ def bind_call(
             to_host(each)  # Waits for it, since later calls may read it on any stream.
     types = [type_name([*arrays, *defaults][place]) for place in found.places]
     if sizes.device.kind == "cuda":
-        graph = _reading_halves(graph, types)
+        graph = reading_halves(graph, types)
     casts = [
         (place, element)
         for place, port in enumerate(graph.inputs)
@@ -107,7 +107,7 @@ def bind_call(
     return BoundCall(graph, workload, *arguments, count, batches, item_bytes, packer, token_types)
 
 
-def _reading_halves(graph: Graph, types: Sequence[str]) -> Graph:
+def reading_halves(graph: Graph, types: Sequence[str]) -> Graph:
     """The graph with its inputs in these half types, where their readers take any type."""
     strict = {
         x.name

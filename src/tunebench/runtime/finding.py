@@ -95,10 +95,15 @@ class PlanFinder:
                 return [replace(each[0], other_workloads=each[1:]) for each in fitting]
         return []
 
-    def _refuse_if_ours(self, found: _Found, matching: Sequence[Plan]) -> None:
+    @property
+    def _own_hosts(self) -> list[str]:
+        return [identify(card).name for card in self.cards] or [identify(None).name]
+
+    def _refuse_if_ours(
+        self, found: _Found, matching: Sequence[Plan], hosts: Sequence[str]
+    ) -> None:
         """A worse plan, or none, must not stand in silently for one that cannot be read."""
         ids = {self.model_id or self.usual_id, *(plan.model.id for plan in matching)}
-        hosts = [identify(card).name for card in self.cards] or [identify(None).name]
         for path, error in found.unreadable.items():
             host = path.parents[1].name if path.parent.name == "tuned" else None
             if path.stem in ids and (host is None or host.startswith(tuple(hosts))):
@@ -138,16 +143,33 @@ class PlanFinder:
             f"{place} has no plan for the model {wanted}, only for {theirs}. Tune this one."
         )
 
-    def choose(self, place: Path) -> Plan:
-        found = _plans_in(place)
+    def _matching(self, place: Path, found: _Found, hosts: Sequence[str]) -> list[Plan]:
         plans, matching = found.plans, self._of_this_model(found.plans)
-        self._refuse_if_ours(found, matching)
+        self._refuse_if_ours(found, matching, hosts)
         if found.unreadable and not matching:
             raise next(iter(found.unreadable.values()))
         if not plans:
             raise PlanError(f"{place} holds no plan. Run `tunebench tune` first.")
         if not matching:
             raise self._none_fits(place, plans)
+        return matching
+
+    def for_each_host(self, place: Path, names: Sequence[str]) -> list[Plan]:
+        """Whatever this machine is. With no `names`, it is every host that has a plan."""
+        by_host: dict[str, list[Plan]] = {}
+        for plan in self._matching(place, _plans_in(place), names or [""]):
+            by_host.setdefault(plan.host.name, []).append(plan)
+        if unknown := [name for name in names if name not in by_host]:
+            raise PlanError(
+                f"{place} has no plan for {self.source} on the host {unknown[0]}. Choose from "
+                f"{', '.join(by_host)}."
+            )
+        return [self._closest(place, by_host[name]) for name in dict.fromkeys(names or by_host)]
+
+    def choose(self, place: Path, held: list[Plan] | None = None) -> Plan:
+        """`held` are those of a pack."""
+        found = _Found(held, {}) if held else _plans_in(place)
+        matching = self._matching(place, found, self._own_hosts)
         # Plans for other GPUs must not let a GPU host slip silently onto the CPU.
         use_cpu = self.cpu_allowed and not (self.cards and any(plan.host.gpu for plan in matching))
         runnable = [
@@ -160,10 +182,13 @@ class PlanFinder:
             ours = ", ".join(dict.fromkeys(card.name for card in self.cards)) or "the CPU"
             raise PlanError(
                 f"{place} has plans for {self.source} on another device ({theirs}), and this is "
-                f"{ours}. Tune it here."
+                f"{ours}. Tune it here{', and pack it again' * bool(held)}."
             )
-        best = max(map(self._affinity, runnable))
-        closest = [plan for plan in runnable if self._affinity(plan) == best]
+        return self._closest(place, runnable)
+
+    def _closest(self, place: Path, plans: Sequence[Plan]) -> Plan:
+        best = max(map(self._affinity, plans))
+        closest = [plan for plan in plans if self._affinity(plan) == best]
         if len(ids := sorted({plan.model.id for plan in closest})) > 1:
             raise PlanError(
                 f"{place} has several plans for {self.source}. Pass id= as one of {', '.join(ids)}."
@@ -177,7 +202,7 @@ class PlanFinder:
         folder = user_plan_folder()
         found = _plans_in(folder) if folder.exists() else _Found([], {})
         matching = self._of_this_model(found.plans)
-        self._refuse_if_ours(found, matching)
+        self._refuse_if_ours(found, matching, self._own_hosts)
         usable = any(
             self.card_for(plan) if plan.host.gpu else self.cpu_allowed and not self.cards
             for plan in matching

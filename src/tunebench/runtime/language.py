@@ -12,10 +12,7 @@ import numpy as np
 
 from tunebench.devices.interop import NUMPY, library_for
 from tunebench.errors import ConfigError, InputError
-from tunebench.frontends.checkpoints.generation_config import (
-    GenerationConfig,
-    read_generation_config,
-)
+from tunebench.frontends.checkpoints.generation_config import GenerationConfig
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
@@ -110,7 +107,7 @@ class LanguageModel(Model):
                 f"{network.checkpoint.origin} was saved or loaded without a language-model head, "
                 "so it cannot generate. Call it for its hidden states."
             )
-        return read_generation_config(network.checkpoint)
+        return network.generation_config()
 
     def generate(
         self,

@@ -1,19 +1,20 @@
 """Turns what a caller of `load` chose, and a plan if there is one, into what is to run."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from tunebench.backends import BACKENDS, backend_class, backends_on
 from tunebench.devices.cards import Card
 from tunebench.devices.opening import open_device
-from tunebench.devices.tiers import missing_math
+from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import MathUnsupportedError, PlanError, PlanWarning
 from tunebench.frontends.network import Network, Workload
+from tunebench.ir.graph import Graph
 from tunebench.ir.precision import MATHS, Math, parse_math
 from tunebench.names import tokens_in
 from tunebench.plan.file import MIXED, Entry, Plan, Recommended, Step
-from tunebench.plan.fingerprint import changes, device_fields, kernel_field
+from tunebench.plan.fingerprint import Fingerprint, changes, device_fields, kernel_field
 from tunebench.runtime.picks import Tuned
 from tunebench.runtime.plugged import admit_plugins
 from tunebench.runtime.program import OpenBackends
@@ -34,8 +35,17 @@ class LoadOptions:
     ) -> OpenBackends:
         if reason := missing_math(card.target(tier).tier if card else None).get(math):
             raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
-        device = open_device(card, tier, guest=True)
-        return OpenBackends(device, backends_on(device.kind, driver_only))
+        return self.open_backends(card, tier, backends_on("cuda" if card else "cpu", driver_only))
+
+    def open_backends(self, card: Card | None, tier: str, allowed: list[str]) -> OpenBackends:
+        return OpenBackends(open_device(card, tier, guest=True), allowed)
+
+    def machine_fields(self, card: Card | None, tier: str, used: Collection[str]) -> Fingerprint:
+        """Only of the `used` backends, so a driver-only plan never asks after the libraries."""
+        fields = device_fields(card, tier)
+        for backend in used:
+            fields |= backend_class(backend).versions()
+        return fields
 
     def untuned(self, network: Network, card: Card | None, library_first: bool) -> LoadedPlan:
         if self.math == MIXED:
@@ -125,9 +135,32 @@ class LoadOptions:
             tuned[entry.batch] = Tuned(steps, median_ms)
             plugged = admit_plugins(backends, entry, steps, self.plugins)
             doubts += changes(entry.fingerprint, plugged, plugged)
-            doubts += _changes_since(entry, steps, network, workload, card)
+            doubts += self._changes_since(entry, steps, network, network.graph(workload), card)
         self.report(plan, doubts)
         return LoadedPlan(network, backends, math, workload, tuned, self.strict)
+
+    def model_fields(
+        self,
+        network: Network,
+        graph: Graph,
+        entry: Entry,
+        used: Collection[str],
+        target: Target | None,
+    ) -> Fingerprint:
+        """The model, its weights, and the code of the `used` backends' kernels."""
+        fields: Fingerprint = {"model": graph.structure, "weights": network.checkpoint.identity}
+        for backend in used:
+            fields |= kernel_field(backend, graph, entry.batch, entry.math, target)
+        return fields
+
+    def _changes_since(
+        self, entry: Entry, steps: Sequence[Step], network: Network, graph: Graph, card: Card | None
+    ) -> list[str]:
+        tier = entry.fingerprint.get("tier") or "auto"
+        used = BACKENDS.keys() & {step.backend for step in steps}
+        now = self.machine_fields(card, tier, used)
+        now |= self.model_fields(network, graph, entry, used, card.target(tier) if card else None)
+        return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))
 
     def report(self, plan: Plan, doubts: Sequence[str], depth: int = 5) -> None:
         """Warns that a plan is out of date, or under `strict` refuses it."""
@@ -143,18 +176,3 @@ class LoadOptions:
 
 def _default_math(advice: Recommended) -> Math:
     return "fp32" if advice.math == MIXED else advice.math
-
-
-def _changes_since(
-    entry: Entry, steps: Sequence[Step], network: Network, workload: Workload, card: Card | None
-) -> list[str]:
-    """Only what the steps depend on, so a driver-only plan never asks after the libraries."""
-    tier, graph = entry.fingerprint.get("tier") or "auto", network.graph(workload)
-    now = device_fields(card, tier)
-    now |= {"model": graph.structure, "weights": network.checkpoint.identity}
-    for backend in BACKENDS.keys() & {step.backend for step in steps}:
-        now |= backend_class(backend).versions()
-        now |= kernel_field(
-            backend, graph, entry.batch, entry.math, card.target(tier) if card else None
-        )
-    return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))

@@ -23,13 +23,17 @@ from tunebench.frontends.network import Task, Workload, dimensions_from
 from tunebench.frontends.sources import short_name
 from tunebench.ir.precision import parse_math
 from tunebench.names import id_from
+from tunebench.packs import is_pack
+from tunebench.packs.network import PackNetwork
 from tunebench.plan.file import MIXED, Plan
 from tunebench.runtime.finding import PlanFinder
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.ort import ONNX_RUNTIME
+from tunebench.runtime.pack_options import PackOptions, refuse_others
 from tunebench.runtime.plugged import Spec, plugin_specs
+from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.telemetry import Sink, listener_for
 
 if TYPE_CHECKING:
@@ -58,6 +62,7 @@ def load(
 ) -> Model:
     """Open a model and bind it to this machine, under a tuned plan where there is one.
 
+    `source` may be a file that `tunebench pack` wrote, which holds its own plans. Otherwise
     `plan` is a plan file or a results folder. Without it or a `backend`, the plan is sought at
     $TUNEBENCH_PLAN and then in the user's config folder; with none, default steps run.
     `task` is `auto` for what the checkpoint's config names, with its head, `features` for the last
@@ -102,12 +107,25 @@ def load(
         raise LibraryForbiddenError(
             "backend='library' needs cuDNN and cuBLAS, which driver_only=True forbids. Drop one."
         )
+
+    def call_options(name: str) -> CallOptions:
+        budget = batch_bytes and int(batch_bytes)
+        return CallOptions(label or name, budget, fill_ratio, bool(cpu_fallback), listener)
+
     chosen = backend in BACKENDS
     cpu_allowed = backend == "cpu" or (not chosen and device is None)
     # The driver takes as long to start as the weights take to read, so the two run side by side.
     with ExitStack() as opened, ThreadPoolExecutor(3) as pool:
         cards = pool.submit(lambda: [] if backend == "cpu" else _cards(device, required=chosen))
         pool.submit(lambda: [opened.callback(open_context(card)) for card in _sole(cards.result())])
+        if is_pack(os.fspath(source)):
+            pack = PackNetwork(path := expand_user(source))
+            refuse_others(pack, plan, task, architecture, backend)
+            choices, name = PackOptions.of(pack, choices), pack.index.source
+            sizes = choices.workload.dimensions
+            finder = PlanFinder(pack, name, "", id, cards.result(), cpu_allowed, sizes)
+            held = finder.choose(path, pack.plans)
+            return _model(choices.tuned(pack, held, finder.card_for(held)), call_options(name))
         resolved = fetch(os.fspath(source))
         network = open_network(resolved, task=task, architecture=architecture)
         name = resolved.public_name
@@ -132,13 +150,7 @@ def load(
         else:
             found = finder.discover() if backend in (None, "auto") else None
         card = finder.card_for(found) if found else next(iter(cards.result()), None)
-        options = CallOptions(
-            label or name,
-            batch_bytes and int(batch_bytes),
-            fill_ratio,
-            bool(cpu_fallback),
-            listener,
-        )
+        options = call_options(name)
         if resolved.format == "onnx" or network.export:
             from tunebench.runtime.ort.choice import OrtChoice  # It imports ONNX, which is slow.
 
@@ -149,12 +161,13 @@ def load(
         elif backend == ONNX_RUNTIME:
             raise ConfigError(f"ONNX Runtime runs only ONNX files, not {name}. Drop that backend.")
         if found:
-            loaded_plans = choices.tuned(network, found, card)
-        else:
-            loaded_plans = [choices.untuned(network, card, backend == "library")]
-        if network.graph(loaded_plans[0].workload).state:
-            return LanguageModel(loaded_plans, options)
-        return Model(loaded_plans, options)
+            return _model(choices.tuned(network, found, card), options)
+        return _model([choices.untuned(network, card, backend == "library")], options)
+
+
+def _model(plans: list[LoadedPlan], options: CallOptions) -> Model:
+    is_decoder = plans[0].network.graph(plans[0].workload).state
+    return (LanguageModel if is_decoder else Model)(plans, options)
 
 
 def _sole(cards: list[Card]) -> list[Card]:

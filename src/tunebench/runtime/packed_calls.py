@@ -11,13 +11,14 @@ from tunebench.code_hash import code_hash
 from tunebench.devices.launches import ceil_div
 from tunebench.errors import ConfigError, DoesNotFitError, InvalidGeometryError, SourceError
 from tunebench.files import cached, digest
-from tunebench.frontends.network import Workload
+from tunebench.frontends.network import Network, Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.lowering import packing
 from tunebench.lowering.packing import PackedEncoder, packed
 from tunebench.lowering.token_types import with_token_types
+from tunebench.packs.network import PackNetwork
 from tunebench.runtime.packed_layout import PackedLayout
 from tunebench.runtime.sizes import Sizes
 from tunebench.runtime.transfers import Batch
@@ -47,6 +48,30 @@ def _layout_of_one(encoder: PackedEncoder, length: int) -> PackedLayout:
     return PackedLayout(encoder, kept, kept)
 
 
+def takes_shorter(network: Network, encoder: PackedEncoder) -> bool:
+    """An export's constants may depend on its length, so two shorter imports must agree."""
+    padded, longest = encoder.padded, encoder.length
+
+    def agrees_at(length: int) -> bool:
+        with suppress(*OTHER_SIZE):
+            workload = network.workload_of([(1, length)] * len(padded.inputs))
+            short = packed(network.graph(workload))
+            return bool(short and short.length == length and encoder.extends(short))
+        return False
+
+    def agrees() -> bytes:
+        lengths = {min(SHORT_LENGTH, longest - 1), longest - 1}
+        return b"1" * all(map(agrees_at, lengths))
+
+    if not padded.imported:
+        return True
+    if isinstance(network, PackNetwork):
+        return network.takes_shorter(padded)
+    code = code_hash([Path(__file__), Path(packing.__file__)])
+    key = digest(map(str.encode, (network.checkpoint.identity, padded.identity, code)))
+    return bool(cached(f"imports/packed-{key}", agrees))
+
+
 class Packer:
     """Turns padded rows into batches for one packed encoder."""
 
@@ -69,25 +94,7 @@ class Packer:
 
     @cached_property
     def takes_shorter(self) -> bool:
-        """An export's constants may depend on its length, so two shorter imports must agree."""
-        padded, network, longest = self.encoder.padded, self._sizes.network, self.encoder.length
-
-        def agrees_at(length: int) -> bool:
-            with suppress(*OTHER_SIZE):
-                workload = network.workload_of([(1, length)] * len(padded.inputs))
-                short = packed(network.graph(workload))
-                return bool(short and short.length == length and self.encoder.extends(short))
-            return False
-
-        def agrees() -> bytes:
-            lengths = {min(SHORT_LENGTH, longest - 1), longest - 1}
-            return b"1" * all(map(agrees_at, lengths))
-
-        if not padded.imported:
-            return True
-        code = code_hash([Path(__file__), Path(packing.__file__)])
-        key = digest(map(str.encode, (network.checkpoint.identity, padded.identity, code)))
-        return bool(cached(f"imports/packed-{key}", agrees))
+        return takes_shorter(self._sizes.network, self.encoder)
 
     def batches(
         self, sizes: Sizes, inputs: Sequence[Array], result: Array, items: slice

@@ -1,7 +1,7 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -32,6 +32,8 @@ class OpenBackends:
     allowed: Sequence[str]
     library_first: bool = False
     """Whether the caller asked for the libraries wherever they have a candidate."""
+    has_code: Callable[[Candidate], bool] = lambda _: True
+    """False for one whose kernels are not in a pack, on a machine that cannot compile them."""
     opened: dict[str, Backend] = field(default_factory=dict)
     _offers: dict[tuple[str, Problem], list[Candidate]] = field(default_factory=dict)
 
@@ -59,6 +61,16 @@ class OpenBackends:
         return not self.library_first and prefers_own_kernels(problem, target)
 
     def options(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
+        """The best first. Those with no code come last, for the error that names it."""
+        put_off = []
+        for option in self._ranked(problem, step):
+            if self.has_code(option[1]):
+                yield option
+            else:
+                put_off.append(option)
+        yield from put_off
+
+    def _ranked(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
         """The step's candidate, or else the likest of its backend, and then the defaults."""
         if step and step.backend in self.allowed:
             offered = self.candidates(step.backend, problem)

@@ -1,0 +1,50 @@
+"""Writes each of a pack's weights once, in the narrowest type that changes no result."""
+
+from collections.abc import Collection, Iterable
+from typing import cast
+
+import numpy as np
+
+from tunebench.ir import ops
+from tunebench.ir.graph import Boundary
+from tunebench.ir.precision import PRECISIONS, ElementType, Math, numpy_type
+from tunebench.ir.weights import AnyArray, element_of
+from tunebench.packs.file import PackWriter
+from tunebench.packs.index import StoredArray
+from tunebench.plan.file import Step
+
+FLOAT32_TECHNIQUE = "direct_"
+"""The one convolution kernel that reads float32 filters in every math."""
+
+
+class WeightWriter:
+    def __init__(self, writer: PackWriter, maths: Collection[Math], steps: Iterable[Step]) -> None:
+        elements = {PRECISIONS[math].activations for math in maths}
+        self._narrow: ElementType = elements.pop() if len(elements) == 1 else "float32"
+        self._whole = {x for s in steps if FLOAT32_TECHNIQUE in s.candidate for x in s.boundaries}
+        self._writer = writer
+        self._written: dict[tuple[str | None, str, str | None], StoredArray] = {}
+
+    def store(self, values: AnyArray, owner: Boundary | None, name: str) -> StoredArray:
+        """As on a device, a weight is the same at every size unless it has a variant."""
+        key = (owner.name, name, owner.variants.get(name)) if owner else (None, name, None)
+        if key not in self._written:
+            element = cast(ElementType, element_of(name))
+            kept = self._narrow if owner and self._is_rounded(owner, name) else element
+            content = np.ravel(np.asarray(values).astype(numpy_type(kept), copy=False))
+            span = self._writer.add(content.view(np.uint8).data)
+            self._written[key] = StoredArray(kept, values.shape, span)
+        return self._written[key]
+
+    def _is_rounded(self, boundary: Boundary, name: str) -> bool:
+        """Whether kernels read it in the type of the activations. Others stay float32."""
+        if name in boundary.variants or boundary.name in self._whole:
+            return False
+        match boundary.op, name:
+            case ops.TokenEmbedding(), "words":
+                return boundary.output.element is None
+            case ops.Conv() as conv, "weight":
+                return boundary.inputs[0].element is None and not conv.options
+            case ops.Linear(), "weight":
+                return boundary.inputs[0].element is None
+        return False
