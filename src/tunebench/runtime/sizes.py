@@ -11,6 +11,7 @@ from tunebench.frontends.network import Network, Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Math
+from tunebench.packs.network import PackNetwork
 from tunebench.runtime.batching import ByteBudget, overlapping_size, split_evenly
 from tunebench.runtime.executable import Executable, ExecutableCache
 from tunebench.runtime.picks import Tuned, nearest_steps
@@ -51,7 +52,8 @@ class Sizes:
             most = budget.most_items(graph)
             self.picks[workload] = {size: x for size, x in plan.tuned.items() if size <= most}
         self.graph = self.graphs[self.workload]
-        self.graph.check_weights([lead.math])
+        if not isinstance(self.network, PackNetwork):  # Those were checked as they were packed.
+            self.graph.check_weights([lead.math])
 
     def _checked(self, graph: Graph) -> Graph:
         graph.require_own(self.network.checkpoint.origin)
