@@ -104,7 +104,7 @@ def test_a_key_that_changes_the_network_is_refused(tmp_path, model, settings, na
         ("bert", {"hidden_act": "gelu_new"}, True),
         ("bert", {"architectures": ["BertForMultipleChoice"]}, True),
         ("resnet", {"architecture": "resnet50d"}, True),
-        ("llama", {"rope_scaling": {"rope_type": "yarn"}}, True),
+        ("llama", {"rope_scaling": {"rope_type": "proportional"}}, True),
         ("bert", {"num_attention_heads": 3}, False),
         ("bert", {"hidden_size": "8"}, False),
         ("bert", {"num_hidden_layers": 2}, False),

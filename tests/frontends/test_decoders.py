@@ -250,12 +250,11 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, ["rope_scaling of type 'yarn'"]),
-        ({"rope_parameters": {"rope_type": "longrope"}}, ["'longrope'"]),
-        ({"model_type": "mistral"}, ["sliding_window: 4096"]),
-        ({"model_type": "mistral", "use_sliding_window": False}, ["sliding_window: 4096"]),
-        ({"model_type": "qwen2", "use_sliding_window": True}, ["sliding_window: 4096"]),
-        ({"is_causal": False}, ["is_causal: False"]),
+        ({"rope_scaling": {"rope_type": "dynamic", "alpha": 4}}, ["alpha: 4"]),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, ["layer_types"]),
+        ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, ["sliding_attention"]),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, ["use_bidirectional"]),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 9}}, ["every layer"]),
         ({"architectures": ["LlamaBidirectionalModel"]}, ["BidirectionalModel"]),
         ({"auto_map": {"AutoModel": "own.Model"}}, ["auto_map: own.Model"]),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, ["full_attention"]),
@@ -266,11 +265,11 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
             {
                 "hidden_act": "gelu",
                 "sliding_window": 64,
-                "rope_scaling": {"type": "dynamic", "factor": 2},
+                "rope_scaling": {"type": "proportional"},
                 "partial_rotary_factor": 0.5,
                 "quantization_config": {"bits": 4},
             },
-            ["'gelu'", "sliding_window: 64", "'dynamic'", "partial_rotary", "quantization_config"],
+            ["'gelu'", "sliding_window: 64", "'proport", "partial_rotary", "quantization_config"],
         ),
     ],
 )

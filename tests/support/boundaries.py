@@ -34,10 +34,12 @@ def product(op, x, residual=False, last=False):
     return boundary(op, *inputs, last=last, weight=weight, bias=(op.channels,))
 
 
-def attention(length, heads, head, masked, groups=None):
+def attention(length, heads, head, masked, groups=None, **options):
     mask = [Tensor("mask", (length,), "int64", "padding_mask")] if masked else []
     return boundary(
-        ops.Attention(heads, groups=groups), (length, (heads + 2 * (groups or heads)) * head), *mask
+        ops.Attention(heads, groups=groups, **options),
+        (length, (heads + 2 * (groups or heads)) * head),
+        *mask,
     )
 
 
@@ -76,11 +78,15 @@ def position(length):
     return Tensor("position", (1,), "int64", "position", length)
 
 
-def causal_attention(length, heads, groups, head, step=False):
+def causal_attention(length, heads, groups, head, step=False, **options):
     qkv = 1 if step else length, (heads + 2 * groups) * head
     cache = Tensor("cache", (2, groups, length + 3, head), content="cache")
-    op = ops.Attention(heads, groups=groups, length=length)
-    return boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,))
+    op = ops.Attention(heads, groups=groups, length=length, **options)
+    gains = {} if op.eps is None else {"gains": (2, head)}
+    made = boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,), **gains)
+    for name in gains:
+        made.weights[name] = 1 + made.weights[name]
+    return made
 
 
 def word_embedding(step):
@@ -173,6 +179,7 @@ def grouped(op, x):
     return boundary(op, x, weight=weight, bias=(op.channels,))
 
 
+GEMMA_LIKE = {"scale": 0.3, "cap": 1.5, "eps": 0.1}
 BOUNDARIES = {
     "conv 3x3 with residual": lambda: product(
         ops.Conv(32, (3, 3), padding=(1, 1), activation="relu"), (9, 11, 32), residual=True
@@ -277,6 +284,21 @@ BOUNDARIES = {
     "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
     "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
     "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
+    "causal attention in a window": lambda: causal_attention(
+        150, heads=2, groups=1, head=16, window=20, **GEMMA_LIKE
+    ),
+    "causal attention step in a window": lambda: causal_attention(
+        700, heads=2, groups=1, head=48, step=True, window=300, **GEMMA_LIKE
+    ),
+    "causal attention of wide heads": lambda: causal_attention(19, heads=1, groups=1, head=256),
+    "causal attention step of wide heads": lambda: causal_attention(40, 1, 1, head=256, step=True),
+    "attention in a window": lambda: attention(140, 1, 16, masked=True, window=9, cap=1.5),
+    "projection gated by gelu": lambda: projection(
+        ops.Linear(24, gated=True, gate="gelu_tanh"), (2, 40)
+    ),
+    "rms norm with residual": lambda: boundary(ops.RmsNorm(0.1), (5, 72), (5, 72), scale=(72,)),
+    "rms norm last": lambda: boundary(ops.RmsNorm(1e-6), (3, 70), last=True, scale=(70,)),
+    "soft cap": lambda: boundary(ops.SoftCap(1.5), (3, 50), last=True),
     "filterbank": lambda: filterbank(2100),
     "stats pool": lambda: boundary(
         ops.StatsPool(3), (13, 2, 20), Tensor("masks", (3, 59), "float32", "frame_weights")

@@ -7,7 +7,7 @@ from typing import get_args
 from tunebench.errors import ConfigError, SourceError, TunebenchError, UnknownArchitectureError
 from tunebench.frontends.architectures import (
     bert,
-    llama,
+    decoder,
     resnet,
     speaker_embedding,
     speaker_segmentation,
@@ -27,7 +27,8 @@ ARCHITECTURES: tuple[Architecture, ...] = (
     speaker_segmentation.ARCHITECTURE,
     speaker_embedding.ARCHITECTURE,
     bert.ARCHITECTURE,
-    llama.ARCHITECTURE,
+    decoder.CAUSAL,
+    decoder.BIDIRECTIONAL,
     vit.ARCHITECTURE,
     resnet.ARCHITECTURE,
 )
@@ -111,9 +112,9 @@ def _as_asked(
 def _why_exported(checkpoint: Checkpoint, task: Task) -> str | None:
     """What keeps our own architectures from running it, if upstream's module can."""
     config, found = checkpoint.config, recognise(checkpoint)
-    is_decoder = found is llama.ARCHITECTURE
+    is_decoder = found is decoder.CAUSAL
     # An export could not generate, and would be a poor stand-in for a decoder of ours.
-    if not library_of(config) or (is_decoder and task != "embedding" and llama.generates(config)):
+    if not library_of(config) or (task != "embedding" and decoder.generates(config)):
         return None
     checkpoint.require({})  # Code of its own and quantised weights are refused either way.
     if not found:

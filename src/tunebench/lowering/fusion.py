@@ -25,7 +25,7 @@ def fused(root: Value, imported: bool) -> Value:
         [epilogues.absorbed],
         [lambda value, _: attention.recognised(value, indices)],
         [epilogues.pooled, products.with_norm, products.joined, products.gated],
-        [products.lone_norm],
+        [products.lone_norm, products.norm_with_residual],
     ]
     for rules in passes:
         root = _rewritten(root, [r for r in rules if not (imported and r in NOT_FOR_IMPORTS)])

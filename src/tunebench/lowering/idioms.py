@@ -3,7 +3,7 @@
 from math import isclose, prod, sqrt
 from typing import Any
 
-from tunebench.ir.ops import Access, Reduce
+from tunebench.ir.ops import Access, Gate, Reduce
 from tunebench.ir.reductions import normalised
 from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar
 from tunebench.lowering.epilogues import by_channel
@@ -99,9 +99,11 @@ def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
     return None
 
 
-def silu(value: Value) -> Value | None:
-    """The x of x sigmoid(x)."""
+def gate(value: Value) -> tuple[Value, Gate] | None:
+    """The x of x sigmoid(x) or of GELU's tanh approximation, and which of them it is."""
     match value:
         case Apply(function="multiply", inputs=(x, Apply(function="sigmoid", inputs=(same,)))):
-            return x if _same(x, same) else None
+            return (x, "silu") if _same(x, same) else None
+        case Apply(function="gelu_tanh", inputs=(x,)):
+            return x, "gelu_tanh"
     return None

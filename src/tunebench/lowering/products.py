@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from tunebench.ir.indexing import concatenated
-from tunebench.ir.ops import Linear
+from tunebench.ir.ops import Linear, RmsNorm
 from tunebench.ir.quantised import QuantisedArray
 from tunebench.ir.values import Apply, Computed, SideBySide, Value, computed
-from tunebench.ir.weights import derived, stacked
+from tunebench.ir.weights import stacked
 from tunebench.lowering import idioms
 from tunebench.lowering.epilogues import ReadOnce
 
@@ -28,12 +26,19 @@ def with_norm(value: Value, _: ReadOnce) -> Value | None:
 
 
 def lone_norm(value: Value, _: ReadOnce) -> Value | None:
-    """Its squares would overflow fp16 in elementwise work, so it is a product by a diagonal."""
+    """Its squares would overflow fp16 in elementwise work, so it is an operation of its own."""
     if not (norm := idioms.rms_norm(value)):
         return None
     (x, eps, scale), width = norm, value.shape[-1]
-    op, form = Linear(width, eps=eps, biased=False), (1, x.size // width, width)
-    return computed(op, x, form, x.shape, weight=derived((width, width), np.diag, scale))
+    return computed(RmsNorm(eps), x, (1, x.size // width, width), x.shape, scale=scale)
+
+
+def norm_with_residual(value: Value, read_once: ReadOnce) -> Value | None:
+    match value:
+        case Apply(function="add", inputs=(Computed(op=RmsNorm(), inputs=(x,)) as norm, residual)):
+            if read_once(norm):
+                return replace(norm, inputs=(x, residual), forms=norm.forms * 2)
+    return None
 
 
 def _as_one(parts: Sequence[Any], value: Value, **options: Any) -> Computed | None:
@@ -58,9 +63,9 @@ def joined(value: Value, _: ReadOnce) -> Value | None:
 
 
 def gated(value: Value, read_once: ReadOnce) -> Value | None:
-    """SiLU of one linear, times another."""
+    """SiLU or GELU of one linear, times another."""
     if isinstance(value, Apply) and value.function == "multiply":
         for activated, up in (value.inputs, value.inputs[::-1]):
-            if (gate := idioms.silu(activated)) and read_once(activated) and read_once(up):
-                return _as_one([gate, up], value, gated=True)
+            if (gate := idioms.gate(activated)) and read_once(activated) and read_once(up):
+                return _as_one([gate[0], up], value, gated=True, gate=gate[1])
     return None

@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda.flash_attention import Flash, Heads, Tile, softmax_scale
+from tunebench.backends.cuda.flash_attention import Flash, Heads, Tile, score_defines, softmax_scale
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
-from tunebench.ir.ops import Attention, rotations
+from tunebench.ir.ops import Attention
 from tunebench.ir.problem import Problem
 
 FEW_QUERIES = (
@@ -28,11 +28,16 @@ MANY_QUERIES = Tile(4, 64, 1, 2), Tile(8, 64, 1, 2), Tile(4, 64)
 STEP_BLOCKS = (256, 4), (512, 2), (128, 4), (256, 2), (128, 8), (256, 8), (512, 4)
 
 
-def _turns(site: Site) -> Buffer:
-    capacity, frequencies = site.problem.inputs[1].shape[3], site.weights["frequencies"]
+def _turns(op: Attention, site: Site) -> Buffer:
+    capacity = site.problem.inputs[1].shape[3]
     return site.constant(
-        ("turns", capacity), lambda: rotations(frequencies, np.arange(capacity)).astype(np.float32)
+        ("turns", capacity),
+        lambda: op.rotations(site.weights, capacity, np.arange(capacity)).astype(np.float32),
     )
+
+
+def _gains(op: Attention, site: Site) -> Buffer | None:
+    return None if op.eps is None else site.weight("gains")
 
 
 def cached_operands(site: Site) -> tuple[Heads, Heads, Heads]:
@@ -45,9 +50,9 @@ def cached_operands(site: Site) -> tuple[Heads, Heads, Heads]:
     return Heads(site.x, queries.item_size, head, width), keys, values
 
 
-def rotation_kernel(problem: Problem) -> Kernel:
+def rotation_kernel(op: Attention, problem: Problem) -> Kernel:
     vector = vector_width(problem, problem.inputs[1].shape[-1])
-    return kernel_for("rotate_into_cache", problem, VECTOR=vector)
+    return kernel_for("rotate_into_cache", problem, VECTOR=vector, NORM=op.eps is not None)
 
 
 def rotated(problem: Problem) -> Problem:
@@ -60,16 +65,17 @@ def after_rotation(
 ) -> Iterator[Candidate]:
     """Each candidate for the `rotated` problem, behind the kernel that rotates."""
     (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
-    kernel, vector = rotation_kernel(problem), vector_width(problem, head)
+    kernel, vector = rotation_kernel(op, problem), vector_width(problem, head)
     count = problem.x.size // vector
     axes = head // vector, op.heads + 2 * op.key_heads, problem.x.shape[1]
     sizes: tuple[Argument, ...] = count, *map(divisor, axes), op.heads, capacity
 
     def bind(attention: Candidate, site: Site) -> Launch:
         queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
-        tensors = site.x, _turns(site), queries, cache
+        tensors = site.x, _turns(op, site), queries, cache
+        norm = _gains(op, site), float(op.eps or 0)
         geometry = replace(covering(count, 256), roomy=True)
-        rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes)
+        rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes, *norm)
         mix = attention.bind(site.part("mix", rest, (queries, cache), site.output))
         return in_order([rotate, mix])
 
@@ -79,7 +85,8 @@ def after_rotation(
 
 def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
     *_, capacity, head = problem.inputs[1].shape
-    vector = vector_width(problem, head)
+    # A head's lanes lie in one warp, so a wide one takes more than 16 bytes a lane.
+    vector = 8 if head > 128 and head % 8 == 0 else vector_width(problem, head)
     lanes, queries = 1 << (head // vector - 1).bit_length(), problem.batch * op.heads
     partial_bytes = round_up(4 * (head + 2), 16)
 
@@ -88,17 +95,19 @@ def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate
         if splits > 1:
             partials = site.scratch(queries * splits * partial_bytes)
             arrivals = site.device.upload(np.zeros(queries, np.uint32))
-        sizes = op.key_heads, capacity, divisor(op.heads // op.key_heads), softmax_scale(head)
-        return ((*site.inputs, _turns(site), site.output, partials, arrivals, *sizes),)
+        tensors = *site.inputs, _turns(op, site), _gains(op, site), site.output, partials, arrivals
+        sizes = op.key_heads, capacity, divisor(op.heads // op.key_heads)
+        return ((*tensors, *sizes, softmax_scale(op, head), float(op.eps or 0)),)
 
+    options = {"NORM": op.eps is not None, **score_defines(op)}
     for threads, rounds in STEP_BLOCKS if lanes <= 32 else ():
-        spans = ceil_div(capacity, threads // lanes * rounds)
+        spans = ceil_div(min(capacity, op.window or capacity), threads // lanes * rounds)
         splits = max(1, min(spans, target.multiprocessors // queries))
         grid, shared = (op.heads, problem.batch, splits), threads // 32 * partial_bytes
         shape = {"HEAD": head, "VECTOR": vector, "LANES": lanes, "THREADS": threads}
         yield one_launch(
             f"held_cache_t{threads}_r{rounds}",
-            kernel_for("attention_step", problem, **shape, ROUNDS=rounds),
+            kernel_for("attention_step", problem, **shape, **options, ROUNDS=rounds),
             partial(Geometry, grid, threads, shared, roomy=True),
             partial(arguments, splits),
         )
@@ -113,7 +122,7 @@ def _uncached(op: Attention, problem: Problem, target: Target) -> Iterator[Candi
         q, k, v = (Heads(start, length * pitch, head, pitch) for start in starts)
         return q, k, v
 
-    flash = Flash(problem, target, op.heads, op.key_heads, operands, packed=op.packed)
+    flash = Flash(op, problem, target, operands)
     teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
     return flash.candidates(Tile(count, keys) for count in teams for keys in (64, 128))
 
@@ -123,6 +132,6 @@ def candidates(op: Attention, problem: Problem, target: Target) -> Iterator[Cand
         return _uncached(op, problem, target)
     if problem.inputs[2:]:
         return _step(op, problem, target)
-    flash = Flash(rotated(problem), target, op.heads, op.key_heads, cached_operands, causal=True)
+    flash = Flash(op, rotated(problem), target, cached_operands)
     tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
     return after_rotation(op, problem, flash.candidates(tiles))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from tunebench.backends.base import Candidate
-from tunebench.backends.cuda import arrays
+from tunebench.backends.cuda import arrays, mapping
 from tunebench.backends.cuda.launching import (
     activation_argument,
     by_block_size,
@@ -28,6 +28,15 @@ def activate(op: ops.Activate, problem: Problem, target: Target) -> list[Candida
     return by_block_size(
         "activate", kernel, count, lambda site: (site.x, site.output, count, function)
     )
+
+
+def soft_cap(op: ops.SoftCap, problem: Problem, target: Target) -> list[Candidate]:
+    """As a map of each row, so that one kernel serves every length."""
+    rows = prod(problem.x.shape[:-1]), problem.x.shape[-1]
+    calls = ops.Call("divide", (0, 1)), ops.Call("tanh", (2,)), ops.Call("multiply", (3, 1))
+    spelled = ops.Map(rows[1:], (ops.Load(0, ops.Access((1,))), float(op.cap), *calls))
+    x, y = (replace(each, shape=rows) for each in (problem.x, problem.output))
+    return mapping.candidates(spelled, Problem(spelled, (x,), y, problem.math), target)
 
 
 def channels_last(op: ops.ChannelsLast, problem: Problem, target: Target) -> list[Candidate]:

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from math import e, log2, sqrt
+from math import e, log2
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
+from tunebench.ir.ops import Attention
 from tunebench.ir.problem import Problem
 
-LARGEST_HEAD = 128
+LARGEST_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -41,51 +42,53 @@ class Tile:
         return f"q{16 * self.teams}_k{self.keys}{split}{staged}"
 
 
-def softmax_scale(head: int) -> float:
+def softmax_scale(op: Attention, head: int) -> float:
     """For a softmax that uses exp2."""
-    return log2(e) / sqrt(head)
+    return log2(e) * op.score_scale(head)
+
+
+def score_defines(op: Attention) -> dict[str, int | str]:
+    return {"WINDOW": op.window or 0, "CAP": f"{float(op.cap or 0)}f"}
 
 
 @dataclass(frozen=True)
 class Flash:
     """The kernels for one problem, whose output is [batch, length, heads * head]."""
 
+    op: Attention
     problem: Problem
     target: Target
-    heads: int
-    groups: int
     operands: Callable[[Site], tuple[Heads, Heads, Heads]]
     """The queries, keys and values."""
-    causal: bool = False
-    packed: bool = False
 
     @property
     def head(self) -> int:
-        return self.problem.output.shape[-1] // self.heads
+        return self.problem.output.shape[-1] // self.op.heads
 
     @property
     def crowded(self) -> bool:
         batch, length, _ = self.problem.output.shape
-        return batch * self.heads * ceil_div(length, 64) >= self.target.multiprocessors
+        return batch * self.op.heads * ceil_div(length, 64) >= self.target.multiprocessors
 
     def _tile_bytes(self, keys: int) -> int:
         return keys * (2 * (self.head * self.problem.x.element_bytes + 16) + 4)
 
     def _arguments(self, site: Site) -> tuple[Argument, ...]:
         operands = ((x.start, x.item, x.head, x.token) for x in self.operands(site))
-        mask, length = None if self.causal else site.second_input, self.problem.output.shape[1]
-        sizes = length, divisor(self.heads // self.groups), softmax_scale(self.head)
+        op, length = self.op, self.problem.output.shape[1]
+        mask = None if op.length else site.second_input
+        sizes = length, divisor(op.heads // op.key_heads), softmax_scale(op, self.head)
         return ((*operands, mask, site.output, *sizes),)
 
     def _candidate(
         self, kind: str, label: str, queries: int, threads: int, shared: int, **defines: int
     ) -> Candidate:
-        batch, length, _ = self.problem.output.shape
-        grid = ceil_div(length, queries), self.heads, batch
-        defines = {"HEAD": self.head, "CAUSAL": self.causal, "PACKED": self.packed, **defines}
-        kernel = kernel_for(f"attention_{kind}", self.problem, **defines)
+        op, (batch, length, _) = self.op, self.problem.output.shape
+        grid = ceil_div(length, queries), op.heads, batch
+        defines = {"HEAD": self.head, "CAUSAL": bool(op.length), "PACKED": op.packed, **defines}
+        kernel = kernel_for(f"attention_{kind}", self.problem, **defines, **score_defines(op))
         geometry = partial(Geometry, grid, threads, shared, roomy=True)
-        technique = "packed" if self.packed else "flash"
+        technique = "packed" if op.packed else "flash"
         return one_launch(f"{technique}_{kind}_{label}", kernel, geometry, self._arguments)
 
     def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
@@ -99,7 +102,7 @@ class Flash:
             if shared <= room:
                 sizes = {"KEYS": tile.keys, "SPLITS": tile.splits, "STAGES": tile.stages}
                 yield self._candidate("mma", tile.label, 16 * tile.teams, threads, shared, **sizes)
-        keys = 64 if self._tile_bytes(64) <= room else 32
-        for lanes in (4,) if tensor_cores else (4, 8, 1):
+        keys = next((n for n in (64, 32) if self._tile_bytes(n) <= room), 16)
+        for lanes in (4,) if tensor_cores or keys < 32 else (4, 8, 1):
             sizes, shared = {"KEYS": keys, "LANES": lanes}, self._tile_bytes(keys)
             yield self._candidate("fma", f"l{lanes}", 128 // lanes, 128, shared, **sizes)

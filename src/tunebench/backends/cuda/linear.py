@@ -30,6 +30,11 @@ SHORT_COLUMN_BYTES = 1536
 SMALL_KERNEL_THREADS = 256
 
 
+def gate_of(op: ops.Linear) -> str:
+    """The `Gate` of decoder.cuh."""
+    return op.gate.upper() if op.gated else "NO_GATE"
+
+
 def _fused(op: ops.Linear, problem: Problem) -> Iterator[Candidate]:
     depth = problem.x.shape[-1]
     rows = problem.x.size // depth
@@ -43,13 +48,15 @@ def _fused(op: ops.Linear, problem: Problem) -> Iterator[Candidate]:
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
-    options = {"NORM": op.eps is not None, "GATED": op.gated, "RESIDUAL": len(problem.inputs) > 1}
+    options = {"NORM": op.eps is not None, "RESIDUAL": len(problem.inputs) > 1}
     short = depth * problem.x.element_bytes * (1 + op.gated) <= SHORT_COLUMN_BYTES
     for lanes, threads in sorted(BLOCKS, key=lambda block: block[0] != (16 if short else 32)):
         grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
         yield one_launch(
             f"held_weights_l{lanes}_t{threads}",
-            kernel_for("projection_rows", problem, **shape, LANES=lanes, **options),
+            kernel_for(
+                "projection_rows", problem, **shape, LANES=lanes, GATE=gate_of(op), **options
+            ),
             partial(Geometry, grid, threads, roomy=True),
             arguments,
         )
@@ -63,7 +70,8 @@ def small_kernels(op: ops.Linear, problem: Problem) -> dict[str, Kernel]:
         vector = vector_width(norm, depth)
         kernels["norm"] = kernel_for("rms_norm", norm, WIDTH=depth, VECTOR=vector)
     if op.gated:
-        kernels["gate"] = kernel_for("gate", problem, VECTOR=vector_width(problem, op.channels))
+        vector = vector_width(problem, op.channels)
+        kernels["gate"] = kernel_for("gate", problem, VECTOR=vector, GATE=gate_of(op))
     return kernels
 
 
@@ -87,7 +95,7 @@ def around(
         x, raw, before, after = site.x, site.output, [], []
         if op.eps is not None:
             x = site.scratch(x.nbytes)
-            before.append(small("norm", 32 * rows, site.x, x, rows, float(op.eps)))
+            before.append(small("norm", 32 * rows, site.x, x, rows, float(op.eps), None, None))
         if op.gated:
             raw = site.scratch(core.output.nbytes)
             pieces = op.channels // vector_width(problem, op.channels)

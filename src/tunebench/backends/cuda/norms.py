@@ -1,4 +1,4 @@
-"""Layer norm and instance norm."""
+"""Layer norm, RMS norm and instance norm."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -32,6 +32,19 @@ def layer_norm(op: ops.LayerNorm, problem: Problem, target: Target) -> Iterator[
         for threads in (128, 32, 256):
             geometry = partial(Geometry, (ceil_div(rows * lanes, threads),), threads, roomy=True)
             yield one_launch(f"in_registers_l{lanes}_t{threads}", kernel, geometry, arguments)
+
+
+def rms_norm(op: ops.RmsNorm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    width = problem.x.shape[-1]
+    rows = problem.x.size // width
+    kernel = kernel_for("rms_norm", problem, WIDTH=width, VECTOR=vector_width(problem, width))
+
+    def arguments(site: Site) -> tuple[Argument, ...]:
+        return site.x, site.output, rows, float(op.eps), site.weight("scale"), site.second_input
+
+    for threads in (128, 32, 256):
+        geometry = partial(Geometry, (ceil_div(rows * 32, threads),), threads, roomy=True)
+        yield one_launch(f"in_registers_t{threads}", kernel, geometry, arguments)
 
 
 def instance_norm(op: ops.InstanceNorm, problem: Problem, target: Target) -> Iterator[Candidate]:

@@ -68,7 +68,7 @@ class LibraryBackend(Backend):
         if isinstance(op, ops.Linear):
             yield from linear.small_kernels(op, problem).values()
         elif isinstance(op, ops.Attention) and op.length:
-            yield attention.rotation_kernel(problem)
+            yield attention.rotation_kernel(op, problem)
         elif isinstance(op, ops.Lstm):
             own = CudaBackend.kernels(problem, target, width=3)
             yield from (kernel for kernel in own if kernel.source.stem in ("lstm", "activate"))

@@ -199,6 +199,8 @@ class Cudnn:
         *_, capacity, head = cache.shape
         if problem.x.element == "float32" or length == 1:
             return iter(())  # cuDNN takes half types only, and one query to mean a step.
+        if op.cap or (op.window or length) < length:
+            return iter(())
         graph = self._new_graph(problem)
         by_token = [batch, op.heads, length, head], [length * width, head, width, 1]
         cached = [batch, op.key_heads, length, head], [cache.item_size, capacity * head, head, 1]
@@ -208,5 +210,5 @@ class Cudnn:
 
         q, k, v = (graph.input(cached if i else by_token, partial(operand, i)) for i in range(3))
         options = {"generate_stats": False, "use_causal_mask": True}
-        y, _ = graph.nodes.sdpa(q, k, v, attn_scale=1 / sqrt(head), **options)
+        y, _ = graph.nodes.sdpa(q, k, v, attn_scale=op.score_scale(head), **options)
         return graph.candidates(y, by_token)

@@ -82,6 +82,17 @@ DEVICE float normal_below(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+// GELU's tanh approximation is x times the sigmoid of this.
+template <typename T>
+DEVICE T gelu_tanh_logit(T x) {
+  return T(1.5957691216057308) * x * (1 + T(0.044715) * x * x);
+}
+
+// A score in units of log2, bounded as cap tanh(score / cap) bounds a plain one. 0 is no cap.
+DEVICE float capped(float score, float cap) {
+  return cap ? cap * LOG2_E * tanhf(score / (cap * LOG2_E)) : score;
+}
+
 // GELU, or else x times `slope` below zero: 1 is none, 0 ReLU, 0.01 leaky ReLU and -1 abs.
 struct Activation {
   float slope;

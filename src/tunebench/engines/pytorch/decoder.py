@@ -15,12 +15,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tunebench.devices.base import Launch
 from tunebench.engines.base import Commission, Runner
 from tunebench.engines.pytorch.layered import LayeredModel
-from tunebench.engines.pytorch.layers import LAYERS, Layer
+from tunebench.engines.pytorch.layers import LAYERS, Layer, RmsNorm
 from tunebench.engines.pytorch.runner import Variants, require_compiled
 from tunebench.ir import ops
 from tunebench.ir.precision import Array
 
-BOUNDARIES_A_BLOCK = 5
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
 
@@ -32,7 +31,7 @@ class Place(NamedTuple):
     slots: tuple[Tensor, Tensor] | None = None
     """A step's items, and their positions."""
     bias: Tensor | None = None
-    """Hides the part of the cache that a step has not reached."""
+    """Hides keys, where that takes more than a causal mask."""
 
 
 class CausalAttention(Layer):
@@ -44,18 +43,28 @@ class CausalAttention(Layer):
     """Whether a step is plain arithmetic, for the compiler to fuse, instead of fused attention."""
 
     def take(self, weights: dict[str, Array]) -> None:
-        angles = ops.rotations(weights["frequencies"], np.arange(self.op.length))
+        angles = self.op.rotations(weights, self.op.length, np.arange(self.op.length))
         cosine, sine = angles.transpose(2, 0, 1)
         turns = np.stack([np.stack(pair, -1) for pair in ((cosine, cosine), (-sine, sine))])
         super().take({"turns": turns.reshape(2, self.op.length, 1, -1)})
+        if self.op.eps is not None:
+            super().take({"gains": weights["gains"].repeat((self.op.heads, self.op.key_heads), 0)})
+
+    def _bias(self, queries: Tensor) -> Tensor:
+        back = queries - torch.arange(self.op.length, device=queries.device)
+        seen = (back >= 0) & (back < self.op.window) if self.op.window else back >= 0
+        return torch.where(seen, 0, -torch.inf).to(self.dtype)
 
     def place(self, position: Tensor | None = None) -> Place:
-        if position is None:
-            return Place(self.turns)
-        items = torch.arange(len(position), device=position.device)
-        tokens = torch.arange(self.op.length, device=position.device)
-        bias = torch.where(tokens <= position, 0, -torch.inf).to(self.dtype)[:, None, None]
-        return Place(self.turns[:, position], (items, position[:, 0]), bias)
+        op, device = self.op, self.turns.device
+        if position is not None:
+            slots = torch.arange(len(position), device=device), position[:, 0]
+            return Place(self.turns[:, position], slots, self._bias(position)[:, None, None])
+        if op.cap or (op.window or op.length) < op.length:
+            return Place(
+                self.turns, None, self._bias(torch.arange(op.length, device=device)[:, None])
+            )
+        return Place(self.turns)
 
     def forward(self, x: Tensor, cache: Tensor, position: Tensor | None = None) -> Tensor:
         return self.attend(x, cache, self.place(position))
@@ -64,6 +73,8 @@ class CausalAttention(Layer):
         op = self.op
         heads = x.unflatten(2, (op.heads + 2 * op.key_heads, -1))
         turning, values = heads[:, :, : -op.key_heads], heads[:, :, -op.key_heads :]
+        if op.eps is not None:
+            turning = functional.rms_norm(turning, turning.shape[-1:], eps=op.eps) * self.gains
         partners = turning.unflatten(3, (-1, 2)).flip(4).flatten(3)
         turned = torch.addcmul(turning * place.turns[0], partners, place.turns[1])
         queries, keys = turned[:, :, : op.heads], turned[:, :, op.heads :]
@@ -71,29 +82,41 @@ class CausalAttention(Layer):
         with sdpa_kernel(self.kernel) if self.kernel is not None else nullcontext():
             if place.slots is None:
                 cache[:, :, :, : op.length] = fresh.permute(0, 2, 3, 1, 4)
-                return self._prompt(*(each.transpose(1, 2) for each in (queries, keys, values)))
+                queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
+                return self._prompt(queries, keys, values, place.bias)
             cache[place.slots[0], :, :, place.slots[1]] = fresh[:, 0]
             keys, values = cache[:, :, :, : op.length].unbind(1)
             return self._step(queries, keys, values, place.bias)
 
-    def _prompt(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if queries.is_cuda and self.dtype == torch.float32:  # Its fused kernel cannot share keys.
+    def _shares(self, products: Tensor, size: int, bias: Tensor) -> Tensor:
+        scores, cap = products * self.op.score_scale(size), self.op.cap
+        return ((cap * torch.tanh(scores / cap) if cap else scores) + bias).softmax(3)
+
+    def _prompt(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        # Its fused kernels for fp32 and for masks cannot share keys.
+        if bias is not None or (queries.is_cuda and self.dtype == torch.float32):
             sharing = self.op.heads // self.op.key_heads
             keys, values = keys.repeat_interleave(sharing, 1), values.repeat_interleave(sharing, 1)
-        mixed = functional.scaled_dot_product_attention(
-            queries, keys, values, is_causal=True, enable_gqa=keys.shape[1] < queries.shape[1]
-        )
+        if self.op.cap:  # None of them caps the scores.
+            mixed = self._shares(queries @ keys.mT, queries.shape[3], bias) @ values
+        else:
+            how = {"is_causal": bias is None, "enable_gqa": keys.shape[1] < queries.shape[1]}
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, bias, scale=self.op.scale, **how
+            )
         return mixed.transpose(1, 2).flatten(2)
 
     def _step(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
         """The heads of a group pass as one head's queries, so their keys are read only once."""
         queries = queries[:, 0].unflatten(1, (self.op.key_heads, -1))
-        if self.written_out:
+        if self.written_out or self.op.cap:
             products = queries[:, :, :, None].float() * keys[:, :, None]
-            shares = (products.sum(4) * queries.shape[3] ** -0.5 + bias).softmax(3)
+            shares = self._shares(products.sum(4), queries.shape[3], bias)
             mixed = (shares[..., None] * values[:, :, None]).sum(3).to(self.dtype)
         else:
-            mixed = functional.scaled_dot_product_attention(queries, keys, values, bias)
+            mixed = functional.scaled_dot_product_attention(
+                queries, keys, values, bias, scale=self.op.scale
+            )
         return mixed.flatten(1)[:, None]
 
 
@@ -101,18 +124,21 @@ class CausalAttention(Layer):
 # takes minutes. The cut lies before the residual's addition, which so fuses with the next norm as
 # it would in the whole.
 def _entry(
-    embedding: Layer, attention: CausalAttention, ids: Tensor, *position: Tensor
-) -> tuple[Tensor, Place]:
-    return embedding(ids, *position), attention.place(*position)
+    embedding: Layer, kinds: Sequence[CausalAttention], ids: Tensor, *position: Tensor
+) -> tuple[Tensor, list[Place]]:
+    return embedding(ids, *position), [each.place(*position) for each in kinds]
 
 
 def _block(
     layers: Sequence[Layer], x: Tensor, addend: Tensor, cache: Tensor, place: Place
 ) -> tuple[Tensor, Tensor]:
-    qkv, attention, out, gate_up, down = layers
+    qkv, attention, out, *rest = layers
     x = x + addend
-    x = out(attention.attend(qkv(x), cache, place), x)
-    return x, down(gate_up(x))
+    mixed = attention.attend(qkv(x), cache, place)
+    x = addend = rest.pop(0)(out(mixed), x) if isinstance(rest[0], RmsNorm) else out(mixed, x)
+    for layer in rest:
+        addend = layer(addend)
+    return x, addend
 
 
 def _exit(layers: Sequence[Layer], x: Tensor, addend: Tensor) -> tuple[Tensor, bool]:
@@ -135,9 +161,11 @@ class TorchDecoder(LayeredModel):
         self._places = torch.arange(graph.steps, device=self._place).unbind()
 
         self._embedding, *rest = self._layers.values()
-        starts = range(0, BOUNDARIES_A_BLOCK * len(self._caches), BOUNDARIES_A_BLOCK)
-        self._blocks = [rest[start : start + BOUNDARIES_A_BLOCK] for start in starts]
+        size = 7 if isinstance(rest[3], RmsNorm) else 5  # A norm may follow each half.
+        starts = range(0, size * len(self._caches), size)
+        self._blocks = [rest[start : start + size] for start in starts]
         self._head = rest[starts.stop :]
+        self._kinds = {attention.op: attention for _, attention, *_ in self._blocks}
 
     def compiled_variants(self) -> Variants:
         if self.on_gpu and self._position:
@@ -169,10 +197,11 @@ class TorchDecoder(LayeredModel):
 
         def one_pass() -> tuple[list[Tensor], bool]:
             (ids,), addend = self._inputs.values(), self._nothing
-            x, place = entry(self._embedding, self._blocks[0][1], ids, *self._position)
+            x, places = entry(self._embedding, [*self._kinds.values()], ids, *self._position)
+            by_kind = dict(zip(self._kinds, places, strict=True))
             for layers, cache in zip(self._blocks, self._caches, strict=True):
                 layers[1].kernel, layers[1].written_out = kernel, written_out
-                x, addend = block(layers, x, addend, cache, place)
+                x, addend = block(layers, x, addend, cache, by_kind[layers[1].op])
             logits, compiled = exit_(self._head, x, addend)
             return [logits], compiled
 

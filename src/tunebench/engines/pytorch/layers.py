@@ -22,6 +22,10 @@ ACTIVATIONS: dict[ops.Activation, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs_,
     "log_softmax": lambda x: x.log_softmax(-1),
 }
+GATES: dict[ops.Gate, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
 
 
 def _channels_first(x: Tensor) -> Tensor:
@@ -80,8 +84,19 @@ class Linear(Layer):
         y = functional.linear(x, self.weight, self.bias if self.op.biased else None)
         if self.op.gated:
             gate, up = y.chunk(2, -1)
-            y = functional.silu(gate) * up
+            y = GATES[self.op.gate](gate) * up
         return ACTIVATIONS[self.op.activation](y if residual is None else y.add_(residual))
+
+
+class RmsNorm(Layer):
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = functional.rms_norm(x, x.shape[-1:], self.scale, self.op.eps)
+        return y if residual is None else y + residual
+
+
+class SoftCap(Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.op.cap * torch.tanh(x / self.op.cap)
 
 
 class ChannelsLast(Layer):

@@ -7,7 +7,8 @@ from itertools import takewhile
 
 # transformers puts a model that has a head under the name of its family.
 _WRAPPERS = re.compile(
-    r"(?:(?:module|model|net|network|state_dict|base_model|bert|roberta|vit|resnet)\.)*"
+    r"(?:(?:module|model|net|network|state_dict|base_model"
+    r"|bert|roberta|vit|resnet|language_model)\.)*"
 )
 # torch.compile, FSDP and the like also wrap single layers.
 _ANYWHERE = re.compile(r"(?<![^.])_(?:orig_mod|(?:forward|(?:fsdp|checkpoint)_wrapped)_module)\.")

@@ -25,6 +25,16 @@ class Activate(Op):
 
 
 @dataclass(frozen=True)
+class SoftCap(Op):
+    """cap tanh(x / cap). Unlike a `Map`, it holds no shape, so a decoder's graph can be resized."""
+
+    cap: float
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        return self.cap * np.tanh(x / self.cap)
+
+
+@dataclass(frozen=True)
 class ChannelsLast(Op):
     """[C, H, W] to [H, W, channels]. The added channels are zero; they align the pixels."""
 

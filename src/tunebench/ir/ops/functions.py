@@ -76,6 +76,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": _erf_near_zero,
     "tanh": np.tanh,
     "sigmoid": sigmoid,
+    "gelu_tanh": lambda x: x * sigmoid(sqrt(8 / pi) * x * (1 + 0.044715 * x * x)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "sin": np.sin,
     "cos": np.cos,

@@ -10,6 +10,24 @@ from tunebench.ir.ops.functions import Activation, activate
 from tunebench.ir.precision import Array
 
 
+def over_rms(x: Array, eps: float) -> Any:
+    """Divided by its root mean square along the last axis."""
+    return x / np.sqrt(np.vecdot(x, x)[..., None] / x.shape[-1] + eps)
+
+
+@dataclass(frozen=True)
+class RmsNorm(Op):
+    """Over the last axis, and then an optional residual (a second input). Weights: `scale`."""
+
+    eps: float
+
+    flops_per_element = 4
+
+    def formula(self, weights: Weights, x: Array, *residual: Array) -> Any:
+        y = over_rms(x, self.eps) * weights["scale"]
+        return y + residual[0] if residual else y
+
+
 @dataclass(frozen=True)
 class LayerNorm(Op):
     """Normalises over the last axis. Weights: `scale`, `shift`."""

@@ -2,13 +2,15 @@
 
 from dataclasses import KW_ONLY, dataclass
 from math import prod
-from typing import Any
-
-import numpy as np
+from typing import Any, Literal
 
 from tunebench.ir.ops.base import Bands, Op, Shape, Weights
-from tunebench.ir.ops.functions import Activation, activate
+from tunebench.ir.ops.functions import FUNCTIONS, Activation, activate, sigmoid
+from tunebench.ir.ops.norms import over_rms
 from tunebench.ir.precision import Array
+
+Gate = Literal["silu", "gelu_tanh"]
+GATES = {"silu": lambda x: x * sigmoid(x), "gelu_tanh": FUNCTIONS["gelu_tanh"]}
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,8 @@ class Linear(Op):
     eps: float | None = None
     """With one, an RMS norm comes first. Its scale is folded into the weight."""
     gated: bool = False
-    """N is then twice `channels`, and SiLU of the first half multiplies the second."""
+    """N is then twice `channels`, and `gate` of the first half multiplies the second."""
+    gate: Gate = "silu"
     biased: bool = True
     quantised: Bands = ()
     """Of `weight`. The formula reads it unpacked."""
@@ -42,13 +45,12 @@ class Linear(Op):
     def formula(self, weights: Weights, x: Array, *residual: Array, swapped: bool = False) -> Any:
         rows, weight = x.reshape(-1, x.shape[-1]), weights["weight"]
         if self.eps is not None:
-            rows = rows / np.sqrt(np.vecdot(rows, rows)[:, None] / x.shape[-1] + self.eps)
+            rows = over_rms(rows, self.eps)
         y = (weight @ rows.T).T if swapped else rows @ weight.T
         if self.biased:
             y += weights["bias"]
         if self.gated:
-            half = 0.5 * y[:, : self.channels]
-            y = (half + half * np.tanh(half)) * y[:, self.channels :]  # SiLU, with no overflow.
+            y = GATES[self.gate](y[:, : self.channels]) * y[:, self.channels :]
         y = y.reshape(*x.shape[:-1], -1)
         return activate(y + residual[0] if residual else y, self.activation)
 

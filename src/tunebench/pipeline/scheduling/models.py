@@ -5,7 +5,7 @@ from dataclasses import replace
 from tunebench.engines import is_self_timed
 from tunebench.errors import ConfigError, SourceMissingError
 from tunebench.frontends import fetch
-from tunebench.frontends.architectures.llama import generates
+from tunebench.frontends.architectures.decoder import generates
 from tunebench.frontends.sources import Source
 from tunebench.frontends.sources.hub import config_on_the_hub
 from tunebench.output import say

@@ -1,15 +1,15 @@
 // What the two attention kernels share. The grid is (query tiles, heads, batch). Keys and values
 // pass through shared memory KEYS at a time, and the softmax is kept up to date as they come.
 //
-// Needs IN, HEAD (the size of a head), KEYS, CAUSAL (whether a query sees no later key) and PACKED
-// (whether the tokens are several sequences, end to end).
+// Needs IN, HEAD (the size of a head), KEYS, CAUSAL (whether a query sees no later key), PACKED
+// (whether the tokens are several sequences, end to end), and the operation's WINDOW and CAP, or 0.
 #pragma once
 #include "numbers.cuh"
 
 constexpr int PITCH =
     HEAD + 16 / sizeof(IN);       // Padded, so that eight rows miss each other's banks.
 constexpr float MASKED = -1e30f;  // Finite, since a whole tile of keys may be masked.
-static_assert(HEAD * sizeof(IN) % 16 == 0);
+static_assert(HEAD * sizeof(IN) % 16 == 0 && !(PACKED && WINDOW));
 
 // A tensor of heads, with its strides in elements.
 struct Heads {
@@ -23,7 +23,7 @@ struct Heads {
 
 // The keys that a query sees.
 struct Span {
-  int start, end;
+  int start, end, own;
 };
 
 struct Attention {
@@ -32,7 +32,7 @@ struct Attention {
   OUT* y;                 // [batch, length, heads, HEAD]
   int length;
   Divisor heads_a_group;  // They share their keys and values.
-  float scale;            // log2(e) / sqrt(HEAD), since the softmax uses exp2
+  float scale;            // Times log2(e), since the softmax uses exp2.
 
   DEVICE const IN* query(int token) const { return queries.at(blockIdx.y, min(token, length - 1)); }
 
@@ -44,6 +44,8 @@ struct Attention {
   // Neither end of it goes back from one query to the next.
   DEVICE Span span(int query) const {
     const int token = min(query, length - 1);
+    if (WINDOW)
+      return {max(0, token - WINDOW + 1), CAUSAL ? token + 1 : min(length, token + WINDOW), token};
     if (!PACKED) return {0, CAUSAL ? token + 1 : length};
     const long long* own = mask + 2 * (blockIdx.z * length + token);
     return {int(own[0]), int(own[1])};
@@ -88,8 +90,10 @@ struct alignas(16) KeyTile {
 
   // `key` counts from this tile's `first`.
   DEVICE float score(int key, int first, Span span, float product) const {
+    product = capped(product, CAP);
+    if ((WINDOW || PACKED) && (key < span.start - first || key >= span.end - first)) return MASKED;
     if (CAUSAL) return key >= span.end - first ? -INFINITE : product;
-    if (PACKED) return key < span.start - first || key >= span.end - first ? MASKED : product;
+    if (PACKED || (WINDOW && key == span.own - first && forced[key] == MASKED)) return product;
     return forced[key] != 0 ? forced[key] : product;
   }
 };

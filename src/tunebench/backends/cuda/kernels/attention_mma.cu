@@ -59,9 +59,11 @@ DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4],
   }
 }
 
+#define NO_PEAK (WINDOW ? MASKED : -INFINITE)  // A window may leave any two splits with no keys.
+
 // What a lane has summed for its two queries, with weights of exp2(score - peak).
 struct alignas(16) Sums {
-  float mixed[HEAD / 8][4] = {}, peak[2] = {-INFINITE, -INFINITE}, total[2] = {};
+  float mixed[HEAD / 8][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {};
 
   DEVICE void rescale(int half, float highest) {
     const float fade = quick_exp2(peak[half] - highest);

@@ -9,6 +9,8 @@
 // LANES     lanes that share a key: a seat
 // THREADS   of a block
 // ROUNDS    keys of a span for each seat
+// NORM      whether the query and the key are normed
+// WINDOW, CAP   as the operation's, or 0
 #include "decoder.cuh"
 
 constexpr int SEATS = THREADS / LANES, SPAN = SEATS * ROUNDS, WARPS = THREADS / 32;
@@ -49,12 +51,14 @@ struct Step {
   IN* cache;                   // [batch, 2, groups, capacity, HEAD]
   const long long* positions;  // [batch]
   const float* turns;          // [capacity, HEAD]
+  const float* gains;          // [2, HEAD], with NORM
   OUT* y;                      // [batch, heads, HEAD]
   Partial* partials;           // [batch, heads, splits]
   unsigned* arrivals;          // [batch, heads], zero between launches
   int groups, capacity;
   Divisor heads_a_group;
-  float scale;  // log2(e) / sqrt(HEAD), since the softmax uses exp2
+  float scale;  // Times log2(e), since the softmax uses exp2.
+  float eps;
 };
 
 // The splits meet in global memory, and the last to arrive writes the result.
@@ -85,7 +89,8 @@ DEVICE void finish(const Step& s, const Partial* by_warp, int splits) {
 extern "C" __global__ void __launch_bounds__(THREADS) attention_step(Step s) {
   admit_successor();
   const int item = blockIdx.y, position = s.positions[item];
-  const int splits = max(1, min(int(gridDim.z), (position + SPAN - 1) / SPAN));
+  const int oldest = WINDOW ? max(0, position - WINDOW + 1) : 0;
+  const int splits = max(1, min(int(gridDim.z), (position - oldest + SPAN - 1) / SPAN));
   if (blockIdx.z >= splits) return;
 
   // Where a head does not fill its seat, the spare lanes repeat its end and count for nothing.
@@ -106,15 +111,22 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_step(Step s) {
       held_values[round] = load<VECTOR>(values + token * HEAD);
     }
   };
-  int first = blockIdx.z * SPAN;
+  int first = oldest + blockIdx.z * SPAN;
   if (position) fetch(first);
   const Floats<VECTOR> turn = load<VECTOR>(s.turns + position * HEAD + at);
   const Floats<VECTOR> scaled_turn = turn * (used ? s.scale : 0);
   const IN* const fresh = s.qkv + item * (gridDim.x + 2 * s.groups) * HEAD + at;
 
+  const auto normed = [&](int slot, int kind) {
+    const Floats<VECTOR> x = load<VECTOR>(fresh + slot * HEAD);
+    if (!NORM) return x;
+    const float squares = lanes_sum<LANES>(used ? dot(x, x) : 0);
+    return x * rsqrtf(squares / HEAD + s.eps) * load<VECTOR>(s.gains + kind * HEAD + at);
+  };
+
   await_predecessor();
-  const Floats<VECTOR> query = rotated(load<VECTOR>(fresh + blockIdx.x * HEAD), scaled_turn);
-  const Floats<VECTOR> key = rotated(load<VECTOR>(fresh + (gridDim.x + group) * HEAD), turn);
+  const Floats<VECTOR> query = rotated(normed(blockIdx.x, 0), scaled_turn);
+  const Floats<VECTOR> key = rotated(normed(gridDim.x + group, 1), turn);
   const Floats<VECTOR> value = load<VECTOR>(fresh + (gridDim.x + s.groups + group) * HEAD);
   const bool owns_token = blockIdx.z == 0 && seat == 0;
   if (owns_token && appends && used) {
@@ -123,13 +135,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_step(Step s) {
   }
 
   // Every seat starts from the new token's score, so that no peak is ever infinite.
-  float peak = lanes_sum<LANES>(dot(query, key)), total = owns_token;
+  float peak = capped(lanes_sum<LANES>(dot(query, key)), CAP), total = owns_token;
   Floats<VECTOR> mixed = value * total;
   while (true) {
     float scores[ROUNDS], highest = peak;
 #pragma unroll
     for (int round = 0; round < ROUNDS; ++round) {
-      const float score = lanes_sum<LANES>(dot(query, held_keys[round]));
+      const float score = capped(lanes_sum<LANES>(dot(query, held_keys[round])), CAP);
       scores[round] = first + round * SEATS + seat < position ? score : -INFINITE;
       highest = fmaxf(highest, scores[round]);
     }

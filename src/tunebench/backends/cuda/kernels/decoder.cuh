@@ -17,9 +17,19 @@ DEVICE Floats<N> operator*(Floats<N> a, float factor) {
   return a;
 }
 
-// SiLU of `gate`, times `x`.
-DEVICE float gated(float gate, float x) {
-  return x * gate * quick_reciprocal(1 + quick_exp2(-LOG2_E * gate));
+enum Gate { NO_GATE, SILU, GELU_TANH };
+
+// That function of `gate`, times `x`.
+DEVICE float gated(Gate function, float gate, float x) {
+  const float logit = function == GELU_TANH ? gelu_tanh_logit(gate) : gate;
+  return x * gate * quick_reciprocal(1 + quick_exp2(-LOG2_E * logit));
+}
+
+template <int N>
+DEVICE Floats<N> operator*(Floats<N> a, const Floats<N>& factors) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a.at[i] *= factors.at[i];
+  return a;
 }
 
 // Turns each pair of neighbours by the cosine and sine that `turns` holds in its place.

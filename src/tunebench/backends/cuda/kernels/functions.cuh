@@ -1,4 +1,4 @@
-// The functions that elementwise steps call, as in graph/array_formulas.py. Truth is 1 or 0.
+// The functions that elementwise steps call, as in ir/ops/functions.py. Truth is 1 or 0.
 #pragma once
 #include "numbers.cuh"
 
@@ -19,6 +19,7 @@ DEVICE float sqrt(float x) { return sqrtf(x); }
 DEVICE float erf(float x) { return erff(x); }
 DEVICE float tanh(float x) { return tanhf(x); }
 DEVICE float sigmoid(float x) { return quick_reciprocal(1 + expf(-x)); }
+DEVICE float gelu_tanh(float x) { return x * sigmoid(gelu_tanh_logit(x)); }
 DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 DEVICE float sin(float x) { return sinf(x); }
 DEVICE float cos(float x) { return cosf(x); }

@@ -1,4 +1,4 @@
-// SiLU of the first half of each row, times its second half.
+// The function GATE of the first half of each row, times its second half.
 #include "decoder.cuh"
 
 // x: [rows, 2, pieces, VECTOR]
@@ -11,6 +11,6 @@ extern "C" __global__ void gate(const IN* x, OUT* y, int count, Divisor pieces) 
   const Floats<VECTOR> gates = load<VECTOR>(x);
   Floats<VECTOR> values = load<VECTOR>(x + pieces.value * VECTOR);
 #pragma unroll
-  for (int i = 0; i < VECTOR; ++i) values.at[i] = gated(gates.at[i], values.at[i]);
+  for (int i = 0; i < VECTOR; ++i) values.at[i] = gated(GATE, gates.at[i], values.at[i]);
   store(y + global_thread() * VECTOR, values);
 }

@@ -7,11 +7,11 @@
 // VECTOR        elements that a lane loads at once
 // LANES         lanes that share an output column
 // ROWS          rows that share each load of the weights
-// NORM, GATED   whether to normalise the input, and whether to gate the output
+// NORM, GATE    whether to normalise the input, and the output's `Gate`
 // RESIDUAL      whether to add one
 #include "decoder.cuh"
 
-constexpr int MATRICES = GATED ? 2 : 1, STRIDE = LANES * VECTOR;
+constexpr int MATRICES = GATE ? 2 : 1, STRIDE = LANES * VECTOR;
 constexpr int ALL_PIECES = (DEPTH + STRIDE - 1) / STRIDE, MOST_HELD = 12;
 constexpr int PASSES = (ALL_PIECES * MATRICES + MOST_HELD - 1) / MOST_HELD;
 constexpr int PIECES = (ALL_PIECES + PASSES - 1) / PASSES;
@@ -79,6 +79,6 @@ extern "C" __global__ void __launch_bounds__(256, 1)
     for (int m = 0; m < MATRICES; ++m)
       if (const float sum = lanes_sum<LANES>(sums[i][m]); lane == i) own[m] = sum * gain + shift[m];
   }
-  const float result = GATED ? gated(own[0], own[MATRICES - 1]) : own[0];
+  const float result = GATE ? gated(GATE, own[0], own[MATRICES - 1]) : own[0];
   if (writes) narrow(y[own_row * columns + column], result + carried);
 }

@@ -109,6 +109,7 @@ TYPED divide(T a, T b) { return a / b; }
 TYPED power(T a, T b) { return ::pow(a, b); }
 TYPED gelu(T x) { return 0.5 * x * (1 + ::erf(x * 0.7071067811865476)); }
 TYPED sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
+TYPED gelu_tanh(T x) { return x * sigmoid(gelu_tanh_logit(x)); }
 TYPED softplus(T x) { return relu<T>(x) + ::log1p(::exp(-::fabs(x))); }
 #define AS_IN_C(name) TYPED name(T x) { return ::name(x); }
 AS_IN_C(exp) AS_IN_C(log) AS_IN_C(sqrt) AS_IN_C(erf) AS_IN_C(floor) AS_IN_C(trunc) AS_IN_C(rint)
