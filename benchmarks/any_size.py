@@ -13,9 +13,10 @@ from functools import partial
 
 import numpy as np
 from harness import card, timing
+from harness.figures import Target, print_header, print_row
 from harness.models import TOKEN_IDS, ZOO
 from harness.peers import dynamic_peer
-from harness.run import Target, load, parser_for, print_header, print_row, run
+from harness.run import load, parser_for, run
 from harness.workers import Worker
 
 from tunebench.ir.precision import PRECISIONS

@@ -1,69 +1,183 @@
-"""A decoder's plans against the fastest PyTorch, and its decode against the bandwidth floor.
+"""Decoders of real shapes with seeded weights, beside PyTorch and beside llama-bench on one file.
 
-    tunebench tune --config config/language.yaml && python benchmarks/language.py [RESULTS]
+    python benchmarks/language.py [--models NAME...] [--gguf TYPE...]
 
-The floor is the time to move each step's bytes once, at the bandwidth that the run measured.
-Needs that card. Exits with 1 on a miss.
+Each model is first tuned alone in bf16 from empty caches, which gives the time and the host's
+memory. PyTorch follows, and then each GGUF file on our plans and on llama-bench. It replaces the
+rows of results/language.csv that it measures. Every rate but `device_tokens_per_s` is by the wall
+clock, and a row `generate128` is a call of `generate`. Needs a GPU and PyTorch, and for GGUF files
+llama-bench and llama-quantize on the PATH. Exits with 1 on a miss.
 """
 
+import argparse
+import multiprocessing
+import os
+import subprocess
 import sys
+import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from harness.decoders import DECODERS, write_checkpoint, write_f16_gguf
+from harness.figures import Target, print_header, print_row, print_targets, store
+from harness.memory import watched
 
 import tunebench
-from tunebench.devices.cards import usable_cards
-from tunebench.devices.identity import identify
-from tunebench.frontends.network import Workload
-from tunebench.names import full_name
+from tunebench.names import id_of
 from tunebench.report.results import HostResults
-from tunebench.report.tables import figure
 from tunebench.store.folder import Store
-from tunebench.tuning.peer_comparison import peer_comparisons
 
-MODEL, SOURCE, MATH = "smollm2", "builtin://smollm2", "fp16"
-TARGETS = {"pp512": 1.0, "tg128": 1.5}
+CASE = ["card", "model", "workload", "batch", "math"]
+COLUMNS = [
+    *CASE,
+    *("device_tokens_per_s", "wall_tokens_per_s", "llama_bench_tokens_per_s"),
+    *("torch_tokens_per_s", "share_of_bandwidth"),
+]
+PEERS = {
+    "llama-cpp": "llama_bench_tokens_per_s",
+    **dict.fromkeys(["torch", "torch-compile"], "torch_tokens_per_s"),
+}
+GGUF_TYPES = ["F16", "Q8_0", "Q4_0", "Q4_K_M"]
+SHARE_OF_BANDWIDTH = {"1b": 0.92, "8b": 0.95}
+TUNING_S = {"1b": 60, "8b": 300}
+TUNING_GB = {"1b": 8, "8b": 8 + 2 * DECODERS["8b"].parameters / 1e9}
+LOADING_S = {"1b": 3}
 
 
-def generate_tokens_per_s(folder, count=128):
-    """Whole calls, which also read each step's logits and choose a token on the host."""
-    model, prompt = tunebench.load(SOURCE, folder, math=MATH, strict=True), np.ones((1, 1), int)
-    seconds = []
+def rows_of(results):
+    """One for each of our plans, with the fastest peers that it has a gap to."""
+    rows, peers = {}, defaultdict(dict)
+    for rate in results.token_rates:
+        job, workload = rate.job, rate.workload
+        case = job.model, job.batch, job.precision
+        if rate.gap and (column := PEERS.get(job.backend)):
+            peers[case][column] = max(rate.wall.value, peers[case].get(column, 0))
+        if job.backend == "plan":
+            card = results.host.gpu.name if results.host.gpu else results.host.cpu
+            named = card, id_of(job.model), workload.label, job.batch, job.precision
+            row = rows[case] = dict(zip(CASE, named, strict=True))
+            row["device_tokens_per_s"] = rate.device and rate.device.value
+            row["wall_tokens_per_s"] = rate.wall and rate.wall.value
+            if workload.generated_tokens and results.ceilings:
+                row["share_of_bandwidth"] = rate.row.gib_per_s / results.ceilings.gib_per_s
+    return [row | peers[case] for case, row in rows.items()]
+
+
+def load_and_generate(source, results, math, count):
+    """The seconds to load, and the tokens a second of whole calls."""
+    start = time.perf_counter()
+    model, seconds = tunebench.load(source, results, math=math), []
+    loading_s = time.perf_counter() - start
     for _ in range(6):
         start = time.perf_counter()
-        model.generate(prompt, count, eos_token_id=[])
+        model.generate(np.ones((1, 1), int), count, eos_token_id=[])
         seconds.append(time.perf_counter() - start)
-    return count / np.median(seconds[1:])
+    return loading_s, count / float(np.median(seconds[1:]))
 
 
-def main(folder="results"):
-    results = HostResults.read(Store(Path(folder)), identify(usable_cards()[0]).name)
-    found = {(c.job.model, c.job.batch, c.job.math): c for c in peer_comparisons(results.view)}
-    cases = {label: found.get((full_name(MODEL, label), 1, MATH)) for label in TARGETS}
-    if not all(cases.values()) or not results.ceilings:
-        sys.exit(f"{folder} lacks a plan, a peer or the ceilings. Run config/language.yaml first.")
+class Benchmark:
+    def __init__(self, options, flags):
+        self._options, self._flags = options, flags
+        self._results = options.folder / "results"
+        self._math, self._ours = ("fp32", "cpu") if options.cpu else ("bf16", "cuda,library")
+        self.targets = []
 
-    print("| workload | fastest peer | peer tokens/s | plan tokens/s | gain |", end="")
-    print(" driver-only gain | target |\n|---|---|" + "--:|" * 5)
-    for label, case in cases.items():
-        tokens = Workload.from_label(label).tokens
-        rates = (f"{1e3 * tokens / row.median_ms:,.0f}" for row in (case.peer, case.plan))
-        gains = (figure(case.speed_up(row), 3) for row in (case.plan, case.driver_only))
-        cells = label, case.peer.candidate, *rates, *gains, f"≥ {TARGETS[label]}"
-        print("|", " | ".join(cells), "|")
+    def _tune(self, source, *flags, peers=(), **options):
+        command = [sys.executable, "-m", "tunebench", "tune", source, "--results", self._results]
+        command += ["--backend", ",".join([self._ours, *peers]), "--batch", "1", *flags]
+        usage = watched([*command, "--energy-seconds", "0", *self._flags], None, **options)
+        self.targets.append(Target(f"exit status of tuning {source.name}", usage.status, "≤", 0))
+        return usage
 
-    decode, bandwidth = cases["tg128"].plan, results.ceilings.gib_per_s * 2**30
-    step_us, step_bytes = 1e3 * decode.median_ms / 128, decode.bytes / 128
-    floor_us = 1e6 * step_bytes / bandwidth
-    print(
-        f"\nA step moves {step_bytes / 1e6:.0f} MB, which takes {floor_us:.0f} µs at "
-        f"{bandwidth / 1e12:.2f} TB/s. It runs in {step_us:.0f} µs, {step_us / floor_us:.1f} times "
-        "that floor."
+    def _rows(self, model):
+        found = Store(self._results)
+        rows = (row for host in found.hosts() for row in rows_of(HostResults.read(found, host)))
+        return [row for row in rows if row["model"] == model]
+
+    def _limit(self, what, name, measured, sign, limits):
+        if name in limits:
+            self.targets.append(Target(f"{name}: {what}", measured, sign, limits[name]))
+
+    def _gain(self, row, over, limit):
+        ratio = row["wall_tokens_per_s"] / row[over] if row.get(over) else None
+        what = f"{row['model']} {row['workload']}: wall_tokens_per_s over {over}"
+        self.targets.append(Target(what, ratio, "≥", limit))
+
+    def checkpoint(self, name):
+        source, math = self._options.folder / name, ["--math", self._math]
+        if not (source / "config.json").exists():
+            write_checkpoint(source, DECODERS[name])
+        with tempfile.TemporaryDirectory() as empty:
+            cache = os.environ | {"TUNEBENCH_CACHE": empty}
+            usage = self._tune(source, *math, "--remeasure", env=cache)
+            if not self._options.no_torch:
+                self._tune(source, *math, peers=["torch", "torch-compile"], env=cache)
+        self._limit("seconds to tune", name, usage.seconds, "≤", TUNING_S)
+        self._limit("GB of the host's memory", name, usage.peak_bytes / 1e9, "≤", TUNING_GB)
+        for row in self._rows(name):
+            yield row
+            if row["workload"] == "pp512" and not self._options.no_torch:
+                self._gain(row, "torch_tokens_per_s", 1.1)
+            if (count := row["workload"].removeprefix("tg")).isdigit():
+                share = row.get("share_of_bandwidth")
+                self._limit("share of the bandwidth", name, share, "≥", SHARE_OF_BANDWIDTH)
+                yield self._generate(source, row, int(count))
+
+    def _generate(self, source, steps, count):
+        # In a process of its own, since the next tune would take this one for an intruder.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            given = source, self._results, self._math, count
+            loading_s, rate = pool.apply(load_and_generate, given)
+        self._limit("seconds to load", source.name, loading_s, "≤", LOADING_S)
+        row = {key: steps[key] for key in (*CASE, "device_tokens_per_s")}
+        row |= {"workload": f"generate{count}", "wall_tokens_per_s": rate}
+        self._gain(row, "device_tokens_per_s", 0.95)
+        return row
+
+    def gguf(self, name, kind):
+        whole, file = (self._options.folder / f"{name}-{x.lower()}.gguf" for x in ("F16", kind))
+        unfinished = file.with_suffix(".partial")
+        if not whole.exists():
+            write_f16_gguf(unfinished, DECODERS[name])
+            unfinished.rename(whole)
+        if not file.exists():
+            command = ["llama-quantize", whole, unfinished, kind]
+            subprocess.run(command, capture_output=True, check=True)
+            unfinished.rename(file)
+        self._tune(file, peers=["llama-cpp"])
+        for row in self._rows(file.stem):
+            near_the_floor = (name, kind, row["workload"]) == ("8b", "F16", "tg128")
+            self._gain(row, "llama_bench_tokens_per_s", 1 if near_the_floor else 1.3)
+            yield row
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="Other flags, such as -d 0,8192, go to `tunebench tune`.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
     )
-    print(f"`generate` gives {generate_tokens_per_s(folder):,.0f} tokens/s.")
-    return any(case.speed_up(case.plan) < TARGETS[label] for label, case in cases.items())
+    parser.add_argument("--models", nargs="+", choices=DECODERS, default=["135m", "1b", "8b"])
+    parser.add_argument("--gguf", nargs="*", choices=GGUF_TYPES, default=GGUF_TYPES)
+    parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")
+    parser.add_argument("--cpu", action="store_true", help="use the cpu backend, in fp32")
+    parser.add_argument("--folder", type=Path, default=".tunebench/language", help="for the models")
+    parser.add_argument("--csv", type=Path, default=Path(__file__).parent / "results/language.csv")
+    options, flags = parser.parse_known_args()
+    benchmark, rows = Benchmark(options, flags), []
+    for name in options.models:
+        for part in (benchmark.checkpoint(name), *(benchmark.gguf(name, x) for x in options.gguf)):
+            for row in part:
+                store(options.csv, row, COLUMNS, CASE)
+                rows.append(row)
+    print_header(*COLUMNS[1:])
+    for row in rows:
+        print_row(*map(row.get, COLUMNS[1:]))
+    return print_targets(benchmark.targets)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main())

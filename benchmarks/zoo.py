@@ -8,7 +8,6 @@ back, and `call_ms` the slower of a synchronised call on CuPy arrays and on PyTo
 transformers and onnxscript. Exits with 1 on a miss.
 """
 
-import csv
 import sys
 from functools import partial
 from pathlib import Path
@@ -17,9 +16,10 @@ from statistics import geometric_mean
 import numpy as np
 from any_size import AnySize
 from harness import card, timing
+from harness.figures import Target, print_header, print_row, store
 from harness.models import ZOO
 from harness.peers import GraphedPeer, reference_path
-from harness.run import CORES, Target, load, parser_for, print_header, print_row, run
+from harness.run import CORES, load, parser_for, run
 from harness.workers import Worker
 
 from tunebench.ir.precision import PRECISIONS
@@ -79,18 +79,6 @@ class TunedModel:
         }
 
 
-def store(path, row):
-    """In place of the row of the same card, model and batch."""
-    rows = [*csv.DictReader(path.read_text().splitlines())] if path.exists() else []
-    rows.append({key: f"{x:.4g}" if isinstance(x, float) else x for key, x in row.items()})
-    by_case = {(each["card"], each["model"], int(each["batch"])): each for each in rows}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w") as file:
-        writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(by_case[case] for case in sorted(by_case))
-
-
 class Zoo:
     def __init__(self, folder, names, output):
         self._folder, self._names, self._output, self._rows = folder, names, output, []
@@ -136,7 +124,7 @@ class Zoo:
                 if row := worker.ask("time", batch):
                     row |= self._fastest_peer(name, batch)
                     self._rows.append(row)
-                    store(self._output, row)
+                    store(self._output, row, COLUMNS, ["card", "model", "batch"])
                     print_row(*map(row.get, PRINTED))
 
     def targets(self):

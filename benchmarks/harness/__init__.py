@@ -1,1 +1,1 @@
-"""The parts that zoo.py and any_size.py share."""
+"""The parts that the benchmarks share."""

@@ -17,13 +17,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 import tunebench
 from harness import card
+from harness.figures import print_targets
 from harness.models import save, source_of
 from harness.workers import Worker
 from tunebench.measure.processes import kill_tree
@@ -31,20 +31,6 @@ from tunebench.measure.processes import kill_tree
 PREPARED_BY, TUNED_BY = 0.5, 0.87
 """Shares of the deadline. What is not done by then is dropped, so that the rest is timed."""
 CORES = len(os.sched_getaffinity(0))
-
-
-@dataclass(frozen=True)
-class Target:
-    what: str
-    measured: float | None
-    sign: str
-    limit: float
-
-    @property
-    def met(self):
-        if self.measured is None:
-            return False
-        return self.measured <= self.limit if self.sign == "≤" else self.measured >= self.limit
 
 
 def parser_for(description):
@@ -68,17 +54,6 @@ def parser_for(description):
 
 def load(folder, name, plan_id):
     return tunebench.load(source_of(folder, name), folder / "results", id=plan_id, math=card.MATH)
-
-
-def print_row(*cells):
-    texts = (f"{x:.4g}" if isinstance(x, float) else "" if x is None else str(x) for x in cells)
-    print("|", " | ".join(texts), "|", flush=True)
-
-
-def print_header(*titles):
-    print()
-    print_row(*titles)
-    print("|---" * len(titles) + "|")
 
 
 def _start_tune(folder, tunes, flags):
@@ -155,8 +130,4 @@ def run(benchmarks, options, flags):
             with suppress(psutil.NoSuchProcess):
                 child.kill()
 
-    targets = [target for each in benchmarks for target in each.targets()]
-    print_header("", "measured", "target", "")
-    for each in targets:
-        print_row(each.what, each.measured, f"{each.sign} {each.limit}", "" if each.met else "MISS")
-    return int(not all(each.met for each in targets))
+    return print_targets([target for each in benchmarks for target in each.targets()])
