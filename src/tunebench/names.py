@@ -8,11 +8,12 @@ import re
 
 MARK = "@"
 """No id can hold it."""
-TOKEN_WORKLOAD = r"^(pp|tg)\d+$"
+TOKEN_WORKLOAD = r"^(?:pp|tg)(\d+)(?:-d\d+)?$"
 
 
 def tokens_in(workload: str | None) -> int | None:
-    return int(workload[2:]) if workload and re.match(TOKEN_WORKLOAD, workload) else None
+    """Those that are timed, and so not those of its depth."""
+    return int(found[1]) if (found := re.match(TOKEN_WORKLOAD, workload or "")) else None
 
 
 def full_name(model_id: str, workload: str | None, named_by_size: bool = False) -> str:

@@ -85,9 +85,9 @@ def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", ["pp4", "tg3"])
+@pytest.mark.parametrize("workload", ["pp4", "tg3", "tg3-d70"])
 def test_a_decoder_is_also_checked_and_timed_with_the_host_at_each_step(tmp_path, workload):
-    asked = {"prompt_tokens": 4, "generated_tokens": 3, "repetitions": 2}
+    asked = {"prompt_tokens": 4, "generated_tokens": 3, "depth": [0, 70], "repetitions": 2}
     config = tiny_config(tmp_path, models=[str(write_decoder(tmp_path / "llm"))], **asked)
     run, work = plan_run(config, None).run, partial(confirm, Shortlist({}, {}, {}))
     kept = kept_row(emulated_job(run, "plan", "fp16", work, run.model(f"llm@{workload}")))

@@ -247,6 +247,16 @@ def test_what_did_not_run_as_asked_is_never_a_timing(
     assert reason in rows[0].reason
 
 
+@pytest.mark.parametrize("program", [write_llama_bench, pytest.param(lambda _: None, marks=real)])
+def test_it_is_timed_at_the_depth_that_was_asked_for(models, schedule, tmp_path, program):
+    asked = {"llama_bench": program(tmp_path), "depth": 16, "threads": 1}
+    rows = rows_of(schedule(str(models / "Q8_0.gguf"), **asked))
+    assert [(row.status, row.same_file) for row in rows] == [("ok", True)] * 2
+
+    asked["llama_bench"] = write_llama_bench(tmp_path, result={"n_depth": 0})
+    assert "no timing of pp8-d16" in rows_of(schedule(str(models / "Q8_0.gguf"), **asked))[0].reason
+
+
 def test_a_hung_variant_dies_with_its_worker_and_the_other_is_timed(models, schedule, tmp_path):
     program = write_llama_bench(tmp_path, hangs=True)
     spec = spec_of(schedule(str(models / "F16.gguf"), llama_bench=program))

@@ -42,6 +42,10 @@ def test_the_flags_mean_what_they_do_to_llama_bench(tmp_path):
     flags = {"prompt_tokens": ("4,128", "8"), "generated_tokens": ("0",)}
     asked = config_from_flags(None, [], flags) | config
     assert names(asked) == ["llm@pp128", "llm@pp4", "llm@pp8", "tiny"]
+    deep = config_from_flags(None, [], {"prompt_tokens": ("4",), "depth": ("0,64",)}) | config
+    assert names(deep) == ["llm@pp4", "llm@pp4-d64", "llm@tg128", "llm@tg128-d64", "tiny"]
+    with pytest.raises(ConfigError, match="positions for 600 tokens, and 601 were asked"):
+        names(deep | {"depth": 473})
     with pytest.raises(ConfigError, match="llm has no workload"):
         names(asked | {"prompt_tokens": 0})
     config["models"][1]["prompt_tokens"] = 2
@@ -77,7 +81,15 @@ def test_a_model_that_does_not_fit_the_card_is_told_so_unread(tmp_path, monkeypa
         assert [gap.what.partition(" on ")[0] for gap in foreseen_gaps(planned.run, found)] == gaps
 
 
-@pytest.mark.parametrize("label", ["tg0", "pp0", "height=tall"])
+def test_a_gpu_declines_a_prompt_at_a_depth_by_name(tmp_path, monkeypatch, capsys):
+    FakeMachine().install(monkeypatch)
+    source = str(write_decoder(tmp_path / "llm"))
+    config = tiny_config(tmp_path, models=[source], backends=["cuda"], prompt_tokens=4, depth=9)
+    assert names(config) == ["llm@tg128-d9"]
+    assert "llm@pp4-d9 gets no plan: on a GPU our kernels" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("label", ["tg0", "pp0", "tg4-d0", "tg4-d", "height=tall"])
 def test_a_damaged_label_names_no_workload(label):
     assert Workload.from_label(label) == Workload()
 
@@ -251,6 +263,22 @@ def test_both_workloads_are_tuned_into_one_plan_file_that_loads(tmp_path):
         tuned = tunebench.load(source, plan=stored, id="llm", strict=True)
     untuned, ids = tunebench.load(source, backend="cpu"), token_ids(1, 8)
     np.testing.assert_allclose(tuned(ids), untuned(ids), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_workloads_at_a_depth_are_tuned_reported_and_loaded(tmp_path):
+    source = write_decoder(tmp_path / "llm")
+    done = tune(tmp_path, "-p", "8", "-n", "4", "-d", "40", models=[str(source)], candidates=1)
+    assert "tg4-d40" in done.stdout
+
+    kept = timings(tmp_path).filter(boundary="model", selected=True).sort("workload")
+    assert kept.select("model", "workload").rows() == [("llm", "pp8-d40"), ("llm", "tg4-d40")]
+    assert (kept["tokens_per_s"] * kept["median_ms"]).to_list() == pytest.approx([8e3, 4e3])
+    with warnings.catch_warnings(action="error"):
+        tuned = tunebench.load(source, tmp_path / "results", strict=True)
+    untuned, ids = tunebench.load(source, backend="cpu"), token_ids(1, 8)
+    np.testing.assert_allclose(tuned(ids), untuned(ids), atol=1e-4)
+    np.testing.assert_array_equal(tuned.generate(ids, 5), untuned.generate(ids, 5))
 
 
 @pytest.mark.slow

@@ -173,13 +173,13 @@ def test_smollm2_matches_transformers_in_logits_and_in_32_greedy_tokens(backend)
     assert_matches(tunebench.load(f"hf://{SMOLLM2}", backend=backend), upstream, ids, 32)
 
 
-@pytest.mark.parametrize("workload", [Workload(prompt_tokens=14), Workload(generated_tokens=13)])
+@pytest.mark.parametrize("label", ["pp14", "tg13", "tg5-d20"])
 @pytest.mark.parametrize("variety", ["plain", "gemma2", "gemma3"])
-def test_pytorch_runs_a_workload_from_an_empty_cache(tmp_path, workload, variety):
+def test_pytorch_runs_a_workload_from_its_start(tmp_path, label, variety):
     from tunebench.engines.pytorch.decoder import TorchDecoder
 
     saved(tmp_path, CONFIG | VARIETIES[variety])
-    graph = open_network(str(tmp_path)).graph(workload)
+    graph = open_network(str(tmp_path)).graph(Workload.from_label(label))
     case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", PRECISIONS["fp32"].model_error)
     engine = TorchDecoder(Commission(graph, 2, "fp32", Cpu(), case.inputs, case.output), 1)
 

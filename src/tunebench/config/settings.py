@@ -102,6 +102,7 @@ class ModelSettings:
     batches: tuple[Count, ...] | None = key(None, "Replaces the run's list.")
     prompt_tokens: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
     generated_tokens: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
+    depth: tuple[Whole, ...] | None = key(None, "Replaces the run's list.")
     sequence_length: tuple[Count, ...] = key((), "Tokens of a text encoder, as in 32,128.", WHAT)
     image_size: tuple[Count, ...] = key((), "Pixels along each side of a square image.", WHAT)
     dimensions: tuple[tuple[tuple[str, Size], ...], ...] = key(
@@ -182,6 +183,9 @@ class Settings:
     )
     generated_tokens: tuple[Whole, ...] = key(
         (128,), "Tokens of each generation; 0 for none.", LANGUAGE, "-n --n-gen"
+    )
+    depth: tuple[Whole, ...] = key(
+        (0,), "Tokens that are in the cache before each workload.", LANGUAGE, "-d --n-depth"
     )
     repetitions: Count | None = key(None, "Timings of each workload.", LANGUAGE, "-r --repetitions")
     llama_bench: str | None = key(

@@ -10,7 +10,12 @@ from tunebench.files import expand_user
 
 REQUIRED = "id", "name", "gguf", "backends"
 DEVICES = "cpu", "cuda", "metal"
-SETTINGS = {"n_prompt": "prompt_tokens", "n_gen": "generated_tokens", "reps": "repetitions"}
+SETTINGS = {
+    "n_prompt": "prompt_tokens",
+    "n_gen": "generated_tokens",
+    "n_depth": "depth",
+    "reps": "repetitions",
+}
 
 
 def is_suite(config: Mapping[str, Any]) -> bool:

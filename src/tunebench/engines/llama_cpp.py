@@ -57,6 +57,7 @@ class Result:
     n_gen: int
     samples_ns: list[int]
     devices: str = "auto"
+    n_depth: int = 0
 
     @property
     def device(self) -> str:
@@ -122,6 +123,8 @@ class LlamaBench:
         # It would split a path at its commas, so the folders stay out of it.
         command = [self.path, "-m", file.name, "-p", tokens[0], "-n", tokens[1], "-t", threads]
         command += ["-ngl", ALL_LAYERS if card else 0, "-o", "json", *flags]
+        if workload.depth:  # An old build lacks the flag.
+            command += ["-d", workload.depth]
         if "Available devices" in self.listing:
             command += ["-dev", "CUDA0" if card else "none"]
         variables = dict.fromkeys(THREAD_VARIABLES, str(threads))
@@ -139,7 +142,8 @@ class LlamaBench:
                 f"Cannot read what {PROGRAM} printed ({error}). Update llama.cpp."
             ) from error
         for result in results:
-            if (result.n_prompt, result.n_gen) == tokens and min(result.samples_ns, default=0) > 0:
+            as_asked = (result.n_prompt, result.n_gen, result.n_depth) == (*tokens, workload.depth)
+            if as_asked and min(result.samples_ns, default=0) > 0:
                 return result.timing
         raise ExecutionError(f"{PROGRAM} gave no timing of {workload.label}. Update llama.cpp.")
 

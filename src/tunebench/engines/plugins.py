@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from tunebench.devices.base import DeviceKind
-from tunebench.engines.base import Peer
+from tunebench.engines.base import Peer, Subject
 from tunebench.errors import PluginError
 from tunebench.ir.precision import Math
 from tunebench.plugin_loader import blaming, load_plugins
@@ -41,7 +41,14 @@ def _vetted(peer: type[Peer]) -> type[Peer]:
                 "comma after it."
             ) from error
     methods = {hook: _checked(peer, hook) for hook in ("__init__", "variants")}
-    asked = {hook: staticmethod(_checked(peer, hook, kind)) for hook, kind in ANSWERS.items()}
+    answers = {hook: _checked(peer, hook, kind) for hook, kind in ANSWERS.items()}
+
+    def declines(subject: Subject, batch: int) -> Any:
+        if subject.workload.depth:
+            return "a plugin is not given the tokens that are in the cache at a depth"
+        return answers["declines"](subject, batch)
+
+    asked = {hook: staticmethod(x) for hook, x in (answers | {"declines": declines}).items()}
     return type(peer.__name__, (peer,), {**methods, **asked})
 
 

@@ -49,11 +49,13 @@ class Workload:
     sequence_length: int | None = None
     image_size: tuple[int, int] | None = None
     prompt_tokens: int | None = None
-    """A decoder's prefill: one pass over this many tokens, into an empty cache."""
+    """A decoder's prefill: one pass over this many tokens."""
     generated_tokens: int | None = None
-    """A decoder's decode: this many steps of one token each, from an empty cache."""
+    """A decoder's decode: this many steps of one token each."""
     dimensions: Dimensions = ()
     """An ONNX model's dynamic dimensions, sorted by name."""
+    depth: int = 0
+    """The tokens that are in the cache before a prefill or a decode."""
 
     def __post_init__(self) -> None:
         if self.prompt_tokens and self.generated_tokens:
@@ -67,10 +69,10 @@ class Workload:
             return cls(dimensions=tuple((k, int(v)) for k, v in parse_qsl(label, separator=",")))
         if match := re.fullmatch(f"seq{_SIZE}", label):
             return cls(sequence_length=int(match[1]))
-        if match := re.fullmatch(f"pp{_SIZE}", label):
-            return cls(prompt_tokens=int(match[1]))
-        if match := re.fullmatch(f"tg{_SIZE}", label):
-            return cls(generated_tokens=int(match[1]))
+        if match := re.fullmatch(f"pp{_SIZE}(?:-d{_SIZE})?", label):
+            return cls(prompt_tokens=int(match[1]), depth=int(match[2] or 0))
+        if match := re.fullmatch(f"tg{_SIZE}(?:-d{_SIZE})?", label):
+            return cls(generated_tokens=int(match[1]), depth=int(match[2] or 0))
         match = re.fullmatch(f"{_SIZE}x{_SIZE}", label)
         return cls(image_size=(int(match[1]), int(match[2]))) if match else cls()
 
@@ -81,13 +83,16 @@ class Workload:
         if self.sequence_length:
             return f"seq{self.sequence_length}"
         if self.tokens:
-            return f"{'pp' if self.prompt_tokens else 'tg'}{self.tokens}"
+            depth = f"-d{self.depth}" if self.depth else ""
+            return f"{'pp' if self.prompt_tokens else 'tg'}{self.tokens}{depth}"
         return "{}x{}".format(*self.image_size) if self.image_size else None
 
     @property
     def extent(self) -> int:
         """The tokens, pixels or other elements of one item, as far as it sets them."""
         sizes = self.image_size or [max(size, 1) for _, size in self.dimensions]
+        if self.generated_tokens:
+            return self.generated_tokens + self.depth
         return self.tokens or self.sequence_length or prod(sizes)
 
     @property
@@ -193,7 +198,9 @@ class Network:
         kind = bool(workload.prompt_tokens), bool(workload.generated_tokens)
         if kind not in self._decoders:
             self._decoders[kind] = self._stamped(lower(build(self.checkpoint, workload)))
-        return self._decoders[kind].at_length(length(self.checkpoint, workload))
+        if depth := workload.depth:  # The model must have positions for those tokens too.
+            length(self.checkpoint, Workload(prompt_tokens=depth + (workload.tokens or 0)))
+        return self._decoders[kind].at_length(length(self.checkpoint, workload), depth)
 
     def kept_graph(self, workload: Workload) -> Graph:
         """As `graph`, for one of a few sizes that are asked for in turn. It is built only once."""

@@ -61,6 +61,8 @@ class Tensor:
     """How many values a token or a position can take, or rows an integer can choose from."""
     count: int = 1
     """How many of `shape` an item holds. To an operation, each of them is an item."""
+    depth: int = 0
+    """Of a cache or a position: the tokens that are there before a run."""
 
     @property
     def item_shape(self) -> Shape:
@@ -118,7 +120,9 @@ class Boundary:
             sides = zip(self.op.window, self.op.stride, strict=True)
             tensors -= round(problem.x.nbytes * (1 - prod(min(1, w / s) for w, s in sides)))
         if isinstance(self.op, ops.Attention) and problem.inputs[2:]:
-            tensors -= problem.inputs[1].nbytes // 2  # The mean step finds the cache half full.
+            cache, capacity = problem.inputs[1].nbytes, problem.inputs[1].shape[3]
+            seen = min((self.op.depth + capacity) / 2, self.op.window or capacity)  # On average.
+            tensors -= cache - round(cache * seen / capacity)
         return tensors + self.weight_bytes(math)
 
     def weight_bytes(self, math: Math) -> int:
@@ -186,7 +190,12 @@ class Graph:
     @property
     def steps(self) -> int:
         """How many passes over the boundaries make one run. The output is that of the last."""
-        return next((x.vocabulary for x in self.state if x.content == "position"), 1)
+        return next((x.vocabulary - x.depth for x in self.state if x.content == "position"), 1)
+
+    @property
+    def depth(self) -> int:
+        """The tokens that are in a decoder's caches before a run."""
+        return self.state[0].depth if self.state else 0
 
     @cached_property
     def groups(self) -> list[list[Boundary]]:
@@ -215,20 +224,24 @@ class Graph:
         variants = (hashed for each in self.boundaries for hashed in each.variants.values())
         return " ".join([self.structure, *variants])
 
-    def at_length(self, length: int) -> "Graph":
-        """A decoder's graph, for another number of tokens."""
-        (ids,), boundaries = self.inputs, []
-        tensors = {ids.tensor.name: replace(ids.tensor, shape=(length,))}
+    def at_length(self, length: int, depth: int = 0) -> "Graph":
+        """A decoder's graph for another number of tokens, which follow `depth` in the caches."""
+        (ids,), boundaries, total = self.inputs, [], depth + length
+        # A step looks its token up by its position.
+        given = total if self.at_once else length
+        tensors = {ids.tensor.name: replace(ids.tensor, shape=(given,))}
         for x in self.state:
-            cache = replace(x, shape=(*x.shape[:2], length, x.shape[-1]))
-            tensors[x.name] = cache if x.content == "cache" else replace(x, vocabulary=length)
+            cache = replace(x, shape=(*x.shape[:2], total, x.shape[-1]))
+            resized = cache if x.content == "cache" else replace(x, vocabulary=total)
+            tensors[x.name] = replace(resized, depth=depth)
         for each in self.boundaries:
-            op = replace(each.op, length=length) if isinstance(each.op, ops.Attention) else each.op
+            if isinstance(op := each.op, ops.Attention):
+                op = replace(op, length=total, depth=depth)
             inputs = tuple(tensors[x.name] for x in each.inputs)
             tensors[each.name] = y = replace(each.output, shape=op.output_shape(inputs[0].shape))
             boundaries.append(Boundary(op, inputs, y, each.weights))
-        at_once = self.at_once and self.at_once.at_length(length)
-        port = Port(tensors[ids.tensor.name], (length,))
+        at_once = self.at_once and self.at_once.at_length(length, depth)
+        port = Port(tensors[ids.tensor.name], (given,))
         return Graph((port,), tuple(boundaries), Port(y, y.shape), at_once)
 
     def require_own(self, origin: str) -> None:

@@ -6,6 +6,14 @@ from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
 
 
+def cache_before_a_run(cache: Tensor, unwritten: float) -> Array:
+    """One item's. Its first `depth` keys and values are random, and the same in every layer."""
+    (*heads, _, size), values = cache.shape, np.full(cache.shape, unwritten, np.float32)
+    earlier = np.random.default_rng(0).standard_normal((*heads, cache.depth, size), np.float32)
+    values[..., : cache.depth, :] = earlier
+    return values
+
+
 def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
     """One item of `tensor`, as float32 or int64."""
     shape = tensor.item_shape
@@ -17,7 +25,8 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
         case "tokens":
             return rng.integers(0, tensor.vocabulary, shape)
         case "position":  # Near the middle, where a step costs what the mean one does.
-            return rng.integers(7 * tensor.vocabulary // 16, 9 * tensor.vocabulary // 16 + 1, 1)
+            steps = tensor.vocabulary - tensor.depth
+            return tensor.depth + rng.integers(7 * steps // 16, 9 * steps // 16 + 1, 1)
         case "padding_mask":
             last = rng.integers(shape[-1] // 2, shape[-1], (*shape[:-1], 1))
             return (np.arange(shape[-1]) <= last).astype(np.int64)

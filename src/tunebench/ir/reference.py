@@ -9,6 +9,7 @@ import numpy as np
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Graph
 from tunebench.ir.precision import WIDE_TYPES, Array
+from tunebench.ir.random_inputs import cache_before_a_run
 from tunebench.ir.weights import LazyArray
 
 FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
@@ -54,11 +55,13 @@ def exact_model(graph: Graph, inputs: Sequence[Array], compute: Compute = exact_
     """A whole model, by default in float64, holding the weights of one boundary at a time."""
     if graph.unsupported:
         return graph.unsupported.solve(inputs)
-    graph = graph.at_once or graph
-    values = {x.name: np.zeros((len(inputs[0]), *x.shape)) for x in graph.state}
-    values |= {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
+    if graph.at_once:
+        graph, inputs = graph.at_once, [ids[:, graph.depth :] for ids in inputs]
+    values = {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
     last_reader = {x.name: boundary for boundary in graph.boundaries for x in boundary.inputs}
     for boundary in graph.boundaries:
+        for x in (x for x in boundary.inputs if x.content == "cache"):
+            values[x.name] = np.stack([cache_before_a_run(x, 0)] * len(inputs[0]), dtype=float)
         arguments = [values[x.name] for x in boundary.inputs]
         values = {name: x for name, x in values.items() if last_reader.get(name) is not boundary}
         values[boundary.name] = compute(boundary, arguments)

@@ -1,12 +1,17 @@
 """What the bench checks and times: one candidate, one of our plans, or a peer's whole model."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from math import nan
 from typing import TYPE_CHECKING, cast
 
 from tunebench.devices.base import Buffer, Device, Launch, in_order
 from tunebench.engines.base import Runner
-from tunebench.measure.case import NAN_BYTE
+from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.precision import Math, numpy_type
+from tunebench.ir.random_inputs import cache_before_a_run
+from tunebench.measure.case import NAN_BYTE, Case
 from tunebench.measure.timers import GraphTimer, ReplayTimer, Timer, WallTimer, timer_for
 from tunebench.runtime.program import Program
 from tunebench.runtime.stepping import EVERY_STEP
@@ -41,8 +46,27 @@ class BoundCandidate:
         return "cuda" if self.device.kernels_launched > before else "library", "cuda"
 
 
+def earlier_tokens(graph: Graph, math: Math, device: Device) -> list[Buffer]:
+    """One item of each cache as the reference starts from it, with NaN past the graph's depth."""
+
+    @cache
+    def uploaded(x: Tensor) -> Buffer:
+        element = numpy_type(x.layout(1, math).element)
+        return device.upload(cache_before_a_run(x, nan).astype(element))
+
+    return [uploaded(replace(x, name="")) for x in graph.state if x.content == "cache" and x.depth]
+
+
 class BoundPlan(BoundCandidate):
-    def __init__(self, program: Program, backend: str, steps: slice = EVERY_STEP) -> None:
+    def __init__(
+        self,
+        program: Program,
+        backend: str,
+        steps: slice = EVERY_STEP,
+        earlier: Sequence[Buffer] = (),
+    ) -> None:
+        """At a depth, `earlier` has what one item of each cache holds before a run."""
+        self._earlier = earlier
         self._program, self._run_of = program, partial(program.state.over, steps)
         self.backend, device = backend, program.state.device
         memory_bytes = program.memory_bytes if device.kind == "cuda" else None
@@ -53,8 +77,15 @@ class BoundPlan(BoundCandidate):
 
     def into_output(self, run: Launch) -> Launch:
         """What an earlier run left in a cache must not pass for this one's."""
-        caches = self._program.state.caches
-        return in_order([*(partial(self.device.fill, cache, NAN_BYTE) for cache in caches), run])
+        caches, device = self._program.state.caches, self.device
+        if not self._earlier:
+            return in_order([*(partial(device.fill, each, NAN_BYTE) for each in caches), run])
+        copies = (
+            partial(device.copy, each.part(start, item.nbytes), item)
+            for each, item in zip(caches, self._earlier, strict=True)
+            for start in range(0, each.nbytes, item.nbytes)
+        )
+        return in_order([*copies, run])
 
     def observe(self, timer: Timer) -> tuple[str, str]:
         return self.backend, self.device.kind
@@ -66,9 +97,11 @@ class StepwisePlan(BoundPlan):
     At each step the host sends the tokens, starts the pass, and waits until it has the logits.
     """
 
-    def __init__(self, program: Program, backend: str, tokens: Buffer, logits: Buffer) -> None:
-        super().__init__(program, backend)
-        device = self.device
+    def __init__(
+        self, program: Program, backend: str, case: Case, earlier: Sequence[Buffer] = ()
+    ) -> None:
+        super().__init__(program, backend, EVERY_STEP, earlier)
+        device, (tokens,), logits = self.device, case.inputs, case.output
         sent, received = (device.allocate_host(each.nbytes) for each in (tokens, logits))
         device.read_into(sent, tokens)
         recorded = device.record(program.one_pass)

@@ -133,7 +133,10 @@ class RunModel:
         """Builds the graph at the configured sizes, which reads and checks every tensor."""
         network, (size,), tokens = self.network(), self.sizes, Workload.from_label(self.workload)
         asked = replace(
-            size, prompt_tokens=tokens.prompt_tokens, generated_tokens=tokens.generated_tokens
+            size,
+            prompt_tokens=tokens.prompt_tokens,
+            generated_tokens=tokens.generated_tokens,
+            depth=tokens.depth,
         )
         workload, file = network.complete(asked), self.source.path if self.source.file else None
         module = Path(self.settings.module) if self.settings.module else network.upstream

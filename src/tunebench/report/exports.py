@@ -18,7 +18,7 @@ FORMULA_START = r"^(\s*[=+\-@]|[\t\r])"
 def exported_rows(results: HostResults) -> Iterator[pl.DataFrame]:
     """Each model's current rows as files hold them: under its id, with token rates and gaps."""
     whole = pl.when(pl.col("boundary") == WHOLE_MODEL).then("workload")
-    tokens = whole.str.extract(TOKEN_WORKLOAD, 0).str.slice(2).cast(pl.Int64) * pl.col("batch")
+    tokens = whole.str.extract(TOKEN_WORKLOAD).cast(pl.Int64) * pl.col("batch")
     known = gaps(results)
     for rows in results.timings_by_model():
         yield (

@@ -21,6 +21,7 @@ GAP = (
 )
 CAPTION = (
     "ppN is one pass over N tokens and tgN is N steps of one token, summed over the batch. "
+    "With -dN, N tokens are in the cache before it. "
     "tokens/s is by the wall clock: at each step the host sends the tokens and waits for the "
     f"logits. Device tokens/s leaves that out. {GAP} It is given only at the same math and batch. "
     "± is half the median's 95% interval, or half the range where there are under six samples. "
@@ -35,7 +36,7 @@ BRIEF = (
 def _order(rate: Rate) -> tuple[object, ...]:
     job, workload = rate.job, rate.workload
     math = len(MATHS) if job.quantisation else MATHS.index(job.math)
-    test = bool(workload.generated_tokens), workload.tokens
+    test = workload.depth, bool(workload.generated_tokens), workload.tokens
     return id_of(job.model), test, job.batch, math, job.precision, job.backend != PLAN_BACKEND
 
 

@@ -23,7 +23,10 @@ class State:
         position = next((buffers[x.name] for x in graph.state if x.content == "position"), None)
         if position is None:
             return cls(device, caches)
-        table, size = device.upload(np.arange(graph.steps).repeat(batch)), position.nbytes
+        table, size = (
+            device.upload((graph.depth + np.arange(graph.steps)).repeat(batch)),
+            position.nbytes,
+        )
         return cls(
             device, caches, position, [table.part(i * size, size) for i in range(graph.steps)]
         )

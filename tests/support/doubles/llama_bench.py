@@ -18,6 +18,7 @@ result = {{
     "build_commit": "abc1234", "build_number": 9000, "cpu_info": "Some CPU",
     "n_gpu_layers": int(flags["-ngl"]), "n_prompt": int(flags["-p"]), "n_gen": int(flags["-n"]),
     "devices": flags["-dev"], "samples_ns": [2_000_000] * int(flags["-r"]),
+    "n_depth": int(flags.get("-d", 0)),
 }}
 print(told["prints"] or json.dumps([result | told["result"]]))
 """

@@ -64,6 +64,8 @@ def after_rotation(
     op: Attention, problem: Problem, attentions: Iterable[Candidate]
 ) -> Iterator[Candidate]:
     """Each candidate for the `rotated` problem, behind the kernel that rotates."""
+    if op.depth:  # It fills the cache from its start.
+        return
     (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
     kernel, vector = rotation_kernel(op, problem), vector_width(problem, head)
     count = problem.x.size // vector

@@ -55,6 +55,8 @@ class Eager(Peer):
     @classmethod
     def declines(cls, subject: Subject, batch: int) -> str | None:
         graph, module = subject.graph, subject.module
+        if subject.workload.prompt_tokens and subject.workload.depth:
+            return f"{cls.name} runs a prompt only into an empty cache"
         if cls.reads or graph.state:
             return super().declines(subject, batch)
         if isinstance(module, Checkpoint) and (lacking := absent(library_of(module.config))):

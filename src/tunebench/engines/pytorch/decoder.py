@@ -19,6 +19,7 @@ from tunebench.engines.pytorch.layers import LAYERS, Layer, RmsNorm
 from tunebench.engines.pytorch.runner import Variants, require_compiled
 from tunebench.ir import ops
 from tunebench.ir.precision import Array
+from tunebench.ir.random_inputs import cache_before_a_run
 
 KERNELS = {"flash": SDPBackend.FLASH_ATTENTION, "cudnn": SDPBackend.CUDNN_ATTENTION}
 
@@ -158,7 +159,8 @@ class TorchDecoder(LayeredModel):
         self._caches = [zeros(batch, *x.shape) for x in graph.state if x.content == "cache"]
         self._nothing = zeros(batch, *graph.boundaries[0].output.shape)
         self._position = [zeros(batch, 1, dtype=torch.int64)] * (graph.at_once is not None)
-        self._places = torch.arange(graph.steps, device=self._place).unbind()
+        self._places = (graph.depth + torch.arange(graph.steps, device=self._place)).unbind()
+        self._earlier = torch.from_numpy(cache_before_a_run(graph.state[0], 0))
 
         self._embedding, *rest = self._layers.values()
         size = 7 if isinstance(rest[3], RmsNorm) else 5  # A norm may follow each half.
@@ -215,7 +217,7 @@ class TorchDecoder(LayeredModel):
 
         def collect(run: Launch) -> None:
             for cache in self._caches:  # An earlier run's keys must not pass for this one's.
-                cache.zero_()
+                cache.copy_(self._earlier)
             once.collect(run)
 
         assert once.calls

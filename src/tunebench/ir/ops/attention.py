@@ -34,6 +34,8 @@ class Attention(Op):
     """Of heads that share their keys and values. By default each head has its own."""
     length: int | None = None
     """Of the whole sequence, which gives the mean work of a step."""
+    depth: int = 0
+    """The tokens of that length which are in the cache before the prompt or the first step."""
     packed: bool = False
     window: int | None = None
     """A query sees only keys fewer than this many places away, and its own even if masked."""
@@ -57,7 +59,7 @@ class Attention(Op):
         return x[0], self.heads * (x[1] // (self.heads + 2 * self.key_heads))
 
     def flops(self, x: Shape) -> int:
-        twice_the_keys = self.length + 1 if self.length else 2 * x[0]
+        twice_the_keys = self.depth + self.length + 1 if self.length else 2 * x[0]
         if self.window:
             twice_the_keys = min(twice_the_keys, (2 if self.length else 4) * self.window)
         return 2 * twice_the_keys * prod(self.output_shape(x))
@@ -77,7 +79,8 @@ class Attention(Op):
         y = np.empty((batch, count, groups, self.heads // groups, by_head.shape[-1]), x.dtype)
         for item, heads in enumerate(by_head):
             turning, values = heads[:-groups], heads[-groups:]
-            start, second = int(more[1][item, 0]) if more[1:] else 0, [a[item] for a in more[:1]]
+            start = int(more[1][item, 0]) if more[1:] else self.depth
+            second = [a[item] for a in more[:1]]
             if self.length:
                 (keys, cached), new = second[0], slice(start, start + count)
                 turning = self._rotated(turning, weights, keys.shape[1], start)

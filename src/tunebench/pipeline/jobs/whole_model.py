@@ -7,12 +7,13 @@ from functools import cached_property, partial
 import msgspec
 
 from tunebench.backends.base import Storage
+from tunebench.devices.base import Launch
 from tunebench.errors import DoesNotFitError, InputError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
 from tunebench.ir.graph import Graph
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
-from tunebench.measure.bound import BoundPlan, StepwisePlan
+from tunebench.measure.bound import BoundPlan, StepwisePlan, earlier_tokens
 from tunebench.measure.case import Case
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
@@ -20,7 +21,7 @@ from tunebench.pipeline.jobs.end_to_end import with_plan_calls, with_wall_clock
 from tunebench.plan.file import Step
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.picks import Tuned
-from tunebench.runtime.program import ProgramBuilder
+from tunebench.runtime.program import Program, ProgramBuilder
 from tunebench.runtime.samples import graph_for
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
@@ -46,6 +47,7 @@ class WholeModel:
         self._oracle = context.oracle(None)
         self._case = context.case(self._oracle)
         self._builder = self._builder_on(self._case, context.graph)
+        self._earlier = earlier_tokens(context.graph, context.spec.job.math, context.device)
         self._caches_filled = False
         self._errors: dict[str, float] = {}
 
@@ -58,11 +60,15 @@ class WholeModel:
         program = self._builder.assemble(steps)
         for name, candidate in program.gone.items():
             raise NoKernelError(f"{candidate} no longer binds at {name}.")
-        return BoundPlan(program, self._row.backend, passes)
+        return BoundPlan(program, self._row.backend, passes, self._earlier)
 
     def _bind_stepwise(self, steps: Steps) -> BoundPlan:
-        (tokens,), logits = self._case.inputs, self._case.output
-        return StepwisePlan(self._builder.assemble(steps), self._row.backend, tokens, logits)
+        program = self._builder.assemble(steps)
+        return StepwisePlan(program, self._row.backend, self._case, self._earlier)
+
+    def _whole_run(self, program: Program) -> Launch:
+        bound = BoundPlan(program, self._row.backend, EVERY_STEP, self._earlier)
+        return bound.into_output(bound.launch)
 
     def _unbound(self, steps: Steps, passes: slice = EVERY_STEP) -> UnboundCandidate:
         row = replace(self._row, candidate=_program_key(steps))
@@ -85,8 +91,9 @@ class WholeModel:
 
     def compare(self, plans: Sequence[Steps], rule: StoppingRule) -> list[Interval | None]:
         """A generation is too long to repeat so often, so only its last token is timed."""
-        if self._context.graph.steps > 1 and not self._caches_filled:
-            self._builder.assemble(plans[0]).launch()
+        graph = self._context.graph
+        if (graph.steps > 1 or graph.depth) and not self._caches_filled:
+            self._whole_run(self._builder.assemble(plans[0]))()
             self._caches_filled = True
         candidates = [self._unbound(steps, LAST_STEP) for steps in plans]
         return [
@@ -105,24 +112,29 @@ class WholeModel:
         """On the user's samples, or else on the random items of every check."""
         if (key := _program_key(steps)) not in self._errors:
             accuracy, builder = self._accuracy
-            self._errors[key] = accuracy.error_of(builder.assemble(steps).launch)
+            self._errors[key] = accuracy.error_of(self._whole_run(builder.assemble(steps)))
         return self._errors[key]
 
-    def with_deployment_figures(self, row: Row, steps: Steps) -> Row:
-        """Adds what is measured only for the kept plan: whole calls, energy, the user's samples."""
+    def _with_calls(self, row: Row, steps: Steps) -> Row:
         context, job = self._context, self._context.spec.job
-        row = with_wall_clock(row, partial(self._bind_stepwise, steps), self._case, context)
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
         loaded = LoadedPlan(
             context.ready.network, context.backends, job.math, context.ready.subject.workload, tuned
         )
+        model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
+        if not model.tuned_batches:  # It would run default steps at a smaller size instead.
+            raise DoesNotFitError("There is no room for a second copy of the batch.")
+        return with_plan_calls(row, model, self._oracle.examples(job.batch, job.math), context)
+
+    def with_deployment_figures(self, row: Row, steps: Steps) -> Row:
+        """Adds what is measured only for the kept plan: whole calls, energy, the user's samples."""
+        context = self._context
+        row = with_wall_clock(row, partial(self._bind_stepwise, steps), self._case, context)
         try:
             if context.ready.on_samples:
                 row = replace(row, sample_error=self.error_of(steps))
-            model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
-            if not model.tuned_batches:  # It would run default steps at a smaller size instead.
-                raise DoesNotFitError("There is no room for a second copy of the batch.")
-            row = with_plan_calls(row, model, self._oracle.examples(job.batch, job.math), context)
+            if not context.graph.depth:  # No call starts from a cache that is filled already.
+                row = self._with_calls(row, steps)
             replay = self._builder.assemble(steps).recorded()
             return replace(row, joules_per_item=context.joules_per_item(replay, row.median_ms))
         except (OutOfMemoryError, MemoryError, DoesNotFitError, InputError) as error:

@@ -19,6 +19,7 @@ GPU_OVERHEAD = 1536 << 20
 COPIES = 3
 """Weights come in several forms at once, and checks and NumPy's temporaries need room too."""
 PEER_RAM, PEER_S, JOB_S = 3 << 30, 600.0, 60.0
+TOO_LARGE = "it does not fit the card"
 FILE_ROOM = 1.25
 """Times a GGUF file's size: beside the weights lie the cache and the activations."""
 GPU_FLOPS_A_SECOND, CPU_FLOPS_A_SECOND = 2e10, 2e8
@@ -47,7 +48,7 @@ def why_too_large(graph: Graph, math: Math, cards: Sequence[Card]) -> str | None
     if not graph.boundaries or (needed := _least_bytes(graph, math)) <= held:
         return None
     return (
-        f"it does not fit the card. In {math} its weights and one item take "
+        f"{TOO_LARGE}. In {math} its weights and one item take "
         f"{needed / 2**30:.1f} GiB, and the {cards[0].name} has {held / 2**30:.1f} GiB"
     )
 

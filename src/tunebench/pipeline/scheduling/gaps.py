@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tunebench.engines.base import Plans
 from tunebench.errors import IncompleteError
 from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.scheduling.footprints import TOO_LARGE
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import changes
 from tunebench.store.records import Request
@@ -43,7 +44,7 @@ def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
             continue
         if job.math in Plans.missing_math(run.local_host(job.host).target):
             yield Gap(f"{model.id} in {job.math} on {job.host}", why, job.math)
-        elif not run.settings.fit_host:  # It is too large.
+        elif not (run.settings.fit_host and why.startswith(TOO_LARGE)):
             yield Gap(f"{found.model.full_name} in {job.math} on {job.host}", why)
 
 

@@ -12,12 +12,12 @@ from tunebench.output import say
 from tunebench.pipeline.run import Run, RunModel
 from tunebench.pipeline.scheduling.sizes import by_size
 
-FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "repetitions": "-r"}
+FLAGS = {"prompt_tokens": "-p", "generated_tokens": "-n", "depth": "-d", "repetitions": "-r"}
 
 
 def _is_decoder(model: RunModel) -> bool:
     asked = model.settings
-    if asked.prompt_tokens or asked.generated_tokens or model.gguf_files:
+    if asked.prompt_tokens or asked.generated_tokens or asked.depth or model.gguf_files:
         return True  # Opening it refuses a model that is not.
     if model.source.format == "onnx":
         return False
@@ -46,7 +46,8 @@ def _by_workload(model: RunModel, run: Run) -> list[RunModel]:
             f"Model {model.id} has no workload: prompt_tokens (-p) and generated_tokens (-n) are "
             "both 0. Raise one."
         )
-    return [replace(model, workload=label) for label in labels]
+    depths = [f"-d{n}" if n else "" for n in model.settings.depth or run.settings.depth]
+    return [replace(model, workload=label + depth) for depth in depths for label in labels]
 
 
 def downloaded(source: Source, announce: bool = True) -> Source:

@@ -67,7 +67,8 @@ def measure_peer(context: JobContext) -> None:
                 best, partial(BoundPeer, context.device, stepwise), case, context
             )
         try:
-            best = with_peer_calls(best, fastest.calls_on(commission), case)
+            if not context.graph.depth:  # A plan has none to set beside them.
+                best = with_peer_calls(best, fastest.calls_on(commission), case)
         except Exception as error:  # Whatever a peer raises here, its timing stands.
             best = replace(best, warning=f"it was not measured end to end: {error}")
         joules = context.joules_per_item(fastest.launch, best.median_ms)
