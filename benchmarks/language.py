@@ -51,18 +51,17 @@ def rows_of(results):
     rows, peers = {}, defaultdict(dict)
     for rate in results.token_rates:
         job, workload = rate.job, rate.workload
-        case = job.model, job.batch, job.precision
         if rate.gap and (column := PEERS.get(job.backend)):
-            peers[case][column] = max(rate.wall.value, peers[case].get(column, 0))
+            peers[rate.plan][column] = max(rate.wall.value, peers[rate.plan].get(column, 0))
         if job.backend == "plan":
             card = results.host.gpu.name if results.host.gpu else results.host.cpu
             named = card, id_of(job.model), workload.label, job.batch, job.precision
-            row = rows[case] = dict(zip(CASE, named, strict=True))
+            row = rows[job] = dict(zip(CASE, named, strict=True))
             row["device_tokens_per_s"] = rate.device and rate.device.value
             row["wall_tokens_per_s"] = rate.wall and rate.wall.value
             if workload.generated_tokens and results.ceilings:
                 row["share_of_bandwidth"] = rate.row.gib_per_s / results.ceilings.gib_per_s
-    return [row | peers[case] for case, row in rows.items()]
+    return [row | peers[job] for job, row in rows.items()]
 
 
 def load_and_generate(source, results, math, count):

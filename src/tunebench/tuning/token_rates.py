@@ -34,6 +34,8 @@ class Rate:
     why_no_gap: str = ""
     differences: tuple[str, ...] = ()
     """How the two sides of the gap are unlike."""
+    plan: Job | None = None
+    """The other side of the gap."""
 
     @property
     def job(self) -> Job:
@@ -113,7 +115,7 @@ def _with_gap(peer: Rate, plan: Rate | None) -> Rate:
         whose = "it" if plan.wall else "the plan"
         return replace(peer, why_no_gap=f"{whose} was not timed by the wall clock")
     gap = _ratio(plan.wall, peer.wall)
-    return replace(peer, gap=gap, differences=tuple(_differences(peer, plan)))
+    return replace(peer, gap=gap, differences=tuple(_differences(peer, plan)), plan=plan.job)
 
 
 def token_rates(view: CurrentView) -> Iterator[Rate]:
