@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from support import typed_models
 from support.encoders import as_list, onnx_encoder, padded_text
+from support.gguf_twin import write_gguf
 from support.heads import HEADS, encoder
 from support.onnx_models import save, save_detector
 from support.packs import pack, write_plan
@@ -93,6 +94,15 @@ def test_a_decoder_generates_at_any_length_with_its_own_settings(folder):
     assert not np.array_equal(plain, packed.generate(ids, 10))
     with pytest.raises(InputError, match="takes up to 600 tokens"):
         packed.generate(token_ids(1, 599), 5)
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0"])
+def test_a_gguf_file_keeps_its_blocks(folder, tmp_path, kind):
+    write_gguf(write_decoder(tmp_path / "twin"), path := folder / "model.gguf", kind)
+    original, packed = models = both(path, ["pp8", "tg4"])
+    assert_same(models, ids := token_ids(2, 11))
+    np.testing.assert_array_equal(packed.generate(ids, 5), original.generate(ids, 5))
+    assert (b'"bands":[["Q8_0",' in (tmp_path / "model.tunebench").read_bytes()) == (kind != "F16")
 
 
 def test_generation_settings_that_are_not_implemented_are_refused_when_packing(folder, tmp_path):

@@ -12,6 +12,7 @@ import tunebench
 from tunebench.errors import (
     ConfigError,
     FormatVersionError,
+    PlanError,
     SourceMissingError,
     TunebenchError,
     WeightsFileError,
@@ -83,6 +84,24 @@ def test_a_pack_of_version_1_runs_its_pick(path):
     model, x = tunebench.load(by_hand(path), strict=True), np.float32([[1, 1, 1], [2, 0, 0]])
     np.testing.assert_array_equal(model(x), [[6.25, 1.5], [2.25, 0]])
     assert model.candidates(4) == {"y": "cpu:transposed_product"}
+
+
+def test_another_machine_or_other_kernels_are_named_where_it_is_loaded(
+    source, tmp_path, monkeypatch
+):
+    (plan,) = tmp_path.glob("results/*/tuned/m.json")
+    older = '"numpy": "older", "cpu_kernels": "older", "weights":'
+    plan.write_text(plan.read_text().replace('"weights":', older))
+    with pytest.warns(
+        tunebench.PlanWarning, match="date: cpu_kernels changed from older to \\w+\\."
+    ):
+        path = pack(source, tmp_path / "results")
+    with pytest.warns(tunebench.PlanWarning, match="date: numpy changed") as caught:
+        tunebench.load(path)
+    assert caught[0].filename == __file__
+    monkeypatch.setattr("tunebench.runtime.pack_options.kernel_code", lambda: "later")
+    with pytest.raises(PlanError, match=r"cpu_kernels changed .*; numpy changed"):
+        tunebench.load(path, strict=True)
 
 
 def test_a_newer_pack_is_refused_whatever_else_has_changed(path):

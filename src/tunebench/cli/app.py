@@ -14,6 +14,7 @@ from typer import Argument, Option
 from tunebench import __version__
 from tunebench.config import settings
 from tunebench.errors import ConfigError, TunebenchError
+from tunebench.files import expand_user
 from tunebench.ir.precision import MATHS, parse_math
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -174,13 +175,17 @@ def pack(
     driver_only: Annotated[
         bool, Option("--driver-only", help="Run without cuDNN and cuBLAS.")
     ] = False,
+    strict: Annotated[bool, Option("--strict", help="Refuse a plan that is out of date.")] = False,
     **flags: Any,
 ) -> None:
     """Write one file to deploy: the graph, the weights, the plans and the compiled kernels."""
-    from tunebench.cli.pack import pack_and_print, request_from
+    from tunebench.cli.pack import pack_and_print, with_model_flags
+    from tunebench.deploy import PackRequest
 
-    request = request_from(source, results, host or [], id, math, driver_only, _given(flags))
-    pack_and_print(request, output)
+    hosts = [name for each in host or () for name in each.split(",")]
+    math = math if math in (None, "mixed") else parse_math(math or "")
+    request = PackRequest(source, expand_user(results), hosts, id, math, driver_only, strict)
+    pack_and_print(with_model_flags(request, _given(flags)), expand_user(output))
 
 
 @app.command()

@@ -3,48 +3,34 @@
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tunebench.config.reader import checked
 from tunebench.deploy import PackRequest, write_pack
 from tunebench.errors import PlanWarning
-from tunebench.files import expand_user
 from tunebench.frontends.network import Workload, dimensions_from, every_size
-from tunebench.ir.precision import parse_math
 from tunebench.output import say
 from tunebench.packs.index import Index
 from tunebench.pipeline.jobs.progress import show_progress
-from tunebench.plan.file import MIXED, Plan
+from tunebench.plan.file import Plan
 
 
-def request_from(
-    source: str,
-    results: Path,
-    hosts: Sequence[str],
-    id: str | None,
-    math: str | None,
-    driver_only: bool,
-    flags: Mapping[str, Any],
-) -> PackRequest:
-    (asked,) = checked({"models": [{"source": source, **flags}]})["models"]
+def with_model_flags(request: PackRequest, flags: Mapping[str, Any]) -> PackRequest:
+    """Those that are a model's keys in a config."""
+    (asked,) = checked({"models": [{"source": request.source, **flags}]})["models"]
     dimensions = list(map(dimensions_from, asked.get("dimensions", ())))
     sizes = every_size(asked.get("sequence_length", ()), asked.get("image_size", ()), dimensions)
-    return PackRequest(
-        source,
-        expand_user(results),
-        [name for each in hosts for name in each.split(",")],
-        id,
-        math if math in (None, MIXED) else parse_math(math or ""),
-        driver_only,
-        asked.get("task", "auto"),
-        asked.get("architecture"),
-        [each for each in sizes if each != Workload()],
+    return replace(
+        request,
+        task=asked.get("task", "auto"),
+        architecture=asked.get("architecture"),
+        sizes=[each for each in sizes if each != Workload()],
     )
 
 
 def pack_and_print(request: PackRequest, output: Path) -> None:
-    output = expand_user(output)
     recording = warnings.catch_warnings(record=True, action="always", category=PlanWarning)
     with recording as caught, show_progress("Packing", 1):
         index, plans = write_pack(request, output)

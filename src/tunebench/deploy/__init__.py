@@ -41,6 +41,7 @@ class PackRequest:
     id: str | None = None
     math: str | None = None
     driver_only: bool = False
+    strict: bool = False
     task: Task = "auto"
     architecture: str | None = None
     sizes: Sequence[Workload] = ()
@@ -77,10 +78,11 @@ def write_pack(request: PackRequest, output: Path) -> tuple[Index, list[Plan]]:
     held[0].graph.check_weights(maths)
     usual = network.complete(Workload()) if held[0].graph.state else held[0].workload
     generation = network.generation_config() if usual.tokens else None
+    choices = request.math, request.driver_only, request.strict
     kernels = {
         kernel_key(*needed): needed
         for plan in plans
-        for needed in kernels_for(network, plan, held, request.math, request.driver_only)
+        for needed in kernels_for(network, plan, held, *choices)
     }
     nvrtc = nvrtc_version() if kernels else None  # Loads it once, before the threads do.
     with replacing(output) as file, ThreadPoolExecutor(usable_cores()) as pool:
@@ -101,7 +103,7 @@ def write_pack(request: PackRequest, output: Path) -> tuple[Index, list[Plan]]:
             kernel_code=kernel_code(),
             source=source.public_name,
             architecture=network.architecture.name,
-            task=network.task,
+            task=request.task,
             weights=network.checkpoint.identity,
             usual_workload=usual.label,
             graphs=graphs,

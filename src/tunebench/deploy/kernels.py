@@ -60,13 +60,18 @@ def _card_like(gpu: GpuInfo) -> Card:
 
 
 def kernels_for(
-    network: Network, plan: Plan, held: Sequence[HeldGraph], math: str | None, driver_only: bool
+    network: Network,
+    plan: Plan,
+    held: Sequence[HeldGraph],
+    math: str | None,
+    driver_only: bool,
+    strict: bool,
 ) -> Iterator[tuple[Kernel, Target]]:
     """All those of the tuned sizes, and those of a sample of the others, under every choice that
     is left to `load`. It warns only of the plan that runs unasked."""
     card = _card_like(plan.host.gpu) if plan.host.gpu else None
     options = _OptionsWithoutDevice(math, driver_only, False, (), Workload())
-    ways = [options.tuned(network, plan, card)]
+    ways = [replace(options, strict=strict).tuned(network, plan, card)]
     if not isinstance(gpu := ways[0][0].backends.device, _AbsentGpu):
         return
     maths = [math] if math else [None, *plan.maths, *[MIXED] * any(x.mixed for x in plan.workloads)]

@@ -68,6 +68,8 @@ class PackFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+                raise self.unusable("is not a regular file")
             self._file = OpenFile(path)
         except OSError as error:
             raise SourceMissingError(

@@ -20,6 +20,16 @@ class StoredArray(NamedTuple):
 
 
 @dataclass(frozen=True)
+class StoredBlocks:
+    """A quantised matrix, as its file had it."""
+
+    width: int
+    bands: tuple[tuple[str, int, Span], ...]
+    """Its rows in turn: GGML's name for their type, how many they are, and their blocks."""
+    scale: StoredArray | None
+
+
+@dataclass(frozen=True)
 class StoredGraph:
     workload: str | None
     """As plans label it."""

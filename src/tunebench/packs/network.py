@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tunebench.devices.compiler import Precompiled
 from tunebench.errors import ConfigError
@@ -16,9 +17,10 @@ from tunebench.ir.encoding import decode
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import WIDE_TYPES, Array, numpy_type
+from tunebench.ir.quantised import QuantisedArray, StoredRows
 from tunebench.ir.weights import AnyArray, LazyArray
-from tunebench.packs.file import PackFile
-from tunebench.packs.index import Index, StoredArray
+from tunebench.packs.file import PackFile, Span
+from tunebench.packs.index import Index, StoredArray, StoredBlocks
 from tunebench.packs.resizing import kind_of, resized
 from tunebench.plan.file import Plan
 
@@ -27,10 +29,25 @@ def _read(file: PackFile, stored: StoredArray) -> Array:
     return file.read(stored.span).view(numpy_type(stored.element)).reshape(stored.shape)
 
 
-def _array(file: PackFile, place: Any) -> AnyArray:
-    stored = msgspec.convert(place, StoredArray)
+def _rows(file: PackFile, kind: str, count: int, span: Span) -> StoredRows:
+    each = span.nbytes // count
+
+    def read(first: int, rows: int) -> Array:
+        return file.read(Span(span.offset + first * each, rows * each)).reshape(rows, each)
+
+    return StoredRows(kind, np.arange(count), read)
+
+
+def _array(file: PackFile, stored: StoredArray | StoredBlocks) -> AnyArray:
+    if isinstance(stored, StoredBlocks):
+        bands = [_rows(file, *band) for band in stored.bands]
+        return QuantisedArray.of(bands, stored.width, stored.scale and _array(file, stored.scale))
     read = partial(_read, file, stored)
     return read() if stored.element in WIDE_TYPES else LazyArray(stored.shape, read)
+
+
+def _fetch(file: PackFile, place: Any) -> AnyArray:
+    return _array(file, msgspec.convert(place, StoredArray | StoredBlocks))
 
 
 class PackNetwork(Network):
@@ -96,7 +113,7 @@ class PackNetwork(Network):
         if workload not in self._decoded:
             try:
                 tree = msgspec.json.decode(self.stored[workload].graph)
-                self._decoded[workload] = decode(tree, partial(_array, self._file))
+                self._decoded[workload] = decode(tree, partial(_fetch, self._file))
             except (msgspec.MsgspecError, KeyError, TypeError) as error:
                 raise self._unknown(error) from error
         return self._decoded[workload]

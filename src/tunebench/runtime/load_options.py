@@ -168,7 +168,7 @@ class LoadOptions:
             name = plan.model.full_name if plan.model.named_by_size else plan.model.id
             problem = f"The plan for {name} is out of date: {'; '.join(dict.fromkeys(doubts))}."
             if self.strict:
-                raise PlanError(f"{problem} Tune again, or drop strict=True.")
+                raise PlanError(f"{problem} Tune again, or drop strict=True (--strict).")
             warnings.warn(
                 f"{problem} It still runs; tune again to confirm it.", PlanWarning, stacklevel=depth
             )

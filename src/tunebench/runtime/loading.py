@@ -31,7 +31,7 @@ from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.ort import ONNX_RUNTIME
-from tunebench.runtime.pack_options import PackOptions, refuse_others
+from tunebench.runtime.pack_options import PackOptions, refuse_others, with_other_sizes
 from tunebench.runtime.plugged import Spec, plugin_specs
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.telemetry import Sink, listener_for
@@ -125,7 +125,9 @@ def load(
             sizes = choices.workload.dimensions
             finder = PlanFinder(pack, name, "", id, cards.result(), cpu_allowed, sizes)
             held = finder.choose(path, pack.plans)
-            return _model(choices.tuned(pack, held, finder.card_for(held)), call_options(name))
+            choices.require_math(held)
+            tuned = choices.tuned(pack, held, finder.card_for(held))
+            return _model(with_other_sizes(tuned, pack), call_options(name))
         resolved = fetch(os.fspath(source))
         network = open_network(resolved, task=task, architecture=architecture)
         name = resolved.public_name

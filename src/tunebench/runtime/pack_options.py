@@ -9,7 +9,7 @@ from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Precompiled
 from tunebench.devices.opening import open_device
 from tunebench.errors import ConfigError, PlanError
-from tunebench.frontends.network import Network, Task
+from tunebench.frontends.network import Task
 from tunebench.packs.index import kernel_code
 from tunebench.packs.network import PackNetwork
 from tunebench.plan.file import MIXED, Plan
@@ -62,15 +62,13 @@ class PackOptions(LoadOptions):
         same_code = pack.index.kernel_code == kernel_code()
         return cls(packed or asked.math, driver_only, *others, pack.precompiled, same_code)
 
-    def tuned(self, network: Network, plan: Plan, card: Card | None) -> list[LoadedPlan]:
-        """Another math than the plan's could meet weights that were rounded for those."""
-        assert isinstance(network, PackNetwork)
+    def require_math(self, plan: Plan) -> None:
+        """Another than the plan's could meet weights that were rounded for those."""
         if self.math not in (None, MIXED, *plan.maths):
             raise PlanError(
-                f"{network.checkpoint.origin} has no plan in {self.math} for {plan.host.title}. "
+                f"{self.precompiled.origin} has no plan in {self.math} for {plan.host.title}. "
                 f"Choose from {', '.join(plan.maths)}."
             )
-        return with_other_sizes(super().tuned(network, plan, card), network)
 
     def open_backends(self, card: Card | None, tier: str, allowed: list[str]) -> OpenBackends:
         device = open_device(card, tier, guest=True, precompiled=self.precompiled)

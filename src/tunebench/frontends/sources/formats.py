@@ -29,6 +29,7 @@ _IMPOSTORS = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` in its repository",
     b"PK\x03\x04": f"a zip archive, which is usually {PICKLE_ADVICE}",
     **{bytes([0x80, protocol]): PICKLE_ADVICE for protocol in range(2, 6)},
+    b"tunebench pack": "a pack, which only `tunebench.load` takes, with the suffix .tunebench",
     b"\x89HDF": "an HDF5 file, as Keras saves. Export the model to ONNX",
     b"\x1f\x8b": "a gzip archive. Unpack it first",
     b"<!doctype": _WEB_PAGE,
