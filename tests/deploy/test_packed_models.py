@@ -86,7 +86,7 @@ def test_a_decoder_generates_at_any_length_with_its_own_settings(folder):
     (write_decoder(folder) / "generation_config.json").write_text(json.dumps(settings))
     # One that lies beside the pack belongs to another model.
     folder.with_name("generation_config.json").write_text("{}")
-    original, packed = models = both(folder, ["pp8", "tg4"])
+    original, packed = models = both(folder, ["pp8", "tg4", "pp8-d16", "tg4-d16"])
     assert_same(models, token_ids(2, 11))
     for ids in (token_ids(2, 8), token_ids(3, 1), token_ids(1, 590)):
         np.testing.assert_array_equal(packed.generate(ids, 10), original.generate(ids, 10))

@@ -93,7 +93,7 @@ def test_another_machine_or_other_kernels_are_named_where_it_is_loaded(
     older = '"numpy": "older", "cpu_kernels": "older", "weights":'
     plan.write_text(plan.read_text().replace('"weights":', older))
     with pytest.warns(
-        tunebench.PlanWarning, match="date: cpu_kernels changed from older to \\w+\\."
+        tunebench.PlanWarning, match=r"date: cpu_kernels changed from older to \w+\."
     ):
         path = pack(source, tmp_path / "results")
     with pytest.warns(tunebench.PlanWarning, match="date: numpy changed") as caught:

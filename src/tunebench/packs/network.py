@@ -101,10 +101,11 @@ class PackNetwork(Network):
             return self._graph_of(workload)
         for base, each in self.stored.items():
             if each.resizes and kind_of(base) == kind_of(workload):
-                if each.longest and workload.extent > each.longest:
+                tokens = (workload.tokens or workload.extent) + workload.depth
+                if each.longest and tokens > each.longest:
                     raise ConfigError(
                         f"{self.checkpoint.origin} takes up to {each.longest} tokens, and "
-                        f"{workload.extent} were asked for. Choose fewer."
+                        f"{tokens} were asked for. Choose fewer."
                     )
                 return resized(self._graph_of(base), workload)
         raise self._not_held()

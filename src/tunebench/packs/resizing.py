@@ -27,9 +27,9 @@ def _stretched(shape: Shape, before: Shape, after: Shape) -> Shape:
 def resized(graph: Graph, workload: Workload) -> Graph:
     """Shapes follow from the inputs'. That is not right for every graph, so `tunebench pack`
     compares it with the front end's own at other sizes before it relies on this."""
-    sizes = workload.image_size or (workload.extent,)
     if graph.state:
-        return graph.at_length(*sizes)
+        return graph.at_length(workload.tokens or workload.extent, workload.depth)
+    sizes = workload.image_size or (workload.extent,)
     shapes = {port.tensor: (*port.shape[: -len(sizes)], *sizes) for port in graph.inputs}
     inputs = tuple(Port(replace(x, shape=shape), shape) for x, shape in shapes.items())
     written = {x.name: (x.shape, shape) for x, shape in shapes.items()}  # Before and after.
