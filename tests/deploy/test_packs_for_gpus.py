@@ -1,9 +1,11 @@
 """Packs for GPUs that are not here: their plans, their weights' types and their kernels."""
 
 import sys
+import tarfile
 
 import numpy as np
 import pytest
+from support import ROOT
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.machine import FakeCard, FakeMachine
 from support.encoders import padded_text
@@ -16,6 +18,7 @@ import tunebench
 from tunebench.devices import compiler
 from tunebench.errors import LibraryMissingError, PlanError
 from tunebench.packs.network import PackNetwork
+from tunebench.plan.file import by_boundary
 
 pytest.importorskip("cuda.bindings.driver")
 from support.doubles.idle_driver import IdleDriver
@@ -73,6 +76,9 @@ def test_a_card_with_no_plan_is_named_and_does_not_slip_onto_the_cpu(resnet, mon
         tunebench.load(for_one)
     on(FakeCard("NVIDIA L4", 89, 24), monkeypatch)
     with pytest.raises(PlanError, match=r"H100.*this is NVIDIA L4\. Tune it here, and pack it"):
+        tunebench.load(path)
+    on(FakeCard("NVIDIA A100", 80, 40), monkeypatch)
+    with pytest.raises(PlanError, match="this is NVIDIA A100, with other memory or multiproc"):
         tunebench.load(path)
 
 
@@ -168,3 +174,19 @@ def test_weights_in_fp16_give_the_very_bits_that_the_source_gives(tmp_path, monk
     for ours, theirs in zip(calls(tunebench.load(path)), wanted, strict=True):
         assert np.isfinite(ours).all()
         np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.filterwarnings("ignore:The plan for .* is out of date")
+@pytest.mark.parametrize("name", ["resnet", "bert", "vit", "llama", "exported.onnx"])
+def test_the_plans_that_an_h100_really_tuned_have_all_their_kernels(tmp_path, monkeypatch, name):
+    with tarfile.open(ROOT / "tests/fixtures/0.1.0.tar.xz") as archive:
+        wanted = (x for x in archive if x.name.startswith("models") or "/tuned/" in x.name)
+        archive.extractall(tmp_path, wanted, filter="data")
+    path = pack(tmp_path / "models" / name, tmp_path / "results", id=name.removesuffix(".onnx"))
+    (plan,) = (each for each in PackNetwork(path).plans if each.host.gpu)
+    on(FakeCard(memory_gib=plan.host.gpu.memory_gib), monkeypatch, nvrtc=True)
+    for entry in next(x for x in plan.workloads if "tg" not in str(x.model.workload)).entries:
+        steps = by_boundary(entry.driver_only_steps or entry.steps)
+        model = tunebench.load(path, math=entry.math, driver_only=True)
+        assert model.candidates(entry.batch) == {n: f"cuda:{x.candidate}" for n, x in steps.items()}

@@ -180,6 +180,8 @@ class PlanFinder:
                 dict.fromkeys(p.host.gpu.name if p.host.gpu else "the CPU" for p in matching)
             )
             ours = ", ".join(dict.fromkeys(card.name for card in self.cards)) or "the CPU"
+            namesake = ours in {plan.host.gpu.name for plan in matching if plan.host.gpu}
+            ours += ", with other memory or multiprocessors" * namesake
             raise PlanError(
                 f"{place} has plans for {self.source} on another device ({theirs}), and this is "
                 f"{ours}. Tune it here{', and pack it again' * bool(held)}."
