@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from support import typed_models
-from support.boundaries import BOUNDARIES
+from support.boundaries import BOUNDARIES, projection, quantised
 
 import tunebench
 from tunebench.backends.cuda import own_candidates
@@ -15,7 +15,9 @@ from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
 from tunebench.frontends import open_network
+from tunebench.ir import ops
 from tunebench.ir.precision import MATHS, WIDE_TYPES
+from tunebench.ir.quantised import BLOCK_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 
@@ -51,6 +53,17 @@ def test_every_kernel_compiles_in_every_math(tier):
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
     everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
     assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", TIERS.values())
+def test_every_type_of_block_compiles(tier):
+    target = target_of(tier)
+    for kind in BLOCK_TYPES:
+        under_test = quantised(projection(ops.Linear(8, eps=0.1), (1, 256)), "weight", (kind, 8))
+        fused, *_, unpacked = own_candidates(under_test.problem(1, "fp16"), target)
+        assert compile_kernel(fused.kernels[0], target)
+        assert compile_kernel(unpacked.kernels[-1], target)
 
 
 @pytest.mark.slow

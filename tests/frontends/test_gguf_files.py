@@ -1,5 +1,7 @@
 """GGUF files as sources, against llama.cpp itself and against the checkpoints they came from."""
 
+import math
+
 import gguf
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support.gguf_twin import (
     needs_llama_cpp,
     unpacked_copy,
     write_gguf,
+    write_seeded,
 )
 from support.tiny_decoder import CONFIG, decoder_tensors, token_ids, write_decoder
 
@@ -26,40 +29,70 @@ def logits(source, **options):
     return tunebench.load(source, backend="cpu", **options)(IDS)
 
 
-def with_biases(*modules):
-    tensors, rng = decoder_tensors(), np.random.default_rng(0)
-    biased = {name: x for name, x in tensors.items() if name.split(".")[-2][:-5] in modules}
-    return tensors | {
-        name.replace("weight", "bias"): np.float32(rng.normal(0, 0.5, len(x)))
-        for name, x in biased.items()
-    }
+def scaling(kind, **keys):
+    return {f"{{}}.rope.scaling.{key}": x for key, x in {"type": kind, **keys}.items()}
 
 
-def tied():
-    return {name: x for name, x in decoder_tensors().items() if name != "lm_head.weight"}
+def llama3_factors():
+    """As the converter has them, for a factor of 8 and a first context of 32."""
+    turns = 32 * 10000.0 ** -np.linspace(0, 1, 8, endpoint=False) / (2 * np.pi)
+    smooth = np.clip((turns - 1) / (4 - 1), 0, 1)
+    return 1 / ((1 - smooth) / 8 + smooth)
 
 
-# The tensors, the keys of the config.json, and those that the converter adds to the file.
+FIRST = "original_max_position_embeddings"
+LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+SHORT, LONG = np.linspace(1, 2, 6).tolist(), np.linspace(3, 9, 6).tolist()
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "tie_word_embeddings": True}
+
+
+def phi3(first_context):
+    rope = {"type": "longrope", "short_factor": SHORT, "long_factor": LONG}
+    keys = {"{}.rope.dimension_count": 12, "{}.attention.sliding_window": 0}
+    keys["{}.rope.scaling.original_context_length"] = first_context
+    keys["{}.rope.scaling.attn_factor"] = math.sqrt(math.log(600) / math.log(first_context))
+    config = {"model_type": "phi3", "partial_rotary_factor": 0.75, FIRST: first_context}
+    tensors = {"rope_factors_short.weight": SHORT, "rope_factors_long.weight": LONG}
+    return config | {"rope_scaling": rope}, keys, tensors
+
+
+# The keys of the config.json, and any keys and tensors that the converter makes of them.
 MODELS = {
-    "llama": (decoder_tensors, {}, {}),
-    "tied": (tied, {"tie_word_embeddings": True}, {}),
-    "biased": (
-        lambda: with_biases("q", "k", "v", "o", "gate", "up", "down"),
-        {"attention_bias": True, "mlp_bias": True},
+    "llama": [{}],
+    "tied, with wide heads": [{"tie_word_embeddings": True, "head_dim": 32}],
+    "biased": [{"attention_bias": True, "mlp_bias": True}],
+    "linear": [{"rope_scaling": {"type": "linear", "factor": 4}}, scaling("linear", factor=4.0)],
+    "llama 3": [
+        {"rope_scaling": LLAMA3 | {FIRST: 32}},
         {},
-    ),
-    "linear rope": (
-        decoder_tensors,
-        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
-        {"{}.rope.scaling.type": "linear", "{}.rope.scaling.factor": 4.0},
-    ),
-    "qwen2": (lambda: with_biases("q", "k", "v"), {"model_type": "qwen2"}, {}),
+        {"rope_freqs.weight": llama3_factors()},
+    ],
+    "qwen2": [{"model_type": "qwen2"}],
+    "qwen3 with yarn": [
+        {"model_type": "qwen3", "head_dim": 32}
+        | {"rope_scaling": {"type": "yarn", "factor": 4, FIRST: 150}},
+        scaling("yarn", factor=4.0, original_context_length=150),
+    ],
+    "gemma": [GEMMA | {"model_type": "gemma"}],
+    "gemma2": [
+        GEMMA
+        | {"model_type": "gemma2", "sliding_window": 5}
+        | {"attn_logit_softcapping": 4.0, "final_logit_softcapping": 3.0}
+    ],
+    "gemma3": [
+        GEMMA
+        | {"model_type": "gemma3_text", "sliding_window": 5, "num_hidden_layers": 7}
+        | {"rope_theta": 1e6, "rope_scaling": {"rope_type": "linear", "factor": 8}},
+        scaling("linear", factor=8.0),
+    ],
+    "phi3, short": phi3(512),
+    "phi3, long": phi3(8),
 }
 
 
 def written(name, folder):
-    tensors, config, keys = MODELS[name]
-    return write_gguf(write_decoder(folder, tensors(), **config), folder / "m.gguf", keys=keys)
+    config, *added = MODELS[name]
+    return write_gguf(write_seeded(folder, **config), folder / "m.gguf", "F32", *added)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -72,21 +105,15 @@ def test_a_file_gives_what_its_checkpoint_gives(name, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_file_gives_what_llama_cpp_gives(name, tmp_path):
     path = written(name, tmp_path)
-    np.testing.assert_allclose(logits(path)[0, -1], llama_cpp_logits(path, IDS[0]), atol=1e-4)
+    limit = 2e-2 if "gemma" in name else 1e-4  # Its GELU is a table of float16.
+    np.testing.assert_allclose(logits(path)[0, -1], llama_cpp_logits(path, IDS[0]), atol=limit)
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     """Most rows are whole blocks of 256, and those of 96 make the quantiser fall back."""
-    folder, rng = tmp_path_factory.mktemp("wide"), np.random.default_rng(0)
-    shapes = {
-        n: [{64: 256, 32: 128}.get(s, s) for s in x.shape] for n, x in decoder_tensors().items()
-    }
-    tensors = {
-        name: np.float32(rng.normal(0, s[1] ** -0.5, s) if s[1:] else rng.uniform(0.5, 1.5, s))
-        for name, s in shapes.items()
-    }
-    return write_gguf(write_decoder(folder, tensors, hidden_size=256), folder / "m.gguf")
+    folder = write_seeded(tmp_path_factory.mktemp("wide"), hidden_size=256)
+    return write_gguf(folder, folder / "m.gguf")
 
 
 @needs_llama_cpp
@@ -109,6 +136,16 @@ def test_every_matrix_of_a_mixed_file_stays_in_its_blocks(wide):
     assert bands["model.layers.0.mlp.down_proj"] == (("Q5_0", 256),)
     stored = sum(x.n_bytes for x in gguf.GGUFReader(path).tensors if len(x.shape) == 2)
     assert sum(x.weights.nbytes_in("float16") for x in holders) == stored
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_family_keeps_its_matrices_in_blocks(name, tmp_path):
+    config, *added = MODELS[name]
+    path = write_gguf(write_seeded(tmp_path, **config), tmp_path / "m.gguf", "Q8_0", *added)
+    boundaries = open_network(str(path)).graph(Workload(generated_tokens=4)).boundaries
+    holders = [x.op for x in boundaries if isinstance(x.op, ops.Linear | ops.TokenEmbedding)]
+    assert len(holders) == 2 + 4 * (CONFIG | config)["num_hidden_layers"]
+    assert all(op.quantised for op in holders)
 
 
 @needs_llama_cpp

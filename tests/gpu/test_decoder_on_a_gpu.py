@@ -6,7 +6,14 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from support.boundaries import BOUNDARIES, assert_all_right, causal_attention, faults, projection
+from support.boundaries import (
+    BOUNDARIES,
+    assert_all_right,
+    causal_attention,
+    faults,
+    projection,
+    quantised,
+)
 from support.gguf_twin import write_gguf
 from support.tiny import timings, tune
 from support.tiny_decoder import CONFIG, token_ids, write_decoder
@@ -16,6 +23,7 @@ import tunebench
 from tunebench.engines.llama_cpp import find_llama_bench
 from tunebench.ir import ops
 from tunebench.ir.precision import MATHS, PRECISIONS
+from tunebench.ir.quantised import BLOCK_TYPES
 
 pytestmark = pytest.mark.gpu
 SMOLLM2_LAYER = {
@@ -63,6 +71,7 @@ def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
             for kind in ("gated", "deep with residual", "last")
             for math in MATHS
         ),
+        *((name, math) for name in BOUNDARIES if "quantised proj" in name for math in MATHS),
         ("causal attention", "fp16"),
         ("causal attention", "bf16"),
     ],
@@ -89,6 +98,32 @@ def test_random_shapes(math):
             assert_all_right(
                 {(under_test.signature(), name): fault for name, fault in found.items()}
             )
+
+
+@pytest.mark.parametrize("rows", [1, 3, 200])
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("backend", ["cuda", "library"])
+def test_a_large_quantised_product(backend, kind, rows):
+    made = projection(ops.Linear(2500, eps=1e-5, gated=True, biased=False), (rows, 2304))
+    under_test = quantised(made, "weight", (kind, 5000), scaled=True)
+    opened = backend_at(backend, "auto", "fp16")
+    assert_all_right(faults(opened, under_test, 1, "fp16", lambda every: islice(every, 12)))
+
+
+@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("backend", ["cuda", "library"])
+def test_a_quantised_file_gives_what_it_gives_on_the_cpu(upstream, tmp_path, backend, math):
+    """Each product of a prompt unpacks into the memory that the one before it read."""
+    backend_at(backend, "auto", math)
+    path = write_gguf(upstream[0], tmp_path / "m.gguf", "Q4_0")
+    model, limit = tunebench.load(path, backend=backend, math=math), PRECISIONS[math].model_error
+    for batch, length in ((1, 7), (3, 250)):
+        tokens = model.generate(token_ids(batch, length), 32)
+        wanted = tunebench.load(path, backend="cpu")(tokens)
+        assert np.linalg.norm(model(tokens) - wanted) / np.linalg.norm(wanted) < limit
+        choices = wanted[:, length - 1 : -1]
+        taken = np.take_along_axis(choices, tokens[:, length:, None], 2)[..., 0]
+        assert (choices.max(2) - taken).max() <= 3 * limit * wanted.std()
 
 
 def test_a_cuda_build_of_llama_bench_is_timed_beside_the_plan(tmp_path):

@@ -11,6 +11,7 @@ from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.ops import COMPARISONS, FUNCTIONS, TYPED_FUNCTIONS, Access, Call, Load, Map
 from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.quantised import BLOCK_TYPES, QuantisedArray, StoredRows
 from tunebench.ir.values import KEEP_INTEGERS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
@@ -74,6 +75,25 @@ def projection(op, x, residual=False, last=False):
     return boundary(op, *inputs, last=last, weight=(op.columns, x[-1]), **bias)
 
 
+def random_blocks(kind, rows, depth, seed=0):
+    """Every bit is random, but for the factors, which keep the weights near 1 / sqrt(depth)."""
+    block, rng = BLOCK_TYPES[kind], np.random.default_rng([seed, rows])
+    content = rng.integers(0, 256, (rows, depth // block.size, block.nbytes), np.uint8)
+    factors = content[..., block.scales].view(np.float16)
+    factors[:] = 1
+    stored = StoredRows(kind, depth, np.arange(rows), lambda at, n: content.ravel()[at : at + n])
+    factors[:] = rng.uniform(-2, 2, factors.shape) / stored.values().std() / np.sqrt(depth)
+    return stored
+
+
+def quantised(made, name, *bands, scaled=False):
+    """The boundary with that weight in blocks. Each band is a type and a count of rows."""
+    depth = made.weights[name].shape[-1]
+    array = QuantisedArray.of([random_blocks(*band, depth) for band in bands])
+    made.weights[name] = array * np.linspace(0.5, 1.5, depth) if scaled else array
+    return replace(made, op=replace(made.op, quantised=array.bands))
+
+
 def position(length):
     return Tensor("position", (1,), "int64", "position", length)
 
@@ -89,10 +109,10 @@ def causal_attention(length, heads, groups, head, step=False, **options):
     return made
 
 
-def word_embedding(step):
+def word_embedding(step, width=24):
     ids = Tensor("ids", (37,), "int64", "tokens", 50)
-    op = ops.TokenEmbedding(50, 24, positioned=False, step=step)
-    return boundary(op, ids, *[position(37)] * step, words=(50, 24))
+    op = ops.TokenEmbedding(50, width, positioned=False, step=step)
+    return boundary(op, ids, *[position(37)] * step, words=(50, width))
 
 
 def filterbank(samples):
@@ -280,6 +300,28 @@ BOUNDARIES = {
     "projection normed with gelu": lambda: projection(ops.Linear(24, "gelu", eps=0.1), (2, 40)),
     "projection last": lambda: projection(
         ops.Linear(50, eps=0.1, biased=False), (1, 72), last=True
+    ),
+    "quantised projection gated": lambda: quantised(
+        projection(ops.Linear(21, eps=1e-5, gated=True), (3, 512)),
+        *("weight", ("Q4_K", 42)),
+        scaled=True,
+    ),
+    "quantised projection of three types": lambda: quantised(
+        projection(ops.Linear(44, eps=1e-5), (1, 768)),
+        *("weight", ("Q5_K", 25), ("Q6_K", 9), ("Q8_0", 10)),
+        scaled=True,
+    ),
+    "quantised projection deep with residual": lambda: quantised(
+        projection(ops.Linear(21, biased=False), (1, 3296), residual=True), "weight", ("Q4_0", 21)
+    ),
+    "quantised projection last": lambda: quantised(
+        projection(ops.Linear(600, biased=False), (1, 64), last=True), "weight", ("Q5_0", 600)
+    ),
+    "quantised word embedding": lambda: quantised(
+        word_embedding(step=False, width=256), "words", ("Q6_K", 50), scaled=True
+    ),
+    "quantised word embedding of a step": lambda: quantised(
+        word_embedding(step=True, width=96), "words", ("Q5_1", 50)
     ),
     "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
     "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),

@@ -12,6 +12,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from support.tiny_decoder import CONFIG, write_decoder
+from tunebench.frontends.architectures import decoder
+from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
+from tunebench.frontends.network import Workload
+
 needs_llama_cpp = pytest.mark.skipif(
     not (shutil.which("llama-quantize") and shutil.which("llama-debug")),
     reason="needs llama.cpp's programs on the PATH",
@@ -30,6 +35,16 @@ KEYS = {
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
 }
+
+
+def write_seeded(folder, **config):
+    """A small decoder of any family, with whatever tensors its config calls for."""
+    checkpoint = SeededCheckpoint("", CONFIG | config)
+    decoder.CAUSAL.build(checkpoint, Workload(2))
+    tensors = checkpoint.state_dict()
+    if config.get("tie_word_embeddings"):
+        del tensors["lm_head.weight"]
+    return write_decoder(folder, tensors, **config)
 
 
 def _interleaved(weight, heads):

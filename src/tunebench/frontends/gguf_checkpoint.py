@@ -51,10 +51,8 @@ def _other_types(file: GgufFile) -> Iterator[str]:
     return (f"the type {kind} ({name})" for kind, name in examples.items() if kind not in TYPES)
 
 
-def _row_bytes(entry: StoredTensor, first: int, count: int) -> Array:
-    block = BLOCK_TYPES[entry.kind]
-    nbytes = entry.shape[-1] // block.size * block.nbytes
-    return entry.file.read(entry.offset + first * nbytes, count * nbytes).reshape(count, nbytes)
+def _read(entry: StoredTensor, offset: int, nbytes: int) -> Array:
+    return entry.file.read(entry.offset + offset, nbytes)
 
 
 class GgufCheckpoint(Checkpoint):
@@ -89,7 +87,7 @@ class GgufCheckpoint(Checkpoint):
 
     def take(self, name: str, *shape: int) -> LazyArray:
         values = super().take(name, *shape)
-        if self.architecture in GEMMAS and name.endswith("norm.weight"):
+        if self.architecture.startswith("gemma") and name.endswith("norm.weight"):
             without_one: LazyArray = values - 1
             return without_one
         if self.architecture == "llama" and re.search(r"\.[qk]_proj\.", name):
@@ -103,8 +101,8 @@ class GgufCheckpoint(Checkpoint):
             return super()._lazy(entry, shape)
         if entry.shape != shape or len(shape) != 2:
             raise self._wrong_shape(entry, f"{list(shape)}, and only a matrix may be quantised")
-        rows = StoredRows(entry.kind, np.arange(shape[0]), partial(_row_bytes, entry))
-        return QuantisedArray.of([rows], shape[1])
+        rows = StoredRows(entry.kind, shape[1], np.arange(shape[0]), partial(_read, entry))
+        return QuantisedArray.of([rows])
 
     def inconsistent(self, fault: str) -> SourceError:
         return SourceError(f"{self.origin} {fault}. Download or convert it again.")

@@ -15,13 +15,15 @@ MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "gemma": "gemma",
     "gemma2": "gemma2",
     "gemma3": "gemma3_text",
     "phi3": "phi3",
 }
 """transformers' name for each of llama.cpp's architectures that we run."""
 GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
-"""The period of the layers that have no window, and the layer count of the 27B model."""
+"""Those with windows: how often a layer has none, and the layer count of the 27B model."""
+FIRST_CONTEXT = "rope.scaling.original_context_length"
 HARMLESS = "vocab_size", "tensor_data_layout", "rope.scaling.finetuned"
 END_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
 END_TEXTS = {
@@ -59,16 +61,14 @@ class _Keys:
 
 def _rotation(keys: _Keys, factors: Mapping[str, list[float]]) -> dict[str, Any]:
     """transformers' `rope_scaling`. `factors` are the tensors that divide the frequencies."""
-    context = keys.number("rope.scaling.original_context_length", keys.number("context_length"))
     kind = keys.get("rope.scaling.type", "linear")
     factor = keys.get("rope.scaling.factor") or keys.get("rope.scale_linear") or 1
-    is_scaled = kind != "none" and factor != 1
-    scaled = {"factor": factor, "original_max_position_embeddings": context}
-    if not factors or is_scaled:
-        # With both, the tensors are left to be refused as keys of the other kind.
-        return {"rope_type": kind, **scaled, **factors} if is_scaled else {}
+    if kind != "none" and factor != 1:
+        return {"rope_type": kind, "factor": factor, **factors}  # Any factors are then refused.
+    if not factors:
+        return {}
     both = factors.get("rope_freqs")
-    return scaled | {
+    return {
         "rope_type": "longrope",
         "short_factor": both or factors.get("rope_factors_short"),
         "long_factor": both or factors.get("rope_factors_long"),
@@ -114,14 +114,15 @@ def config_of(
 ) -> tuple[dict[str, Any], list[str]]:
     """The config, and the keys that it has no words for."""
     keys, tensors = _Keys(file), file.tensors
-    heads = keys.number("attention.head_count")
+    heads, context = keys.number("attention.head_count"), keys.number("context_length")
     usual = {"attention.head_count_kv": heads}
     config = {ours: keys.number(theirs, usual.get(theirs)) for theirs, ours in SIZES.items()}
     head = keys.number("attention.key_length", config["hidden_size"] // heads)
     config |= {
         "model_type": MODEL_TYPES[file.architecture],
         "vocab_size": tensors["token_embd.weight"].shape[-1],
-        "max_position_embeddings": keys.number("context_length"),
+        "max_position_embeddings": context,
+        "original_max_position_embeddings": keys.number(FIRST_CONTEXT, context),
         "head_dim": head,
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
         "rope_theta": keys.number("rope.freq_base", 10000.0),

@@ -40,32 +40,37 @@ class StoredRows:
     """Some rows of a stored matrix, in any order."""
 
     kind: str
+    width: int
     numbers: Array
     read: Callable[[int, int], Array]
-    """The bytes of each row, given the first and the count."""
+    """Some bytes of the matrix, given their offset and their count."""
+
+    def __getitem__(self, index: slice | Array) -> "StoredRows":
+        return replace(self, numbers=self.numbers[index])
 
     def blocks(self) -> Array:
         """[rows, blocks of a row, bytes of a block]"""
-        numbers = self.numbers.reshape(-1)
+        block, numbers = BLOCK_TYPES[self.kind], self.numbers
+        row_bytes = self.width // block.size * block.nbytes
+
+        def rows(first: int, count: int) -> Array:
+            return self.read(first * row_bytes, count * row_bytes).reshape(count, -1, block.nbytes)
+
         first, span = int(numbers.min()), int(np.ptp(numbers)) + 1
         if span > 2 * len(numbers):  # A few tokens of a table.
-            content = np.concatenate([self.read(int(row), 1) for row in numbers])
-        else:
-            content = self.read(first, span)[numbers - first]
-        return content.reshape(len(numbers), -1, BLOCK_TYPES[self.kind].nbytes)
-
-    def moved(self, move: Callable[[Array], Array]) -> "StoredRows":
-        return replace(self, numbers=move(self.numbers))
+            return np.concatenate([rows(int(row), 1) for row in numbers])
+        chosen: Array = rows(first, span)[numbers - first]
+        return chosen
 
     def values(self) -> Array:
         import gguf  # Slow to import.
 
         values = gguf.dequantize(self.blocks(), gguf.GGMLQuantizationType[self.kind])
-        return values.reshape(*self.numbers.shape, -1)
+        return values.reshape(-1, self.width)
 
-    def lazy(self, width: int) -> LazyArray:
-        shape = *self.numbers.shape, width
-        return LazyArray(shape, self.values, lambda rows: self.moved(lambda x: x[rows]).values())
+    def lazy(self) -> LazyArray:
+        shape = len(self.numbers), self.width
+        return LazyArray(shape, self.values, lambda rows: self[rows].values())
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,10 +85,8 @@ class QuantisedArray(LazyArray):
     """A factor for each column, such as that of the norm before a product."""
 
     @classmethod
-    def of(
-        cls, parts: Sequence[StoredRows], width: int, scale: AnyArray | None = None
-    ) -> "QuantisedArray":
-        plain = stacked([x.lazy(width) for x in parts]) if parts[1:] else parts[0].lazy(width)
+    def of(cls, parts: Sequence[StoredRows], scale: AnyArray | None = None) -> "QuantisedArray":
+        plain = stacked([each.lazy() for each in parts]) if parts[1:] else parts[0].lazy()
         plain = plain if scale is None else plain * scale
         return cls(plain.shape, plain.read, plain.read_rows, parts=tuple(parts), scale=scale)
 
@@ -93,7 +96,7 @@ class QuantisedArray(LazyArray):
         first = arrays[0]
         if not all(isinstance(x, cls) and x.scale is first.scale for x in arrays):
             return None
-        return cls.of([part for x in arrays for part in x.parts], first.shape[-1], first.scale)
+        return cls.of([part for x in arrays for part in x.parts], first.scale)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         factor, width = operands[-1], self.shape[-1]
@@ -101,26 +104,13 @@ class QuantisedArray(LazyArray):
         if options or not scales or np.shape(factor) not in ((), (width,)):
             return super().__array_ufunc__(ufunc, method, *operands, **options)
         factor = factor if np.shape(factor) else np.full(width, factor, np.float32)
-        return self.of(self.parts, width, factor if self.scale is None else self.scale * factor)
-
-    def _with_rows(self, move: Callable[[Array], Array]) -> "QuantisedArray":
-        return self.of([self.parts[0].moved(move)], self.shape[-1], self.scale)
+        return self.of(self.parts, factor if self.scale is None else self.scale * factor)
 
     def __getitem__(self, index: Any) -> LazyArray:
-        if self.parts[1:] or not isinstance(index, slice | np.ndarray):
+        chooses_rows = isinstance(index, slice) or getattr(index, "ndim", 0) == 1
+        if self.parts[1:] or not chooses_rows:
             return super().__getitem__(index)
-        return self._with_rows(lambda rows: rows[index])
-
-    def reshape(self, *shape: int) -> LazyArray:
-        plain = super().reshape(*shape)
-        if self.parts[1:] or plain.shape[1:][-1:] != self.shape[-1:]:
-            return plain
-        return self._with_rows(lambda rows: rows.reshape(plain.shape[:-1]))
-
-    def transpose(self, *axes: int) -> LazyArray:
-        if self.parts[1:] or axes[-1:] != (len(self.shape) - 1,):
-            return super().transpose(*axes)
-        return self._with_rows(lambda rows: rows.transpose(axes[:-1]))
+        return self.of([self.parts[0][index]], self.scale)
 
     @property
     def _by_band(self) -> list[list[StoredRows]]:
@@ -128,7 +118,7 @@ class QuantisedArray(LazyArray):
 
     @property
     def bands(self) -> Bands:
-        return tuple((band[0].kind, sum(x.numbers.size for x in band)) for band in self._by_band)
+        return tuple((band[0].kind, sum(len(x.numbers) for x in band)) for band in self._by_band)
 
     def blocks(self, band: int) -> Array:
         first, *others = (part.blocks() for part in self._by_band[band])

@@ -29,19 +29,17 @@ def _read(file: PackFile, stored: StoredArray) -> Array:
     return file.read(stored.span).view(numpy_type(stored.element)).reshape(stored.shape)
 
 
-def _rows(file: PackFile, kind: str, count: int, span: Span) -> StoredRows:
-    each = span.nbytes // count
+def _rows(file: PackFile, width: int, kind: str, count: int, span: Span) -> StoredRows:
+    def read(offset: int, nbytes: int) -> Array:
+        return file.read(Span(span.offset + offset, nbytes))
 
-    def read(first: int, rows: int) -> Array:
-        return file.read(Span(span.offset + first * each, rows * each)).reshape(rows, each)
-
-    return StoredRows(kind, np.arange(count), read)
+    return StoredRows(kind, width, np.arange(count), read)
 
 
 def _array(file: PackFile, stored: StoredArray | StoredBlocks) -> AnyArray:
     if isinstance(stored, StoredBlocks):
-        bands = [_rows(file, *band) for band in stored.bands]
-        return QuantisedArray.of(bands, stored.width, stored.scale and _array(file, stored.scale))
+        bands = [_rows(file, stored.width, *band) for band in stored.bands]
+        return QuantisedArray.of(bands, stored.scale and _array(file, stored.scale))
     read = partial(_read, file, stored)
     return read() if stored.element in WIDE_TYPES else LazyArray(stored.shape, read)
 

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda import products
+from tunebench.backends.cuda import products, quantised
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
@@ -35,7 +35,11 @@ def gate_of(op: ops.Linear) -> str:
     return op.gate.upper() if op.gated else "NO_GATE"
 
 
-def _fused(op: ops.Linear, problem: Problem) -> Iterator[Candidate]:
+def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
+    options = {"NORM": op.eps is not None, "RESIDUAL": len(problem.inputs) > 1}
+    if op.quantised:
+        yield from quantised.fused(op, problem, target, GATE=gate_of(op), **options)
+        return
     depth = problem.x.shape[-1]
     rows = problem.x.size // depth
     together = min(rows, ROWS_A_WARP)
@@ -48,7 +52,6 @@ def _fused(op: ops.Linear, problem: Problem) -> Iterator[Candidate]:
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
-    options = {"NORM": op.eps is not None, "RESIDUAL": len(problem.inputs) > 1}
     short = depth * problem.x.element_bytes * (1 + op.gated) <= SHORT_COLUMN_BYTES
     for lanes, threads in sorted(BLOCKS, key=lambda block: block[0] != (16 if short else 32)):
         grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
@@ -118,13 +121,19 @@ def _linears(target: Target, problem: Problem) -> list[Candidate]:
     return [each for trio in zip_longest(whole[::2], whole[1::2], split) for each in trio if each]
 
 
-def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
-    rows = problem.x.size // problem.x.shape[-1]
+def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
+    op = problem.op
+    assert isinstance(op, ops.Linear)
+    if op.quantised:
+        return quantised.after_unpacking(op, problem, partial(_tiled, target))
     if op.options:
-        tiled = list(around(op, problem, partial(_linears, target)))
-    else:
-        tiled = list(products.candidates(op, problem, target))
+        return around(op, problem, partial(_linears, target))
+    return products.candidates(op, problem, target)
+
+
+def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
+    rows, tiled = problem.x.size // problem.x.shape[-1], list(_tiled(target, problem))
     fusable = tiled and rows <= MOST_ROWS and op.activation == "none"
-    fused = list(_fused(op, problem)) if fusable else []
+    fused = list(_fused(op, problem, target)) if fusable else []
     front = (fused, []) if rows <= FEW_ROWS and op.options else (tiled[:4], fused[:2])
     yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])

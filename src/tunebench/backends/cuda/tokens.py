@@ -1,6 +1,7 @@
 """Looks tokens up, adds a class token, or keeps one token."""
 
 from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda import quantised
 from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, divisor
@@ -11,6 +12,8 @@ from tunebench.ir.problem import Problem
 
 
 def embedding(op: ops.TokenEmbedding, problem: Problem, target: Target) -> list[Candidate]:
+    if op.quantised:
+        return quantised.embedding(op, problem)
     vector, stored = vector_width(problem, op.channels), numpy_type(problem.output.element)
     (batch, length), count = problem.x.shape, problem.output.size // vector
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunebench.backends.base import Backend, Candidate
-from tunebench.backends.cuda import CudaBackend, attention, linear, lstm, unfused
+from tunebench.backends.cuda import CudaBackend, attention, linear, lstm, quantised, unfused
 from tunebench.backends.cuda.launching import gpu_of
 from tunebench.backends.library.cublas import Cublas, cublas_version
 from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
@@ -35,6 +35,8 @@ class LibraryBackend(Backend):
         match op:
             case ops.Conv():
                 return unfused.completed(op, problem, target, FUSABLE, self._cudnn.convolutions)
+            case ops.Linear() if op.quantised:
+                return quantised.after_unpacking(op, problem, self.candidates)
             case ops.Linear() if op.options:
                 return linear.around(op, problem, self.candidates)
             case ops.Linear():
@@ -67,6 +69,7 @@ class LibraryBackend(Backend):
             yield from (kernel for _, candidate in tail for kernel in candidate.kernels)
         if isinstance(op, ops.Linear):
             yield from linear.small_kernels(op, problem).values()
+            yield from quantised.unpackers(op, problem)
         elif isinstance(op, ops.Attention) and op.length:
             yield attention.rotation_kernel(op, problem)
         elif isinstance(op, ops.Lstm):

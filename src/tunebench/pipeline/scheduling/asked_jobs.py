@@ -11,7 +11,6 @@ from tunebench.devices.cards import usable_cards
 from tunebench.engines import engine_of, is_self_timed
 from tunebench.engines.base import Plans, SelfTimedEngine
 from tunebench.errors import ConfigError, NoUsableGpuError
-from tunebench.frontends.gguf_config import GEMMAS
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.ir.precision import PRECISIONS, Math
 from tunebench.pipeline.run import LocalHost, Run, RunModel
@@ -31,9 +30,10 @@ def _usual_math(model: RunModel) -> Math | None:
     if not (model.is_gguf and model.source.file):
         return model.settings.usual_math
     file = model.gguf_files[0]
-    halves: Math = "bf16" if file.architecture in GEMMAS else "fp16"  # Gemma overflows fp16.
-    held: dict[str, Math] = {"fp32": "tf32", "bf16": "bf16"}
-    return held.get(file.precision, halves)
+    if file.precision == "fp32":
+        return "tf32"
+    overflows_fp16 = file.architecture.startswith("gemma")
+    return "bf16" if file.precision == "bf16" or overflows_fp16 else "fp16"
 
 
 def _maths(model: RunModel, local: LocalHost, settings: Settings) -> tuple[Math, ...]:

@@ -146,6 +146,12 @@ inline unsigned __float_as_uint(float x) { return reinterpret<unsigned>(x); }
 inline double __longlong_as_double(long long x) { return reinterpret<double>(x); }
 inline long long __double_as_longlong(double x) { return reinterpret<long long>(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  unsigned chosen = 0;
+  for (int i = 0; i < 4; ++i)
+    chosen |= ((uint64_t(high) << 32 | low) >> 8 * (choices >> 4 * i & 7) & 255) << 8 * i;
+  return chosen;
+}
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
