@@ -10,6 +10,7 @@ from support.boundaries import BOUNDARIES, projection, quantised
 
 import tunebench
 from tunebench.backends.cuda import own_candidates
+from tunebench.backends.cuda.sampling import choosing_kernel
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
@@ -47,7 +48,13 @@ def test_every_kernel_compiles_in_every_math(tier):
         for candidate in own_candidates(make().problem(2, math), target)
         for kernel in candidate.kernels
     }
-    chosen = [*kernels.values(), CHECKSUM, PAUSE, *map(compare_kernel, ["float16", *WIDE_TYPES])]
+    chosen = [
+        *kernels.values(),
+        choosing_kernel(50_000),
+        CHECKSUM,
+        PAUSE,
+        *map(compare_kernel, ["float16", *WIDE_TYPES]),
+    ]
 
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.tiny import timings, tune
 from support.tiny_decoder import decoder_tensors, token_ids, write_decoder
 
@@ -31,10 +30,7 @@ from tunebench.measure.bound import BoundPlan
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 from tunebench.plan.file import FORMAT_VERSION, Entry, ModelInfo, Plan
-from tunebench.runtime.language import LanguageModel
-from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends, ProgramBuilder
-from tunebench.runtime.sizes import LoadedPlan
 
 
 @pytest.fixture(scope="module")
@@ -201,16 +197,6 @@ def test_generate_reaches_the_last_position_and_no_further(model):
         model.generate(token_ids(1, 598), 3)
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
-@pytest.mark.slow
-def test_our_kernels_hand_the_prompts_cache_to_the_steps(network):
-    model = LanguageModel(
-        [LoadedPlan(network, OpenBackends(EmulatedGpu(), ["cuda"]), "fp32")], CallOptions()
-    )
-    ids = token_ids(2, 3)
-    np.testing.assert_array_equal(model.generate(ids, 4), greedy_without_a_cache(network, ids, 4))
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -219,10 +205,17 @@ def test_our_kernels_hand_the_prompts_cache_to_the_steps(network):
         (lambda m: m.generate([1, 2], 2), r"shape \[2\], expected \[batch, tokens\]"),
         (lambda m: m.generate([[1]], 0), "max_new_tokens"),
         (lambda m: m.generate([[1]], 2, eos_token_id="</s>"), "eos_token_id"),
-        (lambda m: m.generate([[1, 2]], 2, attention_mask=[[1, 0]]), "no padding"),
+        (lambda m: m.generate([[1], [2]], 2, attention_mask=[[1], [0]]), "no token of prompt 1"),
+        (lambda m: m.generate([[1, 2]], 2, attention_mask=[[1]]), "attention_mask has shape"),
+        (lambda m: m.generate([[1]], 2, temperature=-1), "temperature"),
+        (lambda m: m.generate([[1]], 2, top_k=0.5), "top_k"),
+        (lambda m: m.generate([[1]], 2, top_p=90), "top_p"),
+        (lambda m: m.generate([[1]], 2, seed="a"), "seed"),
+        (lambda m: m.stream([[1]], 600), "positions for 600"),
+        (lambda m: m.stream(token_ids(999, 1), 2), "not 999"),
         (lambda m: m.generate([[1]], 2, repetition_penalty=0), "repetition_penalty"),
         (lambda m: m([[1, 2]], [[-1e4, 0]]), "attention_mask holds -10000"),
-        (lambda m: m([[1, 2]], [[0, 1]]), "Pad on the right"),
+        (lambda m: m([[1, 2, 3]], [[1, 0, 1]]), "between kept ones"),
         (lambda m: m([[1, 2]], attention_mask=[1, 1]), "attention_mask has shape"),
         (lambda m: m(token_ids(1, 0)), "a token or more"),
         (lambda m: m(token_ids(1, 601)), "positions for 600"),
@@ -233,9 +226,16 @@ def test_bad_arguments_are_named(model, call, message):
         call(model)
 
 
-def test_padding_on_the_right_changes_nothing_before_it(model):
-    padded = model(input_ids=[[5, 6, 0]], attention_mask=[[1, 1, 0]])
-    np.testing.assert_allclose(padded[:, :2], model([[5, 6]]), atol=1e-5)
+def test_padding_on_either_side_changes_no_real_token(model):
+    ids, mask = (
+        [[5, 6, 0, 0], [0, 0, 5, 6], [0, 5, 6, 0]],
+        [[1, 1, 0, 0], [0, 0, 1, 1], [0, 1, 1, 0]],
+    )
+    out = np.empty((3, 4, 96), np.float32)
+    for padded in model(input_ids=ids, attention_mask=mask), model(ids, mask, out=out):
+        real = padded[np.bool_(mask)].reshape(3, 2, 96)
+        np.testing.assert_allclose(real, model([[5, 6]] * 3), atol=1e-5)
+    assert padded is out
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -78,7 +78,7 @@ def test_what_root_cached_while_building_an_image_serves_every_user(public):
 def test_a_user_with_no_name_and_no_home_is_given_both_for_snakemake(public, monkeypatch):
     monkeypatch.delenv("XDG_CONFIG_HOME")
     with acting_as(ANN):
-        environment = launcher._environment()
+        environment = launcher._environment(())
         assert (environment["USER"], environment["HOME"]) == (str(ANN), str(public / "cache"))
         assert not user_plan_folder().exists()
 

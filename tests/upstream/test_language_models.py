@@ -14,6 +14,7 @@ from tunebench.engines.base import Commission
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.sampling import SAMPLING, next_token
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
 
@@ -190,3 +191,37 @@ def test_pytorch_runs_a_workload_from_its_start(tmp_path, label, variety):
         assert case.fault(case.deviation_of(partial(runner.collect, runner.launch))) is None
         assert runner.backend_active == backend
     assert case.intact()
+
+
+@pytest.mark.parametrize("variety", ["plain", "gemma2"])
+def test_prompts_padded_on_the_left_match_transformers(tmp_path, backend, variety):
+    import torch
+
+    upstream, ids = saved(tmp_path, CONFIG | VARIETIES[variety]), torch.tensor(token_ids(3, 20))
+    mask = (torch.arange(20) >= torch.tensor([[0], [19], [6]])).long()
+    model, given = tunebench.load(tmp_path, backend=backend), {"attention_mask": mask}
+    assert_close(model(ids, **given)[mask == 1], upstream(ids, **given).logits[mask == 1])
+    given |= {"max_new_tokens": 12, "repetition_penalty": 1.0}
+    assert torch.equal(model.generate(ids, **given), upstream.generate(ids, **given))
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(96, 1.0), (5, 1.0), (96, 0.6), (12, 0.7)])
+def test_tokens_are_drawn_as_often_as_transformers_would(top_k, top_p):
+    import torch
+    import transformers
+
+    logits, seen = torch.randn(1, 96) * 2, torch.arange(0, 96, 3)[None]
+    scores = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.3),
+            transformers.TemperatureLogitsWarper(1.5),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+        ]
+    )(seen, logits)
+    wanted, draws = scores.softmax(1)[0].numpy(), 5000
+    settings = (np.array((seed, 1, top_k, top_p, 1.5, 1.3), SAMPLING) for seed in range(draws))
+    tokens = [next_token(logits[0].numpy(), seen[0].numpy(), each) for each in settings]
+    counts = np.bincount(tokens, minlength=96)
+    assert not counts[wanted == 0].any()
+    assert (abs(counts - draws * wanted) < 2 + 4 * np.sqrt(draws * wanted)).all()

@@ -1,97 +1,111 @@
-"""Greedy generation: a prompt's program and a step's, over the same caches."""
+"""Runs a request for new tokens: sizes the caches, finds a generator and drives it."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
-from tunebench.backends.base import Storage
-from tunebench.devices.base import Buffer, Launch
-from tunebench.errors import ExecutionError
-from tunebench.ir.graph import Graph, Tensor
-from tunebench.ir.precision import Array, Math
-from tunebench.plan.file import Step
-from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
+from tunebench.errors import ConfigError, InputError
+from tunebench.frontends.network import Workload
+from tunebench.ir import ops
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Array
+from tunebench.plan.file import by_boundary
+from tunebench.runtime.generation_request import Endings, GenerationRequest, Prompts
+from tunebench.runtime.generator import Generator, with_caches_of
+from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.picks import Picks, nearest_steps
+from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 
-Planned = tuple[Graph, Mapping[str, Step]]
-
-
-def with_caches_of(prompt: Graph, step: Graph) -> Graph:
-    """A prompt's graph whose caches have room for the steps that follow."""
-    roomy: dict[str, Tensor] = {x.name: x for x in step.state}
-    boundaries = (
-        replace(each, inputs=tuple(roomy.get(x.name, x) for x in each.inputs))
-        for each in prompt.boundaries
-    )
-    return replace(prompt, boundaries=tuple(boundaries))
+SMALLEST_CACHE = 256
+"""Capacities are powers of two from here, so that one recorded step serves many calls."""
+STEPS_AHEAD = 8
+"""How many a GPU takes before the host looks for end tokens."""
 
 
-class Generator:
-    """Holds the memory and the recorded step of one batch size and one capacity."""
+class Generations:
+    """Those of one loaded model. It keeps the last generator for the next."""
 
-    def __init__(
-        self,
-        backends: OpenBackends,
-        storage: Storage,
-        math: Math,
-        batch: int,
-        step: Planned,
-        nbytes: int,
-    ) -> None:
-        self._backends, self._storage, self._math = backends, storage, math
-        self._device, self.batch, self.graph = backends.device, batch, step[0]
-        self.block = self._device.allocate(nbytes)
-        self._result = self.graph.output.tensor.layout(batch, math)
-        self._logits = self._device.allocate(self._result.nbytes)
-        self._tokens = np.zeros((batch, self.graph.steps), np.int64)
-        self._ids = self._device.upload(self._tokens)
-        program = self._assemble(step, self._ids)
-        self._state = program.state
-        if self._device.kind == "cuda":
-            self._state.over(slice(1), program.one_pass)()  # Libraries finish loading now.
-        self._step = self._device.record(program.one_pass)
-        self._prompt: tuple[int, Launch] | None = None
+    def __init__(self, loaded: LoadedPlan, sizes: Sizes, prompts: Picks, steps: Picks) -> None:
+        self._loaded, self._sizes, self._device = loaded, sizes, loaded.backends.device
+        self._prompt_picks, self._step_picks = prompts, steps
+        self._lock = sizes.executables.lock
+        self._idle: Generator | None = None
+        attentions = (x.op for x in sizes.graph.boundaries if isinstance(x.op, ops.Attention))
+        self._short_context = next(attentions).short_context or 0
 
-    def _assemble(self, planned: Planned, ids: Buffer) -> Program:
-        tools, (graph, steps) = (self._backends, self._storage), planned
-        ports = [ids], self._logits
-        return ProgramBuilder(graph, self.batch, self._math, *tools, *ports, self.block).assemble(
-            steps
-        )
+    def graph_at(self, workload: Workload) -> Graph:
+        try:
+            with self._lock:
+                return self._sizes.graph_at(workload)
+        except ConfigError as error:
+            raise InputError(str(error)) from error
 
-    def _likeliest(self, length: int, penalty: float) -> Array:
-        """The token that follows the first `length`, each of which is made less likely."""
-        logits = self._device.read(self._logits, self._result)[:, 0]
-        if penalty != 1:
-            logits, seen = logits.copy(), (np.arange(self.batch)[:, None], self._tokens[:, :length])
-            logits[seen] = np.where(
-                logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty
-            )
-        tokens = np.asarray(logits.argmax(1))  # NaN wins, so the winners show any.
-        if not np.isfinite(logits[np.arange(self.batch), tokens]).all():
-            raise ExecutionError(
-                f"The model's logits are not finite in {self._math}. Use bf16, tf32 or fp32."
-            )
-        return tokens
+    def largest_batch(self, prompts: Prompts, request: GenerationRequest) -> int:
+        """It also refuses more tokens than the model has positions for."""
+        with self._lock:
+            step = self._step_graph(prompts.longest + request.count)
+            prompt = with_caches_of(self.graph_at(Workload(prompt_tokens=prompts.longest)), step)
+        return min(self._sizes.budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self._device.kind])
 
     def run(
-        self, prompt: Planned, ids: Array, count: int, ends: Collection[int], penalty: float
-    ) -> Array:
-        """Up to `count` new tokens. A sequence that has ended repeats its last."""
-        length, tokens = ids.shape[1], self._tokens
-        packed = self._ids.part(0, ids.nbytes)
-        if self._prompt is None or self._prompt[0] != length:
-            self._prompt = length, self._assemble(prompt, packed).launch
-        self._device.write(packed, ids)
-        self._prompt[1]()
-        tokens[:, :length] = ids
-        tokens[:, length] = self._likeliest(length, penalty)
-        for position in range(length, length + count - 1):
-            ended = np.isin(tokens[:, position], list(ends)) if ends else np.False_
-            if ended.all():
-                return tokens[:, length : position + 1].copy()
-            self._device.write(self._ids, tokens)
-            self._state.over(slice(position, position + 1), self._step)()
-            likeliest = self._likeliest(position + 1, penalty)
-            tokens[:, position + 1] = np.where(ended, tokens[:, position], likeliest)
-        return tokens[:, length : length + count].copy()
+        self, prompts: Prompts, request: GenerationRequest, rows: slice, one_by_one: bool = False
+    ) -> Iterator[Array]:
+        """The new tokens of one batch, some at a time. Other calls may come between them."""
+        prompts, sampling, left = prompts.rows(rows), request.sampling[rows], request.count
+        endings = Endings(request, len(sampling), self._loaded.math)
+        at_once = STEPS_AHEAD if request.ends.size else left
+        at_once = 1 if one_by_one or self._device.kind == "cpu" else at_once
+        while left:
+            # Past a short context, every token turns otherwise, so the caches are filled again.
+            count = min(left, max(0, self._short_context + 1 - prompts.longest) or left)
+            made = []
+            for tokens in self._from_one_cache(prompts, sampling, count, at_once):
+                made.append(tokens)
+                yield endings.padded(tokens)
+                if endings.all_ended:
+                    return
+            prompts, left = prompts.followed_by(np.hstack(made).clip(0)), left - count
+
+    def _from_one_cache(
+        self, prompts: Prompts, sampling: Array, count: int, at_once: int
+    ) -> Iterator[Array]:
+        length, batch = prompts.longest, len(sampling)
+        with self._lock, self._device.in_use():
+            self._sizes.executables.done.synchronize()  # Calls use the same scratch memory.
+            step = self._step_graph(length + count - 1)
+            prompt = with_caches_of(self.graph_at(Workload(prompt_tokens=length)), step)
+            generator = self._take_generator(batch, prompt, step, length + count)
+            steps = by_boundary(nearest_steps(self._prompt_picks, length, batch))
+            generator.start((prompt, steps), prompts, sampling)
+            tokens = generator.take(min(at_once, count))
+        try:
+            yield tokens
+            for made in range(at_once, count, at_once):
+                with self._lock, self._device.in_use():
+                    self._sizes.executables.done.synchronize()
+                    tokens = generator.take(min(at_once, count - made))
+                yield tokens
+        finally:
+            self._idle = generator
+
+    def _take_generator(self, batch: int, prompt: Graph, step: Graph, tokens: int) -> Generator:
+        """The idle one, if it has room."""
+        math, idle, self._idle = self._loaded.math, self._idle, None
+        nbytes = max(block_bytes(place_tensors(graph, batch, math)) for graph in (prompt, step))
+        if idle and (idle.batch, idle.graph) == (batch, step) and idle.block.nbytes >= nbytes:
+            return idle
+        del idle  # Its memory is freed first.
+        planned = step, by_boundary(nearest_steps(self._step_picks, tokens, batch))
+        tools = self._loaded.backends, self._sizes.executables.storage
+        return Generator(*tools, math, batch, planned, nbytes)
+
+    def _step_graph(self, tokens: int) -> Graph:
+        """One whose caches hold these tokens. They outgrow a short context only if those do."""
+        most = self._short_context if tokens <= self._short_context else np.inf
+        if (idle := self._idle) and tokens <= idle.graph.steps <= most:
+            return idle.graph
+        capacity = int(min(max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length()), most))
+        try:
+            return self._loaded.network.graph(Workload(generated_tokens=capacity))
+        except ConfigError:  # The model has fewer positions, which may still be enough.
+            return self.graph_at(Workload(generated_tokens=tokens))

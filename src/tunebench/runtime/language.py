@@ -1,38 +1,26 @@
-"""A loaded decoder: logits or hidden states from a call, and greedy tokens from `generate`."""
+"""A loaded decoder: logits or hidden states from a call, and tokens from `generate`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import inf
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
 from tunebench.devices.interop import NUMPY, library_for
-from tunebench.errors import ConfigError, InputError
+from tunebench.errors import InputError
 from tunebench.frontends.checkpoints.generation_config import GenerationConfig
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
-from tunebench.plan.file import by_boundary
 from tunebench.runtime.arguments import as_array, checked_items
-from tunebench.runtime.generation import Generator, with_caches_of
-from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.generation import Generations
+from tunebench.runtime.generation_request import GenerationRequest, Prompts
 from tunebench.runtime.model import CallOptions, Model
-from tunebench.runtime.picks import nearest_steps
-from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
+from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.transfers import Phases
-
-SMALLEST_CACHE = 256
-"""Capacities are powers of two from here, so that one recorded step serves many calls."""
-
-
-def _pad_after_the_end(tokens: Array, ends: Array, padding: int) -> None:
-    ended = np.logical_or.accumulate(np.isin(tokens, ends), axis=1)
-    tokens[:, 1:][ended[:, :-1]] = padding
 
 
 class LanguageModel(Model):
@@ -43,9 +31,9 @@ class LanguageModel(Model):
         generations = [each for each in plans if each.workload.generated_tokens]
         untuned = replace(plans[0], workload=Workload(), tuned={})
         super().__init__(prompts or [untuned], options)
-        self._prompt_picks = {each.workload: each.tuned for each in prompts}
         self._step_picks = {each.workload: each.tuned for each in generations}
-        self._generator: Generator | None = None
+        prompt_picks = {each.workload: each.tuned for each in prompts}
+        self._generations = Generations(self._loaded, self._sizes, prompt_picks, self._step_picks)
         if generations:  # Upload their weights, and report the kernels that are gone, now.
             with self._device.in_use():
                 storage = self._sizes.executables.storage
@@ -58,34 +46,42 @@ class LanguageModel(Model):
         return tuple(sorted({*super().tuned_batches, *steps}))
 
     def __call__(self, *inputs: Any, attention_mask: Any = None, **named: Any) -> Any:
-        """Every token's logits, or with no head its hidden state. Padding must be on the right."""
+        """Every token's logits, or with no head its hidden state. Padding may be on either side."""
         if len(inputs) == 2 and attention_mask is None:
             *inputs, attention_mask = inputs  # type: ignore[assignment]
-        if attention_mask is not None:
-            mask = self._mask(attention_mask)
-            if (mask[:, 1:] > mask[:, :-1]).any():
-                raise InputError(
-                    "attention_mask hides a token before a kept one. Pad on the right."
-                )
-        return super().__call__(*inputs, **named)
+        given = inputs[0] if len(inputs) == 1 else named.get("input_ids")
+        if attention_mask is None or given is None:
+            return super().__call__(*inputs, **named)
+        with self._device.in_use():
+            kept = self._mask(attention_mask, np.shape(given))
+        if ((kept[:, 1:] > kept[:, :-1]).sum(1) + kept[:, :1].sum(1) > 1).any():
+            raise InputError("attention_mask hides a token between kept ones. Pad only the ends.")
+        if not (kept.size and (starts := kept.argmax(1)).any()):
+            return super().__call__(*inputs, **named)
+        # Only the distances between tokens count, so the padding can go to the right and back.
+        places, library = np.arange(kept.shape[1]), library_for([given], self._ordinal)
+        with self._device.in_use():
+            ids = as_array("input_ids", given, NUMPY)
+            moved = np.take_along_axis(ids, (places + starts[:, None]) % len(places), 1)
+            arguments = named | {"input_ids": library.for_caller(library.view(moved))}
+            result = super().__call__(**arguments)
+            rows = library.view(result)
+            for row in np.flatnonzero(starts).tolist():
+                rows[row] = rows[row][library.view(np.roll(places, starts[row]))]
+        return result
 
-    def _mask(self, given: Any) -> Any:
+    def _mask(self, given: Any, shape: Shape) -> Any:
         mask = as_array("attention_mask", given, NUMPY)
-        if mask.ndim != 2:
+        if mask.ndim != 2 or mask.shape != tuple(shape):
             raise InputError(
-                f"attention_mask has shape {list(mask.shape)}, expected [batch, tokens]."
+                f"attention_mask has shape {list(mask.shape)} and input_ids {list(shape)}, "
+                "expected [batch, tokens] for both."
             )
         if (others := mask[(mask != 0) & (mask != 1)]).size:
             raise InputError(
                 f"attention_mask holds {others[0]}. It takes 1 for a token and 0 for padding."
             )
         return mask != 0
-
-    def _sized(self, workload: Workload) -> Graph:
-        try:
-            return self._sizes.graph_at(workload)
-        except ConfigError as error:
-            raise InputError(str(error)) from error
 
     @staticmethod
     def _length(shape: Shape) -> int:
@@ -97,7 +93,7 @@ class LanguageModel(Model):
 
     def _fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
         workload = Workload(sequence_length=self._length(shapes[0]))
-        return self._sized(workload), workload
+        return self._generations.graph_at(workload), workload
 
     @cached_property
     def _generation_config(self) -> GenerationConfig:
@@ -109,97 +105,98 @@ class LanguageModel(Model):
             )
         return network.generation_config()
 
+    def _prompts(self, input_ids: Any, attention_mask: Any) -> tuple[Array, Prompts]:
+        """The ids as they were given, and without their padding."""
+        with self._device.in_use():
+            ids = as_array("input_ids", input_ids, NUMPY)
+            self._length(ids.shape)
+            kept = np.ones(ids.shape, bool)
+            kept = kept if attention_mask is None else self._mask(attention_mask, ids.shape)
+        if not kept.any(1).all():
+            raise InputError(f"attention_mask keeps no token of prompt {kept.any(1).argmin()}.")
+        ports = self._generations.graph_at(Workload(prompt_tokens=1)).inputs
+        checked_items(ports, [ids[kept][:, None]], {})
+        return ids.astype(np.int64), Prompts.of(ids, kept)
+
+    def _for_caller(self, tokens: Array, like: Any) -> Any:
+        with self._device.in_use():
+            library = library_for([like], self._ordinal)
+            return library.for_caller(library.view(tokens))
+
+    def _record_generation(self, start: float, prompts: Prompts, batches: int, new: int) -> None:
+        """The host only queues steps and waits for them, so the time counts as the device's."""
+        mode, items = "cpu" if self.device == "cpu" else "gpu", len(prompts.ids)
+        sizes = {"bytes_in": prompts.ids.nbytes, "bytes_out": prompts.ids.nbytes + 8 * items * new}
+        busy = {f"{mode}_ms": 1e3 * (time.perf_counter() - start)}
+        self._record(
+            start, Phases(), None, mode=mode, items=items, batches=batches, **sizes, **busy
+        )
+
     def generate(
         self,
         input_ids: Any,
         max_new_tokens: int,
         *,
+        attention_mask: Any = None,
         eos_token_id: int | Sequence[int] | None = None,
         repetition_penalty: float | None = None,
-        attention_mask: Any = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
     ) -> Any:
-        """Each prompt [batch, tokens], followed by its likeliest next token, again and again.
+        """Each prompt [batch, tokens], followed by its new tokens.
 
-        It stops early once every sequence has produced an `eos_token_id`. One that did so sooner
-        is filled up with the model's padding token. That token and the defaults of `eos_token_id`
-        and `repetition_penalty` are in generation_config.json. Prompts cannot be padded, so those
-        of a call have one length.
+        It is greedy unless `temperature`, `top_k` or `top_p` is given, and stops early once every
+        sequence has produced an `eos_token_id`. One that did so sooner is filled up with the
+        model's padding token. That token and the defaults of `eos_token_id` and
+        `repetition_penalty` are in generation_config.json.
         """
-        if not isinstance(max_new_tokens, Integral) or max_new_tokens < 1:
-            raise InputError(f"max_new_tokens is a whole number from 1, not {max_new_tokens!r}.")
-        config = self._generation_config
-        penalty = config.repetition_penalty if repetition_penalty is None else repetition_penalty
-        if not (isinstance(penalty, Real) and 0 < penalty < inf):
-            raise InputError(f"repetition_penalty is a number over 0, not {penalty!r}.")
-        ends = np.ravel(config.end_tokens if eos_token_id is None else eos_token_id)
-        if ends.size and ends.dtype.kind not in "iu":
-            raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
-        with self._lock, self._device.in_use():
-            start, phases = time.perf_counter(), Phases()
-            if attention_mask is not None and not self._mask(attention_mask).all():
-                raise InputError("generate takes no padding. Pass prompts of one length a call.")
-            ids = as_array("input_ids", input_ids, NUMPY)
-            self._sizes.executables.done.synchronize()  # Calls use the same scratch memory.
-            parts = self._continuations(ids, int(max_new_tokens), ends.tolist(), penalty, phases)
-            longest = max((part.shape[1] for part in parts), default=max_new_tokens)
-            evened = [np.pad(p, ((0, 0), (0, longest - p.shape[1])), "edge") for p in parts]
-            new = np.concatenate([np.empty((0, longest), np.int64), *evened])
-            if config.pad_token is not None:
-                _pad_after_the_end(new, ends, config.pad_token)
-            elif eos_token_id is None and ends.size:
-                _pad_after_the_end(new, ends, ends[0])
-            result = np.concatenate([ids.astype(np.int64), new], axis=1)
-            library = library_for([input_ids], self._ordinal)
-            tokens = library.for_caller(library.view(result))
-        self._record(
-            start,
-            phases,
-            label=None,
-            mode="cpu" if self.device == "cpu" else "gpu",
-            items=len(ids),
-            batches=len(parts),
-            bytes_in=ids.nbytes,
-            bytes_out=result.nbytes,
-        )
-        return tokens
+        start, config = time.perf_counter(), self._generation_config
+        ids, prompts = self._prompts(input_ids, attention_mask)
+        sampling = repetition_penalty, temperature, top_k, top_p, seed
+        request = GenerationRequest.of(config, len(ids), max_new_tokens, eos_token_id, *sampling)
+        with self._lock:  # Threads take turns, and so share one generator's memory.
+            most = self._generations.largest_batch(prompts, request)
+            batches = [slice(first, first + most) for first in range(0, len(ids), most)]
+            parts = [np.hstack([*self._generations.run(prompts, request, x)]) for x in batches]
+        longest = max((part.shape[1] for part in parts), default=request.count)
+        new = np.empty((len(ids), longest), np.int64)
+        for rows, part in zip(batches, parts, strict=True):
+            new[rows] = part[:, -1:] if request.padding is None else request.padding
+            new[rows, : part.shape[1]] = part
+        self._record_generation(start, prompts, len(parts), longest)
+        return self._for_caller(np.hstack([ids, new]), input_ids)
 
-    def _continuations(
-        self, ids: Array, count: int, ends: list[int], penalty: float, phases: Phases
-    ) -> list[Array]:
-        """The new tokens, batch by batch."""
-        length = self._length(ids.shape)
-        step = self._step_graph(length + count)
-        prompt = with_caches_of(self._sized(Workload(prompt_tokens=length)), step)
-        checked_items(prompt.inputs, [ids], {})
-        most = min(self._sizes.budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self.device])
-        parts = []
-        for start in range(0, len(ids), most):
-            batch = np.ascontiguousarray(ids[start : start + most], np.int64)
-            generator = self._generator_for(len(batch), prompt, step, length + count)
-            steps = by_boundary(nearest_steps(self._prompt_picks, length, len(batch)))
-            phases.lap("plan_ms")
-            parts.append(generator.run((prompt, steps), batch, count, ends, penalty))
-            phases.lap("cpu_ms" if self.device == "cpu" else "gpu_ms")
-            del generator  # The next batch may need its memory.
-        return parts
+    def stream(
+        self,
+        input_ids: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        repetition_penalty: float | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Any]:
+        """`generate`'s new tokens, an array [batch] at a time, each as soon as it is chosen."""
+        start, config = time.perf_counter(), self._generation_config
+        ids, prompts = self._prompts(input_ids, attention_mask)
+        sampling = repetition_penalty, temperature, top_k, top_p, seed
+        request = GenerationRequest.of(config, len(ids), max_new_tokens, eos_token_id, *sampling)
+        if not 0 < len(ids) <= (most := self._generations.largest_batch(prompts, request)):
+            raise InputError(
+                f"stream takes 1 to {most} prompts of this length at once, not {len(ids)}. "
+                "generate takes any number."
+            )
 
-    def _generator_for(self, batch: int, prompt: Graph, step: Graph, tokens: int) -> Generator:
-        """The last one, if it has room."""
-        math, last = self._loaded.math, self._generator
-        nbytes = max(block_bytes(place_tensors(graph, batch, math)) for graph in (prompt, step))
-        if last and (last.batch, last.graph) == (batch, step) and last.block.nbytes >= nbytes:
-            return last
-        last = self._generator = None  # Its memory is freed first.
-        planned = step, by_boundary(nearest_steps(self._step_picks, tokens, batch))
-        tools = self._loaded.backends, self._sizes.executables.storage
-        self._generator = Generator(*tools, math, batch, planned, nbytes)
-        return self._generator
+        def tokens() -> Iterator[Any]:
+            count = 0
+            for new in self._generations.run(prompts, request, slice(None), one_by_one=True):
+                count += 1
+                yield self._for_caller(new[:, 0], input_ids)
+            self._record_generation(start, prompts, 1, count)
 
-    def _step_graph(self, tokens: int) -> Graph:
-        if self._generator and tokens <= self._generator.graph.steps:
-            return self._generator.graph
-        capacity = max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
-        try:
-            return self._loaded.network.graph(Workload(generated_tokens=capacity))
-        except ConfigError:  # The model has fewer positions, which may still be enough.
-            return self._sized(Workload(generated_tokens=tokens))
+        return tokens()

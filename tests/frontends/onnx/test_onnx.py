@@ -203,7 +203,7 @@ def test_it_is_tuned_and_its_plan_knows_the_sizes(tmp_path):
 
 @pytest.mark.parametrize(
     ("heading", "operators"),
-    [("## Operators", OPERATORS), ("### ONNX Runtime's own", microsoft.OPERATORS)],
+    [("## Operators", OPERATORS), ("### ONNX Runtime's operators", microsoft.OPERATORS)],
 )
 def test_the_manual_lists_the_operators(heading, operators):
     section = (ROOT / "docs/onnx.md").read_text().partition(heading)[2]

@@ -1,0 +1,96 @@
+"""Generation on the device: a prompt's program and a step's, over the same caches."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib import import_module
+
+import numpy as np
+
+from tunebench.backends.base import Storage
+from tunebench.devices.base import Buffer, Launch, in_order
+from tunebench.ir.graph import Graph, Tensor
+from tunebench.ir.precision import Array, Math
+from tunebench.ir.problem import Layout
+from tunebench.ir.sampling import SAMPLING
+from tunebench.plan.file import Step
+from tunebench.runtime.generation_request import Prompts
+from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
+
+Planned = tuple[Graph, Mapping[str, Step]]
+
+
+def with_caches_of(prompt: Graph, step: Graph) -> Graph:
+    """A prompt's graph whose caches have room for the steps that follow."""
+    roomy: dict[str, Tensor] = {x.name: x for x in step.state}
+    boundaries = (
+        replace(each, inputs=tuple(roomy.get(x.name, x) for x in each.inputs))
+        for each in prompt.boundaries
+    )
+    return replace(prompt, boundaries=tuple(boundaries))
+
+
+class Generator:
+    """Holds the memory and the recorded step of one batch size and one capacity."""
+
+    def __init__(
+        self,
+        backends: OpenBackends,
+        storage: Storage,
+        math: Math,
+        batch: int,
+        step: Planned,
+        nbytes: int,
+    ) -> None:
+        self._backends, self._storage, self._math = backends, storage, math
+        self._device, self.batch, self.graph = backends.device, batch, step[0]
+        self.block = self._device.allocate(nbytes)
+        self._result = self.graph.output.tensor.layout(batch, math)
+        self._logits = self._device.allocate(self._result.nbytes)
+        self._tokens = self._device.upload(np.zeros((batch, self.graph.steps), np.int64))
+        self._chosen = self._device.allocate(self._tokens.nbytes)
+        self._sampling = self._device.allocate(batch * SAMPLING.itemsize)
+        program = self._assemble(step, self._tokens)
+        assert program.state.position
+        self._positions = program.state.position
+        if self._device.kind == "cuda":
+            program.state.over(slice(1), program.one_pass)()  # Libraries finish loading now.
+        buffers = self._logits, self._sampling, self._tokens, self._positions, self._chosen
+        sizes = batch, self._result.shape[-1], self.graph.steps
+        backend = import_module(f"tunebench.backends.{self._device.kind}.sampling")
+        self._choose: Launch = backend.token_chooser(self._device, *sizes, *buffers)
+        self._step = self._device.record(in_order([program.one_pass, self._choose]))
+        self._prompt: tuple[int, Launch] | None = None
+        self._taken = 0
+
+    def _assemble(self, planned: Planned, ids: Buffer) -> Program:
+        tools, (graph, steps) = (self._backends, self._storage), planned
+        ports = [ids], self._logits
+        return ProgramBuilder(graph, self.batch, self._math, *tools, *ports, self.block).assemble(
+            steps
+        )
+
+    def start(self, prompt: Planned, prompts: Prompts, sampling: Array) -> None:
+        """Fills the caches, and chooses the first new token."""
+        device, (ids, lengths) = self._device, prompts
+        packed = self._tokens.part(0, ids.nbytes)
+        if self._prompt is None or self._prompt[0] != prompts.longest:
+            self._prompt = prompts.longest, self._assemble(prompt, packed).launch
+        device.write(packed, ids)
+        self._prompt[1]()
+        room = (0, 0), (0, self.graph.steps - prompts.longest)
+        device.write(self._tokens, np.pad(ids, room))
+        device.write(self._positions, lengths - 1)
+        sampling["prompt_length"] = lengths
+        device.write(self._sampling, sampling)
+        # The prompt gave the logits of the last place. A shorter one's come from a step at its end.
+        (self._choose if lengths.min() == prompts.longest else self._step)()
+        self._taken = 0
+
+    def take(self, count: int) -> Array:
+        """The next tokens, [batch, count]. The host waits once for them all."""
+        for _ in range(count - (self._taken == 0)):
+            self._step()
+        layout = Layout((count, self.batch), "int64")
+        part = self._chosen.part(self._taken * layout.nbytes // count, layout.nbytes)
+        self._taken += count
+        return self._device.read(part, layout).T

@@ -1,0 +1,121 @@
+"""Sampling, prompts of unlike lengths and streams, on the CPU, the emulator and a GPU."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.tiny_decoder import token_ids, write_decoder
+
+import tunebench
+from tunebench.backends.cuda.sampling import token_chooser
+from tunebench.devices.cards import usable_cards
+from tunebench.devices.opening import open_device
+from tunebench.frontends import open_network
+from tunebench.ir.problem import Layout
+from tunebench.ir.sampling import NO_TOKEN, SAMPLING, next_token
+from tunebench.runtime.language import LanguageModel
+from tunebench.runtime.model import CallOptions
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
+
+EMULATED = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+SAMPLED = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 7, "repetition_penalty": 1.2}
+MASK = np.arange(6) >= np.array([[0], [5], [2]])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_decoder(tmp_path_factory.mktemp("decoder"))
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return tunebench.load(folder, backend="cpu")
+
+
+@pytest.fixture(
+    params=[pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def gpu(request):
+    if request.param == "emulator":
+        return EmulatedGpu()
+    return open_device(usable_cards()[0])
+
+
+def test_a_padded_prompt_goes_on_as_it_would_alone(model):
+    ids = token_ids(3, 6)
+    for mask in MASK, MASK[:, ::-1]:
+        tokens = model.generate(
+            np.where(mask, ids, -1), 9, attention_mask=mask, repetition_penalty=2
+        )
+        for row, kept, got in zip(ids, mask, tokens, strict=True):
+            alone = model.generate([row[kept]], 9, repetition_penalty=2)
+            assert got[6:].tolist() == alone[0, -9:].tolist()
+
+
+def test_a_seed_decides_the_draws_however_the_batch_is_split(model):
+    ids = token_ids(1, 4).repeat(20, 0)
+    tokens = model.generate(ids, 8, **SAMPLED)
+
+    assert model.last_call.batches > 1
+    assert len(np.unique(tokens, axis=0)) == 20
+    np.testing.assert_array_equal(model.generate(ids[:3], 8, **SAMPLED), tokens[:3])
+    for other in 8, None:
+        assert (model.generate(ids, 8, **SAMPLED | {"seed": other}) != tokens).any()
+
+
+@pytest.mark.parametrize("only", [{"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"seed": 3}])
+def test_settings_that_leave_one_token_are_greedy(model, only):
+    ids = token_ids(2, 4)
+    np.testing.assert_array_equal(model.generate(ids, 8, **only), model.generate(ids, 8))
+
+
+def test_streams_give_what_generate_does_whatever_comes_between(model):
+    ids, given = token_ids(3, 6), {"attention_mask": MASK, **SAMPLED}
+    given["eos_token_id"] = model.generate(ids, 12, **given)[[0, 1, 2], [8, 10, 13]]
+    wanted = model.generate(ids, 12, **given)[:, 6:]
+    next(model.stream(ids, 5))  # Dropped part way.
+    got = []
+    for first, second in zip(*(model.stream(ids, 12, **given) for _ in range(2)), strict=True):
+        model.generate(token_ids(3, 5), 3), model(ids)
+        got.append(first)
+        np.testing.assert_array_equal(first, second)
+
+    assert wanted.shape[1] < 12
+    np.testing.assert_array_equal(np.transpose(got), wanted, strict=True)
+
+
+@pytest.mark.parametrize("vocabulary", [300, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 5000))])
+def test_the_kernel_chooses_as_the_formula_does(gpu, vocabulary):
+    rng, capacity = np.random.default_rng(0), 9
+    every = [*product([0, 1, 5], [0, 0.5, 1], [0, 0.7, 30], [1, 1.5])]
+    sampling = np.array([(rng.integers(1 << 63), 3, *each) for each in every], SAMPLING)
+    logits = rng.standard_normal((len(every), vocabulary), np.float32) * 3
+    logits[::2] = logits[::2].round()  # Ties.
+    logits[[1, 2, 3], 5] = np.nan, np.inf, -np.inf
+    tokens = rng.integers(vocabulary, size=(len(every), capacity))
+    tokens[:, 0], tokens[:, 1] = logits.argmax(1), logits.argmax(1)
+    positions = rng.integers(2, capacity, len(every))
+    chosen = np.full((capacity, len(every)), -9)
+    with gpu.in_use():
+        buffers = [gpu.upload(each) for each in (logits, sampling, tokens, positions, chosen)]
+        token_chooser(gpu, len(every), vocabulary, capacity, *buffers)()
+        pairs = zip(buffers[2:], (tokens, positions, chosen), strict=True)
+        got = [gpu.read(buffer, Layout(like.shape, "int64")) for buffer, like in pairs]
+
+    for item, place in enumerate(positions + 1):
+        token = next_token(logits[item], tokens[item, :place], sampling[item])
+        tokens[item, place : place + 1] = chosen[place - 3, item] = token
+        assert (token == NO_TOKEN) == (item in (1, 2, 3))
+    for found, wanted in zip(got, (tokens, positions + 1, chosen), strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("given", [{}, {"attention_mask": MASK, **SAMPLED}])
+def test_our_kernels_generate_what_the_cpu_does(gpu, folder, model, given):
+    backends, ids = OpenBackends(gpu, ["cuda"]), token_ids(3, 6)
+    ours = LanguageModel([LoadedPlan(open_network(str(folder)), backends, "fp32")], CallOptions())
+    given = given | {"eos_token_id": model.generate(ids, 12, **given)[[0, 1, 2], [7, 12, 15]]}
+    np.testing.assert_array_equal(ours.generate(ids, 12, **given), model.generate(ids, 12, **given))
