@@ -8,6 +8,7 @@ from tunebench.errors import Fp16RangeError, NonFiniteError
 from tunebench.frontends import open_network
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.network import Workload
+from tunebench.ir.precision import converted, numpy_type
 from tunebench.ir.reference import exact_model
 from tunebench.measure.oracle import Oracle
 
@@ -71,6 +72,16 @@ def test_weights_are_read_again_only_once_the_file_or_config_changes(tmp_path, s
     assert (turned[0] == first[0], turned[1] == first[1]) == (True, False)
     write_decoder(tmp_path / "llm", decoder_tensors(seed=1))
     assert not set(examined()) & set(first)
+
+
+@pytest.mark.parametrize("element", ["float16", "bfloat16"])
+@pytest.mark.parametrize("shape", [(1, 50), (11, 7, 3)])
+def test_a_conversion_on_several_threads_rounds_as_numpy_does(monkeypatch, element, shape):
+    monkeypatch.setattr("tunebench.ir.precision.BLOCK_ELEMENTS", 4)
+    values = np.random.default_rng(0).standard_normal(shape[::-1], np.float32).T
+    found = converted(values, element)
+    assert found.flags.c_contiguous
+    assert found.tobytes() == values.astype(numpy_type(element)).tobytes()
 
 
 def test_a_file_that_was_just_written_has_no_stamp(tmp_path):

@@ -1,6 +1,10 @@
 """Precisions, which users choose with `math`, and the element types that they store."""
 
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -19,6 +23,8 @@ ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8)
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
 """Integers that cannot pass this are held and computed in float32."""
+BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
+"""A large weight is handled in blocks of rows side by side, which also keeps temporaries small."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +74,27 @@ def numpy_type(element: ElementType) -> np.dtype[Any]:
     return bfloat16
 
 
+def converted(values: Array, element: ElementType) -> Array:
+    """Contiguous, and copied only if need be. One core takes half a minute over 8B weights."""
+    kind = numpy_type(element)
+    if values.dtype == kind or values.size <= 2 * BLOCK_ELEMENTS:
+        return np.ascontiguousarray(values, kind)
+    result = np.empty(values.shape, kind)
+    targets, sources = (np.array_split(x, THREADS) for x in (result, values))
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(partial(np.copyto, casting="unsafe"), targets, sources))
+    return result
+
+
+def zero_padded(values: Array, margins: Sequence[tuple[int, int]]) -> Array:
+    """With no margin, it is not copied."""
+    return np.pad(values, margins) if any(map(any, margins)) else values
+
+
 def as_operand(values: Array, math: Math) -> Array:
     """Weights as a matrix product in `math` reads them."""
     precision = PRECISIONS[math]
-    stored = np.ascontiguousarray(values, numpy_type(precision.activations))
+    stored = converted(values, precision.activations)
     if not (precision.tensor_cores and precision.activations == "float32"):
         return stored
     # Tensor cores cut the low 13 bits off, which would shrink every weight. Round instead.

@@ -1,6 +1,5 @@
 """Weights whose shapes are known, and whose values are read and computed only on demand."""
 
-import os
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from tunebench.ir.precision import ELEMENT_BYTES, WIDE_TYPES, Array, ElementType
+from tunebench.ir.precision import (
+    BLOCK_ELEMENTS,
+    ELEMENT_BYTES,
+    THREADS,
+    WIDE_TYPES,
+    Array,
+    ElementType,
+)
 
 T = TypeVar("T")
-BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
-"""A large weight is read in blocks of rows side by side, which also keeps temporaries small."""
 
 
 @dataclass(frozen=True, eq=False)

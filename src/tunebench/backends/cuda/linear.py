@@ -17,7 +17,7 @@ from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.precision import numpy_type
+from tunebench.ir.precision import converted
 from tunebench.ir.problem import Problem
 
 FEW_ROWS, MOST_ROWS = 8, 32
@@ -46,8 +46,8 @@ def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candida
 
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.columns, depth))
-        stored = numpy_type(problem.x.element)
-        weight = site.constant("rows", lambda: site.weights["weight"].astype(stored, copy=False))
+        stored = problem.x.element
+        weight = site.constant("rows", lambda: converted(site.weights["weight"], stored))
         tensors = site.x, site.second_input, weight, site.weight("bias") if op.biased else None
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 

@@ -12,7 +12,7 @@ from tunebench.backends.cuda.launching import activation_argument
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.precision import Array, as_operand
+from tunebench.ir.precision import Array, as_operand, zero_padded
 from tunebench.ir.problem import Problem
 
 SLAB_BYTES = 128
@@ -83,7 +83,7 @@ class Product:
         """Filters [columns, depth] in the operand type, zero-padded to whole tiles and slabs."""
         columns, depth = matrix.shape
         padding = (0, -columns % tile_n), (0, -depth % (SLAB_BYTES // self.element_bytes))
-        return as_operand(np.pad(matrix, padding), self.problem.math)
+        return zero_padded(as_operand(matrix, self.problem.math), padding)
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.precision import numpy_type
+from tunebench.ir.precision import converted
 from tunebench.ir.problem import Problem
 
 
 def embedding(op: ops.TokenEmbedding, problem: Problem, target: Target) -> list[Candidate]:
     if op.quantised:
         return quantised.embedding(op, problem)
-    vector, stored = vector_width(problem, op.channels), numpy_type(problem.output.element)
+    vector, stored = vector_width(problem, op.channels), problem.output.element
     (batch, length), count = problem.x.shape, problem.output.size // vector
 
     def words(site: Site) -> Buffer:
-        return site.constant("words", lambda: site.weights["words"].astype(stored, copy=False))
+        return site.constant("words", lambda: converted(site.weights["words"], stored))
 
     def alone(site: Site) -> tuple[Argument, ...]:
         sizes = divisor(op.channels // vector), length, op.vocabulary

@@ -14,7 +14,7 @@ from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError
 from tunebench.ir import ops
-from tunebench.ir.precision import ElementType, numpy_type
+from tunebench.ir.precision import ElementType, converted
 from tunebench.ir.problem import Problem
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: np.gen
 
 
 def library_weight(site: Site, name: str, element: ElementType) -> Buffer:
-    return site.constant(f"library {name}", lambda: site.weights[name].astype(numpy_type(element)))
+    return site.constant(f"library {name}", lambda: converted(site.weights[name], element))
 
 
 class _Matmul:

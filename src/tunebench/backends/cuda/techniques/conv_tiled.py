@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from math import gcd
 
-import numpy as np
-
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import SLAB_BYTES, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor, round_up
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import Array, zero_padded
 
 # Tile height and width, the warps along each, and stages.
 MMA_TILES = (
@@ -53,7 +51,7 @@ class Runs:
     def pack(self, product: Product, site: Site) -> Array:
         filters = product.filters(site).reshape(product.op.channels, product.op.window[0], -1)
         zeros = self.lead, self.length - self.lead - filters.shape[2]
-        runs = np.pad(filters, ((0, 0), (0, 0), zeros)).reshape(len(filters), -1)
+        runs = zero_padded(filters, ((0, 0), (0, 0), zeros)).reshape(len(filters), -1)
         return product.as_tiles(runs, WIDEST_TILE)
 
 

@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from functools import partial
 from math import prod
 
-import numpy as np
-
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.backends.cuda.tiling import SLAB_BYTES, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor
-from tunebench.ir.precision import Array, as_operand
+from tunebench.ir.precision import Array, as_operand, zero_padded
 
 # Tile height and width, stages, and blocks that share a multiprocessor.
 TILES = (
@@ -41,8 +39,8 @@ def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
     op, channels, slab = product.op, product.shape[-1], SLAB_BYTES // product.element_bytes
 
     def pack() -> Array:
-        whole_slabs = np.pad(product.filters(site), ((0, 0), (0, 0), (0, 0), (0, -channels % slab)))
-        return as_operand(whole_slabs, math)
+        to_whole_slabs = (0, 0), (0, 0), (0, 0), (0, -channels % slab)
+        return zero_padded(as_operand(product.filters(site), math), to_whole_slabs)
 
     filters = site.matrix("slabs by tap", pack)
     matrix = op.channels, tiling.slabs * slab
