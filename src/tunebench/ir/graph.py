@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from tunebench.errors import Fp16RangeError, NonFiniteError
-from tunebench.files import digest, read_cached, write_cached
+from tunebench.files import cached, digest
 from tunebench.ir import ops
 from tunebench.ir.keys import key_of
 from tunebench.ir.ops import Op, Shape
@@ -253,18 +253,15 @@ class Graph:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
         limit = LARGEST_HALF if narrow else float(np.finfo(np.float32).max)
-        stamps = [each.weights.stamp for each in self.boundaries if each.weights]
-        passed = f"weights/{digest([ascii(stamps).encode()])}-within-{limit:g}"
-        if not (stamps and all(stamps)):
-            self._check_weights(limit)
-        elif read_cached(passed) is None:
-            self._check_weights(limit)
-            write_cached(passed, b"")
-
-    def _check_weights(self, limit: float) -> None:
-        for boundary in self.boundaries:
-            # A map's weights stay float32, and may be the infinities of a mask.
-            if isinstance(boundary.op, ops.Map) or boundary.weights.reach <= limit:
+        # A map's weights stay float32, and may be the infinities of a mask.
+        checked = [x for x in self.boundaries if x.weights and not isinstance(x.op, ops.Map)]
+        if checked and all(stamps := [each.weights.stamp for each in checked]):
+            key = f"weights/{digest([ascii(stamps).encode()])}-reach"
+            reach = cached(key, lambda: b"%r" % float(np.max([x.weights.reach for x in checked])))
+            if float(reach) <= limit:
+                return
+        for boundary in checked:
+            if boundary.weights.reach <= limit:
                 continue
             name, weight = next(x for x in boundary.weights.items() if not abs(x[1]).max() <= limit)
             index = np.argwhere(~(abs(weight) <= limit))[0].tolist()
