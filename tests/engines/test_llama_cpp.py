@@ -116,7 +116,7 @@ def test_a_file_that_we_cannot_run_gets_only_its_own_rows_whatever_the_lists_say
     ]
     said = capsys.readouterr().out
     assert "experts gets no plan: the file uses llama.expert_count: 8, which is not" in said
-    assert "Ignoring batches, math: llama.cpp runs a file at batch 1" in said
+    assert "Ignoring batches, math: a peer runs a GGUF file at batch 1" in said
 
 
 def test_llama_cpp_still_times_more_tokens_than_the_file_has_positions_for(
@@ -331,7 +331,7 @@ def test_llama_cpp_alone_says_that_it_takes_no_batch_or_math(models, tmp_path, c
     config = {"models": [str(models / "Q8_0.gguf")], "batches": 4, "math": "auto"}
     config["backends"] = ["llama-cpp"]
     plan_run(config | {"llama_bench": write_llama_bench(tmp_path), "results": "out"}, tmp_path)
-    assert "Ignoring batches: llama.cpp runs a file at batch 1" in capsys.readouterr().out
+    assert "Ignoring batches: a peer runs a GGUF file at batch 1" in capsys.readouterr().out
 
 
 def test_a_cluster_asks_for_a_gpu_only_if_the_suite_lists_one(models, tmp_path, monkeypatch):

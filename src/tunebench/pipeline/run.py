@@ -113,7 +113,7 @@ class RunModel:
         return [_header(each.path, each.path.stat().st_mtime_ns) for each in sources if each.file]
 
     @cached_property
-    def why_only_llama_cpp(self) -> str | None:
+    def why_only_peers(self) -> str | None:
         """Of a GGUF source that we cannot run. Where the file is damaged, this raises."""
         if not (self.is_gguf and self.source.file):
             return None

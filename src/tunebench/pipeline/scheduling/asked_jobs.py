@@ -26,7 +26,7 @@ AskedJobs = Iterator[tuple[Job, str | None]]
 
 
 def _usual_math(model: RunModel) -> Math | None:
-    """A GGUF source is tuned as llama.cpp runs it, and with quantised weights that is in halves."""
+    """A GGUF source is tuned as its peer runs it, and with quantised weights that is in halves."""
     if not (model.is_gguf and model.source.file):
         return model.settings.usual_math
     file = model.gguf_files[0]
@@ -47,7 +47,7 @@ def _maths(model: RunModel, local: LocalHost, settings: Settings) -> tuple[Math,
     return (usual,) if usual else GPU_MATHS
 
 
-def why_left_to_llama_cpp(model: RunModel, local: LocalHost, run: Run) -> str | None:
+def why_left_to_peers(model: RunModel, local: LocalHost, run: Run) -> str | None:
     """Of a GGUF source that we could run, on a host where it is to get no plan."""
     if not (model.is_gguf and model.source.file):
         return None
@@ -62,7 +62,7 @@ def why_left_to_llama_cpp(model: RunModel, local: LocalHost, run: Run) -> str | 
 
 def graph_jobs(model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
     """One for each backend, batch and math. A confirmation comes after the jobs that it needs."""
-    if model.why_only_llama_cpp or why_left_to_llama_cpp(model, local, run):
+    if model.why_only_peers or why_left_to_peers(model, local, run):
         return
     settings, host, name = run.settings, local.host.name, model.full_name
     has_files = model.twins or model.is_gguf

@@ -33,7 +33,7 @@ def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
     model = found.resolved.settings
     plans = [request for request in found.requests if request.job.backend == PLAN_BACKEND]
     if found.why_no_plan:
-        # None is asked of peers, nor of a GGUF file that only llama.cpp runs.
+        # None is asked of peers, nor of a GGUF file that only a peer runs.
         if (plans or not found.requests) and not found.stand_in:
             yield Gap(model.id, found.why_no_plan)
         return

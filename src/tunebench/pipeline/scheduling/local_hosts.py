@@ -52,7 +52,7 @@ def asked_backends(run: Run) -> list[str]:
     """On a cluster `auto` adds no peer, since the login node cannot tell what a node has."""
     if run.settings.backends != "auto":
         return list(run.settings.backends)
-    if all(x.is_gguf if run.on_a_cluster else x.why_only_llama_cpp for x in run.models):
+    if all(x.is_gguf if run.on_a_cluster else x.why_only_peers for x in run.models):
         return readers_of(".gguf")
     ours = backends_on("cuda", run.settings.driver_only)
     return ours if run.on_a_cluster else ours + _usual_peers(run)

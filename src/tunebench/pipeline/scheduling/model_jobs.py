@@ -176,11 +176,11 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
         job.key: footprint_of_file(file, model.settings, bool(run.local_host(job.host).cards))
         for job, (file, _) in file_jobs(model, run).items()
     }
-    if model.why_only_llama_cpp:
+    if model.why_only_peers:
         file = model.gguf_files[0]
         info = _describe(model, run, file.architecture, model.workload, file.structure)
         requests = list(_file_requests(model, file.structure, run))
-        return ModelJobs(info, requests, footprints, 1, model, model.why_only_llama_cpp)
+        return ModelJobs(info, requests, footprints, 1, model, model.why_only_peers)
 
     network, subject = model.open()
     graph, checkpoint = subject.graph, network.checkpoint

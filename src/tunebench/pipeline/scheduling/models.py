@@ -86,8 +86,8 @@ def _point_out_unused(models: list[RunModel], run: Run) -> None:
         say(f"Ignoring {', '.join(given)}: no model here is tuned as a decoder.")
     given = [key for key in ("batches", "math") if key in keys]
     planned = any(local.makes_plans for local in run.local_hosts)
-    if given and all(x.why_only_llama_cpp if planned else x.is_gguf for x in models):
-        say(f"Ignoring {', '.join(given)}: llama.cpp runs a file at batch 1, in its own math.")
+    if given and all(x.why_only_peers if planned else x.is_gguf for x in models):
+        say(f"Ignoring {', '.join(given)}: a peer runs a GGUF file at batch 1, in its own math.")
 
 
 def models_to_schedule(run: Run) -> tuple[RunModel, ...]:

@@ -12,7 +12,7 @@ from tunebench.pipeline.scheduling.asked_jobs import (
     file_jobs,
     graph_jobs,
     skipped_devices,
-    why_left_to_llama_cpp,
+    why_left_to_peers,
 )
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.store.rows import PLAN_BACKEND, is_peer
@@ -57,7 +57,7 @@ def refusals_of(found: ModelJobs, run: Run) -> Iterator[str]:
     if found.why_no_plan:
         yield _no_plan(found)
     for local in (each for each in run.local_hosts if each.makes_plans and not found.why_no_plan):
-        if why := why_left_to_llama_cpp(model, local, run):
+        if why := why_left_to_peers(model, local, run):
             yield f"{model.id} gets no plan on {local.host.title}: {why}."
     for job in file_jobs(model, run):
         if no_device := skipped_devices(model, job.backend, run):
