@@ -195,7 +195,7 @@ def test_end_tokens_are_the_files_own_by_key_and_by_text(folder):
         ({"keys": {"{}.rope.dimension_count": 8}}, "llama.rope.dimension_count: 8"),
         ({"keys": {"{}.rope.scaling.attn_factor": 2.0}}, "llama.rope.scaling.attn_factor"),
         ({"keys": {"{}.attention.value_length": 8}}, "llama.attention.value_length: 8"),
-        ({"keys": {"{}.attention.head_count_kv": [2, 1]}}, r"head_count_kv: \[2, 1\]"),
+        ({"keys": {"{}.attention.head_count_kv": [2, 1]}}, r"head_count_kv: \(2, 1\)"),
         ({"keys": {"{}.attention.head_count": 0}}, "head_count: 0"),
         ({"keys": {"{}.block_count": 1}}, "holds tensor blk.1."),
         ({"keys": {"{}.feed_forward_length": 32}}, "blk.0.ffn_gate.weight has shape"),

@@ -82,7 +82,7 @@ def _gemma(keys: _Keys, config: Mapping[str, Any]) -> dict[str, Any]:
     layers, (period, largest) = config["num_hidden_layers"], GEMMAS[keys.file.architecture]
     window = keys.get("attention.sliding_window", 4096 if is_second else 0)
     slides = keys.get("attention.sliding_window_pattern", period)
-    if not isinstance(slides, list):
+    if not isinstance(slides, tuple):
         period = keys.number("attention.sliding_window_pattern", period)
         slides = [(layer + 1) % period for layer in range(layers)]
     by_width = config["hidden_size"] // config["num_attention_heads"]
@@ -101,7 +101,7 @@ def _gemma(keys: _Keys, config: Mapping[str, Any]) -> dict[str, Any]:
 def _tokens(metadata: Mapping[str, Any]) -> dict[str, Any]:
     named = [metadata.get(f"tokenizer.ggml.{key}") for key in END_KEYS]
     texts = metadata.get("tokenizer.ggml.tokens")
-    texts = texts if isinstance(texts, list) else []
+    texts = texts if isinstance(texts, tuple) else ()
     known = [token for token, text in enumerate(texts) if text in END_TEXTS]
     return {
         "eos_token_id": [token for token in dict.fromkeys(named + known) if token is not None],

@@ -62,11 +62,9 @@ class _Cursor:
             return self.text() if kind == STRING else self.number(NUMBERS[kind])
         kind, count = self.number("I"), self.number("Q")
         if kind not in NUMBERS:
-            return [self.value(kind) for _ in range(count)]
+            return tuple(self.value(kind) for _ in range(count))
         self.place += (nbytes := count * struct.calcsize(NUMBERS[kind]))
-        return list(
-            struct.unpack_from(f"<{count}{NUMBERS[kind]}", self.content, self.place - nbytes)
-        )
+        return struct.unpack_from(f"<{count}{NUMBERS[kind]}", self.content, self.place - nbytes)
 
     def tensor(self, path: Path) -> StoredTensor:
         shape = tuple(self.number("Q") for _ in range(self.number("I")))

@@ -59,8 +59,8 @@ class StoredRows:
         first, span = int(numbers.min()), int(np.ptp(numbers)) + 1
         if span > 2 * len(numbers):  # A few tokens of a table.
             return np.concatenate([rows(int(row), 1) for row in numbers])
-        chosen: Array = rows(first, span)[numbers - first]
-        return chosen
+        in_order = (np.diff(numbers) == 1).all()
+        return rows(first, span)[slice(None) if in_order else numbers - first]
 
     def values(self) -> Array:
         import gguf  # Slow to import.
