@@ -86,7 +86,9 @@ def test_streams_give_what_generate_does_whatever_comes_between(model):
     np.testing.assert_array_equal(np.transpose(got), wanted, strict=True)
 
 
-@pytest.mark.parametrize("vocabulary", [300, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 5000))])
+@pytest.mark.parametrize(
+    "vocabulary", [300, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 5000))]
+)
 def test_the_kernel_chooses_as_the_formula_does(gpu, vocabulary):
     rng, capacity = np.random.default_rng(0), 9
     every = [*product([0, 1, 5], [0, 0.5, 1], [0, 0.7, 30], [1, 1.5])]
