@@ -134,7 +134,8 @@ def encoder_calls(folder):
 def decoder_calls(folder):
     def calls(model):
         tokens = [model.generate(token_ids(*size), 3) for size in ((2, 8), (1, 3), (6, 21))]
-        return [*tokens, model(token_ids(1, 7))]
+        sampled = model.generate(token_ids(2, 8), 3, temperature=0.8, top_k=5, seed=1)
+        return [*tokens, sampled, model(token_ids(1, 7))]
 
     return write_decoder(folder / "decoder"), ["pp8", "tg4"], {}, calls
 
@@ -150,7 +151,6 @@ def test_sizes_that_were_not_tuned_need_no_nvrtc(tmp_path, monkeypatch, kind, ca
     write_plan(source, tmp_path / "results", sizes, card, ["fp16"], **options)
     path = pack(source, tmp_path / "results", **options)
     driver = on(card, monkeypatch)
-    monkeypatch.setattr("tunebench.runtime.generation.np.isfinite", lambda x: np.True_)
     calls(tunebench.load(path))
     assert len(driver.modules) > 3
 

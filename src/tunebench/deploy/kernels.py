@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import islice, product
 
 from tunebench.backends import backend_class
+from tunebench.backends.cuda.sampling import choosing_kernel
 from tunebench.deploy.sizes import TRIAL_IMAGES, HeldGraph, at_length
 from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Kernel, nvrtc_version
@@ -79,6 +80,8 @@ def kernels_for(
         for each, policy in islice(product(maths, dict.fromkeys((driver_only, True))), 1, None):
             ways.append(replace(options, math=each, driver_only=policy).tuned(network, plan, card))
 
+    for step_graph in (each.graph for each in held if each.workload.generated_tokens):
+        yield choosing_kernel(step_graph.output.shape[-1]), gpu.target
     asked: dict[tuple[Problem, str, str], Step | None] = {}
     for loaded in ways:
         for graph, batch, steps in _runs(loaded, held):

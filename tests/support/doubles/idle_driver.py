@@ -27,6 +27,10 @@ class IdleDriver:
         self._host_memory.append(ctypes.create_string_buffer(nbytes))
         return (ctypes.addressof(self._host_memory[-1]),)
 
+    def _download(self, host, _device, nbytes, _stream):
+        ctypes.memset(host, 0, nbytes)
+        return ()
+
     def _load(self, code):
         self.modules.append(code)
         return (len(self.modules),)
@@ -39,6 +43,7 @@ class IdleDriver:
         results = {
             "cuMemAlloc": self._allocate,
             "cuMemHostAlloc": self._allocate_host,
+            "cuMemcpyDtoHAsync": self._download,
             "cuModuleLoadData": self._load,
             "cuTensorMapEncodeTiled": self._tensor_map,
             "cuTensorMapEncodeIm2col": self._tensor_map,
