@@ -324,3 +324,14 @@ def test_a_script_tunes_its_own_module_beside_pytorch_once(tmp_path, backend):
     peer = timings(tmp_path).filter(backend="torch", candidate="eager")
     assert peer["status"].to_list() == ["ok"], peer["reason"].to_list()
     assert not [*tmp_path.rglob("*.pickle")]
+
+
+def test_sizes_that_are_padded_again_and_again_stay_fixed(untuned, capsys):
+    def halved(f, x):
+        return nn.functional.pad(x, (0, max(-x.shape[3] % 4, 1), 0, x.shape[2] % 2))[..., ::2]
+
+    module, x = nn.Sequential(*(Function(halved) for _ in range(6))), torch.randn(3, 3, 8, 700)
+    torch.testing.assert_close(untuned(module, x)(x[:2]), module(x[:2]))
+    said = capsys.readouterr().out
+    assert "width" not in said
+    assert "no short formula" in said

@@ -3,12 +3,13 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tunebench.files import digest
 from tunebench.frontends.pytorch.calls import ModuleCall
@@ -18,6 +19,8 @@ from tunebench.frontends.pytorch.workarounds import Substituting, recurrence_as_
 Axes = tuple[tuple[int, ...], ...]
 """For each input."""
 BATCHES_TRIED = range(2, 1025)
+LONGEST_FORMULA = 150
+"""In characters. Those of SegFormer, which is still quick to trace, reach 73."""
 _SIZE = re.compile(r"L\['tensors'\]\[(\d+)\]\.size\(\)\[(\d+)\]")
 
 
@@ -27,6 +30,28 @@ def resized(x: Tensor, shape: Sequence[int]) -> Tensor:
         if size != x.shape[axis]:
             x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
     return x
+
+
+class SizesTooInvolved(Exception):
+    """Its trace would take hours, since each layer builds on the formulas of those before it."""
+
+
+@contextmanager
+def _short_formulas(module: nn.Module) -> Iterator[None]:
+    """Ends a trace whose sizes are padded or rounded again and again, as Swin's are."""
+
+    def check(layer: nn.Module, _: Any, output: Any) -> None:
+        for y in output if isinstance(output, tuple) else [output]:
+            if isinstance(y, Tensor) and any(len(str(n)) > LONGEST_FORMULA for n in y.shape):
+                raise SizesTooInvolved(
+                    f"the sizes after {type(layer).__name__} have no short formula"
+                )
+
+    with ExitStack() as hooks:
+        for layer in module.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # It takes no hooks.
+                hooks.enter_context(layer.register_forward_hook(check))
+        yield
 
 
 @dataclass(frozen=True)
@@ -51,7 +76,7 @@ class Trace:
 
         inputs = list(map(traced, call.inputs.values(), axes))
         shapes = tuple(dict.fromkeys(free, torch.export.Dim.AUTO) for free in axes)
-        with call.inference(), recurrence_as_loops(), Substituting():
+        with call.inference(), recurrence_as_loops(), Substituting(), _short_formulas(call):
             program = torch.export.export(
                 call, tuple(inputs), dynamic_shapes=(shapes,), strict=False
             )

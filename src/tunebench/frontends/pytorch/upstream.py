@@ -168,9 +168,12 @@ def _of_transformers(checkpoint: Checkpoint, state: Mapping[str, Tensor]) -> Ups
 
 
 def _is_read(name: str, model: nn.Module, whole: Any) -> bool:
-    """A model without a head gives its last hidden state, which comes before its pooler."""
+    """A model without a head, or an encoder, gives its last hidden state, and not its pooler's."""
     headless = model is whole.base_model
-    return not (name.endswith(WITHOUT_WEIGHTS) or (headless and name.startswith("pooler.")))
+    pools = name.startswith("encoder.pooler.") and whole.config.is_encoder_decoder
+    return not (
+        name.endswith(WITHOUT_WEIGHTS) or pools or (headless and name.startswith("pooler."))
+    )
 
 
 def _without_downloads(section: dict[str, Any]) -> dict[str, Any]:
