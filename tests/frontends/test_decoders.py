@@ -180,6 +180,15 @@ def test_a_decoder_without_its_head_gives_what_the_head_reads(tmp_path, folder, 
             headless.generate(ids, 2)
 
 
+def test_without_a_causal_mask_each_length_has_its_own_rotations(tmp_path):
+    source = write_decoder(tmp_path, is_causal=False)
+    model, network = tunebench.load(source, backend="cpu"), open_network(str(source))
+    for length in 5, 40, 1, 9:
+        inputs = [ids := token_ids(2, length), np.ones_like(ids)]
+        wanted = exact_model(network.graph(Workload(sequence_length=length)), inputs)
+        np.testing.assert_allclose(model(ids), wanted, atol=1e-4)
+
+
 def test_a_top_level_original_context_overrides_that_of_the_rope_scaling(tmp_path):
     def logits(name, nested, **top):
         scaling = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

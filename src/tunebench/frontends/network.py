@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from math import prod
 from numbers import Integral
@@ -17,8 +17,8 @@ from tunebench.frontends.checkpoints.generation_config import (
     GenerationConfig,
     read_generation_config,
 )
-from tunebench.ir.graph import Graph
-from tunebench.ir.ops import Shape
+from tunebench.ir.graph import Boundary, Graph
+from tunebench.ir.ops import Map, Shape
 from tunebench.ir.values import PlainGraph
 from tunebench.limits import TENSOR_ELEMENTS
 from tunebench.lowering import lower
@@ -140,6 +140,16 @@ def _reading_code() -> str:
     return digest(map(Path.read_bytes, files))
 
 
+def _with_variants(graph: Graph) -> Graph:
+    """A map's tables, such as those of positions, may be other ones at another size."""
+
+    def marked(each: Boundary) -> Boundary:
+        tables = each.weights.items() if isinstance(each.op, Map) else ()
+        return replace(each, variants={name: digest([x.data]) for name, x in tables})
+
+    return replace(graph, boundaries=tuple(map(marked, graph.boundaries)))
+
+
 @dataclass
 class Network:
     architecture: Architecture
@@ -193,7 +203,7 @@ class Network:
         build, length = self.architecture.build, self.architecture.decoder_length
         assert build
         if not length:
-            return self._stamped(lower(build(self.checkpoint, workload)))
+            return self._stamped(_with_variants(lower(build(self.checkpoint, workload))))
         # Each prompt has another length, and lowering takes far longer than resizing.
         kind = bool(workload.prompt_tokens), bool(workload.generated_tokens)
         if kind not in self._decoders:
