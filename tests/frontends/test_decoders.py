@@ -248,6 +248,14 @@ def test_padding_on_either_side_changes_no_real_token(model):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_decoder_that_is_not_causal_rotates_each_length_by_its_own_table(tmp_path):
+    folder = write_decoder(tmp_path, is_causal=False)
+    model = tunebench.load(folder, backend="cpu")
+    for length in 5, 1, 40, 9:
+        ids = token_ids(2, length)
+        np.testing.assert_array_equal(model(ids), tunebench.load(folder, backend="cpu")(ids))
+
+
 def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
     tensors = decoder_tensors()
     tensors["lm_head.weight"] = np.sign(tensors["lm_head.weight"]) * np.float32(2e38)
@@ -266,6 +274,7 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
         ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 9}}, ["every layer"]),
         ({"architectures": ["LlamaBidirectionalModel"]}, ["BidirectionalModel"]),
         ({"auto_map": {"AutoModel": "own.Model"}}, ["auto_map: own.Model"]),
+        ({"auto_map": {"AutoModel": "modeling_phi3_v.Phi3VModel"}}, ["Phi3VModel"]),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, ["full_attention"]),
         ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding_attention"]),
         ({"architectures": ["LlamaForSequenceClassification"]}, ["ForSequenceClassification"]),
