@@ -82,6 +82,14 @@ VARIETIES = {
     "yarn in full": {"rope_scaling": YARN_ROPE},
     "dynamic rope": {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
     "phi3": {"model_type": "phi3", "sliding_window": 20, "partial_rotary_factor": 0.75} | NO_TOKENS,
+    "phi3 that names its own code, as on the Hub": {
+        "model_type": "phi3",
+        "auto_map": {
+            "AutoConfig": "configuration_phi3.Phi3Config",
+            "AutoModelForCausalLM": "microsoft/Phi-3-mini--modeling_phi3.Phi3ForCausalLM",
+        },
+        **NO_TOKENS,
+    },
     "phi3 that outgrows its first context": long_rope(85),
     "phi3 past its first context": long_rope(40),
     "gemma": {"model_type": "gemma", "head_dim": 256},

@@ -22,6 +22,8 @@ _BESIDE_THE_MODEL = re.compile(
     r"|cls|pooler|fc|score|qa_outputs"
 )
 """Other heads, and the state of training."""
+_NOW_IN_TRANSFORMERS = re.compile(r"(.*--)?modeling_phi3\.Phi3\w+")
+"""Classes that Phi-3's repositories still name as their own."""
 
 
 def other_values(config: Mapping[str, Any], implemented: Implemented) -> Iterator[str]:
@@ -40,7 +42,8 @@ def custom_code(config: Mapping[str, Any]) -> Iterator[str]:
     """A repository's own model class may compute anything from the same tensors."""
     classes = config.get("auto_map")
     if isinstance(classes, Mapping):
-        own = sorted({str(name) for key, name in classes.items() if key.startswith("AutoModel")})
+        named = (str(name) for key, name in classes.items() if key.startswith("AutoModel"))
+        own = sorted(name for name in named if not _NOW_IN_TRANSFORMERS.fullmatch(name))
         yield from (f"code of its own (auto_map: {name})" for name in own[:1])
 
 
