@@ -340,7 +340,7 @@ def test_a_missing_head_is_the_embedding_only_where_the_config_ties_them(tmp_pat
 
     tied = write_decoder(tmp_path / "tied", tensors, tie_word_embeddings=True)
     np.testing.assert_array_equal(tunebench.load(tied, backend="cpu")(ids), wanted)
-    with pytest.raises(TensorMissingError, match=r"lm_head\.weight"):
+    with pytest.raises(TensorMissingError, match=r"lm_head\.weight.*`task` features"):
         tunebench.load(write_decoder(tmp_path / "untied", tensors), backend="cpu")
 
 

@@ -7,6 +7,7 @@ from math import sqrt
 
 import numpy as np
 
+from tunebench.errors import TensorMissingError
 from tunebench.frontends.architectures import heads
 from tunebench.frontends.architectures.decoder.config import DecoderConfig
 from tunebench.frontends.architectures.decoder.rotary import Rotary
@@ -142,7 +143,10 @@ class Decoder:
         return operation(EMBEDDING, op, ids, *position, words=words)
 
     def _head(self, x: Value) -> Value:
-        logits = self._linear(HEAD, self.vocabulary, x)
+        try:
+            logits = self._linear(HEAD, self.vocabulary, x)
+        except TensorMissingError as error:  # An embedding model may still name the class with it.
+            raise TensorMissingError(f"{error} Without a head, {heads.FEATURES_ADVICE}.") from None
         cap = self.config.positive("final_logit_softcapping")
         return operation(f"{HEAD}.cap", ops.SoftCap(cap), logits) if cap else logits
 
