@@ -9,6 +9,7 @@ from support.tiny_decoder import token_ids, write_decoder
 
 import tunebench
 from tunebench.backends.cuda.sampling import token_chooser
+from tunebench.devices.base import Queue
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.frontends import open_network
@@ -84,6 +85,33 @@ def test_streams_give_what_generate_does_whatever_comes_between(model):
 
     assert wanted.shape[1] < 12
     np.testing.assert_array_equal(np.transpose(got), wanted, strict=True)
+
+
+def test_a_repeated_request_plans_and_binds_nothing_again(model, monkeypatch):
+    ids = token_ids(2, 5)
+    wanted = model.generate(ids, 4)
+    for module in "generation", "batching", "program":
+        monkeypatch.delattr(f"tunebench.runtime.{module}.place_tensors")
+    np.testing.assert_array_equal(model.generate(ids, 4), wanted)
+
+
+def test_a_long_generation_does_not_shrink_the_batches_that_follow(folder):
+    model = tunebench.load(folder, backend="cpu", batch_bytes=700_000)
+    wanted = list(model.stream(token_ids(4, 3), 2))
+    next(model.stream(token_ids(1, 3), 500))
+    np.testing.assert_array_equal(list(model.stream(token_ids(4, 3), 2)), wanted)
+
+
+def test_calls_wait_for_the_steps_that_an_interrupt_leaves_queued(model, monkeypatch):
+    def interrupt(*_):
+        monkeypatch.setattr(Queue, "set", lambda _, mark: marks.append(mark))
+        raise KeyboardInterrupt
+
+    marks = []
+    monkeypatch.setattr("tunebench.runtime.generator.Generator.take", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(token_ids(1, 3), 2)
+    assert marks == [model._sizes.executables.done]
 
 
 @pytest.mark.parametrize(

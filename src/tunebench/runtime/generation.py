@@ -1,6 +1,8 @@
 """Runs a request for new tokens: sizes the caches, finds a generator and drives it."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -8,13 +10,13 @@ from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import Array, Math
 from tunebench.plan.file import by_boundary
 from tunebench.runtime.generation_request import Endings, GenerationRequest, Prompts
 from tunebench.runtime.generator import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.picks import Picks, nearest_steps
-from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
+from tunebench.runtime.sizes import KEPT_GRAPHS, LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
@@ -22,8 +24,12 @@ STEPS_AHEAD = 8
 """How many a GPU takes before the host looks for end tokens."""
 
 
+def _block_bytes(math: Math, batch: int, graph: Graph) -> int:
+    return block_bytes(place_tensors(graph, batch, math))
+
+
 class Generations:
-    """Those of one loaded model. It keeps the last generator for the next."""
+    """Serves one loaded model's requests. It keeps the last `Generator` for the next request."""
 
     def __init__(self, loaded: LoadedPlan, sizes: Sizes, prompts: Picks, steps: Picks) -> None:
         self._loaded, self._sizes, self._device = loaded, sizes, loaded.backends.device
@@ -32,6 +38,10 @@ class Generations:
         self._idle: Generator | None = None
         attentions = (x.op for x in sizes.graph.boundaries if isinstance(x.op, ops.Attention))
         self._short_context = next(attentions).short_context or 0
+        """LongRoPE turns every token otherwise in a sequence of more tokens than this."""
+        # Each takes as long as many steps of a small model on a GPU.
+        self._with_caches_of = lru_cache(KEPT_GRAPHS)(with_caches_of)
+        self._block_bytes = lru_cache(KEPT_GRAPHS)(partial(_block_bytes, loaded.math))
 
     def graph_at(self, workload: Workload) -> Graph:
         try:
@@ -42,9 +52,8 @@ class Generations:
 
     def largest_batch(self, prompts: Prompts, request: GenerationRequest) -> int:
         """It also refuses more tokens than the model has positions for."""
-        with self._lock:
-            step = self._step_graph(prompts.longest + request.count)
-            prompt = with_caches_of(self.graph_at(Workload(prompt_tokens=prompts.longest)), step)
+        step = self._step_graph(prompts.longest + request.count)
+        prompt = self._prompt_graph(prompts.longest, step)
         return min(self._sizes.budget.require_one(prompt), LARGEST_UNTUNED_BATCH[self._device.kind])
 
     def run(
@@ -56,7 +65,7 @@ class Generations:
         at_once = STEPS_AHEAD if request.ends.size else left
         at_once = 1 if one_by_one or self._device.kind == "cpu" else at_once
         while left:
-            # Past a short context, every token turns otherwise, so the caches are filled again.
+            # A sequence that outgrows the short context fills its caches again.
             count = min(left, max(0, self._short_context + 1 - prompts.longest) or left)
             made = []
             for tokens in self._from_one_cache(prompts, sampling, count, at_once):
@@ -70,42 +79,57 @@ class Generations:
         self, prompts: Prompts, sampling: Array, count: int, at_once: int
     ) -> Iterator[Array]:
         length, batch = prompts.longest, len(sampling)
-        with self._lock, self._device.in_use():
-            self._sizes.executables.done.synchronize()  # Calls use the same scratch memory.
-            step = self._step_graph(length + count - 1)
-            prompt = with_caches_of(self.graph_at(Workload(prompt_tokens=length)), step)
-            generator = self._take_generator(batch, prompt, step, length + count)
-            steps = by_boundary(nearest_steps(self._prompt_picks, length, batch))
-            generator.start((prompt, steps), prompts, sampling)
+        with self._turn():
+            generator = self._take_generator(batch, length, length + count - 1)
+            picks = by_boundary(nearest_steps(self._prompt_picks, length, batch))
+            generator.start((self._prompt_graph(length, generator.graph), picks), prompts, sampling)
             tokens = generator.take(min(at_once, count))
         try:
             yield tokens
             for made in range(at_once, count, at_once):
-                with self._lock, self._device.in_use():
-                    self._sizes.executables.done.synchronize()
+                with self._turn():
                     tokens = generator.take(min(at_once, count - made))
                 yield tokens
         finally:
             self._idle = generator
 
-    def _take_generator(self, batch: int, prompt: Graph, step: Graph, tokens: int) -> Generator:
-        """The idle one, if it has room."""
-        math, idle, self._idle = self._loaded.math, self._idle, None
-        nbytes = max(block_bytes(place_tensors(graph, batch, math)) for graph in (prompt, step))
-        if idle and (idle.batch, idle.graph) == (batch, step) and idle.block.nbytes >= nbytes:
-            return idle
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Calls on other streams use the same scratch memory, also after an interrupt here."""
+        done = self._sizes.executables.done
+        with self._lock, self._device.in_use():
+            done.synchronize()
+            try:
+                yield
+            finally:
+                self._device.main_queue().set(done)
+
+    def _take_generator(self, batch: int, length: int, tokens: int) -> Generator:
+        """For prompts of this `length` that grow to `tokens`. It is the idle one, if that fits."""
+        idle, self._idle = self._idle, None
+        if idle and idle.batch == batch and tokens <= idle.graph.steps <= self._most_room(tokens):
+            needed = self._block_bytes(batch, self._prompt_graph(length, idle.graph))
+            if needed <= idle.block.nbytes:
+                return idle
         del idle  # Its memory is freed first.
+        step = self._step_graph(tokens)
+        nbytes = max(self._block_bytes(batch, x) for x in (self._prompt_graph(length, step), step))
         planned = step, by_boundary(nearest_steps(self._step_picks, tokens, batch))
         tools = self._loaded.backends, self._sizes.executables.storage
-        return Generator(*tools, math, batch, planned, nbytes)
+        return Generator(*tools, self._loaded.math, batch, planned, nbytes)
+
+    def _most_room(self, tokens: int) -> float:
+        """A cache's size chooses its rotation, so it passes the short context only if these do."""
+        return self._short_context if tokens <= self._short_context else np.inf
+
+    def _prompt_graph(self, length: int, step: Graph) -> Graph:
+        return self._with_caches_of(self.graph_at(Workload(prompt_tokens=length)), step)
 
     def _step_graph(self, tokens: int) -> Graph:
-        """One whose caches hold these tokens. They outgrow a short context only if those do."""
-        most = self._short_context if tokens <= self._short_context else np.inf
-        if (idle := self._idle) and tokens <= idle.graph.steps <= most:
-            return idle.graph
-        capacity = int(min(max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length()), most))
+        """One whose caches hold these tokens."""
+        capacity = max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
+        capacity = int(min(capacity, self._most_room(tokens)))
         try:
-            return self._loaded.network.graph(Workload(generated_tokens=capacity))
-        except ConfigError:  # The model has fewer positions, which may still be enough.
+            return self.graph_at(Workload(generated_tokens=capacity))
+        except InputError:  # The model has fewer positions, which may still be enough.
             return self.graph_at(Workload(generated_tokens=tokens))

@@ -94,7 +94,7 @@ DEVICE int choose(const Scores& scores, const Sampling& s, int position) {
 }
 
 // logits, penalised: [batch, vocabulary], tokens: [batch, capacity], chosen: [capacity, batch]
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     choose_token(const float* logits, const Sampling* sampling, long long* tokens,
                  long long* positions, long long* chosen, float* penalised, int vocabulary,
                  int capacity) {
