@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from support.boundaries import (
     BOUNDARIES,
     assert_all_right,
@@ -17,13 +18,16 @@ from support.boundaries import (
 )
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.records import shard
-from support.tiny import images, plan_run, tiny_config
+from support.tiny import RESNET_CONFIG, images, plan_run, tiny_config, tiny_tensors
 from support.tiny_decoder import write_decoder
 
 from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.devices.sensors import Sensors
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
 from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.reference import exact_model
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import JobContext
 from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
@@ -32,9 +36,13 @@ from tunebench.pipeline.steps.confirm import confirm
 from tunebench.pipeline.steps.measure import measure_kernels
 from tunebench.pipeline.steps.mix import mix
 from tunebench.plan.file import Step
+from tunebench.runtime.model import Model
+from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
 from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
+from tunebench.tuning.mixing import split_samples
 
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
@@ -94,25 +102,28 @@ def test_a_decoder_is_also_checked_and_timed_with_the_host_at_each_step(tmp_path
     assert 0 < kept.wall_low_ms <= kept.wall_ms <= kept.wall_high_ms
 
 
-def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_path):
-    np.save(tmp_path / "samples.npy", images(2, 8))
-    config = tiny_config(tmp_path, max_error=1.0)
-    config["models"][0] |= {"image_size": 8, "samples": str(tmp_path / "samples.npy")}
-    graph = plan_run(config, None).run.model("tiny").open()[1].graph
+def mixed_rows(folder, samples, times, **budget):
+    """Of the tiny model, whose boundaries take these `times` in each math."""
+    np.save(folder / "samples.npy", samples)
+    config = tiny_config(folder, **budget)
+    config["models"][0] |= {"image_size": 8, "samples": str(folder / "samples.npy")}
+    run = plan_run(config, None).run
 
-    def first_guesses(math, ms):
+    def first_guesses(math):
         def step(each):
             guess, *_ = own_candidates(each.problem(1, math), EmulatedGpu().target)
-            return Step((each.name,), "cuda", guess.name, math, ms)
+            return Step((each.name,), "cuda", guess.name, math, times[math])
 
-        return SimpleNamespace(steps=list(map(step, graph.boundaries)))
+        boundaries = run.model("tiny").open()[1].graph.boundaries
+        return SimpleNamespace(math=math, steps=list(map(step, boundaries)))
 
+    work = partial(mix, list(map(first_guesses, times)))
+    return {row.candidate: row for row in emulated_job(run, "mixed", "tf32", work)}
+
+
+def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_path):
     def rows_under(limit):
-        run = plan_run(config | {"max_error": limit}, None).run
-        pure = first_guesses("fp32", 2), first_guesses("tf32", 1)
-        return {
-            row.candidate: row for row in emulated_job(run, "mixed", "tf32", partial(mix, pure))
-        }
+        return mixed_rows(tmp_path, images(2, 8), {"fp32": 2, "tf32": 1}, max_error=limit)
 
     loose = rows_under(1.0)
     assert list(loose) == ["fp32", "tf32"]
@@ -121,6 +132,30 @@ def test_a_mixed_plan_meets_a_limit_that_tf32_fails_on_the_users_samples(tmp_pat
     assert (mixed.status, mixed.backend_active) == ("ok", "mixed")
     assert loose["fp32"].sample_error < mixed.sample_error <= limit
     assert {step["math"] for step in json.loads(mixed.steps)} == {"fp32", "tf32"}
+    assert (loose["tf32"].top1_agreement, mixed.top1_agreement) == (1, None)
+
+
+@pytest.mark.slow
+def test_a_mix_with_bf16_keeps_a_floor_on_samples_that_its_search_did_not_see(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(RESNET_CONFIG | {"num_classes": 0}))
+    trunk = {name: x for name, x in tiny_tensors().items() if not name.startswith("fc")}
+    save_file(trunk, tmp_path / "tiny.safetensors")
+    rows_under = partial(mixed_rows, tmp_path, images(5, 8), {"fp32": 9, "bf16": 1})
+    floor = 1 - 0.9 * (1 - rows_under(min_cosine=0.5)["bf16"].least_cosine)
+    mixed = rows_under(min_cosine=floor)["mixed"]
+    assert (mixed.status, mixed.sample_count, mixed.top1_agreement) == ("ok", 3, None)
+    assert {step.math for step in mixed.plan_steps} == {"fp32", "bf16"}
+
+    network = open_network(str(tmp_path / "tiny.safetensors"))
+    backends, tuned = OpenBackends(EmulatedGpu(), ["cuda"]), {1: Tuned(mixed.plan_steps, 1)}
+    model = Model([LoadedPlan(network, backends, "fp32", Workload(None, (8, 8)), tuned)])
+    x = images(5, 8)[split_samples(5)[1]]
+    ours, exact = model(x), exact_model(network.graph(Workload(None, (8, 8))), [x]).reshape(3, -1)
+    cosines = [
+        a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+        for a, b in zip(np.float64(ours), exact, strict=True)
+    ]
+    assert floor <= min(cosines) == pytest.approx(mixed.least_cosine, abs=1e-9)
 
 
 @pytest.mark.parametrize("math", ["fp32", "fp16"])

@@ -9,7 +9,7 @@ from support import ROOT
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.machine import FakeCard, FakeMachine
 from support.encoders import padded_text
-from support.packs import A100, pack, write_plan
+from support.packs import A100, add_a_mix, pack, write_plan
 from support.sentences import every_module
 from support.tiny import images, write_tiny
 from support.tiny_decoder import token_ids, write_decoder
@@ -153,6 +153,34 @@ def test_sizes_that_were_not_tuned_need_no_nvrtc(tmp_path, monkeypatch, kind, ca
     driver = on(card, monkeypatch)
     calls(tunebench.load(path))
     assert len(driver.modules) > 3
+
+
+@pytest.mark.usefixtures("quick_compiler")
+def test_a_pack_has_the_conversions_of_a_mixed_plan_at_any_size(tmp_path, monkeypatch):
+    source = write_tiny(tmp_path / "tiny.safetensors")
+    add_a_mix(write_plan(source, tmp_path / "results", ["32x32"], A100, ["tf32", "fp16"]))
+    path = pack(source, tmp_path / "results", math="mixed")
+    on(A100, monkeypatch)
+    model = tunebench.load(path)
+    assert (model.math, model(images(2)).shape, model(images(3, 40)).shape) == (
+        "mixed",
+        (2, 10),
+        (3, 10),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
+def test_a_mixed_plan_converts_packed_tokens_too(tmp_path, monkeypatch):
+    source, maths = every_module(tmp_path), ["tf32", "fp16", "bf16"]
+    add_a_mix(write_plan(source, tmp_path / "results", ["seq6"], A100, maths, task="embedding"))
+    text = padded_text(5, 6, "scattered")
+    wanted = tunebench.load(source, backend="cpu", task="embedding")(**text)
+    FakeMachine([A100]).install(monkeypatch)
+    emulated = lambda *_, **__: EmulatedGpu(80, 132)  # noqa: E731
+    monkeypatch.setattr("tunebench.runtime.load_options.open_device", emulated)
+    found = tunebench.load(source, tmp_path / "results", math="mixed", task="embedding")(**text)
+    assert 1e-4 < np.linalg.norm(found - wanted) / np.linalg.norm(wanted) < 3e-2
 
 
 @pytest.mark.slow

@@ -114,7 +114,8 @@ def test_a_plan_of_two_sizes_runs_the_picks_of_each(tmp_path):
             assert (ran[name].backend, ran[name].candidate) == step.name
 
 
-def test_a_mixed_plan_is_found_stored_and_loaded(tmp_path):
+@pytest.mark.parametrize("quick", ["tf32", "fp16"])
+def test_a_mixed_plan_is_found_stored_and_loaded(tmp_path, quick):
     source, x = "builtin://resnet18", images(5, 64)
     np.save(tmp_path / "samples.npy", x)
     model = {
@@ -124,8 +125,9 @@ def test_a_mixed_plan_is_found_stored_and_loaded(tmp_path):
         "samples": str(tmp_path / "samples.npy"),
     }
     settings = SETTINGS | {"models": [model], "batches": [8], "energy_seconds": 0}
+    settings["math"] = ["fp32", quick]
     tune(tmp_path, **settings)
-    limit = timings(tmp_path).filter(boundary="model", math="tf32")["sample_error"].max() / 2
+    limit = timings(tmp_path).filter(boundary="model", math=quick)["sample_error"].max() / 2
     tune(tmp_path, max_error=limit, **settings)
 
     (entry,) = json.loads(next(tmp_path.glob("results/*/tuned/net.json")).read_text())["mixed"]

@@ -20,9 +20,9 @@ def test_rounding_the_samples_counts_as_an_error(tmp_path, kind):
     np.save(tmp_path / "seconds.npy", np.array([[1, 2, 3, 4]], kind) + 2**30)
     oracle = Oracle.of_model(graph, read_samples(str(tmp_path / "seconds.npy"), graph))
     cpu = Cpu()
-    accuracy = AccuracyCheck(oracle, cpu, 1, "fp32")
+    accuracy = AccuracyCheck(graph, oracle, cpu, 1, "fp32")
     tools = OpenBackends(cpu, ["cpu"]), Storage(cpu)
     program = ProgramBuilder(graph, 1, "fp32", *tools, accuracy.inputs, accuracy.output).assemble(
         {}
     )
-    assert accuracy.error_of(program.launch) == 1  # In float32 all four are 2**30.
+    assert accuracy.quality_of(program.launch).error == 1  # In float32 all four are 2**30.

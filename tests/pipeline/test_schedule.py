@@ -3,14 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 from support.doubles.machine import FakeMachine
 from support.doubles.records import shard, timed
 from support.onnx_models import save
-from support.tiny import plan_run, tiny_config, write_tiny
+from support.tiny import images, plan_run, tiny_config, write_tiny
 
 from tunebench.config.settings import Budget
+from tunebench.errors import ConfigError
 from tunebench.pipeline.scheduling.due import full_fingerprint
 from tunebench.pipeline.scheduling.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.scheduling.model_jobs import model_jobs
@@ -126,7 +128,7 @@ def test_driver_only_confirms_again_without_measuring_again(lab):
     assert set(lab.due(driver_only=True)) == {"tiny plan", "speech plan"}
 
 
-def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_fp32_and_tf32_are_tuned(lab):
+def test_a_limit_on_the_error_adds_a_mixed_plan_wherever_several_maths_are_tuned(lab):
     assert lab.due(max_error=1e-4) == lab.due(max_latency_ms=1, objective="energy") == {}
     due = lab.schedule(max_error=1e-4, math=["fp32", "tf32"], batches=[1, 4], id="tiny").due
     mixes = [job for job in due if job.backend == "mixed"]
@@ -139,11 +141,27 @@ def test_a_run_with_no_budget_still_makes_the_mixed_plans_of_the_stored_one(lab)
     requests = model_jobs(run.model("tiny"), run).requests
     assert [r.fingerprint["max_error"] for r in requests if r.job.backend == "mixed"] == ["0.0001"]
 
-    assert "tiny mixed" not in lab.due(math=["fp32"])
+    assert "tiny mixed" not in lab.due(math=["fp16"])
     for request in (each for each in requests if each.job.backend == "plan"):
         rows = [timed(backend="plan", device_active="cuda")]
         run.store.add(shard(rows, request.job, request.fingerprint, device="cuda"))
-    assert "tiny mixed" in lab.due(math=["fp32"])
+    assert "tiny mixed" in lab.due(math=["fp16"])
+
+
+def test_a_floor_needs_samples_even_when_it_is_stored_and_then_takes_more_of_them(lab):
+    write_budget(lab.run.store, lab.job.host, "tiny", Budget(min_agreement=0.9))
+    with pytest.raises(ConfigError, match="min_agreement cannot be judged for tiny: it has no sa"):
+        lab.due()
+
+    def fingerprints(count, **budget):
+        np.save(file := lab.folder / "samples.npy", images(40)[:count])
+        models = [tiny_config(lab.folder)["models"][0] | {"samples": str(file)}]
+        run = lab.schedule(models=models, math=["fp32", "fp16"], **budget).run
+        return {r.job.backend: r.fingerprint for r in model_jobs(run.model("tiny"), run).requests}
+
+    assert fingerprints(40)["mixed"]["min_agreement"] == "0.9"
+    assert fingerprints(40)["plan"] != fingerprints(32)["plan"]
+    assert fingerprints(40, max_error=1)["plan"] == fingerprints(32, max_error=1)["plan"]
 
 
 def test_a_math_that_was_named_and_that_no_host_has_is_a_gap(lab):

@@ -21,6 +21,7 @@ from support.reported import (
     write_everything,
     write_gpu,
     write_text_everywhere,
+    write_under_a_floor,
 )
 from support.tiny import run, write_config
 
@@ -210,6 +211,22 @@ def test_the_mix_names_the_boundaries_that_stay_precise(store):
     assert rows[-1] == ("mixed", "1 in fp32, 1 in tf32", "pool")
 
 
+def test_a_mix_with_fp16_is_recommended_under_a_floor_with_what_it_rests_on(tmp_path):
+    store = write_under_a_floor(tmp_path)
+    outline = outline_of(store)
+    (answer,), (plan,) = outline.answers, outline.results.plans
+    assert answer.verdict == "Deploy the mixed fp16 and fp32 plan at batch 1"
+    assert "cosine is 0.995 (on 4 samples that its search did not see)" in answer.remarks[0]
+    assert (plan.format_version, plan.recommended.sizes) == (2, {1: "mixed"})
+    assert plan.mixed[0].why == "1 of 2 boundaries can take fp16 within a cosine of 0.99"
+    assert "math" not in answer.line.code
+    assert rows_of(outline, "Speed against quality", "math", "least cosine", "samples") == [
+        ("fp32", "1", "8"),
+        ("mixed", "0.995", "4"),
+        ("fp16", "0.9", "8"),
+    ]
+
+
 def test_a_recommended_mix_is_the_case_that_is_plotted_first(store):
     write_budget(store, JOB.host, JOB.model, Budget(max_error=1e-4))
     outline = outline_of(store)
@@ -336,7 +353,7 @@ def test_the_committed_results_give_a_small_page_and_the_same_each_time(tmp_path
     ("change", "error", "message"),
     [
         ({"backend_active": "library"}, ShardError, "but ran as library"),
-        ({"format_version": 2}, FormatVersionError, "format version 2"),
+        ({"format_version": 3}, FormatVersionError, "format version 3"),
         ({"status": "splendid"}, ShardError, "not a readable shard"),
         (None, ShardError, "not a readable shard"),
     ],

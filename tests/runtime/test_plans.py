@@ -54,6 +54,17 @@ def test_of_several_hosts_it_takes_the_one_that_it_runs_on_whatever_the_label(tu
     assert tunebench.load(tuned / "tiny.safetensors", tmp_path).tuned_batches == (3,)
 
 
+def test_a_floor_that_no_plan_meets_is_not_passed_in_silence(edited):
+    def add_a_floor(plan):
+        plan["budget"] = {"min_agreement": 0.99}
+
+    with pytest.warns(tunebench.PlanWarning, match="No plan for tiny is known to meet its budget"):
+        edited(add_a_floor)
+    with pytest.raises(PlanError, match="is known to meet its budget"):
+        edited(add_a_floor, strict=True)
+    assert edited(add_a_floor, strict=True, math="fp32").tuned_batches == (2,)
+
+
 def test_mixed_steps_run_where_there_are_any_and_fp32_at_the_other_sizes(edited):
     def add_a_mix(plan):
         (entry,) = plan["entries"]
@@ -146,8 +157,8 @@ def test_two_plans_for_one_model_are_told_apart_by_id(tuned, tmp_path):
 
 
 def test_a_newer_damaged_or_absent_plan_is_refused_clearly(tuned, edited):
-    with pytest.raises(FormatVersionError, match="format version 2"):
-        edited(lambda plan: plan.update(format_version=2, entries="reorganised"))
+    with pytest.raises(FormatVersionError, match="format version 3"):
+        edited(lambda plan: plan.update(format_version=3, entries="reorganised"))
     with pytest.raises(PlanError, match=r"is not a plan.*entries"):
         edited(lambda plan: plan.pop("entries"))
     with pytest.raises(PlanError, match="~no-such-user"):

@@ -57,3 +57,15 @@ def pack(source, results, name="model", **options):
     output = results.with_name(f"{name}.tunebench")
     write_pack(PackRequest(str(source), results, **options), output)
     return output
+
+
+def add_a_mix(path):
+    """To a plan of several maths: they take turns, so that every tensor is converted."""
+
+    def with_a_mix(plan):
+        turns = zip(*(entry.steps for entry in plan.entries), strict=True)
+        steps = tuple(each[place % len(each)] for place, each in enumerate(turns))
+        return replace(plan, mixed=(replace(plan.entries[-1], choice="mixed", steps=steps),))
+
+    first, *others = map(with_a_mix, Plan.read(path).workloads)
+    write_json(path, replace(first, other_workloads=tuple(others)))

@@ -1,15 +1,17 @@
 """A results folder with one of everything that a report shows, from made-up records."""
 
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
 from support.doubles.records import JOB, shard, timed, whole
+from tunebench.config.settings import Budget
 from tunebench.devices.identity import GpuInfo, Host
 from tunebench.plan.file import Step
 from tunebench.report.publish import publish
 from tunebench.store.folder import Store
-from tunebench.store.records import Ceilings, write_ceilings, write_host
+from tunebench.store.records import Ceilings, write_budget, write_ceilings, write_host
 from tunebench.store.rows import Row
 
 WORK = {"model": "0123", "weights": "a"}
@@ -78,6 +80,26 @@ def write_everything(folder):
         store.add(each)
     failure = Row("model", "cpu", status="failed", reason="the worker was killed")
     store.add(shard([failure], replace(JOB, batch=64), WORK, outcome="failed"))
+    return store
+
+
+def write_under_a_floor(folder):
+    """fp16 misses the least cosine, and a mix of it with fp32 meets it."""
+    store, work, runs = Store(folder), WORK | {"samples": "mine"}, []
+    write_host(store, Host(JOB.host, "Some CPU"))
+    write_budget(store, JOB.host, JOB.model, Budget(min_cosine=0.99))
+    for math, ms, cosine in (("fp32", 4.0, 1.0), ("fp16", 1.0, 0.9)):
+        tuned = whole("tuned", ms, "fast", least_cosine=cosine, sample_count=8)
+        made = shard(
+            [whole("default", 9.0, "plain"), tuned], replace(JOB, backend="plan", math=math), work
+        )
+        store.add(made)
+        runs.append(f"{math} {made.header.run_id}")
+    picks = steps(Step(("fc",), "cpu", "a", "fp16"), Step(("pool",), "cpu", "b", "fp32"))
+    row = partial(timed, "model", "mixed", device_active="cpu")
+    rows = [row("fp32", 4.0), row("mixed", 2.0, least_cosine=0.995, sample_count=4, steps=picks)]
+    work |= {"min_cosine": "0.99", "measurements": ", ".join(runs)}
+    store.add(shard(rows, replace(JOB, backend="mixed", math="tf32"), work))
     return store
 
 

@@ -63,6 +63,18 @@ def test_what_was_not_measured_is_never_taken_to_fit():
     assert "energy was not measured" in recommend([unknown], Budget("energy")).why
 
 
+def test_a_floor_binds_at_its_very_figure_and_says_what_it_rests_on():
+    quick = replace(MIDDLE, agreement=49 / 50, sample_count=50)
+    options = [quick, replace(PRECISE, agreement=1, sample_count=50)]
+    assert recommend(options, Budget(min_agreement=0.98)).best is quick
+    found = recommend(options, Budget(min_agreement=1))
+    assert found.best is options[1]
+    assert "top-1 agreement is 0.98 on 50 samples, under 1." in found.why
+    for unknown, mend in ((quick, "no output of this model"), (SMALL, "tune with this limit")):
+        found = recommend([unknown], Budget(min_cosine=0.5))
+        assert not found.best and f"least cosine was not measured ({mend}" in found.why
+
+
 def test_a_tie_goes_to_our_own_and_more_precise_plan_but_a_faster_peer_wins():
     ours = [option(1, "fp16", 1.0), option(1, "tf32", 1.01)]
     for peer_ms, backend in ((0.995, "plan"), (0.9, "torch")):
@@ -110,14 +122,20 @@ def test_a_mix_meets_the_limit_even_where_errors_add_up_worse_than_expected(cost
         errors = [costs[name][1] for name in names]
         return sum(errors) if in_step else math.hypot(*errors)
 
-    chosen = lowerable({name: gain for name, (gain, _) in costs.items()}, error_of, limit=1)
+    chosen = lowerable(
+        {name: gain for name, (gain, _) in costs.items()}, error_of, lambda x: error_of(x) <= 0.95
+    )
     assert error_of(chosen) <= 1
     assert all(error_of([*chosen, name]) > 0.949 for name in costs.keys() - set(chosen))
 
 
 def test_the_limit_goes_to_the_boundaries_that_save_the_most_for_it():
     errors, gains = {"a": 0.9, "b": 0.6, "c": 0.6}, {"a": 3, "b": 2, "c": 2}
-    assert lowerable(gains, lambda names: math.hypot(*map(errors.get, names)), 1) == ["b", "c"]
+
+    def error_of(names):
+        return math.hypot(*map(errors.get, names))
+
+    assert lowerable(gains, error_of, lambda names: error_of(names) <= 0.95) == ["b", "c"]
 
 
 @pytest.fixture(scope="module")

@@ -55,7 +55,7 @@ rule confirm:
 
 
 rule mix:
-    """Find the boundaries that can take tf32 within the limit on the error, and confirm that."""
+    """Find the fastest precision of each boundary that the budget allows, and confirm that."""
     input:
         compiled,
         done("confirm"),

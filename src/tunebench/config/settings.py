@@ -22,6 +22,7 @@ Count = Annotated[int, Meta(ge=1, le=10**15, title="a whole number from 1 to 10^
 Size = Annotated[int, Meta(ge=0, le=10**15, title="a whole number from 0 to 10^15")]
 Whole = Annotated[int, Meta(ge=0, le=10**15, title="a whole number from 0 to 10^15")]
 Positive = Annotated[float, Meta(gt=0, title="a number above 0")]
+Share = Annotated[float, Meta(gt=0, le=1, title="a number above 0, up to 1")]
 Amount = Annotated[float, Meta(ge=0, title="a number of 0 or more")]
 Timeout = Annotated[float, Meta(gt=0, le=86400, title="a number above 0, up to 86400")]
 UpToAMinute = Annotated[float, Meta(ge=0, le=60, title="a number from 0 to 60")]
@@ -32,6 +33,11 @@ PathKind = Literal["path", "source", "plugin", "program"]
 
 GPU_MATHS = ", ".join(math for math, each in PRECISIONS.items() if each.automatic)
 CPU_MATHS = ", ".join(math for math, each in PRECISIONS.items() if not each.tensor_cores)
+ACCURACY_LIMITS = {
+    "max_error": "an error",
+    "min_agreement": "a top-1 agreement",
+    "min_cosine": "a cosine",
+}
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,18 @@ class Budget:
     max_latency_ms: Positive | None = key(None, "The limit on a batch's p95 device time.", BUDGET)
     max_memory_mib: Positive | None = key(None, "The limit on memory.", BUDGET)
     max_error: Positive | None = key(None, "The limit on the model's relative error.", BUDGET)
+    min_agreement: Share | None = key(None, "The least top-1 agreement on your samples.", BUDGET)
+    min_cosine: Share | None = key(None, "The least cosine of your samples' embeddings.", BUDGET)
+
+    @property
+    def has_floor(self) -> bool:
+        """Whether it limits a figure that only the user's samples can give."""
+        return bool(self.min_agreement or self.min_cosine)
+
+    @property
+    def accuracy_limits(self) -> dict[str, float]:
+        """Those that are set, of the ones that a mixed plan can help to meet."""
+        return {name: limit for name in ACCURACY_LIMITS if (limit := getattr(self, name))}
 
 
 @dataclass(frozen=True)
@@ -109,7 +127,7 @@ class ModelSettings:
         (), "The sizes of a dynamic dimension of an ONNX model.", WHAT, "--dimension"
     )
     samples: Text | None = key(
-        None, "Your own inputs to judge errors on, as .npy or .safetensors.", BUDGET, path="path"
+        None, "Your own inputs to judge quality on, as .npy or .safetensors.", BUDGET, path="path"
     )
     module: Text | None = key(
         None, "The pickle that `tunebench.tune` makes for the PyTorch peers to run.", path="path"

@@ -24,6 +24,7 @@ from tunebench.packs.resizing import resized
 from tunebench.plan.file import MIXED, Plan, Step, by_boundary
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.runtime.binding import HALVES, reading_halves
+from tunebench.runtime.conversions import conversions
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.packed_layout import FEWEST_TOKENS
 from tunebench.runtime.picks import Picks, nearest_steps
@@ -90,6 +91,8 @@ def kernels_for(
                 step = planned.get(boundary.name)
                 problem = boundary.problem(batch, step.math if step else loaded[0].math)
                 asked[problem, *(step.name if step else ("", ""))] = step
+                for copy in conversions(boundary, planned, batch, loaded[0].math).values():
+                    asked[copy, "", ""] = None
     own = OpenBackends(gpu, ["cuda"])
     for (problem, backend, _), step in asked.items():
         with suppress(IndexOverflowError):

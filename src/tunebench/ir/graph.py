@@ -171,6 +171,8 @@ class Graph:
     index_checks: tuple[str, ...] = ()
     """The nodes whose computed indices are checked. If there are any, one more number ends each
     item of `output`: 0, or the place from 1 of a node that met an index out of range."""
+    gives_features: bool = False
+    """Of one of our own architectures: whether its output is embeddings, and not class scores."""
 
     @property
     def unchecked(self) -> str | None:
@@ -242,7 +244,8 @@ class Graph:
             boundaries.append(Boundary(op, inputs, y, each.weights))
         at_once = self.at_once and self.at_once.at_length(length, depth)
         port = Port(tensors[ids.tensor.name], (given,))
-        return Graph((port,), tuple(boundaries), Port(y, y.shape), at_once)
+        resized_graph = Graph((port,), tuple(boundaries), Port(y, y.shape), at_once)
+        return replace(resized_graph, gives_features=self.gives_features)
 
     def require_own(self, origin: str) -> None:
         if self.unsupported:

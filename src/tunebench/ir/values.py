@@ -133,6 +133,7 @@ class PlainGraph:
     at_once: "PlainGraph | None" = None
     token_types: LazyArray | None = None
     imported: bool = False
+    gives_features: bool = False
 
 
 def constant(values: Any) -> Value:

@@ -28,6 +28,7 @@ def lower(plain: PlainGraph) -> Graph:
         results=plain.results,
         imported=plain.imported,
         token_types=plain.token_types,
+        gives_features=plain.gives_features,
     )
 
 

@@ -1,38 +1,56 @@
-"""A whole model's error on given items, in as many batches as they take."""
+"""A whole model's quality on given items, in as many batches as they take."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
 from tunebench.devices.base import Device, Launch
-from tunebench.ir.precision import Math
+from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Array, Math
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import NAN_BYTE
 from tunebench.measure.inspection import TINY
 from tunebench.measure.oracle import Oracle
+from tunebench.measure.quality import Quality, agreement_and_cosine, real_tokens
 
 
 class AccuracyCheck:
-    def __init__(self, oracle: Oracle, device: Device, batch: int, math: Math) -> None:
+    def __init__(
+        self, graph: Graph, oracle: Oracle, device: Device, batch: int, math: Math
+    ) -> None:
         self._device, self._examples = device, oracle.examples(batch, math)
-        self._results = oracle.results
+        self._graph, self._results, self._samples = graph, oracle.results, oracle.samples
+        self._real_tokens = real_tokens(graph, oracle.samples)
         self._result = oracle.output.layout(batch, math)
         self.inputs = [device.allocate(x.layout(batch, math).nbytes) for x in oracle.inputs]
         self.output = device.allocate(self._result.nbytes)
         for buffer in self.inputs:
             device.fill(buffer, 0)
 
-    def error_of(self, launch: Launch) -> float:
-        """The relative L2 distance from float64 over all items. `launch` uses our buffers."""
-        device, batch, answers = self._device, self._result.shape[0], self._examples.answers
-        outputs = np.empty_like(answers)
-        for start in range(0, len(answers), batch):
-            items = self._examples.inputs[start : start + batch]
-            for place, given in enumerate(items):
-                for buffer, x in zip(self.inputs, given, strict=True):
+    def quality_of(self, launch: Launch, items: Sequence[int] = ()) -> Quality:
+        """On these items, or with none on all. `launch` uses our buffers."""
+        items = list(items or range(len(self._examples.answers)))
+        outputs, answers = self._outputs(launch, items), self._examples.answers[items]
+        if (doubts := self._examples.doubts) is not None:
+            error = deviation_by_result(self._results, outputs, answers, doubts[items]).overall
+        else:
+            squares = np.square(outputs - answers, dtype=np.float64).sum()
+            error = float(np.sqrt(squares / max(np.square(answers, dtype=np.float64).sum(), TINY)))
+        if not self._samples:
+            return Quality(len(items), error)
+        real = None if self._real_tokens is None else self._real_tokens[items]
+        figures = agreement_and_cosine(self._graph, real, outputs, answers)
+        return Quality(len(items), error, *figures)
+
+    def _outputs(self, launch: Launch, items: Sequence[int]) -> Array:
+        device, batch, examples = self._device, self._result.shape[0], self._examples
+        outputs = np.empty_like(examples.answers[: len(items)])
+        for start in range(0, len(items), batch):
+            some = items[start : start + batch]
+            for place, item in enumerate(some):
+                for buffer, x in zip(self.inputs, examples.inputs[item], strict=True):
                     device.write(buffer.part(place * x.nbytes, x.nbytes), x)
             device.fill(self.output, NAN_BYTE)
             launch()
-            outputs[start : start + batch] = device.read(self.output, self._result)[: len(items)]
-        if (doubts := self._examples.doubts) is not None:
-            return deviation_by_result(self._results, outputs, answers, doubts).overall
-        squares = np.square(outputs - answers, dtype=np.float64).sum()
-        return float(np.sqrt(squares / max(np.square(answers, dtype=np.float64).sum(), TINY)))
+            outputs[start : start + batch] = device.read(self.output, self._result)[: len(some)]
+        return outputs

@@ -13,7 +13,8 @@ from tunebench.errors import FormatVersionError, PlanError
 from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only mixed steps that convert activations need 2. Other plans are still written as 1."""
 MIXED: Final = "mixed"
 """Stands for a precision, where each boundary has its own."""
 PlanMath = Math | Literal["mixed"]
@@ -110,7 +111,8 @@ class Plan:
     host: Host
     entries: tuple[Entry, ...]
     mixed: tuple[Entry, ...] = ()
-    """Those whose steps are partly in tf32 and partly in fp32, to meet a limit on the error."""
+    """Those whose steps differ in precision, to meet a budget. Each is filed under the least
+    precise math that its search could take."""
     recommended: Recommended | None = None
     """The best of these under the config's budget, if it set one and anything fits."""
     other_workloads: tuple["Plan", ...] = ()

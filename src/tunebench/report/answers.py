@@ -2,17 +2,23 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from math import inf
+from math import ceil, inf
 
 from tunebench.config.settings import Budget
-from tunebench.ir.precision import MATHS
+from tunebench.ir.precision import MATHS, Math
 from tunebench.plan.file import Plan
 from tunebench.report.load_line import LoadLine, UserPaths, load_line
 from tunebench.report.results import HostResults
 from tunebench.report.tables import Table, energy_figure, error_figure, figure, ratio_figure
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 from tunebench.tuning.peer_comparison import PeerComparison
-from tunebench.tuning.recommendation import Option, Recommendation, limits_of
+from tunebench.tuning.recommendation import (
+    Option,
+    Recommendation,
+    count_of_samples,
+    limits_of,
+    quality_figure,
+)
 
 NUMPY_CALL, DEVICE_CALL, DEVICE_TIME = "calls from NumPy", "calls on GPU arrays", "device time"
 CLEARLY_FASTER = 1.1
@@ -74,11 +80,16 @@ def _rate(option: Option, ms: float | None) -> tuple[str, str]:
     return f"{rate:,.0f}" if rate >= 100 else figure(rate, 3), unit
 
 
+def _most_precise(best: Option, options: Sequence[Option]) -> Math:
+    ours = (x.math for x in options if (x.backend, x.batch) == (PLAN_BACKEND, best.batch))
+    return min(ours, key=MATHS.index)
+
+
 def _gain(best: Option, options: Sequence[Option]) -> Gain | None:
     """On whole calls, where all sides have them."""
     # A mix has no peer of its own, so it is set beside the most precise math.
     mixed = best.backend == MIXED_BACKEND
-    case = best.batch, MATHS[0] if mixed else best.math
+    case = best.batch, _most_precise(best, options) if mixed else best.math
     rivals = [
         each
         for each in options
@@ -91,7 +102,7 @@ def _gain(best: Option, options: Sequence[Option]) -> Gain | None:
         if ours and rivals and len(theirs) == len(rivals):
             name, ms = min(theirs.items(), key=lambda pair: pair[1])
             name = "tunebench's plan" if name == PLAN_BACKEND else name
-            return Gain(name + f" in {MATHS[0]}" * mixed, ms / ours, basis)
+            return Gain(name + f" in {case[1]}" * mixed, ms / ours, basis)
     return None
 
 
@@ -102,15 +113,22 @@ def _gain_facts(best: Option, plan: Plan, gain: Gain | None) -> Iterator[Fact]:
         yield Fact("over a peer", "", detail="at this batch and math")
     if not is_peer(best.backend):
         mixed = best.backend == MIXED_BACKEND
-        entries = plan.mixed if mixed else plan.entries
-        entry = next((e for e in entries if (e.batch, e.math) == (best.batch, best.math)), None)
+        pure = [e for e in plan.entries if e.batch == best.batch]
+        entries = plan.mixed if mixed else [e for e in pure if e.math == best.math]
+        entry = next((e for e in entries if e.batch == best.batch), None)
         ratio = entry.default_ms / entry.median_ms if entry and entry.default_ms else None
-        baseline = f"the {MATHS[0]} plan" if mixed else "the default"
+        baseline = f"the {pure[0].math} plan" if mixed else "the default"
         yield Fact(f"over {baseline}", ratio_figure(ratio), detail=f"in {DEVICE_TIME}")
 
 
 def _error(option: Option) -> str:
     return "unchecked" if option.row.rel_error is None else error_figure(option.error)
+
+
+def _quality_facts(best: Option) -> Iterator[Fact]:
+    for label, value in (("top-1 agreement", best.agreement), ("least cosine", best.cosine)):
+        if value is not None:
+            yield Fact(label, quality_figure(value), detail=f"on {count_of_samples(best)}")
 
 
 def _facts(best: Option, plan: Plan, gain: Gain | None) -> list[Fact]:
@@ -123,12 +141,13 @@ def _facts(best: Option, plan: Plan, gain: Gain | None) -> list[Fact]:
         *rates,
         *(_gain_facts(best, plan, gain) if any(entry.steps for entry in plan.entries) else []),
         Fact("error", _error(best)),
+        *_quality_facts(best),
         *([Fact("energy per item", energy, " mJ")] if energy else []),
     ]
 
 
 def _aim(budget: Budget) -> str:
-    limits = [f"{each.name} {each.allowed:g}{each.unit}" for each in limits_of(budget)]
+    limits = list(map(str, limits_of(budget)))
     within = f", within {' and '.join(limits)}" if limits else ""
     objective = budget.objective or "throughput"
     return f"The aim is {objective}{f' in {DEVICE_TIME}' * (objective != 'energy')}{within}."
@@ -158,7 +177,8 @@ def _span(gains: Sequence[float], over: str) -> str:
 def _remarks(
     plan: Plan, advice: Recommendation, peer_comparisons: list[PeerComparison]
 ) -> Iterator[str]:
-    yield f"{_aim(advice.budget)} {advice.why}"
+    proof = _quality_facts(advice.best) if advice.best and advice.budget.has_floor else ()
+    yield " ".join([_aim(advice.budget), *(f"The {x.label} is {x}." for x in proof), advice.why])
     if advice.best and (second := advice.runner_up):
         ms = second.row.median_ms
         yield (
@@ -176,6 +196,15 @@ def _remarks(
         )
 
 
+def _too_few_samples(best: Option, budget: Budget) -> Iterator[str]:
+    least = budget.min_agreement
+    if least and least < 1 and (best.sample_count or 0) < (enough := ceil(0.999 / (1 - least))):
+        yield (
+            f"The top-1 agreement rests on {count_of_samples(best)}. It takes {enough} to tell "
+            f"{least:g} from 1: tune with this limit and more samples."
+        )
+
+
 def _warnings(results: HostResults, plan: Plan, advice: Recommendation) -> Iterator[str]:
     view, model = results.view, plan.model.full_name
     if why := view.latest(model).header.why_no_plan:
@@ -187,6 +216,7 @@ def _warnings(results: HostResults, plan: Plan, advice: Recommendation) -> Itera
     if best := advice.best:
         if reason := view.stale.get(Job(view.host, model, best.backend, best.batch, best.math)):
             yield f"This measurement is stale: {reason}"
+        yield from _too_few_samples(best, advice.budget)
         if best.row.warning:
             yield f"This measurement is unstable: {best.row.warning}"
         if best.row.throttled:

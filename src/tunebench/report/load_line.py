@@ -9,6 +9,7 @@ from pathlib import Path
 from tunebench.backends import is_plugged
 from tunebench.engines import is_loadable
 from tunebench.frontends.sources import is_path
+from tunebench.ir.precision import MATHS
 from tunebench.plan.file import MIXED, Entry, ModelInfo, Plan
 from tunebench.report.results import HostResults
 from tunebench.store.folder import EXPORTS, Store
@@ -96,7 +97,7 @@ def load_line(
     if (source := _source(model, results.view.store, paths)) is None:
         notes.append(f"Put the folder of {model.source} before its name; results do not keep it.")
     sizes = [each for each in results.plans if each.model.id == model.id]
-    maths = ("fp32", "tf32") if option.precision == MIXED else (option.math,)
+    maths = MATHS if option.precision == MIXED else (option.math,)
     entries = [x for each in sizes for x in (*each.entries, *each.mixed) if x.math in maths]
     steps = (step for entry in entries for step in entry.steps)
     plugged = sorted({step.backend.partition(".")[2] for step in steps if is_plugged(step.backend)})

@@ -41,8 +41,9 @@ class Outline:
     def chapters(self) -> dict[str, list[Section]]:
         results = self.results
         details = whole_model.options, whole_model.phases, whole_model.mixed, whole_model.history
+        quality = [each for each in [whole_model.quality(results)] if each.table.rows]
         return {
-            "Whole models": [*self.headline, *(section(results) for section in details)],
+            "Whole models": [*self.headline, *quality, *(section(results) for section in details)],
             "Caveats": [section(results) for section in caveats.SECTIONS],
             "Provenance": [section(results) for section in provenance.SECTIONS],
             "Candidates": [candidates(results, model) for model in results.view.structures],

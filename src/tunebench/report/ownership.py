@@ -26,7 +26,7 @@ HTML_OPENING = """<!doctype html>
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'sha256-"""
 INDEX_OPENING = "# Results\n\nEach host stands alone: timings are never pooled."
 REPORT_PHRASE = "[report.html](report.html) has the same with plots."
-PLAN_OPENING = '{\n "format_version": 1,\n "model": {\n  "id": '
+PLAN_OPENINGS = [f'{{\n "format_version": {n},\n "model": {{\n  "id": ' for n in (1, 2)]
 EXPORT_OPENINGS = "run_id,host,model,job_backend,", '[{"run_id":', "[]\n"
 SIGNATURE = re.compile(r"<!-- tunebench (\w+) -->")
 
@@ -75,7 +75,7 @@ def _is_plan(path: Path) -> bool:
     if _text(path, HEAD_LENGTH).lstrip().startswith("{"):  # A model's gigabytes are not read.
         with suppress(PlanError):
             return bool(Plan.read(path))
-    return _opens_with(path, PLAN_OPENING)
+    return _opens_with(path, *PLAN_OPENINGS)
 
 
 def _check(path: Path, is_ours: Callable[[Path], bool], what: str, advice: str) -> None:

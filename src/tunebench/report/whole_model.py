@@ -21,8 +21,8 @@ from tunebench.report.tables import (
 )
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import Job, Row
-from tunebench.tuning.confirmation import DEFAULT, kept_row, whole_rows
-from tunebench.tuning.recommendation import OWN_BACKENDS, Option, mixes_of
+from tunebench.tuning.confirmation import DEFAULT, kept_row, maths_in, whole_rows
+from tunebench.tuning.recommendation import OWN_BACKENDS, Option, mixes_of, quality_figure
 
 PHASES = "plan", "pack", "upload", "GPU", "readback", "decode", "CPU"
 NOTHING_CONFIRMED = "No plan is confirmed yet."
@@ -64,7 +64,8 @@ def past_runs(view: CurrentView, job: Job) -> list[PastRun]:
 
 
 def _case(model: str, of: Job | Option | Entry) -> dict[str, object]:
-    return {"model": model, "batch": of.batch, "math": of.math}
+    math = of.precision if isinstance(of, Option) else of.math
+    return {"model": model, "batch": of.batch, "math": math}
 
 
 def stale_plans(results: HostResults) -> set[tuple[str, int, str]]:
@@ -188,14 +189,43 @@ def phases(results: HostResults) -> Section:
     return Section("Phases of a call", caption, table, NO_PHASES)
 
 
-def _precisions(row: Row) -> dict[str, str]:
-    """How many boundaries take each math, and for a mix which keep the most precise."""
-    maths = {name: step.math for name, step in by_boundary(row.plan_steps).items()}
-    counts = sorted(Counter(maths.values()).items())
-    precise = (name for name, math in maths.items() if math == MATHS[0] and len(counts) > 1)
+def quality(results: HostResults) -> Section:
+    table = Table.of(
+        {
+            **_case(results.view.title(model), option),
+            "device ms": figure(option.row.median_ms),
+            "device items/s": figure(option.items_per_s),
+            "error": error_figure(option.error),
+            **_on_samples(option.row),
+        }
+        for model, of_model in results.options.items()
+        for option in sorted(of_model, key=lambda each: (each.batch, each.items_per_s))
+        if option.sample_count
+    )
+    caption = (
+        "Each plan on your samples, beside a float64 reference, from the slowest to the fastest "
+        "of each batch. A mixed plan's agreement and cosine are on those that its search did not "
+        "see. Padded positions are left out of both."
+    )
+    return Section("Speed against quality", caption, table)
+
+
+def _on_samples(row: Row) -> dict[str, object]:
     return {
-        "boundaries": ", ".join(f"{count} in {math}" for math, count in counts),
-        f"kept in {MATHS[0]}": ", ".join(precise),
+        "top-1 agreement": quality_figure(row.top1_agreement),
+        "least cosine": quality_figure(row.least_cosine),
+        "samples": row.sample_count,
+    }
+
+
+def _precisions(row: Row) -> dict[str, str]:
+    """How many boundaries take each math, and for a mix which stay in the more precise ones."""
+    maths = {name: step.math for name, step in by_boundary(row.plan_steps).items()}
+    counts, used = Counter(maths.values()), maths_in(row)
+    kept = {math: [name for name in maths if maths[name] == math] for math in used[:-1]}
+    return {
+        "boundaries": ", ".join(f"{counts[math]} in {math}" for math in used),
+        **{f"kept in {math}": ", ".join(kept.get(math, ())) for math in MATHS},
     }
 
 
@@ -205,10 +235,13 @@ def mixed(results: HostResults) -> Section:
             "model": results.view.title(model),
             "batch": shard.header.batch,
             "error limit": shard.fingerprint.get("max_error"),
+            "agreement limit": shard.fingerprint.get("min_agreement"),
+            "cosine limit": shard.fingerprint.get("min_cosine"),
             "plan": row.candidate,
             "ms": figure(row.median_ms),
             "error": error_figure(row.rel_error),
             "error on samples": error_figure(row.sample_error),
+            **_on_samples(row),
             **_precisions(row),
             "note": row.reason,
         }
@@ -218,9 +251,9 @@ def mixed(results: HostResults) -> Section:
         if row.boundary == WHOLE_MODEL
     )
     caption = (
-        "The plan that gives each boundary its own precision under the error limit, beside the "
-        "plans of one precision on the same inputs. There is none where the faster precision "
-        "meets the limit by itself, or where no boundary can use it."
+        "The plan that gives each boundary its own precision under the limits, beside the plans "
+        "of one precision on the same inputs. There is none where the fastest precision meets "
+        "them by itself, or where no boundary can gain from a faster one."
     )
     return Section("Mixed precision", caption, table, "No mixed plan was measured.")
 

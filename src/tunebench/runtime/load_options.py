@@ -49,7 +49,7 @@ class LoadOptions:
 
     def untuned(self, network: Network, card: Card | None, library_first: bool) -> LoadedPlan:
         if self.math == MIXED:
-            raise PlanError("math='mixed' needs a plan that was tuned with max_error. Pass one.")
+            raise PlanError("math='mixed' needs a plan that was tuned with a budget. Pass one.")
         math = parse_math(self.math or "fp32")
         backends = self._backends(card, "auto", math, self.driver_only)
         backends.library_first = library_first
@@ -70,10 +70,10 @@ class LoadOptions:
             return math, [entry for entry in plan.entries if entry.math == math]
         if not mixed:
             raise PlanError(
-                f"The plan for {plan.model.id} has no mixed steps. Tune fp32 and tf32 with a "
-                "max_error that tf32 alone does not meet."
+                f"The plan for {plan.model.id} has no mixed steps. Tune several maths with a "
+                "max_error, min_agreement or min_cosine that the fastest alone does not meet."
             )
-        precise = {entry.batch: entry for entry in plan.entries if entry.math == "fp32"}
+        precise = {entry.batch: entry for entry in plan.entries if entry.math == most_precise}
         return "fp32", list((precise | mixed).values())
 
     def _precedence(self, plan: Plan) -> tuple[bool, int, int]:
@@ -113,7 +113,20 @@ class LoadOptions:
             alike = replace(self, math=math, driver_only=driver_only)
             within_budget = replace(other, entries=entries)
             loaded_plans.append(alike._loaded(network, within_budget, card, first.backends))
+        self._report_unmet_floors(plan, first.math)
         return loaded_plans
+
+    def _report_unmet_floors(self, plan: Plan, math: Math) -> None:
+        """Even the most precise math that was tuned may be under the user's floor."""
+        limited = (x for x in plan.workloads if x.budget and x.budget.has_floor and not self.math)
+        if unmet := ", ".join(x.model.full_name for x in limited if not x.recommended):
+            problem = (
+                f"No plan for {unmet} is known to meet its budget, so it would run in {math} "
+                "without that proof. `tunebench recommend` says why; to run it as it is, pass math."
+            )
+            if self.strict:
+                raise PlanError(problem)
+            warnings.warn(problem, PlanWarning, stacklevel=4)
 
     def _loaded(
         self, network: Network, plan: Plan, card: Card | None, backends: OpenBackends | None = None

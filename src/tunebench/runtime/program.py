@@ -7,12 +7,13 @@ from functools import cached_property
 
 from tunebench.backends import DEFAULT_ORDER, backend_class, prefers_own_kernels
 from tunebench.backends.base import Backend, Candidate, MemoryUse, Site, Storage
-from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.base import Buffer, Device, Launch, in_order
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
-from tunebench.ir.graph import Boundary, Graph
+from tunebench.ir.graph import Boundary, Graph, Tensor
 from tunebench.ir.precision import Math
-from tunebench.ir.problem import Problem
+from tunebench.ir.problem import Layout, Problem
 from tunebench.plan.file import Step
+from tunebench.runtime.conversions import conversions
 from tunebench.runtime.memory import Placement, block_bytes, place_tensors
 from tunebench.runtime.stepping import EVERY_STEP, State
 
@@ -128,13 +129,14 @@ class ProgramBuilder:
     graph: Graph
     batch: int
     math: Math
+    """Of the ports and of default steps. No step may store activations in a wider type."""
     backends: OpenBackends
     storage: Storage
     inputs: Sequence[Buffer]
     output: Buffer
     block: Buffer | None = None
     """Memory for the tensors between the ports, if it is not to allocate its own."""
-    _bound: dict[tuple[str, str, str, Math], BoundStep] = field(default_factory=dict)
+    _bound: dict[Hashable, BoundStep] = field(default_factory=dict)
 
     @cached_property
     def _placements(self) -> dict[str, Placement]:
@@ -155,7 +157,7 @@ class ProgramBuilder:
 
     def assemble(self, planned: Mapping[str, Step]) -> Program:
         """`planned` is by boundary. One with no step gets its default."""
-        bound = [self._bind(each, planned.get(each.name)) for each in self.graph.boundaries]
+        bound = [self._bind(each, planned) for each in self.graph.boundaries]
 
         # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
         def one_pass(_memory: ProgramBuilder = self) -> None:
@@ -173,30 +175,46 @@ class ProgramBuilder:
         memory_bytes = tensors + MemoryUse.total(each.memory for each in bound)
         return Program(one_pass, self._state, steps, gone, memory_bytes)
 
-    def _place(
-        self, boundary: Boundary, problem: Problem, backend: str, candidate: Candidate
-    ) -> BoundStep:
-        key = boundary.name, backend, candidate.name, problem.math
-        if key not in self._bound:
-            inputs = tuple(self._buffers[x.name] for x in boundary.inputs)
-            output = self._buffers[boundary.name]
-            weights = boundary.weights, self.storage, boundary.variants
-            site = Site(boundary.name, problem, inputs, output, *weights)
-            self._bound[key] = BoundStep(*key[1:], candidate.bind(site), site.memory)
-        return self._bound[key]
+    def _buffer(self, x: Tensor, layout: Layout) -> Buffer:
+        """An inner tensor of a narrower type than `math`'s takes the start of its place."""
+        buffer, usual = self._buffers[x.name], x.layout(self.batch, self.math).element
+        is_narrower = layout.element != usual and x.name in self._placements
+        return buffer.part(0, layout.nbytes) if is_narrower else buffer
 
-    def _bind(self, boundary: Boundary, step: Step | None) -> BoundStep:
-        if (
-            step
-            and (key := (boundary.name, step.backend, step.candidate, step.math)) in self._bound
-        ):
+    def _site(
+        self, boundary: Boundary, problem: Problem, copies: Mapping[int, Problem]
+    ) -> tuple[Site, list[Launch]]:
+        """With the launches that first convert inputs into scratch memory."""
+        layouts = [copies[n].x if n in copies else x for n, x in enumerate(problem.inputs)]
+        *inputs, output = map(
+            self._buffer, (*boundary.inputs, boundary.output), (*layouts, problem.output)
+        )
+        memory, launches = MemoryUse(scratch=[each.output.nbytes for each in copies.values()]), []
+        for slot, (place, copy) in enumerate(copies.items()):
+            written, inputs[place] = inputs[place], self.storage.scratch(slot, copy.output.nbytes)
+            site = Site(boundary.name, copy, (written,), inputs[place], {}, self.storage)
+            launches.append(next(self.backends.options(copy, None))[1].bind(site))
+        weights = boundary.weights, self.storage, boundary.variants
+        return Site(boundary.name, problem, tuple(inputs), output, *weights, memory), launches
+
+    def _bind(self, boundary: Boundary, planned: Mapping[str, Step]) -> BoundStep:
+        step = planned.get(boundary.name)
+        copies = conversions(boundary, planned, self.batch, self.math)
+        place = boundary.name, *copies.items()
+        if step and (key := (place, *step.name, step.math)) in self._bound:
             return self._bound[key]
         problem, declined = boundary.problem(self.batch, step.math if step else self.math), ""
         where = self.backends.where(boundary.name, self.batch, problem.math)
         try:
             for backend, candidate in self.backends.options(problem, step):
+                if (key := (place, backend, candidate.name, problem.math)) in self._bound:
+                    return self._bound[key]
                 try:
-                    return self._place(boundary, problem, backend, candidate)
+                    site, launches = self._site(boundary, problem, copies)
+                    launch = candidate.bind(site)
+                    launch = in_order([*launches, launch]) if launches else launch
+                    self._bound[key] = BoundStep(*key[1:], launch, site.memory)
+                    return self._bound[key]
                 except UnimplementedError as error:
                     declined = f" The last to decline: {error}."
         except ExecutionError as error:

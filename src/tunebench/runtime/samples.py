@@ -7,6 +7,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
+from tunebench.config.settings import Budget
 from tunebench.errors import InputError
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import WIDE_TYPES, Array
@@ -15,6 +16,8 @@ from tunebench.runtime.arguments import checked_items
 
 MOST_SAMPLES = 32
 """Each needs a float64 reference."""
+MOST_UNDER_A_FLOOR, MOST_BYTES = 256, 256 << 20
+"""A share, or a least value, takes more items to tell. Their inputs and outputs are all held."""
 
 
 def _arrays(path: Path, graph: Graph) -> tuple[list[Array], dict[str, Array]]:
@@ -30,12 +33,19 @@ def _unrounded(values: Array, tensor: Tensor) -> Array:
     return np.array(values, element).reshape(len(values), *tensor.shape)
 
 
-def read_samples(file: str, graph: Graph) -> list[Array]:
+def _most_items(graph: Graph, budget: Budget | None) -> int:
+    if not (budget and budget.has_floor):
+        return MOST_SAMPLES
+    item_bytes = sum(x.tensor.layout(1, "fp32").nbytes for x in (*graph.inputs, graph.output))
+    return max(MOST_SAMPLES, min(MOST_UNDER_A_FLOOR, MOST_BYTES // item_bytes))
+
+
+def read_samples(file: str, graph: Graph, budget: Budget | None = None) -> list[Array]:
     """For each input, the first items. In the file they are shaped as for a call.
 
     Token types that the graph leaves out come last, unless they are all 0.
     """
-    ports = ports_with_token_types(graph)
+    ports, most = ports_with_token_types(graph), _most_items(graph, budget)
     try:
         items = checked_items(ports, *_arrays(Path(file), graph))
     except (OSError, ValueError, TypeError, EOFError, SafetensorError) as error:
@@ -45,9 +55,9 @@ def read_samples(file: str, graph: Graph) -> list[Array]:
     except InputError as error:
         raise InputError(f"The samples {file} do not fit the model. {error}") from error
     samples = [
-        _unrounded(x[:MOST_SAMPLES], port.tensor)
+        _unrounded(x[:most], port.tensor)
         for port, x in zip(ports, items, strict=True)
-        if port in graph.inputs or x[:MOST_SAMPLES].any()
+        if port in graph.inputs or x[:most].any()
     ]
     if not len(samples[0]) or not all(np.isfinite(x).all() for x in samples):
         raise InputError(f"The samples {file} are empty, or hold NaN or infinity. Mend the file.")

@@ -53,7 +53,8 @@ class Sizes:
             self.picks[workload] = {size: x for size, x in plan.tuned.items() if size <= most}
         self.graph = self.graphs[self.workload]
         if not isinstance(self.network, PackNetwork):  # Those were checked as they were packed.
-            self.graph.check_weights([lead.math])
+            steps = (step for each in lead.tuned.values() for step in each.steps)
+            self.graph.check_weights({lead.math, *(step.math for step in steps)})
 
     def _checked(self, graph: Graph) -> Graph:
         graph.require_own(self.network.checkpoint.origin)

@@ -10,10 +10,13 @@ from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
 from tunebench.plan.file import Step
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Only a mixed job needs 2, as its steps may be in any precision. The others still write 1."""
 PLAN_BACKEND = "plan"
 MIXED_BACKEND = "mixed"
-"""Of the job that finds a precision for each boundary under an error limit, and of its rows."""
+"""Of the job that finds a precision for each boundary under a budget, and of its rows."""
+MIXED_MATH: Math = "tf32"
+"""What that job is filed under, whichever precisions it mixes. Its inputs are float32."""
 
 Status = Literal[
     "ok",
@@ -70,7 +73,8 @@ class Job:
         return f"{self.host}/{self.model}/{self.backend}/b{self.batch}-{self.precision}"
 
     def __str__(self) -> str:
-        return f"{self.model} {self.backend} batch {self.batch} {self.precision}"
+        case = f"{self.model} {self.backend} batch {self.batch}"
+        return case if self.backend == MIXED_BACKEND else f"{case} {self.precision}"
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class Header:
     workload: str | None
     cache: str
     threads: int
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     why_no_plan: str | None = None
     """Of a model that only peers can run."""
     model_name: str | None = None
@@ -158,7 +162,10 @@ class Row:
     rel_error: float | None = None
     worst_error: float | None = None
     sample_error: float | None = None
-    """Of a whole-model row: the relative error on the user's own inputs."""
+    top1_agreement: float | None = None
+    least_cosine: float | None = None
+    sample_count: int | None = None
+    """Of a whole-model row: how many of the user's own inputs these three were measured on."""
 
     sm_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None

@@ -1,9 +1,11 @@
 """What goes into a confirmation, and the plan entry that comes of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tunebench.config.settings import ACCURACY_LIMITS
 from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.ir.precision import MATHS, Math, parse_math
 from tunebench.plan.file import Entry, Step, by_boundary
 from tunebench.store.rows import MIXED_BACKEND, Row
 from tunebench.store.shard import Shard
@@ -72,17 +74,35 @@ def entry_of(shard: Shard) -> Entry | None:
     return _entry(shard, whole[decision[0]], decision[1], whole[DEFAULT], whole.get(DRIVER_ONLY))
 
 
+def maths_in(row: Row) -> list[Math]:
+    """Those of a whole-model row's steps, the most precise first."""
+    return sorted({step.math for step in row.plan_steps}, key=MATHS.index)
+
+
+def sources_of(mix: Shard) -> list[str]:
+    """The math and run of each confirmation that it drew on, the most precise first."""
+    return (mix.fingerprint["measurements"] or "").split(", ")
+
+
+def _limits_in(mix: Shard) -> str:
+    limits = ((what, mix.fingerprint.get(name)) for name, what in ACCURACY_LIMITS.items())
+    return " and ".join(f"{what} of {limit}" for what, limit in limits if limit)
+
+
 def mixed_entry_of(shard: Shard) -> Entry | None:
-    """Its `default_ms` is that of the fp32 plan, the other way to meet the limit."""
+    """Its `default_ms` is that of the most precise plan, the other way to meet the limit."""
     rows = {row.candidate: row for row in shard.rows if row.status == "ok"}
-    if not {MIXED_BACKEND, "fp32"} <= rows.keys():
+    precise, *_, loosest = (parse_math(each.split()[0]) for each in sources_of(shard))
+    if not {MIXED_BACKEND, precise} <= rows.keys():
         return None
-    maths = [step.math for step in rows[MIXED_BACKEND].plan_steps]
-    why = (
-        f"{maths.count('tf32')} of {len(maths)} boundaries can take tf32 within an error of "
-        f"{shard.fingerprint['max_error']}"
+    kept = rows[MIXED_BACKEND]
+    maths = [step.math for step in kept.plan_steps]
+    counts = (
+        f"{maths.count(x)} of {len(maths)} boundaries can take {x}" for x in maths_in(kept)[1:]
     )
-    return _entry(shard, rows[MIXED_BACKEND], why, rows["fp32"], None)
+    why = f"{', and '.join(counts)} within {_limits_in(shard)}"
+    # Its fingerprint has the kernels of that math.
+    return replace(_entry(shard, kept, why, rows[precise], None), math=loosest)
 
 
 def _entry(shard: Shard, kept: Row, why: str, default: Row, own: Row | None) -> Entry:

@@ -1,5 +1,6 @@
 """Builds a host's plans from its confirmations, and marks the rows that they use."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import polars as pl
@@ -8,7 +9,7 @@ from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.ir.graph import WHOLE_MODEL
 from tunebench.ir.precision import MATHS, PRECISIONS
-from tunebench.plan.file import FORMAT_VERSION, ModelInfo, Plan, Recommended
+from tunebench.plan.file import Entry, ModelInfo, Plan, Recommended
 from tunebench.store.current import CANDIDATE_KEY, CurrentView
 from tunebench.store.records import read_budget
 from tunebench.store.rows import PLAN_BACKEND, Header
@@ -23,10 +24,16 @@ def _info(header: Header, structure: str | None) -> ModelInfo:
     return ModelInfo(header.model, *described, structure or "", hashes, bool(header.named_by_size))
 
 
+def _format(mixed: Iterable[Entry]) -> int:
+    """The oldest that can hold these entries."""
+    types = {PRECISIONS[step.math].activations for entry in mixed for step in entry.steps}
+    return 2 if types - {"float32"} else 1
+
+
 def empty_plan(view: CurrentView, host: Host, model: str) -> Plan:
     """Describes a model that only peers have run. It is for reports, and is never written."""
     info = _info(view.latest(model).header, view.structures[model])
-    return Plan(FORMAT_VERSION, info, host, ())
+    return Plan(1, info, host, ())
 
 
 def plans_of(view: CurrentView, host: Host) -> list[Plan]:
@@ -47,7 +54,7 @@ def plans_of(view: CurrentView, host: Host) -> list[Plan]:
             options = [each for each in options_of(view, model) if each.backend in backends]
             advice = _recommended(options, budget)
             plans.append(
-                Plan(FORMAT_VERSION, info, host, tuple(entries), mixed, advice, budget=budget)
+                Plan(_format(mixed), info, host, tuple(entries), mixed, advice, budget=budget)
             )
     return plans
 
@@ -58,7 +65,12 @@ def plan_files(plans: list[Plan]) -> list[Plan]:
     for plan in sorted(plans, key=lambda plan: plan.last_run, reverse=True):
         by_id.setdefault(plan.model.id, []).append(plan)
     return [
-        replace(first, other_workloads=tuple(rest)) for _, (first, *rest) in sorted(by_id.items())
+        replace(
+            each[0],
+            format_version=max(x.format_version for x in each),
+            other_workloads=tuple(each[1:]),
+        )
+        for _, each in sorted(by_id.items())
     ]
 
 

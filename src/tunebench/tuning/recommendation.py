@@ -1,9 +1,10 @@
 """What to deploy: the best way to run a model on a host, within a budget."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from math import inf
+from math import floor, inf
+from sys import float_info
 
 from tunebench.config.settings import Budget, Objective
 from tunebench.engines import is_self_timed
@@ -13,7 +14,7 @@ from tunebench.plan.file import PlanMath
 from tunebench.store.current import CurrentView
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Row, is_peer
 from tunebench.store.shard import Shard
-from tunebench.tuning.confirmation import kept_row
+from tunebench.tuning.confirmation import kept_row, maths_in, sources_of
 from tunebench.tuning.peer_comparison import peer_rows, same_work
 from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
 
@@ -32,17 +33,24 @@ class Option:
     """On the user's samples, where the model has any."""
     tokens: int | None = None
     """Of each item, for a decoder."""
+    agreement: float | None = None
+    cosine: float | None = None
+    sample_count: int | None = None
+    """What those two rest on."""
 
     @classmethod
     def of(cls, shard: Shard, row: Row, samples: str | None) -> "Option":
         """`samples` is the hash of those that the model has now."""
         on_cpu = shard.header.device == "cpu"
         nbytes = row.peak_memory_bytes if on_cpu else row.model_memory_bytes
-        on_samples = row.sample_error if shard.fingerprint.get("samples") == samples else None
-        error = on_samples if samples else row.rel_error
-        job = shard.header.job
-        tokens = tokens_in(shard.header.workload)
-        return cls(job.batch, job.math, row, nbytes and nbytes / 2**20, error, tokens)
+        job, tokens = shard.header.job, tokens_in(shard.header.workload)
+        option = cls(job.batch, job.math, row, nbytes and nbytes / 2**20, row.rel_error, tokens)
+        if not samples:
+            return option
+        if shard.fingerprint.get("samples") != samples:
+            return replace(option, error=None)
+        option = replace(option, error=row.sample_error, sample_count=row.sample_count)
+        return replace(option, agreement=row.top1_agreement, cosine=row.least_cosine)
 
     @property
     def backend(self) -> str:
@@ -62,11 +70,15 @@ class Option:
 
     def __str__(self) -> str:
         if self.backend == MIXED_BACKEND:
-            return f"the mixed tf32 and fp32 plan at batch {self.batch}"
+            precise, *quick = maths_in(self.row)
+            return f"the mixed {', '.join(quick[::-1])} and {precise} plan at batch {self.batch}"
         what = f"{self.backend} {self.row.candidate}"
         if self.backend == PLAN_BACKEND:
             what = f"the {self.row.candidate} plan"
         return f"{what} at batch {self.batch} in {self.math}"
+
+
+Reader = Callable[[Option], float | None]
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,7 @@ class BudgetLimit:
     name: str
     unit: str
     allowed: float
-    read: Callable[[Option], float | None]
+    read: Reader
 
     def share(self, option: Option) -> float:
         """How much of the limit it uses. A figure that was not measured breaks the limit."""
@@ -85,6 +97,41 @@ class BudgetLimit:
         if (value := self.read(option)) is None:
             return f"its {self.name} was not measured"
         return f"its {self.name} is {value:.3g}{self.unit}, over {self.allowed:g}{self.unit}"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.allowed:g}{self.unit}"
+
+
+class BudgetFloor(BudgetLimit):
+    """The least that a figure on the user's samples may be. At best it is 1."""
+
+    def share(self, option: Option) -> float:
+        value = self.read(option)
+        return inf if value is None else (1 - value) / max(1 - self.allowed, float_info.min)
+
+    def breach(self, option: Option) -> str:
+        if (value := self.read(option)) is not None:
+            found = f"{quality_figure(value)} on {count_of_samples(option)}"
+            return f"its {self.name} is {found}, under {self.allowed:.10g}"
+        mend = "tune with this limit and samples of this size"
+        if is_peer(option.backend):
+            mend = "only tunebench's own plans have one"
+        elif option.backend == PLAN_BACKEND and option.sample_count:
+            mend = "no output of this model has one, so set another limit"
+        return f"{super().breach(option)} ({mend})"
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.allowed:.10g}"
+
+
+def quality_figure(value: float | None) -> str:
+    """Rounded down, so that it never reads as within a floor that it misses."""
+    return "" if value is None else f"{floor(round(value * 1e8, 4)) / 1e8:.8g}"
+
+
+def count_of_samples(option: Option) -> str:
+    count = f"{option.sample_count} sample{'s' * (option.sample_count != 1)}"
+    return count + " that its search did not see" * (option.backend == MIXED_BACKEND)
 
 
 @dataclass(frozen=True)
@@ -98,7 +145,7 @@ class Recommendation:
     """The limits or the tie that rule out something better, or why nothing fits."""
 
 
-COSTS: dict[Objective, Callable[[Option], float | None]] = {
+COSTS: dict[Objective, Reader] = {
     "throughput": lambda option: 1 / option.items_per_s,
     "latency": lambda option: option.row.p95_ms,
     "energy": lambda option: option.row.joules_per_item,
@@ -106,20 +153,21 @@ COSTS: dict[Objective, Callable[[Option], float | None]] = {
 
 
 def limits_of(budget: Budget) -> list[BudgetLimit]:
-    known: list[tuple[str, str, float | None, Callable[[Option], float | None]]] = [
-        ("p95 latency", " ms", budget.max_latency_ms, lambda option: option.row.p95_ms),
-        ("memory", " MiB", budget.max_memory_mib, lambda option: option.memory_mib),
-        ("error", "", budget.max_error, lambda option: option.error),
+    known: list[tuple[type[BudgetLimit], str, str, float | None, Reader]] = [
+        (BudgetLimit, "p95 latency", " ms", budget.max_latency_ms, lambda x: x.row.p95_ms),
+        (BudgetLimit, "memory", " MiB", budget.max_memory_mib, lambda x: x.memory_mib),
+        (BudgetLimit, "error", "", budget.max_error, lambda x: x.error),
+        (BudgetFloor, "top-1 agreement", "", budget.min_agreement, lambda x: x.agreement),
+        (BudgetFloor, "least cosine", "", budget.min_cosine, lambda x: x.cosine),
     ]
-    return [
-        BudgetLimit(name, unit, allowed, read) for name, unit, allowed, read in known if allowed
-    ]
+    return [kind(name, unit, allowed, read) for kind, name, unit, allowed, read in known if allowed]
 
 
 def _tie_order(option: Option) -> tuple[bool, int, bool, int]:
     """Breaks ties: our own plans first, then the most precise, then the smallest batch."""
     plain = option.backend != MIXED_BACKEND
-    return is_peer(option.backend), MATHS.index(option.math), plain, option.batch
+    loosest = option.math if plain else maths_in(option.row)[-1]
+    return is_peer(option.backend), MATHS.index(loosest), plain, option.batch
 
 
 def _best(costs: dict[int, float], options: Sequence[Option]) -> int:
@@ -202,6 +250,5 @@ def mixes_of(view: CurrentView, model: str) -> Iterator[Shard]:
         f"{s.header.batch} {s.header.math} {s.header.run_id}" for s in view.confirmations(model)
     }
     for shard in view.finished(model, MIXED_BACKEND):
-        sources = (shard.fingerprint["measurements"] or "").split(", ")
-        if {f"{shard.header.batch} {source}" for source in sources} <= confirmed:
+        if {f"{shard.header.batch} {source}" for source in sources_of(shard)} <= confirmed:
             yield shard

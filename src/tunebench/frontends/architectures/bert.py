@@ -108,7 +108,7 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
         wide = gelu(layers.linear(f"{layer}.intermediate.dense", inner, x))
         x = layers.linear(f"{layer}.output.dense", width, wide) + x
         x = layers.norm(f"{layer}.output.LayerNorm", norm, x)
-    graph = HEADS[head](layers, x) if head in HEADS else layers.finish(x)
+    graph = HEADS[head](layers, x) if head in HEADS else layers.finish(x, gives_features=True)
     return replace(graph, token_types=token_types)
 
 

@@ -154,7 +154,8 @@ class _ResNet:
 def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     assert workload.image_size
     model = _ResNet(checkpoint)
-    return model.layers.finish(model.forward(workload.image_size))
+    bare = model.classes == 0 or not model.config.pool
+    return model.layers.finish(model.forward(workload.image_size), gives_features=bare)
 
 
 ARCHITECTURE = Architecture(

@@ -44,7 +44,7 @@ LAYER_NORM_EPS, SHORTEST_LENGTH = 1e-5, 1e-12
 def with_sentence_vector(encoder: PlainGraph, modules: SentenceModules) -> PlainGraph:
     inputs = {port.tensor.name: x for x, port in encoder.inputs.items()}
     vector = sentence_vector(encoder.output, inputs, modules)
-    return replace(encoder, output=vector, seen_as=None, results=())
+    return replace(encoder, output=vector, seen_as=None, results=(), gives_features=True)
 
 
 def sentence_vector(hidden: Value, inputs: Mapping[str, Value], modules: SentenceModules) -> Value:

@@ -72,7 +72,7 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
     weight = layers.take("seg_1.weight", EMBEDDING_SIZE, x.shape[-1])
     weight = weight.reshape(-1, channels, frequencies).transpose(0, 2, 1).reshape(*weight.shape)
     x = linear("resnet.seg_1", x, weight, layers.take("seg_1.bias", EMBEDDING_SIZE))
-    return layers.finish(x, seen_as=(EMBEDDING_SIZE,), rows=SPEAKERS)
+    return layers.finish(x, seen_as=(EMBEDDING_SIZE,), rows=SPEAKERS, gives_features=True)
 
 
 ARCHITECTURE = Architecture(

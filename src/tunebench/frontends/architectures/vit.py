@@ -46,7 +46,7 @@ def _build(checkpoint: Checkpoint, workload: Workload) -> PlainGraph:
         x = layers.linear(f"{layer}.output.dense", width, wide) + x
 
     if head == heads.NO_HEAD:
-        return layers.finish(layers.norm("layernorm", norm, x))
+        return layers.finish(layers.norm("layernorm", norm, x), gives_features=True)
     x = layers.norm("layernorm", norm, operation("first_token", ops.FirstToken(), x))
     labels = heads.label_count(checkpoint, "classifier")
     return layers.finish(layers.linear("classifier", labels, x))

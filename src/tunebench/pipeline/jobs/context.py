@@ -12,7 +12,7 @@ from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
 from tunebench.devices.sensors import Sensors
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Graph
-from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.precision import PRECISIONS, Math
 from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
 from tunebench.measure.case import Case, UncheckedCase
 from tunebench.measure.energy import joules_per_launch
@@ -44,6 +44,8 @@ class JobContext:
     backends: OpenBackends
     sensors: Sensors
     deadline: float = inf
+    checked_as: Math | None = None
+    """The precision whose limit a whole model must meet, if not the job's."""
     _slow: dict[tuple[str, str], list[str]] = field(default_factory=dict)
 
     @classmethod
@@ -72,7 +74,8 @@ class JobContext:
 
     @cached_property
     def model_limit(self) -> float:
-        return model_limit(self.graph, self.spec.job.math, is_peer(self.spec.job.backend))
+        job = self.spec.job
+        return model_limit(self.graph, self.checked_as or job.math, is_peer(job.backend))
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
         job = self.spec.job

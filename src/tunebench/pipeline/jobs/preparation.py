@@ -78,7 +78,7 @@ class Preparation:
     def on_samples(self) -> Oracle | None:
         if not (file := self.spec.model.settings.samples):
             return None
-        samples = read_samples(file, self.graph)
+        samples = read_samples(file, self.graph, self.spec.run.settings.budget)
         return Oracle.of_model(graph_for(samples, self.graph), samples)
 
     def _load_libraries(self) -> None:

@@ -15,6 +15,7 @@ from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
 from tunebench.measure.bound import BoundPlan, StepwisePlan, earlier_tokens
 from tunebench.measure.case import Case
+from tunebench.measure.quality import Quality
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.context import JobContext
 from tunebench.pipeline.jobs.end_to_end import with_plan_calls, with_wall_clock
@@ -25,11 +26,9 @@ from tunebench.runtime.program import Program, ProgramBuilder
 from tunebench.runtime.samples import graph_for
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
-from tunebench.store.rows import Row
+from tunebench.store.rows import MIXED_BACKEND, Row
+from tunebench.tuning.mixing import Steps
 from tunebench.tuning.selection import Interval
-
-Steps = Mapping[str, Step]
-"""By boundary, in the model's order."""
 
 
 def _as_stored(steps: Steps) -> list[Step]:
@@ -41,7 +40,9 @@ def _program_key(steps: Steps) -> str:
 
 
 class WholeModel:
-    def __init__(self, context: JobContext) -> None:
+    def __init__(self, context: JobContext, judged_on: Sequence[int] = ()) -> None:
+        """`judged_on` are the samples that its rows' figures are of, if not all."""
+        self._judged_on = judged_on
         self._context, self._storage = context, Storage(context.device)
         self._row = context.whole_row()
         self._oracle = context.oracle(None)
@@ -49,7 +50,7 @@ class WholeModel:
         self._builder = self._builder_on(self._case, context.graph)
         self._earlier = earlier_tokens(context.graph, context.spec.job.math, context.device)
         self._caches_filled = False
-        self._errors: dict[str, float] = {}
+        self._qualities: dict[tuple[object, ...], Quality] = {}
 
     def _builder_on(self, ports: Case | AccuracyCheck, graph: Graph) -> ProgramBuilder:
         job, context = self._context.spec.job, self._context
@@ -105,21 +106,32 @@ class WholeModel:
     def _accuracy(self) -> tuple[AccuracyCheck, ProgramBuilder]:
         context, job = self._context, self._context.spec.job
         oracle = context.ready.on_samples or self._oracle
-        accuracy = AccuracyCheck(oracle, context.device, job.batch, job.math)
-        return accuracy, self._builder_on(accuracy, graph_for(oracle.samples, context.graph))
+        graph = graph_for(oracle.samples, context.graph)
+        accuracy = AccuracyCheck(graph, oracle, context.device, job.batch, job.math)
+        return accuracy, self._builder_on(accuracy, graph)
 
-    def error_of(self, steps: Steps) -> float:
-        """On the user's samples, or else on the random items of every check."""
-        if (key := _program_key(steps)) not in self._errors:
+    def quality_of(self, steps: Steps, items: Sequence[int] = ()) -> Quality:
+        """On these or all of the user's samples, or else on the random items of every check."""
+        if (key := (_program_key(steps), *items)) not in self._qualities:
             accuracy, builder = self._accuracy
-            self._errors[key] = accuracy.error_of(self._whole_run(builder.assemble(steps)))
-        return self._errors[key]
+            launch = self._whole_run(builder.assemble(steps))
+            self._qualities[key] = accuracy.quality_of(launch, items)
+        return self._qualities[key]
+
+    def with_quality(self, row: Row, steps: Steps) -> Row:
+        """Adds the figures on the user's samples, if there are any."""
+        if not self._context.ready.on_samples:
+            return row
+        found = self.quality_of(steps, self._judged_on)
+        row = replace(row, sample_count=found.items, sample_error=found.error)
+        return replace(row, top1_agreement=found.agreement, least_cosine=found.cosine)
 
     def _with_calls(self, row: Row, steps: Steps) -> Row:
         context, job = self._context, self._context.spec.job
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
+        math = "fp32" if job.backend == MIXED_BACKEND else job.math  # As `load` has it.
         loaded = LoadedPlan(
-            context.ready.network, context.backends, job.math, context.ready.subject.workload, tuned
+            context.ready.network, context.backends, math, context.ready.subject.workload, tuned
         )
         model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
         if not model.tuned_batches:  # It would run default steps at a smaller size instead.
@@ -131,8 +143,7 @@ class WholeModel:
         context = self._context
         row = with_wall_clock(row, partial(self._bind_stepwise, steps), self._case, context)
         try:
-            if context.ready.on_samples:
-                row = replace(row, sample_error=self.error_of(steps))
+            row = self.with_quality(row, steps)
             if not context.graph.depth:  # No call starts from a cache that is filled already.
                 row = self._with_calls(row, steps)
             replay = self._builder.assemble(steps).recorded()

@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from tunebench.backends import backends_on, is_plugged
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import MATHS, PRECISIONS, Math
+from tunebench.names import counts_tokens
 from tunebench.pipeline.run import Run
 from tunebench.plan.fingerprint import Fingerprint, changes
 from tunebench.store.folder import History
 from tunebench.store.records import Request, read_ceilings
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job
 from tunebench.store.shard import Shard
-
-PURE_MATHS: tuple[Math, ...] = ("fp32", "tf32")
 
 
 def evidence_for(request: Request, run: Run) -> dict[str, History]:
@@ -32,11 +31,23 @@ def evidence_for(request: Request, run: Run) -> dict[str, History]:
     return {name: each for name, each in histories.items() if applies(name, each.fingerprint)}
 
 
-def pure_plans(job: Job, run: Run) -> list[Shard]:
-    """The confirmations in fp32 and tf32 that a mixed plan draws on. Both, or none."""
-    jobs = (replace(job, backend=PLAN_BACKEND, math=math) for math in PURE_MATHS)
+def mixable_maths(model: str) -> list[Math]:
+    """A language model's prompts and generations share its caches, which so have one type."""
+    is_decoder = counts_tokens(model)
+    return [x for x in MATHS if not is_decoder or PRECISIONS[x].activations == "float32"]
+
+
+def confirmed_plans(job: Job, run: Run) -> list[Shard]:
+    """Those of a mixed job's batch that are of the latest shapes, the most precise first."""
+    jobs = (replace(job, backend=PLAN_BACKEND, math=math) for math in mixable_maths(job.model))
     shards = [shard for each in jobs if (shard := run.store.history(each).good)]
-    return shards if len({shard.fingerprint["model"] for shard in shards}) < len(shards) else []
+    latest = sorted(shards, key=lambda shard: shard.header.run_id)[-1:]
+    return [x for x in shards if x.fingerprint["model"] == latest[0].fingerprint["model"]]
+
+
+def pure_plans(job: Job, run: Run) -> list[Shard]:
+    """The confirmations that a mixed plan draws on. At least two, or none."""
+    return shards if len(shards := confirmed_plans(job, run)) > 1 else []
 
 
 def full_fingerprint(request: Request, run: Run) -> Fingerprint:

@@ -13,7 +13,9 @@ from tunebench.engines import engine_of, is_loadable
 from tunebench.engines.base import Plans, Subject
 from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
+from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
+from tunebench.measure.quality import check_floors
 from tunebench.pipeline.run import LocalHost, Run, RunFolder, RunModel
 from tunebench.pipeline.scheduling.asked_jobs import AskedJobs, file_jobs, graph_jobs
 from tunebench.pipeline.scheduling.footprints import (
@@ -46,6 +48,8 @@ class ModelJobs:
     resolved: RunModel
     """With its source downloaded, so that every job reads the very weights that were checked."""
     why_no_plan: str | None = None
+    unjudged: tuple[str, ...] = ()
+    """What the budget's floors do not cover, in words."""
 
     @property
     def stand_in(self) -> str | None:
@@ -117,11 +121,12 @@ def _requests(
     if graph.unsupported and policy == DRIVER_ONLY:  # A peer is timed, but makes no plan.
         whole["policy"] = policy
     of_peers = dict(whole)
-    if model.settings.samples:
-        whole["samples"] = digest(
-            values.data for values in read_samples(model.settings.samples, graph)
-        )
+    budget = run.budget_for(local.host.name, model.full_name)
+    if file := model.settings.samples:
+        whole["samples"] = digest(values.data for values in read_samples(file, graph, budget))
     confirmed = whole | {"policy": policy}
+    if budget.has_floor:  # An earlier release's confirmation has no figure for it.
+        confirmed["quality"] = "measured"
 
     @cache
     def kernels_of(backend: str, batch: int, math: Math) -> Fingerprint:
@@ -137,14 +142,26 @@ def _requests(
         elif impossible:
             continue
         elif job.backend == MIXED_BACKEND:
-            limit = run.budget_for(job.host, job.model).max_error
-            yield Request(job, shared | whole | {"max_error": f"{limit:g}"})
+            limits = {name: f"{limit:.10g}" for name, limit in budget.accuracy_limits.items()}
+            yield Request(job, shared | whole | limits)
         else:
             # Only a GPU's kernels vary with the batch.
             kernels = kernels_of(job.backend, job.batch if local.target else 1, job.math)
             fingerprint = local.environments[job.backend] | shared | search | kernels
             confirmed |= fingerprint
             yield Request(job, fingerprint)
+
+
+def _check_floors(model: RunModel, graph: Graph, run: Run) -> Iterator[str]:
+    """A size that the samples do not fit goes on, and then meets no floor."""
+    file = model.settings.samples
+    if not file and any(each.settings.samples for each in run.models if each.id == model.id):
+        return
+    for local in run.local_hosts:
+        budget = run.budget_for(local.host.name, model.full_name)
+        if budget.has_floor and (local.makes_plans or run.sets_budget(local, model.full_name)):
+            count = len(read_samples(file, graph)[0]) if file else 0
+            yield from check_floors(budget, model.id, graph, count)
 
 
 def _file_requests(model: RunModel, structure: str, run: Run) -> Iterator[Request]:
@@ -184,6 +201,7 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
 
     network, subject = model.open()
     graph, checkpoint = subject.graph, network.checkpoint
+    unjudged = tuple(_check_floors(model, graph, run))
     # To read a model that is too large would take minutes.
     is_read = graph.imported or any(
         not why_too_large(graph, job.math, local.cards)
@@ -202,4 +220,5 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
         twin.check_twin_of(model.source.name, checkpoint.config)
     requests += _file_requests(model, graph.structure, run)
     info = _describe(model, run, network.architecture.name, subject.workload.label, graph.structure)
-    return ModelJobs(info, requests, footprints, len(graph.groups) or 1, model, subject.why_no_plan)
+    distinct = len(graph.groups) or 1
+    return ModelJobs(info, requests, footprints, distinct, model, subject.why_no_plan, unjudged)

@@ -12,7 +12,7 @@ from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import Fingerprint
 from tunebench.store.records import Request, read_requests, requests_of, write_requests
-from tunebench.store.rows import PLAN_BACKEND, Header, Job, Outcome, Row, is_peer
+from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Header, Job, Outcome, Row, is_peer
 from tunebench.store.shard import Shard
 from tunebench.store.sizes import current_names, has_sizes, write_sizes
 
@@ -43,6 +43,7 @@ def add_shard(
         workload=model.workload,
         cache=fingerprint.get("cache") or run.settings.cache,
         threads=run.settings.threads,
+        format_version=2 if job.backend == MIXED_BACKEND else 1,
         why_no_plan=found.why_no_plan,
         model_name=found.resolved.settings.name,
         path_hashes=list(model.path_hashes),

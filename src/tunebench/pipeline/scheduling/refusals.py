@@ -54,6 +54,7 @@ def refusals_of(found: ModelJobs, run: Run) -> Iterator[str]:
     """What will not run this model, in words. `check_maths` has told of a lack of math."""
     model = found.resolved
     asked = set(all_jobs(model, run))
+    yield from found.unjudged
     if found.why_no_plan:
         yield _no_plan(found)
     for local in (each for each in run.local_hosts if each.makes_plans and not found.why_no_plan):

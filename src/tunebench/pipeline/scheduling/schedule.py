@@ -12,7 +12,7 @@ from tunebench.limits import JOBS
 from tunebench.output import say
 from tunebench.pipeline.run import LocalHost, Run
 from tunebench.pipeline.scheduling.asked_jobs import all_jobs
-from tunebench.pipeline.scheduling.due import PURE_MATHS, ceilings_are_due, why_due
+from tunebench.pipeline.scheduling.due import ceilings_are_due, mixable_maths, why_due
 from tunebench.pipeline.scheduling.footprints import Footprint
 from tunebench.pipeline.scheduling.gaps import foreseen_gaps, unfilled
 from tunebench.pipeline.scheduling.id_clashes import check_id_clashes
@@ -24,7 +24,7 @@ from tunebench.pipeline.scheduling.refusals import check_maths, refusals_of
 from tunebench.store.checksums import is_published
 from tunebench.store.origin import Origin
 from tunebench.store.records import Request, budget_path, ceilings_are_damaged, has_budget
-from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
+from tunebench.store.rows import MIXED_BACKEND, MIXED_MATH, PLAN_BACKEND, Job, is_peer
 
 JOBS_GETTING_READY = 3
 
@@ -72,8 +72,8 @@ def _due_jobs(requests: Sequence[Request], run: Run) -> dict[Job, str]:
     for job, why in due.items():
         if job.backend != MIXED_BACKEND and not is_peer(job.backend):
             followers[replace(job, backend=PLAN_BACKEND)] = why
-            mixed = replace(job, backend=MIXED_BACKEND, math="tf32")
-            if job.math in PURE_MATHS and mixed in asked:
+            mixed = replace(job, backend=MIXED_BACKEND, math=MIXED_MATH)
+            if job.math in mixable_maths(job.model) and mixed in asked:
                 followers[mixed] = why
     return followers | due
 

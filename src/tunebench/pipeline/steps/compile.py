@@ -59,7 +59,7 @@ def _references(run: Run, work: Work) -> list[Callable[[], object]]:
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
         wholes += product([Oracle.of_model(graph)], items)
         if file := run.model(jobs[0].model).settings.samples:
-            samples = read_samples(file, graph)
+            samples = read_samples(file, graph, run.budget_for(jobs[0].host, jobs[0].model))
             on_samples = Oracle.of_model(graph_for(samples, graph), samples)
             wholes += product([on_samples], on_samples.items(batch=1))
         if not all(is_peer(job.backend) for job in jobs):

@@ -11,11 +11,12 @@ from tunebench.measure.bench import SearchLimit
 from tunebench.measure.race import StoppingRule
 from tunebench.pipeline.jobs.attempt import run_job
 from tunebench.pipeline.jobs.context import JobContext, in_job_context
-from tunebench.pipeline.jobs.whole_model import Steps, WholeModel
+from tunebench.pipeline.jobs.whole_model import WholeModel
 from tunebench.pipeline.run import RunFolder
 from tunebench.store.rows import Job, Row
 from tunebench.tuning.confirmation import Finalist, Shortlist, kept_row
 from tunebench.tuning.in_place_search import InPlaceSearch, Picks
+from tunebench.tuning.mixing import Steps
 from tunebench.tuning.plan_builder import PlanBuilder
 from tunebench.tuning.selection import Interval, Result
 

@@ -1,45 +1,52 @@
-"""Builds a mixed plan: tf32 wherever the limit on the error allows, else fp32."""
+"""Builds a mixed plan: each boundary in the fastest precision that the budget allows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tunebench.ir.precision import MATHS, Math
 from tunebench.pipeline.jobs.attempt import run_job
 from tunebench.pipeline.jobs.context import JobContext, in_job_context
-from tunebench.pipeline.jobs.whole_model import Steps, WholeModel
+from tunebench.pipeline.jobs.whole_model import WholeModel
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.due import pure_plans
 from tunebench.plan.file import Entry, by_boundary
-from tunebench.store.rows import MIXED_BACKEND, Job
+from tunebench.store.rows import MIXED_BACKEND, Job, Row
 from tunebench.tuning.confirmation import entry_of
-from tunebench.tuning.mixing import lowerable
-from tunebench.tuning.selection import MARGIN_OVER_DEFAULT
+from tunebench.tuning.mixing import MixedSearch, Steps, conversion_times, meets, split_samples
 
 
-def mix(pure: Sequence[Entry | None], context: JobContext) -> None:
-    """There is no mixed row where tf32 alone meets the limit, or where fp32 alone does not."""
-    limit, whole = context.spec.run.settings.budget.max_error, WholeModel(context)
-    assert limit
-    precise, quick = (by_boundary(entry.steps) for entry in pure if entry)
+def _search(pure: dict[Math, Steps], context: JobContext, seen: Sequence[int]) -> Steps | None:
+    budget, whole = context.spec.run.settings.budget, WholeModel(context)
+    edges = conversion_times(context.graph, context.spec.job.batch, pure.values())
+    search = MixedSearch(pure, budget, partial(whole.quality_of, items=seen), edges)
+    fastest = min(pure.values(), key=search.estimate_ms)
+    return None if meets(whole.quality_of(fastest), budget) else search.best()
 
-    def with_tf32_at(names: Collection[str]) -> Steps:
-        return {name: quick[name] if name in names else step for name, step in precise.items()}
 
-    plans: dict[str, Steps] = {"fp32": precise, "tf32": quick}
-    if whole.error_of(precise) <= limit < whole.error_of(quick):
-        times = {name: (precise[name].median_ms or 0, quick[name].median_ms or 0) for name in quick}
-        gains = {name: a - b for name, (a, b) in times.items() if b < (1 - MARGIN_OVER_DEFAULT) * a}
-        if chosen := lowerable(gains, lambda names: whole.error_of(with_tf32_at(names)), limit):
-            plans[MIXED_BACKEND] = with_tf32_at(chosen)
-    rows = []
-    for (name, steps), row in zip(plans.items(), whole.time(plans), strict=True):
-        if row.status == "ok" and name == MIXED_BACKEND:
-            rows.append(whole.with_deployment_figures(row, steps))
-        elif row.status == "ok" and context.ready.on_samples:
-            rows.append(replace(row, sample_error=whole.error_of(steps)))
-        else:
-            rows.append(row)
-    context.deliver(rows)
+def mix(entries: Sequence[Entry | None], context: JobContext) -> None:
+    """There is no mixed row where the fastest precision meets the budget, or where none does."""
+    pure: dict[Math, Steps] = {entry.math: by_boundary(entry.steps) for entry in entries if entry}
+    oracle, has_floor = context.ready.on_samples, context.spec.run.settings.budget.has_floor
+    seen, unseen = split_samples(len(oracle.samples[0])) if oracle and has_floor else ((), ())
+    mixed = _search(pure, context, seen)
+
+    loosest = max([step.math for step in mixed.values()] if mixed else pure, key=MATHS.index)
+    plans: dict[str, Steps] = {x: pure[x] for x in pure if MATHS.index(x) <= MATHS.index(loosest)}
+    if mixed:
+        plans[MIXED_BACKEND] = mixed
+    whole = WholeModel(replace(context, checked_as=loosest), judged_on=unseen)
+
+    def completed(row: Row, steps: Steps) -> Row:
+        if row.status != "ok":
+            return row
+        if steps is not mixed:
+            return whole.with_quality(row, steps)
+        row = whole.with_deployment_figures(row, steps)
+        # With no floor the search saw every sample, so these two would prove nothing.
+        return row if has_floor else replace(row, top1_agreement=None, least_cosine=None)
+
+    context.deliver(list(map(completed, whole.time(plans), plans.values())))
 
 
 def main(folder: RunFolder, key: str) -> None:

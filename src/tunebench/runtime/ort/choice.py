@@ -17,7 +17,7 @@ from tunebench.frontends.network import Workload
 from tunebench.frontends.onnx import OnnxNetwork
 from tunebench.ir.graph import Graph
 from tunebench.ir.other_engines import UnsupportedModel
-from tunebench.plan.file import Entry, Plan
+from tunebench.plan.file import MIXED, Entry, Plan
 from tunebench.plan.fingerprint import changes, device_fields
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.model import CallOptions, Model
@@ -58,9 +58,8 @@ class OrtChoice:
         tuned += [(self._graph(each), x) for each, theirs in sizes[1:] for x in theirs]
         try:
             self._require(graph, card)
-            model = self._model(
-                card, graph, tuned, entries[0].math if entries else self.choices.math
-            )
+            maths = ["fp32" if entry.choice == MIXED else entry.math for entry in entries]
+            model = self._model(card, graph, tuned, maths[0] if maths else self.choices.math)
         except (LibraryMissingError, UnknownArchitectureError) as error:
             if required:
                 raise

@@ -160,7 +160,8 @@ class Decoder:
         for index, kind in enumerate(self.config.layer_kinds):
             x = self._layer(f"model.layers.{index}", kind, x, more)
         x = self._norm(NORM, operation("last_token", ops.LastToken(), x) if last_only else x)
-        return layers.finish(x if self.config.head == heads.NO_HEAD else self._head(x))
+        bare = self.config.head == heads.NO_HEAD
+        return layers.finish(x if bare else self._head(x), gives_features=bare)
 
 
 def _rotated(x: Value, turns: Array) -> Value:
