@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.gguf_twin import write_seeded
 from support.tiny_decoder import token_ids, write_decoder
 
 import tunebench
@@ -112,6 +113,18 @@ def test_calls_wait_for_the_steps_that_an_interrupt_leaves_queued(model, monkeyp
     with pytest.raises(KeyboardInterrupt):
         model.generate(token_ids(1, 3), 2)
     assert marks == [model._sizes.executables.done]
+
+
+def test_a_gpu_holds_each_matrix_once_for_steps_and_prompts_of_every_length(tmp_path):
+    gpu, network = EmulatedGpu(), open_network(str(write_seeded(tmp_path, intermediate_size=128)))
+    gpu.launcher = lambda *_, **__: lambda: None
+    model = LanguageModel([LoadedPlan(network, OpenBackends(gpu, ["cuda"]), "fp16")], CallOptions())
+    held = []
+    for length in 1, 20, 300:
+        model(token_ids(1, length))
+        constants = model._sizes.executables.storage.constants
+        held.append(sum(x.nbytes for (name, *_), x in constants.items() if "_proj" in name))
+    assert held[-1] < 1.1 * held[0]
 
 
 @pytest.mark.parametrize(

@@ -298,6 +298,7 @@ BOUNDARIES = {
         ops.Linear(21, biased=False), (1, 3272), residual=True
     ),
     "projection normed with gelu": lambda: projection(ops.Linear(24, "gelu", eps=0.1), (2, 40)),
+    "projection in whole slabs": lambda: projection(ops.Linear(70, eps=0.1, gated=True), (9, 128)),
     "projection last": lambda: projection(
         ops.Linear(50, eps=0.1, biased=False), (1, 72), last=True
     ),

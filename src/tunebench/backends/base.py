@@ -65,8 +65,8 @@ class Site:
     variants: Mapping[str, str] = field(default_factory=dict)
     """As the boundary's."""
     memory: MemoryUse = field(default_factory=MemoryUse)
-    unpacked: Buffer | None = None
-    """Where a quantised linear's weight will lie by the time that its product runs."""
+    plain_weight: Buffer | None = None
+    """Where a linear's weight will lie, in whole tiles, if its product need not upload it."""
 
     def __post_init__(self) -> None:
         layouts = (*self.problem.inputs, self.problem.output)
@@ -92,7 +92,7 @@ class Site:
 
     def matrix(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         """As `constant`, for a form that is a linear's weight as it is, in the input's type."""
-        return self.unpacked or self.constant(label, make)
+        return self.plain_weight or self.constant(label, make)
 
     def _uploaded(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
         key = self.name, self.problem.math, label

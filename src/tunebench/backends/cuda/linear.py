@@ -12,12 +12,14 @@ import numpy as np
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import products, quantised
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
-from tunebench.devices.base import Launch, in_order
+from tunebench.backends.cuda.techniques.conv_tiled import WIDEST_TILE
+from tunebench.backends.cuda.tiling import SLAB_BYTES
+from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.precision import converted
+from tunebench.ir.precision import Array, converted, zero_padded
 from tunebench.ir.problem import Problem
 
 FEW_ROWS, MOST_ROWS = 8, 32
@@ -35,6 +37,22 @@ def gate_of(op: ops.Linear) -> str:
     return op.gate.upper() if op.gated else "NO_GATE"
 
 
+def _rows(op: ops.Linear, site: Site) -> Buffer:
+    """The weight as it is, and rows of zeros that fill its last tile."""
+
+    def read() -> Array:
+        stored = converted(site.weights["weight"], site.problem.x.element)
+        return zero_padded(stored, ((0, -op.columns % WIDEST_TILE), (0, 0)))
+
+    return site.constant("rows", read)
+
+
+def _reads_rows(problem: Problem) -> bool:
+    """Whether every product can read `_rows`, so that a decoder's steps and prompts share them."""
+    is_rounded = problem.precision.tensor_cores and problem.x.element == "float32"
+    return not (is_rounded or problem.x.shape[-1] * problem.x.element_bytes % SLAB_BYTES)
+
+
 def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
     options = {"NORM": op.eps is not None, "RESIDUAL": len(problem.inputs) > 1}
     if op.quantised:
@@ -46,9 +64,8 @@ def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candida
 
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.columns, depth))
-        stored = problem.x.element
-        weight = site.constant("rows", lambda: converted(site.weights["weight"], stored))
-        tensors = site.x, site.second_input, weight, site.weight("bias") if op.biased else None
+        bias = site.weight("bias") if op.biased else None
+        tensors = site.x, site.second_input, _rows(op, site), bias
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
@@ -104,6 +121,8 @@ def around(
             pieces = op.channels // vector_width(problem, op.channels)
             count = rows * pieces
             after.append(small("gate", count, raw, site.output, count, divisor(pieces)))
+        if not site.plain_weight and _reads_rows(problem):
+            site = replace(site, plain_weight=_rows(op, site))
         weights = ChainMap(cast(Any, site.weights), {"bias": np.zeros(op.columns, np.float32)})
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])

@@ -144,7 +144,8 @@ def after_unpacking(
             launches.append(gpu.launcher(kernels[band], covering(count, THREADS), *arguments))
         alone = Geometry((1,), 1, overlap=False)
         launches.append(gpu.launcher(kernels[0], alone, entry="after_unpacking"))
-        return in_order([*launches, product.bind(replace(site, problem=plain, unpacked=matrix))])
+        unpacked = replace(site, problem=plain, plain_weight=matrix)
+        return in_order([*launches, product.bind(unpacked)])
 
     for each in linears(plain):
         if row_bytes % SLAB_BYTES and any(x.source.stem in TILED for x in each.kernels):

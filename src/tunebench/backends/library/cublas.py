@@ -148,7 +148,7 @@ class Cublas:
 
     def _bind(self, result: Any, site: Site) -> Launch:
         problem = site.problem
-        weight = site.unpacked or library_weight(site, "weight", problem.x.element)
+        weight = site.plain_weight or library_weight(site, "weight", problem.x.element)
         bias = library_weight(site, "bias", problem.output.element)
         matmul, workspace = _Matmul(problem, bias.address), site.scratch(int(result.workspace_size))
         residual = site.second_input or site.output
