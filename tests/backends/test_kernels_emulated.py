@@ -1,6 +1,7 @@
 """The kernels' own source, run on the CPU. tests/gpu runs every candidate on a real card."""
 
 import json
+import random
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
@@ -14,7 +15,9 @@ from support.boundaries import (
     assert_all_right,
     attention,
     faults,
+    matmul_shape,
     one_of_each_technique,
+    strided_attention_shape,
 )
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.records import shard
@@ -55,10 +58,28 @@ def test_kernels_match_the_reference(name, math):
 
 
 @pytest.mark.parametrize("math", ["tf32", "bf16"])
-@pytest.mark.parametrize("name", ["conv 3x3 with residual", "attention masked"])
+@pytest.mark.parametrize(
+    "name", ["conv 3x3 with residual", "attention masked", "strided attention", "matmul"]
+)
 def test_the_other_tensor_core_types_match_the_reference(name, math):
     backend = CudaBackend(EmulatedGpu())
     assert_all_right(faults(backend, BOUNDARIES[name](), 2, math, one_of_each_technique))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("math", "tier"), [("fp16", 75), ("fp16", 80), ("tf32", 80), ("fp32", 80)])
+@pytest.mark.parametrize("make", [strided_attention_shape, matmul_shape])
+def test_random_shapes_of_attention_and_products(make, math, tier):
+    rng = random.Random(f"{make.__name__} {math} {tier}")
+
+    def first_and_another(candidates):
+        first, *others = candidates
+        return [first, *rng.sample(others, min(1, len(others)))]
+
+    for _ in range(3):
+        under_test, backend = make(rng.randint, math), CudaBackend(EmulatedGpu(tier))
+        found = faults(backend, under_test, rng.randint(1, 2), math, first_and_another)
+        assert_all_right({(under_test.signature(), name): fault for name, fault in found.items()})
 
 
 def test_both_layouts_of_the_lstm_fit_and_match_on_sm75():

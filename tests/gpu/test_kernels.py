@@ -13,8 +13,10 @@ from support.boundaries import (
     boundary,
     faults,
     lstm,
+    matmul_shape,
     one_of_each_technique,
     product,
+    strided_attention_shape,
 )
 
 from tunebench.backends import backend_class
@@ -139,6 +141,11 @@ def lstm_shape(draw, math):
         (layer_norm_shape, "fp16"),
         (attention_shape, "fp32"),
         (attention_shape, "fp16"),
+        (strided_attention_shape, "fp32"),
+        (strided_attention_shape, "tf32"),
+        (strided_attention_shape, "fp16"),
+        (matmul_shape, "tf32"),
+        (matmul_shape, "fp16"),
         (lstm_shape, "fp32"),
     ],
 )

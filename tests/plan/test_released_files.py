@@ -4,7 +4,7 @@ import json
 import shutil
 import tarfile
 import warnings
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from support.tiny import cli
 
 import tunebench
 from tunebench.backends.cuda import own_candidates, unlisted
+from tunebench.deploy import PackRequest, write_pack
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import GpuInfo
 from tunebench.devices.tiers import SHARED_BYTES, Target
@@ -26,7 +27,8 @@ from tunebench.ir import ops
 from tunebench.ir.keys import key_of
 from tunebench.ir.precision import PRECISIONS
 from tunebench.ir.random_inputs import sample_item
-from tunebench.plan.file import Plan, by_boundary
+from tunebench.plan.file import Plan, Step, by_boundary
+from tunebench.runtime.finding import PlanFinder
 
 TINY = ["resnet", "bert", "roberta", "classifier", "vit", "llama", "qwen2", "exported"]
 SEEDED_TWINS = {"SmolLM2-135M-Instruct": "smollm2", "mixed": "resnet18"}
@@ -39,6 +41,14 @@ def released(tmp_path_factory):
     with tarfile.open(ROOT / "tests/fixtures/0.1.0.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture
+def unfused(tmp_path):
+    """A model whose attention the release did not fuse, and its plan."""
+    with tarfile.open(ROOT / "tests/fixtures/0.1.0-attention.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return tmp_path / "models/biased.onnx", tmp_path / "results/intel-xeon/tuned/biased.json"
 
 
 def source_of(folder, name):
@@ -84,6 +94,7 @@ def picks(steps):
 )
 def test_every_plan_still_names_its_model_and_our_kernels_that_it_picked(released, name):
     network, plans = open_network(**source_of(released, name)), plans_of(released, name)
+    finder = PlanFinder(network, name, name, None, cards=(), cpu_allowed=True)
     assert plans
 
     @cache
@@ -93,7 +104,7 @@ def test_every_plan_still_names_its_model_and_our_kernels_that_it_picked(release
         return name in {candidate.name for candidate in offered}
 
     for plan in plans:
-        graph = network.graph(Workload.from_label(plan.model.workload))
+        graph = finder.network_for(plan).graph(Workload.from_label(plan.model.workload))
         assert graph.structure == plan.model.structure
         for entry in (*plan.entries, *plan.mixed):
             for steps in map(by_boundary, filter(None, [entry.steps, entry.driver_only_steps])):
@@ -115,6 +126,43 @@ def test_a_plan_from_before_heads_were_read_opens_with_the_head(released):
     with pytest.warns(tunebench.PlanWarning, match="model changed"):
         model = tunebench.load(released / "models/classifier", released / "results", backend="cpu")
     assert (model.tuned_batches, model(np.ones((2, 16), int)).shape) == ((2,), (2, 2))
+
+
+@pytest.mark.filterwarnings("ignore::tunebench.PlanWarning")
+def test_a_plan_keeps_the_boundaries_that_later_rules_would_fuse(unfused, tmp_path):
+    source, path = unfused
+    wanted = picks(Plan.read(path).entries[0].steps)
+    untuned = tunebench.load(source, backend="cpu", dimensions={"length": 6})
+    assert len(untuned.candidates(2)) < len(wanted)
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = tunebench.load(source, path, backend="cpu")
+    assert not any("model changed" in str(warning.message) for warning in caught)
+    assert model.candidates(2) == wanted
+    for length in (6, 9):
+        x = np.random.default_rng(0).standard_normal((2, length, 16), np.float32)
+        np.testing.assert_allclose(model(x), untuned(x), atol=1e-5)
+
+    write_pack(PackRequest(str(source), path), pack := tmp_path / "biased.tunebench")
+    assert tunebench.load(pack, backend="cpu").candidates(2) == wanted
+
+
+@pytest.mark.filterwarnings("ignore::tunebench.PlanWarning")
+def test_each_host_gets_its_own_boundaries_and_one_pack_cannot_hold_both(unfused, tmp_path):
+    source, path = unfused
+    old = Plan.read(path)
+    graph = open_network(str(source)).graph(Workload.from_label(old.model.workload))
+    steps = tuple(Step((each.name,), "cpu", "plain", "fp32") for each in graph.boundaries)
+    new = replace(
+        old,
+        host=replace(old.host, name="another"),
+        model=replace(old.model, structure=graph.structure),
+        entries=(replace(old.entries[0], steps=steps),),
+    )
+    (retuned := tmp_path / "results/another.json").write_bytes(msgspec.json.encode(new))
+    assert tunebench.load(source, retuned, backend="cpu").candidates(2) == picks(steps)
+    with pytest.raises(tunebench.errors.PlanError, match="different boundaries"):
+        write_pack(PackRequest(str(source), tmp_path / "results"), tmp_path / "both.tunebench")
 
 
 @pytest.mark.gpu

@@ -44,6 +44,44 @@ def attention(length, heads, head, masked, groups=None, **options):
     )
 
 
+def strided_attention(outer, length, keys, size, value_size=None, scored=True, last=False):
+    """Two heads. Queries come from one tensor, and keys and values side by side from another.
+
+    If `scored`, it has a constant bias for each head, a computed one for each key, and a mask.
+    """
+    value_size, axes = value_size or size, (outer, 2, length)
+    pitch = 2 * (size + value_size)
+    q = Load(0, Access((length * 2 * size, size, 2 * size, 1)))
+    k = Load(1, Access((keys * pitch, size, pitch, 1)))
+    v = Load(1, Access((keys * pitch, value_size, pitch, 1), 2 * size))
+    written = Access((length * 2 * value_size, value_size, 2 * value_size, 1))
+    inputs = [Tensor("q", (outer * length * 2 * size,)), Tensor("kv", (outer * keys * pitch,))]
+    inputs = [replace(x, content="fine") for x in inputs]
+    score, weights = (size**-0.5, Call("multiply", (0, 1))), {}
+    if scored:
+        score += Load("w0", Access((0, length * keys, keys, 1))), Call("add", (2, 3))
+        score += Load(2, Access((keys, 0, 0, 1))), Call("add", (4, 5))
+        score += Load(3, Access((0, 0, 1, length))), float(np.finfo(np.float32).min)
+        score += (Call("where", (7, 6, 8)),)
+        inputs += [
+            Tensor("bias", (outer * keys,)),
+            Tensor("mask", (keys * length,), "int64", "integers"),
+        ]
+        weights = {"w0": (2 * length * keys,)}
+    op = ops.StridedAttention(axes, keys, size, value_size, (q, k, v), written, score)
+    return boundary(op, *inputs, last=last, **weights)
+
+
+def strided_attention_shape(draw, math):
+    sizes = (draw(1, 16) * 2 ** draw(0, 3) for _ in range(2))
+    return strided_attention(draw(1, 3), draw(1, 90), draw(1, 300), *sizes, draw(0, 1), draw(0, 1))
+
+
+def matmul_shape(draw, math):
+    height, depth, width = (draw(1, 20) * 2 ** draw(0, 3) for _ in range(3))
+    return boundary(ops.MatMul(width), (height, depth), (depth, width), last=draw(0, 1))
+
+
 def embedding(padding_id):
     ids = Tensor("ids", (37,), "int64", "tokens", 5)
     return boundary(ops.TokenEmbedding(5, 24, padding_id), ids, words=(5, 24), positions=(40, 24))
@@ -249,6 +287,8 @@ BOUNDARIES = {
         ops.Attention(2, packed=True), (150, 192), Tensor("spans", (150, 2), "int64", "spans")
     ),
     "attention grouped": lambda: attention(21, heads=4, head=16, masked=True, groups=2),
+    "strided attention": lambda: strided_attention(2, 21, 70, 32),
+    "strided attention of odd heads": lambda: strided_attention(1, 3, 270, 7, 19, False, last=True),
     "token embedding": lambda: embedding(padding_id=None),
     "token embedding with padding": lambda: embedding(padding_id=1),
     "class token": lambda: boundary(ops.ClassToken(), (2, 3, 24), positions=(7, 24)),
@@ -276,6 +316,7 @@ BOUNDARIES = {
     "softmax down columns": lambda: boundary(ops.Softmax(logarithm=True), (9, 37)),
     "resample": lambda: resample("add"),
     "matmul": lambda: boundary(ops.MatMul(70), (67, 21), (21, 70)),
+    "matmul of whole vectors": lambda: boundary(ops.MatMul(24), (37, 72), (72, 24), last=True),
     "recurrence": lambda: boundary(ops.Lstm(37, 1, bare=True), (6, 148), recurrent=(148, 37)),
     "gru": lambda: boundary(ops.Gru(37, True), (6, 111), recurrent=(111, 37), bias=(37,)),
     "gru that resets first": lambda: boundary(

@@ -72,6 +72,7 @@ def write_pack(request: PackRequest, output: Path) -> tuple[Index, list[Plan]]:
     names = source.public_name, id_from(short_name(source.name)), request.id
     finder = PlanFinder(network, *names, cards=(), cpu_allowed=True)
     plans = _runnable(request, finder.for_each_host(request.results, request.hosts))
+    network = finder.network_for(*plans)
     tuned = [Workload.from_label(each.model.workload) for plan in plans for each in plan.workloads]
     held = graphs_to_hold(network, [*tuned, *map(network.complete, request.sizes)])
     maths = {math for plan in plans for math in request.maths(plan)}

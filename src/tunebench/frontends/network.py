@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, cached_property
 from math import prod
 from numbers import Integral
 from pathlib import Path
@@ -175,6 +175,11 @@ class Network:
                     f"{option} to choose. {advice}"
                 )
         return usual if asked == Workload() else asked
+
+    @cached_property
+    def earlier(self) -> "Network | None":
+        """The same model under the version before of the lowering's rules, if it had one."""
+        return None
 
     @property
     def input_names(self) -> list[str]:

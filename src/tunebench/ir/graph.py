@@ -173,6 +173,8 @@ class Graph:
     item of `output`: 0, or the place from 1 of a node that met an index out of range."""
     gives_features: bool = False
     """Of one of our own architectures: whether its output is embeddings, and not class scores."""
+    rules: int = 1
+    """Of an import, the earliest version of the lowering's rules that gives these boundaries."""
 
     @property
     def unchecked(self) -> str | None:
@@ -256,8 +258,7 @@ class Graph:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
         limit = LARGEST_HALF if narrow else float(np.finfo(np.float32).max)
-        # A map's weights stay float32, and may be the infinities of a mask.
-        checked = [x for x in self.boundaries if x.weights and not isinstance(x.op, ops.Map)]
+        checked = [x for x in self.boundaries if x.weights and not x.op.holds_masks]
         if checked and all(stamps := [each.weights.stamp for each in checked]):
             key = f"weights/{digest([ascii(stamps).encode()])}-reach"
             reach = cached(key, lambda: b"%r" % float(np.max([x.weights.reach for x in checked])))

@@ -8,13 +8,13 @@ from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.indexing import indices_among
 from tunebench.ir.values import Apply, Computed, PlainGraph, Value, View, in_order, source_of
 from tunebench.lowering.emission import boundaries_of
-from tunebench.lowering.fusion import fused
+from tunebench.lowering.fusion import RULES_VERSION, fused
 
 DIVISIONS = "quotient", "fmod", "modulo"
 
 
-def lower(plain: PlainGraph) -> Graph:
-    root = fused(plain.output, plain.imported)
+def lower(plain: PlainGraph, rules: int = RULES_VERSION) -> Graph:
+    root, earliest = fused(plain.output, plain.imported, rules)
     order = in_order(root)
     ports = {x: replace(p, tensor=_as_read(x, p.tensor, order)) for x, p in plain.inputs.items()}
     given = {x: port.tensor for x, port in ports.items()} | dict(plain.state)
@@ -24,11 +24,12 @@ def lower(plain: PlainGraph) -> Graph:
         tuple(ports.values()),
         boundaries,
         Port(boundaries[-1].output, plain.seen_as or root.shape[1:], plain.rows),
-        at_once=lower(plain.at_once) if plain.at_once else None,
+        at_once=lower(plain.at_once, rules) if plain.at_once else None,
         results=plain.results,
         imported=plain.imported,
         token_types=plain.token_types,
         gives_features=plain.gives_features,
+        rules=earliest if plain.imported else 1,
     )
 
 

@@ -33,7 +33,7 @@ TRIED = 1 << 22
 """A mask is tried on every score up to this many, and on a sample of a long sequence's."""
 
 
-def _made_by(value: Value, kind: type) -> Computed | None:
+def made_by(value: Value, kind: type) -> Computed | None:
     value = unreshaped(value)
     return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
 
@@ -54,7 +54,7 @@ def _since_boundaries(value: Value) -> list[Value]:
     return in_order(value, lambda x: () if _is_given(x) else x.inputs)
 
 
-def _without_nan_guard(value: Value) -> Value:
+def without_nan_guard(value: Value) -> Value:
     """PyTorch zeroes the rows that are all masked."""
     match unreshaped(value):
         case Apply(function="where", inputs=(Apply(function="equal", inputs=(same, no)), zero, x)):
@@ -143,14 +143,14 @@ def recognised(value: Value, indices: Container[Value]) -> Value | None:
     if value.access != Access((n, t, h, d)) or head not in HEAD_SIZES:
         return None
     square, tall = (count * heads, length, length), (count * heads, length, head)
-    mixed = _made_by(value.inputs[0], MatMul)
+    mixed = made_by(value.inputs[0], MatMul)
     if not mixed or mixed.forms != (square, tall):
         return None
-    shares = _made_by(_without_nan_guard(mixed.inputs[0]), Softmax)
+    shares = made_by(without_nan_guard(mixed.inputs[0]), Softmax)
     if not shares or (shares.op, shares.forms[0][1:]) != (Softmax(), (length, 1)):
         return None
     (logits,) = shares.inputs
-    scores = next(filter(None, (_made_by(x, MatMul) for x in _since_boundaries(logits))), None)
+    scores = next(filter(None, (made_by(x, MatMul) for x in _since_boundaries(logits))), None)
     wide = count * heads, head, length
     if not scores or scores.forms != (tall, wide) or logits.size != scores.size:
         return None

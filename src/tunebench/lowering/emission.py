@@ -63,7 +63,7 @@ def _stored(order: Sequence[Value], given: Iterable[Value]) -> set[Value]:
     return stored
 
 
-def _with_fewest_axes(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
+def with_fewest_axes(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
     """The same elements along as few axes as every access allows."""
     boxes = [each.box or [(0, n) for n in shape] for each in accesses]
     axes: list[tuple[int, list[tuple[int, int, int]]]] = []  # A length; stride, start and end.
@@ -100,7 +100,7 @@ class _MapBuilder:
         for value in order:
             self._numbers[value] = self._steps.setdefault(self._step(value), len(self._steps))
         loads = [step for step in self._steps if isinstance(step, Load)]
-        shape, accesses = _with_fewest_axes(root.shape, [load.access for load in loads])
+        shape, accesses = with_fewest_axes(root.shape, [load.access for load in loads])
         joined = {a: replace(a, access=b) for a, b in zip(loads, accesses, strict=True)}
         self.op = Map(shape, tuple(joined[s] if isinstance(s, Load) else s for s in self._steps))
 
@@ -223,21 +223,23 @@ class _Emitter:
         return self._add(copying, [flat], Tensor(x.name, shape, element), {})
 
     def _compute(self, value: Computed) -> Tensor:
-        inputs: list[Tensor] = []
+        op, inputs = value.op, list[Tensor]()
         for operand, (count, *shape) in zip(value.inputs, value.forms, strict=True):
             x = self._tensors[operand]
             as_it_is = (
-                isinstance(value.op, READ_ANY_TYPE)
+                isinstance(op, READ_ANY_TYPE)
                 or x.content == "waveform"
-                or (isinstance(value.op, Softmax) and x.content == "values")
-                or (isinstance(value.op, ops.Attention | ops.PoolTokens) and inputs)
+                or (isinstance(op, Softmax) and x.content == "values")
+                or (isinstance(op, ops.Attention | ops.PoolTokens) and inputs)
+                or (isinstance(op, ops.StridedAttention) and op.is_term(len(inputs)))
             )
             if x.element and not as_it_is:
                 x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)
-            if isinstance(value.op, ops.TopK) and x.content == "values":
-                x = replace(x, content="fine")  # Rounding must not change their order in a check.
-            if isinstance(value.op, ops.Scatter) and inputs[1:]:
+            if isinstance(op, ops.TopK | ops.StridedAttention) and x.content == "values":
+                # In a check, rounding must not change their order, or a score that is not scaled.
+                x = replace(x, content="fine")
+            if isinstance(op, ops.Scatter) and inputs[1:]:
                 x = replace(x, vocabulary=inputs[0].shape[0])
             inputs.append(replace(x, shape=tuple(shape), count=count))
-        output = Tensor(value.name, value.op.output_shape(inputs[0].shape), count=inputs[0].count)
+        output = Tensor(value.name, op.output_shape(inputs[0].shape), count=inputs[0].count)
         return self._add(_with_bands(value), inputs, _holding(value, output), value.weights)

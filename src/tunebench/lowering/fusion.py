@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tunebench.ir.indexing import indices_among
 from tunebench.ir.values import Value, in_order, unreshaped
-from tunebench.lowering import attention, epilogues, idioms, products
+from tunebench.lowering import attention, epilogues, idioms, products, strided_attention
 from tunebench.lowering.epilogues import Rule
 
 NOT_FOR_IMPORTS: set[Rule] = {
@@ -16,23 +16,31 @@ NOT_FOR_IMPORTS: set[Rule] = {
     products.lone_norm,
 }
 """They would change the boundaries of ONNX files that have stored plans."""
+ADDED_IN: dict[Rule, int] = {strided_attention.rearranging: 2, strided_attention.recognised: 2}
+"""The first version of the rules that has each. Stored plans name the boundaries of an earlier."""
+RULES_VERSION = max(ADDED_IN.values())
 
 
-def fused(root: Value, imported: bool) -> Value:
+def fused(root: Value, imported: bool, version: int) -> tuple[Value, int]:
+    """With the earliest version of the rules that gives the same."""
     indices = indices_among(in_order(root))
     passes: list[list[Rule]] = [
         [lambda value, _: idioms.gelu(value) or idioms.layer_norm(value)],
         [epilogues.absorbed],
         [lambda value, _: attention.recognised(value, indices)],
+        [strided_attention.rearranging],
+        [strided_attention.recognised],
         [epilogues.pooled, products.with_norm, products.joined, products.gated],
         [products.lone_norm, products.norm_with_residual],
     ]
+    used = set[Rule]()
     for rules in passes:
-        root = _rewritten(root, [r for r in rules if not (imported and r in NOT_FOR_IMPORTS)])
-    return root
+        known = (rule for rule in rules if ADDED_IN.get(rule, 1) <= version)
+        root = _rewritten(root, [r for r in known if not (imported and r in NOT_FOR_IMPORTS)], used)
+    return root, max((ADDED_IN.get(rule, 1) for rule in used), default=1)
 
 
-def _rewritten(root: Value, rules: Sequence[Rule]) -> Value:
+def _rewritten(root: Value, rules: Sequence[Rule], used: set[Rule]) -> Value:
     """From the inputs on, each value gives way to what the first rule that fits makes of it."""
     order, now = in_order(root), dict[Value, Value]()
     readers = Counter(x for value in order for x in value.inputs)
@@ -48,6 +56,7 @@ def _rewritten(root: Value, rules: Sequence[Rule]) -> Value:
         for rule in rules if inputs else ():
             if made := rule(new, read_once):
                 new = made
+                used.add(rule)
                 break
         now[old], new.name, readers[new] = new, new.name or old.name, readers[old]
     return now[root]

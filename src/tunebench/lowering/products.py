@@ -41,7 +41,7 @@ def norm_with_residual(value: Value, read_once: ReadOnce) -> Value | None:
     return None
 
 
-def _as_one(parts: Sequence[Any], value: Value, **options: Any) -> Computed | None:
+def as_one(parts: Sequence[Any], value: Value, **options: Any) -> Computed | None:
     """A linear in place of `value` with the weights of all `parts`, if they differ in no more."""
     if not all(isinstance(x, Computed) and isinstance(x.op, Linear) for x in parts):
         return None
@@ -59,7 +59,7 @@ def joined(value: Value, _: ReadOnce) -> Value | None:
     """Queries, keys and values come from one product."""
     if not isinstance(value, SideBySide):
         return None
-    return _as_one(value.inputs, value) or concatenated(value.inputs, -1)
+    return as_one(value.inputs, value) or concatenated(value.inputs, -1)
 
 
 def gated(value: Value, read_once: ReadOnce) -> Value | None:
@@ -67,5 +67,5 @@ def gated(value: Value, read_once: ReadOnce) -> Value | None:
     if isinstance(value, Apply) and value.function == "multiply":
         for activated, up in (value.inputs, value.inputs[::-1]):
             if (gate := idioms.gate(activated)) and read_once(activated) and read_once(up):
-                return _as_one([gate[0], up], value, gated=True, gate=gate[1])
+                return as_one([gate[0], up], value, gated=True, gate=gate[1])
     return None

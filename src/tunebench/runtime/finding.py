@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tunebench.devices.cards import Card
@@ -79,6 +80,29 @@ class PlanFinder:
         graph = self._graph_for(plan)
         return graph is not None and graph.structure == plan.model.structure
 
+    def _as_tuned(self, plan: Plan) -> "PlanFinder":
+        """With the model split as it was when the plan was tuned, perhaps by an earlier release."""
+        graphs = (self._graph_for(each) for each in plan.workloads if not self._same_model(each))
+        if not (any(x and (x.rules > 1 or x.unsupported) for x in graphs) and self.network.earlier):
+            return self
+
+        def fit(finder: PlanFinder) -> tuple[bool, int]:
+            """The size that was tuned last counts most."""
+            return finder._same_model(plan), sum(map(finder._same_model, plan.workloads))
+
+        return max(self, replace(self, network=self.network.earlier)._as_tuned(plan), key=fit)
+
+    def network_for(self, *plans: Plan) -> Network:
+        """The one whose boundaries these plans name."""
+        first, *others = (self._as_tuned(plan).network for plan in plans)
+        if any(each is not first for each in others):
+            raise PlanError(
+                f"The plans for {self.source} on {', '.join(x.host.name for x in plans)} are from "
+                "releases that split it into different boundaries. Tune the older ones again, or "
+                "choose one --host."
+            )
+        return first
+
     def _same_files(self, plan: Plan) -> bool:
         """Another release, or another `task`, may have split them into other boundaries."""
         checkpoint = self.network.checkpoint
@@ -90,9 +114,12 @@ class PlanFinder:
     def _of_this_model(self, plans: Sequence[Plan]) -> list[Plan]:
         """Each with the workloads that fit. The others date from when its id was another model."""
         named = [plan for plan in plans if self.model_id in (None, plan.model.id)]
-        for fits in (self._same_model, self._same_files):
-            if fitting := [each for plan in named if (each := tuple(filter(fits, plan.workloads)))]:
-                return [replace(each[0], other_workloads=each[1:]) for each in fitting]
+        for fits in (PlanFinder._same_model, PlanFinder._same_files):
+            fitting = [
+                tuple(filter(partial(fits, self._as_tuned(plan)), plan.workloads)) for plan in named
+            ]
+            if any(fitting):
+                return [replace(each[0], other_workloads=each[1:]) for each in fitting if each]
         return []
 
     @property
@@ -120,7 +147,9 @@ class PlanFinder:
         )
 
     def _none_fits(self, place: Path, plans: Sequence[Plan]) -> PlanError:
-        if ids := {plan.model.id for plan in plans if any(map(self._same_model, plan.workloads))}:
+        if ids := {
+            x.model.id for x in plans if any(map(self._as_tuned(x)._same_model, x.workloads))
+        }:
             return PlanError(
                 f"{place} has no plan for {self.source} with id {self.model_id!r}. Choose from "
                 f"{', '.join(sorted(ids))}."

@@ -151,6 +151,7 @@ def load(
             found: Plan | None = finder.choose(expand_user(plan))
         else:
             found = finder.discover() if backend in (None, "auto") else None
+        network = finder.network_for(found) if found else network
         card = finder.card_for(found) if found else next(iter(cards.result()), None)
         options = call_options(name)
         if resolved.format == "onnx" or network.export:

@@ -15,11 +15,13 @@ from tunebench.backends.cuda import (
     linear,
     lstm,
     mapping,
+    matmul,
     norms,
     pooling,
     products,
     ranking,
     speech,
+    strided_attention,
     tokens,
 )
 from tunebench.backends.cuda.launching import gpu_of
@@ -49,6 +51,7 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.RmsNorm: norms.rms_norm,
     ops.InstanceNorm: norms.instance_norm,
     ops.Attention: attention.candidates,
+    ops.StridedAttention: strided_attention.candidates,
     ops.Lstm: lstm.candidates,
     ops.Gru: gru.candidates,
     ops.Filterbank: speech.filterbank,
@@ -57,7 +60,7 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.Reduce: arrays.reduce,
     ops.Softmax: arrays.softmax,
     ops.Resample: arrays.resample,
-    ops.MatMul: arrays.matmul,
+    ops.MatMul: matmul.candidates,
     ops.TopK: ranking.top_k,
     ops.Scatter: ranking.scatter,
 }

@@ -1,4 +1,4 @@
-"""Reductions, pools, softmax, resampling, and products of two activations."""
+"""Reductions, pools, softmax and resampling."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from tunebench.backends.cuda.launching import (
     one_launch,
     vector_width,
 )
-from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
+from tunebench.devices.launches import Argument, Geometry, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
@@ -96,21 +96,3 @@ def resample(op: ops.Resample, problem: Problem, target: Target) -> list[Candida
 
     kernel = kernel_for("resample", problem, VECTOR=vector, TAPS=op.taps, FUNCTION=op.function)
     return by_block_size("row_per_thread", kernel, count, arguments)
-
-
-def matmul(op: ops.MatMul, problem: Problem, target: Target) -> Iterator[Candidate]:
-    batch, height, depth = problem.x.shape
-
-    def tiled(patch: int) -> Candidate:
-        tile = 16 * patch
-        down, across = ceil_div(height, tile), ceil_div(op.columns, tile)
-        sizes = height, depth, op.columns, divisor(across), divisor(down)
-        return one_launch(
-            f"tiled_fma_{tile}x{tile}",
-            kernel_for("matmul", problem, PATCH=patch),
-            partial(Geometry, (batch * down * across,), 256, 2 * 16 * (tile + 4) * 4),
-            lambda site: (*site.inputs, site.output, *sizes),
-        )
-
-    crowded = problem.output.size >= 64 * 64 * target.multiprocessors
-    return map(tiled, (4, 2, 1) if crowded else (2, 1, 4))

@@ -42,6 +42,41 @@ class Tile:
         return f"q{16 * self.teams}_k{self.keys}{split}{staged}"
 
 
+@dataclass(frozen=True)
+class Block:
+    """A block of either kernel, as it is launched."""
+
+    kind: str
+    """`mma` or `fma`."""
+    label: str
+    queries: int
+    threads: int
+    shared_bytes: int
+    defines: dict[str, int]
+
+
+def blocks(
+    problem: Problem, target: Target, head: int, tiles: Iterable[Tile], most_keys: int = 64
+) -> Iterator[Block]:
+    """Those of `tiles` that fit, and then those of plain FMA, which hold up to `most_keys`."""
+    tensor_cores, room = problem.precision.tensor_cores, target.shared_bytes
+    head_bytes = head * problem.x.element_bytes
+    key_bytes = 2 * (head_bytes + 16) + 4
+    if head_bytes % 16 or head > LARGEST_HEAD:
+        return
+    for tile in tiles if tensor_cores and head % 16 == 0 else ():
+        threads = 32 * tile.teams * tile.splits
+        sums_bytes = threads * (2 * head + 16) * (tile.splits > 1)
+        shared = max(tile.stages * tile.splits * tile.keys * key_bytes, sums_bytes)
+        if shared <= room:
+            sizes = {"KEYS": tile.keys, "SPLITS": tile.splits, "STAGES": tile.stages}
+            yield Block("mma", tile.label, 16 * tile.teams, threads, shared, sizes)
+    keys = next((n for n in (64, 32) if n <= most_keys and n * key_bytes <= room), 16)
+    for lanes in (4,) if tensor_cores or keys < 32 else (4, 8, 1):
+        sizes = {"KEYS": keys, "LANES": lanes}
+        yield Block("fma", f"l{lanes}", 128 // lanes, 128, keys * key_bytes, sizes)
+
+
 def softmax_scale(op: Attention, head: int) -> float:
     """For a softmax that uses exp2."""
     return log2(e) * op.score_scale(head)
@@ -70,9 +105,6 @@ class Flash:
         batch, length, _ = self.problem.output.shape
         return batch * self.op.heads * ceil_div(length, 64) >= self.target.multiprocessors
 
-    def _tile_bytes(self, keys: int) -> int:
-        return keys * (2 * (self.head * self.problem.x.element_bytes + 16) + 4)
-
     def _arguments(self, site: Site) -> tuple[Argument, ...]:
         operands = ((x.start, x.item, x.head, x.token) for x in self.operands(site))
         op, length = self.op, self.problem.output.shape[1]
@@ -80,29 +112,15 @@ class Flash:
         sizes = length, divisor(op.heads // op.key_heads), softmax_scale(op, self.head)
         return ((*operands, mask, site.output, *sizes),)
 
-    def _candidate(
-        self, kind: str, label: str, queries: int, threads: int, shared: int, **defines: int
-    ) -> Candidate:
-        op, (batch, length, _) = self.op, self.problem.output.shape
-        grid = ceil_div(length, queries), op.heads, batch
-        defines = {"HEAD": self.head, "CAUSAL": bool(op.length), "PACKED": op.packed, **defines}
-        kernel = kernel_for(f"attention_{kind}", self.problem, **defines, **score_defines(op))
-        geometry = partial(Geometry, grid, threads, shared, roomy=True)
-        technique = "packed" if op.packed else "flash"
-        return one_launch(f"{technique}_{kind}_{label}", kernel, geometry, self._arguments)
-
     def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
-        tensor_cores, room = self.problem.precision.tensor_cores, self.target.shared_bytes
-        if self.head * self.problem.x.element_bytes % 16 or self.head > LARGEST_HEAD:
-            return
-        for tile in tiles if tensor_cores and self.head % 16 == 0 else ():
-            threads = 32 * tile.teams * tile.splits
-            sums_bytes = threads * (2 * self.head + 16) * (tile.splits > 1)
-            shared = max(tile.stages * tile.splits * self._tile_bytes(tile.keys), sums_bytes)
-            if shared <= room:
-                sizes = {"KEYS": tile.keys, "SPLITS": tile.splits, "STAGES": tile.stages}
-                yield self._candidate("mma", tile.label, 16 * tile.teams, threads, shared, **sizes)
-        keys = next((n for n in (64, 32) if self._tile_bytes(n) <= room), 16)
-        for lanes in (4,) if tensor_cores or keys < 32 else (4, 8, 1):
-            sizes, shared = {"KEYS": keys, "LANES": lanes}, self._tile_bytes(keys)
-            yield self._candidate("fma", f"l{lanes}", 128 // lanes, 128, shared, **sizes)
+        op, (batch, length, _) = self.op, self.problem.output.shape
+        options = {"CAUSAL": bool(op.length), "PACKED": op.packed}
+        for block in blocks(self.problem, self.target, self.head, tiles):
+            grid = ceil_div(length, block.queries), op.heads, batch
+            defines = {"HEAD": self.head, **options, **block.defines, **score_defines(op)}
+            yield one_launch(
+                f"{'packed' if op.packed else 'flash'}_{block.kind}_{block.label}",
+                kernel_for(f"attention_{block.kind}", self.problem, **defines),
+                partial(Geometry, grid, block.threads, block.shared_bytes, roomy=True),
+                self._arguments,
+            )

@@ -15,7 +15,7 @@ from tunebench.ir.problem import Problem
 from tunebench.ir.weights import element_of
 
 
-def _literal(value: float) -> str:
+def float_literal(value: float) -> str:
     """By its bits, which also spells infinity."""
     return f"__uint_as_float({struct.unpack('I', struct.pack('f', value))[0]:#x}u)"
 
@@ -65,7 +65,9 @@ class _Writer:
             return f"each_typed<typed::{step.function}<{kind}>>({arguments})"
         if isinstance(step, Call):
             return f"each<fn::{step.function}>({', '.join(map(self._as_floats, step.arguments))})"
-        return self._load(step) if isinstance(step, Load) else f"filled<VECTOR>({_literal(step)})"
+        return (
+            self._load(step) if isinstance(step, Load) else f"filled<VECTOR>({float_literal(step)})"
+        )
 
     def _load(self, load: Load) -> str:
         access, is_input = load.access, isinstance(load.source, int)
@@ -91,7 +93,7 @@ class _Writer:
             f"{a} <= i{axis} && i{axis} < {b} && " for axis, (a, b) in enumerate(around)
         )
         span = f"{start} - i{len(around)}, {inside}true ? {end} - i{len(around)} : 0"
-        outside = _double(access.fill) if load.element else _literal(access.fill)
+        outside = _double(access.fill) if load.element else float_literal(access.fill)
         return f"{read}<{shape}>({place}, {span}, {outside})"
 
     def _shares_its_row(self, load: Load) -> bool:

@@ -2,7 +2,9 @@
 
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 
 from tunebench.errors import SizeMismatchError
 from tunebench.files import cached
@@ -20,6 +22,7 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.other_engines import UnsupportedModel
 from tunebench.ir.values import Declined
+from tunebench.lowering.fusion import RULES_VERSION
 
 
 class OnnxNetwork(Network):
@@ -36,6 +39,16 @@ class OnnxNetwork(Network):
         self._translated: dict[Dimensions, Translation] = {}
         """The latest, from when the batch axis is sought until its graph is built."""
         self._first: Graph | None = None
+        self._rules = RULES_VERSION
+
+    @cached_property
+    def earlier(self) -> "OnnxNetwork | None":
+        if self._rules == 1:
+            return None
+        network = copy(self)
+        network._rules, network._first = self._rules - 1, None
+        network._latest, network._kept, network._translated = {}, {}, {}
+        return network
 
     @property
     def is_never_ours(self) -> bool:
@@ -85,7 +98,7 @@ class OnnxNetwork(Network):
         if translation.reasons:
             return None, translation.reasons
         try:
-            return assemble(self.file, translation), ()
+            return assemble(self.file, translation, self._rules), ()
         except Declined as declined:
             return None, (str(declined),)
 
@@ -93,7 +106,7 @@ class OnnxNetwork(Network):
         if not (first := self._first):
             self._first = self._imported(workload)
             return self._first
-        name = entry_name(self.file, workload, first.inputs, first.structure)
+        name = entry_name(self.file, workload, self._rules, first.inputs, first.structure)
         if not (graph := stored_graph(name, first)):
             store_graph(name, graph := sharing_weights(self._imported(workload), first), first)
         return graph

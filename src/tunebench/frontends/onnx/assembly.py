@@ -13,14 +13,14 @@ from tunebench.frontends.onnx.tail import tail_of
 from tunebench.frontends.onnx.translation import Translation
 from tunebench.ir.graph import Boundary, Graph, Port, Tensor
 from tunebench.ir.indexing import concatenated
-from tunebench.ir.ops import Map
 from tunebench.ir.results import PIECES, Result
 from tunebench.ir.values import PlainGraph, Value, apply, broadcast, constant, reshaped
 from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
+from tunebench.lowering.fusion import RULES_VERSION
 
 
-def assemble(file: OnnxFile, translation: Translation) -> Graph:
+def assemble(file: OnnxFile, translation: Translation, rules: int = RULES_VERSION) -> Graph:
     """Of a translation that declined nothing. Raises `Declined` if its tail cannot run."""
     tail = tail_of(file, translation)
     laid_out = [
@@ -35,8 +35,8 @@ def assemble(file: OnnxFile, translation: Translation) -> Graph:
         x: replace(port_of(_typed_input(x)), unsigned=translation.dtype(x.name).kind in "bu")
         for x in translation.inputs
     }
-    graph = lower(PlainGraph(inputs, root, results=results, imported=True))
-    for each in (each for each in graph.boundaries if not isinstance(each.op, Map)):
+    graph = lower(PlainGraph(inputs, root, results=results, imported=True), rules)
+    for each in (each for each in graph.boundaries if not each.op.holds_masks):
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
     output = output_port(graph.output.tensor.name, results, spare=len(failure))

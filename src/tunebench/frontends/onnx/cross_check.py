@@ -47,7 +47,7 @@ def is_quick(graph: Graph) -> bool:
 def disagreement(file: OnnxFile, translation: Translation, graph: Graph) -> str | None:
     """Why `graph` is not to be trusted. None if it agrees, or if nothing else can run the file."""
     shapes = [x.shape for x in translation.inputs]
-    passed = entry_name(file, "checked", shapes)
+    passed = entry_name(file, "checked", shapes, graph.structure)
     if read_cached(passed) is not None:
         return None
     types = translation.types | {TensorProto.FLOAT}

@@ -1,4 +1,4 @@
-"""Self-attention, for encoders and decoders."""
+"""Attention: an encoder's or a decoder's, and that of any other layout and score."""
 
 from dataclasses import KW_ONLY, dataclass
 from math import prod
@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tunebench.ir.ops.base import Op, Shape, Weights
+from tunebench.ir.ops.elementwise import Access, Load, Map, MapStep, strided
 from tunebench.ir.ops.norms import over_rms
 from tunebench.ir.precision import Array
 
@@ -133,3 +134,68 @@ class Attention(Op):
         scores -= scores.max(-1, keepdims=True)
         np.exp(scores, out=scores)
         return (scores @ values / scores.sum(-1, keepdims=True)).reshape(queries.shape)
+
+
+@dataclass(frozen=True)
+class StridedAttention(Op):
+    """softmax(score(q kᵀ)) v, on operands that are read where they lie. Its tensors are flat.
+
+    Each query, key and value is contiguous. The queries along the last of `axes` share their keys.
+    Weights: the constants that `score` loads, such as a position bias.
+    """
+
+    holds_masks = True
+
+    axes: Shape
+    """Of the queries, such as windows, heads and tokens."""
+    keys: int
+    key_size: int
+    value_size: int
+    operands: tuple[Load, Load, Load]
+    """Queries [*axes, key_size]. Keys and values have `keys` in place of the last of `axes`."""
+    written: Access
+    """Where [*axes, value_size] lies in the output, which it fills."""
+    score: tuple[MapStep, ...] = ()
+    """As a `Map`'s steps over [*axes, keys], but numbered from 1. Step 0 is the product."""
+    zero_if_undefined: bool = False
+    """Whether a query gives zeros where its softmax is NaN, as when every score is -inf."""
+
+    @property
+    def terms(self) -> list[Load]:
+        return [step for step in self.score if isinstance(step, Load)]
+
+    def is_term(self, number: int) -> bool:
+        """Whether that input is read by `score`, and so may be of any type."""
+        return any(term.source == number for term in self.terms)
+
+    def output_shape(self, x: Shape) -> Shape:
+        return (prod(self.axes) * self.value_size,)
+
+    def flops(self, x: Shape) -> int:
+        return 2 * prod(self.axes) * self.keys * (self.key_size + self.value_size)
+
+    def formula(self, weights: Weights, x: Array, *more: Array) -> Any:
+        """An item at a time, since no memory is set aside for the scores."""
+        y = np.empty((len(x), *self.output_shape(x.shape)), np.result_type(x, np.float32))
+        target = strided(y, self.written, (*self.axes, self.value_size))
+        for item in range(len(x)):
+            inputs = [np.ascontiguousarray(each[item]).reshape(1, -1) for each in (x, *more)]
+            target[item] = self._attend(weights, inputs)[0]
+        return y
+
+    def _attend(self, weights: Weights, inputs: list[Array]) -> Any:
+        *outer, length = self.axes
+        sizes = (length, self.key_size), (self.keys, self.key_size), (self.keys, self.value_size)
+        q, k, v = (
+            strided(inputs[int(load.source)], load.access, (*outer, *size))
+            for load, size in zip(self.operands, sizes, strict=True)
+        )
+        shape = *self.axes, self.keys
+        whole = Access(tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+        scoring = Map(shape, (Load(len(inputs), whole), *self.score))
+        scores = scoring.formula(weights, *inputs, q @ k.swapaxes(-1, -2))
+        with np.errstate(invalid="ignore", over="ignore"):
+            shares = np.exp(scores - scores.max(-1, keepdims=True))
+            total = shares.sum(-1, keepdims=True)
+            mixed = shares @ v / total
+        return np.where(np.isnan(total), 0, mixed) if self.zero_if_undefined else mixed

@@ -95,6 +95,8 @@ class Map(Op):
     Its loads also transpose, broadcast, slice, pad and look up.
     """
 
+    holds_masks = True
+
     shape: Shape
     steps: tuple[MapStep, ...]
 

@@ -1,109 +1,22 @@
-// What the two attention kernels share. The grid is (query tiles, heads, batch). Keys and values
-// pass through shared memory KEYS at a time, and the softmax is kept up to date as they come.
+// What the two attention kernels share. Keys and values pass through shared memory KEYS at a time,
+// and the softmax is kept up to date as they come. Where the operands lie and how a product becomes
+// a score are left to one of two headers, which define the same names.
 //
-// Needs IN, HEAD (the size of a head), KEYS, CAUSAL (whether a query sees no later key), PACKED
-// (whether the tokens are several sequences, end to end), and the operation's WINDOW and CAP, or 0.
+// Needs IN, HEAD (the size of a head) and KEYS.
 #pragma once
-#include "numbers.cuh"
+#include "staging.cuh"
 
 constexpr int PITCH =
-    HEAD + 16 / sizeof(IN);       // Padded, so that eight rows miss each other's banks.
-constexpr float MASKED = -1e30f;  // Finite, since a whole tile of keys may be masked.
-static_assert(HEAD * sizeof(IN) % 16 == 0 && !(PACKED && WINDOW));
-
-// A tensor of heads, with its strides in elements.
-struct Heads {
-  const IN* start;
-  int item, head, token;
-
-  DEVICE const IN* at(int own_head, int own_token) const {
-    return start + (blockIdx.z * item + own_head * head + own_token * token);
-  }
-};
+    HEAD + 16 / sizeof(IN);  // Padded, so that eight rows miss each other's banks.
+static_assert(HEAD * sizeof(IN) % 16 == 0);
 
 // The keys that a query sees.
 struct Span {
   int start, end, own;
 };
 
-struct Attention {
-  Heads queries, keys, values;
-  const long long* mask;  // [batch, length] or null; if PACKED, the spans [batch, length, 2]
-  OUT* y;                 // [batch, length, heads, HEAD]
-  int length;
-  Divisor heads_a_group;  // They share their keys and values.
-  float scale;            // Times log2(e), since the softmax uses exp2.
-
-  DEVICE const IN* query(int token) const { return queries.at(blockIdx.y, min(token, length - 1)); }
-
-  // Later queries of a causal attention have more to do, so their blocks start first.
-  DEVICE int first_query(int queries_a_block) const {
-    return (CAUSAL ? gridDim.x - 1 - blockIdx.x : blockIdx.x) * queries_a_block;
-  }
-
-  // Neither end of it goes back from one query to the next.
-  DEVICE Span span(int query) const {
-    const int token = min(query, length - 1);
-    if (WINDOW)
-      return {max(0, token - WINDOW + 1), CAUSAL ? token + 1 : min(length, token + WINDOW), token};
-    if (!PACKED) return {0, CAUSAL ? token + 1 : length};
-    const long long* own = mask + 2 * (blockIdx.z * length + token);
-    return {int(own[0]), int(own[1])};
-  }
-
-  // The keys that any of `count` queries sees.
-  DEVICE Span span(int first, int count) const {
-    return {span(first).start, span(first + count - 1).end};
-  }
-
-  // The score that a key must get, else zero. What cannot be a mask spoils the result.
-  DEVICE float forced_score(int key) const {
-    if (key >= length) return -INFINITE;
-    const long long kept = mask ? mask[blockIdx.z * length + key] : 1;
-    return kept == 1 ? 0.0f : kept == 0 ? MASKED : NOT_A_NUMBER;
-  }
-
-  DEVICE OUT* output(int token) const {
-    return y + ((blockIdx.z * length + token) * gridDim.y + blockIdx.y) * HEAD;
-  }
-};
-
-struct alignas(16) KeyTile {
-  IN keys[KEYS][PITCH], values[KEYS][PITCH];
-  float forced[KEYS];
-
-  // Starts the copies. Called by the whole block.
-  DEVICE void request(const Attention& a, int first) {
-    constexpr int PIECE = 16 / sizeof(IN), PIECES = HEAD / PIECE;
-    int group = blockIdx.y;
-    a.heads_a_group.split(group);
-    for (int i = threadIdx.x; i < KEYS * PIECES; i += blockDim.x) {
-      const int key = i / PIECES, at = i % PIECES * PIECE, token = min(first + key, a.length - 1);
-      copy_async<16>(&keys[key][at], a.keys.at(group, token) + at, true);
-      copy_async<16>(&values[key][at], a.values.at(group, token) + at, true);
-    }
-    commit_copies();
-    if (CAUSAL || PACKED) return;  // An absent key is past every span.
-    for (int key = threadIdx.x; key < KEYS; key += blockDim.x)
-      forced[key] = a.forced_score(first + key);
-  }
-
-  // `key` counts from this tile's `first`.
-  DEVICE float score(int key, int first, Span span, float product) const {
-    product = capped(product, CAP);
-    if ((WINDOW || PACKED) && (key < span.start - first || key >= span.end - first)) return MASKED;
-    if (CAUSAL) return key >= span.end - first ? -INFINITE : product;
-    if (PACKED || (WINDOW && key == span.own - first && forced[key] == MASKED)) return product;
-    return forced[key] != 0 ? forced[key] : product;
-  }
-};
-
-// What a query's weighted sum is multiplied by. With every key masked there is no answer.
-DEVICE float normaliser(float peak, float total) {
-  return CAUSAL || peak > MASKED ? 1 / total : NOT_A_NUMBER;
-}
-
-DEVICE void await_tiles() {
-  await_copies<0>();
-  __syncthreads();
-}
+#ifdef SCORE
+#include "attention_strided.cuh"
+#else
+#include "attention_heads.cuh"
+#endif

@@ -7,6 +7,7 @@ static_assert(KEYS % (LANES * BURST) == 0 && HEAD % 4 == 0);
 
 extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
   begin_short_kernel();
+  a.locate();
   KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
   const int queries = blockDim.x / LANES;
   const int token = a.first_query(queries) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
@@ -14,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 
   Floats<4> query[HEAD / 4], mixed[HEAD / 4] = {};
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; ++i) query[i] = load<4>(a.query(token) + 4 * i);
+  for (int i = 0; i < HEAD / 4; ++i) query[i] = a.query_floats(token, 4 * i);
 
   float peak = MASKED, total = 0;
   const auto rescale = [&](float highest) {
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 #pragma unroll
           for (int c = 0; c < 4; ++c) scores[j] += query[i].at[c] * k.at[c];
         }
-        scores[j] = tile.score(key, first, own, scores[j] * a.scale);
+        scores[j] = tile.score(a, key, first, own, scores[j]);
         highest = fmaxf(highest, scores[j]);
       }
       rescale(highest);
@@ -62,7 +63,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
   const float share = normaliser(peak, lanes_sum<LANES>(total));
 #pragma unroll
   for (int i = 0; i < HEAD / 4; ++i) {
-    for (float& value : mixed[i].at) value = lanes_sum<LANES>(value) * share;
-    if (token < a.length && i % LANES == lane) store(a.output(token) + 4 * i, mixed[i]);
+    for (float& value : mixed[i].at) value = normalised(lanes_sum<LANES>(value), share);
+    if (token < a.length && i % LANES == lane) a.write(token, 4 * i, mixed[i]);
   }
 }

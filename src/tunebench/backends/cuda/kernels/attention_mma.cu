@@ -8,13 +8,6 @@
 constexpr int STEP = 32 / sizeof(IN);  // The depth of one mma.
 static_assert(HEAD % 16 == 0 && KEYS % 16 == 0);
 
-DEVICE unsigned as_operand(unsigned bits) {
-#if TIER >= 80
-  if constexpr (sizeof(IN) == 4) return round_to_tf32(bits);
-#endif
-  return bits;
-}
-
 template <typename T>
 DEVICE unsigned pack_pair(float low, float high) {
   T pair[2];
@@ -59,8 +52,6 @@ DEVICE void mix(float (&mixed)[HEAD / 8][4], const float (&p)[KEYS / 8][4],
   }
 }
 
-#define NO_PEAK (WINDOW ? MASKED : -INFINITE)  // A window may leave any two splits with no keys.
-
 // What a lane has summed for its two queries, with weights of exp2(score - peak).
 struct alignas(16) Sums {
   float mixed[HEAD / 8][4] = {}, peak[2] = {NO_PEAK, NO_PEAK}, total[2] = {};
@@ -88,6 +79,7 @@ struct alignas(16) Sums {
 
 extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
   begin_short_kernel();
+  a.locate();
   const auto tiles = reinterpret_cast<KeyTile(*)[SPLITS]>(dynamic_shared());  // [STAGES]
   const int lane = threadIdx.x % 32, split = threadIdx.x / 32 % SPLITS;
   const int team = threadIdx.x / 32 / SPLITS, teams = blockDim.x / 32 / SPLITS;
@@ -106,10 +98,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 #pragma unroll
   for (int k = 0; k < HEAD / STEP; ++k)
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto* words = reinterpret_cast<const unsigned*>(a.query(query + i % 2 * 8));
-      queries[k][i] = as_operand(words[k * 8 + i / 2 * 4 + lane % 4]);
-    }
+    for (int i = 0; i < 4; ++i)
+      queries[k][i] = as_operand(a.query_word(query + i % 2 * 8, k * 8 + i / 2 * 4 + lane % 4));
 
   Sums sums;
   for (int round = 0; seen.start + round * SPLITS * KEYS < seen.end; ++round) {
@@ -138,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
 #pragma unroll
       for (int i = 0; i < KEYS / 4; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = tile.score(i / 2 * 8 + lane % 4 * 2 + i % 2, first, own[half], score * a.scale);
+        score = tile.score(a, i / 2 * 8 + lane % 4 * 2 + i % 2, first, own[half], score);
         highest = fmaxf(highest, score);
       }
       highest = lanes_max<4>(highest);
@@ -168,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(256) attention_mma(Attention a) {
     if (query + 8 * half >= a.length) continue;
 #pragma unroll
     for (int n = 0; n < HEAD / 8; ++n)
-      store(a.output(query + 8 * half) + n * 8 + lane % 4 * 2,
-            Floats<2>{{sums.mixed[n][2 * half] * share, sums.mixed[n][2 * half + 1] * share}});
+      a.write(query + 8 * half, n * 8 + lane % 4 * 2,
+              Floats<2>{{normalised(sums.mixed[n][2 * half], share),
+                         normalised(sums.mixed[n][2 * half + 1], share)}});
   }
 }
