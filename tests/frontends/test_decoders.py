@@ -224,6 +224,7 @@ def test_generate_reaches_the_last_position_and_no_further(model):
         (lambda m: m.stream(token_ids(999, 1), 2), "not 999"),
         (lambda m: m.generate([[1]], 2, repetition_penalty=0), "repetition_penalty"),
         (lambda m: m([[1, 2]], [[-1e4, 0]]), "attention_mask holds -10000"),
+        (lambda m: m([[1, 2], [3]], [[1, 1], [1, 0]]), "input_ids cannot be read"),
         (lambda m: m([[1, 2, 3]], [[1, 0, 1]]), "between kept ones"),
         (lambda m: m([[1, 2]], attention_mask=[1, 1]), "attention_mask has shape"),
         (lambda m: m(token_ids(1, 0)), "a token or more"),

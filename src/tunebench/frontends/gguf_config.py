@@ -40,9 +40,12 @@ class _Keys:
     file: GgufFile
     asked: set[str] = field(default_factory=lambda: set(HARMLESS))
 
+    def peek(self, key: str, default: Any = None) -> Any:
+        return self.file.metadata.get(f"{self.file.architecture}.{key}", default)
+
     def get(self, key: str, default: Any = None) -> Any:
         self.asked.add(key)
-        return self.file.metadata.get(f"{self.file.architecture}.{key}", default)
+        return self.peek(key, default)
 
     def number(self, key: str, default: float | None = None) -> Any:
         value = self.get(key, default)
@@ -140,7 +143,8 @@ def config_of(
         # transformers rounds down, and a quotient of floats may fall short.
         turned = keys.number("rope.dimension_count", head)
         config["partial_rotary_factor"] = min(1, (turned + 0.5) / head)
+    # These keys change nothing where they have these values.
     neutral = {"attention.value_length": head, "rope.dimension_count": head}
     neutral |= {"rope.scaling.attn_factor": 1, "rope.freq_base_swa": config["rope_theta"]}
-    keys.asked |= {key for key, x in neutral.items() if _Keys(file).get(key) == x}
+    keys.asked |= {key for key, x in neutral.items() if keys.peek(key) == x}
     return config, list(keys.others())

@@ -34,7 +34,7 @@ SIZES = {
 """Each with its name in a config.json."""
 
 
-class StoredTensor(NamedTuple):
+class GgufTensor(NamedTuple):
     shape: tuple[int, ...]
     """With the innermost axis first."""
     kind: int
@@ -66,16 +66,16 @@ class _Cursor:
         self.place += (nbytes := count * struct.calcsize(NUMBERS[kind]))
         return struct.unpack_from(f"<{count}{NUMBERS[kind]}", self.content, self.place - nbytes)
 
-    def tensor(self, path: Path) -> StoredTensor:
+    def tensor(self, path: Path) -> GgufTensor:
         shape = tuple(self.number("Q") for _ in range(self.number("I")))
-        return StoredTensor(shape, self.number("I"), self.number("Q"), path)
+        return GgufTensor(shape, self.number("I"), self.number("Q"), path)
 
 
 @dataclass(frozen=True)
 class GgufFile:
     path: Path
     metadata: Mapping[str, Any]
-    tensors: Mapping[str, StoredTensor]
+    tensors: Mapping[str, GgufTensor]
     nbytes: int
     identity: str
     """A hash of the header and the last weights. The whole would take minutes on a large file."""
@@ -129,7 +129,7 @@ def type_name(kind: int) -> str:
     return _types()[kind][0] if kind in _types() else f"type{kind}"
 
 
-def _end_of(name: str, tensor: StoredTensor) -> int:
+def _end_of(name: str, tensor: GgufTensor) -> int:
     kind, values, nbytes = _types().get(tensor.kind, ("", 1, 0))
     if prod(tensor.shape[:1]) % values:
         raise ValueError(f"the rows of {name} are not whole blocks of {kind}")

@@ -28,7 +28,7 @@ def _block_bytes(math: Math, batch: int, graph: Graph) -> int:
     return block_bytes(place_tensors(graph, batch, math))
 
 
-class Generations:
+class GenerationRunner:
     """Serves one loaded model's requests. It keeps the last `Generator` for the next request."""
 
     def __init__(self, loaded: LoadedPlan, sizes: Sizes, prompts: Picks, steps: Picks) -> None:

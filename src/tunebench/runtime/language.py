@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.devices.interop import NUMPY, library_for
+from tunebench.devices.interop import NUMPY, ArrayLibrary, library_for
 from tunebench.errors import InputError
 from tunebench.frontends.checkpoints.generation_config import GenerationConfig
 from tunebench.frontends.network import Workload
@@ -16,7 +16,7 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.runtime.arguments import as_array, checked_items
-from tunebench.runtime.generation import Generations
+from tunebench.runtime.generation import GenerationRunner
 from tunebench.runtime.generation_request import GenerationRequest, Prompts
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.sizes import LoadedPlan, Sizes
@@ -33,7 +33,7 @@ class LanguageModel(Model):
         super().__init__(prompts or [untuned], options)
         self._step_picks = {each.workload: each.tuned for each in generations}
         prompt_picks = {each.workload: each.tuned for each in prompts}
-        self._generations = Generations(self._loaded, self._sizes, prompt_picks, self._step_picks)
+        self._runner = GenerationRunner(self._loaded, self._sizes, prompt_picks, self._step_picks)
         if generations:  # Upload their weights, and report the kernels that are gone, now.
             with self._device.in_use():
                 storage = self._sizes.executables.storage
@@ -53,21 +53,27 @@ class LanguageModel(Model):
         if attention_mask is None or given is None:
             return super().__call__(*inputs, **named)
         with self._device.in_use():
-            kept = self._mask(attention_mask, np.shape(given))
-        if ((kept[:, 1:] > kept[:, :-1]).sum(1) + kept[:, :1].sum(1) > 1).any():
-            raise InputError("attention_mask hides a token between kept ones. Pad only the ends.")
-        if not (kept.size and (starts := kept.argmax(1)).any()):
-            return super().__call__(*inputs, **named)
-        # Only the distances between tokens count, so the padding can go to the right and back.
-        places, library = np.arange(kept.shape[1]), library_for([given], self._ordinal)
-        with self._device.in_use():
             ids = as_array("input_ids", given, NUMPY)
-            moved = np.take_along_axis(ids, (places + starts[:, None]) % len(places), 1)
-            arguments = named | {"input_ids": library.for_caller(library.view(moved))}
-            result = super().__call__(**arguments)
-            rows = library.view(result)
-            for row in np.flatnonzero(starts).tolist():
-                rows[row] = rows[row][library.view(np.roll(places, starts[row]))]
+            kept = self._mask(attention_mask, ids.shape)
+            if ((kept[:, 1:] > kept[:, :-1]).sum(1) + kept[:, :1].sum(1) > 1).any():
+                raise InputError(
+                    "attention_mask hides a token between kept ones. Pad only the ends."
+                )
+            if not (kept.size and (starts := kept.argmax(1)).any()):
+                return super().__call__(*inputs, **named)  # No token sees what follows it.
+            library = library_for([given], self._ordinal)
+            return self._padded_on_the_left(ids, starts, library, named)
+
+    def _padded_on_the_left(
+        self, ids: Array, starts: Array, library: ArrayLibrary, named: dict[str, Any]
+    ) -> Any:
+        """Only the distances between tokens count, so the padding can go to the right and back."""
+        places = np.arange(ids.shape[1])
+        moved = np.take_along_axis(ids, (places + starts[:, None]) % len(places), 1)
+        result = super().__call__(**named | {"input_ids": library.for_caller(library.view(moved))})
+        rows = library.view(result)
+        for row in np.flatnonzero(starts).tolist():
+            rows[row] = rows[row][library.view(np.roll(places, starts[row]))]
         return result
 
     def _mask(self, given: Any, shape: Shape) -> Any:
@@ -93,7 +99,7 @@ class LanguageModel(Model):
 
     def _fitting(self, shapes: Sequence[Shape]) -> tuple[Graph, Workload]:
         workload = Workload(sequence_length=self._length(shapes[0]))
-        return self._generations.graph_at(workload), workload
+        return self._runner.graph_at(workload), workload
 
     @cached_property
     def _generation_config(self) -> GenerationConfig:
@@ -114,7 +120,7 @@ class LanguageModel(Model):
             kept = kept if attention_mask is None else self._mask(attention_mask, ids.shape)
         if not kept.any(1).all():
             raise InputError(f"attention_mask keeps no token of prompt {kept.any(1).argmin()}.")
-        ports = self._generations.graph_at(Workload(prompt_tokens=1)).inputs
+        ports = self._runner.graph_at(Workload(prompt_tokens=1)).inputs
         checked_items(ports, [ids[kept][:, None]], {})
         return ids.astype(np.int64), Prompts.of(ids, kept)
 
@@ -157,9 +163,9 @@ class LanguageModel(Model):
         sampling = repetition_penalty, temperature, top_k, top_p, seed
         request = GenerationRequest.of(config, len(ids), max_new_tokens, eos_token_id, *sampling)
         with self._lock:  # Threads take turns, and so share one generator's memory.
-            most = self._generations.largest_batch(prompts, request)
+            most = self._runner.largest_batch(prompts, request)
             batches = [slice(first, first + most) for first in range(0, len(ids), most)]
-            parts = [np.hstack([*self._generations.run(prompts, request, x)]) for x in batches]
+            parts = [np.hstack([*self._runner.run(prompts, request, x)]) for x in batches]
         longest = max((part.shape[1] for part in parts), default=request.count)
         new = np.empty((len(ids), longest), np.int64)
         for rows, part in zip(batches, parts, strict=True):
@@ -186,7 +192,7 @@ class LanguageModel(Model):
         ids, prompts = self._prompts(input_ids, attention_mask)
         sampling = repetition_penalty, temperature, top_k, top_p, seed
         request = GenerationRequest.of(config, len(ids), max_new_tokens, eos_token_id, *sampling)
-        if not 0 < len(ids) <= (most := self._generations.largest_batch(prompts, request)):
+        if not 0 < len(ids) <= (most := self._runner.largest_batch(prompts, request)):
             raise InputError(
                 f"stream takes 1 to {most} prompts of this length at once, not {len(ids)}. "
                 "generate takes any number."
@@ -194,7 +200,7 @@ class LanguageModel(Model):
 
         def tokens() -> Iterator[Any]:
             count = 0
-            for new in self._generations.run(prompts, request, slice(None), one_by_one=True):
+            for new in self._runner.run(prompts, request, slice(None), one_by_one=True):
                 count += 1
                 yield self._for_caller(new[:, 0], input_ids)
             self._record_generation(start, prompts, 1, count)

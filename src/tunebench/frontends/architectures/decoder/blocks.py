@@ -153,7 +153,8 @@ class Decoder:
     def build(self, step: bool = False, last_only: bool = False) -> PlainGraph:
         layers, length = self.layers, self.length
         ids = layers.input(Tensor("input_ids", (length,), "int64", "tokens", self.vocabulary))
-        more = [layers.state(Tensor("position", (1,), "int64", "position", length))] * step
+        position = Tensor("position", (1,), "int64", "position", length)
+        more = [layers.state(position)] if step else []
         x = self._embedding(ids, *more)
         if not self.config.causal:
             more = [layers.input(Tensor("attention_mask", (length,), "int64", "padding_mask"))]

@@ -100,7 +100,8 @@ class DecoderConfig:
         """As `ops.Attention` counts it."""
         if kind == FULL or not (window := self._window):
             return None
-        window //= 2 if self.is_on("use_bidirectional_attention") else 1
+        if self.is_on("use_bidirectional_attention"):  # Gemma 3 then states both sides together.
+            window //= 2
         return window if self.causal else window + 1
 
     @property
@@ -118,7 +119,7 @@ class DecoderConfig:
     def _lacking(self) -> Iterator[str]:
         family, kinds = self.family, set(self.layer_kinds)
         yield from dict.fromkeys(x for kind in (FULL, SLIDING) for x in self.rotary(kind).lacking())
-        # Where only its cache heeds these two, transformers generates one model and calls another.
+        # In some families transformers heeds these two keys in `generate`, and not in a plain call.
         if self._window and not family.slides:
             yield f"sliding_window: {self._window}"
         possible = kinds & {FULL, SLIDING if self._window else FULL}
