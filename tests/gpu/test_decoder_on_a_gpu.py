@@ -20,6 +20,7 @@ from support.tiny_decoder import CONFIG, token_ids, write_decoder
 from test_kernels import backend_at
 
 import tunebench
+from tunebench.devices.interop import is_device_array, to_host
 from tunebench.engines.llama_cpp import find_llama_bench
 from tunebench.ir import ops
 from tunebench.ir.precision import MATHS, PRECISIONS
@@ -63,12 +64,29 @@ def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
         assert (choices.max(2) - taken).max() <= (0 if math == "fp32" else 3 * limit * wanted.std())
 
 
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_padded_device_arrays_give_what_numpys_do(tmp_path, library):
+    module, where = pytest.importorskip(library), {"device": "cuda"} if library == "torch" else {}
+    model = tunebench.load(write_decoder(tmp_path), backend="cuda")
+    ids, mask = token_ids(3, 6), np.int64(np.arange(6) >= np.array([[0], [5], [2]]))
+    theirs = [module.asarray(each, **where) for each in (ids, mask)]
+    for call in (
+        model,
+        lambda ids, mask: model.generate(ids, 9, attention_mask=mask, top_k=5, seed=1),
+        lambda ids, mask: list(model.stream(ids, 9, attention_mask=mask))[-1],
+    ):
+        found = call(*theirs)
+        assert type(found) is type(theirs[0])
+        assert is_device_array(found)
+        np.testing.assert_allclose(to_host(found), call(ids, mask), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "math"),
     [
         *(
             (f"projection {kind}", math)
-            for kind in ("gated", "deep with residual", "last")
+            for kind in ("gated", "deep with residual", "in whole slabs", "last")
             for math in MATHS
         ),
         *((name, math) for name in BOUNDARIES if "quantised proj" in name for math in MATHS),
