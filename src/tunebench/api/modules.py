@@ -21,7 +21,7 @@ from tunebench.frontends.pytorch.export_folder import exported_file
 from tunebench.frontends.pytorch.network import ExportedNetwork
 from tunebench.frontends.pytorch.pickles import write_call
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import parse_math
+from tunebench.ir.precision import Math, parse_math
 from tunebench.names import id_from
 from tunebench.output import say
 from tunebench.plan.file import MIXED
@@ -55,7 +55,9 @@ def tune_module(
         model = tune_and_load(config_for(str(file.path), settings), profile)
     dimensions = [x.dimensions for x in file.inputs]
     stand_in = StandIn(model, file.path, call, exporter.example_result, dimensions)
-    _check(stand_in, call, exporter.example_result, name)
+    loosest = "bf16" if "bf16" in asked.math else "fp16"  # Of those that a mix may hold.
+    checked_as = parse_math(loosest if model.math == MIXED else model.math)
+    _check(stand_in, call, exporter.example_result, name, checked_as)
     return stand_in
 
 
@@ -88,13 +90,12 @@ def _export(exporter: Exporter, shapes: list[Shape], folder: Path, replaces: boo
     return stored(digest([f"{identity} {shapes}".encode()]))
 
 
-def _check(stand_in: StandIn, call: ModuleCall, example_result: Any, name: str) -> None:
+def _check(stand_in: StandIn, call: ModuleCall, example_result: Any, name: str, math: Math) -> None:
     inputs = list(call.inputs.values())
     args, kwargs = call.arguments([x.cpu() if stand_in.device == "cpu" else x for x in inputs])
     ours, theirs = (tensors_of(leaves(y)) for y in (stand_in(*args, **kwargs), example_result))
     for key, y in ours.items():
         theirs[key] = _zero_at_padding(theirs[key].cpu(), y.cpu(), inputs)
-    math = parse_math("fp16" if stand_in.math == MIXED else stand_in.math)
     if fault := difference(theirs, list(map(as_numpy, ours.values())), limit_for(call, math)):
         raise ExecutionError(
             f"On its example, the plan in {stand_in.math} is not {name}: {fault}. "
