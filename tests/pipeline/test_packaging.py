@@ -19,7 +19,8 @@ def test_the_wheel_tunes_far_from_the_checkout(tmp_path):
     ]
     assert kernels[0] == kernels[1]
 
-    script = "from tunebench.files import *; print(workflow_folder()); import tunebench.__main__"
+    script = "from tunebench.files import *; print(workflow_folder())\n"
+    script += "from tunebench.cli.app import main; main()"
     done = run(
         sys.executable,
         "-c",

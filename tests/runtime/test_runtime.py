@@ -182,7 +182,7 @@ def test_a_boundary_with_no_kernel_is_named_with_its_batch_math_and_tier():
     with pytest.raises(
         errors.NoKernelError, match="boundary under_test at batch 2 in fp16 on tier sm80: Attention"
     ):
-        assemble(attention(4, heads=1, head=256, masked=False), 2)
+        assemble(attention(4, heads=1, head=512, masked=False), 2)
 
 
 def test_an_index_past_32_bits_is_refused_before_any_launch():
