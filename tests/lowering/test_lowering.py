@@ -4,11 +4,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.onnx_models import save
+from support.onnx_models import (
+    EMULATED,
+    error_against_onnx_runtime,
+    on_the_emulator,
+    random_inputs,
+    save,
+)
 from support.saved import BERT_CONFIG, bert_tensors, save_folder
 from support.tiny import RESNET_CONFIG, tiny_tensors
 from support.tiny_decoder import decoder_tensors, write_decoder
 
+import tunebench
 from tunebench.frontends import open_network
 from tunebench.frontends.architectures.layers import Layers, side_by_side
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
@@ -17,7 +24,7 @@ from tunebench.ir import ops
 from tunebench.ir.graph import Tensor
 from tunebench.ir.reference import exact_model
 from tunebench.ir.values import Apply, Computed, in_order
-from tunebench.lowering import fusion, lower
+from tunebench.lowering import lower
 
 FUSING = ops.Conv, ops.Linear, ops.Attention, ops.LayerNorm
 
@@ -102,9 +109,7 @@ def test_an_encoder_layer_gets_the_same_operations_from_onnx(tmp_path):
     assert_same_work(native, fused_of(imported))
 
 
-def test_a_decoders_rules_fit_onnx_too_and_are_held_back_for_its_stored_plans(
-    tmp_path, monkeypatch
-):
+def test_a_decoders_rules_fit_onnx_too_and_are_held_back_for_its_stored_plans(tmp_path):
     text = """(float[1, 5, 64] x) => (float[1, 5, 96] y) {
         n = RMSNormalization <epsilon = 0.25> (x, post_attention_layernorm_weight)
         gate = MatMul(n, mlp_gate_proj_weight) up = MatMul(n, mlp_up_proj_weight)
@@ -114,13 +119,47 @@ def test_a_decoders_rules_fit_onnx_too_and_are_held_back_for_its_stored_plans(
         k.removeprefix("model.layers.0."): x for k, x in decoder_tensors().items() if ".0." in k
     }
     path = save(tmp_path / "m.onnx", text, 23, **as_initialisers(layer, True))
-    assert [b.op for b in fused_of(path)] == [ops.Linear(96)] * 2
+    earlier = open_network(str(path)).earlier.graph().boundaries
+    assert [b.op for b in earlier if isinstance(b.op, FUSING)] == [ops.Linear(96)] * 2
 
-    monkeypatch.setattr(fusion, "NOT_FOR_IMPORTS", set())
     native = fused_of(write_decoder(tmp_path / "native", rms_norm_eps=0.25))[3]
     assert native.op == ops.Linear(96, eps=0.25, gated=True, biased=False)
     # ONNX's linears have a bias, here of zeros.
     assert_same_work([replace(native, op=replace(native.op, biased=True))], fused_of(path))
+
+
+@pytest.mark.parametrize("math", [None, pytest.param("fp16", marks=EMULATED)])
+@pytest.mark.parametrize(
+    ("ending", "last"),
+    [
+        ("y = Identity(n)", ops.RmsNorm(0.25)),
+        ("y = Add(n, x)", ops.RmsNorm(0.25)),
+        ("y = MatMul(n, w)", ops.Linear(5, eps=0.25)),
+        ("p = MatMul(n, w) y = Relu(p)", ops.Linear(5, "relu", eps=0.25)),
+    ],
+)
+def test_an_rms_norm_is_found_as_transformers_spells_it(ending, last, math, tmp_path):
+    text = f"""(float[batch, 3, 7] x) => (float[] y) {{
+        a = Pow(x, two) b = ReduceMean(a, axes) c = Add(b, eps) d = Sqrt(c) e = Reciprocal(d)
+        f = Mul(x, e) n = Mul(gain, f) {ending} }}"""
+    numbers = {"two": np.float32(2), "eps": np.float32(0.25), "axes": [-1]}
+    path = save(tmp_path / "m.onnx", text, gain=(7,), w=(7, 5), **numbers)
+    boundaries = open_network(str(path)).graph().boundaries
+    assert [b.op for b in boundaries if not isinstance(b.op, ops.Map)] == [last]
+    model = on_the_emulator(path, math) if math else tunebench.load(path, backend="cpu")
+    large = {"x": 1000 * random_inputs(path, 2)["x"]}  # Their squares are beyond fp16.
+    assert error_against_onnx_runtime(model, path, large) < (3e-3 if math else 1e-5)
+
+
+@pytest.mark.parametrize("math", [None, pytest.param("fp16", marks=EMULATED)])
+def test_a_max_pool_joins_its_convolution_in_onnx_too(math, tmp_path):
+    text = """(float[batch, 3, 4, 23] x) => (float[] y) { a = Conv <pads = [1, 1, 1, 1]> (x, w)
+        b = Relu(a) y = MaxPool <kernel_shape = [1, 3], strides = [1, 3]> (b) }"""
+    path = save(tmp_path / "m.onnx", text, w=(6, 3, 3, 3))
+    assert [b.op.pool for b in fused_of(path)] == [3]
+    model = on_the_emulator(path, math) if math else tunebench.load(path, backend="cpu")
+    inputs = random_inputs(path, 2)
+    assert error_against_onnx_runtime(model, path, inputs) < (3e-3 if math else 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,12 @@ import random
 import numpy as np
 import onnxruntime
 import pytest
-from support.doubles.emulator import compiler_works
-from support.onnx_models import check_boundaries, on_the_emulator, random_inputs, save
+from support.onnx_models import EMULATED, check_boundaries, on_the_emulator, random_inputs, save
 
 import tunebench
 from tunebench.frontends import open_network
 
 LOWEST, MINUS_INFINITY = np.finfo(np.float32).min, np.float32(-np.inf)
-EMULATED = pytest.mark.slow, pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
 ON_BOTH = pytest.mark.parametrize("math", [None, pytest.param("fp16", marks=EMULATED)])
 ATTENTION = """(float[n, 5, 12] x, float[n, 7, 12] memory, bool[n, 1, 5, 7] shown,
     float[n, 1, 1, 7] by_key) => (float[n, 5, 12] y) {

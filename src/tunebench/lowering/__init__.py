@@ -14,7 +14,7 @@ DIVISIONS = "quotient", "fmod", "modulo"
 
 
 def lower(plain: PlainGraph, rules: int = RULES_VERSION) -> Graph:
-    root, earliest = fused(plain.output, plain.imported, rules)
+    root, earliest = fused(plain.output, rules)
     order = in_order(root)
     ports = {x: replace(p, tensor=_as_read(x, p.tensor, order)) for x, p in plain.inputs.items()}
     given = {x: port.tensor for x, port in ports.items()} | dict(plain.state)

@@ -122,6 +122,8 @@ def pooled(value: Value, read_once: ReadOnce) -> Value | None:
     match value:
         case Computed(op=ops.MaxPool((1, n), stride, (0, 0)), inputs=(Computed() as conv,)):
             fits = n > 1 and stride == (1, n) and not conv.inputs[1:] and read_once(conv)
+            count, *shape = conv.forms[0]
+            fits &= value.forms[0] == (count, *conv.op.output_shape(tuple(shape)))
             if fits and isinstance(op := conv.op, ops.Conv) and op.pool == 1 and not op.options:
                 return replace(conv, shape=value.shape, op=replace(op, pool=n))
     return None

@@ -9,19 +9,19 @@ from tunebench.ir.values import Value, in_order, unreshaped
 from tunebench.lowering import attention, epilogues, idioms, products, strided_attention
 from tunebench.lowering.epilogues import Rule
 
-NOT_FOR_IMPORTS: set[Rule] = {
-    epilogues.pooled,
-    products.with_norm,
-    products.gated,
-    products.lone_norm,
+ADDED_IN: dict[Rule, int] = {
+    epilogues.pooled: 2,
+    products.gated: 2,
+    products.lone_norm: 2,
+    products.with_norm: 2,
+    strided_attention.rearranging: 2,
+    strided_attention.recognised: 2,
 }
-"""They would change the boundaries of ONNX files that have stored plans."""
-ADDED_IN: dict[Rule, int] = {strided_attention.rearranging: 2, strided_attention.recognised: 2}
-"""The first version of the rules that has each. Stored plans name the boundaries of an earlier."""
+"""The version of the rules from which ONNX files get each. A stored plan may need an earlier."""
 RULES_VERSION = max(ADDED_IN.values())
 
 
-def fused(root: Value, imported: bool, version: int) -> tuple[Value, int]:
+def fused(root: Value, version: int) -> tuple[Value, int]:
     """With the earliest version of the rules that gives the same."""
     indices = indices_among(in_order(root))
     passes: list[list[Rule]] = [
@@ -35,8 +35,7 @@ def fused(root: Value, imported: bool, version: int) -> tuple[Value, int]:
     ]
     used = set[Rule]()
     for rules in passes:
-        known = (rule for rule in rules if ADDED_IN.get(rule, 1) <= version)
-        root = _rewritten(root, [r for r in known if not (imported and r in NOT_FOR_IMPORTS)], used)
+        root = _rewritten(root, [rule for rule in rules if ADDED_IN.get(rule, 1) <= version], used)
     return root, max((ADDED_IN.get(rule, 1) for rule in used), default=1)
 
 

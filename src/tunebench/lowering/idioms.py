@@ -8,6 +8,9 @@ from tunebench.ir.reductions import normalised
 from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar
 from tunebench.lowering.epilogues import by_channel
 
+WIDEST_RMS_NORM = 1 << 15
+"""Its kernel is unrolled over a row."""
+
 
 def factors(value: Value, depth: int = 3) -> tuple[float, list[Value]]:
     """A product as one number and its other factors."""
@@ -67,9 +70,9 @@ def _averaged(value: Value | None) -> Value | None:
     return None
 
 
-def _rms_eps(x: Value, by: Value) -> float | None:
-    """The eps, if `by` is sqrt(mean x² + eps) along the last axis."""
-    match _for_each_row(by):
+def _rms_eps(x: Value, root: Value | None) -> float | None:
+    """The eps, if `root` is sqrt(mean x² + eps) along the last axis."""
+    match root:
         case Apply(function="sqrt", inputs=(total,)):
             mean, eps = _addend(total)
             squares = _averaged(mean)
@@ -83,19 +86,37 @@ def layer_norm(value: Value) -> Value | None:
         case Apply(
             function="divide", inputs=(Apply(function="subtract", inputs=(x, mean)) as centred, by)
         ):
-            averaged, eps = _averaged(_for_each_row(mean)), _rms_eps(centred, by)
+            averaged, eps = _averaged(_for_each_row(mean)), _rms_eps(centred, _for_each_row(by))
             if averaged and _same(averaged, x) and eps is not None:
                 return normalised(x, [-1], eps)
     return None
 
 
+def _turns(value: Value) -> list[tuple[Value, ...]]:
+    """The two factors of a product, either way round."""
+    is_product = isinstance(value, Apply) and value.function == "multiply"
+    return [value.inputs, value.inputs[::-1]] if is_product else []
+
+
+def _divided_by_row(value: Value) -> tuple[Value, Value | None] | None:
+    """The x and the r of x / r or x (1 / r), where r is one number for each row."""
+    if isinstance(value, Apply) and value.function == "divide":
+        return value.inputs[0], _for_each_row(value.inputs[1])
+    for x, inverse in _turns(value):
+        match _for_each_row(inverse):
+            case Apply(function="divide", inputs=(one, root)) if scalar(one) == 1:
+                return x, root
+    return None
+
+
 def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
     """The x, eps and scale of x / sqrt(mean x² + eps) * scale."""
-    match value:
-        case Apply(function="multiply", inputs=(Apply(function="divide", inputs=(x, by)), gain)):
-            if (eps := _rms_eps(x, by)) is not None:
-                scale = by_channel(gain, x.shape[-1])
-                return None if scale is None else (x, eps, scale)
+    if value.wide or prod(value.shape[-1:]) > WIDEST_RMS_NORM:
+        return None
+    for normed, gain in _turns(value):
+        if (divided := _divided_by_row(normed)) and (eps := _rms_eps(*divided)) is not None:
+            scale = by_channel(gain, value.shape[-1])
+            return None if scale is None else (divided[0], eps, scale)
     return None
 
 
