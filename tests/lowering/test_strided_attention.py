@@ -104,6 +104,11 @@ def test_what_is_not_attention_is_left_to_products(score, tmp_path):
     assert_matches(path, with_a_hidden_row(path))
 
 
+def test_masks_that_leave_a_row_to_rounding_do_not_fail_a_tune(tmp_path):
+    masked = "u = Where(causal, zero, small) r = Add(s, u) t = Where(shown, r, lowest)"
+    check_boundaries(saved(tmp_path, f"{masked} p = Softmax(t)"))
+
+
 def test_shares_that_are_an_output_too_are_not_computed_twice(tmp_path):
     path = saved(tmp_path, SCORES["plain"], ATTENTION.replace("12] y)", "12] y, float[] p)"))
     assert "StridedAttention" not in kinds_in(path)

@@ -82,8 +82,24 @@ class Score:
         return value.function in ("add", "where") and _is_in_floats(value) and fair
 
     @property
-    def hides_a_row(self) -> bool:
-        """Whether a constant masks every key of a query. Rounding then decides what that gives."""
+    def can_be_checked(self) -> bool:
+        """Not if masks may cover every key of a query, and leave its result to rounding."""
+        return not (self._hides_a_row() or (self._chooses_at_run_time() and self._offsets_scores()))
+
+    def _chooses_at_run_time(self) -> bool:
+        calls = (x for x in self.steps if isinstance(x, Call) and x.function == "where")
+        conditions = (self.steps[call.arguments[0] - 1] for call in calls)
+        return any(not (isinstance(x, Lines) and isinstance(x.value, Constant)) for x in conditions)
+
+    def _offsets_scores(self) -> bool:
+        """Whether a mask such as -1e4 may be added to a score, of which some digits then remain."""
+        *earlier, last = self.steps
+        fills_last = isinstance(last, Call) and last.function == "where"
+        numbers = [x for x in earlier[: -1 if fills_last else None] if isinstance(x, float)]
+        tables = (x.value.compact for x in self.terms if isinstance(x.value, Constant))
+        return any(np.any((x > SWAMPING) & (x < MASKING)) for x in (np.array(numbers), *tables))
+
+    def _hides_a_row(self) -> bool:
         for term in self.terms:
             if isinstance(term.value, Constant) and term.value.compact.min() < MASKING:
                 places = np.unique(term.starts)[:, None] + term.step * np.arange(term.length)

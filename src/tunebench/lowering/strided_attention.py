@@ -180,7 +180,7 @@ def _found(mixed: Computed, side: int, read_once: ReadOnce) -> _Found | None:
     values = _lines_of(mixed, 1 - side, by_rows=side == 0)
     if numbers is None or max(depth, values.length) > LARGEST_HEAD:
         return None
-    if len(score.terms) > MOST_TERMS or score.hides_a_row:
+    if len(score.terms) > MOST_TERMS or not score.can_be_checked:
         return None
 
     queries = (height, width)[query_side]
