@@ -33,6 +33,7 @@ SCORES = {
     "filled with -inf, and guarded": f"t = Where(shown, s, never) {GUARDED}",
     "clamped": "u = Where(shown, zero, never) r = Add(s, u) t = Max(r, lowest) p = Softmax(t)",
     "capped by head": "u = Tanh(s) t = Mul(u, by_head) p = Softmax(t)",
+    "lost": "u = Where(shown, zero, huge) r = Where(shown, s, bias) t = Add(r, u) p = Softmax(t)",
     "flattened": "u = Reshape(s, rows) t = Softmax(u) p = Reshape(t, square)",
 }
 
@@ -44,6 +45,7 @@ def saved(folder, score, text=ATTENTION):
     weights |= {"bias": (2, 5, 7), "by_head": (2, 1, 1), "causal": np.tri(5, 7, dtype=bool)}
     weights |= {"lowest": LOWEST, "never": MINUS_INFINITY, "nothing": np.tri(5, 7, -1, bool)}
     numbers = {"zero": np.float32(0), "three": np.float32(3), "small": np.float32(-1e4)}
+    numbers["huge"] = np.float32(-1e9)
     return save(folder / "m.onnx", text % score, **weights, **numbers)
 
 

@@ -179,7 +179,7 @@ class StridedAttention(Op):
         y = np.empty((len(x), *self.output_shape(x.shape)), np.result_type(x, np.float32))
         target = strided(y, self.written, (*self.axes, self.value_size))
         for item in range(len(x)):
-            inputs = [np.ascontiguousarray(each[item]).reshape(1, -1) for each in (x, *more)]
+            inputs = [np.ascontiguousarray(a[item], y.dtype).reshape(1, -1) for a in (x, *more)]
             target[item] = self._attend(weights, inputs)[0]
         return y
 
