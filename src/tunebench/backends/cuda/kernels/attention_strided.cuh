@@ -26,6 +26,13 @@ struct Rows {
   }
 };
 
+DEVICE unsigned as_word(Floats<1> x) { return __float_as_uint(x.at[0]); }
+
+template <typename T>
+DEVICE unsigned as_word(Pack<T, 2> x) {
+  return x.at[0].bits | unsigned(x.at[1].bits) << 16;
+}
+
 enum { QUERIES, KEY_ROWS, VALUE_ROWS, OUTPUT, FIRST_TERM };
 
 struct Attention {
@@ -65,7 +72,7 @@ struct Attention {
 
   DEVICE unsigned query_word(int token, int word) const {
     constexpr int N = 4 / sizeof(IN);
-    return __builtin_bit_cast(unsigned, query_part<N>(token, word * N));
+    return as_word(query_part<N>(token, word * N));
   }
 
   DEVICE Floats<4> query_floats(int token, int column) const {
