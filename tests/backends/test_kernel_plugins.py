@@ -91,6 +91,7 @@ def test_the_example_compiles(plugin, tier, math):
 
 
 @emulated
+@pytest.mark.slow
 def test_each_point_of_the_example_matches_the_reference(plugin):
     found = faults(backend_class(KERNEL, [str(plugin)])(EmulatedGpu()), LINEAR, 2, "fp16")
     assert_all_right(found)

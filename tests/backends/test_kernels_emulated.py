@@ -50,8 +50,18 @@ from tunebench.tuning.mixing import split_samples
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
+# Compiling takes a second or two a case, so only the commonest run every time.
+COMMONEST = (
+    *("conv 3x3 with residual", "conv depthwise", "linear gelu", "layer norm", "attention masked"),
+    *("causal attention step", "projection gated", "quantised projection last"),
+    "map of every function",
+)
+
+
 @pytest.mark.parametrize("math", [pytest.param("fp32", marks=pytest.mark.slow), "fp16"])
-@pytest.mark.parametrize("name", BOUNDARIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in COMMONEST else pytest.mark.slow) for x in BOUNDARIES]
+)
 def test_kernels_match_the_reference(name, math):
     backend = CudaBackend(EmulatedGpu())
     assert_all_right(faults(backend, BOUNDARIES[name](), 2, math, one_of_each_technique))
