@@ -1,6 +1,8 @@
 """Sampling, prompts of unlike lengths and streams, on the CPU, the emulator and a GPU."""
 
+from contextlib import nullcontext
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +14,13 @@ import tunebench
 from tunebench.backends.cuda.sampling import token_chooser
 from tunebench.devices.base import Queue
 from tunebench.devices.cards import usable_cards
+from tunebench.devices.cpu import Cpu
 from tunebench.devices.opening import open_device
 from tunebench.frontends import open_network
 from tunebench.ir.problem import Layout
 from tunebench.ir.sampling import NO_TOKEN, SAMPLING, next_token
+from tunebench.runtime.generation import GenerationRunner
+from tunebench.runtime.generator import Generator
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends
@@ -54,6 +59,23 @@ def test_a_padded_prompt_goes_on_as_it_would_alone(model):
         for row, kept, got in zip(ids, mask, tokens, strict=True):
             alone = model.generate([row[kept]], 9, repetition_penalty=2)
             assert got[6:].tolist() == alone[0, -9:].tolist()
+
+
+def test_on_a_gpu_prompts_of_many_lengths_share_a_few_programs(folder, model, monkeypatch):
+    rounding, bound = tunebench.load(folder, backend="cpu"), []
+    runner = next(x for x in vars(rounding).values() if isinstance(x, GenerationRunner))
+    runner._device = SimpleNamespace(kind="cuda", in_use=nullcontext, main_queue=Cpu().main_queue)
+    prompts = [token_ids(2, length) for length in (70, 1, 16, 9, 17, 80, 3, 30, 590)]
+    wanted, assemble = [model.generate(ids, 4, **SAMPLED) for ids in prompts], Generator._assemble
+
+    def watched(self, planned, ids):
+        bound.append(planned[0].inputs[0].shape[0])
+        return assemble(self, planned, ids)
+
+    monkeypatch.setattr(Generator, "_assemble", watched)
+    for ids, tokens in zip(prompts, wanted, strict=True):
+        np.testing.assert_array_equal(rounding.generate(ids, 4, **SAMPLED), tokens)
+    assert bound == [256, 80, 16, 32, 593, 593]  # Each cache's step comes before its prompts.
 
 
 def test_a_seed_decides_the_draws_however_the_batch_is_split(model):

@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from tunebench.devices.launches import round_up
 from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
@@ -22,6 +23,11 @@ SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
 STEPS_AHEAD = 8
 """How many a GPU takes before the host looks for end tokens."""
+
+
+def rounded_length(length: int) -> int:
+    """A multiple of 16, or from 64 on one of four lengths to each doubling."""
+    return round_up(length, max(16, 1 << length.bit_length() >> 3))
 
 
 def _block_bytes(math: Math, batch: int, graph: Graph) -> int:
@@ -123,6 +129,9 @@ class GenerationRunner:
         return self._short_context if tokens <= self._short_context else np.inf
 
     def _prompt_graph(self, length: int, step: Graph) -> Graph:
+        """A length takes longer to bind than to run on a GPU, so there it is rounded up."""
+        if self._device.kind == "cuda" and Workload(prompt_tokens=length) not in self._prompt_picks:
+            length = min(rounded_length(length), step.steps)
         return self._with_caches_of(self.graph_at(Workload(prompt_tokens=length)), step)
 
     def _step_graph(self, tokens: int) -> Graph:

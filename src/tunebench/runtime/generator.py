@@ -17,6 +17,7 @@ from tunebench.runtime.generation_request import Prompts
 from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
 
 Planned = tuple[Graph, Mapping[str, Step]]
+KEPT_PROMPTS = 32
 
 
 def with_caches_of(prompt: Graph, step: Graph) -> Graph:
@@ -59,7 +60,7 @@ class Generator:
         backend = import_module(f"tunebench.backends.{self._device.kind}.sampling")
         self._choose: Launch = backend.token_chooser(self._device, *sizes, *buffers)
         self._step = self._device.record(in_order([program.one_pass, self._choose]))
-        self._prompt: tuple[int, Launch] | None = None
+        self._prompts: dict[int, Launch] = {}
         self._taken = 0
 
     def _assemble(self, planned: Planned, ids: Buffer) -> Program:
@@ -70,20 +71,21 @@ class Generator:
         )
 
     def start(self, prompt: Planned, prompts: Prompts, sampling: Array) -> None:
-        """Fills the caches, and chooses the first new token."""
-        device, (ids, lengths) = self._device, prompts
+        """Fills the caches, and chooses the first new token. The graph may take more tokens."""
+        device, lengths, (length,) = self._device, prompts.lengths, prompt[0].inputs[0].shape
+        tokens = np.pad(prompts.ids, ((0, 0), (0, self.graph.steps - prompts.longest)))
+        ids = np.ascontiguousarray(tokens[:, :length])
         packed = self._tokens.part(0, ids.nbytes)
-        if self._prompt is None or self._prompt[0] != prompts.longest:
-            self._prompt = prompts.longest, self._assemble(prompt, packed).launch
+        launch = self._prompts.pop(length, None) or self._assemble(prompt, packed).launch
+        self._prompts = dict([*self._prompts.items(), (length, launch)][-KEPT_PROMPTS:])
         device.write(packed, ids)
-        self._prompt[1]()
-        room = (0, 0), (0, self.graph.steps - prompts.longest)
-        device.write(self._tokens, np.pad(ids, room))
+        launch()
+        device.write(self._tokens, tokens)
         device.write(self._positions, lengths - 1)
         sampling["prompt_length"] = lengths
         device.write(self._sampling, sampling)
         # The prompt gave the logits of the last place. A shorter one's come from a step at its end.
-        (self._choose if lengths.min() == prompts.longest else self._step)()
+        (self._choose if lengths.min() == length else self._step)()
         self._taken = 0
 
     def take(self, count: int) -> Array:
