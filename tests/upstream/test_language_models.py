@@ -185,8 +185,11 @@ def test_smollm2_matches_transformers_in_logits_and_in_32_greedy_tokens(backend)
 @pytest.mark.parametrize("label", ["pp14", "tg13", "tg5-d20"])
 @pytest.mark.parametrize("variety", ["plain", "gemma2", "gemma3"])
 def test_pytorch_runs_a_workload_from_its_start(tmp_path, label, variety):
+    import torch
+
     from tunebench.engines.pytorch.decoder import TorchDecoder
 
+    torch.compiler.reset()  # As in a job's own process. It compiles one function only so often.
     saved(tmp_path, CONFIG | VARIETIES[variety])
     graph = open_network(str(tmp_path)).graph(Workload.from_label(label))
     case = Case(Oracle.of_model(graph), Cpu(), 2, "fp32", PRECISIONS["fp32"].model_error)

@@ -60,7 +60,7 @@ def exact_model(graph: Graph, inputs: Sequence[Array], compute: Compute = exact_
     values = {port.tensor.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
     last_reader = {x.name: boundary for boundary in graph.boundaries for x in boundary.inputs}
     for boundary in graph.boundaries:
-        for x in (x for x in boundary.inputs if x.content == "cache"):
+        for x in (x for x in boundary.inputs if x.content == "cache" and x.name not in values):
             values[x.name] = np.stack([cache_before_a_run(x, 0)] * len(inputs[0]), dtype=float)
         arguments = [values[x.name] for x in boundary.inputs]
         values = {name: x for name, x in values.items() if last_reader.get(name) is not boundary}

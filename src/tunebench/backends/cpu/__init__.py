@@ -39,6 +39,7 @@ class CpuBackend(Backend):
     @classmethod
     def versions(cls) -> dict[str, str]:
         blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+        blas.sort(key=lambda pool: "numpy" not in pool["filepath"])  # SciPy brings another.
         found = {"blas": f"{blas[0]['internal_api']} {blas[0]['version']}"} if blas else {}
         return {"numpy": np.__version__, **found}
 
