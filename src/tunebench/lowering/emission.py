@@ -167,7 +167,6 @@ class _Emitter:
         self._names = Counter(tensor.name for tensor in given.values())
         self._names[WHOLE_MODEL] += 1
         self._masked, self._scales = set[str](), set[str]()
-        self._narrowed: dict[Tensor, Tensor] = {}
 
     def store(self, value: Value) -> None:
         if unreshaped(value) is not value:
@@ -234,7 +233,7 @@ class _Emitter:
                 or (isinstance(op, ops.StridedAttention) and op.is_term(len(inputs)))
             )
             if x.element and not as_it_is:
-                x = self._narrowed[x] = self._narrowed.get(x) or self._copy(x, None)
+                x = self._copy(x, None)
             if isinstance(op, ops.TopK | ops.StridedAttention) and x.content == "values":
                 # In a check, rounding must not change their order, or a score that is not scaled.
                 x = replace(x, content="fine")

@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from tunebench.devices.launches import round_up
 from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
@@ -16,18 +15,16 @@ from tunebench.plan.file import by_boundary
 from tunebench.runtime.generation_request import Endings, GenerationRequest, Prompts
 from tunebench.runtime.generator import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
+from tunebench.runtime.packed_layout import rounded_tokens
 from tunebench.runtime.picks import Picks, nearest_steps
 from tunebench.runtime.sizes import KEPT_GRAPHS, LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
+PROMPTS_AN_OCTAVE = 4
+"""The lengths to each doubling that a prompt is rounded up to."""
 STEPS_AHEAD = 8
 """How many a GPU takes before the host looks for end tokens."""
-
-
-def rounded_length(length: int) -> int:
-    """A multiple of 16, or from 64 on one of four lengths to each doubling."""
-    return round_up(length, max(16, 1 << length.bit_length() >> 3))
 
 
 def _block_bytes(math: Math, batch: int, graph: Graph) -> int:
@@ -131,7 +128,7 @@ class GenerationRunner:
     def _prompt_graph(self, length: int, step: Graph) -> Graph:
         """A length takes longer to bind than to run on a GPU, so there it is rounded up."""
         if self._device.kind == "cuda" and Workload(prompt_tokens=length) not in self._prompt_picks:
-            length = min(rounded_length(length), step.steps)
+            length = min(rounded_tokens(length, PROMPTS_AN_OCTAVE), step.steps)
         return self._with_caches_of(self.graph_at(Workload(prompt_tokens=length)), step)
 
     def _step_graph(self, tokens: int) -> Graph:

@@ -13,9 +13,9 @@ STEPS_AN_OCTAVE = 8
 """Tokens are rounded up to one of these, so that few executables serve every count."""
 
 
-def _bucket(tokens: int) -> int:
+def rounded_tokens(tokens: int, steps_an_octave: int) -> int:
     octave = 1 << tokens.bit_length() - 1
-    return round_up(tokens, max(FEWEST_TOKENS, octave // STEPS_AN_OCTAVE))
+    return round_up(tokens, max(FEWEST_TOKENS, octave // steps_an_octave))
 
 
 def _filled_up(values: Array, length: int) -> Array:
@@ -31,7 +31,7 @@ class PackedLayout:
         """`run` has the kept tokens, and a padded first one whose output is needed all the same."""
         self._encoder, self._kept, (rows, length) = encoder, kept, run.shape
         self._taken = taken = run.ravel().nonzero()[0]
-        self.tokens = _bucket(len(taken))
+        self.tokens = rounded_tokens(len(taken), STEPS_AN_OCTAVE)
         self.leaves_gaps = len(taken) < run.size and any(x.per_token for x in encoder.columns)
         """Whether `unpack` leaves some of the result as it was."""
         self.sequences = 1 << (rows - 1).bit_length() if encoder.pooling else 0

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda import products, quantised
+from tunebench.backends.cuda import norms, products, quantised
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.techniques.conv_tiled import WIDEST_TILE
 from tunebench.backends.cuda.tiling import SLAB_BYTES
@@ -84,11 +84,9 @@ def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candida
 
 def small_kernels(op: ops.Linear, problem: Problem) -> dict[str, Kernel]:
     """Those that a linear needs around it, by name."""
-    depth, kernels = problem.x.shape[-1], {}
+    kernels = {}
     if op.eps is not None:
-        norm = replace(problem, output=problem.x)
-        vector = vector_width(norm, depth)
-        kernels["norm"] = kernel_for("rms_norm", norm, WIDTH=depth, VECTOR=vector)
+        kernels["norm"] = norms.rms_norm_kernel(replace(problem, output=problem.x))
     if op.gated:
         vector = vector_width(problem, op.channels)
         kernels["gate"] = kernel_for("gate", problem, VECTOR=vector, GATE=gate_of(op))

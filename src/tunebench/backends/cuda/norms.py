@@ -12,6 +12,7 @@ from tunebench.backends.cuda.launching import (
     vector_width,
 )
 from tunebench.devices.base import Launch, in_order
+from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -34,10 +35,13 @@ def layer_norm(op: ops.LayerNorm, problem: Problem, target: Target) -> Iterator[
             yield one_launch(f"in_registers_l{lanes}_t{threads}", kernel, geometry, arguments)
 
 
-def rms_norm(op: ops.RmsNorm, problem: Problem, target: Target) -> Iterator[Candidate]:
+def rms_norm_kernel(problem: Problem) -> Kernel:
     width = problem.x.shape[-1]
-    rows = problem.x.size // width
-    kernel = kernel_for("rms_norm", problem, WIDTH=width, VECTOR=vector_width(problem, width))
+    return kernel_for("rms_norm", problem, WIDTH=width, VECTOR=vector_width(problem, width))
+
+
+def rms_norm(op: ops.RmsNorm, problem: Problem, target: Target) -> Iterator[Candidate]:
+    rows, kernel = problem.x.size // problem.x.shape[-1], rms_norm_kernel(problem)
 
     def arguments(site: Site) -> tuple[Argument, ...]:
         return site.x, site.output, rows, float(op.eps), site.weight("scale"), site.second_input
