@@ -243,6 +243,9 @@ class Plans(Engine):
 class Peer(Engine):
     """Another engine, which runs inside our job on the same inputs as our plans."""
 
+    def prepare(self, subject: Subject) -> None:
+        """What needs no device, and so can be done while another job holds it."""
+
     @abstractmethod
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
         """Each way to run the model, by name."""

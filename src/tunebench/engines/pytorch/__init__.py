@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tunebench.config.settings import Settings
 from tunebench.engines.base import Commission, Peer, Runner, Subject
@@ -30,6 +30,7 @@ class Eager(Peer):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
+        self._own: Any = None
         try:
             for module in self.modules:
                 importlib.import_module(module)
@@ -39,15 +40,23 @@ class Eager(Peer):
                 "`pip install torch`, or drop that backend."
             ) from error
 
+    def prepare(self, subject: Subject) -> None:
+        from tunebench.engines.pytorch.module import own_module
+
+        if subject.module and not subject.graph.state:
+            self._own = own_module(subject.module)
+
     def _model(self, commission: Commission) -> "TorchModel":
         from tunebench.engines.pytorch.decoder import TorchDecoder
         from tunebench.engines.pytorch.layered import LayeredModel
-        from tunebench.engines.pytorch.module import ModuleModel
+        from tunebench.engines.pytorch.module import ModuleModel, own_module
 
         if commission.graph.state:
             return TorchDecoder(commission, self.settings.threads)
-        kind = ModuleModel if commission.module else LayeredModel
-        return kind(commission, self.settings.threads)
+        if commission.module:
+            own = own_module(commission.module) if self._own is None else self._own
+            return ModuleModel(commission, self.settings.threads, own)
+        return LayeredModel(commission, self.settings.threads)
 
     def variants(self, commission: Commission) -> dict[str, Callable[[], Runner]]:
         return self._model(commission).eager_variants()

@@ -11,8 +11,18 @@ from torch import Tensor, nn
 from tunebench.engines.arrays import write_results
 from tunebench.engines.base import Commission, Runner
 from tunebench.engines.pytorch.runner import TorchModel, Variants, require_compiled
+from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.pytorch.calls import HALVES, ModuleCall
 from tunebench.frontends.pytorch.upstream import upstream_module
+
+
+def own_module(source: Path | Checkpoint) -> nn.Module:
+    """On the CPU. The user's is a `ModuleCall`, with its example."""
+    if isinstance(source, Path):
+        from tunebench.frontends.pytorch.pickles import read_call
+
+        return read_call(source)
+    return upstream_module(source)
 
 
 class InPrecision(nn.Module):
@@ -40,22 +50,19 @@ class InPrecision(nn.Module):
 
 
 class ModuleModel(TorchModel):
-    def __init__(self, commission: Commission, threads: int) -> None:
+    def __init__(self, commission: Commission, threads: int, module: nn.Module) -> None:
         super().__init__(commission, threads)
-        graph, source = commission.graph, commission.module
-        assert source
+        graph = commission.graph
         # A graph without a batch takes its items one call at a time.
         self._commission, calls = commission, 1 if graph.batched else commission.batch
         stacked = [
             self._inputs[port.tensor.name].reshape(calls, -1, *port.shape) for port in graph.inputs
         ]
-        if isinstance(source, Path):
-            from tunebench.frontends.pytorch.pickles import read_call
-
-            self._call = read_call(source)
+        if isinstance(module, ModuleCall):
+            self._call = module
         else:
             named = {name: x[0] for name, x in zip(self._inputs, stacked, strict=True)}
-            self._call = ModuleCall(upstream_module(source), (), named)
+            self._call = ModuleCall(module, (), named)
         examples = self._call.inputs.values()
         stacked = [x if like.ndim else x[:, 0] for x, like in zip(stacked, examples, strict=True)]
         self._given = list(zip(*stacked, strict=True))

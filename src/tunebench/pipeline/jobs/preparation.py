@@ -54,6 +54,7 @@ class Preparation:
         ready = cls(spec, *spec.model.open())
         if issubclass(engine := engine_of(job.backend, settings.plugins), Peer):
             ready.peer = engine(settings)
+            ready.peer.prepare(ready.subject)
         if spec.run.local_host(job.host).cards:
             ready._load_libraries()
             ready._list_candidates()
