@@ -1,5 +1,6 @@
 """Whole calls: in place on device arrays, from NumPy, from threads, and on packed text."""
 
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -158,3 +159,33 @@ def test_executables_and_weights_do_not_pile_up_however_many_sizes_arrive():
     assert len(cache._untuned) == KEPT_UNTUNED
     weights = sum(each.weights.size for each in model._sizes.graph.boundaries)
     assert sum(each.nbytes for each in cache.storage.constants.values()) < 4 * 2 * weights
+
+
+@pytest.mark.parametrize("source", ["builtin://minilm", "onnx"])
+def test_a_result_in_reused_memory_is_written_by_the_gpu_with_zeros_for_padding(tmp_path, source):
+    source = onnx_encoder(tmp_path, "both") if source == "onnx" else source
+    model, text = tunebench.load(source, backend="cuda"), padded_text(70, 120, "scattered")
+    wanted = [each.copy() for each in as_list(model(**text))]
+    for _ in range(3):
+        for found, right in zip(as_list(model(**text)), wanted, strict=True):
+            np.testing.assert_array_equal(found, right)
+            found[...] = np.nan
+    assert model._results._alive
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_keeps_a_pinned_result_while_its_parent_goes_on(tmp_path):
+    path = save(tmp_path / "m.onnx", "(float[N, 512, 512] x) => (float[] y) { y = Neg(x) }")
+    model, x = tunebench.load(path, backend="cuda"), np.ones((2, 512, 512), np.float32)
+    model(x)
+    kept = model(x)
+    assert model._device.mapped(kept)
+    wait, release = os.pipe()
+    if not (child := os.fork()):
+        os.read(wait, 1)
+        os._exit(int((kept != -1).any()))
+    kept += 1
+    del kept
+    found = [float(model(n * x).max()) for n in (2, 3, 4)]
+    os.write(release, b"1")
+    assert (found, os.waitpid(child, 0)[1]) == ([-2, -3, -4], 0)

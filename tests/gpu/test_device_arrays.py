@@ -61,11 +61,9 @@ def test_what_cannot_be_a_mask_never_gives_numbers(math):
         model(ids, cupy.where(mask == 1, 0.0, -np.inf))
 
 
-def test_an_integer_that_float32_would_round_is_refused(tmp_path):
+def test_an_integer_that_float32_would_round_stays_exact(tmp_path):
     import cupy
 
     text = "(int64[N,2] x) => (float[N,2] y) { a = Sub(x, start) y = Cast<to=1>(a) }"
-    model = tunebench.load(save(tmp_path / "m.onnx", text, start=[5]), backend="cuda")
-    assert model(cupy.array([[7, 9]])).tolist() == [[2, 4]]
-    with pytest.raises(InputError, match="x holds values from 7 to 16777217"):
-        model(cupy.array([[7, 2**24 + 1]]))
+    model = tunebench.load(save(tmp_path / "m.onnx", text, start=[2**24]), backend="cuda")
+    assert model(cupy.array([[2**24, 2**24 + 1]])).tolist() == [[0, 1]]

@@ -17,6 +17,7 @@ from tunebench.ir.reference import exact_model
 from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.result_pool import ResultPool
 from tunebench.runtime.sizes import LoadedPlan
 
 PADDINGS = ["right", "left", "scattered"]
@@ -148,3 +149,17 @@ def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
     path, text = onnx_encoder(tmp_path, "both"), padded_text(5, 70, "left")
     found = on(EmulatedGpu(), "cuda", path, math)(**text)
     assert_close(found, zeroed(theirs(path, text), text["attention_mask"]), tolerance)
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
+def test_a_gpu_writes_the_padded_rows_that_the_host_would(tmp_path, monkeypatch, ending, padding):
+    monkeypatch.setattr("tunebench.runtime.transfers.SMALL_BYTES", 1)
+    monkeypatch.setattr(ResultPool, "empty", lambda _, shape: np.full(shape, np.nan, np.float32))
+    path, text, gpu = onnx_encoder(tmp_path, ending), padded_text(5, 19, padding), EmulatedGpu()
+    found = as_list(on(gpu, "cpu", path)(**text))
+    wanted = as_list(tunebench.load(path, backend="cpu")(**text))
+    assert gpu.kernels_launched == len(wanted)
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

@@ -141,18 +141,6 @@ def test_large_arrays_go_up_and_come_down_whole(
     np.testing.assert_array_equal(model(layout(x)), -x)
 
 
-def test_a_results_memory_is_reused_only_once_nothing_sees_it():
-    pool, shape = host_memory.ResultPool(), (300, 1000)
-    first = pool.empty(shape)
-    address, corner = first.ctypes.data, first[5:, ::2]
-    del first
-    second = pool.empty(shape)
-    assert not np.shares_memory(second, corner)
-    del corner
-    third = pool.empty((290, 1000))
-    assert (third.ctypes.data, third.shape, third.flags.writeable) == (address, (290, 1000), True)
-
-
 def test_a_size_is_imported_once_and_only_the_latest_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr("tunebench.runtime.sizes.KEPT_GRAPHS", 2)
     model = tunebench.load(onnx_encoder(tmp_path, "last position"), backend="cpu")

@@ -8,6 +8,7 @@ from itertools import islice, product
 
 from tunebench.backends import backend_class
 from tunebench.backends.cuda.sampling import choosing_kernel
+from tunebench.backends.cuda.spreading import SPREADERS
 from tunebench.deploy.sizes import TRIAL_IMAGES, HeldGraph, at_length
 from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Kernel, nvrtc_version
@@ -83,6 +84,8 @@ def kernels_for(
 
     for step_graph in (each.graph for each in held if each.workload.generated_tokens):
         yield choosing_kernel(step_graph.output.shape[-1]), gpu.target
+    if any(packed(each.graph) for each in held):
+        yield from ((kernel, gpu.target) for kernel in SPREADERS.values())
     asked: dict[tuple[Problem, str, str], Step | None] = {}
     for loaded in ways:
         for graph, batch, steps in _runs(loaded, held):

@@ -34,6 +34,9 @@ class Buffer:
             )
         return Buffer(self.address + offset, nbytes, self.owner)
 
+    def after(self, offset: int) -> "Buffer":
+        return self.part(offset, self.nbytes - offset)
+
     def holds(self, other: "Buffer") -> bool:
         return 0 <= other.address - self.address < self.nbytes
 
@@ -163,9 +166,13 @@ class Device(ABC):
         """Bytes on the host that a queue can transfer while launches run."""
         return np.empty(nbytes, np.uint8)
 
-    def is_pinned(self, values: Array) -> bool:
-        """Whether a queue can transfer the array as it can `allocate_host`'s."""
-        return False
+    def allocate_result(self, nbytes: int) -> Array:
+        """As `allocate_host`, for a caller to keep: it outlasts the device, and a fork has it."""
+        return np.empty(nbytes, np.uint8)
+
+    def mapped(self, values: Array) -> Buffer | None:
+        """A host array as kernels see it, if it is pinned."""
+        return None
 
     def upload(self, values: Array) -> Buffer:
         buffer = self.allocate(values.nbytes)

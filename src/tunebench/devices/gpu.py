@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
-from typing import Any
+from typing import Any, cast
 
-from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.devices.base import Buffer, Device, Launch, Queue
 from tunebench.devices.cards import Card
 from tunebench.devices.compiler import Kernel, Precompiled, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.graphs import KernelNode, Replay
 from tunebench.devices.launches import Argument, Geometry, Parameters, buffers_in
-from tunebench.devices.streams import Stream, pinned
+from tunebench.devices.streams import Stream, pinned, registered
 from tunebench.devices.toolchain import check_precompiled, check_toolchain
 from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.ir.precision import Array
@@ -131,16 +131,24 @@ class Gpu(Device):
         """Another library's stream."""
         return Stream(self, self.context, api.CUstream(stream))
 
-    def is_pinned(self, values: Array) -> bool:
-        kind = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-        status, found = api.cuPointerGetAttribute(kind, values.ctypes.data)
-        return not status and int(found) == int(api.CUmemorytype.CU_MEMORYTYPE_HOST)
+    def mapped(self, values: Array) -> Buffer | None:
+        attribute = api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+        status, address = api.cuPointerGetAttribute(attribute, values.ctypes.data)
+        return None if status or not int(address) else Buffer(int(address), values.nbytes, values)
 
     def allocate_host(self, nbytes: int) -> Array:
         return pinned(self.context, nbytes)
 
+    def allocate_result(self, nbytes: int) -> Array:
+        return registered(self.context, nbytes)
+
     def launcher(
-        self, kernel: Kernel, geometry: Geometry, *arguments: Argument, entry: str | None = None
+        self,
+        kernel: Kernel,
+        geometry: Geometry,
+        *arguments: Argument,
+        entry: str | None = None,
+        queue: Queue | None = None,
     ) -> Launch:
         """Bind a kernel to its arguments, so that each launch costs one driver call."""
         # A multiprocessor cannot resize its shared memory while a block is on it. Unless a small
@@ -157,7 +165,8 @@ class Gpu(Device):
             limit = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             if call("cuFuncGetAttribute", limit, function) < geometry.shared_bytes:
                 call("cuFuncSetAttribute", function, limit, geometry.shared_bytes)
-        config, parameters = self._launch_config(geometry), Parameters(arguments)
+        stream = cast(Stream, queue).handle if queue else self.stream
+        config, parameters = self._launch_config(geometry, stream), Parameters(arguments)
 
         def launch(_kept_loaded: _Module = module) -> None:
             self.kernels_launched += 1
@@ -253,11 +262,11 @@ class Gpu(Device):
         """Whether a kernel may start while its predecessor ends. A graph allows that from 12.3."""
         return self.target.tier >= 90 and self.card.cuda >= (12, 3)
 
-    def _launch_config(self, geometry: Geometry) -> Any:
+    def _launch_config(self, geometry: Geometry, stream: Any) -> Any:
         config, attributes = api.CUlaunchConfig(), []
         config.gridDimX, config.gridDimY, config.gridDimZ = geometry.blocks
         config.blockDimX, config.blockDimY, config.blockDimZ = geometry.threads, 1, 1
-        config.sharedMemBytes, config.hStream = geometry.shared_bytes, self.stream
+        config.sharedMemBytes, config.hStream = geometry.shared_bytes, stream
         if geometry.overlap and self._overlaps:
             overlap = api.CUlaunchAttribute()
             overlap.id = (

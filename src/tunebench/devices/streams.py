@@ -1,6 +1,7 @@
 """A GPU's queues and marks, which are CUDA's streams and events, and its pinned host memory."""
 
 import ctypes
+import mmap
 from typing import Any, Self, cast
 
 import numpy as np
@@ -65,4 +66,14 @@ def pinned(context: Any, nbytes: int) -> Array:
     address = int(call("cuMemHostAlloc", max(nbytes, 1), 0))
     memory: Any = (ctypes.c_char * nbytes).from_address(address)
     release_with(memory, context, "cuMemFreeHost", address)
+    return np.frombuffer(memory, np.uint8)
+
+
+def registered(context: Any, nbytes: int) -> Array:
+    """Pinned like the above, but NumPy's own memory. It has whole pages, which no other shares."""
+    block = np.empty(nbytes + 2 * mmap.PAGESIZE, np.uint8)
+    start = -block.ctypes.data % mmap.PAGESIZE
+    memory: Any = (ctypes.c_char * nbytes).from_buffer(block.data, start)
+    call("cuMemHostRegister", ctypes.addressof(memory), nbytes, api.CU_MEMHOSTREGISTER_DEVICEMAP)
+    release_with(memory, context, "cuMemHostUnregister", ctypes.addressof(memory))
     return np.frombuffer(memory, np.uint8)

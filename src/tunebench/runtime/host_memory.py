@@ -1,50 +1,13 @@
-"""Fills and copies large host arrays, which takes longer than the GPU's work on them."""
+"""Copies large host arrays, which takes longer than the GPU's work on them."""
 
-import ctypes
-import weakref
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from math import prod
-from typing import Any
-
-import numpy as np
 
 from tunebench.devices.identity import usable_cores
-from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Array
 
 PIECE_BYTES, MOST_THREADS = 4 << 20, 8
 """Waking a thread costs as much as copying a megabyte, so each gets one large piece."""
-POOLED_BYTES, SPARE_BLOCKS = range(1 << 20, 1 << 28), 3
-
-
-class ResultPool:
-    """Reuses the memory of results that the caller has dropped.
-
-    New memory costs a page fault every 4 KiB, and more to give back than to fill.
-    """
-
-    def __init__(self) -> None:
-        self._spare: deque[Array] = deque(maxlen=SPARE_BLOCKS)
-
-    def empty(self, shape: Shape) -> Array:
-        nbytes = 4 * prod(shape)
-        if nbytes not in POOLED_BYTES:
-            return np.empty(shape, np.float32)
-        block = self._take(1 << (nbytes - 1).bit_length())
-        lease: Any = (ctypes.c_char * len(block)).from_buffer(block.data)
-        weakref.finalize(lease, self._spare.append, block).atexit = False
-        return np.frombuffer(lease, np.float32, nbytes // 4).reshape(shape)
-
-    def _take(self, nbytes: int) -> Array:
-        with suppress(IndexError):  # Another thread took the last.
-            for _ in range(len(self._spare)):
-                if len(block := self._spare.pop()) == nbytes:
-                    return block
-                self._spare.appendleft(block)
-        return np.empty(nbytes, np.uint8)
 
 
 class CopyThreads:

@@ -20,9 +20,9 @@ from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.binding import BoundCall, bind_call
 from tunebench.runtime.device_calls import DeviceCalls
 from tunebench.runtime.host_calls import HostCalls
-from tunebench.runtime.host_memory import ResultPool
 from tunebench.runtime.host_outputs import after_tail
 from tunebench.runtime.packed_calls import Packers
+from tunebench.runtime.result_pool import ResultPool
 from tunebench.runtime.sizes import LoadedPlan, Sizes
 from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
 from tunebench.runtime.transfers import Phases
@@ -60,7 +60,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             self._sizes.prepare(may_fail=options.cpu_fallback)
         self._set_up(ports_with_token_types(self._sizes.graph), device, options)
         self._lock = self._sizes.executables.lock
-        self._results = ResultPool()
+        self._results = ResultPool(device, self._lock)
         self._packers = Packers(self._sizes)
         self._device_calls = DeviceCalls(self._sizes)
         self._host_calls = HostCalls(self._sizes, options.cpu_fallback)

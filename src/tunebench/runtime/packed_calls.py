@@ -103,11 +103,8 @@ class Packer:
         for own, layout in self._layouts(sizes, inputs[self.mask], items):
             graph, workload = self._sized(layout.tokens, layout.sequences)
             given = {name: x[own] for name, x in zip(self._names, inputs, strict=True)}
-            unpack = partial(layout.unpack, rows := result[own])
-            # One fill of it all is as quick as picking out the padding.
-            clear = partial(rows.view(np.uint8).fill, 0) if layout.leaves_gaps else None
             executable = partial(sizes.executable, graph, workload, 1)
-            yield Batch(own, executable, layout.pack(given), rows, unpack, clear)
+            yield Batch(own, executable, layout.pack(given), result[own], layout)
 
     def _layouts(
         self, sizes: Sizes, mask: Array, items: slice

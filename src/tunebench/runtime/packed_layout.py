@@ -1,6 +1,6 @@
 """Where the real tokens of padded rows lie once they are packed, and the way back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -32,8 +32,7 @@ class PackedLayout:
         self._encoder, self._kept, (rows, length) = encoder, kept, run.shape
         self._taken = taken = run.ravel().nonzero()[0]
         self.tokens = rounded_tokens(len(taken), STEPS_AN_OCTAVE)
-        self.leaves_gaps = len(taken) < run.size and any(x.per_token for x in encoder.columns)
-        """Whether `unpack` leaves some of the result as it was."""
+        self._leaves_gaps = len(taken) < run.size and any(x.per_token for x in encoder.columns)
         self.sequences = 1 << (rows - 1).bit_length() if encoder.pooling else 0
 
         edges = taken.searchsorted(np.arange(0, run.size + 1, length))
@@ -62,6 +61,23 @@ class PackedLayout:
             else self._made[x.name]
             for x in self._encoder.inputs
         ]
+
+    def clear(self, result: Array) -> None:
+        """Zeros what `unpack` leaves. One fill of it all is as quick as picking out the padding."""
+        if self._leaves_gaps:
+            result.view(np.uint8).fill(0)
+
+    def sources(self) -> Iterator[tuple[slice, Array]]:
+        """For each output: its columns, and the token that goes to each place of each item, or -1.
+
+        A GPU unpacks by these, unless the encoder pools.
+        """
+        tokens = np.full(self._kept.shape, -1, np.int32)
+        tokens.put(self._taken, np.arange(len(self._taken)))
+        if self._runs_padding:
+            tokens[~self._kept] = -1
+        for each in self._encoder.columns:
+            yield each.span, tokens if each.per_token else self._starts[:, None].astype(np.int32)
 
     def unpack(self, result: Array, output: Array) -> None:
         """Each row of `result` has one item's outputs, one after another."""

@@ -10,13 +10,16 @@ from queue import LifoQueue
 
 import numpy as np
 
+from tunebench.backends.cuda.spreading import spread_tokens
 from tunebench.devices.base import Buffer, Device
+from tunebench.devices.launches import INDEX_LIMIT
 from tunebench.errors import CallError
 from tunebench.ir.precision import Array, numpy_type
 from tunebench.ir.problem import Layout
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.executable import Executable
 from tunebench.runtime.host_memory import CopyThreads
+from tunebench.runtime.packed_layout import PackedLayout
 
 SMALL_BYTES = 1 << 16
 """Inputs of fewer bytes go up together, and such a result comes down without being waited for."""
@@ -46,10 +49,8 @@ class Batch:
     executable: Callable[[], Executable]
     inputs: Sequence[Array]
     result: Array
-    unpack: Callable[[Array], None] | None = None
-    """Fills the result from the executable's output, where the two differ."""
-    meanwhile: Callable[[], None] | None = None
-    """Host work that must precede that, and that the device need not wait for."""
+    packing: PackedLayout | None = None
+    """Where the executable runs on packed tokens, and its output is not yet the result."""
 
 
 Rescue = Callable[[Batch, CallError], None]
@@ -61,14 +62,13 @@ def run_on_cpu(batch: Batch, device: Device, phases: Phases) -> None:
     *layouts, last = executable.layouts
     given = zip(batch.inputs, layouts, strict=True)
     inputs = [np.ascontiguousarray(x, numpy_type(layout.element)) for x, layout in given]
-    output = np.empty(last.shape, np.float32) if batch.unpack else batch.result
+    output = np.empty(last.shape, np.float32) if batch.packing else batch.result
     phases.lap("pack_ms")
     executable.run(device.main_queue(), [x.ctypes.data for x in (*inputs, output)])
     phases.lap("cpu_ms")
-    if batch.meanwhile:
-        batch.meanwhile()
-    if batch.unpack:
-        batch.unpack(output)
+    if batch.packing:
+        batch.packing.clear(batch.result)
+        batch.packing.unpack(batch.result, output)
     phases.lap("decode_ms")
 
 
@@ -80,9 +80,10 @@ class _Slot:
         self._queue = device.new_queue()
         self._marks = [self._queue.new_mark() for _ in range(5)]
         self._pinned: dict[bool, Array] = {}
-        self._memory: Buffer | None = None
+        self._memory: dict[str, Buffer] = {}
         self._output: Array | Buffer | None = None
-        """Of the batch that was sent: on its way to the host, or still on the device."""
+        """Of the batch that was sent: on its way to the host, or still on the device. With
+        neither, the device is writing the result itself."""
 
     def _on_host(self, nbytes: int, upward: bool) -> Array:
         if upward not in self._pinned or self._pinned[upward].nbytes < nbytes:
@@ -90,18 +91,18 @@ class _Slot:
                 self._pinned[upward] = self._device.allocate_host(nbytes)
         return self._pinned[upward][:nbytes]
 
-    def _on_device(self, nbytes: int) -> Buffer:
-        if self._memory is None or self._memory.nbytes < nbytes:
+    def _on_device(self, use: str, nbytes: int) -> Buffer:
+        if use not in self._memory or self._memory[use].nbytes < nbytes:
             with self._lock:
-                self._memory = None
-                self._memory = self._device.allocate(nbytes)
-        return self._memory
+                self._memory.pop(use, None)
+                self._memory[use] = self._device.allocate(nbytes)
+        return self._memory[use]
 
     def _is_direct(self, values: Array, layout: Layout) -> bool:
         """Whether to hand it to the driver, which does as well as one thread of ours."""
         if values.dtype != numpy_type(layout.element) or not values.flags.c_contiguous:
             return False
-        return self._threads.count_for(values.nbytes) == 1 or self._device.is_pinned(values)
+        return self._threads.count_for(values.nbytes) == 1 or bool(self._device.mapped(values))
 
     def _staged_upload(self, values: Array, staged: Array, there: Buffer) -> None:
         if values.flags.c_contiguous:
@@ -145,11 +146,26 @@ class _Slot:
             staged = np.ndarray(values.shape, numpy_type(layout.element), staging.data, start)
             self._staged_upload(values, staged, memory.part(start, staged.nbytes))
 
+    def _spread(self, packing: PackedLayout, output: Buffer, result: Buffer, items: int) -> None:
+        """The GPU writes padded rows over the bus several times as fast as a core fills them."""
+        columns = list(packing.sources())
+        nbytes = sum(tokens.nbytes for _, tokens in columns)
+        staged, there = self._on_host(nbytes, upward=False), self._on_device("sources", nbytes)
+        np.concatenate([tokens.ravel() for _, tokens in columns], out=staged.view(np.int32))
+        self._queue.upload(there := there.part(0, nbytes), staged)
+        pitches = output.nbytes // 4 // packing.tokens, result.nbytes // 4 // items
+        for span, tokens in columns:
+            shape = *tokens.shape, span.stop - span.start
+            with self._lock:  # A capture counts the kernels that are launched.
+                spread_tokens(
+                    self._queue, output.after(4 * span.start), there, result, shape, *pitches
+                )
+            there, result = there.after(tokens.nbytes), result.after(4 * shape[1] * shape[2])
+
     def send(self, batch: Batch, phases: Phases) -> None:
         executable, queue = batch.executable(), self._queue
-        start, self._layout = executable.offsets[-1], executable.layouts[-1]
-        nbytes = executable.homes[-1].nbytes
-        memory = self._on_device(start + nbytes)
+        start, nbytes = executable.offsets[-1], executable.homes[-1].nbytes
+        memory = self._on_device("ports", start + nbytes)
         phases.lap("plan_ms")
 
         uploading, uploaded, computing, computed, downloaded = self._marks
@@ -160,22 +176,37 @@ class _Slot:
 
         executable.run(queue, [memory.address + each for each in executable.offsets], computing)
         queue.set(computed)
-        self._output = memory.part(start, nbytes)
-        if batch.unpack or nbytes < SMALL_BYTES:
-            staged = self._on_host(nbytes, upward=False).view(np.float32)
-            queue.download(staged, self._output)
+        self._output = self._start_download(batch, memory.part(start, nbytes))
+        if not isinstance(self._output, Buffer):
             queue.set(downloaded)
-            self._output = staged
         phases.lap(None)
+
+    def _start_download(self, batch: Batch, output: Buffer) -> Array | Buffer | None:
+        packing, result = batch.packing, batch.result
+        is_small = result.nbytes < SMALL_BYTES
+        mapped = (
+            None if is_small or (packing and packing.sequences) else self._device.mapped(result)
+        )
+        if mapped and not packing:
+            self._queue.download(result, output)
+        elif mapped and packing and result.size < INDEX_LIMIT:
+            self._spread(packing, output, mapped, len(result))
+        elif packing or is_small:
+            staged = self._on_host(output.nbytes, upward=False).view(np.float32)
+            self._queue.download(staged, output)
+            return staged
+        else:
+            return output  # Copying to pageable memory would block the next batch's upload.
+        return None
 
     def receive(self, batch: Batch, phases: Phases) -> None:
         uploading, uploaded, computing, computed, downloaded = self._marks
         output, self._output = self._output, None
-        if batch.meanwhile:
-            batch.meanwhile()
+        if batch.packing and output is not None:
+            batch.packing.clear(batch.result)  # While the device works.
             phases.lap("decode_ms")
         if isinstance(output, Buffer):
-            if self._is_direct(batch.result, self._layout):
+            if self._threads.count_for(output.nbytes) == 1:
                 self._queue.download(batch.result, output)
             else:
                 self._staged_download(batch.result, output)
@@ -186,8 +217,8 @@ class _Slot:
         downloaded.synchronize()
         phases["readback_ms"] += downloaded.ms_since(computed)
         phases.lap(None)
-        if isinstance(output, np.ndarray) and batch.unpack:
-            batch.unpack(output)
+        if isinstance(output, np.ndarray) and batch.packing:
+            batch.packing.unpack(batch.result, output)
         elif isinstance(output, np.ndarray):
             batch.result.reshape(-1)[...] = output
         phases.lap("decode_ms")

@@ -7,6 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from tunebench.devices.base import Buffer
 from tunebench.devices.compiler import source_files
 from tunebench.devices.cpu import Cpu
 from tunebench.devices.launches import Parameters
@@ -83,7 +84,10 @@ class EmulatedGpu(Cpu):
         self.fill(buffer, 0xFF)  # Whatever is read before it is written shows as NaN.
         return buffer
 
-    def launcher(self, kernel, geometry, *arguments, entry=None):
+    def mapped(self, values):
+        return Buffer(values.ctypes.data, values.nbytes, values)
+
+    def launcher(self, kernel, geometry, *arguments, entry=None, queue=None):
         assert geometry.shared_bytes <= self.target.shared_bytes
         function = _build(kernel, self.target, entry or kernel.source.stem)
         sizes = (ctypes.c_uint * 5)(*geometry.blocks, geometry.threads, geometry.shared_bytes)
