@@ -230,3 +230,19 @@ def test_the_default_of_a_tune_is_that_of_an_untuned_model():
 def test_our_kernels_are_the_default_where_they_were_measured_to_lead(op, x, tier, own):
     problem = Boundary.alone("y", op, Tensor("x", x)).problem(32, "fp16")
     assert prefers_own_kernels(problem, Target(tier, tier, 132, 1 << 17)) == own
+
+
+@pytest.mark.parametrize("in_place_ms", [5, float("inf")])
+def test_a_winner_that_spoils_the_whole_model_costs_the_others_nothing(in_place_ms):
+    results = {f: [result(f"{f} old", 1), result(f"{f} new", 0.8, 1)] for f in "abcdefg"}
+    costs = {r.candidate: r.median_ms for each in results.values() for r in each}
+    costs["e new"], timings = in_place_ms, []
+    contest = contest_by(lambda names: timings.append(1) or sum(map(costs.get, names)))
+    plans = PlanBuilder(results, "fp32", InPlaceSearch("abcdefg", contest)).plans(
+        Shortlist({}, {}, {})
+    )
+    for plan in ("tuned", "driver-only"):
+        kept = [step.candidate for step in plans[plan].values()]
+        assert kept == [f"{f} {'old' if f == 'e' else 'new'}" for f in "abcdefg"]
+        assert "e new is faster alone" in plans[plan]["e"].why
+    assert len(timings) <= 16

@@ -19,6 +19,8 @@ NEIGHBOUR_EFFECT_MS, NEIGHBOUR_REACH = 0.003, 2
 WORTH_A_TRIAL, WORTH_PAIRS, WORTH_A_RESTART = 0.005, 0.02, 0.1
 """The share of the model's time that this effect must be, over all the places where it acts."""
 MARGIN_IN_PLACE = 0.003
+WORTH_A_HUNT = 0.03
+"""The share of the model's time by which some changes must fall short, to look for the cause."""
 RESTARTS, MOST_VISITS, FOLLOWED_PAIRS, LOOKED_AT_CAREFULLY = 3, 3, 2, 2
 
 Picks = dict[str, Step]
@@ -58,6 +60,33 @@ class InPlaceSearch:
         if new and old:
             return new.gain_over(old) if new.beats(old, margin) else None
         return "100%" if new else None
+
+    def holding_together(self, picks: Picks, default: Picks) -> Picks:
+        """Without the changes from the default that win alone and lose in the whole model.
+
+        They are tried all at once, and in halves wherever they save much less than they promised.
+        """
+        changed = [first for first, step in picks.items() if step.name != default[first].name]
+        held, pending = picks | {first: default[first] for first in changed}, [changed]
+        while pending:
+            firsts = pending.pop()
+            trial = held | {first: picks[first] for first in firsts}
+            if not firsts or self.out_of_time():
+                held = trial
+                continue
+            new, old = self.time_plans([trial, held], careful=True)
+            promised = self.total_ms(held) - self.total_ms(trial)
+            if not old or (new and new.median_ms < (1 + WORTH_A_HUNT) * old.median_ms - promised):
+                held = trial
+            elif half := len(firsts) // 2:
+                pending += [firsts[half:], firsts[:half]]
+            elif new and new.median_ms < old.median_ms:
+                held = trial
+            else:
+                (first,) = firsts
+                why = f"the default; {picks[first].candidate} is faster alone, but not in the model"
+                held[first] = replace(default[first], why=why)
+        return held
 
     def settle(self, picks: Picks, options: Options, thorough: bool = True) -> Picks:
         """A step that is not replaced stays the same object."""

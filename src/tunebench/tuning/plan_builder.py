@@ -26,18 +26,16 @@ class PlanBuilder:
 
     def plans(self, shortlist: Shortlist) -> dict[str, Picks]:
         """There is a driver-only plan only where our own kernels were measured throughout."""
-        default = {
-            f: self._step(default_of(each), "the default") for f, each in self.results.items()
-        }
-        results, settle = self._worth_loading(), self.search.settle
+        default, results = self._defaults(self.results), self._worth_loading()
+        settle, together = self.search.settle, self.search.holding_together
         own = {first: [r for r in each if r.backend == "cuda"] for first, each in results.items()}
         tuned = self._pick_each(results, shortlist.last_picks)
         if not all(own.values()):
-            tuned = settle(tuned, self._options(results))
+            tuned = settle(together(tuned, default), self._options(results))
             return {DEFAULT: default, TUNED: self._keep_last_plan(shortlist.last_picks, tuned)}
 
         alone = self._pick_each(own, shortlist.last_driver_only_picks)
-        driver_only = settle(alone, self._options(own))
+        driver_only = settle(together(alone, self._defaults(own)), self._options(own))
         # Our kernels are settled among themselves, which leaves their best against the library's.
         tuned |= {
             first: driver_only[first]
@@ -52,7 +50,7 @@ class PlanBuilder:
             ]
             for first, each in results.items()
         }
-        tuned = settle(tuned, self._options(rivals), thorough=False)
+        tuned = settle(together(tuned, default), self._options(rivals), thorough=False)
         if self.search.gain(driver_only, tuned, MARGIN_IN_PLACE):
             tuned = driver_only
         return {
@@ -60,6 +58,9 @@ class PlanBuilder:
             TUNED: self._keep_last_plan(shortlist.last_picks, tuned),
             DRIVER_ONLY: self._keep_last_plan(shortlist.last_driver_only_picks, driver_only),
         }
+
+    def _defaults(self, results: Results) -> Picks:
+        return {f: self._step(default_of(each), "the default") for f, each in results.items()}
 
     def _worth_loading(self) -> Results:
         order, results = self.search.order, {}
