@@ -13,7 +13,7 @@ from support.tiny import images
 import tunebench
 from tunebench.errors import InputError
 from tunebench.ir.precision import MATHS, PRECISIONS
-from tunebench.runtime.executable import KEPT_UNTUNED
+from tunebench.runtime.recent import FEWEST_KEPT
 
 pytestmark = pytest.mark.gpu
 
@@ -151,12 +151,13 @@ def test_packed_text_matches_the_cpu(tmp_path, source, math):
             assert distance(found, wanted) < PRECISIONS[math].model_error
 
 
-def test_executables_and_weights_do_not_pile_up_however_many_sizes_arrive():
+def test_executables_and_weights_do_not_pile_up_however_many_sizes_arrive(monkeypatch):
+    monkeypatch.setattr("tunebench.runtime.recent.KEPT_BYTES", 0)
     model = tunebench.load("builtin://resnet18", backend="cuda", math="fp16")
     for side in range(140, 60, -1):
         model(images(2, side))
     cache = model._sizes.executables
-    assert len(cache._untuned) == KEPT_UNTUNED
+    assert len(cache._untuned) == FEWEST_KEPT
     weights = sum(each.weights.size for each in model._sizes.graph.boundaries)
     assert sum(each.nbytes for each in cache.storage.constants.values()) < 4 * 2 * weights
 

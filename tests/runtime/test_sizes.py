@@ -16,7 +16,7 @@ from tunebench.devices.cpu import Cpu
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.plan.file import Step
-from tunebench.runtime import executable, host_memory
+from tunebench.runtime import host_memory, recent
 from tunebench.runtime.model import Model
 from tunebench.runtime.picks import Tuned, nearest_steps
 from tunebench.runtime.program import OpenBackends
@@ -28,6 +28,11 @@ emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or late
 @pytest.fixture
 def tiny(tmp_path):
     return str(write_tiny(tmp_path / "tiny.safetensors"))
+
+
+def keep_only_two(monkeypatch):
+    monkeypatch.setattr(recent, "FEWEST_KEPT", 2)
+    monkeypatch.setattr(recent, "KEPT_BYTES", 0)
 
 
 def picking(candidate, backend="cpu"):
@@ -72,7 +77,7 @@ def test_a_pick_that_does_not_exist_at_a_size_gives_way_to_its_own_technique(tin
 @emulated
 @pytest.mark.slow
 def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_path, monkeypatch):
-    monkeypatch.setattr(executable, "KEPT_UNTUNED", 2)
+    keep_only_two(monkeypatch)
     path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
     storage, held = Storage(gpu), []
     plan = LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32")
@@ -142,7 +147,7 @@ def test_large_arrays_go_up_and_come_down_whole(
 
 
 def test_a_size_is_imported_once_and_only_the_latest_are_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr("tunebench.runtime.sizes.KEPT_GRAPHS", 2)
+    keep_only_two(monkeypatch)
     model = tunebench.load(onnx_encoder(tmp_path, "last position"), backend="cpu")
     for length in (5, 6, 7):
         model(**padded_text(1, length))
@@ -196,3 +201,13 @@ def test_a_size_is_imported_once_and_keeps_its_own_constants(tmp_path, monkeypat
     assert max(error_against_onnx_runtime(first, path, each) for each in inputs) < 1e-6
     monkeypatch.setattr("tunebench.frontends.onnx.Translation", None)
     assert max(error_against_onnx_runtime(second, path, each) for each in inputs) < 1e-6
+
+
+def test_text_of_every_length_is_bound_once_where_it_cannot_be_packed(tmp_path, monkeypatch):
+    model = tunebench.load(onnx_encoder(tmp_path, "last position"), backend="cpu")
+    texts = [padded_text(1, length) for length in range(80, 0, -1)]
+    wanted = [model(**text) for text in texts]
+    monkeypatch.setattr("tunebench.runtime.executable.ProgramBuilder", None)
+    monkeypatch.setattr("tunebench.runtime.model.bind_call", None)
+    for text, right in zip(texts, wanted, strict=True):
+        np.testing.assert_array_equal(model(**text), right)

@@ -17,8 +17,8 @@ from tunebench.runtime.batching import ByteBudget
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
+from tunebench.runtime.recent import RecentlyUsed
 
-KEPT_UNTUNED = 64
 VECTOR_BYTES = 16
 """Our kernels read and write this many at once, at addresses that are multiples of it."""
 
@@ -83,33 +83,32 @@ class ExecutableCache:
         self.done = backends.device.main_queue().new_mark(timed=False)
         self._block: Buffer | None = None
         self._tuned: dict[tuple[str, int], Executable] = {}
-        self._untuned: dict[tuple[str, int], Executable] = {}
+        self._untuned = RecentlyUsed[Executable]()
 
     def find(self, graph: Graph, size: int) -> Executable | None:
         key = graph.identity, size
         if found := self._tuned.get(key):
             return found
         with self.lock:
-            if found := self._untuned.pop(key, None):
-                self._untuned[key] = found  # The most recently used comes last.
-        return found
+            return self._untuned.use(key)
 
     def build(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
         """Steps that were not `tuned` at this size run wherever their candidates exist at it."""
         with self.lock:
             self.done.synchronize()
-            before = [each.program.constants for each in self._untuned.values()]
-            if len(self._untuned) >= KEPT_UNTUNED:
-                del self._untuned[next(iter(self._untuned))]
+            before = {key: each.program.constants for key, each in self._untuned.items()}
             try:
                 built = self._bind(graph, size, steps, tuned)
             finally:
                 self.backends.device.main_queue().set(self.done)
             if tuned and built.program.gone:
                 self._report(built.program.gone, size)
-            (self._tuned if tuned else self._untuned)[graph.identity, size] = built
-            if len(self._untuned) + tuned <= len(before):  # Some have made room.
-                self._free_unused(frozenset().union(*before))
+            if tuned:
+                self._tuned[graph.identity, size] = built
+            else:
+                self._untuned.add((graph.identity, size), built, graph)
+            if gone := before.keys() - self._untuned.keys():
+                self._free_unused(frozenset().union(*map(before.__getitem__, gone)))
         return built
 
     def _free_unused(self, constants: frozenset[Hashable]) -> None:

@@ -17,7 +17,8 @@ from tunebench.runtime.generator import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.packed_layout import rounded_tokens
 from tunebench.runtime.picks import Picks, nearest_steps
-from tunebench.runtime.sizes import KEPT_GRAPHS, LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
+from tunebench.runtime.recent import FEWEST_KEPT
+from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 
 SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
@@ -43,8 +44,8 @@ class GenerationRunner:
         self._short_context = next(attentions).short_context or 0
         """LongRoPE turns every token otherwise in a sequence of more tokens than this."""
         # Each takes as long as many steps of a small model on a GPU.
-        self._with_caches_of = lru_cache(KEPT_GRAPHS)(with_caches_of)
-        self._block_bytes = lru_cache(KEPT_GRAPHS)(partial(_block_bytes, loaded.math))
+        self._with_caches_of = lru_cache(FEWEST_KEPT)(with_caches_of)
+        self._block_bytes = lru_cache(FEWEST_KEPT)(partial(_block_bytes, loaded.math))
 
     def graph_at(self, workload: Workload) -> Graph:
         try:

@@ -16,9 +16,9 @@ from tunebench.runtime.batching import ByteBudget, overlapping_size, split_evenl
 from tunebench.runtime.executable import Executable, ExecutableCache
 from tunebench.runtime.picks import Tuned, nearest_steps
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.recent import RecentlyUsed
 
 LARGEST_UNTUNED_BATCH = {"cuda": 32, "cpu": 8}
-KEPT_GRAPHS = 32
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Sizes:
         self.workload = self.network.complete(lead.workload)
         self.graphs: dict[Workload, Graph] = {}
         """Of the plans."""
-        self._recent: dict[Workload, Graph] = {}
+        self._recent = RecentlyUsed[Graph]()
         self.picks: dict[Workload, dict[int, Tuned]] = {}
         """Those of the batch sizes that are within the budget."""
         for plan in plans:
@@ -70,10 +70,8 @@ class Sizes:
     def graph_at(self, workload: Workload) -> Graph:
         if workload in self.graphs:
             return self.graphs[workload]
-        graph = self._recent.pop(workload, None) or self._checked(self.network.graph(workload))
-        self._recent[workload] = graph  # The most recently used comes last.
-        if len(self._recent) > KEPT_GRAPHS:
-            del self._recent[next(iter(self._recent))]
+        if not (graph := self._recent.use(workload)):
+            self._recent.add(workload, graph := self._checked(self.network.graph(workload)), graph)
         return graph
 
     def keeps(self, workload: Workload) -> bool:
