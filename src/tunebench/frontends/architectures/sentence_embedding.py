@@ -13,7 +13,6 @@ from tunebench.frontends.checkpoints.sentence_modules import SentenceModules
 from tunebench.ir import ops
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.values import PlainGraph, Value, apply, operation, sliced
-from tunebench.ir.weights import LazyArray
 
 TOKENS, SENTENCE = "token_embeddings", "sentence_embedding"
 POOLS: dict[str, tuple[ops.PoolMode, str]] = {
@@ -112,14 +111,10 @@ def _layer_norm(name: str, module: Checkpoint, x: Value) -> Value:
 
 
 def _unit_length(name: str, _: Checkpoint, x: Value) -> Value:
-    """By the RMS norm of a linear, since squares in elementwise work would overflow fp16.
-
-    The scale stays out of its weight, where it would be rounded.
-    """
+    """As an RMS norm, since squares in elementwise work would overflow fp16."""
     width = x.shape[-1]
-    norm = ops.Linear(width, eps=SHORTEST_LENGTH**2 / width, biased=False)
-    identity = LazyArray((width, width), lambda: np.eye(width, dtype=np.float32))
-    return named(name, operation(f"{name}.rms_norm", norm, x, weight=identity) * width**-0.5)
+    norm = ops.RmsNorm(SHORTEST_LENGTH**2 / width)
+    return operation(name, norm, x, scale=np.full(width, width**-0.5))
 
 
 LAYERS: dict[str, Callable[[str, Checkpoint, Value], Value]] = {
