@@ -14,14 +14,16 @@ from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+import polars as pl
 from any_size import AnySize
 from harness import card, timing
 from harness.figures import Target, print_header, print_row, store
-from harness.models import ZOO
+from harness.models import ZOO, source_of
 from harness.peers import GraphedPeer, reference_path
 from harness.run import CORES, load, parser_for, run
 from harness.workers import Worker
 
+from tunebench.frontends import open_network
 from tunebench.ir.precision import PRECISIONS
 from tunebench.plan.file import Plan
 
@@ -35,6 +37,7 @@ PRINTED = [
     *("rel_error", "peer_device_ms", "peer_call_ms", "peer_numpy_ms", "peer_error"),
 ]
 MOST_ERROR = PRECISIONS[card.MATH].model_error
+KERNELS = {"Linear": "products", "Conv": "convolutions", "Attention": "attention"}
 
 
 class TunedModel:
@@ -47,6 +50,7 @@ class TunedModel:
         model = load(self._folder, self._name, self._name)
         (path,) = self._folder.glob(f"results/*/tuned/{self._name}.json")
         self._plan, self._calls, self._errors = Plan.read(path), {}, {}
+        self._graph = open_network(str(source_of(self._folder, self._name))).graph()
         for batch in set(BATCHES) & set(model.tuned_batches):
             arrays = ZOO[self._name].inputs(batch)
             kinds = card.cupy_arrays(arrays), card.tensors(arrays), arrays
@@ -54,6 +58,20 @@ class TunedModel:
             wanted = np.load(reference_path(self._folder, self._name, batch))
             results = cupy().get(), torch().cpu().numpy(), numpy()
             self._errors[batch] = np.max([timing.relative_error(y, wanted) for y in results])
+
+    def kernel_gains(self):
+        """The library's best time over ours, with the kind of each distinct boundary."""
+        (path,) = self._folder.glob("results/*/timings.parquet")
+        rows = pl.read_parquet(path).filter(model=self._name, status="ok")
+        best = (
+            rows.filter(job_backend=name)
+            .group_by("boundary", "batch")
+            .agg(pl.min("median_ms").alias(name))
+            for name in ("cuda", "library")
+        )
+        both = next(best).join(next(best), ["boundary", "batch"])
+        kinds = {first.name: type(first.op).__name__ for first, *_ in self._graph.groups}
+        return [(kinds.get(name), theirs / ours) for name, _, ours, theirs in both.iter_rows()]
 
     def time(self, batch):
         if batch not in self._calls:
@@ -82,6 +100,7 @@ class TunedModel:
 class Zoo:
     def __init__(self, folder, names, output):
         self._folder, self._names, self._output, self._rows = folder, names, output, []
+        self._kernel_gains = []
         self.tunes = {name: (name, {"batches": BATCHES}) for name in names}
         for name in names:
             if ZOO[name].is_text and not ZOO[name].onnx:
@@ -126,6 +145,7 @@ class Zoo:
                     self._rows.append(row)
                     store(self._output, row, COLUMNS, ["card", "model", "batch"])
                     print_row(*map(row.get, PRINTED))
+            self._kernel_gains += worker.ask("kernel_gains") or []
 
     def targets(self):
         rows, paired = self._rows, [row for row in self._rows if "peer" in row]
@@ -136,14 +156,27 @@ class Zoo:
             yield _worst(f"{kind} less 1.03 times device_ms", excess, "≤", 0.035)
         gains = _by_case(paired, lambda row: row["peer_numpy_ms"] / row["numpy_ms"])
         yield _worst("gain from NumPy", gains, "≥", 1)
-        mean = geometric_mean(gains.values()) if gains else None
-        yield Target("gain from NumPy, geometric mean", mean, "≥", 1.25)
+        yield _mean("gain from NumPy", gains.values(), 1.25)
+        gains = _by_case(paired, lambda row: row["peer_call_ms"] / row["call_ms"])
+        yield _worst("gain of a call", gains, "≥", 1.1)
+        yield _mean("gain of a call", gains.values(), 1.5)
+        yield _mean("gain of a call at 32", [gains[x] for x in gains if x.endswith(" 32")], 1.35)
+        own = _by_case(rows, lambda row: (row["driver_only_ms"] or np.inf) / row["stated_ms"])
+        yield _worst("driver_only_ms over the plan's stated time", own, "≤", 1.05)
+        for op, what in KERNELS.items():
+            gains = [gain for kind, gain in self._kernel_gains if kind == op]
+            yield _mean(f"gain of our {what} over the library's", gains, 1)
         slowdowns = _by_case(rows, lambda row: (row["default_ms"] or np.inf) / row["stated_ms"])
         yield _worst("default_ms over the plan's stated time", slowdowns, "≤", 1.5)
 
 
 def _by_case(rows, figure):
     return {f"{row['model']} at {row['batch']}": figure(row) for row in rows}
+
+
+def _mean(what, gains, least):
+    mean = geometric_mean(gains) if gains else None
+    return Target(f"{what}, geometric mean of {len(gains)}", mean, "≥", least)
 
 
 def _worst(what, figures, sign, limit):
