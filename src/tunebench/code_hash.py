@@ -54,8 +54,10 @@ def code_hash(files: Iterable[Path]) -> str:
 @cache
 def files_behind(module: ModuleType, package: str) -> frozenset[Path]:
     """A module's file, and those of the modules in `package` that it draws on."""
-    used = {inspect.getmodule(value) for value in vars(module).values()} - {module}
-    inner = [each for each in used if each and each.__name__.startswith(f"{package}.")]
-    return frozenset({Path(inspect.getfile(module))}).union(
-        *(files_behind(each, package) for each in inner)
-    )
+    found, pending = {module}, [module]
+    while pending:
+        used = filter(None, map(inspect.getmodule, vars(pending.pop()).values()))
+        inner = {each for each in used if each.__name__.startswith(f"{package}.")}
+        pending += inner - found
+        found |= inner
+    return frozenset(Path(inspect.getfile(each)) for each in found)

@@ -59,4 +59,4 @@ def test_launches_overlap_only_where_a_graph_can_hold_that(monkeypatch, cuda, at
     FakeMachine(cuda=cuda).install(monkeypatch)
     gpu, (card,) = Gpu.__new__(Gpu), usable_cards()
     gpu.card, gpu.target, gpu.stream = card, card.target(), 0
-    assert gpu._launch_config(Geometry((1,), 32)).numAttrs == attributes
+    assert gpu._launch_config(Geometry((1,), 32), None).numAttrs == attributes
