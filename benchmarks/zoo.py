@@ -189,13 +189,18 @@ def _worst(what, figures, sign, limit):
 
 def main():
     parser = parser_for(__doc__)
-    names = {"nargs": "+", "choices": ZOO, "metavar": "NAME"}
-    parser.add_argument("--models", **names, default=[*ZOO], help="of %(choices)s")
-    parser.add_argument("--any-size", **names, help="run any_size.py on these, in the same tune")
+    names = {"choices": ZOO, "metavar": "NAME"}
+    parser.add_argument("--models", nargs="+", **names, default=[*ZOO], help="of %(choices)s")
+    parser.add_argument(
+        "--any-size",
+        nargs="*",
+        **names,
+        help="run any_size.py on its text and these, in the same tune",
+    )
     parser.add_argument("--csv", type=Path, default=Path(__file__).parent / "results/zoo.csv")
     options, flags = parser.parse_known_args()
     benchmarks = [Zoo(options.folder, options.models, options.csv)]
-    if options.any_size:
+    if options.any_size is not None:
         benchmarks.append(AnySize(options.folder, options.any_size))
     return run(benchmarks, options, flags)
 
