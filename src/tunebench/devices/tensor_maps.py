@@ -13,16 +13,13 @@ from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, Math
 
 DESCRIPTOR_BYTES = 128
 # With TFLOAT32 the engine rounds as it copies; the tensor cores alone would cut the low bits off.
-DATA_TYPES = {"float32": "TFLOAT32", "float16": "FLOAT16", "bfloat16": "BFLOAT16"}
+DATA_TYPES = {"fp32": "FLOAT32", "tf32": "TFLOAT32", "fp16": "FLOAT16", "bf16": "BFLOAT16"}
 
 
 def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
     size, inner_first = ELEMENT_BYTES[PRECISIONS[math].activations], list(reversed(shape))
     return [
-        getattr(
-            api.CUtensorMapDataType,
-            f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[PRECISIONS[math].activations]}",
-        ),
+        getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[math]}"),
         len(shape),
         buffer.address,
         [api.cuuint64_t(extent) for extent in inner_first],

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 
 KERNELS = Path(__file__).with_name("kernels")
 BLOCK_SIZES = (256, 128, 512)
-SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": ops.LEAKY_SLOPE, "abs": -1.0, "gelu": 1.0}
+SECTOR_BYTES = 32
+"""The least that is read from memory, or written to it."""
+SLOPES = {"none": 1.0, "relu": 0.0, "leaky_relu": ops.LEAKY_SLOPE, "abs": -1.0}
+CURVES = "none", "gelu", "gelu_tanh", "silu", "hard_swish", "relu6"
+"""As `Curve` in numbers.cuh numbers them."""
 
 
 def gpu_of(device: Device) -> "Gpu":
@@ -37,9 +41,14 @@ def vector_width(problem: Problem, length: int) -> int:
     return next(n for n in (8, 4, 2, 1) if length % n == 0 and n * narrowest <= 16)
 
 
+def lanes_holding(vectors: int, pieces: int) -> int:
+    """The fewest, as a power of two, that hold a row of so many vectors with `pieces` each."""
+    return 1 << (ceil_div(vectors, pieces) - 1).bit_length()
+
+
 def activation_argument(activation: ops.Activation) -> Argument:
     """The `Activation` of numbers.cuh."""
-    return SLOPES[activation], int(activation == "gelu")
+    return (SLOPES[activation], 0) if activation in SLOPES else (1.0, CURVES.index(activation))
 
 
 def covering(count: int, threads: int, shared_bytes: int = 0) -> Geometry:

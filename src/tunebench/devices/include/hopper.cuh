@@ -10,6 +10,22 @@ DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.release;\nbarrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// Lets the blocks of a cluster use each other's new barriers. It is cheaper than `cluster_sync`.
+DEVICE void share_barriers() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+          : "memory");
+}
+
+// True in one lane of the warp. Unlike a test of the lane's number, it tells the compiler so.
+DEVICE bool is_first_lane() {
+  int elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
 // The same place in the shared memory of another block of the cluster.
 template <typename T>
 DEVICE const T* in_block(const T* local, int rank) {
@@ -30,6 +46,15 @@ struct Barrier {
 
   DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // At the same barrier in block `rank` of the cluster.
+  DEVICE void arrive_in_block(int rank) {
+    asm volatile(
+        "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote];\n}" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
   }
 
   DEVICE void arrive_expecting(int bytes) {
@@ -74,6 +99,12 @@ DEVICE void copy_tile(void* target, const TensorMap& map, Barrier& done, int col
                : "memory");
 }
 
+// Brings a box as far as L2.
+DEVICE void prefetch_tile(const TensorMap& map, int column, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
+               "r"(column), "r"(row));
+}
+
 struct Position {
   int channel, column, row, item;
 };
@@ -91,6 +122,48 @@ DEVICE void copy_im2col(void* target, const TensorMap& map, Barrier& done, Posit
       BULK_COPY("4d", ".im2col") "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::BULK_OPERANDS,
       "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item), "h"(tap_column), "h"(tap_row)
       : "memory");
+}
+
+// These copy to the same place in both blocks of a cluster of two, and count at both barriers.
+#define MULTICAST(RANK, MODE)                                 \
+  "cp.async.bulk.tensor." RANK ".shared::cluster.global" MODE \
+  ".mbarrier::complete_tx::bytes.multicast::cluster "
+constexpr unsigned short BOTH_BLOCKS = 0b11;
+
+DEVICE void multicast_tile(void* target, const TensorMap& map, Barrier& done, int column, int row) {
+  asm volatile(MULTICAST("2d", "") "[%0], [%1, {%3, %4}], [%2], %5;" ::BULK_OPERANDS, "r"(column),
+               "r"(row), "h"(BOTH_BLOCKS)
+               : "memory");
+}
+
+DEVICE void multicast_im2col(void* target, const TensorMap& map, Barrier& done, Position at,
+                             unsigned short tap_column, unsigned short tap_row) {
+  asm volatile(
+      MULTICAST("4d",
+                ".im2col") "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8}, %9;" ::BULK_OPERANDS,
+      "r"(at.channel), "r"(at.column), "r"(at.row), "r"(at.item), "h"(tap_column), "h"(tap_row),
+      "h"(BOTH_BLOCKS)
+      : "memory");
+}
+
+// Each thread that wrote to shared memory calls this before the copy engine may read it.
+DEVICE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Starts to copy a box out of shared memory. What lies outside the tensor is dropped.
+DEVICE void write_tile(const TensorMap& map, const void* source, int column, int row) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(shared_address(source)), "r"(column), "r"(row)
+      : "memory");
+}
+
+// Waits until at most PENDING of this thread's `write_tile`s still read their source.
+template <int PENDING>
+DEVICE void await_tile_writes() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
 // Describes to wgmma an operand with rows of ROW_BYTES, in groups of 8 rows. Adding n to the
@@ -120,31 +193,57 @@ DEVICE void pin(float (&d)[N]) {
 }
 
 // d[64 x N] += a[64 x 32 bytes] * b[N x 32 bytes]^T, by four warps. Each thread holds N / 2 sums,
-// laid out as N / 8 results of `mma`. The first argument only chooses the element type.
+// laid out as N / 8 results of `mma`. The first argument only chooses the element type. Without
+// `adding`, what d held is ignored.
 #define REGISTERS_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define REGISTERS_64 \
   REGISTERS_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_128                                                                \
-  REGISTERS_64                                                                       \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_96 \
+  REGISTERS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_128 \
+  REGISTERS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_160 \
+  REGISTERS_128 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define REGISTERS_192 \
+  REGISTERS_160 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define REGISTERS_224                            \
+  REGISTERS_192                                  \
+  ", %96, %97, %98, %99, %100, %101, %102, %103" \
+  ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define REGISTERS_256                                \
+  REGISTERS_224                                      \
+  ", %112, %113, %114, %115, %116, %117, %118, %119" \
+  ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define SUMS_32 SIXTEEN(0)
 #define SUMS_64 SUMS_32, SIXTEEN(16)
-#define SUMS_128 SUMS_64, SIXTEEN(32), SIXTEEN(48)
+#define SUMS_96 SUMS_64, SIXTEEN(32)
+#define SUMS_128 SUMS_96, SIXTEEN(48)
+#define SUMS_160 SUMS_128, SIXTEEN(64)
+#define SUMS_192 SUMS_160, SIXTEEN(80)
+#define SUMS_224 SUMS_192, SIXTEEN(96)
+#define SUMS_256 SUMS_224, SIXTEEN(112)
 
-#define DEFINE_WGMMA(T, N, DESCRIPTORS, TYPES, LAYOUTS)                                 \
-  DEVICE void wgmma(T, float (&d)[N / 2], unsigned long long a, unsigned long long b) { \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N        \
-                 "}, " DESCRIPTORS ", 1, 1, 1" LAYOUTS ";"                              \
-                 : SUMS_##N                                                             \
-                 : "l"(a), "l"(b));                                                     \
+#define DEFINE_WGMMA(T, N, DESCRIPTORS, ADDING, TYPES, LAYOUTS)                       \
+  DEVICE void wgmma(T, float (&d)[N / 2], unsigned long long a, unsigned long long b, \
+                    bool adding = true) {                                             \
+    asm volatile("{\n.reg .pred adding;\nsetp.ne.b32 adding, " ADDING                 \
+                 ", 0;\n"                                                             \
+                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N      \
+                 "}, " DESCRIPTORS ", adding, 1, 1" LAYOUTS ";\n}"                    \
+                 : SUMS_##N                                                           \
+                 : "l"(a), "l"(b), "r"(int(adding)));                                 \
   }
-#define DEFINE_WGMMAS(N, DESCRIPTORS)                                   \
-  DEFINE_WGMMA(Half, N, DESCRIPTORS, "k16.f32.f16.f16", ", 0, 0")       \
-  DEFINE_WGMMA(BFloat16, N, DESCRIPTORS, "k16.f32.bf16.bf16", ", 0, 0") \
-  DEFINE_WGMMA(float, N, DESCRIPTORS, "k8.f32.tf32.tf32", "")
-DEFINE_WGMMAS(32, "%16, %17")
-DEFINE_WGMMAS(64, "%32, %33")
-DEFINE_WGMMAS(128, "%64, %65")
+#define DEFINE_WGMMAS(N, DESCRIPTORS, ADDING)                                   \
+  DEFINE_WGMMA(Half, N, DESCRIPTORS, ADDING, "k16.f32.f16.f16", ", 0, 0")       \
+  DEFINE_WGMMA(BFloat16, N, DESCRIPTORS, ADDING, "k16.f32.bf16.bf16", ", 0, 0") \
+  DEFINE_WGMMA(float, N, DESCRIPTORS, ADDING, "k8.f32.tf32.tf32", "")
+DEFINE_WGMMAS(32, "%16, %17", "%18")
+DEFINE_WGMMAS(64, "%32, %33", "%34")
+DEFINE_WGMMAS(96, "%48, %49", "%50")
+DEFINE_WGMMAS(128, "%64, %65", "%66")
+DEFINE_WGMMAS(160, "%80, %81", "%82")
+DEFINE_WGMMAS(192, "%96, %97", "%98")
+DEFINE_WGMMAS(224, "%112, %113", "%114")
+DEFINE_WGMMAS(256, "%128, %129", "%130")

@@ -82,6 +82,15 @@ DEVICE float normal_below(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
+// GELU to within 1e-6, which is enough beside tensor cores, in half the instructions again. The
+// polynomial is a minimax fit to log2 of the normal distribution's tail, and falls without end.
+DEVICE float short_gelu(float x) {
+  const float a = fabsf(x);
+  const float high = -0.0523432851f + a * (0.00728239598f - a * 0.000500262069f);
+  const float log_tail = -1.00000185f + a * (-1.15105207f + a * (-0.459414029f + a * high));
+  return fmaxf(x, 0) - a * quick_exp2(log_tail);
+}
+
 // GELU's tanh approximation is x times the sigmoid of this.
 template <typename T>
 DEVICE T gelu_tanh_logit(T x) {
@@ -93,22 +102,33 @@ DEVICE float capped(float score, float cap) {
   return cap ? cap * LOG2_E * tanhf(score / (cap * LOG2_E)) : score;
 }
 
-// GELU, or else x times `slope` below zero: 1 is none, 0 ReLU, 0.01 leaky ReLU and -1 abs.
+DEVICE float quick_sigmoid(float x) { return quick_reciprocal(1 + quick_exp2(-LOG2_E * x)); }
+DEVICE float hard_sigmoid(float x) { return fminf(fmaxf(x * (1.0f / 6) + 0.5f, 0), 1); }
+DEVICE float up_to_six(float x) { return x < 0 ? 0 : x > 6 ? 6 : x; }
+
+enum class Curve { none, gelu, gelu_tanh, silu, hard_swish, relu6 };
+
+// A curve, or else x times `slope` below zero: 1 is none, 0 ReLU, 0.01 leaky ReLU and -1 abs.
 struct Activation {
   float slope;
-  int gelu;
+  Curve curve;
+
+  template <int N, typename Function>
+  static DEVICE Floats<N> through(Floats<N> x, Function function) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) x.at[i] = function(x.at[i]);
+    return x;
+  }
 
   template <int N>
-  DEVICE Floats<N> operator()(Floats<N> x) const {
-    if (gelu) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) x.at[i] *= normal_below(x.at[i]);
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i)  // Minus infinity times a slope of 0 would be NaN.
-        if (x.at[i] < 0) x.at[i] = slope == 0 ? 0 : x.at[i] * slope;
-    }
-    return x;
+  DEVICE Floats<N> operator()(const Floats<N>& x) const {
+    if (curve == Curve::none)  // Minus infinity times a slope of 0 would be NaN.
+      return through(x, [&](float v) { return v < 0 ? (slope == 0 ? 0 : v * slope) : v; });
+    if (curve == Curve::gelu) return through(x, [](float v) { return v * normal_below(v); });
+    if (curve == Curve::silu) return through(x, [](float v) { return v * quick_sigmoid(v); });
+    if (curve == Curve::hard_swish) return through(x, [](float v) { return v * hard_sigmoid(v); });
+    if (curve == Curve::relu6) return through(x, [](float v) { return up_to_six(v); });
+    return through(x, [](float v) { return v * quick_sigmoid(gelu_tanh_logit(v)); });
   }
 };
 

@@ -142,6 +142,23 @@ DEVICE void mma<Half>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
 }
 #endif
 
+// As `mma`, over a depth of 16 bytes, for the 16-bit types.
+template <typename T>
+DEVICE void short_mma(float (&d)[4], const unsigned (&a)[2], unsigned b);
+
+#define DEFINE_SHORT_MMA(T, TYPE)                                               \
+  template <>                                                                   \
+  DEVICE void short_mma<T>(float (&d)[4], const unsigned (&a)[2], unsigned b) { \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE                   \
+        ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"              \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                        \
+        : "r"(a[0]), "r"(a[1]), "r"(b));                                        \
+  }
+DEFINE_SHORT_MMA(Half, "f16")
+#if TIER >= 80
+DEFINE_SHORT_MMA(BFloat16, "bf16")
+#endif
+
 DEVICE void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }

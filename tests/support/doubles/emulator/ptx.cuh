@@ -262,3 +262,8 @@ void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
                     of((lane % 4 * 2 + i % 2) * 4 + k % 4).b[k / 4]);
   });
 }
+
+template <typename T>
+void short_mma(float (&d)[4], const unsigned (&a)[2], unsigned b) {
+  mma<T>(d, {a[0], a[1], 0, 0}, b, 0);
+}

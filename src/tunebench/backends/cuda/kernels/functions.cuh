@@ -3,6 +3,7 @@
 #include "numbers.cuh"
 
 namespace fn {
+DEVICE float none(float x) { return x; }
 DEVICE float add(float a, float b) { return a + b; }
 DEVICE float multiply(float a, float b) { return a * b; }
 DEVICE float maximum(float a, float b) { return larger(a, b); }
@@ -20,6 +21,10 @@ DEVICE float erf(float x) { return erff(x); }
 DEVICE float tanh(float x) { return tanhf(x); }
 DEVICE float sigmoid(float x) { return quick_reciprocal(1 + expf(-x)); }
 DEVICE float gelu_tanh(float x) { return x * sigmoid(gelu_tanh_logit(x)); }
+DEVICE float silu(float x) { return x * quick_sigmoid(x); }
+DEVICE float hard_swish(float x) { return x * hard_sigmoid(x); }
+DEVICE float relu6(float x) { return up_to_six(x); }
+DEVICE float leaky_relu(float x) { return larger(x, 0.01f * x); }
 DEVICE float softplus(float x) { return relu(x) + log1pf(expf(-fabsf(x))); }
 DEVICE float sin(float x) { return sinf(x); }
 DEVICE float cos(float x) { return cosf(x); }

@@ -110,6 +110,10 @@ TYPED power(T a, T b) { return ::pow(a, b); }
 TYPED gelu(T x) { return 0.5 * x * (1 + ::erf(x * 0.7071067811865476)); }
 TYPED sigmoid(T x) { return 1 / (1 + ::exp(-x)); }
 TYPED gelu_tanh(T x) { return x * sigmoid(gelu_tanh_logit(x)); }
+TYPED silu(T x) { return x * sigmoid(x); }
+TYPED relu6(T x) { return minimum<T>(relu(x), 6); }
+TYPED hard_swish(T x) { return x * relu6(x + 3) / 6; }
+TYPED leaky_relu(T x) { return maximum<T>(x, 0.01 * x); }
 TYPED softplus(T x) { return relu<T>(x) + ::log1p(::exp(-::fabs(x))); }
 #define AS_IN_C(name) TYPED name(T x) { return ::name(x); }
 AS_IN_C(exp) AS_IN_C(log) AS_IN_C(sqrt) AS_IN_C(erf) AS_IN_C(floor) AS_IN_C(trunc) AS_IN_C(rint)
