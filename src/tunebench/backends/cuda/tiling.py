@@ -26,6 +26,11 @@ LAUNCH_CYCLES = 2000
 SPLIT_CYCLES = 900
 
 
+def gate_of(op: ops.Op) -> str:
+    """The `Gate` of decoder.cuh."""
+    return op.gate.upper() if isinstance(op, ops.Linear) and op.gated else "NO_GATE"
+
+
 @dataclass(frozen=True)
 class Proposal:
     candidate: Candidate
@@ -43,7 +48,7 @@ class Product:
     def op(self) -> ops.Conv:
         op = self.problem.op
         if isinstance(op, ops.Linear):
-            return ops.Conv(op.channels, (1, 1), activation=op.activation)
+            return ops.Conv(op.columns, (1, 1), activation=op.activation)
         assert isinstance(op, ops.Conv)
         return op
 

@@ -6,6 +6,7 @@
 // STAGES           slabs in flight
 // BLOCKS           how many blocks should share a multiprocessor, which caps the registers
 #include "epilogue.cuh"
+#include "window.cuh"
 
 constexpr int GROUPS = TILE_M / 64, WORKERS = 128 * GROUPS;
 constexpr int PART_N = TILE_N < 128 ? TILE_N : 128, PARTS = TILE_N / PART_N;
@@ -13,24 +14,15 @@ constexpr int SLAB = SLAB_BYTES / sizeof(IN);
 constexpr int STAGE_BYTES = (TILE_M + TILE_N) * SLAB_BYTES;  // pixels, then filters
 static_assert(TILE_M % 64 == 0 && TILE_N % PART_N == 0 && STAGES >= 2);
 
-struct Window {
-  int im2col, slabs;  // Without im2col the input is a plain matrix.
-  int down, across, top, left;
-  Divisor tap_slabs, filter_width, out_width, out_height;
-};
-
 // Lies at the start of shared memory, in 1024 bytes of its own, so the tiles stay aligned.
 struct Pipeline {
   Barrier filled[STAGES], drained[STAGES];
 };
 
+#define FLAGS (w.im2col ? 0 : w.top)
 DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& w, const Tile& tile,
                     Pipeline& pipeline, char* stages) {
-  Position corner;
-  corner.item = tile.row;
-  corner.column = w.out_width.split(corner.item) * w.across - w.left;
-  corner.row = w.out_height.split(corner.item) * w.down - w.top;
-
+  const Position corner = w.corner_of(tile.row);
   const auto copy_filters = [&](int step) {
     Barrier& filled = pipeline.filled[step % STAGES];
     filled.arrive_expecting(STAGE_BYTES);
@@ -41,7 +33,12 @@ DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& 
   // The first filters do not depend on the previous kernel.
   prefetch(x);
   for (int step = 0; step < min(STAGES, tile.slabs); ++step) copy_filters(step);
+  if (FLAGS & 1)
+    for (int step = STAGES; step < tile.slabs; ++step)
+      prefetch_tile(filters, (tile.first_slab + step) * SLAB, tile.column);
+  if (FLAGS & 16) admit_successor();
   await_predecessor();
+  if (FLAGS & 8) admit_successor();
 
   for (int step = 0; step < tile.slabs; ++step) {
     const int stage = step % STAGES;
@@ -49,14 +46,8 @@ DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& 
       pipeline.drained[stage].await(step / STAGES - 1);
       copy_filters(step);
     }
-    int tap_row = tile.first_slab + step;
-    corner.channel = w.tap_slabs.split(tap_row) * SLAB;
-    const int tap_column = w.filter_width.split(tap_row);
-    if (w.im2col)
-      copy_im2col(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner, tap_column,
-                  tap_row);
-    else
-      copy_tile(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner.channel, tile.row);
+    w.copy<SLAB>(stages + stage * STAGE_BYTES, x, pipeline.filled[stage], corner,
+                 tile.first_slab + step);
   }
 }
 
@@ -108,7 +99,20 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, BLOCKS)
   __syncthreads();
 
   if (threadIdx.x < WORKERS) {
+    if (FLAGS & 2 && threadIdx.x < TILE_N / 8)
+      prefetch_line(e.bias + tile.column + 8 * threadIdx.x);
+    float touched = 0;
+    if (FLAGS & 4 && threadIdx.x < TILE_N / 8)
+      asm volatile("ld.global.ca.f32 %0, [%1];"
+                   : "=f"(touched)
+                   : "l"(e.bias + tile.column + 8 * threadIdx.x));
+    if (FLAGS & 16) admit_successor();
+    if (FLAGS & 8) {
+      await_predecessor();
+      admit_successor();
+    }
     consume(tile, pipeline, stages);
+    if (touched == 1.2345e30f) __trap();
   } else {
     if (threadIdx.x == WORKERS) produce(x, filters, w, tile, pipeline, stages);
     __syncwarp();

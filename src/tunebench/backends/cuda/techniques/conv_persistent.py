@@ -1,0 +1,220 @@
+"""Launches kernels/conv_persistent.cu: blocks that walk over many tiles, for tier sm90."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.launching import kernel_for, one_launch
+from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, SLAB_BYTES, Product, Proposal, gate_of
+from tunebench.backends.cuda.window import Window
+from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
+
+# Tile height and width, teams, and warpgroups in a team.
+TILES = (
+    (128, 256, 1, 2),
+    (128, 192, 1, 2),
+    (192, 192, 1, 3),
+    (192, 128, 1, 3),
+    (128, 128, 1, 2),
+    (128, 96, 1, 2),
+    (128, 128, 2, 1),
+    (192, 96, 2, 1),
+    (128, 96, 2, 1),
+    (128, 64, 2, 1),
+    (128, 32, 2, 1),
+)
+HEADER_BYTES, MOST_STAGES = 3072, 16
+CACHED_FILTER_BYTES, BAND_HEIGHT = 8 << 20, 16
+"""With more filters than L2 keeps beside the activations, tiles go in bands of this many rows."""
+
+
+class Sharing(IntEnum):
+    """What the two blocks of a cluster have in common."""
+
+    NOTHING = 0
+    PIXELS = 1
+    FILTERS = 2
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A product's tiles, and how blocks walk over them."""
+
+    product: Product
+    tile_m: int
+    tile_n: int
+    teams: int
+    groups: int
+    sharing: Sharing = Sharing.NOTHING
+    filters_stay: bool = False
+    whole_output: bool = False
+    most_stages: int = MOST_STAGES
+
+    @cached_property
+    def window(self) -> Window:
+        return Window(self.product)
+
+    @property
+    def name(self) -> str:
+        kind = "cooperative" if self.teams == 1 else "pingpong"
+        sharing = f"_shared_{self.sharing.name.lower()}" * bool(self.sharing)
+        return f"{kind}_{self.tile_m}x{self.tile_n}{sharing}" + "_resident" * self.filters_stay
+
+    @property
+    def gate(self) -> str:
+        return gate_of(self.product.problem.op)
+
+    @property
+    def halves(self) -> int:
+        return 1 if self.gate == "NO_GATE" else 2
+
+    @property
+    def channels(self) -> int:
+        return self.product.op.channels // self.halves
+
+    @property
+    def has_residual(self) -> bool:
+        return len(self.product.problem.inputs) > 1
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.sharing else 1
+
+    @property
+    def rows(self) -> int:
+        """Of tiles, or of the pairs that clusters take."""
+        return ceil_div(self.product.rows, self.tile_m * (1 + (self.sharing == Sharing.FILTERS)))
+
+    @property
+    def columns(self) -> int:
+        width = self.tile_n * (1 + (self.sharing == Sharing.PIXELS))
+        return ceil_div(self.product.op.channels, width)
+
+    @property
+    def clusters(self) -> int:
+        most = self.product.target.multiprocessors // self.cluster
+        if self.filters_stay:  # Each block must keep to one column.
+            most -= most % self.columns
+        return min(most, self.rows * self.columns)
+
+    @property
+    def waves(self) -> int:
+        return ceil_div(self.rows * self.columns, self.clusters)
+
+    @property
+    def out_row_bytes(self) -> int:
+        return self.tile_n // self.halves * self.product.element_bytes
+
+    @property
+    def chunk_row_bytes(self) -> int:
+        return 64 if self.out_row_bytes % 128 else 128
+
+    @property
+    def buffers(self) -> int:
+        """The chunks of output that a warp has room for."""
+        chunks = self.tile_m // self.groups // 64 * self.out_row_bytes // self.chunk_row_bytes
+        return chunks if self.has_residual or self.whole_output else min(2, chunks)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tile_m + self.tile_n) * SLAB_BYTES
+
+    @property
+    def fixed_bytes(self) -> int:
+        return HEADER_BYTES + self.teams * self.groups * 64 * self.buffers * self.chunk_row_bytes
+
+    @property
+    def stages(self) -> int:
+        slabs = self.window.slabs
+        fitting = (self.product.target.shared_bytes - self.fixed_bytes) // self.stage_bytes
+        stages = min(fitting, self.most_stages, self.waves * slabs)
+        return stages - stages % slabs if self.filters_stay else stages
+
+    @property
+    def band_height(self) -> int:
+        filter_bytes = self.product.op.channels * self.window.slabs * SLAB_BYTES
+        is_cached = self.filters_stay or filter_bytes <= CACHED_FILTER_BYTES
+        return 1 if is_cached else BAND_HEIGHT
+
+    @property
+    def fits(self) -> bool:
+        if not self.clusters or (self.filters_stay and self.waves == 1):
+            return False
+        if self.sharing == Sharing.PIXELS and self.product.op.channels <= self.tile_n:
+            return False
+        needed = min(3, self.waves * self.window.slabs)
+        return self.out_row_bytes % 64 == 0 and self.stages >= needed
+
+    def geometry(self) -> Geometry:
+        shared = self.fixed_bytes + self.stages * self.stage_bytes
+        threads = 128 * (self.teams * self.groups + 1)
+        return Geometry((self.clusters, 1, self.cluster), threads, shared, self.cluster)
+
+    def arguments(self, site: Site) -> tuple[Argument, ...]:
+        """The `Maps` and the `Arguments` of the kernel."""
+        from tunebench.devices import tensor_maps
+
+        product, window = self.product, self.window
+        pixels = self.tile_m // (1 + (self.sharing == Sharing.PIXELS))
+        filters = self.tile_n // (2 if self.sharing == Sharing.FILTERS else self.halves)
+        box = 16, self.chunk_row_bytes // product.element_bytes
+        exact = "fp32" if product.problem.math == "tf32" else product.problem.math
+        y, residual = (
+            tensor_maps.tiled(buffer, (product.rows, self.channels), box, exact)
+            for buffer in (site.output, site.second_input or site.output)
+        )
+        height = self.band_height
+        last_band, last_row = divmod(self.rows - 1, height)
+        bands = map(divisor, (height * self.columns, height, last_row + 1))
+        schedule: Argument = self.rows * self.columns, int(self.sharing), last_band, *bands
+        epilogue = site.weight("bias"), self.channels, int(self.has_residual)
+        ring = divisor(self.stages), self.buffers, int(self.filters_stay)
+        maps = window.pixels(site, pixels), window.filters(site, filters), y, residual
+        return maps, (*epilogue, window.argument, schedule, *ring)
+
+    def cycles(self) -> float:
+        outputs, slabs = self.tile_m * self.tile_n, self.window.slabs
+        pixels = self.tile_m / (1 + (self.sharing == Sharing.PIXELS))
+        filters = self.tile_n / (1 + (self.sharing == Sharing.FILTERS)) * (not self.filters_stay)
+        reading = self.tile_m * (1 + self.tile_n / 64)
+        slab = max(outputs / 32, 1.1 * reading, (pixels + filters) * SLAB_BYTES / 52)
+        epilogue = outputs * (0.1 if self.product.op.activation == "gelu" else 0.05)
+        main = slabs * slab
+        tile = main + epilogue if self.teams == 1 else max(main, epilogue)
+        work = self.waves * tile + epilogue * (self.teams > 1)
+        return LAUNCH_CYCLES + 300 * (self.cluster - 1) + work
+
+    def candidate(self) -> Candidate:
+        sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
+        sizes |= {"TEAMS": self.teams, "GROUPS": self.groups}
+        kernel = kernel_for(
+            "conv_persistent",
+            self.product.problem,
+            **sizes,
+            GATE=self.gate,
+            ACTIVATION=self.product.op.activation,
+        )
+        return one_launch(self.name, kernel, self.geometry, self.arguments)
+
+
+def applies(product: Product) -> bool:
+    problem = product.problem
+    return (
+        Window(product).applies
+        and product.op.pool == 1
+        and problem.x.element == problem.output.element
+        and problem.output.shape[-1] * product.element_bytes % 16 == 0
+    )
+
+
+def schedules(product: Product) -> Iterator[Schedule]:
+    for tile in TILES if applies(product) else ():
+        plain = Schedule(product, *tile)
+        shared = (replace(plain, sharing=sharing) for sharing in Sharing)
+        yield from (each for each in (replace(plain, filters_stay=True), *shared) if each.fits)
+
+
+def propose(product: Product) -> Iterator[Proposal]:
+    return (Proposal(each.candidate(), each.cycles()) for each in schedules(product))
