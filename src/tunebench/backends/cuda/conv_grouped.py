@@ -1,9 +1,10 @@
-"""Launches kernels/conv_grouped.cu, which takes grouped, depthwise and dilated convolutions."""
+"""Grouped, depthwise and dilated convolutions. kernels/conv_grouped.cu takes any of them."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 
 from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda import depthwise
 from tunebench.backends.cuda.launching import (
     activation_argument,
     covering,
@@ -11,6 +12,9 @@ from tunebench.backends.cuda.launching import (
     one_launch,
     vector_width,
 )
+from tunebench.backends.cuda.patches import Convolution, likeliest
+from tunebench.backends.cuda.techniques import conv_patches, conv_tiled
+from tunebench.backends.cuda.tiling import Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -19,13 +23,30 @@ from tunebench.ir.problem import Problem
 THREADS = 128
 
 
-def candidates(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Candidate]:
-    if problem.inputs[1:] or op.pool > 1 or op.activation == "log_softmax":
+def _proposals(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Proposal]:
+    whole = Convolution.of(op, problem)
+    if op.groups == op.channels == whole.channels:
+        yield from likeliest(depthwise.on_mma(whole, target), 5)
+        yield from likeliest(depthwise.on_fma(whole, target), 3)
         return
+    yield from likeliest(conv_patches.proposals(whole, target), 6)
+    if op.groups == 1:
+        yield from conv_tiled.propose(Product(problem, target))
+
+
+@lru_cache(maxsize=1024)
+def candidates(op: ops.Conv, problem: Problem, target: Target) -> list[Candidate]:
+    if op.pool > 1 or op.activation == "log_softmax":
+        return []
+    proposals = sorted(_proposals(op, problem, target), key=lambda proposal: proposal.cycles)
+    return [*(each.candidate for each in proposals), *_of_any_shape(op, problem, target)]
+
+
+def _of_any_shape(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Candidate]:
     batch, height, width, channels = problem.x.shape
     _, out_height, out_width, _ = problem.output.shape
-    depthwise, group_columns = op.groups == op.channels == channels, op.channels // op.groups
-    vector = vector_width(problem, op.channels if depthwise else group_columns)
+    is_depthwise, group_columns = op.groups == op.channels == channels, op.channels // op.groups
+    vector = vector_width(problem, op.channels if is_depthwise else group_columns)
     along_a_row = {"WINDOW_W": op.window[1], "ACROSS": op.stride[1], "SPREAD": op.dilation[1]}
 
     def arguments(count: int, strips: int, site: Site) -> tuple[Argument, ...]:
@@ -37,16 +58,16 @@ def candidates(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Candi
             *(op.window[0], op.stride[0], op.dilation[0], *op.padding, out_width),
             *map(divisor, (op.channels // vector, strips, out_height, group_columns)),
         )
-        tensors = site.x, filters, site.weight("bias"), site.output
+        tensors = site.x, site.second_input, filters, site.weight("bias"), site.output
         return *tensors, count, window, activation_argument(op.activation)
 
     crowded = problem.output.size // vector >= 4 * 1024 * target.multiprocessors
     for pixels in (4, 2, 1) if crowded else (1, 2, 4):
         strips = ceil_div(out_width, pixels)
         count = batch * out_height * strips * op.channels // vector
-        sizes = {"VECTOR": vector, "PIXELS": pixels, "DEPTHWISE": depthwise, **along_a_row}
+        sizes = {"VECTOR": vector, "PIXELS": pixels, "DEPTHWISE": is_depthwise, **along_a_row}
         yield one_launch(
-            f"{'depthwise' if depthwise else 'grouped'}_p{pixels}",
+            f"{'depthwise' if is_depthwise else 'grouped'}_p{pixels}",
             kernel_for("conv_grouped", problem, **sizes),
             partial(covering, count, THREADS),
             partial(arguments, count, strips),

@@ -13,7 +13,7 @@ from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import norms, products, quantised
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.techniques.conv_tiled import WIDEST_TILE
-from tunebench.backends.cuda.tiling import SLAB_BYTES
+from tunebench.backends.cuda.tiling import SLAB_BYTES, gate_of
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
@@ -30,11 +30,6 @@ BLOCKS = (32, 128), (16, 128), (32, 256), (16, 256), (8, 128), (16, 64), (32, 64
 SHORT_COLUMN_BYTES = 1536
 """With no more weights than this for an output, half a warp is the best guess."""
 SMALL_KERNEL_THREADS = 256
-
-
-def gate_of(op: ops.Linear) -> str:
-    """The `Gate` of decoder.cuh."""
-    return op.gate.upper() if op.gated else "NO_GATE"
 
 
 def _rows(op: ops.Linear, site: Site) -> Buffer:
@@ -102,7 +97,25 @@ def around(
     element = problem.x.element if op.gated else problem.output.element
     bare = ops.Linear(op.columns, op.activation)
     core = Problem.derive(bare, problem.inputs, element, problem.math)
-    rows, kernels = problem.x.size // problem.x.shape[-1], small_kernels(op, problem)
+    yield from _completed(op, problem, core, linears(core), small_kernels(op, problem))
+
+
+def _gating(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
+    """The products that apply the gate themselves, with the norm."""
+    core = replace(problem, op=ops.Linear(op.channels, gated=True, gate=op.gate))
+    norm = small_kernels(replace(op, gated=False), problem)
+    return _completed(op, problem, core, products.gated(core, target), norm)
+
+
+def _completed(
+    op: ops.Linear,
+    problem: Problem,
+    core: Problem,
+    linears: Iterable[Candidate],
+    kernels: dict[str, Kernel],
+) -> Iterator[Candidate]:
+    """Each of `linears`, which solve `core`, between these of the `small_kernels`."""
+    rows = problem.x.size // problem.x.shape[-1]
 
     def bind(linear: Candidate, site: Site) -> Launch:
         def small(name: str, threads: int, *arguments: Argument) -> Launch:
@@ -114,7 +127,7 @@ def around(
         if op.eps is not None:
             x = site.scratch(x.nbytes)
             before.append(small("norm", 32 * rows, site.x, x, rows, float(op.eps), None, None))
-        if op.gated:
+        if "gate" in kernels:
             raw = site.scratch(core.output.nbytes)
             pieces = op.channels // vector_width(problem, op.channels)
             count = rows * pieces
@@ -125,8 +138,8 @@ def around(
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])
 
-    for each in linears(core):
-        name = "norm+" * ("norm" in kernels) + each.name + "+gate" * op.gated
+    for each in linears:
+        name = "norm+" * ("norm" in kernels) + each.name + "+gate" * ("gate" in kernels)
         yield Candidate(name, partial(bind, each), (*each.kernels, *kernels.values()), each.effort)
 
 
@@ -143,9 +156,15 @@ def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
     assert isinstance(op, ops.Linear)
     if op.quantised:
         return quantised.after_unpacking(op, problem, partial(_tiled, target))
-    if op.options:
-        return around(op, problem, partial(_linears, target))
-    return products.candidates(op, problem, target)
+    if not op.options:
+        return products.candidates(op, problem, target)
+    apart = list(around(op, problem, partial(_linears, target)))
+    if not (op.gated and apart):
+        return apart
+    # Where the bare product is best cut into smaller tiles, those are worth the gate's kernel.
+    gating = list(_gating(op, problem, target))
+    ahead = 0 if gating and gating[0].kernels[0].source == apart[0].kernels[0].source else 2
+    return [*apart[:ahead], *gating[:3], *apart[ahead:], *gating[3:]]
 
 
 def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:

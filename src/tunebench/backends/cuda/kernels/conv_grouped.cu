@@ -16,8 +16,9 @@ struct Window {
 
 // filters: [filter_height, WINDOW_W, depth, output channels]
 extern "C" __global__ void __launch_bounds__(128)
-    conv_grouped(const IN* x, const float* __restrict__ filters, const float* __restrict__ bias,
-                 OUT* y, int count, Window w, Activation activation) {
+    conv_grouped(const IN* x, const IN* residual, const float* __restrict__ filters,
+                 const float* __restrict__ bias, OUT* y, int count, Window w,
+                 Activation activation) {
   begin_short_kernel();
   if (global_thread() >= count) return;
   int item = global_thread();
@@ -54,8 +55,11 @@ extern "C" __global__ void __launch_bounds__(128)
     }
   }
 
-  y += ((item * w.out_height.value + p) * w.out_width + q) * columns + column;
+  const int first = ((item * w.out_height.value + p) * w.out_width + q) * columns + column;
 #pragma unroll
-  for (int i = 0; i < PIXELS; ++i)
-    if (q + i < w.out_width) store(y + i * columns, activation(sums[i]));
+  for (int i = 0; i < PIXELS; ++i) {
+    if (q + i >= w.out_width) break;
+    if (residual) sums[i] += load<VECTOR>(residual + first + i * columns);
+    store(y + first + i * columns, activation(sums[i]));
+  }
 }

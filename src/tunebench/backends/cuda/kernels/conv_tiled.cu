@@ -1,7 +1,8 @@
 // Convolution and linear as a tiled matrix product, for every tier.
 //
 // A row of the product is an output pixel. Its depth is one run of neighbouring input elements for
-// each filter row, so few channels copy as well as many. A linear is a 1 x 1 convolution.
+// each filter row, so few channels copy as well as many. Where the window has gaps along a row,
+// each tap is a run. A linear is a 1 x 1 convolution.
 //
 // IN, OUT            element types
 // TENSOR_CORES       1 for mma (tf32 on float), 0 for fp32 FMA
@@ -24,7 +25,8 @@ struct Window {
   int height, row_length, filter_rows, slabs;
   int row_step, row_start;  // Output (p, q) reads from input row p * row_step + row_start,
   int run_step, run_start;  // and within that row from element q * run_step + run_start.
-  Divisor run, out_width, out_height;
+  int row_gap, run_gap;     // From one filter row to the next, and from one of its runs.
+  Divisor run, row_runs, out_width, out_height;
 };
 
 // Where a byte of a tile's row lives. The swizzle spreads eight rows over all banks.
@@ -51,13 +53,14 @@ struct PixelLoader {
   DEVICE void copy(char* target, const Window& w, int slab) const {
     const int byte = threadIdx.x % PIECES * COPY_BYTES;
     int filter_row = slab * SLAB + byte / sizeof(IN);
-    const int along = w.run.split(filter_row);
+    const int within = w.run.split(filter_row);
+    const int along = w.row_runs.split(filter_row) * w.run_gap + within;
+    const int below = filter_row * w.row_gap;
     const unsigned height = filter_row < w.filter_rows ? w.height : 0, length = w.row_length;
 #pragma unroll
     for (int i = 0; i < ROWS; ++i) {
-      const bool inside =
-          unsigned(top[i] + filter_row) < height && unsigned(left[i] + along) < length;
-      const int element = inside ? offset[i] + filter_row * w.row_length + along : 0;
+      const bool inside = unsigned(top[i] + below) < height && unsigned(left[i] + along) < length;
+      const int element = inside ? offset[i] + below * w.row_length + along : 0;
       copy_async<COPY_BYTES>(target + swizzled(threadIdx.x / PIECES + i * ROW_STEP, byte),
                              w.x + element, inside);
     }

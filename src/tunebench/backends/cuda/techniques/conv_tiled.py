@@ -40,16 +40,21 @@ class Runs:
     piece: int
     lead: int
     length: int
+    count: int = 1
+    """In a filter row. A dilated one has a run for each tap."""
 
     @classmethod
     def of(cls, product: Product) -> "Runs":
         op, (_, _, width, channels) = product.op, product.shape
+        if op.dilation[1] > 1:
+            return cls(gcd(16 // product.element_bytes, channels), 0, channels, op.window[1])
         piece = gcd(16 // product.element_bytes, op.stride[1] * channels, width * channels)
         lead = -op.padding[1] * channels % piece
         return cls(piece, lead, round_up(lead + op.window[1] * channels, piece))
 
     def pack(self, product: Product, site: Site) -> Array:
-        filters = product.filters(site).reshape(product.op.channels, product.op.window[0], -1)
+        op = product.op
+        filters = product.filters(site).reshape(op.channels, op.window[0] * self.count, -1)
         zeros = self.lead, self.length - self.lead - filters.shape[2]
         runs = zero_padded(filters, ((0, 0), (0, 0), zeros)).reshape(len(filters), -1)
         return product.as_tiles(runs, WIDEST_TILE)
@@ -63,7 +68,8 @@ def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:
         *(height, width * channels, op.window[0], tiling.slabs),
         *(op.stride[0], -op.padding[0]),
         *(op.stride[1] * channels, -op.padding[1] * channels - runs.lead),
-        *map(divisor, (runs.length, *reversed(product.out_size))),
+        *(op.dilation[0], op.dilation[1] * channels),
+        *map(divisor, (runs.length, runs.count, *reversed(product.out_size))),
     )
     return window, tiling.epilogue(site)
 
@@ -73,7 +79,8 @@ def propose(product: Product) -> Iterator[Proposal]:
     copy_bytes = runs.piece * product.element_bytes
     if copy_bytes < 4:
         return
-    slabs = ceil_div(product.op.window[0] * runs.length * product.element_bytes, SLAB_BYTES)
+    depth = product.op.window[0] * runs.count * runs.length
+    slabs = ceil_div(depth * product.element_bytes, SLAB_BYTES)
     for tile_m, tile_n, warps_m, warps_n, stages in MMA_TILES if tensor_cores else FMA_TILES:
         threads = 32 * warps_m * warps_n
         if tile_m * SLAB_BYTES // copy_bytes // threads > MOST_ROWS_A_THREAD:

@@ -1,0 +1,69 @@
+"""Depthwise, grouped, dilated and folded convolutions, on the CPU emulator."""
+
+import random
+
+import pytest
+from support.boundaries import assert_all_right, faults, one_of_each_technique
+from support.convolutions import CHOSEN, convolution, depthwise_shape, grouped_shape, stem_shape
+from support.doubles.emulator import EmulatedGpu, compiler_works
+
+from tunebench.backends.cuda import CudaBackend, own_candidates
+from tunebench.devices.tiers import SHARED_BYTES, Target
+
+emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+EVERY_TIME = ("depthwise with residual", "groups of four")
+
+
+@emulated
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in EVERY_TIME else pytest.mark.slow) for x in CHOSEN]
+)
+def test_chosen_shapes_match_the_reference(name):
+    backend = CudaBackend(EmulatedGpu())
+    assert_all_right(faults(backend, CHOSEN[name](), 2, "fp16", one_of_each_technique))
+
+
+@emulated
+@pytest.mark.slow
+@pytest.mark.parametrize(("math", "tier"), [("fp16", 75), ("bf16", 80), ("tf32", 80), ("fp32", 80)])
+@pytest.mark.parametrize("make", [depthwise_shape, grouped_shape, stem_shape])
+def test_random_shapes_match_the_reference(make, math, tier):
+    rng = random.Random(f"{make.__name__} {math} {tier}")
+
+    def any_of_each_source(candidates):
+        shuffled = rng.sample(candidates := list(candidates), len(candidates))
+        return {each.kernels[0].source: each for each in shuffled}.values()
+
+    for _ in range(3):
+        under_test, backend = make(rng.randint, math), CudaBackend(EmulatedGpu(tier))
+        found = faults(backend, under_test, 2 * rng.randint(1, 2), math, any_of_each_source)
+        assert_all_right({(under_test.signature(), name): fault for name, fault in found.items()})
+
+
+def names_for(under_test, batch=32, math="fp16", tier=90):
+    target = Target(tier, tier, 132, SHARED_BYTES[tier])
+    return [each.name for each in own_candidates(under_test.problem(batch, math), target)]
+
+
+@pytest.mark.parametrize("tier", [75, 90])
+def test_large_work_goes_to_the_tensor_cores_by_default(tier):
+    depthwise = convolution((56, 56, 96), 7, groups=96)
+    grouped = convolution((14, 14, 512), 3, groups=32)
+    dilated = convolution((33, 33, 2048), 3, dilation=12, channels=256)
+    assert names_for(depthwise, tier=tier)[0].startswith("depthwise_mma")
+    assert names_for(grouped, tier=tier)[0].startswith("patches")
+    assert names_for(dilated, tier=tier)[0].startswith("mma")
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_names_are_distinct_and_fp32_stays_off_the_tensor_cores(name):
+    names = names_for(CHOSEN[name]())
+    assert len(set(names)) == len(names)
+    exact = names_for(CHOSEN[name](), math="fp32")
+    assert exact and not [x for x in exact if "mma" in x or "patches" in x]
+
+
+@pytest.mark.parametrize(("groups", "kind"), [(32, "depthwise"), (4, "grouped")])
+def test_the_candidates_that_the_first_release_picked_are_still_offered(groups, kind):
+    names = names_for(convolution((14, 14, 32), 3, groups=groups))
+    assert {f"{kind}_p{pixels}" for pixels in (1, 2, 4)} <= set(names)
