@@ -1,13 +1,15 @@
 """Attention: an encoder's, and with a rotary embedding and a cache a decoder's prompt and step."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from math import e, log2
 
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda.flash_attention import Flash, Heads, Tile, score_defines, softmax_scale
+from tunebench.backends.cuda import attention_wgmma, flash_attention
+from tunebench.backends.cuda.flash_attention import Flash, Rows, Scoring, Tile
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
@@ -40,14 +42,65 @@ def _gains(op: Attention, site: Site) -> Buffer | None:
     return None if op.eps is None else site.weight("gains")
 
 
-def cached_operands(site: Site) -> tuple[Heads, Heads, Heads]:
+def _softmax_scale(op: Attention, head: int) -> float:
+    """For a softmax that uses exp2."""
+    return log2(e) * op.score_scale(head)
+
+
+def _score_defines(op: Attention) -> dict[str, int | str]:
+    return {"WINDOW": op.window or 0, "CAP": f"{float(op.cap or 0)}f"}
+
+
+def _by_token(op: Attention, problem: Problem, start: Buffer, pitch: int) -> Rows:
+    """Queries or results, whose tokens are `pitch` apart."""
+    _, length, width = problem.output.shape
+    return Rows(start, 0, (length * pitch, width // op.key_heads, width // op.heads, pitch))
+
+
+def cached_operands(site: Site) -> tuple[Rows, Rows, Rows]:
     """For the site that `after_rotation` gives: the rotated queries, and the cache."""
-    queries, cache = site.problem.inputs
-    (_, _, width), (_, _, groups, capacity, head) = queries.shape, cache.shape
-    keys = Heads(site.inputs[1], cache.item_size, capacity * head, head)
+    op, (queries, cache) = site.problem.op, site.problem.inputs
+    assert isinstance(op, Attention)
+    _, _, groups, capacity, head = cache.shape
+    keys = Rows(site.inputs[1], 0, (cache.item_size, capacity * head, 0, head))
     offset = groups * capacity * head * cache.element_bytes
     values = replace(keys, start=keys.start.part(offset, keys.start.nbytes - offset))
-    return Heads(site.x, queries.item_size, head, width), keys, values
+    return _by_token(op, site.problem, site.x, queries.shape[-1]), keys, values
+
+
+def _joined_operands(op: Attention, site: Site) -> tuple[Rows, Rows, Rows]:
+    """From the one input, which has them side by side."""
+    (_, length, pitch), head = site.problem.x.shape, site.problem.output.shape[-1] // op.heads
+    keys = Rows(site.x, op.heads * head, (length * pitch, head, 0, pitch))
+    values = replace(keys, offset=keys.offset + op.key_heads * head)
+    return _by_token(op, site.problem, site.x, pitch), keys, values
+
+
+def _flash(
+    op: Attention,
+    problem: Problem,
+    target: Target,
+    inputs: Callable[[Site], tuple[Rows, Rows, Rows]],
+) -> Flash:
+    batch, length, width = problem.output.shape
+    head, words = width // op.heads, 1 + op.packed
+
+    def mask(site: Site) -> list[Argument]:
+        return [(None if op.length else site.second_input, 0, words, 0, 0, words * length)]
+
+    defines = {"STRIDED": False, "TERMS": 1, "PACKED": op.packed, **_score_defines(op)}
+    return Flash(
+        *("packed" if op.packed else "flash", problem, target),
+        axes=(batch, op.key_heads, op.heads // op.key_heads, length),
+        keys=op.depth + length,
+        head=head,
+        key_size=head,
+        value_size=head,
+        piece=16 // problem.x.element_bytes,
+        operands=lambda site: (*inputs(site), _by_token(op, problem, site.output, width)),
+        scoring=lambda _: Scoring(defines, _softmax_scale(op, head), mask),
+        causal=bool(op.length),
+    )
 
 
 def rotation_kernel(op: Attention, problem: Problem) -> Kernel:
@@ -64,8 +117,6 @@ def after_rotation(
     op: Attention, problem: Problem, attentions: Iterable[Candidate]
 ) -> Iterator[Candidate]:
     """Each candidate for the `rotated` problem, behind the kernel that rotates."""
-    if op.depth:  # It fills the cache from its start.
-        return
     (*_, capacity, head), rest = problem.inputs[1].shape, rotated(problem)
     kernel, vector = rotation_kernel(op, problem), vector_width(problem, head)
     count = problem.x.size // vector
@@ -74,7 +125,9 @@ def after_rotation(
 
     def bind(attention: Candidate, site: Site) -> Launch:
         queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
-        tensors = site.x, _turns(op, site), queries, cache
+        earlier = op.depth * head
+        turns = _turns(op, site).part(4 * earlier, 0)
+        tensors = site.x, turns, queries, cache.part(earlier * problem.inputs[1].element_bytes, 0)
         norm = _gains(op, site), float(op.eps or 0)
         geometry = replace(covering(count, 256), roomy=True)
         rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes, *norm)
@@ -99,9 +152,9 @@ def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate
             arrivals = site.device.upload(np.zeros(queries, np.uint32))
         tensors = *site.inputs, _turns(op, site), _gains(op, site), site.output, partials, arrivals
         sizes = op.key_heads, capacity, divisor(op.heads // op.key_heads)
-        return ((*tensors, *sizes, softmax_scale(op, head), float(op.eps or 0)),)
+        return ((*tensors, *sizes, _softmax_scale(op, head), float(op.eps or 0)),)
 
-    options = {"NORM": op.eps is not None, **score_defines(op)}
+    options = {"NORM": op.eps is not None, **_score_defines(op)}
     for threads, rounds in STEP_BLOCKS if lanes <= 32 else ():
         spans = ceil_div(min(capacity, op.window or capacity), threads // lanes * rounds)
         splits = max(1, min(spans, target.multiprocessors // queries))
@@ -115,25 +168,18 @@ def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate
         )
 
 
-def _uncached(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
-    (_, length, pitch), head = problem.x.shape, problem.output.shape[-1] // op.heads
-
-    def operands(site: Site) -> tuple[Heads, Heads, Heads]:
-        firsts = 0, op.heads, op.heads + op.key_heads
-        starts = (site.x.part(first * head * problem.x.element_bytes, 0) for first in firsts)
-        q, k, v = (Heads(start, length * pitch, head, pitch) for start in starts)
-        return q, k, v
-
-    flash = Flash(op, problem, target, operands)
-    teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
-    return flash.candidates(Tile(count, keys) for count in teams for keys in (64, 128))
+def _whole_sequences(flash: Flash, tiles: Iterable[Tile]) -> Iterator[Candidate]:
+    yield from attention_wgmma.candidates(flash)
+    yield from flash_attention.candidates(flash, tiles)
 
 
 def candidates(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
     if not op.length:
-        return _uncached(op, problem, target)
+        flash = _flash(op, problem, target, partial(_joined_operands, op))
+        teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
+        return _whole_sequences(flash, (Tile(n, keys) for n in teams for keys in (64, 128)))
     if problem.inputs[2:]:
         return _step(op, problem, target)
-    flash = Flash(op, rotated(problem), target, cached_operands)
+    flash = _flash(op, rotated(problem), target, cached_operands)
     tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
-    return after_rotation(op, problem, flash.candidates(tiles))
+    return after_rotation(op, problem, _whole_sequences(flash, tiles))

@@ -1,29 +1,96 @@
-"""Launches kernels/attention_mma.cu and attention_fma.cu: fused attention over whole sequences."""
+"""Fused attention over whole sequences: what its kernels are told, and those for every tier.
+
+These are kernels/attention_mma.cu and attention_fma.cu.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from math import e, log2
+from math import prod
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
 from tunebench.devices.base import Buffer
+from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
-from tunebench.ir.ops import Attention
+from tunebench.ir.ops import Shape
 from tunebench.ir.problem import Problem
 
 LARGEST_HEAD = 256
 
 
 @dataclass(frozen=True)
-class Heads:
-    """Where a tensor of heads starts, and its strides in elements."""
+class Rows:
+    """Where a tensor of heads lies, in elements."""
 
     start: Buffer
-    item: int
+    offset: int
+    strides: Shape
+    """Along `Flash.axes`."""
+
+    @property
+    def argument(self) -> Argument:
+        return self.start, self.offset, *self.strides[::-1]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How products become scores, as kernels/attention_heads.cuh or attention_strided.cuh asks."""
+
+    defines: dict[str, int | str]
+    scale: float
+    """For a softmax that uses exp2."""
+    terms: Callable[[Site], Iterable[Argument]]
+    roomy: bool = True
+    """Not where much is read through the L1 cache."""
+
+
+@dataclass(frozen=True)
+class Flash:
+    """One problem, as kernels/attention_operands.cuh sees it."""
+
+    name: str
+    problem: Problem
+    target: Target
+    axes: Shape
+    """Of the queries: the items, any others, and the tokens."""
+    keys: int
     head: int
-    token: int
+    key_size: int
+    value_size: int
+    piece: int
+    """The most elements, up to 16 bytes, that divide each head and the place where it starts."""
+    operands: Callable[[Site], tuple[Rows, Rows, Rows, Rows]]
+    """The queries, keys, values and output."""
+    scoring: Callable[[int | None], Scoring]
+    """For a kernel with this many keys in a tile, or None for one without tensor cores."""
+    causal: bool = False
+
+    @property
+    def length(self) -> int:
+        return self.axes[-1]
+
+    def tasks(self, queries: int) -> int:
+        """With this many queries in each."""
+        return prod(self.axes[:-1]) * ceil_div(self.length, queries)
+
+    @property
+    def crowded(self) -> bool:
+        return self.tasks(64) >= self.target.multiprocessors
+
+    def kernel(self, kind: str, scoring: Scoring, **tile: int) -> Kernel:
+        sizes = {"HEAD": self.head, "KEY_SIZE": self.key_size, "VALUE_SIZE": self.value_size}
+        layout = {"AXES": len(self.axes) - 1, "PIECE": self.piece, "CAUSAL": self.causal}
+        defines = {**sizes, **layout, **tile, **scoring.defines}
+        return kernel_for(f"attention_{kind}", self.problem, **defines)
+
+    def argument(self, scoring: Scoring, queries: int, site: Site) -> Argument:
+        """The kernels' `Attention`, for tasks of this many queries."""
+        tensors = *(x.argument for x in self.operands(site)), *scoring.terms(site)
+        *outer, length = self.axes
+        divisors = map(divisor, (ceil_div(length, queries), prod(outer), *outer[::-1]))
+        return *tensors, *divisors, length, self.keys, scoring.scale, 0
 
 
 @dataclass(frozen=True)
@@ -42,85 +109,34 @@ class Tile:
         return f"q{16 * self.teams}_k{self.keys}{split}{staged}"
 
 
-@dataclass(frozen=True)
-class Block:
-    """A block of either kernel, as it is launched."""
-
-    kind: str
-    """`mma` or `fma`."""
-    label: str
-    queries: int
-    threads: int
-    shared_bytes: int
-    defines: dict[str, int]
-
-
-def blocks(
-    problem: Problem, target: Target, head: int, tiles: Iterable[Tile], most_keys: int = 64
-) -> Iterator[Block]:
+def candidates(flash: Flash, tiles: Iterable[Tile], most_keys: int = 64) -> Iterator[Candidate]:
     """Those of `tiles` that fit, and then those of plain FMA, which hold up to `most_keys`."""
-    tensor_cores, room = problem.precision.tensor_cores, target.shared_bytes
-    head_bytes = head * problem.x.element_bytes
-    key_bytes = 2 * (head_bytes + 16) + 4
-    if head_bytes % 16 or head > LARGEST_HEAD:
+    tensor_cores, room = flash.problem.precision.tensor_cores, flash.target.shared_bytes
+    head_bytes = flash.head * flash.problem.x.element_bytes
+    if head_bytes % 16 or flash.head > LARGEST_HEAD:
         return
-    for tile in tiles if tensor_cores and head % 16 == 0 else ():
+
+    def tile_bytes(keys: int) -> int:
+        return keys * (2 * (head_bytes + 16) + 4) + 16
+
+    def block(
+        kind: str, label: str, queries: int, threads: int, shared: int, **sizes: int
+    ) -> Candidate:
+        scoring = flash.scoring(sizes["KEYS"] if kind == "mma" else None)
+        return one_launch(
+            f"{flash.name}_{kind}_{label}",
+            flash.kernel(kind, scoring, **sizes),
+            partial(Geometry, (flash.tasks(queries),), threads, shared, roomy=scoring.roomy),
+            lambda site: (flash.argument(scoring, queries, site),),
+        )
+
+    for tile in tiles if tensor_cores and flash.head % 16 == 0 else ():
         threads = 32 * tile.teams * tile.splits
-        sums_bytes = threads * (2 * head + 16) * (tile.splits > 1)
-        shared = max(tile.stages * tile.splits * tile.keys * key_bytes, sums_bytes)
+        sums_bytes = threads * (2 * flash.head + 32) * (tile.splits > 1)
+        shared = max(tile.stages * tile.splits * tile_bytes(tile.keys), sums_bytes)
         if shared <= room:
             sizes = {"KEYS": tile.keys, "SPLITS": tile.splits, "STAGES": tile.stages}
-            yield Block("mma", tile.label, 16 * tile.teams, threads, shared, sizes)
-    keys = next((n for n in (64, 32) if n <= most_keys and n * key_bytes <= room), 16)
+            yield block("mma", tile.label, 16 * tile.teams, threads, shared, **sizes)
+    keys = next((n for n in (64, 32) if n <= most_keys and tile_bytes(n) <= room), 16)
     for lanes in (4,) if tensor_cores or keys < 32 else (4, 8, 1):
-        sizes = {"KEYS": keys, "LANES": lanes}
-        yield Block("fma", f"l{lanes}", 128 // lanes, 128, keys * key_bytes, sizes)
-
-
-def softmax_scale(op: Attention, head: int) -> float:
-    """For a softmax that uses exp2."""
-    return log2(e) * op.score_scale(head)
-
-
-def score_defines(op: Attention) -> dict[str, int | str]:
-    return {"WINDOW": op.window or 0, "CAP": f"{float(op.cap or 0)}f"}
-
-
-@dataclass(frozen=True)
-class Flash:
-    """The kernels for one problem, whose output is [batch, length, heads * head]."""
-
-    op: Attention
-    problem: Problem
-    target: Target
-    operands: Callable[[Site], tuple[Heads, Heads, Heads]]
-    """The queries, keys and values."""
-
-    @property
-    def head(self) -> int:
-        return self.problem.output.shape[-1] // self.op.heads
-
-    @property
-    def crowded(self) -> bool:
-        batch, length, _ = self.problem.output.shape
-        return batch * self.op.heads * ceil_div(length, 64) >= self.target.multiprocessors
-
-    def _arguments(self, site: Site) -> tuple[Argument, ...]:
-        operands = ((x.start, x.item, x.head, x.token) for x in self.operands(site))
-        op, length = self.op, self.problem.output.shape[1]
-        mask = None if op.length else site.second_input
-        sizes = length, divisor(op.heads // op.key_heads), softmax_scale(op, self.head)
-        return ((*operands, mask, site.output, *sizes),)
-
-    def candidates(self, tiles: Iterable[Tile]) -> Iterator[Candidate]:
-        op, (batch, length, _) = self.op, self.problem.output.shape
-        options = {"CAUSAL": bool(op.length), "PACKED": op.packed}
-        for block in blocks(self.problem, self.target, self.head, tiles):
-            grid = ceil_div(length, block.queries), op.heads, batch
-            defines = {"HEAD": self.head, **options, **block.defines, **score_defines(op)}
-            yield one_launch(
-                f"{'packed' if op.packed else 'flash'}_{block.kind}_{block.label}",
-                kernel_for(f"attention_{block.kind}", self.problem, **defines),
-                partial(Geometry, grid, block.threads, block.shared_bytes, roomy=True),
-                self._arguments,
-            )
+        yield block("fma", f"l{lanes}", 128 // lanes, 128, tile_bytes(keys), KEYS=keys, LANES=lanes)

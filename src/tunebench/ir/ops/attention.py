@@ -187,7 +187,7 @@ class StridedAttention(Op):
         *outer, length = self.axes
         sizes = (length, self.key_size), (self.keys, self.key_size), (self.keys, self.value_size)
         q, k, v = (
-            strided(inputs[int(load.source)], load.access, (*outer, *size))
+            strided(inputs[load.input_number], load.access, (*outer, *size))
             for load, size in zip(self.operands, sizes, strict=True)
         )
         shape = *self.axes, self.keys

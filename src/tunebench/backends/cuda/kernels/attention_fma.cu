@@ -6,18 +6,18 @@ constexpr int BURST = 4;  // Keys that a lane scores before it rescales its sums
 static_assert(KEYS % (LANES * BURST) == 0 && HEAD % 4 == 0);
 
 extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
+  a.locate(blockIdx.x);
   begin_short_kernel();
-  a.locate();
   KeyTile& tile = *reinterpret_cast<KeyTile*>(dynamic_shared());
   const int queries = blockDim.x / LANES;
-  const int token = a.first_query(queries) + threadIdx.x / LANES, lane = threadIdx.x % LANES;
-  const Span seen = a.span(a.first_query(queries), queries), own = a.span(token);
+  const int token = a.tile * queries + threadIdx.x / LANES, lane = threadIdx.x % LANES;
+  const Span seen = a.span(a.tile * queries, queries), own = a.span(token);
 
   Floats<4> query[HEAD / 4], mixed[HEAD / 4] = {};
 #pragma unroll
-  for (int i = 0; i < HEAD / 4; ++i) query[i] = a.query_floats(token, 4 * i);
+  for (int i = 0; i < HEAD / 4; ++i) query[i] = widen(a.query_part<4>(token, 4 * i));
 
-  float peak = MASKED, total = 0;
+  float peak = NO_PEAK, total = 0;
   const auto rescale = [&](float highest) {
     const float fade = exp2f(peak - highest);
     peak = highest;
@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(128) attention_fma(Attention a) {
 #pragma unroll
           for (int c = 0; c < 4; ++c) scores[j] += query[i].at[c] * k.at[c];
         }
-        scores[j] = tile.score(a, key, first, own, scores[j]);
+        scores[j] = a.score(own, first, key, scores[j], HAS_KEY_BIASES ? tile.biases.at[key] : 0);
         highest = fmaxf(highest, scores[j]);
       }
       rescale(highest);

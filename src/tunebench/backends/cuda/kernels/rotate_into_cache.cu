@@ -1,5 +1,6 @@
 // The rotary embedding of a prompt. Queries go to a tensor of their own, and keys and values to the
-// start of the cache. With NORM, queries and keys are RMS-normed first.
+// cache. That and `turns` are given from the prompt's first position on. With NORM, queries and
+// keys are RMS-normed first.
 #include "decoder.cuh"
 
 // qkv: [batch, length, heads + 2 groups, head], turns: [length, head], gains: [2, head],
