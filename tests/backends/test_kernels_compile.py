@@ -22,7 +22,7 @@ from tunebench.ir.quantised import BLOCK_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 
-HOPPER_ONLY = {"conv_wgmma.cu", "conv_halo.cu"}
+HOPPER_ONLY = {"attention_wgmma.cu", "conv_halo.cu", "conv_persistent.cu", "conv_wgmma.cu"}
 
 
 @pytest.fixture(autouse=True)

@@ -80,7 +80,7 @@ def test_a_gate_of_two_types_is_unpacked_first(math):
     ("tier", "rows", "depth", "technique"),
     [
         (90, 1, 14336, "blocks_"),
-        (90, 512, 4096, "unpack+wgmma"),
+        (90, 512, 4096, "unpack+cooperative"),
         (75, 8, 14336, "blocks_"),
         (75, 1, 28672, "unpack+"),  # The row does not fit its shared memory.
         (80, 512, 96, "unpack+column_per_warp"),  # The tiles would need its rows padded.

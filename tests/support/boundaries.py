@@ -26,6 +26,7 @@ def boundary(op, *inputs, last=False, **weight_shapes):
         for name, shape in weight_shapes.items()
     }
     made = Boundary.alone("under_test", op, *tensors, **weights)
+    made = replace(made, output=replace(made.output, count=tensors[0].count))
     return replace(made, output=replace(made.output, element="float32")) if last else made
 
 
@@ -70,6 +71,34 @@ def strided_attention(outer, length, keys, size, value_size=None, scored=True, l
         weights = {"w0": (2 * length * keys,)}
     op = ops.StridedAttention(axes, keys, size, value_size, (q, k, v), written, score)
     return boundary(op, *inputs, last=last, **weights)
+
+
+def windowed_attention(
+    windows, heads, length, head, scale=None, by_head=True, by_window=False, masked=False
+):
+    """As in Swin or T5: constant biases for each head and each window, and a padding mask."""
+    width, square = heads * head, length * length
+    strides = length * 3 * width, head, 3 * width, 1
+    operands = tuple(Load(0, Access(strides, part * width)) for part in range(3))
+    inputs, weights = [Tensor("x", (windows * length * 3 * width,), content="fine")], {}
+    score = [scale or head**-0.5, Call("multiply", (0, 1))]
+    if by_head:
+        score += Load("w0", Access((0, square, length, 1))), Call("add", (2, 3))
+        weights["w0"] = (heads * square,)
+    if by_window:
+        n = len(score)
+        score += Load("w1", Access((square, 0, length, 1))), Call("add", (n, n + 1))
+        weights["w1"] = (windows * square,)
+    if masked:
+        n, lowest = len(score), float(np.finfo(np.float32).min)
+        score += Load(1, Access((0, 0, 0, 1))), 0.0, lowest, Call("where", (n + 1, n + 2, n + 3))
+        score += (Call("add", (n, n + 4)),)
+        inputs.append(Tensor("mask", (length,), "float32", "integers"))
+    written = Access((length * width, head, width, 1))
+    sizes = (windows, heads, length), length, head, head
+    return boundary(
+        ops.StridedAttention(*sizes, operands, written, tuple(score)), *inputs, **weights
+    )
 
 
 def strided_attention_shape(draw, math):
@@ -138,8 +167,9 @@ def position(length):
 
 def causal_attention(length, heads, groups, head, step=False, **options):
     qkv = 1 if step else length, (heads + 2 * groups) * head
-    cache = Tensor("cache", (2, groups, length + 3, head), content="cache")
-    op = ops.Attention(heads, groups=groups, length=length, **options)
+    depth = options.get("depth", 0)
+    cache = Tensor("cache", (2, groups, depth + length + 3, head), content="cache", depth=depth)
+    op = ops.Attention(heads, groups=groups, length=depth + length, **options)
     gains = {} if op.eps is None else {"gains": (2, head)}
     made = boundary(op, qkv, cache, *[position(length)] * step, frequencies=(head // 2,), **gains)
     for name in gains:
@@ -226,15 +256,110 @@ def look_up():
     return boundary(Map((8, 8), steps), ids, (8, 8), w0=(8, 8))
 
 
+def transpose(height, width, last=False):
+    return boundary(
+        Map((width, height), (Load(0, Access((1, width))),)), (height, width), last=last
+    )
+
+
+def concatenation(rows, *widths):
+    """Of the inputs' columns, and then a ReLU."""
+    steps, start = [], 0
+    for number, width in enumerate(widths):
+        steps.append(Load(number, Access((width, 1), box=((0, rows), (start, start + width)))))
+        steps += [Call("add", (len(steps) - 2, len(steps) - 1))] * (number > 0)
+        start += width
+    op = Map((rows, start), (*steps, Call("relu", (len(steps) - 1,))))
+    return boundary(op, *((rows, width) for width in widths))
+
+
+def shifted_windows(side, window, channels, shift):
+    """A map that rolls an image along both axes, and lays it out window by window."""
+
+    def rolled(source, rows, width, by):
+        before = Load(source, Access((width, 1), by, ((0, rows), (0, width - by))))
+        after = Load(source, Access((width, 1), 0, ((0, rows), (width - by, width))))
+        return Map((rows, width), (before, after, Call("add", (0, 1))))
+
+    row, run, count = side * channels, window * channels, side // window
+    image = rolled(rolled(0, 1, side * row, shift * row), side, row, shift * channels)
+    by_window = Access((window * row, run, row, 1))
+    return Map((count, count, window, run), (Load(image if shift else 0, by_window),))
+
+
+def norm_of_windows(side, window, channels, shift):
+    moved, x = shifted_windows(side, window, channels, shift), (side * side, channels)
+    op = ops.AfterMap(moved, ops.LayerNorm(1e-5), (1, *x))
+    return boundary(op, x, scale=(channels,), shift=(channels,))
+
+
+def mean_square(length, channels):
+    squares = Map((length * channels,), (Load(0, Access((1,))), Call("multiply", (0, 0))))
+    op = ops.AfterMap(squares, ops.Reduce("add", averaged=True), (1, length, channels))
+    return boundary(op, (length, channels))
+
+
+def squeeze_excite(length, channels, hidden, residual=False, last=False):
+    """Its first weights are large, so that the means of random pixels decide the gate."""
+    between, gate = (Call("silu", (0,)),), (0.5, Call("add", (0, 1)), Call("sigmoid", (2,)))
+    op = ops.SqueezeExcite(hidden, between, gate, "relu" if residual else "none")
+    weights = {"squeeze": (hidden, channels), "squeeze_bias": (hidden,)}
+    weights |= {"excite": (channels, hidden), "excite_bias": (channels,)}
+    made = boundary(op, *[(length, channels)] * (1 + residual), last=last, **weights)
+    made.weights["squeeze"] *= np.sqrt(length)
+    return made
+
+
+def group_norm(length, channels, groups, activation="none", last=False):
+    op = ops.GroupNorm(groups, 1e-5, activation)
+    return boundary(op, (length, channels), last=last, scale=(channels,), shift=(channels,))
+
+
+def squeeze_excite_shape(draw, math):
+    channels = draw(1, 90) * 2 ** draw(0, 3)
+    return squeeze_excite(draw(1, 400), channels, draw(1, 70), draw(0, 1), draw(0, 1))
+
+
+def group_norm_shape(draw, math):
+    groups, size = (draw(1, 6) * 2 ** draw(0, 3) for _ in range(2))
+    return group_norm(draw(4, 400), groups * size, groups, "silu", draw(0, 1))
+
+
+def windows_shape(draw, math):
+    window = draw(2, 7)
+    return norm_of_windows(window * draw(1, 3), window, draw(2, 30) * 2 ** draw(1, 3), draw(0, 1))
+
+
+def mean_square_shape(draw, math):
+    return mean_square(draw(2, 900), draw(1, 40) * 2 ** draw(0, 3))
+
+
+def softmax_shape(draw, math):
+    return boundary(
+        ops.Softmax(), Tensor("x", (draw(1, 300) * 2 ** draw(0, 3), 1), count=draw(1, 9))
+    )
+
+
+def transpose_shape(draw, math):
+    return transpose(*(draw(1, 30) * 2 ** draw(0, 3) for _ in range(2)), draw(0, 1))
+
+
+SHAPES_OF_PASSES = [
+    *(squeeze_excite_shape, group_norm_shape, windows_shape),
+    *(mean_square_shape, softmax_shape, transpose_shape),
+]
+
+
 def resample(function):
     made = boundary(ops.Resample(5, 3, function), (7, 24), places=(5, 3), shares=(5, 3))
     made.weights["places"][:] = np.random.default_rng(0).integers(0, 7, (5, 3))
     return made
 
 
-def grouped(op, x):
+def grouped(op, x, residual=False, last=False):
     weight = op.channels, *op.window, x[-1] // op.groups
-    return boundary(op, x, weight=weight, bias=(op.channels,))
+    inputs = [x, op.output_shape(x)] if residual else [x]
+    return boundary(op, *inputs, last=last, weight=weight, bias=(op.channels,))
 
 
 GEMMA_LIKE = {"scale": 0.3, "cap": 1.5, "eps": 0.1}
@@ -288,6 +413,10 @@ BOUNDARIES = {
     ),
     "attention grouped": lambda: attention(21, heads=4, head=16, masked=True, groups=2),
     "strided attention": lambda: strided_attention(2, 21, 70, 32),
+    "attention with a bias for each window": lambda: windowed_attention(
+        2, 3, 49, 32, by_window=True
+    ),
+    "attention with a position bias": lambda: windowed_attention(1, 2, 140, 64, masked=True),
     "strided attention of odd heads": lambda: strided_attention(1, 3, 270, 7, 19, False, last=True),
     "token embedding": lambda: embedding(padding_id=None),
     "token embedding with padding": lambda: embedding(padding_id=1),
@@ -310,9 +439,28 @@ BOUNDARIES = {
     "scatter that adds": lambda: scatter("add", lists=5),
     "map that rearranges": rearrangement,
     "map that looks up": look_up,
+    "map that transposes": lambda: transpose(48, 37),
+    "map that concatenates": lambda: concatenation(5, 16, 8, 24),
+    "map of maps": lambda: boundary(shifted_windows(6, 3, 4, shift=1), (36, 4)),
+    "layer norm of shifted windows": lambda: norm_of_windows(6, 3, 24, shift=2),
+    "mean square": lambda: mean_square(75, 40),
+    "squeeze and excite": lambda: squeeze_excite(75, 136, 13),
+    "squeeze and excite with residual": lambda: squeeze_excite(300, 7, 40, True, last=True),
+    "group norm": lambda: group_norm(75, 120, 12, "silu"),
+    "group norm of one group": lambda: group_norm(301, 38, 1, last=True),
+    "conv with hard swish": lambda: product(
+        ops.Conv(24, (1, 1), activation="hard_swish"), (5, 7, 16)
+    ),
+    "linear with gelu by tanh": lambda: product(ops.Linear(40, "gelu_tanh"), (19, 72)),
+    "conv depthwise with relu6": lambda: grouped(
+        ops.Conv(8, (3, 3), activation="relu6", groups=8), (9, 13, 8)
+    ),
     "reduce to a mean": lambda: boundary(ops.Reduce("add", averaged=True), (1100, 24)),
     "reduce to a minimum": lambda: boundary(ops.Reduce("minimum"), (37, 1), last=True),
     "softmax": lambda: boundary(ops.Softmax(), (1100, 1)),
+    "softmax of short rows": lambda: boundary(
+        ops.Softmax(logarithm=True), Tensor("x", (72, 1), count=5), last=True
+    ),
     "softmax down columns": lambda: boundary(ops.Softmax(logarithm=True), (9, 37)),
     "resample": lambda: resample("add"),
     "matmul": lambda: boundary(ops.MatMul(70), (67, 21), (21, 70)),
@@ -330,6 +478,12 @@ BOUNDARIES = {
     ),
     "conv grouped and dilated": lambda: grouped(
         ops.Conv(32, (3, 3), (1, 1), (1, 2), dilation=(2, 3), groups=2), (8, 11, 16)
+    ),
+    "conv depthwise with residual": lambda: grouped(
+        ops.Conv(40, (7, 7), (1, 1), (3, 3), groups=40), (9, 13, 40), residual=True
+    ),
+    "conv dilated with residual": lambda: grouped(
+        ops.Conv(24, (3, 3), (1, 2), (4, 2), dilation=(4, 2)), (10, 13, 40), residual=True
     ),
     "word embedding": lambda: word_embedding(step=False),
     "word embedding of a step": lambda: word_embedding(step=True),
@@ -366,6 +520,7 @@ BOUNDARIES = {
         word_embedding(step=True, width=96), "words", ("Q5_1", 50)
     ),
     "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
+    "causal attention at a depth": lambda: causal_attention(70, 2, 1, 32, depth=101, window=90),
     "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
     "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
     "causal attention in a window": lambda: causal_attention(
@@ -417,6 +572,7 @@ def one_of_each_technique(candidates):
             "split_k" in each.name,
             "cluster4" in each.name,
             "cluster2" in each.name,
+            "two_launches" in each.name,
         )
         chosen.setdefault(key, each)
     return chosen.values()

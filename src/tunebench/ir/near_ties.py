@@ -120,7 +120,10 @@ class _Doubts:
         values, doubts = op.values(boundary.weights.data, widened(inputs)), list[Array]()
         for step, value in zip(op.steps, values, strict=True):
             found = np.full((1,) * value.ndim, EXACT)
-            if isinstance(step, Load):
+            if isinstance(step, Load) and isinstance(step.source, Map):
+                inner = self._of_map(step.source, boundary, inputs, at_a_jump)
+                found = op.loaded(Load(0, replace(step.access, fill=0)), inner, None)
+            elif isinstance(step, Load):
                 found = self._of_load(op, boundary, step, values, doubts)
             elif isinstance(step, Call):
                 operands = [(values[each], doubts[each]) for each in step.arguments]
@@ -142,7 +145,7 @@ class _Doubts:
         found = np.full((1,) * (1 + len(op.shape)), EXACT)
         index = None if load.index is None else values[load.index]
         if name := _tensor_read(boundary, load):
-            tensor = self._spread(name, boundary.inputs[int(load.source)].layout(1, "fp32").size)
+            tensor = self._spread(name, boundary.inputs[load.input_number].layout(1, "fp32").size)
             found = np.nan_to_num(op.loaded(Load(0, replace(load.access, fill=0)), tensor, index))
         if load.index is None:
             return found

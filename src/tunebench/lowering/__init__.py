@@ -8,18 +8,24 @@ from tunebench.ir.graph import Graph, Port, Tensor
 from tunebench.ir.indexing import indices_among
 from tunebench.ir.values import Apply, Computed, PlainGraph, Value, View, in_order, source_of
 from tunebench.lowering.emission import boundaries_of
-from tunebench.lowering.fusion import RULES_VERSION, fused
+from tunebench.lowering.fusion import INLINING_ADDED_IN, RULES_VERSION, fused
 
 DIVISIONS = "quotient", "fmod", "modulo"
 
 
 def lower(plain: PlainGraph, rules: int = RULES_VERSION) -> Graph:
-    root, earliest = fused(plain.output, rules)
+    root, earliest = fused(plain.output, rules, plain.imported)
     order = in_order(root)
     ports = {x: replace(p, tensor=_as_read(x, p.tensor, order)) for x, p in plain.inputs.items()}
     given = {x: port.tensor for x, port in ports.items()} | dict(plain.state)
     # Plans hold the order of boundaries, which has always differed in this between the two kinds.
-    boundaries = boundaries_of(root, given, residuals_first=not plain.imported)
+    residuals_first = not plain.imported
+    # Only maps with no others inside them can be rewritten for packed tokens.
+    is_padded = any(x.content == "padding_mask" for x in given.values())
+    inlining = plain.imported and rules >= INLINING_ADDED_IN and not is_padded
+    boundaries = boundaries_of(root, given, residuals_first, inlining)
+    if any(_inlines(each.op) for each in boundaries):
+        earliest = max(earliest, INLINING_ADDED_IN)
     return Graph(
         tuple(ports.values()),
         boundaries,
@@ -31,6 +37,10 @@ def lower(plain: PlainGraph, rules: int = RULES_VERSION) -> Graph:
         gives_features=plain.gives_features,
         rules=earliest if plain.imported else 1,
     )
+
+
+def _inlines(op: ops.Op) -> bool:
+    return isinstance(op, ops.AfterMap) or (isinstance(op, ops.Map) and bool(op.inner_maps))
 
 
 def _as_read(x: Value, tensor: Tensor, order: list[Value]) -> Tensor:

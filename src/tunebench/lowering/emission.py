@@ -1,7 +1,7 @@
 """Turns values into boundaries. Elementwise work with one destination becomes one `Map`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from tunebench.ir import ops
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Tensor
 from tunebench.ir.keys import kind_of
-from tunebench.ir.ops import Access, Call, Load, Map, MapStep, Shape, Softmax
+from tunebench.ir.ops import Call, Load, Map, MapStep, Softmax, with_fewest_axes
 from tunebench.ir.precision import LARGEST_HALF, Array, ElementType, WideType
 from tunebench.ir.quantised import QuantisedArray
 from tunebench.ir.values import (
@@ -25,6 +25,7 @@ from tunebench.ir.values import (
     unreshaped,
 )
 from tunebench.ir.weights import AnyArray, LazyWeights
+from tunebench.lowering.storing import stored_values
 from tunebench.lowering.trial_inputs import with_trial_contents
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
@@ -37,79 +38,48 @@ READ_ANY_TYPE = (
 
 
 def boundaries_of(
-    root: Value, given: Mapping[Value, Tensor], residuals_first: bool
+    root: Value, given: Mapping[Value, Tensor], residuals_first: bool, inlining: bool
 ) -> tuple[Boundary, ...]:
     """The last one writes `root` in float32."""
     way = -1 if residuals_first else 1
     order = in_order(root, lambda value: () if value in given else value.inputs[::way])
-    emitter, stored = _Emitter(given), _stored(order, given)
+    emitter, stored = _Emitter(given), stored_values(order, given, inlining)
     for value in order:
         if value in stored and value not in given:
             emitter.store(value)
     return emitter.finish(root)
 
 
-def _stored(order: Sequence[Value], given: Iterable[Value]) -> set[Value]:
-    """The values that are written to memory. The others are computed where they are needed."""
-    stored, needed_by = {order[-1], *given}, defaultdict[Value, set[Value]](set)
-    for value in reversed(order):
-        if isinstance(value, Computed) or (isinstance(value, Apply) and len(needed_by[value]) > 1):
-            stored.add(value)
-        for place, x in enumerate(value.inputs):
-            is_source = isinstance(value, View) and place == 0
-            if isinstance(value, Computed) or (is_source and not isinstance(x, Constant | Weight)):
-                stored.add(x)
-            needed_by[x] |= {value} if value in stored else needed_by[value]
-    return stored
-
-
-def with_fewest_axes(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
-    """The same elements along as few axes as every access allows."""
-    boxes = [each.box or [(0, n) for n in shape] for each in accesses]
-    axes: list[tuple[int, list[tuple[int, int, int]]]] = []  # A length; stride, start and end.
-    for axis, n in enumerate(shape):
-        own = [(each.strides[axis], *box[axis]) for each, box in zip(accesses, boxes, strict=True)]
-        pairs = list(zip(axes[-1][1], own, strict=True)) if axes else []
-        if n == 1:
-            continue
-        if axes and all(outer[0] == s * n and (a, b) == (0, n) for outer, (s, a, b) in pairs):
-            own = [(s, start * n, end * n) for (_, start, end), (s, _, _) in pairs]
-            axes.append((axes.pop()[0] * n, own))
-        else:
-            axes.append((n, own))
-    axes = axes or [(1, [(0, 0, 1)] * len(accesses))]
-
-    def shortened(place: int, access: Access) -> Access:
-        box = tuple(own[place][1:] for _, own in axes) if access.box else None
-        return replace(access, strides=tuple(own[place][0] for _, own in axes), box=box)
-
-    return tuple(n for n, _ in axes), [shortened(*each) for each in enumerate(accesses)]
-
-
 class _MapBuilder:
-    """The steps of one `Map`, and what they read."""
+    """One `Map` with those inside it, and what they read."""
 
     def __init__(self, root: Value, tensors: Mapping[Value, Tensor]) -> None:
-        self._tensors = tensors
-        self._numbers, self._steps = dict[Value, int](), dict[MapStep, int]()
+        self._tensors, self._inner = tensors, dict[Value, Map]()
         self.inputs: list[Tensor] = []
         self.weights: dict[str, Array] = {}
-        order = in_order(root, self._operands)
-        typed = (x for x in order if isinstance(x, Apply) and x.element and x not in tensors)
-        self._read_exactly = {root, *(operand for x in typed for operand in x.inputs)}
+        self.op = self._map_of(root)
+
+    def _map_of(self, root: Value) -> Map:
+        order, numbers, steps = (
+            in_order(root, self._operands),
+            dict[Value, int](),
+            dict[MapStep, int](),
+        )
+        typed = (x for x in order if isinstance(x, Apply) and x.element and x not in self._tensors)
+        read_exactly = {root, *(operand for x in typed for operand in x.inputs)}
         for value in order:
-            self._numbers[value] = self._steps.setdefault(self._step(value), len(self._steps))
-        loads = [step for step in self._steps if isinstance(step, Load)]
+            operands = tuple(numbers[x] for x in self._operands(value))
+            step = self._step(value, operands, value.wide if value in read_exactly else None)
+            numbers[value] = steps.setdefault(step, len(steps))
+        loads = [step for step in steps if isinstance(step, Load)]
         shape, accesses = with_fewest_axes(root.shape, [load.access for load in loads])
         joined = {a: replace(a, access=b) for a, b in zip(loads, accesses, strict=True)}
-        self.op = Map(shape, tuple(joined[s] if isinstance(s, Load) else s for s in self._steps))
+        return Map(shape, tuple(joined[s] if isinstance(s, Load) else s for s in steps))
 
     def _operands(self, value: Value) -> Sequence[Value]:
         return () if value in self._tensors else value.inputs[isinstance(value, View) :]
 
-    def _step(self, value: Value) -> MapStep:
-        operands = tuple(self._numbers[x] for x in self._operands(value))
-        wide = value.wide if value in self._read_exactly else None
+    def _step(self, value: Value, operands: tuple[int, ...], wide: WideType | None) -> MapStep:
         if value in self._tensors or isinstance(value, Weight):
             return Load(self._source(value, wide), dense(value.shape), element=wide)
         if isinstance(value, Apply):
@@ -123,9 +93,14 @@ class _MapBuilder:
                 return float(np.float32(number))
         return Load(self._weight(value.compact, wide), dense(value.compact.shape), element=wide)
 
-    def _source(self, value: Value, wide: WideType | None) -> int | str:
+    def _source(self, value: Value, wide: WideType | None) -> int | str | Map:
         if isinstance(value, Constant | Weight):
             return self._weight(np.asarray(value.array), wide)
+        if value not in self._tensors:
+            if unreshaped(value) is not value:
+                return self._source(value.inputs[0], wide)
+            self._inner[value] = self._inner.get(value) or self._map_of(value)
+            return self._inner[value]
         stored = self._tensors[value]
         if (tensor := replace(stored, shape=stored.item_shape, count=1)) not in self.inputs:
             self.inputs.append(tensor)
@@ -171,6 +146,8 @@ class _Emitter:
     def store(self, value: Value) -> None:
         if unreshaped(value) is not value:
             self._tensors[value] = self._tensors[value.inputs[0]]
+        elif isinstance(value, Computed) and unreshaped(value.inputs[0]) not in self._tensors:
+            self._tensors[value] = self._compute_after_map(value)
         elif isinstance(value, Computed):
             self._tensors[value] = self._compute(value)
         else:
@@ -221,10 +198,17 @@ class _Emitter:
         copying = Map(shape, (Load(0, dense(shape)),))
         return self._add(copying, [flat], Tensor(x.name, shape, element), {})
 
+    def _compute_after_map(self, value: Computed) -> Tensor:
+        built = _MapBuilder(unreshaped(value.inputs[0]), self._tensors)
+        op = ops.AfterMap(built.op, value.op, value.forms[0])
+        inputs = with_trial_contents(built.op, built.inputs, built.weights, masks=False)
+        output = _holding(value, Tensor(value.name, op.output_shape(built.op.shape)))
+        return self._add(op, inputs, output, {**built.weights, **value.weights})
+
     def _compute(self, value: Computed) -> Tensor:
         op, inputs = value.op, list[Tensor]()
         for operand, (count, *shape) in zip(value.inputs, value.forms, strict=True):
-            x = self._tensors[operand]
+            x = self._tensors.get(operand) or self._tensors[unreshaped(operand)]
             as_it_is = (
                 isinstance(op, READ_ANY_TYPE)
                 or x.content == "waveform"

@@ -1,6 +1,6 @@
 """Rules that move elementwise work into the product or norm before it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -29,7 +29,9 @@ GAIN_AND_OFFSET: dict[type[ops.Op], tuple[str, str]] = {
     ops.Conv: ("weight", "bias"),
     ops.Linear: ("weight", "bias"),
     ops.InstanceNorm: ("scale", "shift"),
+    ops.GroupNorm: ("scale", "shift"),
     ops.LayerNorm: ("scale", "shift"),
+    ops.SqueezeExcite: ("", ""),
     ops.TokenEmbedding: ("", "positions"),
 }
 """The weights that take up a factor and a term for each channel of an operation's output."""
@@ -58,7 +60,8 @@ def by_channel(value: Value, channels: int) -> Any:
 
 def _with_residual(producer: Computed, residual: Value) -> Computed | None:
     op, (count, *shape) = producer.op, producer.forms[0]
-    takes_one = isinstance(op, ops.Linear) or (isinstance(op, ops.Conv) and not op.options)
+    is_plain_conv = isinstance(op, ops.Conv) and not op.options
+    takes_one = is_plain_conv or isinstance(op, ops.Linear | ops.SqueezeExcite)
     if not takes_one or producer.inputs[1:] or isinstance(residual, Constant):
         return None
     form = count, *op.output_shape(tuple(shape))
@@ -88,14 +91,22 @@ def _with(producer: Computed, function: str, other: Value) -> Computed | None:
     return replace(producer, weights=weights) if finite else None
 
 
-def _activations(op: ops.Op) -> tuple[str, ...]:
+def _first_activations(op: ops.Op) -> Container[str] | None:
     if op.options:
         return ("relu",) if isinstance(op, ops.Conv) else ()
     return ACTIVATIONS.get(type(op), ())
 
 
-def absorbed(value: Value, read_once: ReadOnce) -> Value | None:
-    """Scales, shifts, a residual and an activation. A batch norm is a scale and a shift."""
+def _all_activations(op: ops.Op) -> Container[str] | None:
+    """None where a pool or a gate has closed the epilogue to anything more."""
+    if (isinstance(op, ops.Conv) and op.pool > 1) or (isinstance(op, ops.Linear) and op.gated):
+        return None
+    return ops.ELEMENTWISE_ACTIVATIONS if hasattr(op, "activation") else ()
+
+
+def _absorbed(
+    value: Value, read_once: ReadOnce, activations_of: Callable[[ops.Op], Container[str] | None]
+) -> Value | None:
     match value:
         case Apply(function=function) if not value.inputs[2:]:
             turns = [value.inputs, value.inputs[::-1]][: 1 + (function in ("add", "multiply"))]
@@ -108,13 +119,24 @@ def absorbed(value: Value, read_once: ReadOnce) -> Value | None:
         if not (isinstance(producer, Computed) and type(producer.op) in GAIN_AND_OFFSET):
             continue
         op: Any = producer.op
-        if getattr(op, "activation", "none") != "none" or not read_once(x):
+        activations = activations_of(op)
+        if getattr(op, "activation", "none") != "none" or activations is None or not read_once(x):
             continue
         if other and (joined := _with(producer, function, other[0])):
             return reshaped(joined, value.shape)
-        if function in _activations(op):
+        if function in activations:
             return reshaped(replace(producer, op=replace(op, activation=function)), value.shape)
     return None
+
+
+def absorbed(value: Value, read_once: ReadOnce) -> Value | None:
+    """Scales, shifts, a residual and an activation. A batch norm is a scale and a shift."""
+    return _absorbed(value, read_once, _first_activations)
+
+
+def absorbed_late(value: Value, read_once: ReadOnce) -> Value | None:
+    """The same with every activation, once gates have taken theirs."""
+    return _absorbed(value, read_once, _all_activations)
 
 
 def pooled(value: Value, read_once: ReadOnce) -> Value | None:

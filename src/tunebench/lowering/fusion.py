@@ -1,46 +1,91 @@
 """Applies the rules that rewrite plain values into the operations that kernels compute."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tunebench.ir.indexing import indices_among
 from tunebench.ir.values import Value, in_order, unreshaped
-from tunebench.lowering import attention, epilogues, idioms, products, strided_attention
+from tunebench.lowering import (
+    attention,
+    epilogues,
+    excitation,
+    idioms,
+    movement,
+    products,
+    strided_attention,
+    unary,
+)
 from tunebench.lowering.epilogues import Rule
+from tunebench.lowering.repeats import without_repeats
+from tunebench.lowering.siblings import with_siblings_joined
 
-ADDED_IN: dict[Rule, int] = {
+Rewrite = Callable[[Value], Value]
+"""A rule that must see the whole graph. It gives the root itself where it does not fit."""
+FOR_IMPORTS: dict[Rule | Rewrite, int] = {
+    without_repeats: 2,
+    with_siblings_joined: 2,
+    idioms.any_layer_norm: 2,
+    movement.composed: 2,
+    movement.before_a_norm: 2,
+    movement.resampled_at_once: 2,
+    excitation.recognised: 2,
+    unary.named: 2,
+    products.after_scaling: 2,
+    products.unscaled_norm: 2,
+    epilogues.absorbed_late: 2,
+}
+"""Our own architectures go without these, since no plan of theirs can ask for earlier rules."""
+ADDED_IN: dict[Rule | Rewrite, int] = {
     epilogues.pooled: 2,
     products.gated: 2,
     products.lone_norm: 2,
     products.with_norm: 2,
     strided_attention.rearranging: 2,
     strided_attention.recognised: 2,
+    **FOR_IMPORTS,
 }
 """The version of the rules from which ONNX files get each. A stored plan may need an earlier."""
+INLINING_ADDED_IN = 2
+"""The same for maps that are computed where they are read."""
 RULES_VERSION = max(ADDED_IN.values())
 
 
-def fused(root: Value, version: int) -> tuple[Value, int]:
+def fused(root: Value, version: int, imported: bool) -> tuple[Value, int]:
     """With the earliest version of the rules that gives the same."""
+
+    def applies(rule: Rule | Rewrite) -> bool:
+        return ADDED_IN.get(rule, 1) <= version and (imported or rule not in FOR_IMPORTS)
+
     indices = indices_among(in_order(root))
-    passes: list[list[Rule]] = [
-        [lambda value, _: idioms.gelu(value) or idioms.layer_norm(value)],
+    passes: list[list[Rule] | Rewrite] = [
+        without_repeats,
+        [lambda value, _: idioms.gelu(value) or idioms.layer_norm(value), idioms.any_layer_norm],
         [epilogues.absorbed],
         [lambda value, _: attention.recognised(value, indices)],
+        with_siblings_joined,
         [strided_attention.rearranging],
         [strided_attention.recognised],
+        [movement.composed, movement.resampled_at_once, excitation.recognised, unary.named],
+        [movement.before_a_norm],
         [epilogues.pooled, products.with_norm, products.joined, products.gated],
         [products.lone_norm, products.norm_with_residual],
+        [products.unscaled_norm, products.after_scaling, epilogues.absorbed_late],
     ]
-    used = set[Rule]()
-    for rules in passes:
-        root = _rewritten(root, [rule for rule in rules if ADDED_IN.get(rule, 1) <= version], used)
+    used = set[Rule | Rewrite]()
+    for each in passes:
+        if isinstance(each, list):
+            root = _rewritten(root, [rule for rule in each if applies(rule)], used)
+        elif applies(each) and (changed := each(root)) is not root:
+            root = changed
+            used.add(each)
     return root, max((ADDED_IN.get(rule, 1) for rule in used), default=1)
 
 
-def _rewritten(root: Value, rules: Sequence[Rule], used: set[Rule]) -> Value:
+def _rewritten(root: Value, rules: Sequence[Rule], used: set[Rule | Rewrite]) -> Value:
     """From the inputs on, each value gives way to what the first rule that fits makes of it."""
+    if not rules:
+        return root
     order, now = in_order(root), dict[Value, Value]()
     readers = Counter(x for value in order for x in value.inputs)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from tunebench.ir.ops import Access, Gate, Reduce
 from tunebench.ir.reductions import normalised
-from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar
-from tunebench.lowering.epilogues import by_channel
+from tunebench.ir.values import Apply, Computed, Value, View, apply, dense, scalar, unreshaped
+from tunebench.lowering.epilogues import ReadOnce, by_channel
 
 WIDEST_RMS_NORM = 1 << 15
 """Its kernel is unrolled over a row."""
@@ -35,7 +35,7 @@ def _addend(value: Value) -> tuple[Value, float]:
     return value, 0
 
 
-def _same(a: Value, b: Value) -> bool:
+def same(a: Value, b: Value) -> bool:
     if isinstance(a, View) and isinstance(b, View):
         return (a.shape, a.inputs, a.access) == (b.shape, b.inputs, b.access)
     return a is b
@@ -50,7 +50,7 @@ def gelu(value: Value) -> Value | None:
         match _addend(gate):
             case Apply(function="erf", inputs=(argument,)), 1:
                 scale, inner = factors(argument)
-                if isclose(scale, sqrt(0.5), rel_tol=1e-6) and len(inner) == 1 and _same(x, *inner):
+                if isclose(scale, sqrt(0.5), rel_tol=1e-6) and len(inner) == 1 and same(x, *inner):
                     return apply("gelu", x)
     return None
 
@@ -70,26 +70,37 @@ def _averaged(value: Value | None) -> Value | None:
     return None
 
 
-def _rms_eps(x: Value, root: Value | None) -> float | None:
+def _rms_eps(x: Value, root: Value | None, past_reshapes: bool = True) -> float | None:
     """The eps, if `root` is sqrt(mean x² + eps) along the last axis."""
     match root:
         case Apply(function="sqrt", inputs=(total,)):
             mean, eps = _addend(total)
-            squares = _averaged(mean)
+            squares = _averaged(unreshaped(mean) if past_reshapes else mean)
             return eps if squares and factors(squares) == (1, [x, x]) else None
     return None
 
 
-def layer_norm(value: Value) -> Value | None:
-    """(x - mean x) / sqrt(mean (x - mean x)² + eps)."""
-    match value:
-        case Apply(
-            function="divide", inputs=(Apply(function="subtract", inputs=(x, mean)) as centred, by)
-        ):
-            averaged, eps = _averaged(_for_each_row(mean)), _rms_eps(centred, _for_each_row(by))
-            if averaged and _same(averaged, x) and eps is not None:
+def _layer_norm(centred: Value, root: Value | None, past_reshapes: bool) -> Value | None:
+    """`centred` over `root`, if that is (x - mean x) / sqrt(mean (x - mean x)² + eps)."""
+    match centred:
+        case Apply(function="subtract", inputs=(x, mean)):
+            averaged, eps = _averaged(_for_each_row(mean)), _rms_eps(centred, root, past_reshapes)
+            if averaged and same(averaged, x) and eps is not None:
                 return normalised(x, [-1], eps)
     return None
+
+
+def layer_norm(value: Value) -> Value | None:
+    """As a quotient, along an axis that is also the last as the model lists them."""
+    if isinstance(value, Apply) and value.function == "divide":
+        return _layer_norm(value.inputs[0], _for_each_row(value.inputs[1]), past_reshapes=False)
+    return None
+
+
+def any_layer_norm(value: Value, _: ReadOnce) -> Value | None:
+    """Also by a reciprocal, or over the channels of an image."""
+    divided = _divided_by_row(value)
+    return _layer_norm(*divided, past_reshapes=True) if divided and not value.wide else None
 
 
 def _turns(value: Value) -> list[tuple[Value, ...]]:
@@ -109,22 +120,30 @@ def _divided_by_row(value: Value) -> tuple[Value, Value | None] | None:
     return None
 
 
-def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
-    """The x, eps and scale of x / sqrt(mean x² + eps) * scale."""
+def unscaled_rms_norm(value: Value) -> tuple[Value, float] | None:
+    """The x and eps of x / sqrt(mean x² + eps)."""
     if value.wide or prod(value.shape[-1:]) > WIDEST_RMS_NORM:
         return None
+    divided = _divided_by_row(value)
+    return (divided[0], eps) if divided and (eps := _rms_eps(*divided)) is not None else None
+
+
+def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
+    """The x, eps and scale of x / sqrt(mean x² + eps) * scale."""
     for normed, gain in _turns(value):
-        if (divided := _divided_by_row(normed)) and (eps := _rms_eps(*divided)) is not None:
+        if not value.wide and (norm := unscaled_rms_norm(normed)):
             scale = by_channel(gain, value.shape[-1])
-            return None if scale is None else (divided[0], eps, scale)
+            return None if scale is None else (*norm, scale)
     return None
 
 
 def gate(value: Value) -> tuple[Value, Gate] | None:
     """The x of x sigmoid(x) or of GELU's tanh approximation, and which of them it is."""
     match value:
-        case Apply(function="multiply", inputs=(x, Apply(function="sigmoid", inputs=(same,)))):
-            return (x, "silu") if _same(x, same) else None
+        case Apply(function="multiply", inputs=(x, Apply(function="sigmoid", inputs=(again,)))):
+            return (x, "silu") if same(x, again) else None
+        case Apply(function="silu", inputs=(x,)):
+            return x, "silu"
         case Apply(function="gelu_tanh", inputs=(x,)):
             return x, "gelu_tanh"
     return None

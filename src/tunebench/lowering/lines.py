@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tunebench.ir.ops import Access, Shape
+from tunebench.ir.ops import Access, Shape, with_fewest_axes
 from tunebench.ir.precision import Array
 from tunebench.ir.values import Constant, Value, View, constant, dense, unreshaped
-from tunebench.lowering.emission import with_fewest_axes
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,16 +1,21 @@
-"""Rules that join linears to each other, to an RMS norm before them and to a gate after them."""
+"""Rules that join linears to each other, to a norm before them and to a gate after them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tunebench.ir.indexing import concatenated
-from tunebench.ir.ops import Linear, RmsNorm
+from tunebench.ir.ops import Conv, Linear, RmsNorm, called
+from tunebench.ir.precision import Array
 from tunebench.ir.quantised import QuantisedArray
-from tunebench.ir.values import Apply, Computed, SideBySide, Value, computed
+from tunebench.ir.values import Apply, Computed, Constant, SideBySide, Value, computed, unreshaped
 from tunebench.ir.weights import stacked
 from tunebench.lowering import idioms
-from tunebench.lowering.epilogues import ReadOnce
+from tunebench.lowering.epilogues import ReadOnce, by_channel
+
+WIDEST_SCALING = 32
 
 
 def with_norm(value: Value, _: ReadOnce) -> Value | None:
@@ -25,12 +30,58 @@ def with_norm(value: Value, _: ReadOnce) -> Value | None:
     return None
 
 
+def _rms_normed(x: Value, eps: float, scale: Any) -> Value:
+    width = x.shape[-1]
+    return computed(RmsNorm(eps), x, (1, x.size // width, width), x.shape, scale=scale)
+
+
 def lone_norm(value: Value, _: ReadOnce) -> Value | None:
     """Its squares would overflow fp16 in elementwise work, so it is an operation of its own."""
-    if not (norm := idioms.rms_norm(value)):
+    norm = idioms.rms_norm(value)
+    return _rms_normed(*norm) if norm else None
+
+
+def unscaled_norm(value: Value, _: ReadOnce) -> Value | None:
+    norm = idioms.unscaled_rms_norm(value)
+    return _rms_normed(*norm, np.ones(value.shape[-1])) if norm else None
+
+
+def _scaling(value: Value, channels: int, read_once: ReadOnce) -> tuple[Value, Array, Array]:
+    """`value` as x * scale + shift, with one of each for every channel."""
+    scale, shift = np.ones(channels), np.zeros(channels)
+    while isinstance(step := unreshaped(value), Apply) and read_once(value) and not step.element:
+        if step.function not in ("add", "subtract", "multiply", "divide"):
+            break
+        x, other = step.inputs
+        if step.function in ("add", "multiply") and isinstance(x, Constant):
+            x, other = other, x
+        if (numbers := by_channel(other, channels)) is None:
+            break
+        with np.errstate(all="ignore"):
+            if step.function in ("add", "subtract"):
+                shift = called(step.function, [shift, scale * numbers])
+            else:
+                scale = called(step.function, [scale, numbers])
+        value = x
+    return value, scale, shift
+
+
+def after_scaling(value: Value, read_once: ReadOnce) -> Value | None:
+    """A batch norm before a product goes into its weights. Padding would not be shifted."""
+    if not isinstance(value, Computed) or value.op.options:
         return None
-    (x, eps, scale), width = norm, value.shape[-1]
-    return computed(RmsNorm(eps), x, (1, x.size // width, width), x.shape, scale=scale)
+    if not (isinstance(op := value.op, Linear) or (isinstance(op, Conv) and not any(op.padding))):
+        return None
+    x, scale, shift = _scaling(value.inputs[0], value.forms[0][-1], read_once)
+    # Any other value, or the scaled weights, might not fit a half type.
+    if x is value.inputs[0] or not isinstance(unreshaped(x), Computed) or x.integral:
+        return None
+    if not (1 / WIDEST_SCALING <= abs(scale).max() <= WIDEST_SCALING and np.isfinite(shift).all()):
+        return None
+    weight = np.asarray(value.weights["weight"])
+    bias = value.weights["bias"] + (weight @ shift).reshape(op.channels, -1).sum(1)
+    weights = {"weight": np.multiply(weight, scale, dtype=np.float32), "bias": bias}
+    return replace(value, inputs=(x, *value.inputs[1:]), weights=weights)
 
 
 def norm_with_residual(value: Value, read_once: ReadOnce) -> Value | None:

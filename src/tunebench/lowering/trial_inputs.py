@@ -35,9 +35,10 @@ def with_trial_contents(
 def _likeliest(op: Map) -> Content:
     functions = {
         step.function
-        for step in op.steps
+        for each in op.maps
+        for step in each.steps
         if isinstance(step, Call)
-        if step.function != "divide" or not isinstance(op.steps[step.arguments[1]], float)
+        if step.function != "divide" or not isinstance(each.steps[step.arguments[1]], float)
     }
     if functions & NEED_POSITIVE:
         return "positive"
@@ -84,9 +85,14 @@ def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real:
             row = values[step.index]
             found, otherwise = (-access.choices <= row) & (row < access.choices), np.nan
             at += row.astype(np.int64) % access.choices * access.choice_stride
-        # Each place stands for another item, so that even one element meets many values.
-        tensor, item = (weights[source], 0) if isinstance(source, str) else (inputs[source], items)
-        chosen = tensor[(at + item) % len(tensor)].astype(step.element or real)
+        if isinstance(source, Map):
+            inner = np.array(np.unravel_index(at % prod(source.shape), source.shape))
+            chosen = _at(inner, source, inputs, weights, real)
+        else:  # Each place stands for another item, so that even one element meets many values.
+            tensor, item = (
+                (weights[source], 0) if isinstance(source, str) else (inputs[source], items)
+            )
+            chosen = tensor[(at + item) % len(tensor)].astype(step.element or real)
         return np.where(found, chosen, np.array(otherwise).astype(chosen.dtype))
 
     for step in op.steps:

@@ -8,13 +8,15 @@ from typing import Any
 
 from tunebench.backends.base import Backend, Candidate
 from tunebench.backends.cuda import (
+    after_map,
     arrays,
     attention,
     elementwise,
+    excitation,
+    group_norm,
     gru,
     linear,
     lstm,
-    mapping,
     matmul,
     norms,
     pooling,
@@ -50,13 +52,16 @@ FAMILIES: dict[type[ops.Op], Family] = {
     ops.LayerNorm: norms.layer_norm,
     ops.RmsNorm: norms.rms_norm,
     ops.InstanceNorm: norms.instance_norm,
+    ops.GroupNorm: group_norm.candidates,
+    ops.SqueezeExcite: excitation.candidates,
     ops.Attention: attention.candidates,
     ops.StridedAttention: strided_attention.candidates,
     ops.Lstm: lstm.candidates,
     ops.Gru: gru.candidates,
     ops.Filterbank: speech.filterbank,
     ops.StatsPool: speech.stats_pool,
-    ops.Map: mapping.candidates,
+    ops.Map: elementwise.mapped,
+    ops.AfterMap: after_map.candidates,
     ops.Reduce: arrays.reduce,
     ops.Softmax: arrays.softmax,
     ops.Resample: arrays.resample,
@@ -74,6 +79,8 @@ def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
 def unlisted(problem: Problem, target: Target, name: str) -> Iterable[Candidate]:
     if isinstance(problem.op, ops.Lstm) and not problem.op.bare:
         return lstm.named(problem.op, problem, target, name)
+    if isinstance(problem.op, ops.LayerNorm):
+        return (x for x in norms.released_layer_norms(problem.op, problem) if x.name == name)
     return ()
 
 

@@ -6,12 +6,13 @@ from functools import lru_cache
 
 from tunebench.backends.base import Candidate
 from tunebench.backends.cuda import conv_grouped, techniques, unfused
+from tunebench.backends.cuda.techniques import conv_persistent
 from tunebench.backends.cuda.tiling import Product, Proposal
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
-FUSABLE: tuple[ops.Activation, ...] = ("none", "relu", "leaky_relu", "abs", "gelu")
+FUSABLE: tuple[ops.Activation, ...] = ("none", *ops.ELEMENTWISE_ACTIVATIONS)
 PLAUSIBLE = 4
 """A technique gets an early try if its best estimate is within this factor of the lowest."""
 
@@ -35,6 +36,11 @@ def _ordered(proposals: list[Proposal]) -> list[Candidate]:
 def _fused(problem: Problem, target: Target) -> list[Candidate]:
     product = Product(problem, target)
     return _ordered([proposal for each in techniques.MODULES for proposal in each.propose(product)])
+
+
+def gated(problem: Problem, target: Target) -> list[Candidate]:
+    """For a linear whose only option is its gate."""
+    return _ordered(list(conv_persistent.propose(Product(problem, target))))
 
 
 def candidates(op: ops.Conv | ops.Linear, problem: Problem, target: Target) -> Iterable[Candidate]:

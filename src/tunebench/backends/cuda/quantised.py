@@ -41,7 +41,7 @@ INPUTS_BYTES, SQUARES_BYTES = 144, 32
 TEAMS = (32, 2), (16, 2), (32, 4), (16, 4), (8, 2), (32, 1), (8, 4), (16, 1)
 """The lanes of a team, and the rows of the weight that it holds at once."""
 RESIDENT_BLOCKS = 2
-TILED = "conv_tiled", "conv_wgmma"
+TILED = "conv_tiled", "conv_wgmma", "conv_persistent"
 """The products that need each row of the weight to be whole slabs."""
 
 

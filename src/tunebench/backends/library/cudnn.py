@@ -199,7 +199,7 @@ class Cudnn:
         *_, capacity, head = cache.shape
         if problem.x.element == "float32" or length == 1:
             return iter(())  # cuDNN takes half types only, and one query to mean a step.
-        if op.cap or (op.window or length) < length:
+        if op.depth or op.cap or (op.window or length) < length:
             return iter(())
         graph = self._new_graph(problem)
         by_token = [batch, op.heads, length, head], [length * width, head, width, 1]

@@ -134,7 +134,7 @@ class OnnxNetwork(Network):
         """At one row, unless `sizes` has the batch."""
         sizes = {**self.dimensions.batch, **sizes}
         kept, self._translated = self._translated.get(dimensions_from(sizes)), {}
-        return kept or Translation(self.file, sizes)
+        return kept or Translation(self.file, sizes, self._rules)
 
     def _keeps_items_apart(self, sizes: Mapping[str, int]) -> bool:
         """`sizes` are those of one row."""
@@ -142,7 +142,8 @@ class OnnxNetwork(Network):
 
         def derive() -> bytes:
             with suppress(SizeMismatchError):  # It may need several rows.
-                self._translated = {one_row: (translation := Translation(self.file, sizes))}
+                translation = Translation(self.file, sizes, self._rules)
+                self._translated = {one_row: translation}
                 return b"apart" * keeps_rows_apart(translation)
             return b""
 

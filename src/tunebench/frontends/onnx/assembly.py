@@ -40,7 +40,8 @@ def assemble(file: OnnxFile, translation: Translation, rules: int = RULES_VERSIO
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
     output = output_port(graph.output.tensor.name, results, spare=len(failure))
-    return replace(graph, output=output, tail=tail, index_checks=checked)
+    earliest = max(graph.rules, translation.rules)
+    return replace(graph, output=output, tail=tail, index_checks=checked, rules=earliest)
 
 
 def _laid_out(name: str, y: Value, dtype: DType) -> tuple[Result, Value]:

@@ -12,6 +12,7 @@ import onnx
 from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 
 from tunebench.errors import SizeMismatchError
+from tunebench.frontends.onnx import layouts
 from tunebench.frontends.onnx.deferred import SELECTING, Deferred
 from tunebench.frontends.onnx.masked_fills import with_fills_as_choices
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
@@ -77,8 +78,11 @@ def _unnamed(value: Value) -> list[Value]:
 class Translation:
     """After something that is not implemented it goes on, so as to name all such at once."""
 
-    def __init__(self, file: OnnxFile, sizes: Mapping[str, int]) -> None:
+    def __init__(self, file: OnnxFile, sizes: Mapping[str, int], rules: int) -> None:
         self._file, self._reasons = file, dict[str, None]()
+        self._chooses_layouts = rules >= layouts.ADDED_IN
+        self.rules = 1
+        """The earliest version of the lowering's rules that gives these values."""
         self._opset = file.opset
         self._elements = {x.name: x.element for x in file.inputs}
         self._lacking: dict[str, str] = {}
@@ -325,7 +329,8 @@ class Translation:
                 raise ValueError(f"auto_pad is {attributes['auto_pad']!r}")
             context = {"opset": self._opset, "outputs": len(node.output), "types": types}
             attributes = {k: context[k] for k in context.keys() & _keywords(operator)} | attributes
-            results = operator(*map(self._computable, inputs, node.input), **attributes)
+            given = list(map(self._computable, inputs, node.input))
+            results = self._in_its_layout(node, operator, given, attributes)
         else:
             raise Declined
 
@@ -345,6 +350,23 @@ class Translation:
             self._values[name], self._elements[name] = value, element
             for each in _unnamed(value):
                 each.name = str(node.name or name).strip("/").replace("/", ".")
+
+    def _in_its_layout(
+        self,
+        node: NodeProto,
+        operator: Callable[..., Any],
+        given: list[Any],
+        attributes: Mapping[str, Any],
+    ) -> Any:
+        """The operator's results, in the order in memory that suits a norm."""
+        if self._chooses_layouts:
+            if normed := layouts.channels_last_norm(operator_of(node), given, attributes):
+                self.rules = layouts.ADDED_IN
+                return normed
+            if rows := layouts.with_whole_rows(operator_of(node), given, attributes):
+                self.rules = layouts.ADDED_IN
+                given[0] = self._values[node.input[0]] = rows  # For its later readers too.
+        return operator(*given, **attributes)
 
     def _assign_types(self, node: NodeProto, value: Value, element: int) -> None:
         """Only elementwise work, ranking and scattering can be done in integers or doubles."""

@@ -3,6 +3,7 @@
 from tunebench.ir.ops.attention import *  # noqa: F403
 from tunebench.ir.ops.base import *  # noqa: F403
 from tunebench.ir.ops.elementwise import *  # noqa: F403
+from tunebench.ir.ops.excitation import *  # noqa: F403
 from tunebench.ir.ops.functions import *  # noqa: F403
 from tunebench.ir.ops.norms import *  # noqa: F403
 from tunebench.ir.ops.pooling import *  # noqa: F403

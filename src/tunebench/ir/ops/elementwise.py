@@ -1,8 +1,9 @@
 """Operations that compute each element on its own, or only move elements."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from functools import cache
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -63,16 +64,56 @@ class Access:
     """Where an index chooses among rows, how many there are. A negative one counts from the end."""
     choice_stride: int = 0
 
+    @property
+    def origin(self) -> int:
+        """Where the result's first element would lie, if the box reached that far."""
+        spans = zip(self.box or (), self.strides, strict=False)
+        return self.offset - sum(start * stride for (start, _), stride in spans)
+
+    @property
+    def alignment(self) -> int:
+        """Vectors whose width divides this are contiguous, aligned, and all in the box or out."""
+        *outer, stride = self.strides
+        return gcd(self.origin, *outer, *(self.box[-1] if self.box else ())) if stride == 1 else 1
+
+
+def with_fewest_axes(shape: Shape, accesses: Sequence[Access]) -> tuple[Shape, list[Access]]:
+    """The same elements along as few axes as every access allows."""
+    boxes = [each.box or [(0, n) for n in shape] for each in accesses]
+    axes: list[tuple[int, list[tuple[int, int, int]]]] = []  # A length; stride, start and end.
+    for axis, n in enumerate(shape):
+        own = [(each.strides[axis], *box[axis]) for each, box in zip(accesses, boxes, strict=True)]
+        pairs = list(zip(axes[-1][1], own, strict=True)) if axes else []
+        if n == 1:
+            continue
+        if axes and all(outer[0] == s * n and (a, b) == (0, n) for outer, (s, a, b) in pairs):
+            own = [(s, start * n, end * n) for (_, start, end), (s, _, _) in pairs]
+            axes.append((axes.pop()[0] * n, own))
+        else:
+            axes.append((n, own))
+    axes = axes or [(1, [(0, 0, 1)] * len(accesses))]
+
+    def shortened(place: int, access: Access) -> Access:
+        box = tuple(own[place][1:] for _, own in axes) if access.box else None
+        return replace(access, strides=tuple(own[place][0] for _, own in axes), box=box)
+
+    return tuple(n for n, _ in axes), [shortened(*each) for each in enumerate(accesses)]
+
 
 @dataclass(frozen=True)
 class Load:
-    source: int | str
-    """The number of an input, or the name of a weight."""
+    source: "int | str | Map"
+    """The number of an input, the name of a weight, or a map of those that is never stored."""
     access: Access
     index: int | None = None
     """The step that chooses the row. One that names no row gives NaN, or 0 as an integer."""
     element: WideType | None = None
     """What it is read as, if not as a float."""
+
+    @property
+    def input_number(self) -> int:
+        assert isinstance(self.source, int)
+        return self.source
 
 
 @dataclass(frozen=True)
@@ -104,7 +145,18 @@ class Map(Op):
         return self.shape
 
     def flops(self, x: Shape) -> int:
-        return prod(self.shape) * sum(isinstance(step, Call) for step in self.steps)
+        return sum(prod(x.shape) * isinstance(s, Call) for x in self.maps for s in x.steps)
+
+    @property
+    def inner_maps(self) -> "list[Map]":
+        """Those that it loads from."""
+        sources = dict.fromkeys(step.source for step in self.steps if isinstance(step, Load))
+        return [source for source in sources if isinstance(source, Map)]
+
+    @property
+    def maps(self) -> "list[Map]":
+        """Itself, and all that are inside it."""
+        return [self, *(each for inner in self.inner_maps for each in inner.maps)]
 
     @property
     def is_typed(self) -> bool:
@@ -118,14 +170,19 @@ class Map(Op):
         real = np.result_type(*inputs, np.float32)
         values: list[Array] = []
 
+        @cache
+        def whole(source: "int | str | Map") -> Any:
+            if isinstance(source, Map):
+                return source.formula(weights, *inputs)
+            return weights[source][None] if isinstance(source, str) else inputs[source]
+
         def evaluate(step: MapStep) -> Any:
             match step:
                 case Call(function, arguments, element):
                     return call_on(function, [values[each] for each in arguments], element, real)
                 case Load(source, _, index, element):
-                    tensor = weights[source][None] if isinstance(source, str) else inputs[source]
-                    found = self.loaded(step, tensor, None if index is None else values[index])
-                    return np.asarray(found, element or real)
+                    rows = None if index is None else values[index]
+                    return np.asarray(self.loaded(step, whole(source), rows), element or real)
             return np.full((1,) * (1 + len(self.shape)), step, real)
 
         with np.errstate(all="ignore"):  # A branch that `where` drops may be undefined.
@@ -140,6 +197,26 @@ class Map(Op):
         if index is None:
             return strided(flat, load.access, self.shape, dtype)
         return _gathered(flat, load.access, self.shape, index, dtype)
+
+
+@dataclass(frozen=True)
+class AfterMap(Op):
+    """A layer norm or a reduction of a map's result, which is never stored. Weights: both's."""
+
+    first: Map
+    then: Op
+    form: Shape
+    """The map's result as `then` sees it: a count, and the shape of one item."""
+
+    def output_shape(self, x: Shape) -> Shape:
+        return self.form[0], *self.then.output_shape(self.form[1:])
+
+    def flops(self, x: Shape) -> int:
+        return self.first.flops(x) + self.form[0] * self.then.flops(self.form[1:])
+
+    def formula(self, weights: Weights, x: Array, *more: Array) -> Any:
+        mapped = self.first.formula(weights, x, *more).reshape(-1, *self.form[1:])
+        return self.then.formula(weights, mapped).reshape(len(x), *self.output_shape(x.shape[1:]))
 
 
 def call_on(function: str, arguments: Sequence[Array], element: str | None, real: Any) -> Array:

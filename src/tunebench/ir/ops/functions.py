@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from math import pi, sqrt
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from tunebench.ir.precision import Array
 
-Activation = Literal["none", "relu", "leaky_relu", "abs", "gelu", "log_softmax"]
+ElementwiseActivation = Literal[
+    "relu", "leaky_relu", "abs", "gelu", "gelu_tanh", "silu", "hard_swish", "relu6"
+]
+ELEMENTWISE_ACTIVATIONS: tuple[ElementwiseActivation, ...] = get_args(ElementwiseActivation)
+Activation = Literal["none", ElementwiseActivation, "log_softmax"]
 Combiner = Literal["add", "multiply", "maximum", "minimum"]
 LEAKY_SLOPE = 0.01
 
@@ -27,6 +31,14 @@ def activate(x: Array, activation: Activation) -> Any:
             return np.abs(x)
         case "gelu":
             return 0.5 * x * (1 + erf(x * sqrt(0.5)))
+        case "gelu_tanh":
+            return x * sigmoid(sqrt(8 / pi) * x * (1 + 0.044715 * x * x))
+        case "silu":
+            return x * sigmoid(x)
+        case "hard_swish":
+            return x * np.clip(x / 6 + 0.5, 0, 1)
+        case "relu6":
+            return np.clip(x, 0, 6)
         case "log_softmax":
             shifted = x - x.max(-1, keepdims=True)
             return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
@@ -66,7 +78,7 @@ COMBINERS: dict[Combiner, np.ufunc] = {
 }
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{str(name): function for name, function in COMBINERS.items()},
-    **{name: partial(activate, activation=name) for name in ("relu", "abs", "gelu")},
+    **{name: partial(activate, activation=name) for name in ELEMENTWISE_ACTIVATIONS},
     "subtract": np.subtract,
     "divide": np.divide,
     "power": np.power,
@@ -76,7 +88,6 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": _erf_near_zero,
     "tanh": np.tanh,
     "sigmoid": sigmoid,
-    "gelu_tanh": lambda x: x * sigmoid(sqrt(8 / pi) * x * (1 + 0.044715 * x * x)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "sin": np.sin,
     "cos": np.cos,

@@ -64,6 +64,27 @@ class InstanceNorm(Op):
 
 
 @dataclass(frozen=True)
+class GroupNorm(Op):
+    """Normalises each group of neighbouring channels of [L, C] as a whole, then activates.
+
+    Weights: `scale`, `shift` [C].
+    """
+
+    groups: int
+    eps: float
+    activation: Activation = "none"
+
+    flops_per_element = 7
+
+    def formula(self, weights: Weights, x: Array, *_: Array) -> Any:
+        by_group = x.reshape(*x.shape[:2], self.groups, -1)
+        y = by_group - by_group.mean((1, 3), np.float64, keepdims=True).astype(x.dtype)
+        variance = np.square(y).mean((1, 3), np.float64, keepdims=True).astype(x.dtype)
+        y = (y / np.sqrt(variance + self.eps)).reshape(x.shape)
+        return activate(y * weights["scale"] + weights["shift"], self.activation)
+
+
+@dataclass(frozen=True)
 class Softmax(Op):
     """Along the first axis of [L, C]."""
 

@@ -5,12 +5,11 @@ from math import prod
 from typing import Any, Literal
 
 from tunebench.ir.ops.base import Bands, Op, Shape, Weights
-from tunebench.ir.ops.functions import FUNCTIONS, Activation, activate, sigmoid
+from tunebench.ir.ops.functions import Activation, activate
 from tunebench.ir.ops.norms import over_rms
 from tunebench.ir.precision import Array
 
 Gate = Literal["silu", "gelu_tanh"]
-GATES = {"silu": lambda x: x * sigmoid(x), "gelu_tanh": FUNCTIONS["gelu_tanh"]}
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Linear(Op):
         if self.biased:
             y += weights["bias"]
         if self.gated:
-            y = GATES[self.gate](y[:, : self.channels]) * y[:, self.channels :]
+            y = activate(y[:, : self.channels], self.gate) * y[:, self.channels :]
         y = y.reshape(*x.shape[:-1], -1)
         return activate(y + residual[0] if residual else y, self.activation)
 

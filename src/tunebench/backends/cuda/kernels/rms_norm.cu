@@ -1,26 +1,27 @@
 // Divides rows of WIDTH by their root mean square, scales them and adds a residual. Either of the
-// two may be null. A warp holds a row in registers.
+// two may be null. LANES lanes hold a row in registers.
 #include "decoder.cuh"
 
-constexpr int PIECES = (WIDTH / VECTOR + 31) / 32;
+constexpr int PIECES = (WIDTH / VECTOR + LANES - 1) / LANES;
 static_assert(WIDTH % VECTOR == 0);
 
 extern "C" __global__ void rms_norm(const IN* x, OUT* y, int rows, float eps, const float* scale,
                                     const IN* residual) {
   begin_short_kernel();
-  const int row = global_thread() / 32;
-  if (row >= rows) return;
-  const auto column = [](int piece) { return (piece * 32 + threadIdx.x % 32) * VECTOR; };
+  const int row = global_thread() / LANES;
+  const auto column = [](int piece) { return (piece * LANES + threadIdx.x % LANES) * VECTOR; };
+  x += min(row, rows - 1) * WIDTH;  // Idle lanes stay for the shuffles.
 
   Pack<IN, VECTOR> held[PIECES];
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
-    held[piece] = load_raw<VECTOR>(x + row * WIDTH + min(int(column(piece)), WIDTH - VECTOR));
+    held[piece] = load_raw<VECTOR>(x + min(int(column(piece)), WIDTH - VECTOR));
   float squares = 0;
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece)
     if (column(piece) < WIDTH) squares += dot(widen(held[piece]), widen(held[piece]));
-  const float gain = rsqrtf(lanes_sum(squares) / WIDTH + eps);
+  const float gain = rsqrtf(lanes_sum<LANES>(squares) / WIDTH + eps);
+  if (row >= rows) return;
 #pragma unroll
   for (int piece = 0; piece < PIECES; ++piece) {
     if (column(piece) >= WIDTH) continue;
