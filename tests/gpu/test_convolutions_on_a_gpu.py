@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("math", MATHS)]
 @pytest.fixture
 def backend(math):
     device = open_device(usable_cards()[0])
-    if reason := missing_math(device.target.tier).get(math):
+    if reason := missing_math(device.target).get(math):
         pytest.skip(reason)
     return backend_class("cuda")(device)
 

@@ -34,7 +34,7 @@ def backend_at(name, tier, math):
     card = usable_cards()[0]
     if tier != "auto" and not runs_on(TIERS[tier], card.capability):
         pytest.skip(f"{card.name} cannot run {tier}")
-    if reason := missing_math(card.target(tier).tier).get(math):
+    if reason := missing_math(card.target(tier)).get(math):
         pytest.skip(reason)
     return backend_class(name)(open_device(card, tier))
 

@@ -35,7 +35,7 @@ def sanitized(tool, *arguments):
 )
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_family_is_clean(tool, tier, math):
-    if reason := missing_math(usable_cards()[0].target(tier).tier).get(math):
+    if reason := missing_math(usable_cards()[0].target(tier)).get(math):
         pytest.skip(reason)
     done = sanitized(tool, tier, math)
     assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]

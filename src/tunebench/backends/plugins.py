@@ -85,7 +85,7 @@ class PluggedBackend(Backend):
     def offers(cls, problem: Problem, target: Target) -> Iterator[Candidate]:
         plugin = cls.plugin
         known = isinstance(problem.op, plugin.op) and problem.op.options <= set(plugin.options)
-        if not known or problem.math in missing_math(target.tier):
+        if not known or problem.is_scaled or problem.math in missing_math(target):
             return
         given: dict[str, int | str] = {
             "IN": C_TYPES[problem.x.element],

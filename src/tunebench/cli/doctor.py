@@ -76,7 +76,7 @@ def _try_backend(name: str, card: Card | None) -> str:
 
 def _describe(card: Card) -> str:
     tier = card.target().tier
-    lacking = "".join(f"; no {math}" for math in missing_math(tier))
+    lacking = "".join(f"; no {math}" for math in missing_math(card.target()))
     memory = f"{card.memory_bytes / 2**30:.0f} GiB"
     return f"{card.name}, sm{card.capability}, {memory}, tier sm{tier}{lacking}"
 

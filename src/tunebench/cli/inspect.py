@@ -8,14 +8,18 @@ from tunebench.config.reader import checked
 from tunebench.frontends import open_network
 from tunebench.frontends.network import dimensions_from, every_size
 from tunebench.ir.graph import Graph, Tensor
-from tunebench.ir.precision import Math
+from tunebench.ir.precision import BYTE_RANGES, Math
+from tunebench.lowering.trial_scales import as_measured
 from tunebench.report.tables import Table
 from tunebench.report.terminal import open_console, print_table
 
 
 def boundary_table(graph: Graph, batch: int, math: Math) -> Table:
     def shape(tensor: Tensor) -> str:
-        return "x".join(map(str, tensor.layout(batch, math).shape))
+        sizes = "x".join(map(str, tensor.layout(batch, math).shape))
+        if tensor.twin:
+            return f"{sizes} also in {math}"
+        return f"{sizes} in {math}" if tensor.element in BYTE_RANGES else sizes
 
     first_of = {each.name: group[0].name for group in graph.groups for each in group[1:]}
     work = [
@@ -60,6 +64,6 @@ def print_boundaries(
         case = ", ".join(filter(None, (workload.label, f"batch {batch}", math)))
         graph = network.unchecked_graph(workload)
         tail = graph.tail and f"A tail, from {graph.tail.cause} on, runs after these on the CPU."
-        tables[case] = boundary_table(graph, batch, math), tail or ""
+        tables[case] = boundary_table(as_measured(graph, math), batch, math), tail or ""
     for case, (table, caption) in tables.items():
         print_table(open_console(), table, f"{source} ({kind}), {case}", caption)

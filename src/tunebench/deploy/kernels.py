@@ -30,6 +30,7 @@ from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.packed_layout import FEWEST_TOKENS
 from tunebench.runtime.picks import Picks, nearest_steps
 from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.scaled_graph import scaled_graph
 from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan
 
 SMALL_SHARED_BYTES = {86: 99 << 10, 89: 99 << 10}
@@ -90,7 +91,7 @@ def kernels_for(
     for loaded in ways:
         for graph, batch, steps in _runs(loaded, held):
             planned = by_boundary(steps)
-            for boundary in graph.boundaries:
+            for boundary in scaled_graph(graph, planned, loaded[0].math).boundaries:
                 step = planned.get(boundary.name)
                 problem = boundary.problem(batch, step.math if step else loaded[0].math)
                 asked[problem, *(step.name if step else ("", ""))] = step

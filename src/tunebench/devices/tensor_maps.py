@@ -14,10 +14,11 @@ from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, Math
 DESCRIPTOR_BYTES = 128
 # With TFLOAT32 the engine rounds as it copies; the tensor cores alone would cut the low bits off.
 DATA_TYPES = {"fp32": "FLOAT32", "tf32": "TFLOAT32", "fp16": "FLOAT16", "bf16": "BFLOAT16"}
+DATA_TYPES |= {"int8": "UINT8", "fp8": "UINT8"}
 
 
 def _tensor(buffer: Buffer, shape: Sequence[int], math: Math) -> list[Any]:
-    size, inner_first = ELEMENT_BYTES[PRECISIONS[math].activations], list(reversed(shape))
+    size, inner_first = ELEMENT_BYTES[PRECISIONS[math].weights], list(reversed(shape))
     return [
         getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{DATA_TYPES[math]}"),
         len(shape),
@@ -49,7 +50,7 @@ def tiled(
 ) -> bytes:
     """Copies one `box` of the tensor at a time."""
     extents = [api.cuuint32_t(extent) for extent in reversed(box)]
-    swizzle = f"{box[-1] * ELEMENT_BYTES[PRECISIONS[math].activations]}B" if swizzled else "NONE"
+    swizzle = f"{box[-1] * ELEMENT_BYTES[PRECISIONS[math].weights]}B" if swizzled else "NONE"
     return _encode(
         "Tiled", buffer, [*_tensor(buffer, shape, math), extents], [1] * len(shape), swizzle
     )
@@ -59,6 +60,6 @@ def im2col(buffer: Buffer, shape: Sequence[int], op: Conv, pixels: int, math: Ma
     """Copies what one filter tap sees at `pixels` consecutive outputs, 128 bytes of each."""
     (top, left), (height, width), (down, across) = op.padding, op.window, op.stride
     corners = [-left, -top], [left - width + 1, top - height + 1]
-    channels = 128 // ELEMENT_BYTES[PRECISIONS[math].activations]
+    channels = 128 // ELEMENT_BYTES[PRECISIONS[math].weights]
     arguments = [*_tensor(buffer, shape, math), *corners, channels, pixels]
     return _encode("Im2col", buffer, arguments, [1, across, down, 1], swizzle="128B")

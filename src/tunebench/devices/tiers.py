@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tunebench.errors import DeviceTooOldError, TierError
-from tunebench.ir.precision import PRECISIONS, Math
+from tunebench.ir.precision import EIGHT_BIT, PRECISIONS, Math
 
 TIERS = {"sm75": 75, "sm80": 80, "sm90": 90, "sm120": 120}
 # The most shared memory that a block gets on each tier's own cards.
@@ -51,13 +51,14 @@ def choose_tier(asked: str, device: str, capability: int) -> int:
     return parse_tier(asked)
 
 
-def missing_math(tier: int | None) -> dict[Math, str]:
-    """The precisions that a tier lacks, each with the reason. No tier means the CPU."""
-    if tier is None:
-        reason = "the cpu backend computes in fp32 only"
-        return {math: reason for math, each in PRECISIONS.items() if each.tensor_cores}
-    return {
-        math: f"its tensor cores need sm{each.least_tier}, and this is sm{tier}"
-        for math, each in PRECISIONS.items()
-        if tier < each.least_tier
-    }
+def missing_math(target: Target | None) -> dict[Math, str]:
+    """The precisions that a target lacks, each with the reason. None means the CPU."""
+    if target is None:
+        lacking = (x for x, each in PRECISIONS.items() if each.tensor_cores and x not in EIGHT_BIT)
+        return dict.fromkeys(lacking, "the cpu backend computes in fp32 only")
+    found = {}
+    for math, each in PRECISIONS.items():
+        has = target.tier if target.tier < each.least_tier else target.capability
+        if has < (needs := max(each.least_tier, each.least_capability)):
+            found[math] = f"its tensor cores need sm{needs}, and this is sm{has}"
+    return found

@@ -196,7 +196,7 @@ class Engine(Plugin):
     @classmethod
     def missing_math(cls, target: Target | None) -> dict[Math, str]:
         """The precisions that it lacks, each with the reason. No target means the CPU."""
-        return missing_math(target.tier if target else None)
+        return missing_math(target)
 
     @classmethod
     def conditions(cls, settings: Settings) -> dict[str, str]:

@@ -15,9 +15,12 @@ from tunebench.ir.keys import key_of
 from tunebench.ir.ops import Op, Shape
 from tunebench.ir.other_engines import Tail, UnsupportedModel
 from tunebench.ir.precision import (
+    BYTE_RANGES,
+    EIGHT_BIT,
     LARGEST_HALF,
     PRECISIONS,
     WIDE_TYPES,
+    ByteType,
     ElementType,
     Math,
 )
@@ -63,6 +66,8 @@ class Tensor:
     """How many of `shape` an item holds. To an operation, each of them is an item."""
     depth: int = 0
     """Of a cache or a position: the tokens that are there before a run."""
+    twin: ByteType | None = None
+    """Of an output that only some of its readers take in 8 bits: it is stored in both types."""
 
     @property
     def item_shape(self) -> Shape:
@@ -70,7 +75,7 @@ class Tensor:
 
     def layout(self, batch: int, math: Math) -> Layout:
         element = self.element or PRECISIONS[math].activations
-        return Layout((batch * self.count, *self.shape), element)
+        return Layout((batch * self.count, *self.shape), element, self.twin)
 
 
 @dataclass(frozen=True)
@@ -102,9 +107,14 @@ class Boundary:
     def name(self) -> str:
         return self.output.name
 
+    def computes_in(self, math: Math) -> Math:
+        """In an 8-bit plan, a boundary whose input is not in 8 bits runs as in fp16."""
+        has_codes = any(x.element in BYTE_RANGES for x in self.inputs[:1])
+        return "fp16" if math in EIGHT_BIT and not has_codes else math
+
     def problem(self, batch: int, math: Math) -> Problem:
         inputs = tuple(tensor.layout(batch, math) for tensor in self.inputs)
-        return Problem(self.op, inputs, self.output.layout(batch, math), math)
+        return Problem(self.op, inputs, self.output.layout(batch, math), self.computes_in(math))
 
     def traffic(self, batch: int, math: Math) -> int:
         """The fewest bytes that it must move: each tensor once."""
@@ -127,12 +137,12 @@ class Boundary:
 
     def weight_bytes(self, math: Math) -> int:
         """The fewest that its weights take on the device."""
-        return self.weights.nbytes_in(PRECISIONS[math].weights)
+        return self.weights.nbytes_in(PRECISIONS[self.computes_in(math)].weights)
 
     def signature(self, in_decoder: bool = False) -> str:
         """Equal for boundaries that are the same work."""
         tensors = [(tensor.item_shape, tensor.element) for tensor in (*self.inputs, self.output)]
-        return f"{key_of(self.op, in_decoder)} {tensors}"
+        return f"{key_of(self.op, in_decoder)} {tensors}{self.output.twin or ''}"
 
     def untyped(self, wide: Container[str]) -> "Boundary":
         """As format 1 knew it, when its steps had no types and the `wide` tensors were float32."""

@@ -13,13 +13,20 @@ from numpy.typing import NDArray
 from tunebench.errors import ConfigError
 
 Array = NDArray[Any]
-Math = Literal["fp32", "tf32", "fp16", "bf16"]
+Math = Literal["fp32", "tf32", "fp16", "bf16", "int8", "fp8"]
 WideType = Literal["int64", "uint64", "float64"]
 """For what float32 cannot hold. A tensor of such a type has it in every math mode."""
 WIDE_TYPES: tuple[WideType, ...] = get_args(WideType)
-ElementType = Literal["float32", "float16", "bfloat16", WideType]
+ByteType = Literal["qint8", "quint8", "float8_e4m3fn"]
+"""Their values are codes, which mean something only with a scale."""
+BYTE_RANGES: dict[str, tuple[int, int]] = {
+    "qint8": (-128, 127),
+    "quint8": (0, 255),
+    "float8_e4m3fn": (-448, 448),
+}
+ElementType = Literal["float32", "float16", "bfloat16", WideType, ByteType]
 ELEMENT_BYTES: dict[ElementType, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
-ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8)
+ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8) | dict.fromkeys(get_args(ByteType), 1)
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
 """Integers that cannot pass this are held and computed in float32."""
@@ -29,19 +36,22 @@ BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
 
 @dataclass(frozen=True)
 class Precision:
-    """All that the rest of the code knows of a precision. Sums are float32 in every one."""
+    """All that the rest of the code knows of a precision. Sums are float32, or exact."""
 
     activations: ElementType
     weights: ElementType
+    """If they are bytes, so are the tensors that products multiply them with."""
     boundary_error: float
     """The largest relative L2 error against float64 that one boundary may show."""
     model_error: float
     aliases: tuple[str, ...] = ()
     tensor_cores: bool = True
-    """Whether products may use them. The cpu backend has only the precisions that do not."""
+    """Whether products may use them. The cpu backend has those that do not, and 8 bits."""
     least_tier: int = 75
     automatic: bool = True
     """Whether it is tuned on a GPU without being named."""
+    least_capability: int = 75
+    """Of the card, where that takes more than its tier."""
 
 
 PRECISIONS: dict[Math, Precision] = {
@@ -51,9 +61,15 @@ PRECISIONS: dict[Math, Precision] = {
     "bf16": Precision(
         "bfloat16", "bfloat16", 2e-2, 1e-1, ("bfloat16",), least_tier=80, automatic=False
     ),
+    "int8": Precision("float16", "qint8", 3e-3, 2e-1, automatic=False),
+    "fp8": Precision(
+        "float16", "float8_e4m3fn", 3e-3, 2e-1, least_tier=80, automatic=False, least_capability=89
+    ),
 }
 MATHS = tuple(PRECISIONS)
 """From the most precise to the least."""
+EIGHT_BIT = tuple(math for math, each in PRECISIONS.items() if each.weights in BYTE_RANGES)
+"""These need scales. What they cannot run in 8 bits, they run as fp16 does."""
 MATH_ALIASES = {alias: math for math, each in PRECISIONS.items() for alias in each.aliases}
 
 
@@ -66,12 +82,12 @@ def parse_math(text: str) -> Math:
 
 
 def numpy_type(element: ElementType) -> np.dtype[Any]:
-    if element != "bfloat16":
-        return np.dtype(element)
+    if element not in ("bfloat16", "float8_e4m3fn"):
+        return np.dtype(element.removeprefix("q"))
     import ml_dtypes  # Takes over a second, so only those who need it pay.
 
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+    kind: np.dtype[Any] = np.dtype(getattr(ml_dtypes, element))
+    return kind
 
 
 def converted(values: Array, element: ElementType) -> Array:
@@ -94,7 +110,7 @@ def zero_padded(values: Array, margins: Sequence[tuple[int, int]]) -> Array:
 def as_operand(values: Array, math: Math) -> Array:
     """Weights as a matrix product in `math` reads them."""
     precision = PRECISIONS[math]
-    stored = converted(values, precision.activations)
+    stored = converted(values, precision.weights)
     if not (precision.tensor_cores and precision.activations == "float32"):
         return stored
     # Tensor cores cut the low 13 bits off, which would shrink every weight. Round instead.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from tunebench.ir.ops import Op, Shape
-from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, ElementType, Math, Precision
+from tunebench.ir.precision import ELEMENT_BYTES, PRECISIONS, ByteType, ElementType, Math, Precision
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,8 @@ class Layout:
 
     shape: Shape
     element: ElementType
+    twin: ByteType | None = None
+    """With one, the same values follow once more in this type."""
 
     @property
     def size(self) -> int:
@@ -28,7 +30,17 @@ class Layout:
 
     @property
     def nbytes(self) -> int:
-        return self.size * self.element_bytes
+        return self.size * (self.element_bytes + bool(self.twin))
+
+    @property
+    def parts(self) -> list[tuple[int, "Layout"]]:
+        """Itself and its twin, if it has one, each with the byte at which it starts."""
+        first = Layout(self.shape, self.element)
+        return [(0, first), *([(first.nbytes, first.of(self.twin))] if self.twin else [])]
+
+    @property
+    def has_codes(self) -> bool:
+        return self.element_bytes == 1 or self.twin is not None
 
     def of(self, element: ElementType) -> "Layout":
         return replace(self, element=element)
@@ -53,6 +65,11 @@ class Problem:
     @property
     def x(self) -> Layout:
         return self.inputs[0]
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether it reads or writes 8 bits, and so has the weights that `scales` describes."""
+        return any(each.has_codes for each in (*self.inputs, self.output))
 
     @property
     def batch(self) -> int:

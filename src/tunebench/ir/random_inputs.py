@@ -4,6 +4,10 @@ import numpy as np
 
 from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
+from tunebench.ir.scales import rounded
+
+TYPICAL_CODE = 40
+"""Of random 8-bit inputs, so that a few are at the ends of int8's range."""
 
 
 def cache_before_a_run(cache: Tensor, unwritten: float) -> Array:
@@ -17,6 +21,11 @@ def cache_before_a_run(cache: Tensor, unwritten: float) -> Array:
 def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
     """One item of `tensor`, as float32 or int64."""
     shape = tensor.item_shape
+    match tensor.element:
+        case "qint8" | "quint8" | "float8_e4m3fn":
+            codes = TYPICAL_CODE * rng.standard_normal(shape, np.float32)
+            codes = 2 * np.abs(codes) if tensor.element == "quint8" else codes
+            return rounded(codes, tensor.element).astype(np.float32)
     match tensor.content:
         case "values" | "cache":
             return rng.standard_normal(shape, np.float32)

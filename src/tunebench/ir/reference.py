@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tunebench.ir import ops
+from tunebench.ir import ops, scales
 from tunebench.ir.graph import Boundary, Graph
 from tunebench.ir.precision import WIDE_TYPES, Array
 from tunebench.ir.random_inputs import cache_before_a_run
 from tunebench.ir.weights import LazyArray
 
-FILES = (Path(__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
+FILES = (Path(__file__), Path(scales.__file__), *sorted(Path(ops.__file__).parent.glob("*.py")))
 """Those that hold formulas."""
 Compute = Callable[[Boundary, Sequence[Array]], Array]
 
@@ -34,14 +34,15 @@ class _BlockedMatrix:
 
 
 def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
-    """One operation in float64. Its weights may be lazy."""
+    """One operation in float64. Its weights may be lazy. The result is never scaled or rounded."""
+    weights = scales.unscaled_weights(weights, np.float64)
     # Tables are only looked up, so no more of them is read or widened than that takes.
     tables = weights if isinstance(op, ops.Map) else ["words"]
     large = weights.get("weight") if isinstance(op, ops.Linear) else None
     if isinstance(large, LazyArray) and large.has_blocks:
         weights, tables = {**weights, "weight": _BlockedMatrix(large)}, ["weight"]
     weights = {n: w if n in tables else np.asarray(w, np.float64) for n, w in weights.items()}
-    return np.asarray(op.formula(weights, *widened(inputs)))
+    return np.asarray(op.formula(weights, *scales.unscaled_inputs(weights, widened(inputs))))
 
 
 def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:

@@ -1,18 +1,26 @@
 """Test inputs and an output buffer on a device, with the checks that a candidate must pass."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
+from tunebench.ir import scales
 from tunebench.ir.precision import Array, Math
+from tunebench.ir.problem import Layout
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.inspection import Deviation, Reference, inspector_for
-from tunebench.measure.oracle import Oracle, item_order
+from tunebench.measure.oracle import Examples, Oracle, item_order
 
 GUARD_BYTES = 4096
 NAN_BYTE = 0xFF
 """All ones is NaN in float32, float16 and bfloat16."""
 WORST_ELEMENT = 10
 """One element may be off by this many times the limit on the whole tensor."""
+SHARE_FOR_CODES = 0.1
+"""Of the limit. Most small errors round to the right code, so the others count for more."""
 
 
 class Case:
@@ -35,24 +43,37 @@ class Case:
                 self._place(values, buffer, np.flatnonzero(order == item))
 
         self._is_undefined = oracle.is_undefined(batch)
-        inspector, answers, doubts = inspector_for(device), examples.answers, examples.doubts
-        if doubts is None:
-            self._compare = inspector.comparer(self.output, result, Reference(answers, order))
-        else:
-            self._compare = lambda: deviation_by_result(
-                oracle.results,
-                device.read(self.output, result).reshape(batch, -1),
-                answers[order],
-                doubts[order],
-            )
+        self._comparers = [
+            self._comparer(self.output.part(start, part.nbytes), part, oracle, examples, order)
+            for start, part in result.parts
+        ]
         guards = (
             guarded.part(0, GUARD_BYTES),
             guarded.part(GUARD_BYTES + result.nbytes, GUARD_BYTES),
         )
         given_as = zip(self.inputs, oracle.inputs, strict=True)
         read_only = [buffer for buffer, tensor in given_as if tensor.content != "cache"]
-        self._hash_surroundings = inspector.hasher([*read_only, *guards])
+        self._hash_surroundings = inspector_for(device).hasher([*read_only, *guards])
         self._untouched = self._hash_surroundings()
+
+    def _comparer(
+        self, output: Buffer, layout: Layout, oracle: Oracle, examples: Examples, order: Array
+    ) -> Callable[[], Deviation]:
+        device, answers, doubts = self.device, examples.answers, examples.doubts
+        weights = oracle.boundaries[-1].weights if layout.has_codes else None
+
+        def by_result(doubts: Array) -> Deviation:
+            found = device.read(output, layout).reshape(len(order), -1)
+            found = scales.output_values(weights, found) if weights else found
+            return deviation_by_result(oracle.results, found, answers[order], doubts[order])
+
+        if doubts is not None:
+            return partial(by_result, doubts)
+        if not weights:
+            return inspector_for(device).comparer(output, layout, Reference(answers, order))
+        codes = scales.saturated(scales.output_codes(weights, answers), layout.element)
+        compare = inspector_for(device).comparer(output, layout, Reference(codes, order))
+        return lambda: replace(found := compare(), of_codes=found.relative)
 
     def _place(self, values: Array, buffer: Buffer, places: Array) -> None:
         first, *others = (buffer.part(int(at) * values.nbytes, values.nbytes) for at in places)
@@ -65,7 +86,8 @@ class Case:
         self.device.fill(self.output, NAN_BYTE)
         launch()
         self.device.synchronize()
-        return self._compare()
+        found = [compare() for compare in self._comparers]
+        return next((each for each in found if self.fault(each)), found[0])
 
     def fault(self, deviation: Deviation) -> str | None:
         if np.isnan(deviation.relative) and self._is_undefined:
@@ -80,6 +102,11 @@ class Case:
         if deviation.relative > self.limit:
             return (
                 f"its relative error is {deviation.relative:.2g}, over the limit of {self.limit:g}"
+            )
+        if deviation.of_codes > SHARE_FOR_CODES * self.limit:
+            return (
+                f"beyond rounding, its codes are off by {deviation.of_codes:.2g}, over the limit "
+                f"of {SHARE_FOR_CODES * self.limit:g}"
             )
         if deviation.worst > WORST_ELEMENT * self.limit:
             return (

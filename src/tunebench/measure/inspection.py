@@ -16,6 +16,7 @@ from tunebench.devices.cpu import view
 from tunebench.devices.launches import Geometry, ceil_div, check_indexable, divisor
 from tunebench.ir.precision import WIDE_TYPES, Array, ElementType
 from tunebench.ir.problem import Layout
+from tunebench.ir.scales import half_spacing
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
@@ -39,6 +40,8 @@ class Deviation:
     """How many integers differ that rounding cannot have changed."""
     with_ties: float | None = None
     """`relative` over all the elements, where that leaves out those that a near tie decides."""
+    of_codes: float = 0
+    """`relative` of an output in 8 bits. It counts only what rounding does not explain."""
 
     @property
     def overall(self) -> float:
@@ -98,11 +101,14 @@ class HostInspector(Inspector):
     ) -> Callable[[], Deviation]:
         def per_item() -> Iterator[tuple[float, float]]:
             items = view(buffer, layout).reshape(len(reference.which), -1)
-            items = items.astype(np.float32) if layout.element in WIDE_TYPES else items
+            is_real = layout.element not in WIDE_TYPES and not layout.has_codes
+            items = items if is_real else items.astype(np.float32)
             for actual, index in zip(items, reference.which, strict=True):
                 wanted = reference.items[index].ravel()
                 error = np.zeros(actual.shape, np.result_type(actual, wanted))
                 np.abs(np.subtract(actual, wanted, error, where=actual != wanted), error)
+                if layout.has_codes:
+                    error = np.maximum(error - half_spacing(wanted, layout.element), 0)
                 yield np.square(error).sum(), (error / (np.abs(wanted) + reference.typical)).max()
 
         return lambda: reference.deviation(*np.array(list(per_item())).T)

@@ -159,10 +159,10 @@ class Oracle:
             np.save(content := io.BytesIO(), np.asarray(answer, np.float32))
             return content.getvalue()
 
-        return np.asarray(np.load(io.BytesIO(cached(f"references/{self._key}-{draw}.npy", solve))))
+        return np.asarray(np.load(io.BytesIO(cached(f"references/{self.key}-{draw}.npy", solve))))
 
     @cached_property
-    def _key(self) -> str:
+    def key(self) -> str:
         return digest(self._deciding())
 
     def _deciding(self) -> Iterator[bytes | memoryview]:

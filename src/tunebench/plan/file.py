@@ -11,10 +11,11 @@ from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.errors import FormatVersionError, PlanError
 from tunebench.ir.precision import MATHS, Math
+from tunebench.ir.scales import Scale
 from tunebench.names import full_name
 
-FORMAT_VERSION = 2
-"""Only mixed steps that convert activations need 2. Other plans are still written as 1."""
+FORMAT_VERSION = 3
+"""Only 8 bits need 3, and mixed steps that convert activations 2. Others are still written as 1."""
 MIXED: Final = "mixed"
 """Stands for a precision, where each boundary has its own."""
 PlanMath = Math | Literal["mixed"]
@@ -31,6 +32,8 @@ class Step:
     median_ms: float | None = None
     tie: bool = False
     why: str = ""
+    scale: Scale | None = None
+    """Of its one boundary's output, if that is stored in 8 bits. It suits these weights alone."""
 
     @property
     def name(self) -> tuple[str, str]:

@@ -12,6 +12,7 @@ from tunebench.devices.sensors import Sensors
 from tunebench.devices.tiers import Target
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
+from tunebench.lowering.trial_scales import as_measured
 
 Fingerprint = dict[str, str | None]
 
@@ -44,7 +45,7 @@ def kernel_field(
 ) -> Fingerprint:
     """A hash of just the sources that `backend` uses for this model."""
     sources, kind = set[Path](), backend_class(backend, plugins)
-    for first, *_ in graph.groups:
+    for first, *_ in as_measured(graph, math).groups:
         sources.update(kind.sources(first.problem(batch, math), target))
     return source_field(backend, sources)
 

@@ -197,6 +197,7 @@ def quality(results: HostResults) -> Section:
             "device items/s": figure(option.items_per_s),
             "error": error_figure(option.error),
             **_on_samples(option.row),
+            **{k: x * (len(maths_in(option.row)) > 1) for k, x in _precisions(option.row).items()},
         }
         for model, of_model in results.options.items()
         for option in sorted(of_model, key=lambda each: (each.batch, each.items_per_s))
@@ -204,8 +205,8 @@ def quality(results: HostResults) -> Section:
     )
     caption = (
         "Each plan on your samples, beside a float64 reference, from the slowest to the fastest "
-        "of each batch. A mixed plan's agreement and cosine are on those that its search did not "
-        "see. Padded positions are left out of both."
+        "of each batch. The agreement and cosine of a mixed or 8-bit plan are on those that its "
+        "search and calibration did not see. Padded positions are left out of both."
     )
     return Section("Speed against quality", caption, table)
 

@@ -18,6 +18,7 @@ from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
 from tunebench.runtime.recent import RecentlyUsed
+from tunebench.runtime.scaled_graph import scaled_graph
 
 VECTOR_BYTES = 16
 """Our kernels read and write this many at once, at addresses that are multiples of it."""
@@ -128,7 +129,8 @@ class ExecutableCache:
         return self._block
 
     def _bind(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
-        device, math = self.backends.device, self.budget.math
+        device, math, planned = self.backends.device, self.budget.math, by_boundary(steps)
+        graph = scaled_graph(graph, planned, math)
         ports = [port.tensor for port in (*graph.inputs, graph.output)]
         layouts = [tensor.layout(size, math) for tensor in ports]
         placements = place_tensors(graph, size, math)
@@ -141,9 +143,7 @@ class ExecutableCache:
             block.part(start, layout.nbytes) for start, layout in zip(starts, layouts, strict=True)
         ]
         tools = self.backends, self.storage
-        program = ProgramBuilder(graph, size, math, *tools, inputs, output, block).assemble(
-            by_boundary(steps)
-        )
+        program = ProgramBuilder(graph, size, math, *tools, inputs, output, block).assemble(planned)
         foreign = {
             tensor.name
             for each in graph.boundaries

@@ -11,7 +11,7 @@ from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import MathUnsupportedError, PlanError, PlanWarning
 from tunebench.frontends.network import Network, Workload
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import MATHS, Math, parse_math
+from tunebench.ir.precision import EIGHT_BIT, MATHS, Math, parse_math
 from tunebench.names import tokens_in
 from tunebench.plan.file import MIXED, Entry, Plan, Recommended, Step
 from tunebench.plan.fingerprint import Fingerprint, changes, device_fields, kernel_field
@@ -33,7 +33,7 @@ class LoadOptions:
     def _backends(
         self, card: Card | None, tier: str, math: Math, driver_only: bool
     ) -> OpenBackends:
-        if reason := missing_math(card.target(tier).tier if card else None).get(math):
+        if reason := missing_math(card.target(tier) if card else None).get(math):
             raise MathUnsupportedError(f"There is no {math} here: {reason}. Choose another math.")
         return self.open_backends(card, tier, backends_on("cuda" if card else "cpu", driver_only))
 
@@ -51,6 +51,11 @@ class LoadOptions:
         if self.math == MIXED:
             raise PlanError("math='mixed' needs a plan that was tuned with a budget. Pass one.")
         math = parse_math(self.math or "fp32")
+        if math in EIGHT_BIT:
+            raise PlanError(
+                f"math='{math}' needs the scales of a plan. Tune with --math {math} and --samples, "
+                "and pass that plan."
+            )
         backends = self._backends(card, "auto", math, self.driver_only)
         backends.library_first = library_first
         for name in backends.allowed:  # A broken installation shows now, not at the first call.
@@ -100,6 +105,7 @@ class LoadOptions:
         lead, *others = (
             plan.workloads if generates else sorted(plan.workloads, key=self._precedence)
         )
+        self._check_eight_bits(plan, lead)
         first = self._loaded(network, lead, card)
         loaded_plans, driver_only = [first], "library" not in first.backends.allowed
         for other in others:
@@ -115,6 +121,20 @@ class LoadOptions:
             loaded_plans.append(alike._loaded(network, within_budget, card, first.backends))
         self._report_unmet_floors(plan, first.math)
         return loaded_plans
+
+    def _check_eight_bits(self, plan: Plan, lead: Plan) -> None:
+        """They never run unasked, and never without their scales."""
+        if self.math in EIGHT_BIT and self.math not in plan.maths:
+            raise PlanError(
+                f"The plan for {plan.model.id} has no scales for {self.math}. Tune with --math "
+                f"{self.math} and --samples, or choose from {', '.join(plan.maths)}."
+            )
+        if not (self.math or lead.recommended) and {*plan.maths} <= {*EIGHT_BIT}:
+            raise PlanError(
+                f"The plan for {plan.model.id} has only {' and '.join(plan.maths)}, and 8 bits run "
+                "only when asked for, or within a limit on accuracy that they meet. Pass "
+                f"math='{plan.maths[0]}' (--math), or tune another math too."
+            )
 
     def _report_unmet_floors(self, plan: Plan, math: Math) -> None:
         """Even the most precise math that was tuned may be under the user's floor."""
@@ -173,6 +193,13 @@ class LoadOptions:
         used = BACKENDS.keys() & {step.backend for step in steps}
         now = self.machine_fields(card, tier, used)
         now |= self.model_fields(network, graph, entry, used, card.target(tier) if card else None)
+        if changes(entry.fingerprint, now, now.keys() & {"weights"}) and any(
+            x.scale for x in steps
+        ):
+            raise PlanError(
+                f"The scales of this plan were calibrated for other weights than those of "
+                f"{network.checkpoint.origin}. Tune again, or pass a math of 16 bits or more."
+            )
         return changes(entry.fingerprint, now, sorted(now.keys() & entry.fingerprint.keys()))
 
     def report(self, plan: Plan, doubts: Sequence[str], depth: int = 5) -> None:

@@ -14,6 +14,7 @@ from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph, Port
 from tunebench.ir.ops import Shape
+from tunebench.ir.precision import EIGHT_BIT
 from tunebench.lowering.token_types import ports_with_token_types, with_token_types
 from tunebench.runtime.arguments import as_array, match, names_of
 from tunebench.runtime.batching import ByteBudget
@@ -77,7 +78,9 @@ class Model(metaclass=ABCMeta):  # noqa: B024
     def math(self) -> str:
         """`mixed` where each boundary has a precision of its own."""
         steps = (step for each in self._loaded.tuned.values() for step in each.steps)
-        return "mixed" if any(s.math != self._loaded.math for s in steps) else self._loaded.math
+        math = self._loaded.math
+        usual = (math, "fp16") if math in EIGHT_BIT else (math,)
+        return "mixed" if any(step.math not in usual for step in steps) else math
 
     @property
     def device(self) -> str:

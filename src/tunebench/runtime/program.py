@@ -1,9 +1,9 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from tunebench.backends import DEFAULT_ORDER, backend_class, prefers_own_kernels
 from tunebench.backends.base import Backend, Candidate, MemoryUse, Site, Storage
@@ -155,9 +155,14 @@ class ProgramBuilder:
     def _state(self) -> State:
         return State.of(self.graph, self.batch, self.backends.device, self._buffers)
 
-    def assemble(self, planned: Mapping[str, Step]) -> Program:
-        """`planned` is by boundary. One with no step gets its default."""
-        bound = [self._bind(each, planned) for each in self.graph.boundaries]
+    def assemble(self, planned: Mapping[str, Step], scaled: Graph | None = None) -> Program:
+        """`planned` is by boundary. One with no step gets its default.
+
+        `scaled` runs in the graph's place. None of its tensors may need more room.
+        """
+        boundaries = (scaled or self.graph).boundaries
+        twins = {each.name for each in boundaries if each.output.twin}
+        bound = [self._bind(each, planned, twins) for each in boundaries]
 
         # Some kernels hold only raw addresses, so the launch keeps all of the memory alive.
         def one_pass(_memory: ProgramBuilder = self) -> None:
@@ -175,20 +180,21 @@ class ProgramBuilder:
         memory_bytes = tensors + MemoryUse.total(each.memory for each in bound)
         return Program(one_pass, self._state, steps, gone, memory_bytes)
 
-    def _buffer(self, x: Tensor, layout: Layout) -> Buffer:
-        """An inner tensor of a narrower type than `math`'s takes the start of its place."""
-        buffer, usual = self._buffers[x.name], x.layout(self.batch, self.math).element
-        is_narrower = layout.element != usual and x.name in self._placements
+    def _buffer(self, twins: Set[str], x: Tensor, layout: Layout) -> Buffer:
+        """An inner tensor of a narrower type than its place's takes the start. A twin follows."""
+        buffer = self._buffers[x.name]
+        if x.name in twins and layout.element_bytes == 1:
+            return buffer.part(layout.of("float16").nbytes, layout.nbytes)
+        is_narrower = layout.nbytes < buffer.nbytes and x.name in self._placements
         return buffer.part(0, layout.nbytes) if is_narrower else buffer
 
     def _site(
-        self, boundary: Boundary, problem: Problem, copies: Mapping[int, Problem]
+        self, boundary: Boundary, problem: Problem, copies: Mapping[int, Problem], twins: Set[str]
     ) -> tuple[Site, list[Launch]]:
         """With the launches that first convert inputs into scratch memory."""
         layouts = [copies[n].x if n in copies else x for n, x in enumerate(problem.inputs)]
-        *inputs, output = map(
-            self._buffer, (*boundary.inputs, boundary.output), (*layouts, problem.output)
-        )
+        tensors = *boundary.inputs, boundary.output
+        *inputs, output = map(partial(self._buffer, twins), tensors, (*layouts, problem.output))
         memory, launches = MemoryUse(scratch=[each.output.nbytes for each in copies.values()]), []
         for slot, (place, copy) in enumerate(copies.items()):
             written, inputs[place] = inputs[place], self.storage.scratch(slot, copy.output.nbytes)
@@ -197,10 +203,11 @@ class ProgramBuilder:
         weights = boundary.weights, self.storage, boundary.variants
         return Site(boundary.name, problem, tuple(inputs), output, *weights, memory), launches
 
-    def _bind(self, boundary: Boundary, planned: Mapping[str, Step]) -> BoundStep:
+    def _bind(self, boundary: Boundary, planned: Mapping[str, Step], twins: Set[str]) -> BoundStep:
         step = planned.get(boundary.name)
         copies = conversions(boundary, planned, self.batch, self.math)
-        place = boundary.name, *copies.items()
+        read_twins = (x.name in twins for x in boundary.inputs)
+        place = boundary.output, *copies.items(), *boundary.variants.values(), *read_twins
         if step and (key := (place, *step.name, step.math)) in self._bound:
             return self._bound[key]
         problem, declined = boundary.problem(self.batch, step.math if step else self.math), ""
@@ -210,7 +217,7 @@ class ProgramBuilder:
                 if (key := (place, backend, candidate.name, problem.math)) in self._bound:
                     return self._bound[key]
                 try:
-                    site, launches = self._site(boundary, problem, copies)
+                    site, launches = self._site(boundary, problem, copies, twins)
                     launch = candidate.bind(site)
                     launch = in_order([*launches, launch]) if launches else launch
                     self._bound[key] = BoundStep(*key[1:], launch, site.memory)

@@ -10,8 +10,8 @@ from tunebench.ir.precision import MATHS, Math
 from tunebench.names import full_name
 from tunebench.plan.file import Step
 
-FORMAT_VERSION = 2
-"""Only a mixed job needs 2, as its steps may be in any precision. The others still write 1."""
+FORMAT_VERSION = 3
+"""Only 8 bits need 3, and a mixed job 2, as its steps may be in any precision. Others write 1."""
 PLAN_BACKEND = "plan"
 MIXED_BACKEND = "mixed"
 """Of the job that finds a precision for each boundary under a budget, and of its rows."""

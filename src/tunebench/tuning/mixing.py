@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from math import inf
-from random import Random
 
 from tunebench.config.settings import Budget
 from tunebench.ir.graph import Graph
@@ -22,12 +21,6 @@ Steps = Mapping[str, Step]
 """By boundary, in the model's order."""
 Edges = Sequence[tuple[str, str, float]]
 """Each tensor's writer and reader, and the time in ms to convert it between them."""
-
-
-def split_samples(count: int) -> tuple[list[int], list[int]]:
-    """Those that the search sees, and those that judge it. A file may be sorted by class."""
-    order = Random(0).sample(range(count), count)
-    return order[: count // 2], order[count // 2 :]
 
 
 def meets(quality: Quality, budget: Budget, with_headroom: bool = False) -> bool:

@@ -1,6 +1,6 @@
 """Builds a host's plans from its confirmations, and marks the rows that they use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import polars as pl
@@ -8,7 +8,7 @@ import polars as pl
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.ir.graph import WHOLE_MODEL
-from tunebench.ir.precision import MATHS, PRECISIONS
+from tunebench.ir.precision import EIGHT_BIT, MATHS, PRECISIONS
 from tunebench.plan.file import Entry, ModelInfo, Plan, Recommended
 from tunebench.store.current import CANDIDATE_KEY, CurrentView
 from tunebench.store.records import read_budget
@@ -24,8 +24,10 @@ def _info(header: Header, structure: str | None) -> ModelInfo:
     return ModelInfo(header.model, *described, structure or "", hashes, bool(header.named_by_size))
 
 
-def _format(mixed: Iterable[Entry]) -> int:
+def _format(pure: Iterable[Entry], mixed: Sequence[Entry]) -> int:
     """The oldest that can hold these entries."""
+    if any(entry.math in EIGHT_BIT for entry in (*pure, *mixed)):
+        return 3
     types = {PRECISIONS[step.math].activations for entry in mixed for step in entry.steps}
     return 2 if types - {"float32"} else 1
 
@@ -53,9 +55,8 @@ def plans_of(view: CurrentView, host: Host) -> list[Plan]:
             mixed = tuple(filter(None, map(mixed_entry_of, mixes_of(view, model))))
             options = [each for each in options_of(view, model) if each.backend in backends]
             advice = _recommended(options, budget)
-            plans.append(
-                Plan(_format(mixed), info, host, tuple(entries), mixed, advice, budget=budget)
-            )
+            version = _format(entries, mixed)
+            plans.append(Plan(version, info, host, tuple(entries), mixed, advice, budget=budget))
     return plans
 
 

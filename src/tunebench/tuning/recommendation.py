@@ -8,7 +8,7 @@ from sys import float_info
 
 from tunebench.config.settings import Budget, Objective
 from tunebench.engines import is_self_timed
-from tunebench.ir.precision import MATHS, Math
+from tunebench.ir.precision import EIGHT_BIT, MATHS, Math
 from tunebench.names import tokens_in
 from tunebench.plan.file import PlanMath
 from tunebench.store.current import CurrentView
@@ -124,6 +124,21 @@ class BudgetFloor(BudgetLimit):
         return f"{self.name} {self.allowed:.10g}"
 
 
+class NoEightBits(BudgetLimit):
+    """Where nothing limits accuracy. `read` says whether an option has 8-bit steps."""
+
+    def breach(self, option: Option) -> str:
+        return "8 bits are chosen only under max_error, min_agreement or min_cosine"
+
+
+def _has_eight_bits(option: Option) -> bool:
+    maths = maths_in(option.row) if option.backend == MIXED_BACKEND else [option.math]
+    return any(math in EIGHT_BIT for math in maths)
+
+
+NO_EIGHT_BITS = NoEightBits("precision", "", 0.5, _has_eight_bits)
+
+
 def quality_figure(value: float | None) -> str:
     """Rounded down, so that it never reads as within a floor that it misses."""
     return "" if value is None else f"{floor(round(value * 1e8, 4)) / 1e8:.8g}"
@@ -131,7 +146,9 @@ def quality_figure(value: float | None) -> str:
 
 def count_of_samples(option: Option) -> str:
     count = f"{option.sample_count} sample{'s' * (option.sample_count != 1)}"
-    return count + " that its search did not see" * (option.backend == MIXED_BACKEND)
+    if option.backend == MIXED_BACKEND:
+        return f"{count} that its search did not see"
+    return count + " that its calibration did not see" * (option.math in EIGHT_BIT)
 
 
 @dataclass(frozen=True)
@@ -188,20 +205,21 @@ def _why_not_the_first(costs: dict[int, float], best: int, options: Sequence[Opt
 
 def recommend(options: Sequence[Option], budget: Budget) -> Recommendation:
     objective, limits = budget.objective or "throughput", limits_of(budget)
+    unlimited = [NO_EIGHT_BITS] * (not budget.accuracy_limits)
     costs = {i: cost for i, each in enumerate(options) if (cost := COSTS[objective](each))}
     if not costs:
         why = f"Nothing can be chosen, since {objective} was not measured on this host."
         return Recommendation(budget, None, None, why)
 
     def broken(i: int) -> list[BudgetLimit]:
-        return [limit for limit in limits if limit.share(options[i]) > 1]
+        return [limit for limit in (*limits, *unlimited) if limit.share(options[i]) > 1]
 
     def breaches(i: int) -> str:
         return ", and ".join(limit.breach(options[i]) for limit in broken(i))
 
     fitting = {i: cost for i, cost in costs.items() if not broken(i)}
     if not fitting:
-        near = min(costs, key=lambda i: (max(each.share(options[i]) for each in limits), costs[i]))
+        near = min(costs, key=lambda i: (max(x.share(options[i]) for x in broken(i)), costs[i]))
         why = f"Nothing fits. The closest is {options[near]}: {breaches(near)}."
         return Recommendation(budget, None, options[near], why)
 

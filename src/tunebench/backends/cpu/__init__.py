@@ -1,4 +1,4 @@
-"""NumPy on BLAS, in fp32."""
+"""NumPy on BLAS, in fp32, or as a GPU would run a plan in 8 bits."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 from threadpoolctl import threadpool_info
 
 from tunebench.backends.base import Backend, Candidate, Site
-from tunebench.backends.cpu import techniques
+from tunebench.backends.cpu import simulation, techniques
 from tunebench.code_hash import files_behind
 from tunebench.devices.base import Launch
 from tunebench.devices.cpu import view
@@ -32,9 +32,11 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def candidates(self, problem: Problem) -> Iterator[Candidate]:
-        if not problem.precision.tensor_cores:
+        simulates = problem.precision.activations == "float16"
+        if simulates or not problem.precision.tensor_cores:
+            bind = simulation.bind_simulated if simulates else _bind
             for name, compute in techniques.for_op(problem.op).items():
-                yield Candidate(name, partial(_bind, compute))
+                yield Candidate(name, partial(bind, compute))
 
     @classmethod
     def versions(cls) -> dict[str, str]:
@@ -46,4 +48,5 @@ class CpuBackend(Backend):
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
         formulas = files_behind(sys.modules[type(problem.op).__module__], ops.__name__)
-        return Path(__file__), Path(techniques.__file__), *formulas
+        simulating = [Path(simulation.__file__)] * problem.precision.tensor_cores
+        return Path(__file__), Path(techniques.__file__), *formulas, *simulating

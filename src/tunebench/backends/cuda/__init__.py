@@ -72,7 +72,7 @@ FAMILIES: dict[type[ops.Op], Family] = {
 
 
 def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
-    if problem.math not in missing_math(target.tier):
+    if problem.math not in missing_math(target):
         yield from FAMILIES[type(problem.op)](problem.op, problem, target)
 
 

@@ -17,6 +17,7 @@ def candidates(op: ops.AfterMap, problem: Problem, target: Target) -> Iterable[C
     mapped = replace(problem.x, shape=(problem.batch * count, *item))
     check_indexable("A tensor", mapped.shape)
     alone = Problem.derive(op.then, (mapped,), problem.output.element, problem.math)
+    alone = replace(alone, output=replace(alone.output, twin=problem.output.twin))
     source = Source(problem, op.first)
     if isinstance(op.then, ops.LayerNorm):
         return norms.layer_norm(op.then, alone, target, source)

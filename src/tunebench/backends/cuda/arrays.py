@@ -18,6 +18,7 @@ from tunebench.backends.cuda.launching import (
     vector_width,
 )
 from tunebench.backends.cuda.mapping import Source
+from tunebench.backends.cuda.scaled import output_argument
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -99,7 +100,10 @@ def max_pool(op: ops.MaxPool, problem: Problem, target: Target) -> list[Candidat
     sizes = {"VECTOR": vector, "WINDOW_H": op.window[0], "WINDOW_W": op.window[1]}
     kernel = kernel_for("max_pool", problem, **sizes)
     return by_block_size(
-        "window_per_thread", kernel, count, lambda site: (site.x, site.output, count, window)
+        "window_per_thread",
+        kernel,
+        count,
+        lambda site: (site.x, output_argument(site), count, window),
     )
 
 

@@ -81,6 +81,7 @@ def _arguments(flash: Flash, block: Block, scoring: Scoring, site: Site) -> tupl
         return row_map(rows.start, (count, size), pitch, (box, _panel(flash)), flash.problem.math)
 
     (q, k, v, y), keys = flash.operands(site), block.keys(flash.keys)
+    y = q if flash.problem.output.has_codes else y  # Those are written without the copy engine.
     return (
         tensor_map(q, flash.length, flash.key_size, block.queries),
         tensor_map(k, flash.keys, flash.key_size, keys),
@@ -95,7 +96,7 @@ def _applies(flash: Flash) -> bool:
     problem = flash.problem
     return (
         flash.target.tier == 90
-        and problem.x.element_bytes == problem.output.element_bytes == 2
+        and problem.output.element_bytes <= problem.x.element_bytes == 2
         and flash.piece == 8
         and flash.head % 16 == 0
         and flash.head <= LARGEST_HEAD

@@ -13,6 +13,7 @@ from tunebench.backends.cuda.launching import (
     vector_width,
 )
 from tunebench.backends.cuda.mapping import Source
+from tunebench.backends.cuda.scaled import output_argument
 from tunebench.devices.launches import ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -55,7 +56,7 @@ def map_in(
         name,
         kernel_for("map", problem, **source.macros(vector), IN_FLIGHT=in_flight, **order),
         ceil_div(count, in_flight),
-        lambda site: (source.argument(site), site.output, count),
+        lambda site: (source.argument(site), output_argument(site), count),
     )
 
 

@@ -10,6 +10,7 @@ from math import prod
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
+from tunebench.backends.cuda.scaled import output_argument
 from tunebench.devices.base import Buffer
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
@@ -90,7 +91,8 @@ class Flash:
         tensors = *(x.argument for x in self.operands(site)), *scoring.terms(site)
         *outer, length = self.axes
         divisors = map(divisor, (ceil_div(length, queries), prod(outer), *outer[::-1]))
-        return *tensors, *divisors, length, self.keys, scoring.scale, 0
+        codes = [output_argument(site)] if self.problem.output.has_codes else []
+        return *tensors, *divisors, length, self.keys, scoring.scale, 0, *codes
 
 
 @dataclass(frozen=True)

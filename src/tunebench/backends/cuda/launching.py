@@ -32,6 +32,8 @@ def gpu_of(device: Device) -> "Gpu":
 def kernel_for(name: str, problem: Problem, **defines: int | str) -> Kernel:
     """kernels/<name>.cu, with IN and OUT set to the problem's element types."""
     types = {"IN": C_TYPES[problem.x.element], "OUT": C_TYPES[problem.output.element]}
+    if problem.output.has_codes:  # For output.cuh.
+        types["CODES"] = C_TYPES[problem.output.twin or problem.output.element]
     return Kernel.of(KERNELS / f"{name}.cu", **types, **defines)
 
 

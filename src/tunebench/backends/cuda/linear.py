@@ -169,7 +169,7 @@ def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
 
 def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
     rows, tiled = problem.x.size // problem.x.shape[-1], list(_tiled(target, problem))
-    fusable = tiled and rows <= MOST_ROWS and op.activation == "none"
+    fusable = tiled and rows <= MOST_ROWS and op.activation == "none" and not problem.is_scaled
     fused = list(_fused(op, problem, target)) if fusable else []
     front = (fused, []) if rows <= FEW_ROWS and op.options else (tiled[:4], fused[:2])
     yield from dict.fromkeys([*front[0], *front[1], *tiled, *fused])

@@ -106,7 +106,7 @@ def with_projections(
         return in_order(launches)
 
     recurrences = _recurrences(op.hidden, batch, target)
-    has_tf32 = problem.precision.tensor_cores and "tf32" not in missing_math(target.tier)
+    has_tf32 = problem.precision.tensor_cores and "tf32" not in missing_math(target)
     maths: list[Math] = ["tf32", "fp32"] if has_tf32 else ["fp32"]
     for rank in range(ranks):
         for math in maths:

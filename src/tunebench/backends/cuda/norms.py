@@ -17,6 +17,7 @@ from tunebench.backends.cuda.launching import (
     vector_width,
 )
 from tunebench.backends.cuda.mapping import Source
+from tunebench.backends.cuda.scaled import output_argument
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div
@@ -77,7 +78,7 @@ def layer_norm_in(
 
     def arguments(site: Site) -> tuple[Argument, ...]:
         weights = site.weight("scale"), site.weight("shift")
-        return source.argument(site), site.output, rows, *weights, float(op.eps)
+        return source.argument(site), output_argument(site), rows, *weights, float(op.eps)
 
     sizes = {"WIDTH": width, "LANES": lanes, "ROWS": together, "HOLDS_WEIGHTS": holds_weights}
     grid = (ceil_div(ceil_div(rows, together) * lanes, threads),)

@@ -6,13 +6,15 @@ from functools import lru_cache
 
 from tunebench.backends.base import Candidate
 from tunebench.backends.cuda import conv_grouped, techniques, unfused
-from tunebench.backends.cuda.techniques import conv_persistent
+from tunebench.backends.cuda.techniques import conv_persistent, conv_tiled, conv_wgmma
 from tunebench.backends.cuda.tiling import Product, Proposal
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", *ops.ELEMENTWISE_ACTIVATIONS)
+SCALING = conv_persistent, conv_tiled, conv_wgmma
+"""The techniques that read and write 8 bits."""
 PLAUSIBLE = 4
 """A technique gets an early try if its best estimate is within this factor of the lowest."""
 
@@ -35,7 +37,8 @@ def _ordered(proposals: list[Proposal]) -> list[Candidate]:
 @lru_cache(maxsize=1024)
 def _fused(problem: Problem, target: Target) -> list[Candidate]:
     product = Product(problem, target)
-    return _ordered([proposal for each in techniques.MODULES for proposal in each.propose(product)])
+    modules = SCALING if problem.is_scaled else techniques.MODULES
+    return _ordered([proposal for each in modules for proposal in each.propose(product)])
 
 
 def gated(problem: Problem, target: Target) -> list[Candidate]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import activation_argument
+from tunebench.backends.cuda.scaled import tables_of
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -159,7 +160,10 @@ class Tiling:
             partials = site.scratch(4 * self.tiles * self.splits * self.tile_m * self.tile_n)
             arrivals = site.device.upload(np.zeros(self.tiles, np.uint32))
         padding = 0, -op.channels % WIDEST_TILE
-        bias = site.constant("tiled bias", lambda: np.pad(site.weights["bias"], padding))
+        if self.product.problem.is_scaled:
+            bias = site.constant("tiled tables", lambda: np.pad(tables_of(site), ((0, 0), padding)))
+        else:
+            bias = site.constant("tiled bias", lambda: np.pad(site.weights["bias"], padding))
         sizes = self.product.rows, op.channels, op.pool, divisor(self.column_tiles)
         tensors = site.output, site.second_input, bias, partials, arrivals
         return *tensors, *sizes, self.product.activation

@@ -63,17 +63,17 @@ class Window:
             return tensor_maps.tiled(site.x, product.shape[2:], (count, self.slab), math)
         return tensor_maps.im2col(site.x, product.shape, product.op, count, math)
 
-    def filters(self, site: Site, count: int) -> bytes:
-        """The tensor map that copies one slab of this many filters."""
+    def filters(self, site: Site, count: int, order: Array | None = None) -> bytes:
+        """The tensor map that copies one slab of this many filters, in their own or this order."""
         from tunebench.devices import tensor_maps
 
         product, math = self.product, self.product.problem.math
 
         def pack() -> Array:
             to_whole_slabs = (0, 0), (0, 0), (0, 0), (0, -product.shape[-1] % self.slab)
-            return zero_padded(as_operand(product.filters(site), math), to_whole_slabs)
+            filters = product.filters(site) if order is None else product.filters(site)[order]
+            return zero_padded(as_operand(filters, math), to_whole_slabs)
 
         matrix = product.op.channels, self.slabs * self.slab
-        return tensor_maps.tiled(
-            site.matrix("slabs by tap", pack), matrix, (count, self.slab), math
-        )
+        packed = site.matrix("slabs by tap" + ", reordered" * (order is not None), pack)
+        return tensor_maps.tiled(packed, matrix, (count, self.slab), math)

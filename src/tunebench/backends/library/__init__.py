@@ -7,8 +7,17 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tunebench.backends.base import Backend, Candidate
-from tunebench.backends.cuda import CudaBackend, attention, linear, lstm, quantised, unfused
+from tunebench.backends.cuda import (
+    CudaBackend,
+    attention,
+    finishing,
+    linear,
+    lstm,
+    quantised,
+    unfused,
+)
 from tunebench.backends.cuda.launching import gpu_of
+from tunebench.backends.cuda.tiling import Product
 from tunebench.backends.library.cublas import Cublas, cublas_version
 from tunebench.backends.library.cudnn import Cudnn, cudnn_versions
 from tunebench.devices.base import Device
@@ -18,6 +27,7 @@ from tunebench.ir import ops
 from tunebench.ir.problem import Problem
 
 FUSABLE: tuple[ops.Activation, ...] = ("none", "relu")
+SIGNED_CODES = "qint8", "float8_e4m3fn"
 
 
 class LibraryBackend(Backend):
@@ -30,8 +40,10 @@ class LibraryBackend(Backend):
 
     def candidates(self, problem: Problem) -> Iterable[Candidate]:
         op, target = problem.op, gpu_of(self.device).target
-        if problem.math in missing_math(target.tier):
+        if problem.math in missing_math(target):
             return ()
+        if problem.is_scaled:
+            return self._in_eight_bits(problem, target)
         match op:
             case ops.Conv():
                 return unfused.completed(op, problem, target, FUSABLE, self._cudnn.convolutions)
@@ -50,6 +62,18 @@ class LibraryBackend(Backend):
                 return attention.after_rotation(op, problem, mixes)
         return ()
 
+    def _in_eight_bits(self, problem: Problem, target: Target) -> Iterator[Candidate]:
+        """The libraries have no products of unsigned codes, and round nothing to our scales."""
+        if problem.x.element not in SIGNED_CODES:
+            return
+        product = Product(problem, target)
+        is_fp8_linear = problem.math == "fp8" and isinstance(problem.op, ops.Linear)
+        is_half = problem.output.element == "float16"
+        if is_fp8_linear and product.op.activation in FUSABLE and is_half:
+            yield from self._cublas.linears(problem)
+        sums = self._cublas.sums if product.is_matrix else self._cudnn.sums
+        yield from finishing.after_sums(problem, target, sums)
+
     @classmethod
     def versions(cls) -> dict[str, str]:
         return {**CudaBackend.versions(), "cublas": cublas_version(), **cudnn_versions()}
@@ -64,6 +88,9 @@ class LibraryBackend(Backend):
     @classmethod
     def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:
         op = problem.op
+        if problem.is_scaled:
+            yield from [finishing.finishing_kernel(problem)] * (problem.x.element in SIGNED_CODES)
+            return
         if isinstance(op, ops.Conv | ops.Linear):
             _, tail = unfused.split(op, problem, target, FUSABLE)
             yield from (kernel for _, candidate in tail for kernel in candidate.kernels)

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 # cudaDataType, cublasComputeType_t and cublasOperation_t, from CUDA's headers.
-DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}
-COMPUTE_32F, COMPUTE_32F_PEDANTIC, COMPUTE_32F_FAST_TF32 = 68, 69, 77
+DATA_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, "qint8": 3, "float8_e4m3fn": 28}
+INTEGERS = 10
+COMPUTE_32F, COMPUTE_32F_PEDANTIC, COMPUTE_32I, COMPUTE_32F_FAST_TF32 = 68, 69, 72, 77
 TRANSPOSE = 1
 REDUCE_IN_COMPUTE_TYPE = 2
 NO_ALGORITHM = ("NOT_SUPPORTED", "INVALID_VALUE")
@@ -71,11 +72,11 @@ def library_weight(site: Site, name: str, element: ElementType) -> Buffer:
 
 
 class _Matmul:
-    """y^T = weight x^T, since cuBLAS is column-major."""
+    """y^T = weight x^T, since cuBLAS is column-major. With no bias, it has no epilogue."""
 
-    def __init__(self, problem: Problem, bias_address: int) -> None:
+    def __init__(self, problem: Problem, bias_address: int | None) -> None:
         api, op = _api(), problem.op
-        assert isinstance(op, ops.Linear)
+        assert isinstance(op, ops.Linear | ops.Conv)
         depth = problem.x.shape[-1]
         rows, attributes = problem.x.size // depth, api.MatmulDescAttribute
         inner, outer = DATA_TYPES[problem.x.element], DATA_TYPES[problem.output.element]
@@ -83,12 +84,16 @@ class _Matmul:
             # NVIDIA_TF32_OVERRIDE=1 turns plain 32F into tf32. The pedantic type is immune to it.
             compute = COMPUTE_32F_FAST_TF32 if problem.x.element == "float32" else COMPUTE_32F
             compute = compute if problem.precision.tensor_cores else COMPUTE_32F_PEDANTIC
-            self.operation = api.matmul_desc_create(compute, DATA_TYPES["float32"])
+            scalars = DATA_TYPES["float32"]
+            if problem.math == "int8":
+                compute, scalars, outer = COMPUTE_32I, INTEGERS, INTEGERS
+            self.operation = api.matmul_desc_create(compute, scalars)
             describe = partial(_set, api.matmul_desc_set_attribute, self.operation)
             describe(attributes.TRANSA, np.int32(TRANSPOSE))
             epilogue = api.Epilogue.RELU_BIAS if op.activation == "relu" else api.Epilogue.BIAS
-            describe(attributes.EPILOGUE, np.uint32(epilogue))
-            describe(attributes.BIAS_POINTER, np.uint64(bias_address))
+            if bias_address:
+                describe(attributes.EPILOGUE, np.uint32(epilogue))
+                describe(attributes.BIAS_POINTER, np.uint64(bias_address))
             self.weight = api.matrix_layout_create(inner, depth, op.channels, depth)
             self.x = api.matrix_layout_create(inner, depth, rows, depth)
             self.y = api.matrix_layout_create(outer, op.channels, rows, op.channels)
@@ -106,13 +111,21 @@ class Cublas:
     def linears(self, problem: Problem) -> Iterator[Candidate]:
         if problem.inputs[1:] and problem.inputs[1].element != problem.output.element:
             return  # cuBLASLt adds a residual only in the output's type.
-        named = {self._name(result): result for result in self._heuristics(problem)}
-        for name, result in named.items():
-            yield Candidate(name, partial(self._bind, result))
+        yield from self._candidates(problem, bare=False)
 
-    def _heuristics(self, problem: Problem) -> list[Any]:
-        api, aligned_address = _api(), 1 << 20  # Only the bias's alignment matters here.
-        matmul, preference = _Matmul(problem, aligned_address), api.matmul_preference_create()
+    def sums(self, problem: Problem) -> Iterator[Candidate]:
+        """Of a product in 8 bits, as `finishing.after_sums` takes them."""
+        return self._candidates(problem, bare=True)
+
+    def _candidates(self, problem: Problem, bare: bool) -> Iterator[Candidate]:
+        matmul = _Matmul(problem, None if bare else 1 << 20)  # Only its alignment matters here.
+        named = {self._name(result): result for result in self._heuristics(matmul)}
+        for name, result in named.items():
+            yield Candidate(name, partial(self._bind, result, bare))
+
+    def _heuristics(self, matmul: _Matmul) -> list[Any]:
+        api = _api()
+        preference = api.matmul_preference_create()
         prefer = partial(_set, api.matmul_preference_set_attribute, preference)
         attributes = api.MatmulPreferenceAttribute
         prefer(attributes.MAX_WORKSPACE_BYTES, np.uint64(WORKSPACE_LIMIT))
@@ -146,13 +159,16 @@ class Cublas:
                 parts.append(f"{label}{value[0]}")
         return "_".join(["cublaslt", *parts])
 
-    def _bind(self, result: Any, site: Site) -> Launch:
+    def _bind(self, result: Any, bare: bool, site: Site) -> Launch:
         problem = site.problem
         weight = site.plain_weight or library_weight(site, "weight", problem.x.element)
-        bias = library_weight(site, "bias", problem.output.element)
-        matmul, workspace = _Matmul(problem, bias.address), site.scratch(int(result.workspace_size))
+        bias = None if bare else library_weight(site, "bias", problem.output.element).address
+        matmul, workspace = _Matmul(problem, bias), site.scratch(int(result.workspace_size))
         residual = site.second_input or site.output
-        scales = np.array([1, site.second_input is not None], np.float32)
+        # In fp8, a linear's weights have one scale.
+        gain = site.weights["weight_scale"][0] if problem.is_scaled and not bare else 1
+        kind = np.int32 if problem.math == "int8" else np.float32
+        scales = np.array([gain, site.second_input is not None], kind)
         stream = int(self._gpu.stream)
 
         def launch() -> None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
+DATA_TYPES |= {"qint8": "INT8", "float8_e4m3fn": "FP8_E4M3"}
 LIBRARIES = {"cudart": "The CUDA runtime", "nvrtc": "NVRTC", "cublasLt": "cuBLAS", "cudnn": "cuDNN"}
 WORKSPACE_LIMIT = 1 << 30
 EARLY_COMPILED_PLANS = 1
@@ -72,11 +73,11 @@ class _Graph:
 
     def __init__(self, handle: int, capability: int, problem: Problem) -> None:
         self.handle, self.problem = handle, problem
-        single = self._type("float32")
+        self._sums = _api().data_type.INT32 if problem.math == "int8" else self._type("float32")
         self.nodes = _api().pygraph(
             io_data_type=self._type(problem.x.element),
-            intermediate_data_type=single,
-            compute_data_type=single,
+            intermediate_data_type=self._sums,
+            compute_data_type=self._sums,
             handle=handle,
             # Else it asks the CUDA runtime, and raises where it finds both 12 and 13.
             sm_version=capability,
@@ -99,7 +100,8 @@ class _Graph:
     def candidates(self, result: Any, axes: "_Axes") -> Iterator[Candidate]:
         api, graph = _api(), self.nodes
         result.set_output(True).set_dim(axes[0]).set_stride(axes[1])
-        result.set_data_type(self._type(self.problem.output.element))
+        element = self.problem.output.element
+        result.set_data_type(self._sums if element == "float32" else self._type(element))
         self._bindings.append((result, lambda site: site.output))
         try:
             with _calling("cudnnBackendFinalize"):
@@ -161,16 +163,26 @@ class Cudnn:
             _api().set_stream(self._handle, int(gpu.stream))
         self._new_graph = partial(_Graph, self._handle, gpu.card.capability)
 
-    def convolutions(self, problem: Problem) -> Iterator[Candidate]:
+    def _convolved(self, problem: Problem) -> tuple[_Graph, Any]:
         op, graph = problem.op, self._new_graph(problem)
         assert isinstance(op, ops.Conv)
-        output = _channels_last(problem.output.shape)
         x = graph.input(_channels_last(problem.x.shape), lambda site: site.x)
         filter_shape = op.channels, *op.window, problem.x.shape[3] // op.groups
         filters = graph.weight("weight", _channels_last(filter_shape))
         y = graph.nodes.conv_fprop(
             x, filters, padding=list(op.padding), stride=list(op.stride), dilation=list(op.dilation)
         )
+        return graph, y
+
+    def sums(self, problem: Problem) -> Iterator[Candidate]:
+        """Of a convolution in 8 bits, as `finishing.after_sums` takes them."""
+        graph, y = self._convolved(problem)
+        return graph.candidates(y, _channels_last(problem.output.shape))
+
+    def convolutions(self, problem: Problem) -> Iterator[Candidate]:
+        op, (graph, y) = problem.op, self._convolved(problem)
+        assert isinstance(op, ops.Conv)
+        output = _channels_last(problem.output.shape)
         # The residual comes before the bias: that is the pattern of cuDNN's precompiled kernels.
         if problem.inputs[1:]:
             y = graph.nodes.add(y, graph.input(output, lambda site: site.inputs[1]))

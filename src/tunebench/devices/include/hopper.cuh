@@ -192,6 +192,12 @@ DEVICE void pin(float (&d)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+template <int N>
+DEVICE void pin(int (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+
 // d[64 x N] += a[64 x 32 bytes] * b[N x 32 bytes]^T, by four warps. Each thread holds N / 2 sums,
 // laid out as N / 8 results of `mma`. The first argument only chooses the element type. Without
 // `adding`, what d held is ignored.
@@ -214,7 +220,6 @@ DEVICE void pin(float (&d)[N]) {
   REGISTERS_224                                      \
   ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
 #define SUMS_32 SIXTEEN(0)
 #define SUMS_64 SUMS_32, SIXTEEN(16)
@@ -225,25 +230,54 @@ DEVICE void pin(float (&d)[N]) {
 #define SUMS_224 SUMS_192, SIXTEEN(96)
 #define SUMS_256 SUMS_224, SIXTEEN(112)
 
-#define DEFINE_WGMMA(T, N, DESCRIPTORS, ADDING, TYPES, LAYOUTS)                       \
-  DEVICE void wgmma(T, float (&d)[N / 2], unsigned long long a, unsigned long long b, \
-                    bool adding = true) {                                             \
-    asm volatile("{\n.reg .pred adding;\nsetp.ne.b32 adding, " ADDING                 \
-                 ", 0;\n"                                                             \
-                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N      \
-                 "}, " DESCRIPTORS ", adding, 1, 1" LAYOUTS ";\n}"                    \
-                 : SUMS_##N                                                           \
-                 : "l"(a), "l"(b), "r"(int(adding)));                                 \
+#define DEFINE_WGMMA(T, SUM, N, DESCRIPTORS, ADDING, TYPES, OPTIONS)               \
+  DEVICE void wgmma(T, SUM(&d)[N / 2], unsigned long long a, unsigned long long b, \
+                    bool adding = true) {                                          \
+    asm volatile("{\n.reg .pred adding;\nsetp.ne.b32 adding, " ADDING              \
+                 ", 0;\n"                                                          \
+                 "wgmma.mma_async.sync.aligned.m64n" #N TYPES " {" REGISTERS_##N   \
+                 "}, " DESCRIPTORS ", adding" OPTIONS ";\n}"                       \
+                 : SUMS_##N                                                        \
+                 : "l"(a), "l"(b), "r"(int(adding)));                              \
   }
-#define DEFINE_WGMMAS(N, DESCRIPTORS, ADDING)                                   \
-  DEFINE_WGMMA(Half, N, DESCRIPTORS, ADDING, "k16.f32.f16.f16", ", 0, 0")       \
-  DEFINE_WGMMA(BFloat16, N, DESCRIPTORS, ADDING, "k16.f32.bf16.bf16", ", 0, 0") \
-  DEFINE_WGMMA(float, N, DESCRIPTORS, ADDING, "k8.f32.tf32.tf32", "")
-DEFINE_WGMMAS(32, "%16, %17", "%18")
-DEFINE_WGMMAS(64, "%32, %33", "%34")
-DEFINE_WGMMAS(96, "%48, %49", "%50")
-DEFINE_WGMMAS(128, "%64, %65", "%66")
-DEFINE_WGMMAS(160, "%80, %81", "%82")
-DEFINE_WGMMAS(192, "%96, %97", "%98")
-DEFINE_WGMMAS(224, "%112, %113", "%114")
-DEFINE_WGMMAS(256, "%128, %129", "%130")
+#define AT_EVERY_WIDTH(DEFINE)      \
+  DEFINE(32, "%16, %17", "%18")     \
+  DEFINE(64, "%32, %33", "%34")     \
+  DEFINE(96, "%48, %49", "%50")     \
+  DEFINE(128, "%64, %65", "%66")    \
+  DEFINE(160, "%80, %81", "%82")    \
+  DEFINE(192, "%96, %97", "%98")    \
+  DEFINE(224, "%112, %113", "%114") \
+  DEFINE(256, "%128, %129", "%130")
+
+// The integers of b are signed, whichever those of a are.
+#define FOUR(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3])
+#define INTEGER_WGMMAS(N, DESCRIPTORS, ADDING)                         \
+  DEFINE_WGMMA(Int8, int, N, DESCRIPTORS, ADDING, "k32.s32.s8.s8", "") \
+  DEFINE_WGMMA(Uint8, int, N, DESCRIPTORS, ADDING, "k32.s32.u8.s8", "")
+AT_EVERY_WIDTH(INTEGER_WGMMAS)
+#undef FOUR
+
+#define FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define FLOAT_WGMMAS(N, DESCRIPTORS, ADDING)                                                 \
+  DEFINE_WGMMA(Half, float, N, DESCRIPTORS, ADDING, "k16.f32.f16.f16", ", 1, 1, 0, 0")       \
+  DEFINE_WGMMA(BFloat16, float, N, DESCRIPTORS, ADDING, "k16.f32.bf16.bf16", ", 1, 1, 0, 0") \
+  DEFINE_WGMMA(float, float, N, DESCRIPTORS, ADDING, "k8.f32.tf32.tf32", ", 1, 1")           \
+  DEFINE_WGMMA(Fp8, float, N, DESCRIPTORS, ADDING, "k32.f32.e4m3.e4m3", ", 1, 1")
+AT_EVERY_WIDTH(FLOAT_WGMMAS)
+
+// d += a * b^T over a depth of 128 bytes, and waits for it. The tensor cores keep only some 14 bits
+// of a sum of fp8 products, so they start each such part anew, and it is added here in fp32.
+template <typename T, typename Sum, int N>
+DEVICE void promoted_wgmma(T, Sum (&d)[N], unsigned long long a, unsigned long long b) {
+  Sum part[N];
+  wgmma_begin();
+#pragma unroll
+  for (int byte = 0; byte < 128; byte += 32)
+    wgmma(T{}, part, a + byte / 16, b + byte / 16, byte > 0);
+  wgmma_commit();
+  wgmma_await<0>();
+  pin(part);
+#pragma unroll
+  for (int i = 0; i < N; ++i) d[i] += part[i];
+}

@@ -9,6 +9,15 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 };
+struct Int8 {
+  signed char code;
+};
+struct Uint8 {
+  unsigned char code;
+};
+struct Fp8 {  // E4M3
+  unsigned char code;
+};
 
 DEVICE float widen(Half x) {
   float y;
@@ -27,6 +36,31 @@ DEVICE unsigned round_to_tf32(unsigned bits) {
   return rounded;
 }
 #endif
+
+// Moves `word` up by two bytes, and puts the codes of two values below it.
+#define DEFINE_PUSH_CODES(T, TYPE)                                                       \
+  DEVICE unsigned push_codes(T, unsigned word, float low, float high) {                  \
+    asm("{\n.reg .s32 low, high;\ncvt.rni.s32.f32 low, %1;\ncvt.rni.s32.f32 high, %2;\n" \
+        "cvt.pack.sat." TYPE ".s32.b32 %0, high, low, %0;\n}"                            \
+        : "+r"(word)                                                                     \
+        : "f"(low), "f"(high));                                                          \
+    return word;                                                                         \
+  }
+DEFINE_PUSH_CODES(Int8, "s8")
+DEFINE_PUSH_CODES(Uint8, "u8")
+
+// These two, and fp8's `mma`, assemble from sm89 on.
+DEVICE unsigned push_codes(Fp8, unsigned word, float low, float high) {
+  unsigned short both;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(both) : "f"(high), "f"(low));
+  return __byte_perm(both, word, 0x5410);
+}
+
+DEVICE float widen(Fp8 x) {
+  unsigned both;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(both) : "h"(static_cast<unsigned short>(x.code)));
+  return widen(Half{static_cast<unsigned short>(both)});
+}
 
 // One instruction each, good to two units in the last place. Tiny results become zero.
 DEVICE float quick_exp2(float x) {
@@ -141,6 +175,46 @@ DEVICE void mma<Half>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsign
         : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 }
 #endif
+
+// The tensor cores keep too few digits of a sum of fp8 products, so each is added here.
+template <>
+DEVICE void mma<Fp8>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  float part[4];
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+      : "=f"(part[0]), "=f"(part[1]), "=f"(part[2]), "=f"(part[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "f"(0.0f));
+#pragma unroll
+  for (int i = 0; i < 4; ++i) d[i] += part[i];
+}
+
+// For integers. Those of b are signed, whichever those of a are.
+template <typename T>
+DEVICE void mma(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+
+#if TIER >= 80
+#define INTEGER_MMA(TYPE)                                               \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." TYPE                     \
+      ".s8.s32 "                                                        \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+#else  // sm75 has only a quarter of that instruction.
+#define INTEGER_MMA(TYPE)                                                                      \
+  _Pragma("unroll") for (int i = 0; i < 4; ++i) asm(                                           \
+      "mma.sync.aligned.m8n8k16.row.col.s32." TYPE ".s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : \
+      "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1]) : "r"(a[i]), "r"(i / 2 ? b1 : b0))
+#endif
+
+template <>
+DEVICE void mma<Int8>(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  INTEGER_MMA("s8");
+}
+
+template <>
+DEVICE void mma<Uint8>(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  INTEGER_MMA("u8");
+}
 
 // As `mma`, over a depth of 16 bytes, for the 16-bit types.
 template <typename T>

@@ -12,7 +12,8 @@ from tunebench.devices.base import Device, Launch
 from tunebench.devices.opening import open_device
 from tunebench.devices.sensors import Sensors
 from tunebench.ir.graph import WHOLE_MODEL, Boundary, Graph
-from tunebench.ir.precision import PRECISIONS, Math
+from tunebench.ir.near_ties import is_judged_by_result
+from tunebench.ir.precision import EIGHT_BIT, PRECISIONS, Math
 from tunebench.measure.bench import Bench, SearchLimit, UnboundCandidate
 from tunebench.measure.case import Case, UncheckedCase
 from tunebench.measure.energy import joules_per_launch
@@ -20,6 +21,7 @@ from tunebench.measure.inspection import inspector_for
 from tunebench.measure.limits import model_limit
 from tunebench.measure.oracle import Oracle
 from tunebench.measure.race import StoppingRule
+from tunebench.measure.simulated import rounding_allowance
 from tunebench.measure.supervisor import SupervisorLink
 from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
 from tunebench.runtime.plugged import add_backend
@@ -74,8 +76,13 @@ class JobContext:
 
     @cached_property
     def model_limit(self) -> float:
-        job = self.spec.job
-        return model_limit(self.graph, self.checked_as or job.math, is_peer(job.backend))
+        job, graph = self.spec.job, self.graph
+        math = self.checked_as or job.math
+        if math not in EIGHT_BIT or is_judged_by_result(graph):
+            return model_limit(graph, math, is_peer(job.backend))
+        exact, usual = self.ready.model_oracle(), model_limit(graph, "fp16")
+        scaled = self.ready.scales.items() if exact.samples else ()
+        return usual + max((rounding_allowance(graph, *each, exact) for each in scaled), default=0)
 
     def case(self, oracle: Oracle, whole: bool = True) -> Case:
         job = self.spec.job
@@ -99,7 +106,7 @@ class JobContext:
 
     def whole_row(self) -> Row:
         """What is known of the whole model before it runs."""
-        job, boundaries, steps = self.spec.job, self.graph.boundaries, self.graph.steps
+        job, boundaries, steps = self.spec.job, self.ready.measured.boundaries, self.graph.steps
         flops = sum(each.problem(job.batch, job.math).flops for each in boundaries)
         traffic = sum(each.traffic(job.batch, job.math) for each in boundaries)
         work = Row(WHOLE_MODEL, job.backend, flops=steps * flops, bytes=steps * traffic)
@@ -127,7 +134,8 @@ class JobContext:
         )
 
     def unfinished(self) -> list[list[Boundary]]:
-        return [group for group in self.graph.groups if not self.link.has_delivered(group[0].name)]
+        groups = self.ready.measured.groups
+        return [group for group in groups if not self.link.has_delivered(group[0].name)]
 
     def deliver(self, rows: list[Row]) -> None:
         self.spec.run.guard.require_no_intruder(self.sensors)

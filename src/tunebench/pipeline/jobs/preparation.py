@@ -19,8 +19,13 @@ from tunebench.engines.base import Peer, Subject
 from tunebench.errors import LibraryMissingError
 from tunebench.frontends.network import Network
 from tunebench.ir.graph import WHOLE_MODEL, Graph
-from tunebench.measure.oracle import Oracle
+from tunebench.ir.precision import EIGHT_BIT, Math
+from tunebench.lowering.eight_bit import Scales
+from tunebench.lowering.trial_scales import as_measured
+from tunebench.measure.calibration import scales_for, split_samples
+from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.pipeline.run import Run, RunModel
+from tunebench.pipeline.scheduling.due import pure_plans
 from tunebench.plan.fingerprint import drop_tf32_overrides
 from tunebench.runtime.samples import graph_for, read_samples
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
@@ -66,9 +71,30 @@ class Preparation:
     def graph(self) -> Graph:
         return self.subject.graph
 
+    @cached_property
+    def measured(self) -> Graph:
+        """Its boundaries as the job's math has them."""
+        return as_measured(self.graph, self.spec.job.math)
+
+    @cached_property
+    def scales(self) -> dict[Math, Scales]:
+        """For each 8-bit math in the plans that this job builds."""
+        job, maths = self.spec.job, [self.spec.job.math] * (self.spec.job.backend == PLAN_BACKEND)
+        if job.backend == MIXED_BACKEND:
+            maths = [shard.header.job.math for shard in pure_plans(job, self.spec.run)]
+        samples = self.on_samples.samples if set(maths) & {*EIGHT_BIT} and self.on_samples else ()
+        return scales_for(graph_for(samples, self.graph), samples, maths)
+
     def model_oracle(self) -> Oracle:
-        """Of random items, or of the user's samples where those have no right output."""
+        """Of random items, or of the user's samples where those have no right output.
+
+        Nor have they beyond a calibrated range, so there it is of samples that were held out.
+        """
         job, graph = self.spec.job, self.graph
+        if self.scales and (given := self.on_samples):
+            _, unseen = split_samples(len(given.samples[0]))
+            items = np.resize(unseen, min(job.batch, DISTINCT_ITEMS))
+            return Oracle.of_model(graph, [x[items] for x in given.samples[: len(graph.inputs)]])
         oracle = Oracle.of_model(graph, for_peer=is_peer(job.backend))
         if (given := self.on_samples) and (graph.unchecked or oracle.is_undefined(job.batch)):
             order = np.arange(len(oracle.items(job.batch))) % len(given.samples[0])
@@ -99,7 +125,7 @@ class Preparation:
     def _list_candidates(self) -> None:
         job, target = self.spec.job, self.spec.run.local_host(self.spec.job.host).target
         if target and job.backend in ("cuda", PLAN_BACKEND):
-            for first, *_ in self.graph.groups:  # The backend keeps the lists.
+            for first, *_ in self.measured.groups:  # The backend keeps the lists.
                 next(own_candidates(first.problem(job.batch, job.math), target), None)
 
     def _compute_examples(self) -> None:
@@ -107,7 +133,7 @@ class Preparation:
         if family_of(job.backend) not in BACKENDS:
             self.oracles[WHOLE_MODEL] = self.model_oracle()
         if family_of(job.backend) in (*BACKENDS, PLAN_BACKEND):
-            self.oracles |= {g[0].name: Oracle.of_boundary(g[0]) for g in self.graph.groups}
+            self.oracles |= {g[0].name: Oracle.of_boundary(g[0]) for g in self.measured.groups}
         on_samples = self.on_samples if job.backend in (PLAN_BACKEND, MIXED_BACKEND) else None
         for oracle in filter(None, [*self.oracles.values(), on_samples]):
             if room > 0:

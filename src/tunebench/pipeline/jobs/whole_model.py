@@ -1,6 +1,6 @@
 """Checks and times plans within a job, as the very programs that `load` would run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
@@ -11,9 +11,11 @@ from tunebench.devices.base import Launch
 from tunebench.errors import DoesNotFitError, InputError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
 from tunebench.ir.graph import Graph
+from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
 from tunebench.measure.bound import BoundPlan, StepwisePlan, earlier_tokens
+from tunebench.measure.calibration import split_samples
 from tunebench.measure.case import Case
 from tunebench.measure.quality import Quality
 from tunebench.measure.race import StoppingRule
@@ -24,11 +26,14 @@ from tunebench.runtime.model import CallOptions, Model
 from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import Program, ProgramBuilder
 from tunebench.runtime.samples import graph_for
+from tunebench.runtime.scaled_graph import scaled_graph
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.runtime.stepping import EVERY_STEP, LAST_STEP
 from tunebench.store.rows import MIXED_BACKEND, Row
 from tunebench.tuning.mixing import Steps
 from tunebench.tuning.selection import Interval
+
+Assembler = Callable[[Steps], Program]
 
 
 def _as_stored(steps: Steps) -> list[Step]:
@@ -41,30 +46,36 @@ def _program_key(steps: Steps) -> str:
 
 class WholeModel:
     def __init__(self, context: JobContext, judged_on: Sequence[int] = ()) -> None:
-        """`judged_on` are the samples that its rows' figures are of, if not all."""
-        self._judged_on = judged_on
+        """`judged_on` are the samples that its rows' figures are of, if not all.
+
+        They are never those that scales were calibrated on.
+        """
+        if context.ready.scales and (given := context.ready.on_samples):
+            _, judged_on = split_samples(len(given.samples[0]))
+        self.judged_on = judged_on
         self._context, self._storage = context, Storage(context.device)
         self._row = context.whole_row()
         self._oracle = context.oracle(None)
         self._case = context.case(self._oracle)
-        self._builder = self._builder_on(self._case, context.graph)
+        self._assemble = self._assembler(self._case, context.graph)
         self._earlier = earlier_tokens(context.graph, context.spec.job.math, context.device)
         self._caches_filled = False
         self._qualities: dict[tuple[object, ...], Quality] = {}
 
-    def _builder_on(self, ports: Case | AccuracyCheck, graph: Graph) -> ProgramBuilder:
+    def _assembler(self, ports: Case | AccuracyCheck, graph: Graph) -> Assembler:
         job, context = self._context.spec.job, self._context
-        tools = context.backends, self._storage
-        return ProgramBuilder(graph, job.batch, job.math, *tools, ports.inputs, ports.output)
+        tools, sized = (context.backends, self._storage), as_measured(graph, job.math)
+        builder = ProgramBuilder(sized, job.batch, job.math, *tools, ports.inputs, ports.output)
+        return lambda steps: builder.assemble(steps, scaled_graph(graph, steps, job.math))
 
     def _bind(self, steps: Steps, passes: slice) -> BoundPlan:
-        program = self._builder.assemble(steps)
+        program = self._assemble(steps)
         for name, candidate in program.gone.items():
             raise NoKernelError(f"{candidate} no longer binds at {name}.")
         return BoundPlan(program, self._row.backend, passes, self._earlier)
 
     def _bind_stepwise(self, steps: Steps) -> BoundPlan:
-        program = self._builder.assemble(steps)
+        program = self._assemble(steps)
         return StepwisePlan(program, self._row.backend, self._case, self._earlier)
 
     def _whole_run(self, program: Program) -> Launch:
@@ -94,7 +105,7 @@ class WholeModel:
         """A generation is too long to repeat so often, so only its last token is timed."""
         graph = self._context.graph
         if (graph.steps > 1 or graph.depth) and not self._caches_filled:
-            self._whole_run(self._builder.assemble(plans[0]))()
+            self._whole_run(self._assemble(plans[0]))()
             self._caches_filled = True
         candidates = [self._unbound(steps, LAST_STEP) for steps in plans]
         return [
@@ -103,18 +114,18 @@ class WholeModel:
         ]
 
     @cached_property
-    def _accuracy(self) -> tuple[AccuracyCheck, ProgramBuilder]:
+    def _accuracy(self) -> tuple[AccuracyCheck, Assembler]:
         context, job = self._context, self._context.spec.job
         oracle = context.ready.on_samples or self._oracle
         graph = graph_for(oracle.samples, context.graph)
         accuracy = AccuracyCheck(graph, oracle, context.device, job.batch, job.math)
-        return accuracy, self._builder_on(accuracy, graph)
+        return accuracy, self._assembler(accuracy, graph)
 
     def quality_of(self, steps: Steps, items: Sequence[int] = ()) -> Quality:
         """On these or all of the user's samples, or else on the random items of every check."""
         if (key := (_program_key(steps), *items)) not in self._qualities:
-            accuracy, builder = self._accuracy
-            launch = self._whole_run(builder.assemble(steps))
+            accuracy, assemble = self._accuracy
+            launch = self._whole_run(assemble(steps))
             self._qualities[key] = accuracy.quality_of(launch, items)
         return self._qualities[key]
 
@@ -122,7 +133,7 @@ class WholeModel:
         """Adds the figures on the user's samples, if there are any."""
         if not self._context.ready.on_samples:
             return row
-        found = self.quality_of(steps, self._judged_on)
+        found = self.quality_of(steps, self.judged_on)
         row = replace(row, sample_count=found.items, sample_error=found.error)
         return replace(row, top1_agreement=found.agreement, least_cosine=found.cosine)
 
@@ -146,7 +157,7 @@ class WholeModel:
             row = self.with_quality(row, steps)
             if not context.graph.depth:  # No call starts from a cache that is filled already.
                 row = self._with_calls(row, steps)
-            replay = self._builder.assemble(steps).recorded()
+            replay = self._assemble(steps).recorded()
             return replace(row, joules_per_item=context.joules_per_item(replay, row.median_ms))
         except (OutOfMemoryError, MemoryError, DoesNotFitError, InputError) as error:
             # The plan stands. A tail may refuse random inputs.

@@ -12,11 +12,11 @@ from tunebench.engines import engine_of, is_self_timed
 from tunebench.engines.base import Plans, SelfTimedEngine
 from tunebench.errors import ConfigError, NoUsableGpuError
 from tunebench.frontends.gguf_file import GgufFile
-from tunebench.ir.precision import PRECISIONS, Math
+from tunebench.ir.precision import EIGHT_BIT, PRECISIONS, Math
 from tunebench.pipeline.run import LocalHost, Run, RunModel
 from tunebench.pipeline.scheduling.due import confirmed_plans, mixable_maths
 from tunebench.pipeline.scheduling.footprints import COPIES
-from tunebench.store.rows import MIXED_BACKEND, MIXED_MATH, PLAN_BACKEND, Job
+from tunebench.store.rows import MIXED_BACKEND, MIXED_MATH, PLAN_BACKEND, Job, is_peer
 
 GPU_BATCHES, CPU_BATCHES = (1, 8, 32), (1,)
 GPU_MATHS = tuple(math for math, each in PRECISIONS.items() if each.automatic)
@@ -69,6 +69,8 @@ def graph_jobs(model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
     backends = [each for each in local.environments if not (has_files and is_self_timed(each))]
     backends += [PLAN_BACKEND] * local.makes_plans
     lacking = {b: engine_of(b, settings.plugins).missing_math(local.target) for b in backends}
+    for peer in filter(is_peer, backends):
+        lacking[peer] |= dict.fromkeys(EIGHT_BIT, "only tunebench's own plans are calibrated")
     usual = GPU_BATCHES if local.target and not model.is_gguf else CPU_BATCHES
     batches = model.settings.batches or (usual if settings.batches == "auto" else settings.batches)
     maths = _maths(model, local, settings)

@@ -15,9 +15,11 @@ from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
+from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.quality import check_floors
 from tunebench.pipeline.run import LocalHost, Run, RunFolder, RunModel
 from tunebench.pipeline.scheduling.asked_jobs import AskedJobs, file_jobs, graph_jobs
+from tunebench.pipeline.scheduling.eight_bit import why_not_in
 from tunebench.pipeline.scheduling.footprints import (
     Footprint,
     footprint_of,
@@ -79,7 +81,8 @@ def fetched_models(folder: RunFolder) -> list[ModelJobs | None]:
 def _has_a_candidate(job: Job, subject: Subject, local: LocalHost, settings: Settings) -> bool:
     assert local.target
     backend = backend_class(job.backend, settings.plugins)
-    problems = (first.problem(job.batch, job.math) for first, *_ in subject.graph.groups)
+    groups = as_measured(subject.graph, job.math).groups
+    problems = (first.problem(job.batch, job.math) for first, *_ in groups)
     return any(list(backend.kernels(problem, local.target, 1)) for problem in problems)
 
 
@@ -93,6 +96,8 @@ def _jobs_for(subject: Subject, model: RunModel, local: LocalHost, run: Run) -> 
         declined = engine.declines(subject, job.batch)
         if not (declined and is_peer(job.backend) and settings.backends == "auto"):
             why = declined or lacks_math or engine.declines_math(subject, job.math)
+            if engine is Plans:
+                why = why or why_not_in(job.math, subject.graph, model, run)
             if engine is Plans and local.target:
                 why = why or Plans.declines_a_gpu(subject)
             if not (why or engine.reads):  # Such a peer holds the file in its own way.

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from tunebench.ir.graph import WHOLE_MODEL
+from tunebench.ir.precision import EIGHT_BIT
 from tunebench.names import id_of
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
@@ -15,6 +16,12 @@ from tunebench.store.records import Request, read_requests, requests_of, write_r
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Header, Job, Outcome, Row, is_peer
 from tunebench.store.shard import Shard
 from tunebench.store.sizes import current_names, has_sizes, write_sizes
+
+
+def _format(job: Job, fingerprint: Fingerprint) -> int:
+    """The oldest that can hold the job's rows."""
+    maths = fingerprint.get("measurements") or "" if job.backend == MIXED_BACKEND else job.math
+    return 3 if set(maths.split()) & {*EIGHT_BIT} else 2 if job.backend == MIXED_BACKEND else 1
 
 
 def add_shard(
@@ -43,7 +50,7 @@ def add_shard(
         workload=model.workload,
         cache=fingerprint.get("cache") or run.settings.cache,
         threads=run.settings.threads,
-        format_version=2 if job.backend == MIXED_BACKEND else 1,
+        format_version=_format(job, fingerprint),
         why_no_plan=found.why_no_plan,
         model_name=found.resolved.settings.name,
         path_hashes=list(model.path_hashes),

@@ -19,7 +19,7 @@ from tunebench.errors import TunebenchError
 from tunebench.frontends.checkpoints.checkpoint import SeededCheckpoint
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
-from tunebench.ir.precision import MATHS, PRECISIONS, Math
+from tunebench.ir.precision import EIGHT_BIT, MATHS, PRECISIONS, Math
 from tunebench.measure.bench import Bench, UnboundCandidate
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
@@ -47,7 +47,7 @@ def _trials(local: LocalHost) -> Iterator[tuple[str, Boundary, int, Math]]:
     product = Boundary.alone("product", ops.Linear(side), x, **weights)
     copy = Boundary.alone(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
     yield COPY, copy, copies, "fp32"
-    lacking = Plans.missing_math(local.target)
+    lacking = *Plans.missing_math(local.target), *EIGHT_BIT  # Those run only when they are named.
     yield from ((math, product, products, math) for math in MATHS if math not in lacking)
 
 

@@ -15,7 +15,9 @@ from tunebench.devices.tiers import Target
 from tunebench.engines import is_self_timed
 from tunebench.errors import CompileError
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.precision import EIGHT_BIT
+from tunebench.lowering.trial_scales import as_measured
+from tunebench.measure.calibration import scales_for
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.timers import PAUSE
@@ -37,10 +39,10 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
         (job, first.problem(job.batch, job.math))
         for graph, jobs in work.items()
         for job in jobs
-        for first, *_ in graph.groups
+        for first, *_ in as_measured(graph, job.math).groups
         if job.backend != MIXED_BACKEND and not is_peer(job.backend)
     ]
-    elements = {PRECISIONS[job.math].activations for job, _ in problems}
+    elements = {part.element for _, problem in problems for _, part in problem.output.parts}
     lists = [[CHECKSUM, PAUSE, compare_kernel("float32"), *map(compare_kernel, elements)]]
     kinds = cache(partial(backend_class, plugins=run.settings.plugins))
     for job, problem in problems:
@@ -54,17 +56,20 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
 def _references(run: Run, work: Work) -> list[Callable[[], object]]:
     """The whole models first, since they take the longest."""
     wholes: list[tuple[Oracle, int]] = []
-    parts = wholes.copy()
+    parts, calibrations = wholes.copy(), list[Callable[[], object]]()
     for graph, jobs in work.items():
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
+        maths = {job.math for job in jobs if not is_peer(job.backend)}
         wholes += product([Oracle.of_model(graph)], items)
         if file := run.model(jobs[0].model).settings.samples:
             samples = read_samples(file, graph, run.budget_for(jobs[0].host, jobs[0].model))
             on_samples = Oracle.of_model(graph_for(samples, graph), samples)
             wholes += product([on_samples], on_samples.items(batch=1))
-        if not all(is_peer(job.backend) for job in jobs):
-            parts += product([Oracle.of_boundary(first) for first, *_ in graph.groups], items)
-    return [partial(oracle.answer, item) for oracle, item in wholes + parts]
+            if scaled := maths & {*EIGHT_BIT}:
+                calibrations.append(partial(scales_for, graph_for(samples, graph), samples, scaled))
+        for each in dict.fromkeys(as_measured(graph, math) for math in sorted(maths)):
+            parts += product([Oracle.of_boundary(first) for first, *_ in each.groups], items)
+    return calibrations + [partial(oracle.answer, item) for oracle, item in wholes + parts]
 
 
 def _compile(kernel: Kernel, target: Target, deadline: float) -> None:

@@ -18,6 +18,7 @@ from tunebench.tuning.confirmation import Finalist, Shortlist, kept_row
 from tunebench.tuning.in_place_search import InPlaceSearch, Picks
 from tunebench.tuning.mixing import Steps
 from tunebench.tuning.plan_builder import PlanBuilder
+from tunebench.tuning.scaled_steps import scaled_steps
 from tunebench.tuning.selection import Interval, Result
 
 FINALIST_RULE = {
@@ -36,7 +37,8 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
         context.deliver(_race_finalists(context, group, shortlist.finalists.get(group[0].name, [])))
 
     rows, whole = context.link.progress.rows, WholeModel(context)
-    firsts, job = [group[0] for group in context.graph.groups], context.spec.job
+    groups, job = context.ready.measured.groups, context.spec.job
+    firsts = [group[0] for group in groups]
     results = {
         first.name: Result.of(
             [row for row in rows if row.boundary == first.name],
@@ -50,11 +52,12 @@ def confirm(shortlist: Shortlist, context: JobContext) -> None:
         for backend in {result.backend for result in results[first.name]}
         for candidate in context.slow_to_load(backend, first)
     }
-    firsts_of = {each.name: group[0].name for group in context.graph.groups for each in group}
+    firsts_of = {each.name: group[0].name for group in groups for each in group}
     first_of = {each.name: firsts_of[each.name] for each in context.graph.boundaries}
 
     def by_boundary(picks: Picks) -> Steps:
-        return {name: picks[first] for name, first in first_of.items()}
+        steps = {name: picks[first] for name, first in first_of.items()}
+        return scaled_steps(context.graph, steps, context.ready.scales)
 
     def time_plans(plans: Sequence[Picks], careful: bool) -> list[Interval | None]:
         rule = CAREFUL_RULE[context.device.kind] if careful else QUICK_RULE

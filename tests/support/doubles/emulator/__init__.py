@@ -76,8 +76,8 @@ def _build(kernel, target, entry):
 class EmulatedGpu(Cpu):
     kind = "cuda"
 
-    def __init__(self, tier=80, multiprocessors=8):
-        self.target = Target(tier, tier, multiprocessors, SHARED_BYTES[tier])
+    def __init__(self, tier=80, multiprocessors=8, capability=None):
+        self.target = Target(tier, capability or tier, multiprocessors, SHARED_BYTES[tier])
 
     def allocate(self, nbytes):
         buffer = super().allocate(nbytes)

@@ -183,11 +183,39 @@ struct Half {
 struct BFloat16 {
   unsigned short bits;
 };
+struct Int8 {
+  signed char code;
+};
+struct Uint8 {
+  unsigned char code;
+};
+struct Fp8 {
+  unsigned char code;
+};
 inline float widen(Half x) { return reinterpret<_Float16>(x); }
 inline void narrow(Half& y, float x) { y = reinterpret<Half>(_Float16(x)); }
 inline void narrow(BFloat16& y, float x) {
   const unsigned bits = __float_as_uint(x);
   y.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline float widen(Fp8 x) {
+  const int exponent = x.code >> 3 & 15, digits = x.code & 7;
+  const float size = exponent ? ldexpf(8 + digits, exponent - 10) : ldexpf(digits, -9);
+  return (x.code & 127) == 127 ? NAN : x.code >> 7 ? -size : size;
+}
+inline unsigned code_of(Int8, float x) {
+  return x != x ? 0 : int(rintf(fminf(fmaxf(x, -128), 127))) & 255;
+}
+inline unsigned code_of(Uint8, float x) { return rintf(fminf(fmaxf(x, 0), 255)); }
+inline unsigned code_of(Fp8, float x) {
+  const float size = fminf(fabsf(x), 448);
+  const int exponent = ilogbf(fmaxf(size, 1.0f / 64));
+  const int code = 8 * (exponent + 6) + int(rintf(ldexpf(size, 3 - exponent)));
+  return x != x ? 127 : code | std::signbit(x) << 7;
+}
+template <typename T>
+unsigned push_codes(T, unsigned word, float low, float high) {
+  return word << 16 | code_of(T{}, high) << 8 | code_of(T{}, low);
 }
 inline unsigned round_to_tf32(unsigned bits) { return (bits + 0x1000) & ~0x1fffu; }
 
@@ -250,8 +278,22 @@ inline float dot(Half, unsigned a, unsigned b) {
   return part(a, 0) * part(b, 0) + part(a, 16) * part(b, 16);
 }
 
-template <typename T>
-void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+inline float dot(Fp8, unsigned a, unsigned b) {
+  float sum = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += widen(Fp8{uint8_t(a >> shift)}) * widen(Fp8{uint8_t(b >> shift)});
+  return sum;
+}
+template <typename Integer>
+int dot(Integer, unsigned a, unsigned b) {
+  int sum = 0;
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += decltype(Integer::code)(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+
+template <typename T, typename Sum>
+void mma(Sum (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
   struct Operands {
     unsigned a[4], b[2];
   };

@@ -7,6 +7,7 @@
 // TERMS                  how many more tensors the scores read
 // CAUSAL                 whether a query sees no later key
 #pragma once
+#include "output.cuh"
 #include "staging.cuh"
 
 static_assert(KEY_SIZE % PIECE == 0 && VALUE_SIZE % PIECE == 0);
@@ -38,6 +39,13 @@ struct Operands {
   int length, key_count;
   float scale;  // From a product to units of log2.
   int tile;     // Set by `locate`.
+#ifdef CODES
+  Output output;
+
+  DEVICE Output output_at(int token) const {
+    return output + (tensors[OUTPUT].offset + token * tensors[OUTPUT].token);
+  }
+#endif
 
   // Moves each tensor to the task's head.
   DEVICE void locate(int task) {
@@ -76,6 +84,11 @@ struct Operands {
 
   template <int N>
   DEVICE void write(int token, int column, const Floats<N>& values) const {
+#ifdef CODES
+    static_assert(VALUE_SIZE == HEAD);
+    store(output_at(token) + column, values);
+#else
     store_within<VALUE_SIZE % N == 0>(tensors[OUTPUT].at<OUT>(token), column, VALUE_SIZE, values);
+#endif
   }
 };

@@ -9,7 +9,7 @@
 #include "attention_softmax.cuh"
 
 constexpr int TASK_QUERIES = 64 * GROUPS, CONSUMERS = 128 * GROUPS;
-static_assert(sizeof(IN) == 2 && sizeof(OUT) == 2 && STAGES > OVERLAP);
+static_assert(sizeof(IN) == 2 && sizeof(OUT) <= 2 && STAGES > OVERLAP);
 
 // Registers are handed over between whole warpgroups, so a producer that gives some up has one.
 constexpr bool HANDS_OVER = GROUPS > 1;
@@ -165,6 +165,33 @@ DEVICE void pack_weights(Weights& weights, const Scores& scores) {
   for (int k = 0; k < KEYS / 16; ++k) pack_operand<IN>(weights[k], scores + 2 * k);
 }
 
+#ifdef CODES
+// A warp's codes go through shared memory, so that each lane then writes 16 neighbours.
+DEVICE void write_codes(const Mixed& mixed, Tile<16>& staged, const Attention& a, int top) {
+  constexpr int PIECES = HEAD / 16;
+  const int lane = threadIdx.x % 32;
+  const auto rows = reinterpret_cast<CODES(*)[HEAD + 16]>(staged.panels);
+  const float* const gains = a.output_at(0).own_gains() + lane % 4 * 2;
+#pragma unroll
+  for (int n = 0; n < HEAD / 8; ++n) {
+    const Floats<2> gain = load<2>(gains + 8 * n);
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      store(&rows[lane / 4 + 8 * half][8 * n + lane % 4 * 2],
+            Floats<2>{{mixed[n][2 * half] * gain.at[0], mixed[n][2 * half + 1] * gain.at[1]}});
+  }
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < 16 * PIECES; first += 32) {
+    const int row = (first + lane) / PIECES, column = (first + lane) % PIECES * 16;
+    if (row < 16 && top + row < a.length)
+      *reinterpret_cast<Chunk<16>*>(a.tensors[OUTPUT].at<CODES>(top + row) + column) =
+          *reinterpret_cast<const Chunk<16>*>(&rows[row][column]);
+  }
+  __syncwarp();
+}
+#endif
+
 // A warp's results go through shared memory, from where the copy engine writes whole rows.
 DEVICE void write_results(const Mixed& mixed, Tile<16>& staged, const TensorMap& map,
                           const Rows& rows, int top) {
@@ -174,7 +201,7 @@ DEVICE void write_results(const Mixed& mixed, Tile<16>& staged, const TensorMap&
 #pragma unroll
   for (int n = 0; n < HEAD / 16; ++n) {
     unsigned words[4];
-    pack_operand<OUT>(words, mixed + 2 * n);
+    pack_operand<IN>(words, mixed + 2 * n);
     write_matrices(staged.swizzled(lane % 16, 16 * n + lane / 16 * 8), words);
   }
   publish_to_copy_engine();
@@ -254,7 +281,11 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
 #endif
 
   softmax.normalise(mixed);
+#ifdef CODES
+  write_codes(mixed, shared.results[warp], task.a, top);
+#else
   write_results(mixed, shared.results[warp], maps.output, task.a.tensors[OUTPUT], top);
+#endif
 }
 
 DEVICE void consume(const Attention& whole, int tasks, int warp, Maps maps, Shared& shared) {

@@ -3,8 +3,11 @@
 //
 // A square is 16 columns of a chunk. Each thread holds eight of its values, as two results of
 // `mma` side by side.
+//
+// Where the elements are bytes, the filters are in such an order that a thread's four values in a
+// row of a square are neighbours. Two squares then move as one of 16-bit elements does.
 #pragma once
-#include "numbers.cuh"
+#include "codes.cuh"
 
 template <int ROW_BYTES>
 DEVICE int swizzled(int row, int byte) {
@@ -71,4 +74,44 @@ DEVICE void store_square(char* chunk, int square, const float* v) {
       store(reinterpret_cast<T*>(chunk + float_pair<ROW_BYTES>(square, pair)),
             Floats<2>{{v[2 * pair], v[2 * pair + 1]}});
   }
+}
+
+// Where among a thread's 16 values of two squares is this byte of this of its four words.
+DEVICE constexpr int place_of_code(int word, int byte) {
+  return word / 2 * 8 + word % 2 * 2 + byte / 2 * 4 + byte % 2;
+}
+
+// Integers go into the last bits of a float, which is quicker than a conversion.
+template <typename T>
+DEVICE float code_in(unsigned word, int byte) {
+  if constexpr (IS_FP8<T>) {
+    return widen(T{static_cast<unsigned char>(word >> 8 * byte)});
+  } else {
+    constexpr unsigned LIFT = decltype(T::code)(-1) < 0 ? 128 : 0, TWO_TO_23 = 0x4b000000;
+    const unsigned lifted = __byte_perm(word ^ LIFT * 0x01010101, TWO_TO_23, 0x7440 + byte);
+    return __uint_as_float(lifted) - __uint_as_float(TWO_TO_23 + LIFT);
+  }
+}
+
+template <typename T, int ROW_BYTES>
+DEVICE void add_two_squares(float* values, const float* gains, const char* chunk, int pair) {
+  unsigned words[4];
+  load_matrices(words, chunk + matrix_row<ROW_BYTES>(pair));
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int place = place_of_code(i / 4, i % 4);
+    values[place] += code_in<T>(words[i / 4], i % 4) * gains[place];
+  }
+}
+
+template <typename T, int ROW_BYTES>
+DEVICE void store_two_squares(char* chunk, int pair, const float* v) {
+  const auto word = [&](int n) {
+    return four_codes<T>(v[place_of_code(n, 0)], v[place_of_code(n, 1)], v[place_of_code(n, 2)],
+                         v[place_of_code(n, 3)]);
+  };
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(chunk + matrix_row<ROW_BYTES>(pair))),
+               "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
+               : "memory");
 }

@@ -3,7 +3,7 @@
 // and run on into the next tile. Teams of warpgroups take tiles in turn, so that one team's
 // epilogue runs beside another's arithmetic. Results leave through the copy engine too.
 //
-// IN               the element type, of the output as well
+// IN, OUT          element types. That of a residual is as wide as OUT
 // TEAMS            1 is known as a cooperative kernel, and 2 as ping-pong
 // GROUPS           warpgroups in a team
 // TILE_M, TILE_N   pixels and filters of a team's tile
@@ -12,6 +12,7 @@
 #include "chunks.cuh"
 #include "decoder.cuh"
 #include "functions.cuh"
+#include "scaled.cuh"
 #include "window.cuh"
 
 constexpr int CONSUMERS = TEAMS * GROUPS, THREADS = 128 * (CONSUMERS + 1);
@@ -22,14 +23,14 @@ constexpr int STAGE_BYTES = PIXEL_BYTES + FILTER_BYTES, MOST_STAGES = 16;
 
 // A warp writes its 16 rows of each part in chunks of equal width.
 constexpr int OUT_N = GATE == NO_GATE ? TILE_N : TILE_N / 2;
-constexpr int CHUNK_ROW_BYTES = OUT_N * sizeof(IN) % 128 ? 64 : 128;
-constexpr int CHUNK_N = CHUNK_ROW_BYTES / sizeof(IN), CHUNK_BYTES = 16 * CHUNK_ROW_BYTES;
+constexpr int CHUNK_ROW_BYTES = OUT_N * sizeof(OUT) % 128 ? 64 : 128;
+constexpr int CHUNK_N = CHUNK_ROW_BYTES / sizeof(OUT), CHUNK_BYTES = 16 * CHUNK_ROW_BYTES;
 constexpr int CHUNKS = PARTS * OUT_N / CHUNK_N;
 static_assert(TILE_M == 64 * GROUPS * PARTS && OUT_N % CHUNK_N == 0 && TILE_N <= 256);
 
 // The producer's warpgroup gives most of its registers to the consumers, where they need them.
 constexpr int FIRST_REGISTERS = 512 / (CONSUMERS + 1) / 8 * 8;
-constexpr bool MOVES_REGISTERS = PARTS * TILE_N / 2 + 72 > FIRST_REGISTERS;
+constexpr bool MOVES_REGISTERS = (PARTS + IS_FP8<IN>)*TILE_N / 2 + 72 > FIRST_REGISTERS;
 constexpr int PRODUCER_REGISTERS = 24;
 constexpr int CONSUMER_REGISTERS =
     (FIRST_REGISTERS * (CONSUMERS + 1) - PRODUCER_REGISTERS) / CONSUMERS / 8 * 8;
@@ -74,7 +75,7 @@ struct Maps {
 };
 
 struct Arguments {
-  const float* bias;  // [channels], or twice that with a gate
+  const float* bias;  // [TABLES, channels], or twice the channels with a gate
   int channels, has_residual;
   Window window;
   Schedule schedule;
@@ -87,9 +88,9 @@ struct Arguments {
 struct alignas(1024) Header {
   Barrier filled[MOST_STAGES], drained[MOST_STAGES];
   Barrier turn[TEAMS], residual_filled[4 * CONSUMERS];
-  float bias[CONSUMERS][TILE_N];
+  float tables[CONSUMERS][TABLES][TILE_N];
 };
-constexpr int HEADER_BYTES = 3072;
+constexpr int HEADER_BYTES = 3072 * TABLES;
 static_assert(sizeof(Header) <= HEADER_BYTES);
 
 DEVICE Header& header() { return *reinterpret_cast<Header*>(dynamic_shared()); }
@@ -169,7 +170,8 @@ struct Consumer {
   char* const chunks = stage_at(a.stages.value) + warp * a.buffers * CHUNK_BYTES;
   int buffer = 0;  // The next of `chunks` to write.
 
-  using Sums = float[PARTS][TILE_N / 2];
+  using Sums = Sum[PARTS][TILE_N / 2];
+  using Entries = Pack<Floats<2>, TABLES>;
 
   // Into the very chunks that the results will leave from.
   DEVICE void fetch_residual(Tile tile) {
@@ -183,18 +185,24 @@ struct Consumer {
                 tile.column + chunk / PARTS * CHUNK_N, tile.row + warp_row + chunk % PARTS * 64);
   }
 
-  // Two of the tile's biases for each thread of the warpgroup.
-  DEVICE Floats<2> fetch_bias(Tile tile) const {
+  // Two of the tile's columns of each table, for each thread of the warpgroup.
+  DEVICE Entries fetch_tables(Tile tile) const {
     const int own = threadIdx.x % 128 * 2, in_half = own % (TILE_N / 2);
     const int filter = tile.column + in_half + (own < TILE_N / 2 ? 0 : second_half(a));
     const int filters = GATE == NO_GATE ? a.channels : 2 * a.channels;
-    return load<2>(a.bias + min(filter, filters - 2));
+    Entries entries;
+#pragma unroll
+    for (int table = 0; table < TABLES; ++table)
+      entries.at[table] = load<2>(a.bias + table * filters + min(filter, filters - 2));
+    return entries;
   }
 
-  DEVICE void share_bias(Floats<2> bias) const {
+  DEVICE void share_tables(const Entries& entries) const {
     const int own = threadIdx.x % 128 * 2;
     asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");  // The last one has been read.
-    if (own < TILE_N) store(header().bias[group] + own, bias);
+#pragma unroll
+    for (int table = 0; table < TABLES; ++table)
+      if (own < TILE_N) store(header().tables[group][table] + own, entries.at[table]);
     asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory");
   }
 
@@ -205,7 +213,7 @@ struct Consumer {
   // The main loop for the block's tile of this number.
   DEVICE void multiply(Sums& d, Tile tile, int number) {
     const int slabs = a.window.slabs;
-    const Floats<2> bias = fetch_bias(tile);
+    const Entries entries = fetch_tables(tile);
     Cursor at = {0, number * slabs};
     at.stage = a.stages.split(at.lap);
     if (TEAMS > 1) {
@@ -214,45 +222,81 @@ struct Consumer {
     }
 
     int previous = 0;
+#pragma unroll
+    for (int i = 0; IS_FP8<IN> && i < PARTS * TILE_N / 2; ++i) d[i % PARTS][i / PARTS] = 0;
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab, at.advance(a.stages.value)) {
       const auto pixels = describe(stage_at(at.stage) + group_row * SLAB_BYTES);
       const auto filters = describe(stage_at(at.stage) + PIXEL_BYTES);
       header().filled[at.stage].await(at.lap);
-      wgmma_begin();
-#pragma unroll
-      for (int byte = 0; byte < SLAB_BYTES; byte += 32)
+      if constexpr (IS_FP8<IN>) {
 #pragma unroll
         for (int part = 0; part < PARTS; ++part)
-          wgmma(IN{}, d[part], pixels + (part * 64 * SLAB_BYTES + byte) / 16, filters + byte / 16,
-                slab > 0 || byte > 0);
-      wgmma_commit();
-      wgmma_await<1>();
-      if (slab > 0) release(previous);
-      previous = at.stage;
+          promoted_wgmma(IN{}, d[part], pixels + part * 64 * SLAB_BYTES / 16, filters);
+        release(at.stage);
+      } else {
+        wgmma_begin();
+#pragma unroll
+        for (int byte = 0; byte < SLAB_BYTES; byte += 32)
+#pragma unroll
+          for (int part = 0; part < PARTS; ++part)
+            wgmma(IN{}, d[part], pixels + (part * 64 * SLAB_BYTES + byte) / 16, filters + byte / 16,
+                  slab > 0 || byte > 0);
+        wgmma_commit();
+        wgmma_await<1>();
+        if (slab > 0) release(previous);
+        previous = at.stage;
+      }
       // A lone team cannot afford to wait for its last results to leave, so it asks only now.
       if (TEAMS == 1 && slab == slabs / 2) fetch_residual(tile);
     }
     if (TEAMS > 1 && lane == 0) header().turn[(team + 1) % TEAMS].arrive();
-    share_bias(bias);
+    share_tables(entries);
+    if (IS_FP8<IN>) return;
     wgmma_await<0>();
 #pragma unroll
     for (auto& part : d) pin(part);
     release(previous);
   }
 
+  // A table's entry for each of this thread's sums in N columns.
+  template <int N>
+  DEVICE Floats<N / 2> from_table(Table table, int column) const {
+    Floats<N / 2> found = filled<N / 2>(1);
+#pragma unroll
+    for (int n = 0; n < N && table < TABLES; n += 8) {
+      const Floats<2> pair = load<2>(header().tables[group][table] + column + n + lane % 4 * 2);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) found.at[n / 2 + i] = pair.at[i % 2];
+    }
+    return found;
+  }
+
   // This thread's sums in a chunk's columns, with their bias.
-  DEVICE Floats<CHUNK_N / 2> biased(const float (&sums)[TILE_N / 2], int column) const {
+  DEVICE Floats<CHUNK_N / 2> biased(const Sum (&sums)[TILE_N / 2], int column) const {
     Floats<CHUNK_N / 2> y;
 #pragma unroll
     for (int n = 0; n < CHUNK_N; n += 8) {
-      const Floats<2> bias = load<2>(header().bias[group] + column + n + lane % 4 * 2);
+      const auto bias = from_table<8>(BIAS, column + n), gain = from_table<8>(SUM_GAIN, column + n);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) y.at[n / 2 + i] = sums[(column + n) / 2 + i] + bias.at[i % 2];
+      for (int i = 0; i < 4; ++i)
+        y.at[n / 2 + i] = sums[(column + n) / 2 + i] * gain.at[i] + bias.at[i];
     }
     return y;
   }
 
+  template <typename T>
+  DEVICE void add_residual(Floats<CHUNK_N / 2>& y, const char* chunk, int column) const {
+#pragma unroll
+    for (int n = 0; n < CHUNK_N; n += 16)
+      if constexpr (sizeof(T) > 1)
+        add_square<T, CHUNK_ROW_BYTES>(y.at + n / 2, chunk, n / 16);
+      else if (n % 32 == 0)
+        add_two_squares<T, CHUNK_ROW_BYTES>(
+            y.at + n / 2, from_table<32>(RESIDUAL_GAIN, column + n).at, chunk, n / 32);
+  }
+
+  template <typename T>
   DEVICE void write(const Floats<CHUNK_N / 2>& y, int column, int row) {
     char* const chunk = chunks + buffer * CHUNK_BYTES;
     if (is_first_lane()) {
@@ -263,8 +307,11 @@ struct Consumer {
     }
     __syncwarp();
 #pragma unroll
-    for (int square = 0; square < CHUNK_N / 16; ++square)
-      store_square<IN, CHUNK_ROW_BYTES>(chunk, square, y.at + 8 * square);
+    for (int n = 0; n < CHUNK_N; n += 16)
+      if constexpr (sizeof(T) > 1)
+        store_square<T, CHUNK_ROW_BYTES>(chunk, n / 16, y.at + n / 2);
+      else if (n % 32 == 0)
+        store_two_squares<T, CHUNK_ROW_BYTES>(chunk, n / 32, y.at + n / 2);
     publish_to_copy_engine();
     __syncwarp();
     if (is_first_lane()) write_tile(maps.y, chunk, column, row);
@@ -279,18 +326,15 @@ struct Consumer {
       const int part = chunk % PARTS, column = chunk / PARTS * CHUNK_N;
       auto y = biased(d[part], column);
       if constexpr (GATE == NO_GATE) {
-        if (a.has_residual)
-#pragma unroll
-          for (int square = 0; square < CHUNK_N / 16; ++square)
-            add_square<IN, CHUNK_ROW_BYTES>(y.at + 8 * square, chunks + chunk * CHUNK_BYTES,
-                                            square);
+        if (a.has_residual) add_residual<ADDED>(y, chunks + chunk * CHUNK_BYTES, column);
         y = each<activations::ACTIVATION>(y);
+        if (TABLES > OUTPUT_GAIN) y = y * from_table<CHUNK_N>(OUTPUT_GAIN, column);
       } else {
         const auto values = biased(d[part], OUT_N + column);
 #pragma unroll
         for (int i = 0; i < CHUNK_N / 2; ++i) y.at[i] = gated(GATE, y.at[i], values.at[i]);
       }
-      write(y, tile.column + column, tile.row + warp_row + part * 64);
+      write<OUT>(y, tile.column + column, tile.row + warp_row + part * 64);
     }
   }
 

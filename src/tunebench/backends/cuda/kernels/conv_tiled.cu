@@ -81,7 +81,7 @@ DEVICE void copy_filters(char* target, const Window& w, const Tile& tile, int sl
 
 #if TENSOR_CORES
 struct Accumulator {
-  float d[WARP_M / 16][WARP_N / 8][4] = {};
+  Sum d[WARP_M / 16][WARP_N / 8][4] = {};
 
   DEVICE void add(const char* pixels, const char* filters) {
     const int lane = threadIdx.x % 32;

@@ -52,7 +52,7 @@ DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& 
 }
 
 DEVICE void consume(const Tile& tile, Pipeline& pipeline, char* stages) {
-  float d[PARTS][PART_N / 2] = {};
+  Sum d[PARTS][PART_N / 2] = {};
   for (auto& part : d) pin(part);
 
   for (int step = 0; step < tile.slabs; ++step) {
@@ -60,6 +60,13 @@ DEVICE void consume(const Tile& tile, Pipeline& pipeline, char* stages) {
     const auto pixels = describe(stage + threadIdx.x / 128 * 64 * SLAB_BYTES);
     const auto filters = describe(stage + TILE_M * SLAB_BYTES);
     pipeline.filled[step % STAGES].await(step / STAGES);
+    if constexpr (IS_FP8<IN>) {
+#pragma unroll
+      for (int part = 0; part < PARTS; ++part)
+        promoted_wgmma(IN{}, d[part], pixels, filters + part * PART_N * SLAB_BYTES / 16);
+      if (threadIdx.x % 32 == 0) pipeline.drained[step % STAGES].arrive();
+      continue;
+    }
     wgmma_begin();
 #pragma unroll
     for (int byte = 0; byte < SLAB_BYTES; byte += 32)

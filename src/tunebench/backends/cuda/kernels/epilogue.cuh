@@ -4,21 +4,22 @@
 //
 // Needs IN, OUT, TILE_M and TILE_N. The grid is (tiles, 1, splits).
 #pragma once
-#include "numbers.cuh"
+#include "scaled.cuh"
 #if TIER == 90
 #include "hopper.cuh"
 #endif
 
 constexpr int SLAB_BYTES = 128;  // How much of the depth a tile holds at a time.
+constexpr int WIDEST_TILE = 256;
 constexpr int SUMS_PITCH =
     TILE_N + 8;  // Padded, so that a warp's fragments miss each other's banks.
 
 struct Epilogue {
-  OUT* y;              // [rows / pool, columns]
-  const IN* residual;  // [rows, columns], or null
-  const float* bias;   // [columns], padded to whole tiles
-  float* partials;     // [tiles, splits, TILE_M, TILE_N], where blocks cannot share memory
-  unsigned* arrivals;  // [tiles], zero between launches
+  OUT* y;                 // [rows / pool, columns]
+  const ADDED* residual;  // [rows, columns], or null
+  const float* bias;      // [TABLES, columns], each padded to the widest tile
+  float* partials;        // [tiles, splits, TILE_M, TILE_N], where blocks cannot share memory
+  unsigned* arrivals;     // [tiles], zero between launches
   int rows, columns, pool;
   Divisor column_tiles;
   Activation activation;
@@ -41,24 +42,43 @@ struct Tile {
 };
 
 // Puts the four sums that a thread holds of a 16 x 8 tensor-core result into shared memory.
-DEVICE void stage_fragment(float* sums, int row, int column, const float* d) {
+DEVICE void stage_fragment(float* sums, int row, int column, const Sum* d) {
   const int lane = threadIdx.x % 32;
   float* target = sums + (row + lane / 4) * SUMS_PITCH + column + lane % 4 * 2;
-  store(target, Floats<2>{{d[0], d[1]}});
-  store(target + 8 * SUMS_PITCH, Floats<2>{{d[2], d[3]}});
+  store(target, Floats<2>{{float(d[0]), float(d[1])}});
+  store(target + 8 * SUMS_PITCH, Floats<2>{{float(d[2]), float(d[3])}});
 }
 
+// Four columns of a table, or ones where there is none.
+struct Gains {
+  Floats<4> own;
+
+  DEVICE Gains(const Epilogue& e, Table table, int column) {
+    const int pitch = (e.columns + WIDEST_TILE - 1) / WIDEST_TILE * WIDEST_TILE;
+    own = table < TABLES ? load<4>(e.bias + table * pitch + column) : filled<4>(1);
+  }
+
+  DEVICE Floats<4> operator()(Floats<4> x) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (TABLES > 1) x.at[i] *= own.at[i];
+    return x;
+  }
+};
+
 // Writes rows first, first + step, ... of the tile. `sum(row, column)` gives four finished sums.
-template <typename Sum>
-DEVICE void write_rows(const Epilogue& e, const Tile& tile, int first, int step, Sum sum) {
+template <typename Sums>
+DEVICE void write_rows(const Epilogue& e, const Tile& tile, int first, int step, Sums sum) {
   const int local = threadIdx.x % (TILE_N / 4) * 4, column = tile.column + local;
   if (column >= e.columns) return;
   const Floats<4> bias = load<4>(e.bias + column);
 
-  if (e.pool == 1 && e.columns % 4 == 0) {
+  if (TABLES > 1 || (e.pool == 1 && e.columns % 4 == 0)) {
+    const Gains of_sum(e, SUM_GAIN, column), of_residual(e, RESIDUAL_GAIN, column),
+        of_output(e, OUTPUT_GAIN, column);
     constexpr int IN_FLIGHT = 4;  // Residual loads that wait for memory together.
     for (int base = first; base < tile.rows; base += IN_FLIGHT * step) {
-      Pack<IN, 4> residual[IN_FLIGHT] = {};
+      Pack<ADDED, 4> residual[IN_FLIGHT] = {};
 #pragma unroll
       for (int i = 0, row = base; i < IN_FLIGHT; ++i, row += step)
         if (e.residual && row < tile.rows)
@@ -66,10 +86,10 @@ DEVICE void write_rows(const Epilogue& e, const Tile& tile, int first, int step,
 #pragma unroll
       for (int i = 0, row = base; i < IN_FLIGHT; ++i, row += step) {
         if (row >= tile.rows) break;
-        Floats<4> y = sum(row, local);
+        Floats<4> y = of_sum(sum(row, local));
         y += bias;
-        y += widen(residual[i]);
-        store(e.y + (tile.row + row) * e.columns + column, e.activation(y));
+        y += of_residual(widen(residual[i]));
+        store(e.y + (tile.row + row) * e.columns + column, of_output(e.activation(y)));
       }
     }
     return;
@@ -90,7 +110,8 @@ DEVICE void write_rows(const Epilogue& e, const Tile& tile, int first, int step,
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      if (i < present) narrow(e.y[(first_window + window) * e.columns + column + i], best.at[i]);
+      if (i < present)
+        store(e.y + ((first_window + window) * e.columns + column + i), Floats<1>{{best.at[i]}});
   }
 }
 

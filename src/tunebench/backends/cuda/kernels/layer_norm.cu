@@ -1,13 +1,14 @@
 // Layer norm over rows of WIDTH. LANES threads hold ROWS rows in registers, in pieces of VECTOR.
 //
 // HOLDS_WEIGHTS   whether they are read while the predecessor ends, and once for all the rows
+#include "output.cuh"
 #include "source.cuh"
 
 constexpr int PIECES = (WIDTH / VECTOR + LANES - 1) / LANES;
 static_assert(WIDTH % VECTOR == 0);
 
 extern "C" __global__ void __launch_bounds__(256)
-    layer_norm(Source x, OUT* y, int rows, const float* __restrict__ scale,
+    layer_norm(Source x, Output y, int rows, const float* __restrict__ scale,
                const float* __restrict__ shift, float eps) {
   admit_successor();
   const int first = (blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES) * ROWS;

@@ -3,6 +3,7 @@
 // ROWS, COLUMNS   the result as matrices of vectors, where a source is contiguous down the rows
 // STRIP           threads go down strips of this many columns, so that a warp reads and writes
 //                 whole sectors. With all three at 1, they take the vectors in order
+#include "output.cuh"
 #include "source.cuh"
 
 static_assert(COLUMNS % STRIP == 0);
@@ -13,7 +14,7 @@ DEVICE unsigned place_of(unsigned turn) {
   return ((matrix * ROWS + row) * COLUMNS + column) * VECTOR;
 }
 
-extern "C" __global__ void map(Source source, OUT* y, unsigned count) {
+extern "C" __global__ void map(Source source, Output y, unsigned count) {
   begin_short_kernel();
   const auto turn = [](int i) { return (blockIdx.x * IN_FLIGHT + i) * blockDim.x + threadIdx.x; };
   decltype(source(0)) results[IN_FLIGHT];

@@ -1,13 +1,13 @@
 // Max-pool over a window of WINDOW_H x WINDOW_W. A thread takes VECTOR channels of one output
 // pixel.
-#include "numbers.cuh"
+#include "output.cuh"
 
 struct Window {
   int height, width, down, across, top, left;
   Divisor vectors, out_width, out_height;
 };
 
-extern "C" __global__ void max_pool(const IN* x, OUT* y, int count, Window w) {
+extern "C" __global__ void max_pool(const IN* x, Output y, int count, Window w) {
   begin_short_kernel();
   if (global_thread() >= count) return;
   int item = global_thread();

@@ -5,11 +5,16 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 
+import numpy as np
+
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
+from tunebench.backends.cuda.scaled import fewest_tables, table_macros, tables_of
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, SLAB_BYTES, Product, Proposal, gate_of
 from tunebench.backends.cuda.window import Window
+from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
+from tunebench.ir.precision import Array, Math
 
 # Tile height and width, teams, and warpgroups in a team.
 TILES = (
@@ -25,9 +30,21 @@ TILES = (
     (128, 64, 2, 1),
     (128, 32, 2, 1),
 )
+PROMOTING_TILES = (
+    (256, 128, 1, 2),
+    (128, 128, 1, 2),
+    (128, 96, 1, 2),
+    (192, 96, 1, 3),
+    (128, 128, 2, 1),
+    (128, 64, 2, 1),
+    (128, 32, 2, 1),
+)
+"""For fp8, where a thread also holds the sums of the slab that it is adding."""
 HEADER_BYTES, MOST_STAGES = 3072, 16
 CACHED_FILTER_BYTES, BAND_HEIGHT = 8 << 20, 16
 """With more filters than L2 keeps beside the activations, tiles go in bands of this many rows."""
+COPIED_AS: dict[int, Math] = {1: "int8", 2: "fp16", 4: "fp32"}
+"""By an element's bytes, a type that the copy engine moves unchanged."""
 
 
 class Sharing(IntEnum):
@@ -79,6 +96,17 @@ class Schedule:
         return len(self.product.problem.inputs) > 1
 
     @property
+    def tables(self) -> int:
+        return fewest_tables(self.product.problem, self.product.op.activation)
+
+    @property
+    def filter_order(self) -> Array | None:
+        """For an output of bytes, as chunks.cuh has them."""
+        if not self.product.problem.output.has_codes:
+            return None
+        return np.arange(self.channels).reshape(-1, 4, 2, 2).swapaxes(1, 2).ravel()
+
+    @property
     def cluster(self) -> int:
         return 2 if self.sharing else 1
 
@@ -105,7 +133,7 @@ class Schedule:
 
     @property
     def out_row_bytes(self) -> int:
-        return self.tile_n // self.halves * self.product.element_bytes
+        return self.tile_n // self.halves * self.product.problem.output.element_bytes
 
     @property
     def chunk_row_bytes(self) -> int:
@@ -123,7 +151,8 @@ class Schedule:
 
     @property
     def fixed_bytes(self) -> int:
-        return HEADER_BYTES + self.teams * self.groups * 64 * self.buffers * self.chunk_row_bytes
+        chunks = self.teams * self.groups * 64 * self.buffers * self.chunk_row_bytes
+        return HEADER_BYTES * self.tables + chunks
 
     @property
     def stages(self) -> int:
@@ -152,6 +181,14 @@ class Schedule:
         threads = 128 * (self.teams * self.groups + 1)
         return Geometry((self.clusters, 1, self.cluster), threads, shared, self.cluster)
 
+    def _bias(self, site: Site) -> Buffer:
+        if self.tables == 1:
+            return site.weight("bias")
+        order = slice(None) if self.filter_order is None else self.filter_order
+        return site.constant(
+            "tables", lambda: np.array(tables_of(site, self.tables)[:, order], order="C")
+        )
+
     def arguments(self, site: Site) -> tuple[Argument, ...]:
         """The `Maps` and the `Arguments` of the kernel."""
         from tunebench.devices import tensor_maps
@@ -159,8 +196,8 @@ class Schedule:
         product, window = self.product, self.window
         pixels = self.tile_m // (1 + (self.sharing == Sharing.PIXELS))
         filters = self.tile_n // (2 if self.sharing == Sharing.FILTERS else self.halves)
-        box = 16, self.chunk_row_bytes // product.element_bytes
-        exact = "fp32" if product.problem.math == "tf32" else product.problem.math
+        size = product.problem.output.element_bytes
+        box, exact = (16, self.chunk_row_bytes // size), COPIED_AS[size]
         y, residual = (
             tensor_maps.tiled(buffer, (product.rows, self.channels), box, exact)
             for buffer in (site.output, site.second_input or site.output)
@@ -169,9 +206,10 @@ class Schedule:
         last_band, last_row = divmod(self.rows - 1, height)
         bands = map(divisor, (height * self.columns, height, last_row + 1))
         schedule: Argument = self.rows * self.columns, int(self.sharing), last_band, *bands
-        epilogue = site.weight("bias"), self.channels, int(self.has_residual)
+        epilogue = self._bias(site), self.channels, int(self.has_residual)
         ring = divisor(self.stages), self.buffers, int(self.filters_stay)
-        maps = window.pixels(site, pixels), window.filters(site, filters), y, residual
+        weights = window.filters(site, filters, self.filter_order)
+        maps = window.pixels(site, pixels), weights, y, residual
         return maps, (*epilogue, window.argument, schedule, *ring)
 
     def cycles(self) -> float:
@@ -195,22 +233,26 @@ class Schedule:
             **sizes,
             GATE=self.gate,
             ACTIVATION=self.product.op.activation,
+            **table_macros(self.product.problem, self.tables),
         )
         return one_launch(self.name, kernel, self.geometry, self.arguments)
 
 
 def applies(product: Product) -> bool:
-    problem = product.problem
+    problem, size = product.problem, product.problem.output.element_bytes
+    is_narrow = problem.is_scaled and size <= 2
     return (
         Window(product).applies
         and product.op.pool == 1
-        and problem.x.element == problem.output.element
-        and problem.output.shape[-1] * product.element_bytes % 16 == 0
+        and (is_narrow or problem.x.element == problem.output.element)
+        and all(residual.element_bytes == size for residual in problem.inputs[1:])
+        and problem.output.shape[-1] * size % 16 == 0
     )
 
 
 def schedules(product: Product) -> Iterator[Schedule]:
-    for tile in TILES if applies(product) else ():
+    tiles = PROMOTING_TILES if product.problem.math == "fp8" else TILES
+    for tile in tiles if applies(product) else ():
         plain = Schedule(product, *tile)
         shared = (replace(plain, sharing=sharing) for sharing in Sharing)
         yield from (each for each in (replace(plain, filters_stay=True), *shared) if each.fits)

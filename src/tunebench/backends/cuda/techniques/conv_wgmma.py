@@ -5,6 +5,7 @@ from functools import partial
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
+from tunebench.backends.cuda.scaled import table_macros
 from tunebench.backends.cuda.tiling import Product, Proposal, Tiling
 from tunebench.backends.cuda.window import Window
 from tunebench.devices.launches import Argument
@@ -24,6 +25,7 @@ TILES = (
 )
 BARRIER_BYTES = 1024
 NARROWEST_PIXEL_BYTES = 64
+MOST_PROMOTED_SUMS = 128 * 128
 
 
 def _arguments(tiling: Tiling, site: Site) -> tuple[Argument, ...]:
@@ -37,8 +39,11 @@ def propose(product: Product) -> Iterator[Proposal]:
     if not window.applies or window.pixel_bytes < NARROWEST_PIXEL_BYTES:
         return
     for tile_m, tile_n, stages, blocks in TILES:
+        # In fp8 a thread holds its sums twice, for which these have too few registers.
+        if product.problem.math == "fp8" and tile_m * tile_n * blocks > MOST_PROMOTED_SUMS:
+            continue
         sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "STAGES": stages, "BLOCKS": blocks}
-        kernel = kernel_for("conv_wgmma", product.problem, **sizes)
+        kernel = kernel_for("conv_wgmma", product.problem, **sizes, **table_macros(product.problem))
         for tiling in Tiling(product, tile_m, tile_n, stages, window.slabs).splittings():
             name = f"wgmma_{tiling.label}"
             geometry = partial(tiling.geometry, 2 * tile_m + 32, BARRIER_BYTES)
