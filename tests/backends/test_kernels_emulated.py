@@ -124,7 +124,7 @@ def test_a_whole_model_is_measured_and_confirmed_on_our_kernels(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", ["pp4", "tg3", "tg3-d70"])
+@pytest.mark.parametrize("workload", ["pp4", "pp4-d70", "tg3", "tg3-d70"])
 def test_a_decoder_is_also_checked_and_timed_with_the_host_at_each_step(tmp_path, workload):
     asked = {"prompt_tokens": 4, "generated_tokens": 3, "depth": [0, 70], "repetitions": 2}
     config = tiny_config(tmp_path, models=[str(write_decoder(tmp_path / "llm"))], **asked)

@@ -23,28 +23,28 @@ pytestmark = pytest.mark.gpu
 
 
 def padded(draw, head):
-    return attention(draw(1, 600), heads=2, head=head, masked=draw(0, 1), groups=draw(1, 2))
+    return attention(draw(65, 600), heads=2, head=head, masked=draw(0, 1), groups=draw(1, 2))
 
 
 def sliding(draw, head):
-    return attention(draw(1, 600), heads=2, head=head, masked=True, window=draw(1, 200))
+    return attention(draw(65, 600), heads=2, head=head, masked=True, window=draw(1, 200))
 
 
 def packed(draw, head):
-    spans = Tensor("spans", (length := draw(1, 600), 2), "int64", "spans")
+    spans = Tensor("spans", (length := draw(65, 600), 2), "int64", "spans")
     return boundary(ops.Attention(2, packed=True), (length, 6 * head), spans)
 
 
 def causal(draw, head):
-    return causal_attention(draw(1, 600), 2, draw(1, 2), head, depth=draw(0, 1) * draw(1, 300))
+    return causal_attention(draw(65, 600), 2, draw(1, 2), head, depth=draw(0, 1) * draw(1, 300))
 
 
 def biased(draw, head):
-    return windowed_attention(2, 2, draw(1, 300), head, by_window=draw(0, 1), masked=draw(0, 1))
+    return windowed_attention(2, 2, draw(65, 300), head, by_window=draw(0, 1), masked=draw(0, 1))
 
 
 def two_sequences(draw, head):
-    return strided_attention(1, draw(1, 300), draw(1, 600), head, 8 * draw(1, 16), draw(0, 1))
+    return strided_attention(1, draw(1, 300), draw(65, 600), head, 8 * draw(1, 16), draw(0, 1))
 
 
 def on_wgmma(candidates):

@@ -81,12 +81,11 @@ def test_a_model_that_does_not_fit_the_card_is_told_so_unread(tmp_path, monkeypa
         assert [gap.what.partition(" on ")[0] for gap in foreseen_gaps(planned.run, found)] == gaps
 
 
-def test_a_gpu_declines_a_prompt_at_a_depth_by_name(tmp_path, monkeypatch, capsys):
+def test_a_gpu_tunes_a_prompt_at_a_depth(tmp_path, monkeypatch):
     FakeMachine().install(monkeypatch)
     source = str(write_decoder(tmp_path / "llm"))
     config = tiny_config(tmp_path, models=[source], backends=["cuda"], prompt_tokens=4, depth=9)
-    assert names(config) == ["llm@tg128-d9"]
-    assert "llm@pp4-d9 gets no plan: on a GPU our kernels" in capsys.readouterr().out
+    assert names(config) == ["llm@pp4-d9", "llm@tg128-d9"]
 
 
 @pytest.mark.parametrize("label", ["tg0", "pp0", "tg4-d0", "tg4-d", "height=tall"])

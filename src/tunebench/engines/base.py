@@ -233,12 +233,6 @@ class Plans(Engine):
     def declines(cls, subject: Subject, batch: int) -> str | None:
         return subject.why_no_plan
 
-    @staticmethod
-    def declines_a_gpu(subject: Subject) -> str | None:
-        if subject.workload.prompt_tokens and subject.workload.depth:
-            return "on a GPU our kernels run a prompt only into an empty cache; pass -p 0 with -d"
-        return None
-
 
 class Peer(Engine):
     """Another engine, which runs inside our job on the same inputs as our plans."""

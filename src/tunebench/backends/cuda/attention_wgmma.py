@@ -10,7 +10,7 @@ from tunebench.backends.cuda.launching import one_launch
 from tunebench.devices.launches import Argument, Geometry, ceil_div, round_up
 from tunebench.errors import UnimplementedError
 
-LARGEST_HEAD = 128
+LARGEST_HEAD, MOST_STAGES = 128, 4
 RESERVED_BYTES = 1024
 """The shared memory that the system takes for each block."""
 
@@ -22,12 +22,8 @@ class Block:
     most_keys: int
     blocks: int = 1
     """How many share a multiprocessor."""
-    overlap: bool = True
     turns: bool = False
-    most_stages: int = 4
-    persistent: bool = True
-    prefetch: bool = False
-    period: int = 1
+    """Whether the warpgroups start their products in turn."""
 
     @property
     def queries(self) -> int:
@@ -35,11 +31,7 @@ class Block:
 
     @property
     def label(self) -> str:
-        more = (
-            "_serial" * (not self.overlap) + "_turns" * self.turns + "_np" * (not self.persistent)
-        )
-        more += "_pre" * self.prefetch + "_aligned" * (self.period > 1)
-        return f"q{self.queries}_k{self.most_keys}_b{self.blocks}_s{self.most_stages}{more}"
+        return f"q{self.queries}_k{self.most_keys}" + "_turns" * self.turns
 
     def keys(self, count: int) -> int:
         """In a tile: the fewest that need no more tiles than the most would."""
@@ -50,8 +42,8 @@ def _blocks(flash: Flash) -> list[Block]:
     """The best guess first."""
     if flash.head > 64:
         return [Block(2, 128, turns=True), Block(1, 64, 2)]
-    if flash.keys <= 64:
-        return [Block(1, 64, 3, overlap=False)]
+    if flash.keys <= 64:  # With one small tile there is nothing to overlap, and mma is faster.
+        return []
     few = [Block(1, 128, 2), Block(1, 64, 3)]
     many = [Block(3, 128, turns=True), Block(2, 128, turns=True)]
     if "TABLE" in flash.scoring(128).defines:
@@ -106,23 +98,14 @@ def candidates(flash: Flash) -> Iterator[Candidate]:
     for block in _blocks(flash) if _applies(flash) else ():
         keys = block.keys(flash.keys)
         room = (flash.target.shared_bytes + RESERVED_BYTES) // block.blocks - RESERVED_BYTES
-        depths = [(n, n if keys >= flash.keys else 2) for n in range(block.most_stages, 1, -1)]
-        fitting = [
-            x
-            for x in (*depths, (2, 1), *[(1, 2)] * (not block.overlap))
-            if _shared_bytes(flash, block, *x) <= room
-        ]
+        depths = [(n, n if keys >= flash.keys else 2) for n in range(MOST_STAGES, 1, -1)]
+        fitting = [x for x in (*depths, (2, 1)) if _shared_bytes(flash, block, *x) <= room]
         if not fitting:
             continue
         (stages, query_stages), scoring = fitting[0], flash.scoring(keys)
         sizes = {"GROUPS": block.groups, "KEYS": keys, "BLOCKS": block.blocks}
-        sizes |= {"STAGES": stages, "QUERY_STAGES": query_stages}
-        sizes |= {"OVERLAP": block.overlap, "TURNS": block.turns, "PREFETCH": block.prefetch}
-        grid = flash.tasks(block.queries)
-        if block.persistent:
-            grid = min(
-                grid, block.blocks * flash.target.multiprocessors // block.period * block.period
-            )
+        sizes |= {"STAGES": stages, "QUERY_STAGES": query_stages, "TURNS": block.turns}
+        grid = min(flash.tasks(block.queries), block.blocks * flash.target.multiprocessors)
         threads = 128 * block.groups + (128 if block.groups > 1 else 32)
         shared = _shared_bytes(flash, block, stages, query_stages)
         yield one_launch(

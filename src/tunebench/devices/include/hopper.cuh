@@ -26,6 +26,17 @@ DEVICE bool is_first_lane() {
   return elected;
 }
 
+// Sets the registers of each thread of a warpgroup. More are to be had once others have fewer.
+template <int COUNT>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
 // The same place in the shared memory of another block of the cluster.
 template <typename T>
 DEVICE const T* in_block(const T* local, int rank) {
@@ -243,7 +254,5 @@ DEFINE_WGMMAS(32, "%16, %17", "%18")
 DEFINE_WGMMAS(64, "%32, %33", "%34")
 DEFINE_WGMMAS(96, "%48, %49", "%50")
 DEFINE_WGMMAS(128, "%64, %65", "%66")
-DEFINE_WGMMAS(160, "%80, %81", "%82")
 DEFINE_WGMMAS(192, "%96, %97", "%98")
-DEFINE_WGMMAS(224, "%112, %113", "%114")
 DEFINE_WGMMAS(256, "%128, %129", "%130")

@@ -10,7 +10,7 @@ import msgspec
 from tunebench.backends import backend_class, is_plugged
 from tunebench.config.settings import Settings
 from tunebench.engines import engine_of, is_loadable
-from tunebench.engines.base import Plans, Subject
+from tunebench.engines.base import Subject
 from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
 from tunebench.ir.graph import Graph
@@ -93,8 +93,6 @@ def _jobs_for(subject: Subject, model: RunModel, local: LocalHost, run: Run) -> 
         declined = engine.declines(subject, job.batch)
         if not (declined and is_peer(job.backend) and settings.backends == "auto"):
             why = declined or lacks_math or engine.declines_math(subject, job.math)
-            if engine is Plans and local.target:
-                why = why or Plans.declines_a_gpu(subject)
             if not (why or engine.reads):  # Such a peer holds the file in its own way.
                 why = why_too_large(subject.graph, job.math, local.cards)
             yield job, why

@@ -47,17 +47,6 @@ DEVICE void write_matrices(void* row, const unsigned (&r)[4]) {
       : "memory");
 }
 
-// Sets the registers of each thread of a warpgroup. More are to be had once others have fewer.
-template <int COUNT>
-DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
-template <int COUNT>
-DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
-}
-
 // The two sides of a numbered barrier at which one warpgroup waits for another.
 DEVICE void await_signal(int number) { asm volatile("bar.sync %0, 256;" ::"r"(number) : "memory"); }
 DEVICE void signal(int number) { asm volatile("bar.arrive %0, 256;" ::"r"(number) : "memory"); }
@@ -81,14 +70,6 @@ DEVICE void pin(float (&d)[N][4]) {
 #define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
 #define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_176 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define NAMES_192 NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_208 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
-#define NAMES_224 NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
-#define NAMES_240 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
-#define NAMES_256 NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define RESULTS(n) "+f"(d[n][0]), "+f"(d[n][1]), "+f"(d[n][2]), "+f"(d[n][3])
 #define RESULTS_16 RESULTS(0), RESULTS(1)
 #define RESULTS_32 RESULTS_16, RESULTS(2), RESULTS(3)
@@ -98,14 +79,6 @@ DEVICE void pin(float (&d)[N][4]) {
 #define RESULTS_96 RESULTS_80, RESULTS(10), RESULTS(11)
 #define RESULTS_112 RESULTS_96, RESULTS(12), RESULTS(13)
 #define RESULTS_128 RESULTS_112, RESULTS(14), RESULTS(15)
-#define RESULTS_144 RESULTS_128, RESULTS(16), RESULTS(17)
-#define RESULTS_160 RESULTS_144, RESULTS(18), RESULTS(19)
-#define RESULTS_176 RESULTS_160, RESULTS(20), RESULTS(21)
-#define RESULTS_192 RESULTS_176, RESULTS(22), RESULTS(23)
-#define RESULTS_208 RESULTS_192, RESULTS(24), RESULTS(25)
-#define RESULTS_224 RESULTS_208, RESULTS(26), RESULTS(27)
-#define RESULTS_240 RESULTS_224, RESULTS(28), RESULTS(29)
-#define RESULTS_256 RESULTS_240, RESULTS(30), RESULTS(31)
 
 // A to E are the numbers of the operands that follow the results.
 #define WGMMA_OF(N, TYPE) \
@@ -134,11 +107,3 @@ DEFINE_WIDTH(80, 40, 41, 42, 43, 44)
 DEFINE_WIDTH(96, 48, 49, 50, 51, 52)
 DEFINE_WIDTH(112, 56, 57, 58, 59, 60)
 DEFINE_WIDTH(128, 64, 65, 66, 67, 68)
-DEFINE_WIDTH(144, 72, 73, 74, 75, 76)
-DEFINE_WIDTH(160, 80, 81, 82, 83, 84)
-DEFINE_WIDTH(176, 88, 89, 90, 91, 92)
-DEFINE_WIDTH(192, 96, 97, 98, 99, 100)
-DEFINE_WIDTH(208, 104, 105, 106, 107, 108)
-DEFINE_WIDTH(224, 112, 113, 114, 115, 116)
-DEFINE_WIDTH(240, 120, 121, 122, 123, 124)
-DEFINE_WIDTH(256, 128, 129, 130, 131, 132)

@@ -5,11 +5,12 @@
 // GROUPS                 warpgroups of consumers
 // STAGES, QUERY_STAGES   tiles in flight: of keys and of values, and of queries
 // BLOCKS                 how many blocks should share a multiprocessor, which caps the registers
+// TURNS                  whether the warpgroups start their products in turn
 #include "attention_hopper.cuh"
 #include "attention_softmax.cuh"
 
 constexpr int TASK_QUERIES = 64 * GROUPS, CONSUMERS = 128 * GROUPS;
-static_assert(sizeof(IN) == 2 && sizeof(OUT) == 2 && STAGES > OVERLAP);
+static_assert(sizeof(IN) == 2 && sizeof(OUT) == 2 && STAGES > 1);
 
 // Registers are handed over between whole warpgroups, so a producer that gives some up has one.
 constexpr bool HANDS_OVER = GROUPS > 1;
@@ -195,7 +196,6 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
   Softmax softmax;
   Mixed mixed = {};
   Weights weights;
-  TableTile ahead(task.a, top, task.first_key + begin * KEYS);
 
   const auto start_mixing_of = [&](unsigned step) {
     softmax.rescale(mixed);
@@ -213,8 +213,7 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
   const auto weigh = [&](int tile, bool follows) {
     const unsigned step = base + tile;
     const int first = task.first_key + tile * KEYS;
-    Biases biases(task.a, shared.biases[step % STAGES], top, first);
-    if (PREFETCH) biases.table = ahead;
+    const Biases biases(task.a, shared.biases[step % STAGES], top, first);
     Scores scores;
     await_turn(group);
     start_scores(scores, queries, shared.keys[step % STAGES]);
@@ -223,18 +222,14 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
     follows ? wgmma_await<1>() : wgmma_await<0>();
     pin(scores);
     softmax.weigh(scores, task.a, own, first, biases);
-    if (PREFETCH && tile + 1 < end) ahead = TableTile(task.a, top, first + KEYS);
     shared.key_ring.release(step);
     pin(scores);
-    if (OVERLAP) {
-      const bool is_last = tile == end - 1;
-      (is_last ? shared.value_ring : shared.key_ring).await(step + !is_last);
-    }
+    const bool is_last = tile == end - 1;
+    (is_last ? shared.value_ring : shared.key_ring).await(step + !is_last);
     if (follows) finish_mixing_of(step - 1);
     pack_weights(weights, scores);
   };
 
-#if OVERLAP
   shared.key_ring.await(base + begin);
   weigh(begin, false);
 #pragma unroll 1
@@ -242,16 +237,6 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
   shared.query_ring.release(round);
   start_mixing_of(base + end - 1);
   finish_mixing_of(base + end - 1);
-#else
-#pragma unroll 1
-  for (int tile = begin; tile < end; ++tile) {
-    shared.key_ring.await(base + tile);
-    weigh(tile, false);
-    start_mixing_of(base + tile);
-    finish_mixing_of(base + tile);
-  }
-  shared.query_ring.release(round);
-#endif
 
   softmax.normalise(mixed);
   write_results(mixed, shared.results[warp], maps.output, task.a.tensors[OUTPUT], top);

@@ -333,12 +333,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   admit_successor();
 
   if (warp < 4 * CONSUMERS) {
-    if constexpr (MOVES_REGISTERS)
-      asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(CONSUMER_REGISTERS));
+    if constexpr (MOVES_REGISTERS) grow_registers<CONSUMER_REGISTERS>();
     Consumer{maps, a, warp}.run();
   } else {
-    if constexpr (MOVES_REGISTERS)
-      asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
+    if constexpr (MOVES_REGISTERS) shrink_registers<PRODUCER_REGISTERS>();
     if (warp == 4 * CONSUMERS && is_first_lane()) produce_pixels(maps.x, a);
     if (warp == 4 * CONSUMERS + 1 && is_first_lane()) produce_filters(maps.filters, a);
   }

@@ -49,8 +49,6 @@ class Schedule:
     groups: int
     sharing: Sharing = Sharing.NOTHING
     filters_stay: bool = False
-    whole_output: bool = False
-    most_stages: int = MOST_STAGES
 
     @cached_property
     def window(self) -> Window:
@@ -115,7 +113,7 @@ class Schedule:
     def buffers(self) -> int:
         """The chunks of output that a warp has room for."""
         chunks = self.tile_m // self.groups // 64 * self.out_row_bytes // self.chunk_row_bytes
-        return chunks if self.has_residual or self.whole_output else min(2, chunks)
+        return chunks if self.has_residual else min(2, chunks)
 
     @property
     def stage_bytes(self) -> int:
@@ -129,7 +127,7 @@ class Schedule:
     def stages(self) -> int:
         slabs = self.window.slabs
         fitting = (self.product.target.shared_bytes - self.fixed_bytes) // self.stage_bytes
-        stages = min(fitting, self.most_stages, self.waves * slabs)
+        stages = min(fitting, MOST_STAGES, self.waves * slabs)
         return stages - stages % slabs if self.filters_stay else stages
 
     @property
