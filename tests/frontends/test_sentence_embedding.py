@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from support.boundaries import UNSCALED_MATHS
 from support.doubles.emulator import EmulatedGpu
 from support.encoders import padded_text
 from support.sentences import NORMALIZE, dense, every_module, pooling, sentence_folder
@@ -14,7 +15,6 @@ import tunebench
 from tunebench import errors
 from tunebench.backends.cuda import own_candidates
 from tunebench.frontends import open_network
-from tunebench.ir.precision import MATHS
 
 POOLS = {
     "cls": lambda x, places: x[0],
@@ -133,7 +133,7 @@ def test_a_model_with_no_mask_is_not_pooled(tmp_path):
         vectors(tmp_path)
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 def test_our_kernels_cover_every_module(tmp_path, math):
     for each in open_network(str(every_module(tmp_path)), task="embedding").graph().boundaries:
         assert list(own_candidates(each.problem(1, math), EmulatedGpu().target)), each.name

@@ -6,13 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.boundaries import UNSCALED_MATHS
 from support.encoders import as_list, onnx_encoder, padded_text
 from support.onnx_models import save
 from support.tiny import images
 
 import tunebench
 from tunebench.errors import InputError
-from tunebench.ir.precision import MATHS, PRECISIONS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.runtime.recent import FEWEST_KEPT
 
 pytestmark = pytest.mark.gpu
@@ -140,7 +141,7 @@ def test_threads_and_streams_share_a_model(model):
         list(pool.map(work, range(6)))
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("source", ["builtin://minilm", "onnx"])
 def test_packed_text_matches_the_cpu(tmp_path, source, math):
     source = onnx_encoder(tmp_path, "both") if source == "onnx" else source

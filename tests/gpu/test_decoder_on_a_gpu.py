@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.boundaries import (
     BOUNDARIES,
+    UNSCALED_MATHS,
     assert_all_right,
     causal_attention,
     faults,
@@ -23,7 +24,7 @@ import tunebench
 from tunebench.devices.interop import is_device_array, to_host
 from tunebench.engines.llama_cpp import find_llama_bench
 from tunebench.ir import ops
-from tunebench.ir.precision import MATHS, PRECISIONS
+from tunebench.ir.precision import PRECISIONS
 from tunebench.ir.quantised import BLOCK_TYPES
 
 pytestmark = pytest.mark.gpu
@@ -47,7 +48,7 @@ def upstream(tmp_path_factory):
     return folder, lambda ids: model(torch.tensor(ids)).logits.numpy()
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("backend", ["cuda", "library"])
 def test_logits_and_greedy_tokens_match_transformers(upstream, backend, math):
     backend_at(backend, "auto", math)
@@ -87,9 +88,14 @@ def test_padded_device_arrays_give_what_numpys_do(tmp_path, library):
         *(
             (f"projection {kind}", math)
             for kind in ("gated", "deep with residual", "in whole slabs", "last")
-            for math in MATHS
+            for math in UNSCALED_MATHS
         ),
-        *((name, math) for name in BOUNDARIES if "quantised proj" in name for math in MATHS),
+        *(
+            (name, math)
+            for name in BOUNDARIES
+            if "quantised proj" in name
+            for math in UNSCALED_MATHS
+        ),
         ("causal attention", "fp16"),
         ("causal attention", "bf16"),
     ],
@@ -98,7 +104,7 @@ def test_library(name, math):
     assert_all_right(faults(backend_at("library", "auto", math), BOUNDARIES[name](), 3, math))
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 def test_random_shapes(math):
     draw, backend = random.Random(math).randint, backend_at("cuda", "auto", math)
     for _ in range(2):
@@ -128,7 +134,7 @@ def test_a_large_quantised_product(backend, kind, rows):
     assert_all_right(faults(opened, under_test, 1, "fp16", lambda every: islice(every, 12)))
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("backend", ["cuda", "library"])
 def test_a_quantised_file_gives_what_it_gives_on_the_cpu(upstream, tmp_path, backend, math):
     """Each product of a prompt unpacks into the memory that the one before it read."""

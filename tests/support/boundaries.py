@@ -10,11 +10,14 @@ from tunebench.frontends import open_network
 from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.ops import COMPARISONS, FUNCTIONS, TYPED_FUNCTIONS, Access, Call, Load, Map
-from tunebench.ir.precision import PRECISIONS
+from tunebench.ir.precision import EIGHT_BIT, MATHS, PRECISIONS
 from tunebench.ir.quantised import BLOCK_TYPES, QuantisedArray, StoredRows
 from tunebench.ir.values import KEEP_INTEGERS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle
+
+UNSCALED_MATHS = [math for math in MATHS if math not in EIGHT_BIT]
+"""Those that any boundary takes. `eight_bit` has boundaries for the others."""
 
 
 def boundary(op, *inputs, last=False, **weight_shapes):

@@ -1,10 +1,13 @@
-"""Boundaries that read or write 8 bits, with scales that suit random inputs."""
+"""Boundaries that read or write 8 bits, and a ResNet that is wide enough for them."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from support.boundaries import attention, boundary, product
+from support.tiny import IMAGE, RESNET_CONFIG, images
 from tunebench.ir import ops
 from tunebench.ir.ops import Access, Call, Load, Map
 from tunebench.ir.random_inputs import TYPICAL_CODE
@@ -73,3 +76,41 @@ def writers(math):
         "attention": scaled(attention(77, 3, 64, masked=True), output=signed),
         "narrow attention": scaled(attention(197, 2, 32, masked=False), output=signed),
     }
+
+
+def write_resnet(folder, seed=0):
+    """Two blocks, of which the second has a shortcut. Its samples are beside it."""
+    rng, tensors = np.random.default_rng(seed), {}
+    for conv, norm, shape in [
+        ("conv1", "bn1", (16, 3, 7, 7)),
+        ("layer1.0.conv1", "layer1.0.bn1", (16, 16, 3, 3)),
+        ("layer1.0.conv2", "layer1.0.bn2", (16, 16, 3, 3)),
+        ("layer2.0.conv1", "layer2.0.bn1", (32, 16, 3, 3)),
+        ("layer2.0.conv2", "layer2.0.bn2", (32, 32, 3, 3)),
+        ("layer2.0.downsample.0", "layer2.0.downsample.1", (32, 16, 1, 1)),
+        ("layer2.1.conv1", "layer2.1.bn1", (32, 32, 3, 3)),
+        ("layer2.1.conv2", "layer2.1.bn2", (32, 32, 3, 3)),
+    ]:
+        tensors[f"{conv}.weight"] = rng.normal(0, np.prod(shape[1:]) ** -0.5, shape)
+        for part, low in (
+            ("weight", 0.5),
+            ("bias", -0.5),
+            ("running_mean", -0.5),
+            ("running_var", 0.5),
+        ):
+            tensors[f"{norm}.{part}"] = rng.uniform(low, low + 1, shape[0])
+    tensors |= {"fc.weight": rng.normal(0, 0.3, (10, 32)), "fc.bias": rng.normal(size=10)}
+    folder.mkdir(exist_ok=True)
+    save_file(
+        {name: x.astype(np.float32) for name, x in tensors.items()},
+        path := folder / "wide.safetensors",
+    )
+    (folder / "config.json").write_text(json.dumps(RESNET_CONFIG))
+    np.save(folder / "samples.npy", images(24))
+    return path
+
+
+def resnet_entry(folder):
+    """For a config's `models`."""
+    source, samples = str(write_resnet(folder)), str(folder / "samples.npy")
+    return {"id": "tiny", "source": source, "image_size": IMAGE, "samples": samples}
