@@ -143,7 +143,7 @@ class Zoo:
                 if row := worker.ask("time", batch):
                     row |= self._fastest_peer(name, batch)
                     self._rows.append(row)
-                    store(self._output, row, COLUMNS, ["card", "model", "batch"])
+                    store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
                     print_row(*map(row.get, PRINTED))
             self._kernel_gains += worker.ask("kernel_gains") or []
 

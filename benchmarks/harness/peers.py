@@ -38,9 +38,12 @@ class GraphedPeer:
 
         form = {"memory_format": torch.channels_last} if layout == CHANNELS_LAST else {}
         self._inputs = [x.to(card.DTYPE, **form) if x.is_floating_point() else x for x in given]
-        self._compiled = torch.compile(module.to(card.DTYPE, **form), dynamic=False)
+        self._compiled = torch.compile(self._prepared(module.to(card.DTYPE, **form)), dynamic=False)
         self._compiled(*self._inputs)
         torch.cuda.empty_cache()
+
+    def _prepared(self, module):
+        return module
 
     def time(self):
         # cuDNN keeps its choices for each thread, and this one's were made on a busy card.

@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 from support import typed_models
 from support.boundaries import BOUNDARIES, UNSCALED_MATHS, projection, quantised
+from support.eight_bit import products
 
 import tunebench
 from tunebench.backends.cuda import own_candidates
+from tunebench.backends.cuda.finishing import finishing_kernel
 from tunebench.backends.cuda.sampling import choosing_kernel
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
@@ -51,6 +53,7 @@ def test_every_kernel_compiles_in_every_math(tier):
     chosen = [
         *kernels.values(),
         choosing_kernel(50_000),
+        finishing_kernel(products("int8")["to halves"].problem(2, "int8")),
         CHECKSUM,
         PAUSE,
         *map(compare_kernel, ["float16", *WIDE_TYPES]),

@@ -2,12 +2,14 @@
 
 import sys
 import tarfile
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from support import ROOT
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.machine import FakeCard, FakeMachine
+from support.eight_bit import Calibrated
 from support.encoders import padded_text
 from support.packs import A100, add_a_mix, pack, write_plan
 from support.sentences import every_module
@@ -17,8 +19,10 @@ from support.tiny_decoder import token_ids, write_decoder
 import tunebench
 from tunebench.devices import compiler
 from tunebench.errors import LibraryMissingError, PlanError
+from tunebench.files import write_json
 from tunebench.packs.network import PackNetwork
-from tunebench.plan.file import by_boundary
+from tunebench.plan.file import Plan, by_boundary
+from tunebench.runtime.program import OpenBackends
 
 pytest.importorskip("cuda.bindings.driver")
 from support.doubles.idle_driver import IdleDriver
@@ -67,6 +71,24 @@ def test_each_card_runs_its_own_picks_from_the_packs_kernels(resnet, monkeypatch
     assert driver.modules
     assert {code.decode() for code in driver.modules} <= PackNetwork(path).index.kernels.keys()
     assert tunebench.load(path, backend="cpu").tuned_batches == (1, 8)
+
+
+@pytest.mark.parametrize(("make", "math"), [(Calibrated.resnet, "int8"), (Calibrated.bert, "fp8")])
+@pytest.mark.usefixtures("quick_compiler")
+def test_a_plan_in_8_bits_has_all_its_kernels(tmp_path, monkeypatch, make, math):
+    model, results = make(tmp_path / "model"), tmp_path / "results"
+    source = tmp_path / "model"
+    path = write_plan(source, results, [model.workload.label], H100, [math])
+    steps = model.steps(OpenBackends(EmulatedGpu(90, 132), ["cuda"]), math)
+    plan = Plan.read(path)
+    write_json(path, replace(plan, entries=(replace(plan.entries[0], steps=(*steps.values(),)),)))
+    packed = pack(source, results, math=math)
+
+    driver = on(H100, monkeypatch)
+    loaded = tunebench.load(packed, strict=True)
+    assert loaded.candidates(2) == {name: f"cuda:{x.candidate}" for name, x in steps.items()}
+    assert len(loaded(*(x[:3] for x in model.samples))) == 3
+    assert {code.decode() for code in driver.modules} <= PackNetwork(packed).index.kernels.keys()
 
 
 def test_a_card_with_no_plan_is_named_and_does_not_slip_onto_the_cpu(resnet, monkeypatch):

@@ -10,7 +10,7 @@ import msgspec
 from tunebench.backends import backend_class, is_plugged
 from tunebench.config.settings import Settings
 from tunebench.engines import engine_of, is_loadable
-from tunebench.engines.base import Subject
+from tunebench.engines.base import Plans, Subject
 from tunebench.files import digest, expand_user
 from tunebench.frontends.sources import is_path
 from tunebench.ir.graph import Graph

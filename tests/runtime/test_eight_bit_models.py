@@ -1,0 +1,168 @@
+"""Calibrated models: what is stored in 8 bits, how near they stay, and what they take."""
+
+import numpy as np
+import pytest
+from support.boundaries import assert_all_right, faults
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.eight_bit import TYPES, Calibrated, distance, write_qdq
+from support.encoders import padded_text
+from support.onnx_models import error_against_onnx_runtime
+from support.tiny import images
+
+from tunebench.backends.cpu import CpuBackend
+from tunebench.devices.cpu import Cpu
+from tunebench.errors import NonFiniteError
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.ir.reference import exact_model
+from tunebench.ir.scales import unscaled_weights
+from tunebench.lowering.file_scales import file_scales
+from tunebench.lowering.trial_scales import as_measured
+from tunebench.measure.calibration import scales_for, split_samples
+from tunebench.measure.simulated import simulated_model
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.scaled_graph import scaled_graph
+
+LAYER = "encoder.layer.0"
+MOST_ERROR = {"int8": 0.02, "fp8": 0.06}
+
+
+@pytest.fixture(scope="module")
+def resnet(tmp_path_factory):
+    return Calibrated.resnet(tmp_path_factory.mktemp("resnet"))
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return Calibrated.bert(tmp_path_factory.mktemp("bert"))
+
+
+def stored(model, math, **others):
+    """The type of each tensor that is in 8 bits, and the boundaries that multiply in them."""
+    steps = model.steps(OpenBackends(Cpu(), ["cpu"]), math, **others)
+    outputs = (each.output for each in scaled_graph(model.graph, steps, math).boundaries)
+    types = {x.name: x.element or f"fp16 and {x.twin}" for x in outputs if steps[x.name].scale}
+    return types, {name for name, step in steps.items() if step.math in TYPES}
+
+
+def test_a_resnet_is_in_8_bits_from_its_pool_to_its_last_convolution(resnet):
+    types, multiplying = stored(resnet, "int8")
+    convolutions = {each.name for each in resnet.graph.boundaries if "layer" in each.name}
+    assert multiplying == convolutions
+    unsigned = dict.fromkeys({"maxpool", *convolutions} - {"layer2.1.conv2"}, "quint8")
+    assert types == unsigned | {"layer2.0.downsample": "qint8"}
+
+
+def test_a_norm_keeps_the_residual_stream_in_fp16_beside_its_codes(bert):
+    types, multiplying = stored(bert, "int8")
+    assert types == {
+        "embeddings.LayerNorm": "fp16 and qint8",
+        f"{LAYER}.attention.self": "qint8",
+        f"{LAYER}.attention.output.LayerNorm": "fp16 and qint8",
+        f"{LAYER}.intermediate.dense": "qint8",
+    }
+    assert len(multiplying) == 4
+
+
+def test_a_product_that_stays_in_fp16_gets_its_input_unrounded(resnet):
+    types, multiplying = stored(resnet, "int8", **{"layer2.0.conv1": "fp16"})
+    assert "layer1.0.conv2" not in types
+    assert "layer2.0.conv1" in types  # It still rounds for the next.
+    assert not multiplying & {"layer2.0.conv1", "layer2.0.downsample"}
+    types, multiplying = stored(resnet, "int8", **{"layer2.1.conv1": "fp32"})
+    assert not multiplying & {"layer2.1.conv1", "layer2.1.conv2"}
+
+
+def test_what_is_measured_has_the_types_of_what_runs(resnet, bert):
+    for model, math in ((resnet, "int8"), (bert, "fp8")):
+        steps = model.steps(OpenBackends(Cpu(), ["cpu"]), math)
+        running = scaled_graph(model.graph, steps, math)
+        assert running.structure == as_measured(model.graph, math).structure
+        assert running.structure != as_measured(model.graph, "fp16").structure
+
+
+@pytest.mark.parametrize("math", TYPES)
+def test_new_inputs_stay_near_float64_at_any_size(resnet, math):
+    model = resnet.model(Cpu(), math)
+    assert model.math == math
+    for batch, side in ((2, 32), (3, 40)):
+        graph, x = resnet.network.graph(Workload(image_size=(side, side))), images(batch, side)
+        assert 1e-3 < distance(model(x), exact_model(graph, [x])) < MOST_ERROR[math]
+
+
+@pytest.mark.parametrize("math", TYPES)
+def test_text_runs_packed_and_with_token_types(bert, math):
+    model, exact, text = bert.model(Cpu(), math), bert.model(Cpu(), "fp32"), padded_text(5, 13)
+    typed = text | {"token_type_ids": text["attention_mask"]}
+    for given in (text, typed):
+        assert 1e-3 < distance(model(**given), exact(**given)) < MOST_ERROR[math]
+
+
+def test_a_mix_of_every_math_runs(resnet):
+    others = {"conv1": "fp32", "layer1.0.conv2": "fp16", "layer2.1.conv2": "fp8"}
+    model, x = resnet.model(Cpu(), "int8", **others), images(2)
+    assert model.math == "mixed"
+    assert 1e-3 < distance(model(x), exact_model(resnet.graph, [x])) < MOST_ERROR["fp8"]
+
+
+@pytest.mark.parametrize("math", TYPES)
+def test_an_input_beyond_the_calibrated_range_saturates(resnet, math):
+    model = resnet.model(Cpu(), math)
+    far, further = (model(factor * images(2)) for factor in (300, 3000))
+    assert np.isfinite(further).all()
+    assert np.abs(further).max() < 2 * np.abs(far).max()
+
+
+def test_channels_of_unlike_size_get_scales_of_their_own(bert):
+    scale = scales_for(bert.graph, bert.samples, ["int8"])["int8"]["embeddings.LayerNorm"]
+    steps = scale.by_channel(32)
+    assert steps[:2].min() > 8 * np.median(steps)
+
+
+def test_the_samples_that_judge_have_no_say_in_the_scales(resnet):
+    (x,), (seen, unseen) = resnet.samples, split_samples(24)
+
+    def scales_with_larger(items):
+        changed = x.copy()
+        changed[items] *= 4
+        return scales_for(resnet.graph, [changed], TYPES)
+
+    assert scales_with_larger(unseen) == scales_with_larger([]) != scales_with_larger(seen[:1])
+
+
+def test_samples_on_which_the_model_is_not_finite_are_refused(resnet):
+    with np.errstate(all="ignore"), pytest.raises(NonFiniteError, match="no scale fits it"):
+        scales_for(resnet.graph, [np.inf * images(2)], ["int8"])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+def test_the_kernels_compute_what_the_simulation_does(bert):
+    given = [x[:2] for x in bert.samples]
+    given[1] = np.ones_like(given[1])
+    scales = scales_for(bert.graph, bert.samples, ["int8"])["int8"]
+    simulated = simulated_model(bert.graph, "int8", scales, given)
+    noise = distance(simulated, exact_model(bert.graph, given))
+    for device in (Cpu(), EmulatedGpu()):
+        assert distance(bert.model(device, "int8")(*given), simulated) < noise / 2
+
+
+@pytest.mark.parametrize(
+    ("options", "count"),
+    [({}, 2), ({"per_channel": True, "extra_options": {"ActivationSymmetric": True}}, 3)],
+    ids=["zero points", "symmetric"],
+)
+def test_a_qdq_file_runs_in_int8_with_its_own_scales(tmp_path, options, count):
+    """A padded window cannot take a zero point, since its padding is the code 0."""
+    network = open_network(str(path := write_qdq(tmp_path, **options)))
+    graph, model = network.graph(), Calibrated(network, Workload(), [])
+    assert scales_for(graph, [], TYPES) == {"int8": file_scales(graph)}
+    pairs = list(zip(as_measured(graph, "int8").boundaries, graph.boundaries, strict=True))
+    in_int8 = [(ours, plain) for ours, plain in pairs if ours.computes_in("int8") == "int8"]
+    assert len(in_int8) == count
+    for ours, plain in in_int8:  # Its weights keep their codes.
+        weight = plain.weights["weight"] * file_scales(graph)[ours.inputs[0].name].largest
+        assert distance(unscaled_weights(ours.weights, np.float64)["weight"], weight) < 5e-4
+    for ours, _ in pairs:
+        assert_all_right(faults(CpuBackend(Cpu()), ours, 2, "int8", lambda each: [next(each)]))
+    assert error_against_onnx_runtime(model.model(Cpu(), "int8"), path, {"x": images(3, 8)}) < 0.02
