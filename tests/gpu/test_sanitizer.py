@@ -8,6 +8,7 @@ import pytest
 from support import ROOT
 from support.boundaries import BOUNDARIES, assert_all_right, faults, one_of_each_technique
 from support.doubles.saboteur import FAULTS
+from support.eight_bit import TYPES, products, writers
 from support.tiny import run
 
 from tunebench.backends.cuda import CudaBackend
@@ -24,6 +25,12 @@ TOOLS = {"memcheck": "Invalid __global__ write", "racecheck": "Race reported"}
 FOUND = 9
 
 
+def boundaries_in(math):
+    if math in TYPES:
+        return products(math) | writers(math)
+    return {name: make() for name, make in BOUNDARIES.items()}
+
+
 def sanitized(tool, *arguments):
     path = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     options = "--tool", tool, "--error-exitcode", FOUND, "--report-api-errors", "no"
@@ -31,7 +38,7 @@ def sanitized(tool, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("tier", "math"), [("auto", "fp32"), ("auto", "tf32"), ("auto", "fp16"), ("sm75", "fp16")]
+    ("tier", "math"), [*(("auto", x) for x in ("fp32", "tf32", "fp16", *TYPES)), ("sm75", "fp16")]
 )
 @pytest.mark.parametrize("tool", TOOLS)
 def test_every_family_is_clean(tool, tier, math):
@@ -39,7 +46,7 @@ def test_every_family_is_clean(tool, tier, math):
         pytest.skip(reason)
     done = sanitized(tool, tier, math)
     assert done.returncode == 0, done.stdout[:6000] + done.stderr[-2000:]
-    assert done.stdout.count("checked") == len(BOUNDARIES)
+    assert done.stdout.count("checked") == len(boundaries_in(math))
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -58,8 +65,8 @@ def launch_kernels(tier, math=None):
             )()
             gpu.synchronize()
         return
-    for name, make in BOUNDARIES.items():
-        assert_all_right(faults(CudaBackend(gpu), make(), 2, math, one_of_each_technique))
+    for name, under_test in boundaries_in(math).items():
+        assert_all_right(faults(CudaBackend(gpu), under_test, 2, math, one_of_each_technique))
         print("checked", name, flush=True)
 
 

@@ -30,6 +30,8 @@ def prefers_own_kernels(problem: Problem, target: Target | None) -> bool:
     kernel has no tensor cores, which only a depthwise convolution can do without.
     """
     op = problem.op
+    if problem.is_scaled:  # Most of the library's need a second kernel to apply the scales.
+        return True
     if isinstance(op, ops.Conv) and op.options:
         return op.groups == problem.x.shape[-1]
     on_hopper = target is not None and target.tier == 90

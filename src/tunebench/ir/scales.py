@@ -53,10 +53,8 @@ def saturated(codes: Array, element: ElementType) -> Array:
 def rounded(codes: Array, element: ElementType) -> Array:
     """As a GPU converts: to the nearest, with ties to even. An integer takes NaN as 0."""
     within = saturated(codes, element)
-    if element == "float8_e4m3fn":
-        spacing = 2 * half_spacing(within, element)
-        return np.asarray(np.rint(within / spacing) * spacing, numpy_type(element))
-    return np.asarray(np.rint(np.nan_to_num(within)), numpy_type(element))
+    whole = within if element == "float8_e4m3fn" else np.rint(np.where(np.isnan(within), 0, within))
+    return np.asarray(whole, numpy_type(element))
 
 
 def half_spacing(codes: Array, element: ElementType) -> Any:

@@ -16,12 +16,12 @@ from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Graph, Tensor
 from tunebench.ir.precision import BYTE_RANGES, PRECISIONS, Array, ByteType, Math
 from tunebench.ir.scales import Scale, rounded
-from tunebench.ir.weights import LazyWeights, derived
+from tunebench.ir.weights import LazyArray, LazyWeights, derived
 
 ALIGNMENT = 16
 """Rows of bytes are copied in pieces of this many."""
 NEVER_NEGATIVE = "relu", "relu6"
-TRIED_ON_A_GRID = 32
+INT8_STEPS, TRIED_ON_A_GRID = 127, 32
 
 Scales = Mapping[str, Scale]
 """By tensor."""
@@ -160,7 +160,7 @@ class Readers:
 
 def _grid_sizes(rows: Array) -> Array:
     """How many steps each row's largest weight has. Those of a quantised file keep their own."""
-    sizes = np.array([*range(127, 0, -1), 128], np.float32)
+    sizes = np.array([*range(INT8_STEPS, 0, -1), INT8_STEPS + 1], np.float32)
     shares = rows / np.abs(rows).max(1, keepdims=True, initial=np.finfo(np.float32).tiny)
 
     def is_whole(codes: Array) -> Any:  # Within fp16's rounding of the weight and of the largest.
@@ -183,36 +183,41 @@ def _balanced(codes: Array) -> Array:
     return np.asarray(whole + ((codes - whole >= least) & (raised > 0)))
 
 
-def _rounded_weight(op: ops.Op, scale: Scale, weight: Array) -> tuple[Array, Array]:
-    """Its codes, and each output channel's scale. The input's scale is folded into them."""
-    halves = weight.astype(np.float16).astype(np.float32)  # A pack may hold no more.
-    rows = (halves * scale.by_channel(weight.shape[-1])).reshape(len(weight), -1)
-    reach, element = np.abs(rows).max(1), "qint8" if scale.math == "int8" else scale.element
-    if scale.math == "fp8":
-        # A linear's rows are alike enough for a float's range, and cuBLASLt takes one scale.
-        reach = np.full_like(reach, reach.max()) if isinstance(op, ops.Linear) else reach
-    on_a_grid = scale.math == "int8" and not scale.notches
-    steps = reach / (_grid_sizes(rows) if on_a_grid else BYTE_RANGES[element][1])
-    codes = (rows / np.where(steps > 0, steps, 1)[:, None]).reshape(len(rows), -1, weight.shape[-1])
-    if scale.math == "int8" and codes.shape[1] > 1:
-        codes = _balanced(codes)
-    return rounded(codes, element).astype(np.float32).reshape(weight.shape), steps
+def _folded(scale: Scale, weight: Array) -> Array:
+    """[filters, taps, channels], times the input's scale. A pack may hold no more than halves."""
+    filters = weight.astype(np.float16).reshape(len(weight), -1, weight.shape[-1])
+    return filters * scale.by_channel(weight.shape[-1])
+
+
+def _weight_scale(op: ops.Op, scale: Scale, filters: Array) -> Array:
+    rows = filters.reshape(len(filters), -1)
+    reach: Array = np.maximum(rows.max(1), -rows.min(1))
+    if scale.math == "int8":
+        return reach / (INT8_STEPS if scale.notches else _grid_sizes(rows))
+    # A linear's rows are alike enough for a float's range, and cuBLASLt takes one scale.
+    reach = np.full_like(reach, reach.max()) if isinstance(op, ops.Linear) else reach
+    return reach / BYTE_RANGES[scale.element][1]
+
+
+def _weight_codes(op: ops.Op, scale: Scale, weight: Array) -> Array:
+    filters = _folded(scale, weight)
+    steps = _weight_scale(op, scale, filters)
+    filters /= np.where(steps > 0, steps, 1)[:, None, None]
+    if scale.math == "int8" and filters.shape[1] > 1:
+        filters = _balanced(filters)
+    return rounded(filters, PRECISIONS[scale.math].weights).reshape(weight.shape)
 
 
 def _multiplying(boundary: Boundary, scale: Scale) -> dict[str, Any]:
     """The weights that change where a product's input has this scale."""
-    weight, bias = (boundary.weights.data[name] for name in ("weight", "bias"))
-    solve = partial(_rounded_weight, boundary.op, scale)
-
-    def less_the_zero(weight: Array, bias: Array) -> Any:
-        codes, steps = solve(weight)
-        return bias - scale.zero * codes.reshape(len(codes), -1).sum(1, np.float64) * steps
-
-    return {
-        "weight": derived(weight.shape, lambda values: solve(values)[0], weight),
-        "weight_scale": derived(bias.shape, lambda values: solve(values)[1], weight),
-        "bias": derived(bias.shape, less_the_zero, weight, bias) if scale.zero else bias,
-    }
+    op, (weight, bias) = boundary.op, (boundary.weights.data[x] for x in ("weight", "bias"))
+    lazy = LazyArray(weight.shape, partial(np.asarray, weight))
+    codes = derived(weight.shape, partial(_weight_codes, op, scale), lazy)
+    steps = derived(bias.shape, lambda x: _weight_scale(op, scale, _folded(scale, x)), lazy)
+    if scale.zero:
+        sums = derived(bias.shape, lambda x: x.reshape(len(x), -1).sum(1, np.float64), codes)
+        bias = bias - scale.zero * sums * steps
+    return {"weight": codes, "weight_scale": steps, "bias": bias}
 
 
 def with_scales(

@@ -128,7 +128,7 @@ class NoEightBits(BudgetLimit):
     """Where nothing limits accuracy. `read` says whether an option has 8-bit steps."""
 
     def breach(self, option: Option) -> str:
-        return "8 bits are chosen only under max_error, min_agreement or min_cosine"
+        return "8 bits are chosen only under max_error, min_agreement or min_cosine, or by name"
 
 
 def _has_eight_bits(option: Option) -> bool:
