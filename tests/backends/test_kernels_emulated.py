@@ -45,7 +45,7 @@ from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
-from tunebench.tuning.mixing import split_samples
+from tunebench.measure.calibration import split_samples
 
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 

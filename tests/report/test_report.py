@@ -355,7 +355,7 @@ def test_the_committed_results_give_a_small_page_and_the_same_each_time(tmp_path
     ("change", "error", "message"),
     [
         ({"backend_active": "library"}, ShardError, "but ran as library"),
-        ({"format_version": 3}, FormatVersionError, "format version 3"),
+        ({"format_version": 4}, FormatVersionError, "format version 4"),
         ({"status": "splendid"}, ShardError, "not a readable shard"),
         (None, ShardError, "not a readable shard"),
     ],

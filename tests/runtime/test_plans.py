@@ -157,8 +157,8 @@ def test_two_plans_for_one_model_are_told_apart_by_id(tuned, tmp_path):
 
 
 def test_a_newer_damaged_or_absent_plan_is_refused_clearly(tuned, edited):
-    with pytest.raises(FormatVersionError, match="format version 3"):
-        edited(lambda plan: plan.update(format_version=3, entries="reorganised"))
+    with pytest.raises(FormatVersionError, match="format version 4"):
+        edited(lambda plan: plan.update(format_version=4, entries="reorganised"))
     with pytest.raises(PlanError, match=r"is not a plan.*entries"):
         edited(lambda plan: plan.pop("entries"))
     with pytest.raises(PlanError, match="~no-such-user"):

@@ -119,9 +119,9 @@ def test_a_shard_that_ran_on_something_else_is_not_stored(tmp_path, row):
         ("batch", 8, ShardError, "lies under some-cpu/tiny/cpu/b1-fp32"),
         (
             "format_version",
-            3,
+            4,
             FormatVersionError,
-            "format version 3, and this tunebench reads up to 2",
+            "format version 4, and this tunebench reads up to 3",
         ),
         ("status", "splendid", ShardError, "not a readable shard"),
     ],

@@ -6,9 +6,10 @@ from math import hypot
 import pytest
 
 from tunebench.config.settings import Budget
+from tunebench.measure.calibration import split_samples
 from tunebench.measure.quality import Quality
 from tunebench.plan.file import Step
-from tunebench.tuning.mixing import MixedSearch, split_samples
+from tunebench.tuning.mixing import MixedSearch
 
 TIMES = {"fp32": 4, "tf32": 2, "fp16": 1}
 

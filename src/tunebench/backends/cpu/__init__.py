@@ -48,5 +48,4 @@ class CpuBackend(Backend):
     @classmethod
     def sources(cls, problem: Problem, target: Target | None) -> Iterable[Path]:
         formulas = files_behind(sys.modules[type(problem.op).__module__], ops.__name__)
-        simulating = [Path(simulation.__file__)] * problem.precision.tensor_cores
-        return Path(__file__), Path(techniques.__file__), *formulas, *simulating
+        return Path(__file__), Path(techniques.__file__), Path(simulation.__file__), *formulas
