@@ -129,6 +129,7 @@ def test_a_gpu_with_a_broken_driver_is_an_error(monkeypatch, tmp_path):
         ({}, {"tier": "sm120"}, errors.TierError, "Tier sm120 cannot run"),
         ({}, {"tier": "sm61"}, errors.TierError, "Unknown tier 'sm61'"),
         (T4, {"math": ["bf16"]}, errors.MathUnsupportedError, "no bf16 on tesla-t4.*need sm80"),
+        (T4, {"math": ["fp8"]}, errors.MathUnsupportedError, "no fp8 on tesla-t4.*need sm89"),
         (
             {},
             {"backends": ["library"], "driver_only": True},

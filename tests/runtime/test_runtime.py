@@ -149,7 +149,7 @@ def test_a_whole_model_on_the_cpu_matches_the_reference():
     ("options", "error"),
     [
         ({"backend": "tpu"}, errors.ConfigError),
-        ({"backend": "cpu", "math": "fp8"}, errors.ConfigError),
+        ({"backend": "cpu", "math": "fp4"}, errors.ConfigError),
         ({"backend": "cpu", "math": "fp16"}, errors.MathUnsupportedError),
         ({"backend": "library", "driver_only": True}, errors.LibraryForbiddenError),
         ({"device": 99}, errors.NoSuchDeviceError),
