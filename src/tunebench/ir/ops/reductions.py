@@ -44,8 +44,10 @@ class Resample(Op):
     """[L, C] to [length, C]: each row combines `taps` rows of the input, each times a share.
 
     A share of 0 gives 0, even of an infinity.
-    It pools, resizes and reflects, one axis at a time. Weights: `places`, `shares` [length, taps].
+    It pools, resizes and reflects. Weights: `places`, `shares` [length, taps].
     """
+
+    holds_masks = True  # It has none, but its places may be beyond fp16 too.
 
     length: int
     taps: int
