@@ -57,6 +57,21 @@ def test_the_widest_that_the_rules_make_have_a_candidate(tier, batch):
         assert any(own_candidates(each.problem(batch, "fp16"), target))
 
 
+def test_one_large_image_has_a_tile_for_every_multiprocessor():
+    target, image = Target(90, 90, 132, SHARED_BYTES[90]), group_norm(512**2, 128, 32)
+    default, *_ = own_candidates(image.problem(1, "fp16"), target)
+    assert default.name == "two_launches_512x1_t256"
+
+
+@pytest.mark.slow
+@needs_the_emulator
+def test_more_tiles_than_usual_are_added_up():
+    gpu = EmulatedGpu(multiprocessors=132)
+    for each in (group_norm(66000, 32, 4), squeeze_excite(66000, 32, 5)):
+        found = faults(CudaBackend(gpu), each, 1, "fp32", lambda every: [next(every)])
+        assert found == {"two_launches_64x1_t256": None}
+
+
 @needs_the_emulator
 def test_a_concatenation_of_more_parts_than_one_expression_takes():
     under_test = concatenation(2, *[8] * (MOST_PARTS + 6))

@@ -14,6 +14,8 @@ from tunebench.devices.tiers import Target
 from tunebench.ir.problem import Problem
 
 LARGEST_CLUSTER, MOST_TILES = 8, 32
+LARGE_TILE_BYTES = 128 << 10
+"""Each tile adds up the sums of all the others, so there are more only if they are this large."""
 THREADS = 256
 WIDE_SLICE_BYTES, NARROW_SLICE_BYTES = 256, 64
 """Memory is read faster in wide slices. Narrow ones share out the weights among more blocks."""
@@ -111,7 +113,8 @@ class TwoPasses:
         sizes = (few, THREADS), (few // 2 if few == wanted else few, 2 * THREADS)
         together = [self.variant(*each, clustered=True) for each in sizes if target.tier == 90]
         together = [v for v in together if 1 < v.tiles <= LARGEST_CLUSTER]
-        many = min(2 * wanted, MOST_TILES)
+        large = 1 << (x.nbytes // batch // LARGE_TILE_BYTES).bit_length() >> 1
+        many = min(2 * wanted, max(MOST_TILES, large))
         apart = [self.variant(tiles, THREADS, clustered=False) for tiles in (many, many // 2)]
         is_lone = wanted > 2 * few and x.nbytes > batch * few * LARGEST_LONE_TILE_BYTES
         first, second = (apart, together) if is_lone else (together, apart)
