@@ -42,7 +42,10 @@ Content = Literal[
     "coarse",
     "fine",
     "positive",
+    "negative",
+    "small",
     "counts",
+    "large",
     "lengths",  # Of sequences that fill their vocabulary.
 ]
 STATE: tuple[Content, ...] = ("cache", "position")

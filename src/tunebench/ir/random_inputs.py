@@ -51,5 +51,11 @@ def sample_item(tensor: Tensor, rng: np.random.Generator) -> Array:
             return np.rint(rng.standard_normal(shape, np.float32) * 32) / 32
         case "positive":  # Where roots, logarithms and quotients are well conditioned.
             return rng.integers(32, 64, shape).astype(np.float32) / 64
+        case "negative":
+            return rng.integers(-64, -32, shape).astype(np.float32) / 64
+        case "small":
+            return rng.integers(32, 64, shape).astype(np.float32) / 4096
+        case "large":
+            return rng.integers(32, 64, shape).astype(np.float32) * 16
         case "frame_weights":
             return rng.random(shape, np.float32) * (rng.random(shape) > 0.3)

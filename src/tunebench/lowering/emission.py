@@ -26,7 +26,7 @@ from tunebench.ir.values import (
 )
 from tunebench.ir.weights import AnyArray, LazyWeights
 from tunebench.lowering.storing import stored_values
-from tunebench.lowering.trial_inputs import with_trial_contents
+from tunebench.lowering.trial_inputs import fair_inputs, with_trial_contents
 
 WRITE_HALF_ONLY = ops.Conv, ops.Lstm, ops.Attention
 """Not all of their candidates can give the float32 that a model ends in."""
@@ -60,11 +60,8 @@ class _MapBuilder:
         self.op = self._map_of(root)
 
     def _map_of(self, root: Value) -> Map:
-        order, numbers, steps = (
-            in_order(root, self._operands),
-            dict[Value, int](),
-            dict[MapStep, int](),
-        )
+        order = in_order(root, self._operands)
+        numbers, steps = dict[Value, int](), dict[MapStep, int]()
         typed = (x for x in order if isinstance(x, Apply) and x.element and x not in self._tensors)
         read_exactly = {root, *(operand for x in typed for operand in x.inputs)}
         for value in order:
@@ -199,11 +196,14 @@ class _Emitter:
         return self._add(copying, [flat], Tensor(x.name, shape, element), {})
 
     def _compute_after_map(self, value: Computed) -> Tensor:
-        built = _MapBuilder(unreshaped(value.inputs[0]), self._tensors)
+        built = _MapBuilder(mapped := unreshaped(value.inputs[0]), self._tensors)
         op = ops.AfterMap(built.op, value.op, value.forms[0])
-        inputs = with_trial_contents(built.op, built.inputs, built.weights, masks=False)
+        weights = built.weights | {name: np.asarray(w) for name, w in value.weights.items()}
+        if not (inputs := fair_inputs(op, built.inputs, weights)):
+            self.store(mapped)
+            return self._compute(value)
         output = _holding(value, Tensor(value.name, op.output_shape(built.op.shape)))
-        return self._add(op, inputs, output, {**built.weights, **value.weights})
+        return self._add(op, inputs, output, weights)
 
     def _compute(self, value: Computed) -> Tensor:
         op, inputs = value.op, list[Tensor]()

@@ -7,7 +7,17 @@ from math import prod
 import numpy as np
 
 from tunebench.ir.graph import Content, Tensor
-from tunebench.ir.ops import COMPARISONS, ROUNDINGS, Call, Load, Map, Weights, call_on
+from tunebench.ir.ops import (
+    COMPARISONS,
+    ROUNDINGS,
+    AfterMap,
+    Call,
+    Load,
+    Map,
+    Reduce,
+    Weights,
+    call_on,
+)
 from tunebench.ir.precision import LARGEST_HALF, PRECISIONS, Array
 from tunebench.ir.random_inputs import sample_item
 
@@ -17,7 +27,17 @@ FEW = 16
 """So few results may all nearly cancel, and then the rounding of inputs is all that shows."""
 PLACES = 2003
 """How many elements are tried. A prime, so that few strides meet the same values twice."""
-LARGEST_ERROR = PRECISIONS["fp16"].boundary_error / 3
+LARGEST_ERROR = {
+    np.float16: PRECISIONS["fp16"].boundary_error / 3,
+    np.float32: PRECISIONS["fp32"].boundary_error / 3,
+}
+"""By the type that inputs are stored in."""
+LINES = 16
+"""How many results of a reduction, or rows of a norm, are tried."""
+LONGEST_LINE = 4096
+"""A longer sum is estimated from so many of its terms."""
+HEADROOM = 8
+"""The results that are not tried may be this much larger."""
 
 
 def with_trial_contents(
@@ -30,6 +50,11 @@ def with_trial_contents(
     choices = list(_choices(op, inputs))
     fair = (each for each in choices if _is_well_conditioned(op, each, weights, masks))
     return next(fair, choices[0])
+
+
+def fair_inputs(op: AfterMap, inputs: Sequence[Tensor], weights: Weights) -> list[Tensor] | None:
+    """As `with_trial_contents`. None where the two operations can only be checked apart."""
+    return next((x for x in _choices(op.first, inputs) if _is_fair_together(op, x, weights)), None)
 
 
 def _likeliest(op: Map) -> Content:
@@ -56,25 +81,64 @@ def _choices(op: Map, inputs: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         yield [replace(x, content="counts") if x is larger else x for x in positive]
     yield [replace(x, content="counts") for x in inputs]
     yield [replace(x, vocabulary=1) if x.content == "integers" else x for x in positive]
+    for content in ("negative", "small", "large"):  # As log(-x), asin(9 x) and log(x - 9) need.
+        yield holding(content)
+        for odd in (x for x in positive if x.content == "positive" and positive[1:]):
+            yield [replace(x, content=content) if x is odd else x for x in positive]
+
+
+def _drawn(inputs: Sequence[Tensor], rng: np.random.Generator) -> list[Array]:
+    return [sample_item(replace(x, shape=(PLACES,), count=1), rng) for x in inputs]
+
+
+def _stored(given: Sequence[Array], inputs: Sequence[Tensor], element: type) -> list[Array]:
+    return [v if x.element else v.astype(element) for x, v in zip(inputs, given, strict=True)]
 
 
 def _is_well_conditioned(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> bool:
     """Whether a faultless kernel would pass its check in fp16 with ease."""
     rng = np.random.default_rng(0)
     places = np.array([rng.integers(0, n, PLACES) for n in op.shape])
-    given = [sample_item(replace(x, shape=(PLACES,), count=1), rng) for x in inputs]
-    stored = [v if x.element else v.astype(np.float16) for x, v in zip(inputs, given, strict=True)]
+    # Each place stands for another item, so that even one element meets many values.
+    given, items = _drawn(inputs, rng), np.arange(PLACES)
+    stored = _stored(given, inputs, np.float16)
     with np.errstate(all="ignore"):
-        exact = _at(places, op, given, weights, np.float64).astype(float)
-        rounded = _at(places, op, stored, weights, np.float32).astype(float)
+        exact = _at(items, places, op, given, weights, np.float64).astype(float)
+        rounded = _at(items, places, op, stored, weights, np.float32).astype(float)
         fits = ~(np.abs(exact) > LARGEST_HALF)  # NaN stays in, and fails the comparison.
         error, size = (np.linalg.norm(x[fits]) for x in (rounded - exact, exact))
-    return bool((masks or fits.all()) and error <= LARGEST_ERROR * size)
+    return bool((masks or fits.all()) and error <= LARGEST_ERROR[np.float16] * size)
 
 
-def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real: type) -> Array:
-    """The result at `places` [axes, N] alone, from inputs that repeat their few values."""
-    values, items = list[Array](), np.arange(PLACES)
+def _is_fair_together(op: AfterMap, inputs: Sequence[Tensor], weights: Weights) -> bool:
+    """A sum may outgrow fp16, and a norm may leave nothing of a row but its rounding errors."""
+    rng, is_reduction = np.random.default_rng(0), isinstance(op.then, Reduce)
+    outer, length, inner = op.form if is_reduction else (prod(op.form[:-1]), op.form[-1], 1)
+    tried = min(length, LONGEST_LINE)
+    starts = rng.integers(0, outer, LINES) * length * inner + rng.integers(0, inner, LINES)
+    along = np.arange(tried) * length // tried * inner
+    places = np.array(np.unravel_index((starts[:, None] + along).ravel(), op.first.shape))
+    given, items = _drawn(inputs, rng), rng.integers(0, PLACES, LINES).repeat(tried)
+
+    def results(values: Sequence[Array], real: type) -> Array:
+        lines = _at(items, places, op.first, values, weights, real).reshape(LINES, tried)
+        return np.asarray(op.then.formula(weights, lines), float)
+
+    with np.errstate(all="ignore"):
+        exact = results(given, np.float64)
+        largest = np.abs(exact).max() * (length / tried if op.then == Reduce("add") else 1)
+        return bool(largest * HEADROOM <= LARGEST_HALF) and all(
+            np.linalg.norm(results(_stored(given, inputs, element), np.float32) - exact)
+            < limit * np.linalg.norm(exact)
+            for element, limit in LARGEST_ERROR.items()
+        )
+
+
+def _at(
+    items: Array, places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real: type
+) -> Array:
+    """The result at `places` [axes, N] of `items` [N], from inputs that repeat their few values."""
+    values = list[Array]()
 
     def load(step: Load) -> Array:
         access, source = step.access, step.source
@@ -87,8 +151,8 @@ def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real:
             at += row.astype(np.int64) % access.choices * access.choice_stride
         if isinstance(source, Map):
             inner = np.array(np.unravel_index(at % prod(source.shape), source.shape))
-            chosen = _at(inner, source, inputs, weights, real)
-        else:  # Each place stands for another item, so that even one element meets many values.
+            chosen = _at(items, inner, source, inputs, weights, real)
+        else:
             tensor, item = (
                 (weights[source], 0) if isinstance(source, str) else (inputs[source], items)
             )
@@ -100,5 +164,5 @@ def _at(places: Array, op: Map, inputs: Sequence[Array], weights: Weights, real:
             arguments = [values[each] for each in step.arguments]
             values.append(call_on(step.function, arguments, step.element, real))
         else:
-            values.append(load(step) if isinstance(step, Load) else np.full(PLACES, step, real))
+            values.append(load(step) if isinstance(step, Load) else np.full(len(items), step, real))
     return values[-1]
