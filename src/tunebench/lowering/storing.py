@@ -1,20 +1,21 @@
 """Decides which values are written to memory. The others are computed where they are needed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from math import gcd, prod
 
 from tunebench.ir import ops
 from tunebench.ir.precision import LARGEST_HALF
 from tunebench.ir.values import Apply, Computed, Constant, Value, View, Weight, unreshaped
 
-LONGEST_SUM = 8192
-"""In a check on random inputs, a longer sum of squares could be beyond fp16."""
 SMALL = 4096
 """With no more elements than this, a launch costs more than computing a value several times."""
 SHORTEST_RUN = 4
 DEEPEST = 6
-"""Of maps within maps, each of which may be computed several times over if it is small."""
+"""Of maps within maps."""
+MOST_COPIES = 16
+"""Of a value's code in one kernel. They multiply from one map to the next."""
 
 
 def _in_floats(order: Sequence[Value]) -> set[Value]:
@@ -37,53 +38,68 @@ def _elements_read(view: View) -> int:
     return prod(end - start for start, end in view.access.box) if view.access.box else view.size
 
 
-def _reads_runs(view: View) -> bool:
+def reads_runs(view: View) -> bool:
     """Whether it takes neighbours together, so that they can be computed a vector at a time."""
     _, (access,) = ops.with_fewest_axes(view.shape, [view.access])
     return unreshaped(view) is not view or gcd(access.alignment, view.size) % SHORTEST_RUN == 0
 
 
-def _can_follow_a_map(value: Computed) -> bool:
-    match value.op:
-        case ops.Reduce("add", averaged=False):
-            return value.forms[0][1] <= LONGEST_SUM
-        case ops.Reduce(function):
-            return function != "multiply"
-    return isinstance(value.op, ops.LayerNorm)
+def _can_compute_its_input(op: ops.Op) -> bool:
+    """A long product of random numbers would be 0 or infinite, and could not be checked."""
+    is_reduction = isinstance(op, ops.Reduce) and op.function != "multiply"
+    return is_reduction or isinstance(op, ops.LayerNorm)
+
+
+@dataclass
+class _Uses:
+    """What the readers of a value want of it."""
+
+    needed_by: set[Value] = field(default_factory=set)
+    """The stored values whose kernels would compute it."""
+    routes: set[tuple[View, ...]] = field(default_factory=set)
+    """The views that lead to it from those. A kernel has a copy of its code for each route."""
+    elements: int = 0
+    """How many views and operations take, in all. Elementwise readers do not count."""
+
+    def call_for_storing(self, value: Value) -> bool:
+        if isinstance(value, Apply) and self.elements > max(value.size, SMALL):
+            return True
+        is_work = isinstance(value, Apply) or self.elements > 0  # And not just one more load.
+        is_tangled = len(self.routes) > MOST_COPIES or any(len(x) > DEEPEST for x in self.routes)
+        return is_work and (len(self.needed_by) > 1 or is_tangled)
 
 
 def stored_values(order: Sequence[Value], given: Iterable[Value], inlining: bool) -> set[Value]:
     """With `inlining`, what a view, a layer norm or a reduction reads need not be among them."""
-    stored, needed_by = {order[-1], *given}, defaultdict[Value, set[Value]](set)
+    stored, uses = {order[-1], *given}, defaultdict[Value, _Uses](_Uses)
     in_floats = _in_floats(order) if inlining else set()
-    depth = Counter[Value]()  # How many maps it would lie inside.
-    read = Counter[Value]()  # How many of its elements views and operations take, in all.
 
     def is_inlined(x: Value, reader: Value, needing: set[Value]) -> bool:
         if not (isinstance(x, Apply | View) and x in in_floats and needing <= in_floats):
             return False
         if isinstance(reader, Computed):
-            is_fast = isinstance(x, Apply) or x.size <= SMALL or _reads_runs(x)
-            return _can_follow_a_map(reader) and is_fast
+            is_fast = isinstance(x, Apply) or x.size <= SMALL or reads_runs(x)
+            return _can_compute_its_input(reader.op) and is_fast
         assert isinstance(reader, View)
         if reader in stored and unreshaped(reader) is not reader:
             return False  # It is only another name for `x`.
         is_small = all(max(each.size, each.inputs[0].size) <= SMALL for each in needing)
-        return depth[x] <= DEEPEST and (is_small or _reads_runs(reader))
+        return is_small or reads_runs(reader)
 
     for value in reversed(order):
-        is_shared = len(needed_by[value]) > 1 and (isinstance(value, Apply) or read[value])
-        is_repeated = isinstance(value, Apply) and read[value] > max(value.size, SMALL)
-        if isinstance(value, Computed) or is_shared or is_repeated:
+        if isinstance(value, Computed) or uses[value].call_for_storing(value):
             stored.add(value)
-        needing = {value} if value in stored else needed_by[value]
-        times = 1 if value in stored else max(1, read[value] // max(value.size, 1))
+        own = _Uses({value}, {()}) if value in stored else uses[value]
         for place, x in enumerate(value.inputs):
-            is_source = isinstance(value, View) and place == 0
-            depth[x] = max(depth[x], is_source + depth[value] * (value not in stored))
-            if isinstance(value, Computed) or (is_source and not isinstance(x, Constant | Weight)):
-                if not is_inlined(x, value, needing):
-                    stored.add(x)
-                read[x] += times * _elements_read(value) if isinstance(value, View) else x.size
-            needed_by[x] |= needing
+            routes, taken = own.routes, None
+            if isinstance(value, Computed):
+                taken = x.size
+            elif isinstance(value, View) and place == 0 and not isinstance(x, Constant | Weight):
+                routes = {(*route, value) for route in routes}
+                taken = _elements_read(value) * max(1, own.elements // max(value.size, 1))
+            if taken is not None and not is_inlined(x, value, own.needed_by):
+                stored.add(x)
+            uses[x].needed_by |= own.needed_by
+            uses[x].routes |= routes
+            uses[x].elements += taken or 0
     return stored
