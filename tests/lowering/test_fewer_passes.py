@@ -15,10 +15,12 @@ from support.packs import pack, write_plan
 import tunebench
 from tunebench.frontends import open_network
 from tunebench.ir import ops
+from tunebench.ir.precision import LARGEST_HALF
 from tunebench.ir.reference import exact_model
+from tunebench.lowering.storing import MOST_COPIES
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "five": 5, "six": 6, "eps": 0.01}
-NUMBERS |= {"cubic": 0.044715, "root": 0.7978845608, "far": 1e4}
+NUMBERS |= {"cubic": 0.044715, "root": 0.7978845608, "far": 1e4, "quick": 1.702}
 LISTS = {
     **{f"n{n}": [n] for n in (0, 1, 2, 3, 4)},
     "last": [-1],
@@ -60,6 +62,7 @@ EXCITED = f"{SQUEEZED} e = Conv(r, up, g) gate = Sigmoid(e)"
 GROUP_NORM = """r = Reshape(a, grouped) n = InstanceNormalization(r, by_group, by_group)
     b = Reshape(n, image) c = Mul(b, gain) normed = Add(c, offset)"""
 NORMED = "t = Transpose <perm = [0, 2, 3, 1]> (a) n = LayerNormalization(t, g, h)"
+HALVES = f"{NORMED} l = MatMul(n, w) p, q = Split <axis = 3, num_outputs = 2> (l)"
 TO_WINDOWS = (
     "b = Reshape({}, blocks) c = Transpose <perm = [0, 1, 3, 2, 4, 5]> (b) d = Reshape(c, windows)"
 )
@@ -89,7 +92,27 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
     ),
     "another clip": ("y = Clip(a, zero, five)", "+relu"),
     "relu with a distant clip": ("y = Clip(a, zero, far)", "+relu"),
-    "a steeper swish": ("b = Mul(a, two) s = Sigmoid(b) y = Mul(a, s)", ""),
+    "a steeper swish": ("b = Mul(a, five) s = Sigmoid(b) y = Mul(a, s)", ""),
+    "quick gelu": (
+        "b = Mul(a, quick) s = Sigmoid(b) c = Mul(a, s) y = Conv(c, wider)",
+        "+silu Conv",
+    ),
+    "relu of what is a number": ("n = IsNaN(a) b = Where(n, zero, a) y = Relu(b)", ""),
+    "relu of what is finite": ("n = IsInf(a) b = Where(n, one, a) y = Relu(b)", ""),
+    "a gate from halves of one linear": (
+        f"{HALVES} s = Sigmoid(q) b = Mul(q, s) c = Mul(p, b) y = Softmax(c)",
+        "LayerNorm Linear Softmax",
+    ),
+    "a gate from alternate columns": (
+        f"""{NORMED} l = MatMul(n, w) p = Slice(l, n0, end, last, n2)
+        q = Slice(l, n1, end, last, n2) s = Sigmoid(q) b = Mul(q, s) c = Mul(p, b) y = Softmax(c)""",
+        "LayerNorm Linear Map Softmax",
+    ),
+    "a gate from halves that are transposed": (
+        f"""{HALVES} r = Transpose <perm = [0, 2, 1, 3]> (p) s = Sigmoid(q) b = Mul(q, s)
+        c = Mul(b, r) y = Softmax(c)""",
+        "LayerNorm Linear Map Softmax",
+    ),
     "silu beside another reader": ("s = Sigmoid(a) b = Mul(a, s) y = Sub(b, a)", ""),
     "silu after a joined pool": (
         "p = MaxPool <kernel_shape = [1, 2], strides = [1, 2]> (a) s = Sigmoid(p) y = Mul(p, s)",
@@ -130,6 +153,11 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
     "norm of shifted windows": (
         f"""{NORMED} {rolled("p", "n", "n1")} {rolled("q", "p", "n2")} {TO_WINDOWS.format("q")}
         y = MatMul(d, w)""",
+        "AfterMap Linear",
+    ),
+    "norm of windows that two linears read": (
+        f"""{NORMED} {TO_WINDOWS.format("n")} p = MatMul(d, w) q = MatMul(d, w2) s = Sigmoid(p)
+        r = Mul(p, s) y = Mul(r, q)""",
         "AfterMap Linear",
     ),
     "norm of padded rows": (
@@ -177,6 +205,14 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
         r = Reshape(t, flat) y = MatMul(r, w)""",
         "Linear",
     ),
+    "a map whose result is transposed": (
+        "b = Mul(a, gain) c = Add(b, by_row) d = Tanh(c) e = Sub(d, a) y = MatMul(e, widen)",
+        "Map Linear",
+    ),
+    "a map of which a part is transposed": (
+        "b = Mul(a, gain) c = Tanh(b) d = Slice(c, n1, end, n1, n2) y = MatMul(d, widen)",
+        "Map Linear",
+    ),
     "queries and keys that are rotated": (
         f"""{NORMED} q = MatMul(n, w) k = MatMul(n, w2) v = MatMul(n, narrow)
         {rolled("p", "q", "n3")} r = Mul(p, g) s = Add(q, r) u = Transpose <perm = [0, 1, 3, 2]> (k)
@@ -196,6 +232,10 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
     ),
     "batch norm before padding": (
         "r = Relu(a) b = Add(r, offset) y = Conv <pads = [1, 1, 1, 1]> (b, wider)",
+        "+relu Map Conv",
+    ),
+    "a distant shift before a product": (
+        "r = Relu(a) b = Sub(r, far) y = Conv(b, point)",
         "+relu Map Conv",
     ),
     "a scale by row before a product": (
@@ -261,3 +301,34 @@ def test_a_pack_holds_what_the_rules_make(name, tmp_path):
     write_plan(path, tmp_path / "results")
     model = tunebench.load(pack(path, tmp_path / "results"))
     assert error_against_onnx_runtime(model, path, random_inputs(path, 2)) < 1e-5
+
+
+def lowered(folder, shape, body, **weights):
+    text = f"(float[batch, {shape}] x) => (float[] y) {{ {body} }}"
+    return open_network(str(save(folder / "m.onnx", text, **weights))).graph()
+
+
+@pytest.mark.parametrize(("image", "window"), [("260, 260", [2, 2]), ("1, 70000", [1, 2])])
+def test_fp16_takes_a_pool_of_more_places_than_it_can_count(image, window, tmp_path):
+    body = f"a = Conv(x, w) y = AveragePool <kernel_shape = {window}, strides = {window}> (a)"
+    graph = lowered(tmp_path, f"1, {image}", body, w=(16, 1, 1, 1))
+    (pool,) = (each for each in graph.boundaries if isinstance(each.op, ops.Resample))
+    assert pool.weights.reach > LARGEST_HALF
+    graph.check_weights(["fp16"])
+
+
+def test_a_large_map_whose_result_is_transposed_is_one_pass(tmp_path):
+    body = "a = Mul(x, gain) b = Tanh(a) y = Transpose <perm = [0, 2, 1]> (b)"
+    assert len(lowered(tmp_path, "80, 70", body, gain=(70,)).boundaries) == 1
+
+
+def test_maps_within_maps_do_not_multiply_their_code(tmp_path):
+    def shuffled(x, y):
+        parts = [f"{x}_{n}" for n in range(8)]
+        sines = " ".join(f"sine_{part} = Sin({part})" for part in parts)
+        joined = ", ".join(f"sine_{part}" for part in reversed(parts))
+        split = f"{', '.join(parts)} = Split <axis = 1, num_outputs = 8> ({x})"
+        return f"{split} {sines} {y} = Concat <axis = 1> ({joined})"
+
+    graph = lowered(tmp_path, 64, " ".join(map(shuffled, "xabcd", "abcdy")))
+    assert max(len(each.op.maps) for each in graph.boundaries) < 8 * MOST_COPIES

@@ -27,11 +27,13 @@ FOR_IMPORTS: dict[Rule | Rewrite, int] = {
     with_siblings_joined: 2,
     idioms.any_layer_norm: 2,
     movement.composed: 2,
+    movement.before_a_map: 2,
     movement.before_a_norm: 2,
     movement.resampled_at_once: 2,
     excitation.recognised: 2,
     unary.named: 2,
     products.after_scaling: 2,
+    products.gated_halves: 2,
     products.unscaled_norm: 2,
     epilogues.absorbed_late: 2,
 }
@@ -68,9 +70,12 @@ def fused(root: Value, version: int, imported: bool) -> tuple[Value, int]:
         [strided_attention.recognised],
         [movement.composed, movement.resampled_at_once, excitation.recognised, unary.named],
         [movement.before_a_norm],
+        without_repeats,  # Each reader has been given a norm of its own.
         [epilogues.pooled, products.with_norm, products.joined, products.gated],
+        [products.gated_halves],
         [products.lone_norm, products.norm_with_residual],
         [products.unscaled_norm, products.after_scaling, epilogues.absorbed_late],
+        [movement.before_a_map],
     ]
     used = set[Rule | Rewrite]()
     for each in passes:

@@ -103,7 +103,7 @@ def any_layer_norm(value: Value, _: ReadOnce) -> Value | None:
     return _layer_norm(*divided, past_reshapes=True) if divided and not value.wide else None
 
 
-def _turns(value: Value) -> list[tuple[Value, ...]]:
+def either_way_round(value: Value) -> list[tuple[Value, ...]]:
     """The two factors of a product, either way round."""
     is_product = isinstance(value, Apply) and value.function == "multiply"
     return [value.inputs, value.inputs[::-1]] if is_product else []
@@ -113,7 +113,7 @@ def _divided_by_row(value: Value) -> tuple[Value, Value | None] | None:
     """The x and the r of x / r or x (1 / r), where r is one number for each row."""
     if isinstance(value, Apply) and value.function == "divide":
         return value.inputs[0], _for_each_row(value.inputs[1])
-    for x, inverse in _turns(value):
+    for x, inverse in either_way_round(value):
         match _for_each_row(inverse):
             case Apply(function="divide", inputs=(one, root)) if scalar(one) == 1:
                 return x, root
@@ -130,7 +130,7 @@ def unscaled_rms_norm(value: Value) -> tuple[Value, float] | None:
 
 def rms_norm(value: Value) -> tuple[Value, float, Any] | None:
     """The x, eps and scale of x / sqrt(mean x² + eps) * scale."""
-    for normed, gain in _turns(value):
+    for normed, gain in either_way_round(value):
         if not value.wide and (norm := unscaled_rms_norm(normed)):
             scale = by_channel(gain, value.shape[-1])
             return None if scale is None else (*norm, scale)

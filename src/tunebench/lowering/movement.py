@@ -1,27 +1,32 @@
-"""Rules that join the steps which only move elements, or move them past a norm."""
+"""Rules that join the steps which only move elements, or move them past a norm or a map."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from tunebench.ir import ops
-from tunebench.ir.ops import Shape
+from tunebench.ir.ops import Access, Shape, with_fewest_axes
 from tunebench.ir.precision import EXACT_INTEGERS, Array
 from tunebench.ir.values import (
     Apply,
     Computed,
+    Constant,
     Value,
     View,
     computed,
+    constant,
     in_order,
     reshaped,
+    source_of,
     unreshaped,
     view_of,
 )
 from tunebench.lowering.attention import made_by
 from tunebench.lowering.epilogues import ReadOnce
 from tunebench.lowering.lines import as_strides
+from tunebench.lowering.storing import reads_runs
 
 MOST_TRACED = 1 << 24
 """Moves are followed element by element, and so only of values up to this size."""
@@ -99,6 +104,55 @@ def before_a_norm(value: Value, read_once: ReadOnce) -> Value | None:
         return None
     inputs = tuple(_norm_last(x, read_once) or x for x in value.inputs)
     return None if inputs == value.inputs else replace(value, inputs=inputs)
+
+
+def _through(view: View, access: Access, shape: Shape) -> Access | None:
+    """Where the elements of `view` lie, if its source has this shape and lies at `access`.
+
+    None if a step along the view would carry from one axis of the source into another.
+    """
+    shape, (access,) = with_fewest_axes(shape, [access])
+    first = np.array(np.unravel_index(view.access.offset, shape))
+    moves = np.array(np.unravel_index(view.access.strides, shape))
+    if (first + moves @ (np.array(view.shape) - 1) >= shape).any():
+        return None
+    strides = np.array(access.strides)
+    return Access(tuple((strides @ moves).tolist()), int(access.offset + strides @ first))
+
+
+def _as_viewed(x: Value, view: View) -> Value | None:
+    """What `view` would be of `x`, which has the shape of its source, as one load."""
+    if x.wide or (isinstance(x, View) and not x.is_strided):
+        return None
+    if isinstance(x, Constant):
+        if not (in_bytes := _through(view, Access(x.array.strides), x.shape)):
+            return None
+        first = (slice(n, None) for n in np.unravel_index(view.access.offset, x.shape))
+        return constant(as_strided(x.array[*first], view.shape, in_bytes.strides))
+    source, access = source_of(x)
+    moved = _through(view, access, x.shape)
+    return view_of(source, view.shape, moved) if moved else None
+
+
+def before_a_map(value: Value, read_once: ReadOnce) -> Value | None:
+    """A map transposes its operands as it loads them. Its result would take a second pass."""
+
+    def operands(x: Value) -> Sequence[Value]:
+        return x.inputs if isinstance(x, Apply) and read_once(x) else ()
+
+    if not (isinstance(value, View) and value.is_strided and operands(result := value.inputs[0])):
+        return None
+    if not 1 < value.size <= result.size or min(value.access.strides) < 0 or reads_runs(value):
+        return None
+    now = dict[Value, Value]()
+    for x in in_order(result, operands):
+        if operands(x):
+            now[x] = replace(x, shape=value.shape, inputs=tuple(now[each] for each in x.inputs))
+        elif loaded := _as_viewed(x, value):
+            now[x] = loaded
+        else:
+            return None
+    return now[result]
 
 
 def _of_both_axes(down: Computed, across: Computed, source: Value, shape: Shape) -> Value | None:

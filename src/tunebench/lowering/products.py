@@ -1,21 +1,32 @@
 """Rules that join linears to each other, to a norm before them and to a gate after them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from tunebench.ir.indexing import concatenated
-from tunebench.ir.ops import Conv, Linear, RmsNorm, called
+from tunebench.ir.ops import Access, Conv, Linear, RmsNorm, called, with_fewest_axes
 from tunebench.ir.precision import Array
 from tunebench.ir.quantised import QuantisedArray
-from tunebench.ir.values import Apply, Computed, Constant, SideBySide, Value, computed, unreshaped
+from tunebench.ir.values import (
+    Apply,
+    Computed,
+    Constant,
+    SideBySide,
+    Value,
+    View,
+    computed,
+    unreshaped,
+)
 from tunebench.ir.weights import stacked
 from tunebench.lowering import idioms
 from tunebench.lowering.epilogues import ReadOnce, by_channel
 
 WIDEST_SCALING = 32
+"""Larger scales might not fit a half type. A larger shift cancels digits that a product drops."""
 
 
 def with_norm(value: Value, _: ReadOnce) -> Value | None:
@@ -73,10 +84,12 @@ def after_scaling(value: Value, read_once: ReadOnce) -> Value | None:
     if not (isinstance(op := value.op, Linear) or (isinstance(op, Conv) and not any(op.padding))):
         return None
     x, scale, shift = _scaling(value.inputs[0], value.forms[0][-1], read_once)
-    # Any other value, or the scaled weights, might not fit a half type.
+    # Any other value might not fit a half type.
     if x is value.inputs[0] or not isinstance(unreshaped(x), Computed) or x.integral:
         return None
-    if not (1 / WIDEST_SCALING <= abs(scale).max() <= WIDEST_SCALING and np.isfinite(shift).all()):
+    if not (
+        abs(scale).max() >= 1 / WIDEST_SCALING and np.abs([scale, shift]).max() <= WIDEST_SCALING
+    ):
         return None
     weight = np.asarray(value.weights["weight"])
     bias = value.weights["bias"] + (weight @ shift).reshape(op.channels, -1).sum(1)
@@ -113,10 +126,32 @@ def joined(value: Value, _: ReadOnce) -> Value | None:
     return as_one(value.inputs, value) or concatenated(value.inputs, -1)
 
 
+def _gated(value: Value, read_once: ReadOnce, linear_of: Callable[[Value], Value]) -> Value | None:
+    for activated, up in idioms.either_way_round(value):
+        if (gate := idioms.gate(activated)) and read_once(activated) and read_once(up):
+            return as_one([linear_of(gate[0]), linear_of(up)], value, gated=True, gate=gate[1])
+    return None
+
+
 def gated(value: Value, read_once: ReadOnce) -> Value | None:
     """SiLU or GELU of one linear, times another."""
-    if isinstance(value, Apply) and value.function == "multiply":
-        for activated, up in (value.inputs, value.inputs[::-1]):
-            if (gate := idioms.gate(activated)) and read_once(activated) and read_once(up):
-                return as_one([gate[0], up], value, gated=True, gate=gate[1])
-    return None
+    return _gated(value, read_once, lambda x: x)
+
+
+def _half(x: Value) -> Value:
+    """A linear with half of another's columns, if `x` is those. Otherwise `x` itself."""
+    if not (isinstance(x, View) and x.is_strided and isinstance(whole := x.inputs[0], Computed)):
+        return x
+    if not (isinstance(op := whole.op, Linear) and op.channels == 2 * prod(x.shape[-1:])):
+        return x
+    first, width = x.access.offset, op.channels // 2
+    columns = (whole.size // op.channels, width), [Access((op.channels, 1), first)]
+    if op.gated or with_fewest_axes(x.shape, [x.access]) != with_fewest_axes(*columns):
+        return x
+    weights = {name: w[first : first + width] for name, w in whole.weights.items()}
+    return replace(whole, shape=x.shape, op=replace(op, channels=width), weights=weights)
+
+
+def gated_halves(value: Value, read_once: ReadOnce) -> Value | None:
+    """The same where one linear makes both, and its output is split."""
+    return _gated(value, read_once, _half)

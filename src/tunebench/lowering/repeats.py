@@ -14,8 +14,8 @@ def _key(x: Value) -> Hashable:
             return about, x.function, x.element
         case View():
             return about, x.access
-        case Computed() if not x.weights:
-            return about, x.op, x.forms
+        case Computed():  # The copies that a rule makes of one operation share its weights.
+            return about, x.op, x.forms, tuple(map(id, x.weights.values()))
     return x if x.wide or (number := scalar(x)) is None else (about, repr(number))
 
 
