@@ -105,7 +105,8 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
     ),
     "a gate from alternate columns": (
         f"""{NORMED} l = MatMul(n, w) p = Slice(l, n0, end, last, n2)
-        q = Slice(l, n1, end, last, n2) s = Sigmoid(q) b = Mul(q, s) c = Mul(p, b) y = Softmax(c)""",
+        q = Slice(l, n1, end, last, n2) s = Sigmoid(q) b = Mul(q, s) c = Mul(p, b)
+        y = Softmax(c)""",
         "LayerNorm Linear Map Softmax",
     ),
     "a gate from halves that are transposed": (
@@ -320,6 +321,12 @@ def test_fp16_takes_a_pool_of_more_places_than_it_can_count(image, window, tmp_p
 def test_a_large_map_whose_result_is_transposed_is_one_pass(tmp_path):
     body = "a = Mul(x, gain) b = Tanh(a) y = Transpose <perm = [0, 2, 1]> (b)"
     assert len(lowered(tmp_path, "80, 70", body, gain=(70,)).boundaries) == 1
+
+
+def test_an_activation_of_a_reshaped_tensor_stays_in_the_map_that_reads_it(tmp_path):
+    body = """a = Softmax(x) r = Reshape(a, square) s = Sigmoid(r) b = Mul(r, s)
+        c = Less(b, r) y = Where(c, b, r)"""
+    assert len(lowered(tmp_path, 16, body, square=[-1, 4, 4]).boundaries) == 2
 
 
 def test_maps_within_maps_do_not_multiply_their_code(tmp_path):

@@ -57,7 +57,7 @@ def named(value: Value, _: ReadOnce) -> Value | None:
     found = as_function(value) if isinstance(value, Apply) else None
     if not found or len(found[1]) == 1:
         return None
-    x, function = found
+    x, function = reshaped(found[0], value.shape), found[1]
     numbers = [step for step in function if isinstance(step, float)]
     tried = np.append(TRIED, numbers)
     tried = np.append(tried, -tried)[None]
@@ -65,9 +65,9 @@ def named(value: Value, _: ReadOnce) -> Value | None:
         results = through(function, tried)
         for name in ELEMENTWISE_ACTIVATIONS:
             if _agree(activate(tried, name), results, tried):
-                return reshaped(apply(name, x), value.shape)
+                return apply(name, x)
         # CLIP's x sigmoid(1.702 x) is a SiLU between two scales, which its linears can take up.
         for slope in (number for number in numbers if 1 < number <= STEEPEST):
             if _agree(activate(tried * slope, "silu") / slope, results, tried):
-                return reshaped(apply("silu", x * slope) / slope, value.shape)
+                return apply("silu", x * slope) / slope
     return None
