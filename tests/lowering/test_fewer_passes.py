@@ -323,6 +323,12 @@ def test_a_large_map_whose_result_is_transposed_is_one_pass(tmp_path):
     assert len(lowered(tmp_path, "80, 70", body, gain=(70,)).boundaries) == 1
 
 
+def test_a_step_that_a_transposed_map_reads_twice_is_not_stored(tmp_path):
+    body = "a = Exp(x) b = Add(a, x) c = Div(a, b) y = Transpose <perm = [0, 2, 1]> (c)"
+    first, _ = lowered(tmp_path, "80, 70", body).boundaries
+    assert first.op.steps[-1].function == "divide"
+
+
 def test_an_activation_of_a_reshaped_tensor_stays_in_the_map_that_reads_it(tmp_path):
     body = """a = Softmax(x) r = Reshape(a, square) s = Sigmoid(r) b = Mul(r, s)
         c = Less(b, r) y = Where(c, b, r)"""

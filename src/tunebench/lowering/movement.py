@@ -144,8 +144,11 @@ def before_a_map(value: Value, read_once: ReadOnce) -> Value | None:
         return None
     if not 1 < value.size <= result.size or min(value.access.strides) < 0 or reads_runs(value):
         return None
-    now = dict[Value, Value]()
-    for x in in_order(result, operands):
+    steps, now = in_order(result, operands), dict[Value, Value]()
+    inner = [x for step in steps for x in operands(step) if isinstance(x, Apply)]
+    if len(set(inner)) < len(inner):  # It would now be stored, in a type that may not hold it.
+        return None
+    for x in steps:
         if operands(x):
             now[x] = replace(x, shape=value.shape, inputs=tuple(now[each] for each in x.inputs))
         elif loaded := _as_viewed(x, value):
