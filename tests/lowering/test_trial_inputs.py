@@ -22,6 +22,10 @@ CASES = {  # What follows `x` and its softmax `p`, and the boundaries of that.
     ),
     "a narrow domain": ("a = Mul(p, twenty) y = Asin(a)", "Softmax Map"),
     "a distant domain": ("a = Sub(x, twenty) y = Log(a)", "Map"),
+    "results that would be subnormal": (
+        "a = Mul(x, slight) b = Mul(a, a) y = Softmax(b)",
+        "Map Softmax",
+    ),
     "an expected place": ("a = Mul(p, places) y = ReduceSum(a, last)", "Softmax Map Reduce"),
     "a sum of large squares": (
         "a = Mul(p, twenty) y = ReduceSumSquare(a, last)",

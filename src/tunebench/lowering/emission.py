@@ -183,7 +183,7 @@ class _Emitter:
         output = _holding(value, Tensor(value.name, built.op.shape, element))
         # An operation learns its batch from its first input, so a constant gets one too.
         inputs = built.inputs or [next(x for x in self._tensors.values() if 0 not in x.shape)]
-        inputs = with_trial_contents(built.op, inputs, built.weights, masks)
+        inputs = with_trial_contents(built.op, inputs, output, built.weights, masks)
         output = self._add(built.op, inputs, output, built.weights)
         self._masked |= {output.name} if masks else set()
         self._scales |= {output.name} if is_scale else set()
@@ -199,7 +199,7 @@ class _Emitter:
         built = _MapBuilder(mapped := unreshaped(value.inputs[0]), self._tensors)
         op = ops.AfterMap(built.op, value.op, value.forms[0])
         weights = built.weights | {name: np.asarray(w) for name, w in value.weights.items()}
-        if not (inputs := fair_inputs(op, built.inputs, weights)):
+        if not (inputs := fair_inputs(op, built.inputs, weights)):  # It would fail its check.
             self.store(mapped)
             return self._compute(value)
         output = _holding(value, Tensor(value.name, op.output_shape(built.op.shape)))

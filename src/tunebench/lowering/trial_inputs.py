@@ -31,7 +31,7 @@ LARGEST_ERROR = {
     np.float16: PRECISIONS["fp16"].boundary_error / 3,
     np.float32: PRECISIONS["fp32"].boundary_error / 3,
 }
-"""By the type that inputs are stored in."""
+"""By the type that tensors are stored in."""
 LINES = 16
 """How many results of a reduction, or rows of a norm, are tried."""
 LONGEST_LINE = 4096
@@ -41,14 +41,14 @@ HEADROOM = 8
 
 
 def with_trial_contents(
-    op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool
+    op: Map, inputs: Sequence[Tensor], output: Tensor, weights: Weights, masks: bool
 ) -> list[Tensor]:
     """`inputs` with the first contents on which `op` is well conditioned, or else the likeliest.
 
     Only one that `masks` may give numbers beyond fp16.
     """
     choices = list(_choices(op, inputs))
-    fair = (each for each in choices if _is_well_conditioned(op, each, weights, masks))
+    fair = (each for each in choices if _is_well_conditioned(op, each, output, weights, masks))
     return next(fair, choices[0])
 
 
@@ -91,20 +91,22 @@ def _drawn(inputs: Sequence[Tensor], rng: np.random.Generator) -> list[Array]:
     return [sample_item(replace(x, shape=(PLACES,), count=1), rng) for x in inputs]
 
 
-def _stored(given: Sequence[Array], inputs: Sequence[Tensor], element: type) -> list[Array]:
-    return [v if x.element else v.astype(element) for x, v in zip(inputs, given, strict=True)]
+def _stored(values: Array, tensor: Tensor, element: type) -> Array:
+    return values if tensor.element else values.astype(element)
 
 
-def _is_well_conditioned(op: Map, inputs: Sequence[Tensor], weights: Weights, masks: bool) -> bool:
+def _is_well_conditioned(
+    op: Map, inputs: Sequence[Tensor], output: Tensor, weights: Weights, masks: bool
+) -> bool:
     """Whether a faultless kernel would pass its check in fp16 with ease."""
     rng = np.random.default_rng(0)
     places = np.array([rng.integers(0, n, PLACES) for n in op.shape])
     # Each place stands for another item, so that even one element meets many values.
     given, items = _drawn(inputs, rng), np.arange(PLACES)
-    stored = _stored(given, inputs, np.float16)
+    stored = [_stored(v, x, np.float16) for v, x in zip(given, inputs, strict=True)]
     with np.errstate(all="ignore"):
         exact = _at(items, places, op, given, weights, np.float64).astype(float)
-        rounded = _at(items, places, op, stored, weights, np.float32).astype(float)
+        rounded = _stored(_at(items, places, op, stored, weights, np.float32), output, np.float16)
         fits = ~(np.abs(exact) > LARGEST_HALF)  # NaN stays in, and fails the comparison.
         error, size = (np.linalg.norm(x[fits]) for x in (rounded - exact, exact))
     return bool((masks or fits.all()) and error <= LARGEST_ERROR[np.float16] * size)
@@ -122,14 +124,17 @@ def _is_fair_together(op: AfterMap, inputs: Sequence[Tensor], weights: Weights) 
 
     def results(values: Sequence[Array], real: type) -> Array:
         lines = _at(items, places, op.first, values, weights, real).reshape(LINES, tried)
-        return np.asarray(op.then.formula(weights, lines), float)
+        return np.asarray(op.then.formula(weights, lines))
+
+    def computed_in(element: type) -> Array:
+        stored = [_stored(v, x, element) for v, x in zip(given, inputs, strict=True)]
+        return results(stored, np.float32).astype(element)
 
     with np.errstate(all="ignore"):
         exact = results(given, np.float64)
         largest = np.abs(exact).max() * (length / tried if op.then == Reduce("add") else 1)
         return bool(largest * HEADROOM <= LARGEST_HALF) and all(
-            np.linalg.norm(results(_stored(given, inputs, element), np.float32) - exact)
-            < limit * np.linalg.norm(exact)
+            np.linalg.norm(computed_in(element) - exact) < limit * np.linalg.norm(exact)
             for element, limit in LARGEST_ERROR.items()
         )
 
