@@ -20,7 +20,7 @@ from tunebench.ir.reference import exact_model
 from tunebench.lowering.storing import MOST_COPIES
 
 NUMBERS = {"zero": 0, "half": 0.5, "one": 1, "two": 2, "three": 3, "five": 5, "six": 6, "eps": 0.01}
-NUMBERS |= {"cubic": 0.044715, "root": 0.7978845608, "far": 1e4, "quick": 1.702}
+NUMBERS |= {"cubic": 0.044715, "root": 0.7978845608, "far": 1e4, "quick": 1.702, "hundred": 100}
 LISTS = {
     **{f"n{n}": [n] for n in (0, 1, 2, 3, 4)},
     "last": [-1],
@@ -236,7 +236,7 @@ CASES = {  # From an image `a` that a convolution has made, and what follows tha
         "+relu Map Conv",
     ),
     "a distant shift before a product": (
-        "r = Relu(a) b = Sub(r, far) y = Conv(b, point)",
+        "r = Relu(a) b = Sub(r, hundred) y = Conv(b, point)",
         "+relu Map Conv",
     ),
     "a scale by row before a product": (

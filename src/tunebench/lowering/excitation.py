@@ -2,10 +2,10 @@
 
 from tunebench.ir import ops
 from tunebench.ir.ops import Access, Call, Function, with_fewest_axes
-from tunebench.ir.values import Apply, Computed, Value, View, unreshaped
+from tunebench.ir.values import Computed, Value, View, unreshaped
 from tunebench.lowering.attention import made_by
 from tunebench.lowering.epilogues import ReadOnce
-from tunebench.lowering.idioms import same
+from tunebench.lowering.idioms import either_way_round, same
 from tunebench.lowering.unary import as_function
 
 MOST_WEIGHTS = 1 << 19
@@ -62,8 +62,7 @@ def _excited(x: Value, gains: View) -> Computed | None:
 
 
 def recognised(value: Value, _: ReadOnce) -> Value | None:
-    if isinstance(value, Apply) and value.function == "multiply" and not value.element:
-        for x, gains in (value.inputs, value.inputs[::-1]):
-            if isinstance(gains, View) and gains.is_strided and (excited := _excited(x, gains)):
-                return excited
+    for x, gains in () if value.integral or value.wide else either_way_round(value):
+        if isinstance(gains, View) and gains.is_strided and (excited := _excited(x, gains)):
+            return excited
     return None

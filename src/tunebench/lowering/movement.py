@@ -53,7 +53,7 @@ def composed(value: Value, read_once: ReadOnce) -> Value | None:
     chain = [value]
     while isinstance(x := chain[0], View) and x.is_strided and (x is value or read_once(x)):
         chain.insert(0, x.inputs[0])
-    moving = [x for x in chain[1:] if x.size != x.inputs[0].size or unreshaped(x) is x]
+    moving = [x for x in chain[1:] if unreshaped(x) is x]
     if len(moving) < 2 or value not in moving or max(x.size for x in chain) > MOST_TRACED:
         return None
     if value.wide or not (found := as_strides(_traced(chain, np.arange(chain[0].size))[None])):

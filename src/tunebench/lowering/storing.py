@@ -91,7 +91,7 @@ def stored_values(order: Sequence[Value], given: Iterable[Value], inlining: bool
             stored.add(value)
         own = _Uses({value}, {()}) if value in stored else uses[value]
         for place, x in enumerate(value.inputs):
-            routes, taken = own.routes, None
+            routes, taken = own.routes, None  # Stays None where `x` is one more step of a map.
             if isinstance(value, Computed):
                 taken = x.size
             elif isinstance(value, View) and place == 0 and not isinstance(x, Constant | Weight):

@@ -61,16 +61,11 @@ def map_in(
 
 def mapped(op: ops.Map, problem: Problem, target: Target) -> list[Candidate]:
     vector = Source(problem, op).vector_width(op.shape[-1])
-    plain, nbytes = (
-        map_in("generated", Strips(), 1, op, problem),
-        vector * problem.output.element_bytes,
-    )
+    plain = map_in("generated", Strips(), 1, op, problem)
+    nbytes, vectors = vector * problem.output.element_bytes, problem.output.size // vector
     if strips := strips_of(op, vector, ceil_div(STRIP_BYTES, nbytes)):
         return map_in("strips", strips, 1, op, problem)[:1] + plain
-    is_large = (
-        problem.output.size // vector >= IN_FLIGHT * RESIDENT_THREADS * target.multiprocessors
-    )
-    if is_large and nbytes < 16:
+    if nbytes < 16 and vectors >= IN_FLIGHT * RESIDENT_THREADS * target.multiprocessors:
         return map_in("unrolled", Strips(), IN_FLIGHT, op, problem)[:1] + plain
     return plain
 

@@ -25,8 +25,15 @@ LARGEST_LONE_TILE_BYTES = 40 << 10
 """While multiprocessors are idle, larger tiles take longer than a second launch would."""
 
 
+def _power_of_two_in(number: int) -> int:
+    """The largest that is no more than it, or 0."""
+    return 1 << number.bit_length() >> 1
+
+
 @dataclass(frozen=True)
 class Variant:
+    """An item is cut into chunks of rows and slices of channels, with a block for each tile."""
+
     chunks: int
     chunk_rows: int
     slices: int
@@ -108,16 +115,16 @@ class TwoPasses:
     def _variants(self, target: Target) -> Iterator[Variant]:
         """Two blocks for each multiprocessor are best, as far as a cluster can have them."""
         x, batch = self.problem.x, self.problem.batch
-        wanted = 1 << max(2, 2 * target.multiprocessors // batch).bit_length() - 1
+        wanted = _power_of_two_in(max(2, 2 * target.multiprocessors // batch))
         few = min(wanted, LARGEST_CLUSTER)
         sizes = (few, THREADS), (few // 2 if few == wanted else few, 2 * THREADS)
         together = [self.variant(*each, clustered=True) for each in sizes if target.tier == 90]
         together = [v for v in together if 1 < v.tiles <= LARGEST_CLUSTER]
-        large = 1 << (x.nbytes // batch // LARGE_TILE_BYTES).bit_length() >> 1
+        large = _power_of_two_in(x.nbytes // batch // LARGE_TILE_BYTES)
         many = min(2 * wanted, max(MOST_TILES, large))
         apart = [self.variant(tiles, THREADS, clustered=False) for tiles in (many, many // 2)]
-        is_lone = wanted > 2 * few and x.nbytes > batch * few * LARGEST_LONE_TILE_BYTES
-        first, second = (apart, together) if is_lone else (together, apart)
+        cluster_is_slow = wanted > 2 * few and x.nbytes > batch * few * LARGEST_LONE_TILE_BYTES
+        first, second = (apart, together) if cluster_is_slow else (together, apart)
         for v in (*first[:1], *second[:1], *first[1:], *second[1:]):
             if (own := self.shared_bytes(v)) <= target.shared_bytes:
                 blocks = min(ceil_div(batch * v.tiles, target.multiprocessors), 4)
