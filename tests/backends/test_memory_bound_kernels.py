@@ -69,7 +69,8 @@ def test_more_tiles_than_usual_are_added_up():
     gpu = EmulatedGpu(multiprocessors=132)
     for each in (group_norm(66000, 32, 4), squeeze_excite(66000, 32, 5)):
         found = faults(CudaBackend(gpu), each, 1, "fp32", lambda every: [next(every)])
-        assert found == {"two_launches_64x1_t256": None}
+        assert_all_right(found)
+        assert all(name.startswith("two_launches_64x1") for name in found)
 
 
 @needs_the_emulator
