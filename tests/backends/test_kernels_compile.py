@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 from support import typed_models
-from support.boundaries import BOUNDARIES, projection, quantised
+from support.boundaries import BOUNDARIES, UNSCALED_MATHS, projection, quantised
+from support.eight_bit import products
 
 import tunebench
 from tunebench.backends.cuda import own_candidates
+from tunebench.backends.cuda.finishing import finishing_kernel
 from tunebench.backends.cuda.sampling import choosing_kernel
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
@@ -17,7 +19,7 @@ from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
 from tunebench.frontends import open_network
 from tunebench.ir import ops
-from tunebench.ir.precision import MATHS, WIDE_TYPES
+from tunebench.ir.precision import WIDE_TYPES
 from tunebench.ir.quantised import BLOCK_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
@@ -44,13 +46,14 @@ def test_every_kernel_compiles_in_every_math(tier):
     kernels = {  # Each map has source of its own.
         (kernel.source, math, name.startswith("map") and name): kernel
         for name, make in BOUNDARIES.items()
-        for math in MATHS
+        for math in UNSCALED_MATHS
         for candidate in own_candidates(make().problem(2, math), target)
         for kernel in candidate.kernels
     }
     chosen = [
         *kernels.values(),
         choosing_kernel(50_000),
+        finishing_kernel(products("int8")["to halves"].problem(2, "int8")),
         CHECKSUM,
         PAUSE,
         *map(compare_kernel, ["float16", *WIDE_TYPES]),

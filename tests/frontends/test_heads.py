@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
-from support.boundaries import assert_all_right, faults, one_of_each_technique
+from support.boundaries import UNSCALED_MATHS, assert_all_right, faults, one_of_each_technique
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.heads import HEADS, IDS, POOLER, encoder
 from support.saved import BERT_CONFIG, bert_tensors, linear, save_folder
@@ -13,7 +13,6 @@ import tunebench
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.errors import ConfigError, SourceError, UnknownArchitectureError
 from tunebench.frontends import open_network
-from tunebench.ir.precision import MATHS
 
 
 def pooled(x):
@@ -56,7 +55,7 @@ def head_boundaries(name, folder):
 @pytest.mark.parametrize("name", HEADS)
 def test_our_kernels_cover_every_head_in_every_math(tmp_path, name):
     for each in head_boundaries(name, tmp_path):
-        for math in MATHS:
+        for math in UNSCALED_MATHS:
             assert list(own_candidates(each.problem(1, math), EmulatedGpu().target)), (each, math)
 
 

@@ -4,22 +4,21 @@ import random
 from itertools import islice
 
 import pytest
-from support.boundaries import assert_all_right, faults
+from support.boundaries import UNSCALED_MATHS, assert_all_right, faults
 from support.convolutions import CHOSEN, depthwise_shape, grouped_shape, stem_shape
 
 from tunebench.backends import backend_class
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
-from tunebench.ir.precision import MATHS
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("math", MATHS)]
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("math", UNSCALED_MATHS)]
 
 
 @pytest.fixture
 def backend(math):
     device = open_device(usable_cards()[0])
-    if reason := missing_math(device.target.tier).get(math):
+    if reason := missing_math(device.target).get(math):
         pytest.skip(reason)
     return backend_class("cuda")(device)
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support.boundaries import UNSCALED_MATHS
 from support.encoders import padded_text
 from support.heads import HEADS
 from support.sentences import every_module
@@ -7,7 +8,7 @@ from support.tiny import timings, tune
 from test_kernels import backend_at
 
 import tunebench
-from tunebench.ir.precision import MATHS, PRECISIONS
+from tunebench.ir.precision import PRECISIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +17,7 @@ def as_array(output):
     return np.stack(list(output.values())) if isinstance(output, dict) else output
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("backend", ["cuda", "library"])
 @pytest.mark.parametrize("name", HEADS)
 def test_a_head_matches_the_cpu(tmp_path, name, backend, math):
@@ -27,7 +28,7 @@ def test_a_head_matches_the_cpu(tmp_path, name, backend, math):
     assert np.linalg.norm(output - wanted) / np.linalg.norm(wanted) < PRECISIONS[math].model_error
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("backend", ["cuda", "library"])
 def test_sentence_vectors_with_token_types_match_the_cpu(tmp_path, backend, math):
     """Host arrays are packed, and device arrays are not."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support.boundaries import (
     BOUNDARIES,
+    UNSCALED_MATHS,
     assert_all_right,
     attention,
     boundary,
@@ -24,7 +25,6 @@ from tunebench.devices.cards import usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import TIERS, missing_math, runs_on
 from tunebench.ir import ops
-from tunebench.ir.precision import MATHS
 
 pytestmark = pytest.mark.gpu
 
@@ -34,12 +34,12 @@ def backend_at(name, tier, math):
     card = usable_cards()[0]
     if tier != "auto" and not runs_on(TIERS[tier], card.capability):
         pytest.skip(f"{card.name} cannot run {tier}")
-    if reason := missing_math(card.target(tier).tier).get(math):
+    if reason := missing_math(card.target(tier)).get(math):
         pytest.skip(reason)
     return backend_class(name)(open_device(card, tier))
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize("tier", ["auto", "sm80", "sm75"])
 def test_own_kernels(tier, math):
     backend = backend_at("cuda", tier, math)
@@ -52,7 +52,7 @@ def test_own_kernels(tier, math):
     assert_all_right(found)
 
 
-@pytest.mark.parametrize("math", MATHS)
+@pytest.mark.parametrize("math", UNSCALED_MATHS)
 @pytest.mark.parametrize(
     "name",
     [
@@ -81,7 +81,7 @@ def test_library_attention():
 
 @pytest.mark.parametrize("seed", range(12))
 def test_random_convolutions(seed):
-    rng, math = np.random.default_rng(seed), MATHS[seed % 4]
+    rng, math = np.random.default_rng(seed), UNSCALED_MATHS[seed % 4]
     for _ in range(4):
         window, stride = (tuple(map(int, rng.integers(1, top, 2))) for top in (5, 4))
         padding = tuple(int(rng.integers(0, size // 2 + 1)) for size in window)

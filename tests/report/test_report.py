@@ -14,6 +14,7 @@ import polars as pl
 import pytest
 from markdown_it import MarkdownIt
 from support import ROOT
+from support.boundaries import UNSCALED_MATHS
 from support.doubles.records import JOB, shard, timed
 from support.reported import (
     confirmation,
@@ -29,7 +30,6 @@ from tunebench.cli.report import write_reports
 from tunebench.config.settings import Budget
 from tunebench.devices.identity import Host
 from tunebench.errors import ConfigError, FormatVersionError, ShardError
-from tunebench.ir.precision import MATHS
 from tunebench.report.answers import answer_table, answers
 from tunebench.report.candidates import candidates
 from tunebench.report.drawing import Axis
@@ -237,7 +237,9 @@ def test_a_recommended_mix_is_the_case_that_is_plotted_first(store):
 
 def test_every_precision_has_a_colour_of_its_own():
     style = (ROOT / "src/tunebench/report/templates/page.css").read_text()
-    assert len({STYLES[math] for math in (*MATHS, "mixed")}) == min(len(MATHS) + 1, COLOURS)
+    assert len({STYLES[math] for math in (*UNSCALED_MATHS, "mixed")}) == min(
+        len(UNSCALED_MATHS) + 1, COLOURS
+    )
     assert all(f".colour{index}" in style for index in range(COLOURS))
 
 
@@ -353,7 +355,7 @@ def test_the_committed_results_give_a_small_page_and_the_same_each_time(tmp_path
     ("change", "error", "message"),
     [
         ({"backend_active": "library"}, ShardError, "but ran as library"),
-        ({"format_version": 3}, FormatVersionError, "format version 3"),
+        ({"format_version": 4}, FormatVersionError, "format version 4"),
         ({"status": "splendid"}, ShardError, "not a readable shard"),
         (None, ShardError, "not a readable shard"),
     ],

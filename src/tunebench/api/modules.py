@@ -21,7 +21,7 @@ from tunebench.frontends.pytorch.export_folder import exported_file
 from tunebench.frontends.pytorch.network import ExportedNetwork
 from tunebench.frontends.pytorch.pickles import write_call
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Math, parse_math
+from tunebench.ir.precision import MATHS, Math, parse_math
 from tunebench.names import id_from
 from tunebench.output import say
 from tunebench.plan.file import MIXED
@@ -55,7 +55,8 @@ def tune_module(
         model = tune_and_load(config_for(str(file.path), settings), profile)
     dimensions = [x.dimensions for x in file.inputs]
     stand_in = StandIn(model, file.path, call, exporter.example_result, dimensions)
-    loosest = "bf16" if "bf16" in asked.math else "fp16"  # Of those that a mix may hold.
+    named = () if asked.math == "auto" else asked.math
+    loosest = max(("fp16", *named), key=MATHS.index)  # Of those that a mix may hold.
     checked_as = parse_math(loosest if model.math == MIXED else model.math)
     _check(stand_in, call, exporter.example_result, name, checked_as)
     return stand_in
