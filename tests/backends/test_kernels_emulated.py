@@ -31,6 +31,7 @@ from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir.precision import PRECISIONS
 from tunebench.ir.reference import exact_model
+from tunebench.measure.calibration import split_samples
 from tunebench.measure.supervisor import Progress, SupervisorLink
 from tunebench.pipeline.jobs.context import JobContext
 from tunebench.pipeline.jobs.preparation import JobSpec, Preparation
@@ -45,7 +46,6 @@ from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
-from tunebench.measure.calibration import split_samples
 
 pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
