@@ -1,25 +1,31 @@
 """Calibrated models: what is stored in 8 bits, how near they stay, and what they take."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.eight_bit import TYPES, Calibrated, distance, write_qdq
 from support.encoders import padded_text
-from support.onnx_models import error_against_onnx_runtime
+from support.onnx_models import error_against_onnx_runtime, save
 from support.tiny import images
 
+from tunebench.backends.base import Candidate
 from tunebench.backends.cpu import CpuBackend
 from tunebench.devices.cpu import Cpu
 from tunebench.errors import NonFiniteError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
+from tunebench.ir.near_ties import quantises
 from tunebench.ir.reference import exact_model
 from tunebench.ir.scales import unscaled_weights
 from tunebench.lowering.file_scales import file_scales
 from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.calibration import scales_for, split_samples
-from tunebench.measure.simulated import simulated_model
+from tunebench.measure.inspection import relative_error
+from tunebench.measure.oracle import Oracle
+from tunebench.measure.simulated import rounding_allowance, simulated_model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.scaled_graph import scaled_graph
 
@@ -145,6 +151,38 @@ def test_the_kernels_compute_what_the_simulation_does(bert):
     noise = distance(simulated, exact_model(bert.graph, given))
     for device in (Cpu(), EmulatedGpu()):
         assert distance(bert.model(device, "int8")(*given), simulated) < noise / 2
+
+
+def test_a_masked_score_neither_lifts_the_limit_nor_hides_an_error(tmp_path):
+    text = """(float[N, 16] x) => (float[N, 4] y) {
+        a = MatMul(x, first) b = Relu(a) c = MatMul(b, second) d = Relu(c)
+        scores = MatMul(d, head) y = Add(scores, mask) }"""
+    weights = {"first": (16, 16), "second": (16, 16), "head": (16, 4)}
+    path = save(tmp_path / "masked.onnx", text, mask=np.float32([0, 0, 0, -np.inf]), **weights)
+    graph, samples = open_network(str(path)).graph(), [images(3)[:, 0, :, :16].reshape(-1, 16)]
+    scales = scales_for(graph, samples, ["int8"])["int8"]
+    exact = Oracle.of_model(graph, [samples[0][:3]])
+    assert 1e-3 < rounding_allowance(graph, "int8", scales, exact) < 0.1
+    for mask in (-np.inf, -1e30):
+        assert relative_error(np.array([3, 5, mask]), np.array([3, 4, mask])) == pytest.approx(0.2)
+
+
+def test_a_map_that_quantises_is_checked_beyond_the_rounding_of_other_scales(tmp_path):
+    """In fp8, the values of a QDQ file fall between the codes."""
+    graph = as_measured(open_network(str(write_qdq(tmp_path))).graph(), "fp8")
+    (rounding,) = [x for x in graph.boundaries if quantises(x) and "output_scale" in x.weights]
+
+    def right_and_a_little_off(candidates):
+        def bind(site):
+            weights = {**site.weights, "output_scale": site.weights["output_scale"] * 1.03}
+            return right.bind(replace(site, weights=weights))
+
+        right = replace(next(candidates), name="right")
+        return [right, Candidate("off", bind)]
+
+    found = faults(CpuBackend(Cpu()), rounding, 2, "fp8", right_and_a_little_off)
+    assert found["right"] is None
+    assert "over the limit" in found["off"]
 
 
 @pytest.mark.parametrize(

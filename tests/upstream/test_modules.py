@@ -225,6 +225,28 @@ def test_a_plan_that_is_not_the_module_is_refused(untuned, monkeypatch):
         untuned(nn.Linear(4, 4), torch.randn(3, 4))
 
 
+def test_in_8_bits_an_example_may_be_beyond_the_calibrated_range(untuned, monkeypatch):
+    class Saturating(tunebench.Model):
+        math = "int8"
+
+        def __call__(self, *given, **named):
+            return super().__call__(*given, **named).clip(-0.1, 0.1)
+
+    def load(config, _profile):
+        model = tunebench.load(config["models"][0]["source"], backend="cpu")
+        model.__class__ = Saturating
+        return model
+
+    monkeypatch.setattr("tunebench.api.modules.tune_and_load", load)
+    module, x = nn.Linear(4, 4), 10 * torch.randn(3, 4)
+    torch.testing.assert_close(untuned(module, x, math="int8")(x), module(x).clip(-0.1, 0.1))
+
+    right = tunebench.Model.__call__
+    monkeypatch.setattr(tunebench.Model, "__call__", lambda *given: right(*given) * 1.01)
+    with pytest.raises(errors.ExecutionError, match=r"is not Linear: output is off by 0\.01"):
+        untuned(module, x, math="int8")
+
+
 def test_an_export_follows_the_weights_and_the_code_and_is_mended(untuned, capsys):
     module, x = Function(lambda f, x: f(x).clamp(max=50)), torch.randn(3, 4)
 

@@ -21,10 +21,11 @@ from tunebench.frontends.pytorch.export_folder import exported_file
 from tunebench.frontends.pytorch.network import ExportedNetwork
 from tunebench.frontends.pytorch.pickles import write_call
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import MATHS, Math, parse_math
+from tunebench.ir.precision import EIGHT_BIT, MATHS, Math, parse_math
 from tunebench.names import id_from
 from tunebench.output import say
 from tunebench.plan.file import MIXED
+from tunebench.runtime.loading import load
 from tunebench.store.folder import EXPORTS
 
 
@@ -54,11 +55,16 @@ def tune_module(
             write_call(call, settings["module"])
         model = tune_and_load(config_for(str(file.path), settings), profile)
     dimensions = [x.dimensions for x in file.inputs]
-    stand_in = StandIn(model, file.path, call, exporter.example_result, dimensions)
+    stand_in = checked = StandIn(model, file.path, call, exporter.example_result, dimensions)
     named = () if asked.math == "auto" else asked.math
     loosest = max(("fp16", *named), key=MATHS.index)  # Of those that a mix may hold.
     checked_as = parse_math(loosest if model.math == MIXED else model.math)
-    _check(stand_in, call, exporter.example_result, name, checked_as)
+    if checked_as in EIGHT_BIT:
+        # The example may be beyond the calibrated ranges. The tune has held the plan to the export
+        # on the samples, so it is enough that the export is the module.
+        export, checked_as = load(file.path, backend="cpu"), "fp32"
+        checked = StandIn(export, file.path, call, exporter.example_result, dimensions)
+    _check(checked, call, exporter.example_result, name, checked_as)
     return stand_in
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from tunebench.config.flags import config_from_flags
 from tunebench.config.reader import Config, settings_from
+from tunebench.config.settings import Settings
 from tunebench.devices.cards import cards_in_use
 from tunebench.errors import ConfigError
 from tunebench.frontends.network import Network
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import MATHS
+from tunebench.ir.precision import EIGHT_BIT, MATHS, Math
 from tunebench.pipeline.launch.launcher import run_workflow
 from tunebench.runtime.loading import load
 from tunebench.runtime.model import Model
@@ -49,19 +50,26 @@ def config_for(source: str, settings: Config) -> Config:
     return config_from_flags(None, [source], settings)
 
 
+def _math_to_load(settings: Settings) -> Math | None:
+    """None leaves it to the plan, which may also hold other precisions from earlier tunes."""
+    if settings.math == "auto":
+        return None
+    math, budget = min(settings.math, key=MATHS.index), settings.budget
+    # Only a limit on accuracy can choose 8 bits.
+    budget_chooses = budget.accuracy_limits if math in EIGHT_BIT else any(vars(budget).values())
+    return None if budget_chooses else math
+
+
 def tune_and_load(config: Config, profile: str | None) -> Model:
     settings = settings_from(config)
-    (model,), asked = settings.models, settings.math
+    (model,) = settings.models
     run_workflow(config, profile, caller_cards=cards_in_use())
-    # The plan may hold other precisions from earlier tunes.
-    has_budget = any(vars(settings.budget).values())
-    math = None if asked == "auto" or has_budget else min(asked, key=MATHS.index)
     on_cpu = settings.backends != "auto" and not {"cuda", "library"} & set(settings.backends)
     return load(
         model.source,
         settings.results,
         backend="cpu" if on_cpu and "cpu" in settings.backends else None,
-        math=math,
+        math=_math_to_load(settings),
         id=model.id,
         driver_only=settings.driver_only,
         device=None if settings.device == "auto" else settings.device,

@@ -76,12 +76,13 @@ def kernels_for(
     card = _card_like(plan.host.gpu) if plan.host.gpu else None
     options = _OptionsWithoutDevice(math, driver_only, False, (), Workload())
     ways = [replace(options, strict=strict).tuned(network, plan, card)]
-    if not isinstance(gpu := ways[0][0].backends.device, _AbsentGpu):
-        return
     maths = [math] if math else [None, *plan.maths, *[MIXED] * any(x.mixed for x in plan.workloads)]
     with warnings.catch_warnings(action="ignore", category=PlanWarning):
         for each, policy in islice(product(maths, dict.fromkeys((driver_only, True))), 1, None):
             ways.append(replace(options, math=each, driver_only=policy).tuned(network, plan, card))
+    # Not sooner, since loading is also what refuses the scales of other weights.
+    if not isinstance(gpu := ways[0][0].backends.device, _AbsentGpu):
+        return
 
     for step_graph in (each.graph for each in held if each.workload.generated_tokens):
         yield choosing_kernel(step_graph.output.shape[-1]), gpu.target

@@ -9,7 +9,7 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Array, Math
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import NAN_BYTE
-from tunebench.measure.inspection import TINY
+from tunebench.measure.inspection import relative_error
 from tunebench.measure.oracle import Oracle
 from tunebench.measure.quality import Quality, agreement_and_cosine, real_tokens
 
@@ -34,8 +34,7 @@ class AccuracyCheck:
         if (doubts := self._examples.doubts) is not None:
             error = deviation_by_result(self._results, outputs, answers, doubts[items]).overall
         else:
-            squares = np.square(outputs - answers, dtype=np.float64).sum()
-            error = float(np.sqrt(squares / max(np.square(answers, dtype=np.float64).sum(), TINY)))
+            error = relative_error(outputs, answers)
         if not self._samples:
             return Quality(len(items), error)
         real = None if self._real_tokens is None else self._real_tokens[items]

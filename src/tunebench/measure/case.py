@@ -8,7 +8,8 @@ import numpy as np
 
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.ir import scales
-from tunebench.ir.precision import Array, Math
+from tunebench.ir.ops import Weights
+from tunebench.ir.precision import Array, ElementType, Math
 from tunebench.ir.problem import Layout
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.inspection import Deviation, Reference, inspector_for
@@ -21,6 +22,19 @@ WORST_ELEMENT = 10
 """One element may be off by this many times the limit on the whole tensor."""
 SHARE_FOR_CODES = 0.1
 """Of the limit. Most small errors round to the right code, so the others count for more."""
+ROUNDING_SLACK = 1.25
+"""Times half a step. A value next to a tie may round either way."""
+
+
+def _beyond_rounding(
+    weights: Weights, element: ElementType, codes: Array, answers: Array
+) -> tuple[Array, Array]:
+    """What the codes stand for, and the right values. They are equal where a code is nearest."""
+    right = scales.saturated(scales.output_codes(weights, answers), element).reshape(codes.shape)
+    codes = codes.astype(np.float32)
+    is_nearest = np.abs(codes - right) <= ROUNDING_SLACK * scales.half_spacing(right, element)
+    found = np.where(is_nearest, right, codes)
+    return scales.output_values(weights, found), scales.output_values(weights, right)
 
 
 class Case:
@@ -64,8 +78,10 @@ class Case:
 
         def by_result(doubts: Array) -> Deviation:
             found = device.read(output, layout).reshape(len(order), -1)
-            found = scales.output_values(weights, found) if weights else found
-            return deviation_by_result(oracle.results, found, answers[order], doubts[order])
+            wanted = answers[order]
+            if weights:
+                found, wanted = _beyond_rounding(weights, layout.element, found, wanted)
+            return deviation_by_result(oracle.results, found, wanted, doubts[order])
 
         if doubts is not None:
             return partial(by_result, doubts)

@@ -53,6 +53,20 @@ def _unmasked(item: Array) -> Array:
     return item[~(np.abs(item) > MASKING)] if masks else item.ravel()
 
 
+def errors_of(found: Array, wanted: Array) -> Array:
+    """Of each element. An infinity that is right has none."""
+    errors = np.zeros(found.shape, np.result_type(found, wanted))
+    np.abs(np.subtract(found, wanted, errors, where=found != wanted), errors)
+    return errors
+
+
+def relative_error(found: Array, wanted: Array) -> float:
+    """In the L2 norm, where masked scores do not count as size."""
+    size = np.square(_unmasked(wanted), dtype=np.float64).sum()
+    squares = np.square(errors_of(found, wanted), dtype=np.float64).sum()
+    return float(np.sqrt(squares / max(size, TINY)))
+
+
 @dataclass(frozen=True)
 class Reference:
     """The right output of each distinct item, and which of them each item of the batch is."""
@@ -105,8 +119,7 @@ class HostInspector(Inspector):
             items = items if is_real else items.astype(np.float32)
             for actual, index in zip(items, reference.which, strict=True):
                 wanted = reference.items[index].ravel()
-                error = np.zeros(actual.shape, np.result_type(actual, wanted))
-                np.abs(np.subtract(actual, wanted, error, where=actual != wanted), error)
+                error = errors_of(actual, wanted)
                 if layout.has_codes:
                     error = np.maximum(error - half_spacing(wanted, layout.element), 0)
                 yield np.square(error).sum(), (error / (np.abs(wanted) + reference.typical)).max()

@@ -16,7 +16,7 @@ from tunebench.ir.scales import rounded
 from tunebench.lowering import eight_bit
 from tunebench.lowering.eight_bit import Scales, in_eight_bits
 from tunebench.measure.case import WORST_ELEMENT
-from tunebench.measure.inspection import Reference
+from tunebench.measure.inspection import Reference, errors_of
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 
 MARGIN = 2
@@ -50,7 +50,7 @@ def rounding_allowance(graph: Graph, math: Math, scales: Scales, exact: Oracle) 
     errors = []
     for item in exact.items(DISTINCT_ITEMS):
         wanted = exact.answer(item)
-        error = np.abs(simulated.answer(item) - wanted)
+        error = errors_of(simulated.answer(item), wanted)
         reference = Reference(wanted[None], np.zeros(1, int))
         found = reference.deviation(np.square(error), error / (np.abs(wanted) + reference.typical))
         errors += [found.relative, found.worst / WORST_ELEMENT]

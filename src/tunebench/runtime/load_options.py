@@ -119,7 +119,7 @@ class LoadOptions:
             alike = replace(self, math=math, driver_only=driver_only)
             within_budget = replace(other, entries=entries)
             loaded_plans.append(alike._loaded(network, within_budget, card, first.backends))
-        self._report_unmet_floors(plan, first.math)
+        self._report_unmet_budgets(plan, first.math)
         return loaded_plans
 
     def _check_eight_bits(self, plan: Plan, lead: Plan) -> None:
@@ -136,10 +136,14 @@ class LoadOptions:
                 f"math='{plan.maths[0]}' (--math), or tune another math too."
             )
 
-    def _report_unmet_floors(self, plan: Plan, math: Math) -> None:
-        """Even the most precise math that was tuned may be under the user's floor."""
-        limited = (x for x in plan.workloads if x.budget and x.budget.has_floor and not self.math)
-        if unmet := ", ".join(x.model.full_name for x in limited if not x.recommended):
+    def _report_unmet_budgets(self, plan: Plan, math: Math) -> None:
+        """Even the most precise math that was tuned may be under the user's floor.
+
+        And 8 bits that meet the budget of one size run at the others too.
+        """
+        unproven = [x for x in plan.workloads if not (self.math or x.recommended)]
+        limited = (x for x in unproven if math in EIGHT_BIT or (x.budget and x.budget.has_floor))
+        if unmet := ", ".join(x.model.full_name for x in limited):
             problem = (
                 f"No plan for {unmet} is known to meet its budget, so it would run in {math} "
                 "without that proof. `tunebench recommend` says why; to run it as it is, pass math."
@@ -159,7 +163,9 @@ class LoadOptions:
         workload = Workload.from_label(plan.model.workload)
 
         tuned = {}
-        doubts = [] if entries else [f"it has no steps for {math}, only for {', '.join(maths)}"]
+        doubts = []
+        if not (entries or math in EIGHT_BIT):  # Those are tuned at one size, and borrowed.
+            doubts.append(f"it has no steps for {math}, only for {', '.join(maths)}")
         for entry in entries:
             steps, median_ms = entry.steps, entry.median_ms
             if driver_only and any(step.backend == "library" for step in steps):

@@ -18,6 +18,10 @@ class Tuned:
     steps: Sequence[Step]
     median_ms: float
 
+    @property
+    def has_scales(self) -> bool:
+        return any(step.scale for step in self.steps)
+
 
 Picks = Mapping[Workload, Mapping[int, Tuned]]
 """By workload and batch size."""

@@ -46,11 +46,14 @@ class Sizes:
         self._recent = RecentlyUsed[Graph]()
         self.picks: dict[Workload, dict[int, Tuned]] = {}
         """Those of the batch sizes that are within the budget."""
+        self._scaled: dict[Workload, dict[int, Tuned]] = {}
+        """Those with scales, at any batch size. Default steps have none, so cannot stand in."""
         for plan in plans:
             workload = self.network.complete(plan.workload)
             graph = self.graphs[workload] = self._checked(self.network.graph(workload))
             most = budget.most_items(graph)
             self.picks[workload] = {size: x for size, x in plan.tuned.items() if size <= most}
+            self._scaled[workload] = {size: x for size, x in plan.tuned.items() if x.has_scales}
         self.graph = self.graphs[self.workload]
         if not isinstance(self.network, PackNetwork):  # Those were checked as they were packed.
             steps = (step for each in lead.tuned.values() for step in each.steps)
@@ -124,7 +127,8 @@ class Sizes:
             return found
         with self.executables.lock:
             tuned = graph is self.graphs.get(workload) and size in self.picks[workload]
-            steps = nearest_steps(self.picks, workload.extent, size)
+            lenders = self.picks if any(self.picks.values()) else self._scaled
+            steps = nearest_steps(lenders, workload.extent, size)
             steps = self.picks[workload][size].steps if tuned else steps
             found = self.executables.find(graph, size)  # Another thread may have built it.
             return found or self.executables.build(graph, size, steps, tuned)

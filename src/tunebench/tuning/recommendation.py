@@ -128,7 +128,10 @@ class NoEightBits(BudgetLimit):
     """Where nothing limits accuracy. `read` says whether an option has 8-bit steps."""
 
     def breach(self, option: Option) -> str:
-        return "8 bits are chosen only under max_error, min_agreement or min_cosine, or by name"
+        return (
+            "8 bits are chosen only under max_error, min_agreement or min_cosine "
+            f"(tunebench.load runs it in any case with math='{option.precision}')"
+        )
 
 
 def _has_eight_bits(option: Option) -> bool:
@@ -246,9 +249,16 @@ def options_of(view: CurrentView, model: str) -> Iterator[Option]:
     confirmations = view.confirmations(model)
     latest = sorted(confirmations, key=lambda shard: shard.header.run_id)[-1:]
     option = partial(Option.of, samples=latest[0].fingerprint.get("samples") if latest else None)
+
+    def loadable(shard: Shard, row: Row) -> list[Option]:
+        """Scales belong to their weights, so `load` refuses those of earlier ones."""
+        is_current = shard.fingerprint.get("weights") == latest[0].fingerprint.get("weights")
+        found = option(shard, row)
+        return [found] if is_current or not _has_eight_bits(found) else []
+
     for shard in confirmations:
         if kept := kept_row(shard.rows):
-            yield option(shard, kept)
+            yield from loadable(shard, kept)
         yield from (option(shard, row) for row in peer_rows(view, shard))
     confirmed = {(shard.header.batch, shard.header.math) for shard in confirmations}
     checked = [s for s in view.peer_shards(model) if not is_self_timed(s.header.job_backend)]
@@ -258,8 +268,9 @@ def options_of(view: CurrentView, model: str) -> Iterator[Option]:
         if has_no_plan and same_work(shard, basis[0]):
             yield option(shard, shard.fastest)
     for shard in mixes_of(view, model):
-        mixed = (row for row in shard.rows if (row.candidate, row.status) == (MIXED_BACKEND, "ok"))
-        yield from (option(shard, row) for row in mixed)
+        for row in shard.rows:
+            if (row.candidate, row.status) == (MIXED_BACKEND, "ok"):
+                yield from loadable(shard, row)
 
 
 def mixes_of(view: CurrentView, model: str) -> Iterator[Shard]:

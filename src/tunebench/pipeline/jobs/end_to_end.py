@@ -22,6 +22,7 @@ from tunebench.measure.bench import UnboundCandidate
 from tunebench.measure.bound import BoundCandidate
 from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import Case
+from tunebench.measure.inspection import relative_error
 from tunebench.measure.oracle import Examples, item_order
 from tunebench.measure.statistics import Summary
 from tunebench.pipeline.jobs.context import JobContext
@@ -105,7 +106,7 @@ def _check(
     wanted = examples.answers[order].reshape(job.batch, -1)
     real = np.hstack([_real(y, graph, inputs).reshape(job.batch, -1) for y in outputs])
     if examples.doubts is None:
-        error = float(np.linalg.norm(found[real] - wanted[real]) / np.linalg.norm(wanted[real]))
+        error = relative_error(found[real], wanted[real])
     else:
         doubts = examples.doubts[order]
         if real.shape == doubts.shape:  # A model with results in pieces is never packed.

@@ -11,6 +11,7 @@ from tunebench.devices.base import Launch
 from tunebench.errors import DoesNotFitError, InputError, NoKernelError, OutOfMemoryError
 from tunebench.files import digest
 from tunebench.ir.graph import Graph
+from tunebench.ir.precision import Math
 from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.accuracy import AccuracyCheck
 from tunebench.measure.bench import UnboundCandidate
@@ -54,7 +55,9 @@ class WholeModel:
             _, judged_on = split_samples(len(given.samples[0]))
         self.judged_on = judged_on
         self._context, self._storage = context, Storage(context.device)
-        self._row = context.whole_row()
+        self._row, job = context.whole_row(), context.spec.job
+        self._math: Math = "fp32" if job.backend == MIXED_BACKEND else job.math
+        """Of the ports and of default steps, as `load` has it."""
         self._oracle = context.oracle(None)
         self._case = context.case(self._oracle)
         self._assemble = self._assembler(self._case, context.graph)
@@ -63,10 +66,10 @@ class WholeModel:
         self._qualities: dict[tuple[object, ...], Quality] = {}
 
     def _assembler(self, ports: Case | AccuracyCheck, graph: Graph) -> Assembler:
-        job, context = self._context.spec.job, self._context
-        tools, sized = (context.backends, self._storage), as_measured(graph, job.math)
-        builder = ProgramBuilder(sized, job.batch, job.math, *tools, ports.inputs, ports.output)
-        return lambda steps: builder.assemble(steps, scaled_graph(graph, steps, job.math))
+        batch, math = self._context.spec.job.batch, self._math
+        tools, sized = (self._context.backends, self._storage), as_measured(graph, math)
+        builder = ProgramBuilder(sized, batch, math, *tools, ports.inputs, ports.output)
+        return lambda steps: builder.assemble(steps, scaled_graph(graph, steps, math))
 
     def _bind(self, steps: Steps, passes: slice) -> BoundPlan:
         program = self._assemble(steps)
@@ -140,10 +143,8 @@ class WholeModel:
     def _with_calls(self, row: Row, steps: Steps) -> Row:
         context, job = self._context, self._context.spec.job
         tuned = {job.batch: Tuned(_as_stored(steps), row.median_ms or 0)}
-        math = "fp32" if job.backend == MIXED_BACKEND else job.math  # As `load` has it.
-        loaded = LoadedPlan(
-            context.ready.network, context.backends, math, context.ready.subject.workload, tuned
-        )
+        network, workload = context.ready.network, context.ready.subject.workload
+        loaded = LoadedPlan(network, context.backends, self._math, workload, tuned)
         model = Model([loaded], CallOptions(fill_ratio=1), self._storage)
         if not model.tuned_batches:  # It would run default steps at a smaller size instead.
             raise DoesNotFitError("There is no room for a second copy of the batch.")

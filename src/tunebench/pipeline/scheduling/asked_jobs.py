@@ -14,7 +14,7 @@ from tunebench.errors import ConfigError, NoUsableGpuError
 from tunebench.frontends.gguf_file import GgufFile
 from tunebench.ir.precision import EIGHT_BIT, PRECISIONS, Math
 from tunebench.pipeline.run import LocalHost, Run, RunModel
-from tunebench.pipeline.scheduling.due import confirmed_plans, mixable_maths
+from tunebench.pipeline.scheduling.due import has_maths_to_mix
 from tunebench.pipeline.scheduling.footprints import COPIES
 from tunebench.store.rows import MIXED_BACKEND, MIXED_MATH, PLAN_BACKEND, Job, is_peer
 
@@ -74,14 +74,13 @@ def graph_jobs(model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
     usual = GPU_BATCHES if local.target and not model.is_gguf else CPU_BATCHES
     batches = model.settings.batches or (usual if settings.batches == "auto" else settings.batches)
     maths = _maths(model, local, settings)
-    pure = set(mixable_maths(name)) & set(maths) - Plans.missing_math(local.target).keys()
-    mixes = local.makes_plans and pure and run.budget_for(host, name).accuracy_limits
+    pure = set(maths) - Plans.missing_math(local.target).keys()
+    mixes = local.makes_plans and run.budget_for(host, name).accuracy_limits
     for batch in batches:
         for math in maths:
             yield from ((Job(host, name, b, batch, math), lacking[b].get(math)) for b in backends)
-        # A run of one of the maths would otherwise outdate the mixed plan, and leave none.
         mixed = Job(host, name, MIXED_BACKEND, batch, MIXED_MATH)
-        if mixes and len(pure | {x.header.math for x in confirmed_plans(mixed, run)}) > 1:
+        if mixes and has_maths_to_mix(mixed, pure, run):
             yield mixed, None
 
 

@@ -1,5 +1,6 @@
 """Whether a job is due (needs measuring), and what earlier jobs it draws on."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from tunebench.backends import backends_on, is_plugged
@@ -43,6 +44,12 @@ def confirmed_plans(job: Job, run: Run) -> list[Shard]:
     shards = [shard for each in jobs if (shard := run.store.history(each).good)]
     latest = sorted(shards, key=lambda shard: shard.header.run_id)[-1:]
     return [x for x in shards if x.fingerprint["model"] == latest[0].fingerprint["model"]]
+
+
+def has_maths_to_mix(job: Job, tuned_now: Set[Math], run: Run) -> bool:
+    """Earlier tunes count, or a run of one math would outdate the mixed plan and leave none."""
+    now = tuned_now & {*mixable_maths(job.model)}
+    return bool(now) and len({*now, *(x.header.math for x in confirmed_plans(job, run))}) > 1
 
 
 def pure_plans(job: Job, run: Run) -> list[Shard]:

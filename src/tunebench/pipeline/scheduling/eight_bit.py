@@ -9,13 +9,15 @@ from tunebench.measure.quality import FEWEST_SAMPLES
 from tunebench.pipeline.run import Run, RunModel
 from tunebench.runtime.samples import read_samples
 
+BORROWS_STEPS = "8 bits are tuned at the size of the samples, and other sizes borrow those steps"
+
 
 def why_not_in(math: Math, graph: Graph, model: RunModel, run: Run) -> str | None:
     """Refuses the whole run where only samples are lacking, since the user can mend that."""
     if math not in EIGHT_BIT:
         return None
     if graph.state:
-        return f"a decoder does not run in {math}; for smaller weights, tune a quantised GGUF file"
+        return f"a decoder does not run in {math}; a quantised GGUF file is small in any other math"
     if not any(each.computes_in(math) == math for each in as_measured(graph, math).boundaries):
         return (
             f"none of its products or convolutions can take {math}; docs/eight-bit.md says which do"
@@ -24,7 +26,7 @@ def why_not_in(math: Math, graph: Graph, model: RunModel, run: Run) -> str | Non
         return None
     file = model.settings.samples
     if not file and any(each.settings.samples for each in run.models if each.id == model.id):
-        return f"{math} is calibrated on the samples, which have another size"
+        return BORROWS_STEPS
     if not file or len(read_samples(file, graph)[0]) < FEWEST_SAMPLES:
         raise ConfigError(_how_to_make_samples(math, graph, model))
     return None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tunebench.engines.base import Plans
 from tunebench.errors import IncompleteError
 from tunebench.pipeline.run import LocalHost, Receipt, Run, RunFolder
+from tunebench.pipeline.scheduling.eight_bit import BORROWS_STEPS
 from tunebench.pipeline.scheduling.footprints import TOO_LARGE
 from tunebench.pipeline.scheduling.model_jobs import ModelJobs
 from tunebench.plan.fingerprint import changes
@@ -40,7 +41,7 @@ def foreseen_gaps(run: Run, found: ModelJobs) -> Iterator[Gap]:
     named = model.math or run.settings.math != "auto"
     planned = {request.job.host for request in plans if not request.impossible}
     for job, why in ((request.job, request.impossible) for request in plans):
-        if not why or not (named or job.host not in planned):
+        if not why or why == BORROWS_STEPS or not (named or job.host not in planned):
             continue
         if job.math in Plans.missing_math(run.local_host(job.host).target):
             yield Gap(f"{model.id} in {job.math} on {job.host}", why, job.math)

@@ -19,6 +19,7 @@ from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.quality import check_floors
 from tunebench.pipeline.run import LocalHost, Run, RunFolder, RunModel
 from tunebench.pipeline.scheduling.asked_jobs import AskedJobs, file_jobs, graph_jobs
+from tunebench.pipeline.scheduling.due import has_maths_to_mix
 from tunebench.pipeline.scheduling.eight_bit import why_not_in
 from tunebench.pipeline.scheduling.footprints import (
     Footprint,
@@ -88,8 +89,10 @@ def _has_a_candidate(job: Job, subject: Subject, local: LocalHost, settings: Set
 
 def _jobs_for(subject: Subject, model: RunModel, local: LocalHost, run: Run) -> AskedJobs:
     """`graph_jobs`, once the model is known. A peer that was not named declines in silence."""
-    settings = run.settings
+    settings, possible = run.settings, set[Math]()
     for job, lacks_math in graph_jobs(model, local, run):
+        if job.backend == MIXED_BACKEND and not has_maths_to_mix(job, possible, run):
+            continue
         if is_plugged(job.backend) and not _has_a_candidate(job, subject, local, settings):
             continue
         engine = engine_of(job.backend, settings.plugins)
@@ -100,6 +103,8 @@ def _jobs_for(subject: Subject, model: RunModel, local: LocalHost, run: Run) -> 
                 why = why or why_not_in(job.math, subject.graph, model, run)
             if not (why or engine.reads):  # Such a peer holds the file in its own way.
                 why = why_too_large(subject.graph, job.math, local.cards)
+            if job.backend == PLAN_BACKEND and not why:
+                possible.add(job.math)
             yield job, why
 
 

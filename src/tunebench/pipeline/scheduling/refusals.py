@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from tunebench.backends import is_plugged
 from tunebench.engines import is_loadable, readers_of
 from tunebench.errors import MathUnsupportedError
+from tunebench.ir.precision import EIGHT_BIT
 from tunebench.output import say
 from tunebench.pipeline.run import Run
 from tunebench.pipeline.scheduling.asked_jobs import (
@@ -72,7 +73,8 @@ def refusals_of(found: ModelJobs, run: Run) -> Iterator[str]:
             and (job, why) not in asked
             and not found.why_no_plan
         ):
-            yield f"{found.model.full_name} gets no plan: {why}."
+            which = f" in {job.math}" * (job.math in EIGHT_BIT)
+            yield f"{found.model.full_name} gets no plan{which}: {why}."
     plugged = {job.backend for job, _ in asked if is_plugged(job.backend)}
     for name in sorted(plugged - {request.job.backend for request in found.requests}):
         yield f"{name} takes no boundary of {model.id}."
