@@ -104,6 +104,19 @@ def test_text_runs_packed_and_with_token_types(bert, math):
         assert 1e-3 < distance(model(**given), exact(**given)) < MOST_ERROR[math]
 
 
+def test_a_size_that_is_split_otherwise_borrows_no_scale_of_another_tensor(tmp_path):
+    """At a length of 1 nothing is transposed, and the first product takes that map's name."""
+    text = """(float[N, 16, T] x) => (float[N, 16, T] y) {
+        a = Conv(x, w0) b = Relu(a) c = Conv(b, w1) d = Relu(c) e = Conv(d, w2)
+        f = Relu(e) g = Conv(f, w3) y = Abs(g) }"""
+    path = save(tmp_path / "any.onnx", text, **{f"w{n}": (16, 16, 1) for n in range(4)})
+    x = np.random.default_rng(0).standard_normal((64, 16, 8), np.float32)
+    model = Calibrated(open_network(str(path)), Workload(dimensions=(("T", 8),)), [x[:, None]])
+    rounded, exact = model.model(Cpu(), "int8"), model.model(Cpu(), "fp32")
+    for given in (x[:8, :, :1], x[:8, :, :5]):
+        assert 3e-3 < distance(rounded(given), exact(given)) < MOST_ERROR["fp8"]
+
+
 def test_a_mix_of_every_math_runs(resnet):
     others = {"conv1": "fp32", "layer1.0.conv2": "fp16", "layer2.1.conv2": "fp8"}
     model, x = resnet.model(Cpu(), "int8", **others), images(2)

@@ -28,7 +28,7 @@ from tunebench.runtime.binding import HALVES, reading_halves
 from tunebench.runtime.conversions import conversions
 from tunebench.runtime.load_options import LoadOptions
 from tunebench.runtime.packed_layout import FEWEST_TOKENS
-from tunebench.runtime.picks import Picks, nearest_steps
+from tunebench.runtime.picks import Picks, borrowed_steps
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.scaled_graph import scaled_graph
 from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan
@@ -125,7 +125,7 @@ def _runs(loaded: Sequence[LoadedPlan], held: Sequence[HeldGraph]) -> Iterator[R
             return graph, batch, pick.steps
         steps = bool(workload.generated_tokens)  # A decoder's steps and prompts borrow apart.
         picks = {w: each for w, each in tuned.items() if bool(w.generated_tokens) == steps}
-        return graph, batch, nearest_steps(picks, workload.extent, batch)
+        return graph, batch, borrowed_steps(picks, graphs, graph, workload.extent, batch)
 
     for workload, graph in graphs.items():
         batches = tuned.get(workload) or [largest]
@@ -136,8 +136,8 @@ def _runs(loaded: Sequence[LoadedPlan], held: Sequence[HeldGraph]) -> Iterator[R
         for encoder in filter(None, map(packed, typed)):
             for tokens in _sample(largest * encoder.length, FEWEST_TOKENS):
                 for rows in {1, min(tokens, largest)}:
-                    steps = nearest_steps(tuned, tokens, 1)
-                    yield encoder.graph(tokens, rows * bool(encoder.pooling)), 1, steps
+                    joined = encoder.graph(tokens, rows * bool(encoder.pooling))
+                    yield joined, 1, borrowed_steps(tuned, graphs, joined, tokens, 1)
     for each in (each for each in held if each.resizes):
         others = [Workload(image_size=size) for size in TRIAL_IMAGES]
         if each.longest:

@@ -154,6 +154,19 @@ class Readers:
             if {name, reader} <= multiplying and reader in alone and self.products_of(reader):
                 yield name, [(reader, 1)]
 
+    def is_same_tensor(self, name: str, other: "Readers") -> bool:
+        """Whether a name stands for the same values in the model's graph at another size.
+
+        An imported model may be split otherwise there, and its names then shift.
+        """
+
+        def products(graph: Readers) -> set[tuple[str, int]]:
+            return {(x.name, place) for x, place in graph._of.get(name, ()) if _is_product(x)}
+
+        if not (name in self.writers and products(self) & products(other)):
+            return False
+        return _is_product(self.writers[name]) == _is_product(other.writers[name])
+
     def has_twin(self, name: str, taking: list[tuple[str, int]]) -> bool:
         return len(taking) < len(self._of[name])
 

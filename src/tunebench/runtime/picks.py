@@ -1,10 +1,12 @@
 """The tuned picks of a model, and those that a size which was not tuned borrows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log
 
 from tunebench.frontends.network import Workload
+from tunebench.ir.graph import Graph
+from tunebench.lowering.eight_bit import Readers
 from tunebench.plan.file import Step
 
 LENGTH_WEIGHT = 0.25
@@ -27,15 +29,34 @@ Picks = Mapping[Workload, Mapping[int, Tuned]]
 """By workload and batch size."""
 
 
-def nearest_steps(picks: Picks, extent: int, batch: int) -> Sequence[Step]:
-    """Those tuned for the most similar work. They name kernels, which fit other sizes too."""
-
+def _nearest(picks: Picks, extent: int, batch: int) -> tuple[Workload, Sequence[Step]]:
     def distance(tuned: tuple[Workload, int]) -> float:
         stretch = tuned[0].extent / extent
         return abs(log(stretch * tuned[1] / batch)) + LENGTH_WEIGHT * abs(log(stretch))
 
     sizes = [(workload, size) for workload, by_size in picks.items() for size in by_size]
     if not sizes:
-        return ()
+        return Workload(), ()
     workload, size = min(sizes, key=distance)
-    return picks[workload][size].steps
+    return workload, picks[workload][size].steps
+
+
+def nearest_steps(picks: Picks, extent: int, batch: int) -> Sequence[Step]:
+    """Those tuned for the most similar work. They name kernels, which fit other sizes too."""
+    return _nearest(picks, extent, batch)[1]
+
+
+def borrowed_steps(
+    picks: Picks, graphs: Mapping[Workload, Graph], graph: Graph, extent: int, batch: int
+) -> Sequence[Step]:
+    """The nearest, with only the scales of tensors that `graph` has too. `graphs` are the tuned."""
+    workload, steps = _nearest(picks, extent, batch)
+    if not any(step.scale for step in steps):
+        return steps
+    ours, theirs = Readers(graph), Readers(graphs[workload])
+    return [
+        replace(x, scale=None)
+        if x.scale and not ours.is_same_tensor(x.boundaries[0], theirs)
+        else x
+        for x in steps
+    ]

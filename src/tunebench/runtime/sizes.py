@@ -14,7 +14,7 @@ from tunebench.ir.precision import Math
 from tunebench.packs.network import PackNetwork
 from tunebench.runtime.batching import ByteBudget, overlapping_size, split_evenly
 from tunebench.runtime.executable import Executable, ExecutableCache
-from tunebench.runtime.picks import Tuned, nearest_steps
+from tunebench.runtime.picks import Tuned, borrowed_steps
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.recent import RecentlyUsed
 
@@ -128,7 +128,7 @@ class Sizes:
         with self.executables.lock:
             tuned = graph is self.graphs.get(workload) and size in self.picks[workload]
             lenders = self.picks if any(self.picks.values()) else self._scaled
-            steps = nearest_steps(lenders, workload.extent, size)
+            steps = borrowed_steps(lenders, self.graphs, graph, workload.extent, size)
             steps = self.picks[workload][size].steps if tuned else steps
             found = self.executables.find(graph, size)  # Another thread may have built it.
             return found or self.executables.build(graph, size, steps, tuned)
