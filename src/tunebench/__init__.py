@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from tunebench.runtime.model import Model
     from tunebench.runtime.telemetry import Collector, Telemetry
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Collector",
     "LanguageModel",

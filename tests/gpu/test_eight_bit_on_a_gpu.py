@@ -9,25 +9,13 @@ from support.eight_bit import TYPES, Calibrated, distance, products, resnet_entr
 from support.encoders import padded_text
 from support.persistent import persistent
 from support.tiny import images, timings, tune
+from test_kernels import backend_at
 
 import tunebench
-from tunebench.backends import backend_class
-from tunebench.devices.cards import usable_cards
 from tunebench.devices.cpu import Cpu
-from tunebench.devices.opening import open_device
-from tunebench.devices.tiers import TIERS, missing_math, runs_on
 from tunebench.ir import ops
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("math", TYPES)]
-
-
-def backend_at(name, tier, math):
-    card = usable_cards()[0]
-    if tier != "auto" and not runs_on(TIERS[tier], card.capability):
-        pytest.skip(f"{card.name} cannot run {tier}")
-    if reason := missing_math(card.target(tier)).get(math):
-        pytest.skip(reason)
-    return backend_class(name)(open_device(card, tier))
 
 
 @pytest.mark.parametrize("tier", ["auto", "sm80", "sm75"])
