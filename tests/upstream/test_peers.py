@@ -1,5 +1,10 @@
 """The PyTorch peers on the CPU. tests/gpu has their graphs."""
 
+import gc
+import weakref
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES
@@ -21,17 +26,20 @@ from tunebench.measure.oracle import Oracle
 
 
 def has_a_layer(boundary):
+    """Whether a ResNet, a speaker model or a decoder that PyTorch takes could hold it."""
     op = boundary.op
-    if isinstance(op, ops.Attention | ops.TokenEmbedding):
-        return bool(op.length) if isinstance(op, ops.Attention) else not op.positioned
-    return isinstance(op, (*WITH_LAYERS, ops.LastToken)) and getattr(op, "activation", "") != "gelu"
+    if isinstance(op, ops.Attention):
+        return bool(op.length) and not (op.depth and len(boundary.inputs) == 2)
+    if isinstance(op, ops.TokenEmbedding):
+        return not op.positioned
+    is_plain = getattr(op, "activation", "none") in PLAIN_ACTIVATIONS
+    is_grouped = isinstance(op, ops.Conv) and op.options
+    return isinstance(op, (*WITH_LAYERS, ops.LastToken)) and is_plain and not is_grouped
 
 
+PLAIN_ACTIVATIONS = "none", "relu", "leaky_relu", "abs", "log_softmax"
 BUILT_IN = [
-    name
-    for name, make in BOUNDARIES.items()
-    if has_a_layer(make())
-    and name not in ("recurrence", "conv depthwise", "conv grouped and dilated")
+    name for name, make in BOUNDARIES.items() if has_a_layer(make()) and name != "recurrence"
 ]
 
 
@@ -51,6 +59,33 @@ def test_each_operation_matches_the_reference(name, monkeypatch):
     assert case.fault(case.deviation_of(lambda: runner.collect(runner.launch))) is None
     assert case.intact()
     assert np.isnan(case.deviation_of(lambda: runner.collect(lambda: None)).relative)
+
+
+def test_a_graphed_variant_keeps_the_weights_that_its_graph_reads(monkeypatch):
+    import torch
+
+    from tunebench.engines.pytorch.module import ModuleModel
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
+    graph = open_network("builtin://resnet18").graph(Workload(image_size=(8, 8)))
+    inputs, output = (
+        Cpu().allocate(port.tensor.layout(1, "fp32").nbytes)
+        for port in (*graph.inputs, graph.output)
+    )
+    weights = []
+
+    class Scaling(torch.nn.Linear):
+        def forward(self, **given):
+            weights.append(weakref.ref(self.weight))
+            return self.weight * 2
+
+    commission = Commission(graph, 1, "fp32", Cpu(), (inputs,), output)
+    runner = ModuleModel(commission, 1, Scaling(1, 1)).eager(graphed=True)
+    gc.collect()
+    assert runner.replays_a_graph
+    assert weights[-1]() is not None
 
 
 def assert_pytorch_matches(network, workload, batch=3):

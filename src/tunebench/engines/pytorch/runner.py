@@ -45,6 +45,11 @@ def require_compiled(runner: Runner) -> Runner:
     return runner
 
 
+def _replay(recording: torch.cuda.CUDAGraph, _kept_alive: Forward) -> None:
+    """A graph holds only the addresses of a module's weights."""
+    recording.replay()
+
+
 class TorchModel(ABC):
     def __init__(self, commission: Commission, threads: int) -> None:
         graph, batch, math = commission.graph, commission.batch, commission.math
@@ -122,7 +127,7 @@ class TorchModel(ABC):
             recording = torch.cuda.CUDAGraph()
             with torch.cuda.graph(recording, stream=torch.cuda.current_stream()):
                 call()
-            launch = recording.replay
+            launch = partial(_replay, recording, forward)
         self._earlier_bytes += sum(y.nbytes for y in latest)
         seen = "torch-compile" if compiled else "torch", latest[0].device.type
         calls = partial(self._calls, latest, graphed)
