@@ -71,8 +71,10 @@ class LibraryBackend(Backend):
         is_half = problem.output.element == "float16"
         if is_fp8_linear and product.op.activation in FUSABLE and is_half:
             yield from self._cublas.linears(problem)
-        sums = self._cublas.sums if product.is_matrix else self._cudnn.sums
-        yield from finishing.after_sums(problem, target, sums)
+        if product.is_matrix:
+            yield from finishing.after_sums(problem, target, self._cublas.sums)
+        elif problem.math == "fp8":  # cuDNN's int8 convolution does not give its sums as int32.
+            yield from finishing.after_sums(problem, target, self._cudnn.sums)
 
     @classmethod
     def versions(cls) -> dict[str, str]:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
 
 DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
-DATA_TYPES |= {"qint8": "INT8", "float8_e4m3fn": "FP8_E4M3"}
+DATA_TYPES |= {"float8_e4m3fn": "FP8_E4M3"}
 LIBRARIES = {"cudart": "The CUDA runtime", "nvrtc": "NVRTC", "cublasLt": "cuBLAS", "cudnn": "cuDNN"}
 WORKSPACE_LIMIT = 1 << 30
 EARLY_COMPILED_PLANS = 1
@@ -73,11 +73,11 @@ class _Graph:
 
     def __init__(self, handle: int, capability: int, problem: Problem) -> None:
         self.handle, self.problem = handle, problem
-        self._sums = _api().data_type.INT32 if problem.math == "int8" else self._type("float32")
+        single = self._type("float32")
         self.nodes = _api().pygraph(
             io_data_type=self._type(problem.x.element),
-            intermediate_data_type=self._sums,
-            compute_data_type=self._sums,
+            intermediate_data_type=single,
+            compute_data_type=single,
             handle=handle,
             # Else it asks the CUDA runtime, and raises where it finds both 12 and 13.
             sm_version=capability,
@@ -100,8 +100,7 @@ class _Graph:
     def candidates(self, result: Any, axes: "_Axes") -> Iterator[Candidate]:
         api, graph = _api(), self.nodes
         result.set_output(True).set_dim(axes[0]).set_stride(axes[1])
-        element = self.problem.output.element
-        result.set_data_type(self._sums if element == "float32" else self._type(element))
+        result.set_data_type(self._type(self.problem.output.element))
         self._bindings.append((result, lambda site: site.output))
         try:
             with _calling("cudnnBackendFinalize"):
@@ -175,7 +174,7 @@ class Cudnn:
         return graph, y
 
     def sums(self, problem: Problem) -> Iterator[Candidate]:
-        """Of a convolution in 8 bits, as `finishing.after_sums` takes them."""
+        """Of a convolution in fp8, as `finishing.after_sums` takes them."""
         graph, y = self._convolved(problem)
         return graph.candidates(y, _channels_last(problem.output.shape))
 

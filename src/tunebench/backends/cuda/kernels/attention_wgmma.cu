@@ -249,6 +249,7 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
     follows ? wgmma_await<1>() : wgmma_await<0>();
     pin(scores);
     softmax.weigh(scores, task.a, own, first, biases);
+    if (HAS_KEY_BIASES) __syncwarp();  // One lane releases what all of them have read.
     shared.key_ring.release(step);
     pin(scores);
     const bool is_last = tile == end - 1;
