@@ -7,7 +7,7 @@ import pytest
 from support.boundaries import assert_all_right, faults
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.eight_bit import TYPES, products, writers
-from support.persistent import hopper
+from support.persistent import hopper, persistent
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cpu import CpuBackend
@@ -84,6 +84,14 @@ def test_hopper_has_its_own_kernels_for_each_epilogue(math):
             name not in ("to floats", "codes added to halves")
         )
         assert "conv_tiled" in sources
+
+
+def test_the_persistent_kernel_leaves_a_relu_to_the_saturation_of_unsigned_codes():
+    def activations(math):
+        offered = persistent(products(math)["convolution to codes"].problem(3, math), 4)
+        return {dict(each.kernels[0].defines)["ACTIVATION"] for each in offered}
+
+    assert (activations("int8"), activations("fp8")) == ({"none"}, {"relu"})
 
 
 @emulated

@@ -217,18 +217,22 @@ def test_the_default_of_a_tune_is_that_of_an_untuned_model():
 
 
 @pytest.mark.parametrize(
-    ("op", "x", "tier", "own"),
+    ("op", "x", "math", "tier", "own"),
     [
-        (ops.Conv(96, (7, 7), groups=96), (56, 56, 96), 80, True),
-        (ops.Conv(96, (7, 7), groups=2), (56, 56, 96), 90, False),
-        (ops.Conv(64, (3, 3)), (56, 56, 64), 90, True),
-        (ops.Conv(64, (3, 3)), (56, 56, 64), 80, False),
-        (ops.Linear(10), (512,), 90, True),
-        (ops.Linear(3072), (128, 768), 90, False),
+        (ops.Conv(96, (7, 7), groups=96), (56, 56, 96), "fp16", 80, True),
+        (ops.Conv(96, (7, 7), groups=2), (56, 56, 96), "fp16", 90, True),
+        (ops.Conv(96, (7, 7), groups=2), (56, 56, 96), "fp32", 90, False),
+        (ops.Conv(60, (7, 7), groups=3), (56, 56, 60), "fp16", 90, False),
+        (ops.Conv(64, (3, 3), dilation=(2, 2)), (56, 56, 64), "fp16", 90, False),
+        (ops.Conv(64, (3, 3)), (56, 56, 64), "fp16", 90, True),
+        (ops.Conv(64, (3, 3)), (56, 56, 64), "fp16", 80, False),
+        (ops.Linear(10), (512,), "fp32", 90, True),
+        (ops.Linear(3072), (128, 768), "fp16", 90, True),
+        (ops.Linear(3072), (128, 768), "fp32", 90, False),
     ],
 )
-def test_our_kernels_are_the_default_where_they_were_measured_to_lead(op, x, tier, own):
-    problem = Boundary.alone("y", op, Tensor("x", x)).problem(32, "fp16")
+def test_our_kernels_are_the_default_where_they_were_measured_to_lead(op, x, math, tier, own):
+    problem = Boundary.alone("y", op, Tensor("x", x)).problem(32, math)
     assert prefers_own_kernels(problem, Target(tier, tier, 132, 1 << 17)) == own
 
 

@@ -26,16 +26,19 @@ LARGE_FLOPS = 1 << 31
 def prefers_own_kernels(problem: Problem, target: Target | None) -> bool:
     """Whether our first guess is likely to beat the library's.
 
-    On Hopper that is up to twice as fast, except on large products and attention. Our grouped
-    kernel has no tensor cores, which only a depthwise convolution can do without.
+    On Hopper in half precision it nearly always does, but for convolutions that are dilated or
+    too uneven for our tensor-core kernels. In float32, the library leads on large products.
     """
-    op = problem.op
+    op, channels = problem.op, problem.x.shape[-1]
     if problem.is_scaled:  # Most of the library's need a second kernel to apply the scales.
         return True
-    if isinstance(op, ops.Conv) and op.options:
-        return op.groups == problem.x.shape[-1]
     on_hopper = target is not None and target.tier == 90
-    return on_hopper and (isinstance(op, ops.Conv | ops.Lstm) or problem.flops < LARGE_FLOPS)
+    leads = on_hopper and problem.x.element_bytes == 2
+    if isinstance(op, ops.Conv) and op.options:
+        is_even = op.groups > 1 and channels % 8 == op.channels % 8 == 0
+        return op.groups == channels or (leads and is_even)
+    is_usual = isinstance(op, ops.Conv | ops.Lstm) or problem.flops < LARGE_FLOPS
+    return leads or (on_hopper and is_usual)
 
 
 def family_of(backend: str) -> str:

@@ -49,7 +49,8 @@ def _blocks(flash: Flash) -> list[Block]:
     if "TABLE" in flash.scoring(128).defines:
         few, many = [Block(1, 64, 3)], [Block(2, 128)]
     many.sort(key=lambda block: round_up(flash.length, block.queries))
-    return many + few if flash.tasks(128) >= flash.target.multiprocessors else few + many
+    is_large = flash.keys > 128 and flash.tasks(128) >= flash.target.multiprocessors
+    return many + few if is_large else few + many
 
 
 def _panel(flash: Flash) -> int:

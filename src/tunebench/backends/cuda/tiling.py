@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
+from math import ceil, prod
 
 import numpy as np
 
@@ -20,11 +20,13 @@ SLAB_BYTES = 128
 WIDEST_TILE = 256
 SPLITS = (1, 2, 3, 4, 6, 8)
 
-# Rough figures for one multiprocessor, in cycles. They only put candidates in order.
+# Rough figures for one multiprocessor, in cycles, fitted on an H200. They only order candidates.
 LOAD_BYTES_PER_CYCLE = 48
 MEMORY_LATENCY = 700
 LAUNCH_CYCLES = 2000
-SPLIT_CYCLES = 900
+FILLING_CYCLES, SPLIT_CYCLES = 1700, 1700
+USABLE_BY_LARGE_CLUSTERS = 0.85
+"""The share of multiprocessors. A cluster lies within one group of them, which leaves some over."""
 
 
 def gate_of(op: ops.Op) -> str:
@@ -109,6 +111,10 @@ class Tiling:
         return f"{self.tile_m}x{self.tile_n}_s{self.stages}{split}"
 
     @property
+    def cluster(self) -> int:
+        return self.splits if self.product.target.tier == 90 else 1
+
+    @property
     def column_tiles(self) -> int:
         return ceil_div(self.product.op.channels, self.tile_n)
 
@@ -139,19 +145,20 @@ class Tiling:
     def cycles(self, cycles_per_sum: float, load_penalty: float = 1) -> float:
         """An estimate, given what one slab of one output costs the arithmetic units."""
         target, outputs = self.product.target, self.tile_m * self.tile_n
-        blocks = ceil_div(self.tiles * self.splits, target.multiprocessors)
+        usable = target.multiprocessors * (USABLE_BY_LARGE_CLUSTERS if self.cluster > 4 else 1)
+        blocks = ceil(self.tiles * self.splits / usable)
         resident = max(1, min(blocks, target.shared_bytes // self.shared_bytes))
         loading = load_penalty * (self.tile_m + self.tile_n) * SLAB_BYTES / LOAD_BYTES_PER_CYCLE
         slab = max(outputs * cycles_per_sum, loading, MEMORY_LATENCY / (self.stages - 1) / resident)
-        joining = (SPLIT_CYCLES + outputs / 2) * (self.splits > 1)  # Each block has a whole tile.
-        fixed = LAUNCH_CYCLES + outputs / 8 / self.splits + joining
+        # Each block has a whole tile of sums, which only a cluster can join in shared memory.
+        joining = (SPLIT_CYCLES + outputs / (10 if self.cluster > 1 else 2)) * (self.splits > 1)
+        fixed = LAUNCH_CYCLES + FILLING_CYCLES + outputs / 5 / self.splits + joining
         steps = blocks * ceil_div(self.slabs, self.splits)
         return steps * slab + ceil_div(blocks, resident) * fixed
 
     def geometry(self, threads: int, extra_shared: int = 0) -> Geometry:
-        cluster = self.splits if self.product.target.tier == 90 else 1
         grid, shared = (self.tiles, 1, self.splits), self.shared_bytes + extra_shared
-        return Geometry(grid, threads, shared, cluster, roomy=True)
+        return Geometry(grid, threads, shared, self.cluster, roomy=True)
 
     def epilogue(self, site: Site) -> Argument:
         """The `Epilogue` of epilogue.cuh."""

@@ -6,7 +6,7 @@ from math import prod
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import covering, kernel_for, one_launch, vector_width
-from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Product, Proposal
+from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, MEMORY_LATENCY, Product, Proposal
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.ir import ops
 
@@ -38,5 +38,5 @@ def propose(product: Product) -> Iterator[Proposal]:
             partial(arguments, count, strips),
         )
         rounds = ceil_div(count, THREADS * product.target.multiprocessors)
-        work = depth * max(60, rounds * (12 + pixels * (vector + 4)))
+        work = depth * max(MEMORY_LATENCY / 2, 3 * rounds * (12 + pixels * (vector + 4)))
         yield Proposal(candidate, LAUNCH_CYCLES + work)

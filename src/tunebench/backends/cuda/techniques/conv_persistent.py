@@ -94,8 +94,18 @@ class Schedule:
         return len(self.product.problem.inputs) > 1
 
     @property
+    def activation(self) -> str:
+        """Unsigned codes saturate at 0, which is a ReLU already. NVRTC 13.0 would fold one more
+        into their conversion, and Hopper stops at that as an illegal instruction."""
+        asked, is_unsigned = (
+            self.product.op.activation,
+            self.product.problem.output.element == "quint8",
+        )
+        return "none" if is_unsigned and asked == "relu" else asked
+
+    @property
     def tables(self) -> int:
-        return fewest_tables(self.product.problem, self.product.op.activation)
+        return fewest_tables(self.product.problem, self.activation)
 
     @property
     def filter_order(self) -> Array | None:
@@ -215,12 +225,12 @@ class Schedule:
         pixels = self.tile_m / (1 + (self.sharing == Sharing.PIXELS))
         filters = self.tile_n / (1 + (self.sharing == Sharing.FILTERS)) * (not self.filters_stay)
         reading = self.tile_m * (1 + self.tile_n / 64)
-        slab = max(outputs / 32, 1.1 * reading, (pixels + filters) * SLAB_BYTES / 52)
-        epilogue = outputs * (0.1 if self.product.op.activation == "gelu" else 0.05)
-        main = slabs * slab
-        tile = main + epilogue if self.teams == 1 else max(main, epilogue)
-        work = self.waves * tile + epilogue * (self.teams > 1)
-        return LAUNCH_CYCLES + 300 * (self.cluster - 1) + work
+        main = slabs * max(outputs / 32, 1.35 * reading, (pixels + filters) * SLAB_BYTES / 70)
+        is_curved, is_narrow = self.activation not in ("none", "relu"), self.chunk_row_bytes < 128
+        epilogue = 500 + outputs / self.groups * (0.12 + 0.12 * is_curved + 0.05 * is_narrow)
+        later = max(main, (main + epilogue) / self.teams)  # Teams take turns at the tensor cores.
+        start = LAUNCH_CYCLES + 600 + 150 * (self.cluster - 1)
+        return start + main + epilogue + (self.waves - 1) * later
 
     def candidate(self) -> Candidate:
         sizes = {"TILE_M": self.tile_m, "TILE_N": self.tile_n}
@@ -230,7 +240,7 @@ class Schedule:
             self.product.problem,
             **sizes,
             GATE=self.gate,
-            ACTIVATION=self.product.op.activation,
+            ACTIVATION=self.activation,
             **table_macros(self.product.problem, self.tables),
         )
         return one_launch(self.name, kernel, self.geometry, self.arguments)

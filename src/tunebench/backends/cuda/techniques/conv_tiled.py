@@ -98,5 +98,5 @@ def propose(product: Product) -> Iterator[Proposal]:
             name = f"{'mma' if tensor_cores else 'fma'}_{tiling.label}"
             geometry = partial(tiling.geometry, threads)
             candidate = one_launch(name, kernel, geometry, partial(_arguments, tiling, runs))
-            cycles = tiling.cycles(reuse / (24 if tensor_cores else 4), (16 / copy_bytes) ** 0.5)
-            yield Proposal(candidate, cycles)
+            by_sum, load_penalty = reuse / (18 if tensor_cores else 4), 7 / copy_bytes**0.5
+            yield Proposal(candidate, tiling.cycles(by_sum, load_penalty))

@@ -48,4 +48,4 @@ def propose(product: Product) -> Iterator[Proposal]:
             name = f"wgmma_{tiling.label}"
             geometry = partial(tiling.geometry, 2 * tile_m + 32, BARRIER_BYTES)
             candidate = one_launch(name, kernel, geometry, partial(_arguments, tiling))
-            yield Proposal(candidate, tiling.cycles(cycles_per_sum=1 / 32, load_penalty=0.8))
+            yield Proposal(candidate, tiling.cycles(cycles_per_sum=1 / 26, load_penalty=0.85))
