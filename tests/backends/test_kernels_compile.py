@@ -13,6 +13,7 @@ import tunebench
 from tunebench.backends.cuda import own_candidates
 from tunebench.backends.cuda.finishing import finishing_kernel
 from tunebench.backends.cuda.sampling import choosing_kernel
+from tunebench.backends.cuda.spreading import SPREADERS
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
@@ -53,6 +54,7 @@ def test_every_kernel_compiles_in_every_math(tier):
     chosen = [
         *kernels.values(),
         choosing_kernel(50_000),
+        *SPREADERS.values(),
         finishing_kernel(products("int8")["to halves"].problem(2, "int8")),
         CHECKSUM,
         PAUSE,
