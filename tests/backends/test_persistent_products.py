@@ -30,15 +30,19 @@ def test_it_is_the_default_only_for_many_tiles(rows, kernel):
     assert default(linear(ops.Linear(768), rows, 3072)).kernels[0].source.stem == kernel
 
 
-@pytest.mark.parametrize(("rows", "tile"), [(4096, "_128x"), (6304, "_192x")])
-def test_the_default_tile_fills_its_last_wave(rows, tile):
-    assert tile in default(linear(ops.Linear(768), rows, 3072)).name
+@pytest.mark.parametrize("rows", [4096, 6304])
+def test_the_default_tile_fills_its_last_wave(rows):
+    problem = linear(ops.Linear(768), rows, 3072)
+    (chosen,) = (
+        x for x in schedules(Product(problem, hopper())) if x.name == default(problem).name
+    )
+    assert rows * 768 > 0.9 * chosen.waves * 132 * chosen.tile_m * chosen.tile_n
 
 
-@pytest.mark.parametrize(("rows", "kernels"), [(48, 3), (2048, 2)])
-def test_a_gate_over_many_rows_needs_no_kernel_of_its_own(rows, kernels):
-    op = ops.Linear(2048, eps=1e-5, gated=True)
-    assert len(default(linear(op, rows, 2048)).kernels) == kernels
+@pytest.mark.parametrize(("rows", "channels", "kernels"), [(48, 256, 3), (2048, 2048, 2)])
+def test_a_gate_over_many_tiles_needs_no_kernel_of_its_own(rows, channels, kernels):
+    op = ops.Linear(channels, eps=1e-5, gated=True)
+    assert len(default(linear(op, rows, 4096)).kernels) == kernels
 
 
 @pytest.mark.parametrize(

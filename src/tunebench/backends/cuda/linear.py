@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any, cast
 
 import numpy as np
@@ -143,14 +142,6 @@ def _completed(
         yield Candidate(name, partial(bind, each), (*each.kernels, *kernels.values()), each.effort)
 
 
-def _linears(target: Target, problem: Problem) -> list[Candidate]:
-    """The cost model overrates splits at a decoder's sizes, so they get only every third place."""
-    assert isinstance(problem.op, ops.Linear)
-    ranked = list(products.candidates(problem.op, problem, target))
-    whole, split = ([c for c in ranked if ("split_k" in c.name) == kind] for kind in (False, True))
-    return [each for trio in zip_longest(whole[::2], whole[1::2], split) for each in trio if each]
-
-
 def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
     op = problem.op
     assert isinstance(op, ops.Linear)
@@ -158,7 +149,7 @@ def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
         return quantised.after_unpacking(op, problem, partial(_tiled, target))
     if not op.options:
         return products.candidates(op, problem, target)
-    apart = list(around(op, problem, partial(_linears, target)))
+    apart = list(around(op, problem, partial(_tiled, target)))
     if not (op.gated and apart):
         return apart
     # Where the bare product is best cut into smaller tiles, those are worth the gate's kernel.
