@@ -271,7 +271,7 @@ class Graph:
         """Read each in turn, and refuse one that is not finite, or that `maths` cannot hold."""
         narrow = any(PRECISIONS[math].activations == "float16" for math in maths)
         limit = LARGEST_HALF if narrow else float(np.finfo(np.float32).max)
-        checked = [x for x in self.boundaries if x.weights and not x.op.holds_masks]
+        checked = [x for x in self.boundaries if x.weights and not x.op.has_float32_weights]
         if checked and all(stamps := [each.weights.stamp for each in checked]):
             key = f"weights/{digest([ascii(stamps).encode()])}-reach"
             reach = cached(key, lambda: b"%r" % float(np.max([x.weights.reach for x in checked])))

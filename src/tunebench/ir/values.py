@@ -6,7 +6,7 @@ from one convolution to the next.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import inf, prod
 from typing import Any, TypeAlias
@@ -175,6 +175,11 @@ def in_order(root: Value, inputs_of: InputsOf = lambda x: x.inputs) -> list[Valu
 def dense(shape: Shape) -> Access:
     """An axis of one element has a stride of 0 throughout, so that equal views compare equal."""
     return Access(tuple(prod(shape[i + 1 :]) * (n > 1) for i, n in enumerate(shape)))
+
+
+def with_inputs(value: Value, inputs: tuple[Value, ...]) -> Value:
+    """`value` itself if those are its inputs, since values are told apart by identity."""
+    return value if inputs == value.inputs else replace(value, inputs=inputs)
 
 
 def unreshaped(value: Value) -> Value:

@@ -2,10 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from tunebench.ir.indexing import indices_among
-from tunebench.ir.values import Value, in_order, unreshaped
+from tunebench.ir.values import Value, in_order, unreshaped, with_inputs
 from tunebench.lowering import (
     attention,
     epilogues,
@@ -101,7 +100,7 @@ def _rewritten(root: Value, rules: Sequence[Rule], used: set[Rule | Rewrite]) ->
 
     for old in order:
         inputs = tuple(map(now.__getitem__, old.inputs))
-        new = old if inputs == old.inputs else replace(old, inputs=inputs)
+        new = with_inputs(old, inputs)
         for rule in rules if inputs else ():
             if made := rule(new, read_once):
                 new = made

@@ -1,9 +1,17 @@
 """Finds work that a graph does twice, such as a mask that each layer builds anew."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 
-from tunebench.ir.values import Apply, Computed, Value, View, in_order, scalar, unreshaped
+from tunebench.ir.values import (
+    Apply,
+    Computed,
+    Value,
+    View,
+    in_order,
+    scalar,
+    unreshaped,
+    with_inputs,
+)
 
 
 def _key(x: Value) -> Hashable:
@@ -25,8 +33,7 @@ def without_repeats(root: Value) -> Value:
     operands = (x for each in order if isinstance(each, Computed) for x in each.inputs)
     copied = {x for x in operands if unreshaped(x) is x}
     for old in order:
-        inputs = tuple(map(now.__getitem__, old.inputs))
-        new = old if inputs == old.inputs else replace(old, inputs=inputs)
+        new = with_inputs(old, tuple(map(now.__getitem__, old.inputs)))
         now[old] = first.setdefault(_key(new), new)
         merged |= now[old] is not new and (isinstance(new, Apply | Computed) or old in copied)
     return now[root] if merged else root

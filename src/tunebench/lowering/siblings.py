@@ -18,6 +18,7 @@ from tunebench.ir.values import (
     scalar,
     sliced,
     unreshaped,
+    with_inputs,
 )
 from tunebench.lowering.products import as_one
 
@@ -63,5 +64,5 @@ def with_siblings_joined(root: Value) -> Value:
         if old in group_of:
             now |= _as_slices(group_of[old], inputs[0])
         elif old not in now:
-            now[old] = old if inputs == old.inputs else replace(old, inputs=inputs)
+            now[old] = with_inputs(old, inputs)
     return now[root]

@@ -127,8 +127,10 @@ class Sizes:
             return found
         with self.executables.lock:
             tuned = graph is self.graphs.get(workload) and size in self.picks[workload]
-            lenders = self.picks if any(self.picks.values()) else self._scaled
-            steps = borrowed_steps(lenders, self.graphs, graph, workload.extent, size)
-            steps = self.picks[workload][size].steps if tuned else steps
+            if tuned:
+                steps = self.picks[workload][size].steps
+            else:
+                lenders = self.picks if any(self.picks.values()) else self._scaled
+                steps = borrowed_steps(lenders, self.graphs, graph, workload.extent, size)
             found = self.executables.find(graph, size)  # Another thread may have built it.
             return found or self.executables.build(graph, size, steps, tuned)

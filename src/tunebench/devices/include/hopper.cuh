@@ -26,6 +26,14 @@ DEVICE bool is_first_lane() {
   return elected;
 }
 
+// The reverse of `load_matrices`.
+DEVICE void write_matrices(void* row, const unsigned (&r)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
+      : "memory");
+}
+
 // Sets the registers of each thread of a warpgroup. More are to be had once others have fewer.
 template <int COUNT>
 DEVICE void shrink_registers() {

@@ -36,7 +36,7 @@ def assemble(file: OnnxFile, translation: Translation, rules: int = RULES_VERSIO
         for x in translation.inputs
     }
     graph = lower(PlainGraph(inputs, root, results=results, imported=True), rules)
-    for each in (each for each in graph.boundaries if not each.op.holds_masks):
+    for each in (each for each in graph.boundaries if not each.op.has_float32_weights):
         for name, weight in each.weights.items():
             file.finite(f"{each.name}.{name}", weight)
     output = output_port(graph.output.tensor.name, results, spare=len(failure))

@@ -144,7 +144,7 @@ class StridedAttention(Op):
     Weights: the constants that `score` loads, such as a position bias.
     """
 
-    holds_masks = True
+    has_float32_weights = True
 
     axes: Shape
     """Of the queries, such as windows, heads and tokens."""

@@ -24,7 +24,7 @@ class Op(ABC):
 
     flops_per_element: ClassVar[int] = 1
     """Of the first input."""
-    holds_masks: ClassVar[bool] = False
+    has_float32_weights: ClassVar[bool] = False
     """Whether its weights stay float32 in every math, and may be the infinities of a mask."""
 
     def output_shape(self, x: Shape, /) -> Shape:

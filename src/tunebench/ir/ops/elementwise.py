@@ -136,7 +136,7 @@ class Map(Op):
     Its loads also transpose, broadcast, slice, pad and look up.
     """
 
-    holds_masks = True
+    has_float32_weights = True
 
     shape: Shape
     steps: tuple[MapStep, ...]

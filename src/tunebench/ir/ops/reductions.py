@@ -47,7 +47,7 @@ class Resample(Op):
     It pools, resizes and reflects. Weights: `places`, `shares` [length, taps].
     """
 
-    holds_masks = True  # It has none, but its places may be beyond fp16 too.
+    has_float32_weights = True  # Its places may be beyond fp16.
 
     length: int
     taps: int

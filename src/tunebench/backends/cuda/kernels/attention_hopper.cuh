@@ -39,14 +39,6 @@ DEVICE void write_rows(const TensorMap& map, const void* source, int column, int
       : "memory");
 }
 
-// The reverse of `load_matrices`.
-DEVICE void write_matrices(void* row, const unsigned (&r)[4]) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
-      "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3])
-      : "memory");
-}
-
 // The two sides of a numbered barrier at which one warpgroup waits for another.
 DEVICE void await_signal(int number) { asm volatile("bar.sync %0, 256;" ::"r"(number) : "memory"); }
 DEVICE void signal(int number) { asm volatile("bar.arrive %0, 256;" ::"r"(number) : "memory"); }

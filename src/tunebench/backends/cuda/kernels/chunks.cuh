@@ -8,6 +8,7 @@
 // row of a square are neighbours. Two squares then move as one of 16-bit elements does.
 #pragma once
 #include "codes.cuh"
+#include "hopper.cuh"
 
 template <int ROW_BYTES>
 DEVICE int swizzled(int row, int byte) {
@@ -63,11 +64,9 @@ DEVICE void add_square(float* values, const char* chunk, int square) {
 template <typename T, int ROW_BYTES>
 DEVICE void store_square(char* chunk, int square, const float* v) {
   if constexpr (sizeof(T) == 2) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                     shared_address(chunk + matrix_row<ROW_BYTES>(square))),
-                 "r"(narrow_pair(T{}, v[0], v[1])), "r"(narrow_pair(T{}, v[2], v[3])),
-                 "r"(narrow_pair(T{}, v[4], v[5])), "r"(narrow_pair(T{}, v[6], v[7]))
-                 : "memory");
+    write_matrices(chunk + matrix_row<ROW_BYTES>(square),
+                   {narrow_pair(T{}, v[0], v[1]), narrow_pair(T{}, v[2], v[3]),
+                    narrow_pair(T{}, v[4], v[5]), narrow_pair(T{}, v[6], v[7])});
   } else {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair)
@@ -110,8 +109,5 @@ DEVICE void store_two_squares(char* chunk, int pair, const float* v) {
     return four_codes<T>(v[place_of_code(n, 0)], v[place_of_code(n, 1)], v[place_of_code(n, 2)],
                          v[place_of_code(n, 3)]);
   };
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(chunk + matrix_row<ROW_BYTES>(pair))),
-               "r"(word(0)), "r"(word(1)), "r"(word(2)), "r"(word(3))
-               : "memory");
+  write_matrices(chunk + matrix_row<ROW_BYTES>(pair), {word(0), word(1), word(2), word(3)});
 }
