@@ -44,13 +44,17 @@ struct alignas(1024) Tile {
 };
 
 // The barriers of N tiles that are filled and drained in turn. A step counts the tiles so far.
-template <int N>
+// One lane speaks for its warp, unless lanes write and read part of a tile themselves.
+template <int N, bool EVERY_LANE = false>
 struct Ring {
   Barrier filled[N], drained[N];
 
-  DEVICE void init(int fillers) {
+  DEVICE void init() {
 #pragma unroll
-    for (int i = 0; i < N; ++i) set_up(filled[i], fillers), set_up(drained[i], CONSUMERS / 32);
+    for (int i = 0; i < N; ++i) {
+      set_up(filled[i], EVERY_LANE ? 1 + 32 : 1);
+      set_up(drained[i], EVERY_LANE ? CONSUMERS : CONSUMERS / 32);
+    }
   }
 
   // Starts to copy the rows from `first` on, once there is room. Called by the whole producer.
@@ -69,7 +73,9 @@ struct Ring {
 
   DEVICE void await(unsigned step) { filled[step % N].await(step / N); }
 
-  DEVICE void release(unsigned step) { arrive_as_warp(drained[step % N]); }
+  DEVICE void release(unsigned step) {
+    EVERY_LANE ? drained[step % N].arrive() : arrive_as_warp(drained[step % N]);
+  }
 };
 
 struct Shared {
@@ -78,7 +84,8 @@ struct Shared {
   Tile<16> results[CONSUMERS / 32];
   KeyBiases biases[STAGES];  // They come and go with the keys.
   Ring<QUERY_STAGES> query_ring;
-  Ring<STAGES> key_ring, value_ring;
+  Ring<STAGES, HAS_KEY_BIASES> key_ring;
+  Ring<STAGES> value_ring;
 };
 
 struct Maps {
@@ -119,8 +126,8 @@ DEVICE void produce(const Attention& whole, int tasks, Maps maps, Shared& shared
       shared.key_ring.request(step, shared.keys, maps.keys, tensors[KEY_ROWS], first);
       if (HAS_KEY_BIASES) {
         shared.biases[step % STAGES].fill(task.a, first);
+        shared.key_ring.filled[step % STAGES].arrive();
         __syncwarp();
-        arrive_as_warp(shared.key_ring.filled[step % STAGES]);
       }
       shared.value_ring.request(step, shared.values, maps.values, tensors[VALUE_ROWS], first);
     }
@@ -249,7 +256,6 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
     follows ? wgmma_await<1>() : wgmma_await<0>();
     pin(scores);
     softmax.weigh(scores, task.a, own, first, biases);
-    if (HAS_KEY_BIASES) __syncwarp();  // One lane releases what all of them have read.
     shared.key_ring.release(step);
     pin(scores);
     const bool is_last = tile == end - 1;
@@ -325,9 +331,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
   const int warp = uniform(threadIdx.x / 32);
   if (warp == 1) prefetch(queries), prefetch(keys), prefetch(values), prefetch(output);
   if (warp == 0 && is_first_lane()) {
-    shared.query_ring.init(1);
-    shared.key_ring.init(1 + HAS_KEY_BIASES);
-    shared.value_ring.init(1);
+    shared.query_ring.init(), shared.key_ring.init(), shared.value_ring.init();
     publish_to_copy_engine();
   }
   __syncthreads();
