@@ -83,11 +83,10 @@ class AnySize:
         self._cases = [(name, batch, None) for name in names for batch in BATCHES]
         self.tunes = {name: (name, {}) for name in TEXT_MODELS}
         for name in names:
-            tokens = ZOO[name].is_text and not ZOO[name].onnx
-            keys = {"sequence_length": ZOO[name].shape[0]} if tokens else {}
+            keys = ZOO[name].size_keys
             self.tunes.setdefault(name, (name, keys))
             self.tunes[exact_id(name, None)] = name, keys | {"batches": BATCHES}
-            if tokens:
+            if keys:
                 self._cases.append((name, LENGTH_BATCH, LENGTH))
                 keys = {"sequence_length": LENGTH, "batches": [LENGTH_BATCH]}
                 self.tunes[exact_id(name, LENGTH)] = name, keys

@@ -1,32 +1,30 @@
 """Upstream models, tuned in fp16 as a user would, beside their modules at PyTorch's fastest.
 
-    python benchmarks/zoo.py [--models NAME...] [--any-size NAME...]
+    python benchmarks/zoo.py [--models NAME...] [--held-out NAME...] [--any-size NAME...]
 
-It replaces the rows of results/zoo.csv that it measures. `device_ms` is what calls sustain back to
-back, and `call_ms` the slower of a synchronised call on CuPy arrays and on PyTorch tensors.
-`default_ms` and `driver_only_ms` are as the plan states them. Needs a GPU, CuPy, PyTorch, timm,
-transformers and onnxscript. Exits with 1 on a miss.
+It replaces the rows of results/zoo.csv and results/held_out.csv that it measures. `device_ms` is
+what calls sustain back to back, and `call_ms` the slower of a synchronised call on CuPy arrays and
+on PyTorch tensors. `default_ms` and `driver_only_ms` are as the plan states them. Needs a GPU,
+CuPy, PyTorch, timm, transformers and onnxscript. Exits with 1 on a miss.
 """
 
 import sys
-from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
-import polars as pl
 from any_size import AnySize
-from harness import card, timing
+from harness import card
 from harness.figures import Target, print_header, print_row, store
-from harness.models import ZOO, source_of
-from harness.peers import GraphedPeer, reference_path
-from harness.run import CORES, load, parser_for, run
+from harness.models import HELD_OUT, MODELS, ZOO
+from harness.peers import GraphedPeer
+from harness.plans import TunedModel
+from harness.run import CORES, parser_for, run
 from harness.workers import Worker
 
-from tunebench.frontends import open_network
 from tunebench.ir.precision import PRECISIONS
-from tunebench.plan.file import Plan
 
+RESULTS = Path(__file__).parent / "results"
 BATCHES = 1, 32
 COLUMNS = [
     *("card", "model", "batch", "math", "device_ms", "default_ms", "driver_only_ms", "call_ms"),
@@ -40,75 +38,15 @@ MOST_ERROR = PRECISIONS[card.MATH].model_error
 KERNELS = {"Linear": "products", "Conv": "convolutions", "Attention": "attention"}
 
 
-class TunedModel:
-    """A model under its plan, called on each kind of array."""
-
-    def __init__(self, folder, name):
-        self._folder, self._name = folder, name
-
-    def load(self):
-        model = load(self._folder, self._name, self._name)
-        (path,) = self._folder.glob(f"results/*/tuned/{self._name}.json")
-        self._plan, self._calls, self._errors = Plan.read(path), {}, {}
-        self._graph = open_network(str(source_of(self._folder, self._name))).graph()
-        for batch in set(BATCHES) & set(model.tuned_batches):
-            arrays = ZOO[self._name].inputs(batch)
-            kinds = card.cupy_arrays(arrays), card.tensors(arrays), arrays
-            cupy, torch, numpy = self._calls[batch] = [partial(model, *each) for each in kinds]
-            wanted = np.load(reference_path(self._folder, self._name, batch))
-            results = cupy().get(), torch().cpu().numpy(), numpy()
-            self._errors[batch] = np.max([timing.relative_error(y, wanted) for y in results])
-
-    def kernel_gains(self):
-        """The library's best time over ours, with the kind of each distinct boundary."""
-        (path,) = self._folder.glob("results/*/timings.parquet")
-        rows = pl.read_parquet(path).filter(model=self._name, status="ok")
-        best = (
-            rows.filter(job_backend=name)
-            .group_by("boundary", "batch")
-            .agg(pl.min("median_ms").alias(name))
-            for name in ("cuda", "library")
-        )
-        both = next(best).join(next(best), ["boundary", "batch"])
-        kinds = {first.name: type(first.op).__name__ for first, *_ in self._graph.groups}
-        return [(kinds.get(name), theirs / ours) for name, _, ours, theirs in both.iter_rows()]
-
-    def time(self, batch):
-        if batch not in self._calls:
-            return None
-        (entry,) = (each for each in self._plan.entries if each.batch == batch)
-        cupy, torch, numpy = self._calls[batch]
-        device_ms = timing.sustained_ms(torch)
-        cupy_ms, torch_ms = timing.call_ms(cupy), timing.call_ms(torch)
-        return {
-            "card": self._plan.host.gpu.name,
-            "model": self._name,
-            "batch": batch,
-            "math": entry.math,
-            "stated_ms": entry.median_ms,
-            "device_ms": device_ms,
-            "default_ms": entry.default_ms,
-            "driver_only_ms": entry.driver_only_ms,
-            "cupy_ms": cupy_ms,
-            "torch_ms": torch_ms,
-            "call_ms": max(cupy_ms, torch_ms),
-            "numpy_ms": timing.call_ms(numpy),
-            "rel_error": float(self._errors[batch]),
-        }
-
-
 class Zoo:
     def __init__(self, folder, names, output):
         self._folder, self._names, self._output, self._rows = folder, names, output, []
         self._kernel_gains = []
-        self.tunes = {name: (name, {"batches": BATCHES}) for name in names}
-        for name in names:
-            if ZOO[name].is_text and not ZOO[name].onnx:
-                self.tunes[name][1]["sequence_length"] = ZOO[name].shape[0]
+        self.tunes = {name: (name, MODELS[name].size_keys | {"batches": BATCHES}) for name in names}
 
     def start_peers(self):
-        cases = [(n, batch, x) for n in self._names for batch in BATCHES for x in ZOO[n].layouts]
-        folder, threads = self._folder, max(1, 2 * CORES // len(cases))
+        cases = [(n, batch, x) for n in self._names for batch in BATCHES for x in MODELS[n].layouts]
+        folder, threads = self._folder, max(1, CORES // len(cases))
         self._peers = {
             case: Worker(folder, "{}-{}-{}".format(*case), GraphedPeer, folder, *case, threads)
             for case in cases
@@ -117,7 +55,10 @@ class Zoo:
 
     def start_plans(self):
         folder = self._folder
-        self._plans = {name: Worker(folder, name, TunedModel, folder, name) for name in self._names}
+        self._plans = {
+            name: Worker(folder, name, TunedModel, folder, name, name, card.MATH)
+            for name in self._names
+        }
         return self._plans.values()
 
     def warm_up(self):
@@ -128,7 +69,7 @@ class Zoo:
 
     def _fastest_peer(self, name, batch):
         right = []
-        for layout in ZOO[name].layouts:
+        for layout in MODELS[name].layouts:
             if row := self._peers[name, batch, layout].ask("time"):
                 if row["peer_error"] <= MOST_ERROR:
                     right.append(row | {"peer": f"inductor_frozen_graph_{layout}"})
@@ -147,10 +88,17 @@ class Zoo:
                     print_row(*map(row.get, PRINTED))
             self._kernel_gains += worker.ask("kernel_gains") or []
 
+    @property
+    def _paired(self):
+        return [row for row in self._rows if "peer" in row]
+
+    def _all_right(self, what):
+        right = sum(row["rel_error"] <= MOST_ERROR for row in self._paired)
+        return Target(f"{what} that are right and have a peer", right, "≥", len(self.tunes) * 2)
+
     def targets(self):
-        rows, paired = self._rows, [row for row in self._rows if "peer" in row]
-        right = sum(row["rel_error"] <= MOST_ERROR for row in paired)
-        yield Target("cases that are right and have a peer", right, "≥", len(self.tunes) * 2)
+        rows, paired = self._rows, self._paired
+        yield self._all_right("cases")
         for kind in ("cupy_ms", "torch_ms"):
             excess = _by_case(rows, lambda row, kind=kind: row[kind] - 1.03 * row["device_ms"])
             yield _worst(f"{kind} less 1.03 times device_ms", excess, "≤", 0.035)
@@ -168,6 +116,14 @@ class Zoo:
             yield _mean(f"gain of our {what} over the library's", gains, 1)
         slowdowns = _by_case(rows, lambda row: (row["default_ms"] or np.inf) / row["stated_ms"])
         yield _worst("default_ms over the plan's stated time", slowdowns, "≤", 1.5)
+
+
+class HeldOut(Zoo):
+    def targets(self):
+        yield self._all_right("held-out cases")
+        gains = _by_case(self._paired, lambda row: row["peer_call_ms"] / row["call_ms"])
+        yield _worst("gain of a held-out call", gains, "≥", 1)
+        yield _mean("gain of a held-out call", gains.values(), 1.3)
 
 
 def _by_case(rows, figure):
@@ -189,17 +145,22 @@ def _worst(what, figures, sign, limit):
 
 def main():
     parser = parser_for(__doc__)
-    names = {"choices": ZOO, "metavar": "NAME"}
-    parser.add_argument("--models", nargs="+", **names, default=[*ZOO], help="of %(choices)s")
+    for flag, models in ("--models", ZOO), ("--held-out", HELD_OUT):
+        choices = {"choices": models, "default": [*models], "metavar": "NAME"}
+        parser.add_argument(flag, nargs="*", **choices, help="of %(choices)s")
     parser.add_argument(
         "--any-size",
         nargs="*",
-        **names,
+        choices=ZOO,
+        metavar="NAME",
         help="run any_size.py on its text and these, in the same tune",
     )
-    parser.add_argument("--csv", type=Path, default=Path(__file__).parent / "results/zoo.csv")
+    parser.add_argument("--output", type=Path, default=RESULTS, help="the CSV files' folder")
     options, flags = parser.parse_known_args()
-    benchmarks = [Zoo(options.folder, options.models, options.csv)]
+    parts = (Zoo, options.models, "zoo.csv"), (HeldOut, options.held_out, "held_out.csv")
+    benchmarks = [
+        kind(options.folder, names, options.output / file) for kind, names, file in parts if names
+    ]
     if options.any_size is not None:
         benchmarks.append(AnySize(options.folder, options.any_size))
     return run(benchmarks, options, flags)

@@ -12,7 +12,9 @@ import tunebench
 
 IMAGE, TOKEN_IDS = (3, 224, 224), (1000, 30000)
 PLAIN, CHANNELS_LAST = "contiguous", "channels_last"
-EITHER = CHANNELS_LAST, PLAIN
+PATCH_PRODUCT = "patches_as_product"
+"""Contiguous, with the first convolution as the product that it is. cuDNN's can be slow."""
+EITHER, PATCHES = (CHANNELS_LAST, PLAIN), (CHANNELS_LAST, PATCH_PRODUCT)
 BRANCH_SCALE = 0.25
 """Of residual branches. timm's 0 would hide their errors, and 1 would amplify fp16's rounding."""
 
@@ -78,6 +80,11 @@ class ZooModel:
     def is_text(self):
         return len(self.shape) == 1
 
+    @property
+    def size_keys(self):
+        """Those of its entry in the config."""
+        return {"sequence_length": self.shape[0]} if self.is_text and not self.onnx else {}
+
     @torch.no_grad()
     def module(self):
         torch.manual_seed(0)
@@ -108,15 +115,22 @@ ZOO = {
     "bert128": ZooModel(_bert, (128,)),
     "convnext": _timm("convnext_tiny", ls_init_value=BRANCH_SCALE),
     "resnet50": _timm("resnet50", onnx=False),
-    "vit": ZooModel(_vit, layouts=EITHER),
+    "vit": ZooModel(_vit, layouts=PATCHES),
     "efficientnet": _timm("efficientnet_b0"),
-    "dinov2": ZooModel(_dinov2, layouts=EITHER, onnx=True),
+    "dinov2": ZooModel(_dinov2, layouts=PATCHES, onnx=True),
     "whisper": ZooModel(whisper_encoder, (80, 3000), onnx=True),
     "t5": ZooModel(_t5, (256,), onnx=True, export_attention="eager"),
     "bert512": ZooModel(_bert, (512,)),
     "swin": _timm("swin_tiny_patch4_window7_224", EITHER),
 }
-MODELS = ZOO | {"minilm-onnx": ZooModel(_minilm, (128,), onnx=True, any_length=True)}
+# No kernel or rule was written with these in view. Their folders are exported by tunebench itself.
+HELD_OUT = {
+    "mpnet": ZooModel(partial(from_transformers, "MPNetModel", TextEncoder), (128,)),
+    "gpt2": ZooModel(partial(from_transformers, "GPT2Model", TextEncoder, use_cache=False), (128,)),
+    "res2net": _timm("res2net50_26w_4s", onnx=False),
+    "pvt": _timm("pvt_v2_b1", onnx=False),
+}
+MODELS = ZOO | HELD_OUT | {"minilm-onnx": ZooModel(_minilm, (128,), onnx=True, any_length=True)}
 
 
 def source_of(folder, name):

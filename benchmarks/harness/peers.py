@@ -4,13 +4,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from torch import nn
 
 from harness import card, timing
-from harness.models import CHANNELS_LAST, MODELS
+from harness.models import CHANNELS_LAST, MODELS, PATCH_PRODUCT
 
 
 def reference_path(folder, name, batch):
     return folder / "models" / f"{name}-{batch}.npy"
+
+
+@torch.no_grad()
+def save_reference(folder, name, batch, module=None):
+    """What the module gives in fp32."""
+    torch.backends.cudnn.allow_tf32 = False
+    module, given = module or MODELS[name].module(), card.tensors(MODELS[name].inputs(batch))
+    np.save(reference_path(folder, name, batch), module.to(card.DEVICE)(*given).cpu().numpy())
+    torch.cuda.empty_cache()  # Dozens of workers share the card.
 
 
 def _configure(compile_threads, **options):
@@ -19,6 +29,20 @@ def _configure(compile_threads, **options):
     torch.set_grad_enabled(False)
     for key, value in (options | {"compile_threads": compile_threads}).items():
         setattr(config, key, value)
+
+
+class PatchProduct(nn.Module):
+    """In place of a convolution whose windows lie side by side."""
+
+    def __init__(self, convolution):
+        super().__init__()
+        self.weight, self.bias = convolution.weight, convolution.bias
+
+    def forward(self, x):
+        height, width = self.weight.shape[2:]
+        patches = x.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 1, 3, 5)
+        y = nn.functional.linear(patches.flatten(3), self.weight.flatten(1), self.bias)
+        return y.permute(0, 3, 1, 2)
 
 
 class GraphedPeer:
@@ -32,10 +56,10 @@ class GraphedPeer:
         self._arrays = model.inputs(batch)
         module, given = model.module().to(card.DEVICE), card.tensors(self._arrays)
         if is_first:
-            torch.backends.cudnn.allow_tf32 = False
-            np.save(self._reference, module(*given).cpu().numpy())
-            torch.cuda.empty_cache()  # Dozens of workers share the card.
-
+            save_reference(folder, name, batch, module)
+        if layout == PATCH_PRODUCT:
+            path, first = next(x for x in module.named_modules() if isinstance(x[1], nn.Conv2d))
+            module.set_submodule(path, PatchProduct(first))
         form = {"memory_format": torch.channels_last} if layout == CHANNELS_LAST else {}
         self._inputs = [x.to(card.DTYPE, **form) if x.is_floating_point() else x for x in given]
         self._compiled = torch.compile(self._prepared(module.to(card.DTYPE, **form)), dynamic=False)

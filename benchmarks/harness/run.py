@@ -52,8 +52,8 @@ def parser_for(description):
     return parser
 
 
-def load(folder, name, plan_id):
-    return tunebench.load(source_of(folder, name), folder / "results", id=plan_id, math=card.MATH)
+def load(folder, name, plan_id, math=card.MATH):
+    return tunebench.load(source_of(folder, name), folder / "results", id=plan_id, math=math)
 
 
 def _start_tune(folder, tunes, flags):

@@ -1,0 +1,74 @@
+"""A tuned model, called as a user calls it."""
+
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from harness import card, timing
+from harness.models import MODELS, source_of
+from harness.peers import reference_path
+from harness.run import load
+from tunebench.frontends import open_network
+from tunebench.plan.file import Plan
+
+
+class TunedModel:
+    """A model under its plan in one math, called on each kind of array."""
+
+    def __init__(self, folder, name, plan_id, math):
+        self._folder, self._name, self._id, self._math = folder, name, plan_id, math
+        self._calls, self._errors = {}, {}
+
+    def load(self):
+        folder, name = self._folder, self._name
+        model = load(folder, name, self._id, self._math)
+        (path,) = folder.glob(f"results/*/tuned/{self._id}.json")
+        self._plan, self._graph = (
+            Plan.read(path),
+            open_network(str(source_of(folder, name))).graph(),
+        )
+        for batch in model.tuned_batches:
+            if (reference := reference_path(folder, name, batch)).exists():
+                arrays, wanted = MODELS[name].inputs(batch), np.load(reference)
+                kinds = card.cupy_arrays(arrays), card.tensors(arrays), arrays
+                cupy, torch, numpy = self._calls[batch] = [partial(model, *each) for each in kinds]
+                results = cupy().get(), torch().cpu().numpy(), numpy()
+                self._errors[batch] = np.max([timing.relative_error(y, wanted) for y in results])
+
+    def kernel_gains(self):
+        """The library's best time over ours, with the kind of each distinct boundary."""
+        (path,) = self._folder.glob("results/*/timings.parquet")
+        rows = pl.read_parquet(path).filter(model=self._id, status="ok")
+        best = (
+            rows.filter(job_backend=name)
+            .group_by("boundary", "batch")
+            .agg(pl.min("median_ms").alias(name))
+            for name in ("cuda", "library")
+        )
+        both = next(best).join(next(best), ["boundary", "batch"])
+        kinds = {first.name: type(first.op).__name__ for first, *_ in self._graph.groups}
+        return [(kinds.get(name), theirs / ours) for name, _, ours, theirs in both.iter_rows()]
+
+    def time(self, batch):
+        if batch not in self._calls:
+            return None
+        (entry,) = (x for x in self._plan.entries if (x.batch, x.math) == (batch, self._math))
+        cupy, torch, numpy = self._calls[batch]
+        device_ms = timing.sustained_ms(torch)
+        cupy_ms, torch_ms = timing.call_ms(cupy), timing.call_ms(torch)
+        return {
+            "card": self._plan.host.gpu.name,
+            "model": self._name,
+            "batch": batch,
+            "math": entry.math,
+            "stated_ms": entry.median_ms,
+            "device_ms": device_ms,
+            "default_ms": entry.default_ms,
+            "driver_only_ms": entry.driver_only_ms,
+            "cupy_ms": cupy_ms,
+            "torch_ms": torch_ms,
+            "call_ms": max(cupy_ms, torch_ms),
+            "numpy_ms": timing.call_ms(numpy),
+            "rel_error": float(self._errors[batch]),
+        }
