@@ -43,6 +43,11 @@ struct alignas(1024) Tile {
   }
 };
 
+template <int N>
+DEVICE void await_filled(Barrier (&filled)[N], unsigned step) {
+  filled[step % N].await(step / N);
+}
+
 // The barriers of N tiles that are filled and drained in turn. A step counts the tiles so far.
 // One lane speaks for its warp, unless lanes write and read part of a tile themselves.
 template <int N, bool EVERY_LANE = false>
@@ -71,7 +76,7 @@ struct Ring {
                 rows.offset / 8);
   }
 
-  DEVICE void await(unsigned step) { filled[step % N].await(step / N); }
+  DEVICE void await(unsigned step) { await_filled(filled, step); }
 
   DEVICE void release(unsigned step) {
     EVERY_LANE ? drained[step % N].arrive() : arrive_as_warp(drained[step % N]);
@@ -259,7 +264,7 @@ DEVICE void attend(const Task& task, int begin, int end, unsigned base, unsigned
     shared.key_ring.release(step);
     pin(scores);
     const bool is_last = tile == end - 1;
-    (is_last ? shared.value_ring : shared.key_ring).await(step + !is_last);
+    await_filled(is_last ? shared.value_ring.filled : shared.key_ring.filled, step + !is_last);
     if (follows) finish_mixing_of(step - 1);
     pack_weights(weights, scores);
   };
