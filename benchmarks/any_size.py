@@ -48,7 +48,8 @@ class UntunedSize:
             self._error = timing.relative_error(*(call().cpu().numpy() for call in self._calls))
 
     def time(self):
-        return *map(timing.call_ms, self._calls), self._error
+        untuned_ms, tuned_ms = map(timing.call_ms, self._calls)
+        return {"untuned_ms": untuned_ms, "tuned_ms": tuned_ms, "error": self._error}
 
     def time_first(self):
         return timing.once_ms(self._calls[0])
@@ -74,7 +75,10 @@ class MixedText:
         self._outputs = np.concatenate(real[:CHECKED_BATCHES])
 
     def time(self):
-        return timing.sentences_per_s(self._call, self._batches), self._outputs
+        return {"rate": timing.sentences_per_s(self._call, self._batches)}
+
+    def outputs(self):
+        return self._outputs
 
 
 class AnySize:
@@ -124,25 +128,26 @@ class AnySize:
             worker.wait()
 
     def measure(self):
+        workers = *self._warm, *self._peers.values(), *self._texts.values()
+        timed = timing.in_rounds({each: partial(each.ask, "time") for each in workers})
         print_header("model", "batch", "length", "ms", "tuned ms", "ratio", "first ms", "error")
         for case, warm, fresh in zip(self._cases, self._warm, self._fresh, strict=True):
-            if (timed := warm.ask("time")) and (first_ms := fresh.ask("time_first")):
-                untuned_ms, tuned_ms, error = timed
+            if timed[warm] and (first_ms := fresh.ask("time_first")):
+                untuned_ms, tuned_ms, error = timed[warm].values()
                 self._ratios.append(untuned_ms / tuned_ms)
                 self._firsts.append(first_ms)
                 self._errors.append(error)
                 print_row(*case, untuned_ms, tuned_ms, self._ratios[-1], first_ms, error)
 
         print_header("model", "batch", "sentences/s", "the peer's", "gain", "error")
-        peers = {size: peer.ask("time") for size, peer in self._peers.items()}
         for (name, size), worker in self._texts.items():
-            if ours := worker.ask("time"):
-                (rate, outputs), compared = ours, [None] * 3
-                if peers[size]:
-                    peer_rate, wanted = peers[size]
-                    self._gains[name, size] = gain = rate / peer_rate
-                    self._errors.append(timing.relative_error(outputs, wanted))
-                    compared = round(peer_rate), gain, self._errors[-1]
+            if timed[worker]:
+                rate, peer, compared = timed[worker]["rate"], self._peers[size], [None] * 3
+                if timed[peer]:
+                    self._gains[name, size] = gain = rate / timed[peer]["rate"]
+                    outputs = worker.ask("outputs"), peer.ask("outputs")
+                    self._errors.append(timing.relative_error(*outputs))
+                    compared = round(timed[peer]["rate"]), gain, self._errors[-1]
                 print_row(name, size, round(rate), *compared)
 
     def targets(self):

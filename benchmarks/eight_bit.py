@@ -8,14 +8,16 @@ zoo.py does. Exits with 1 on a miss.
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
+from harness import timing
 from harness.figures import Target, print_header, print_row, store
 from harness.fp8_peer import Fp8Peer
 from harness.models import CHANNELS_LAST, ZOO
 from harness.peers import save_reference
-from harness.plans import TunedModel
+from harness.plans import TunedModel, with_call_ms
 from harness.run import CORES, parser_for, run
 from harness.workers import Worker
 from safetensors.numpy import save_file
@@ -51,9 +53,9 @@ class EightBit:
             save_file(dict(zip(keys, ZOO[name].inputs(SAMPLES), strict=True)), self._samples(name))
         folder, threads = self._folder, max(1, CORES // len(self._names))
         self._peers = {
-            name: Worker(folder, f"{name}-fp8-peer", Fp8Peer, folder, name, BATCH, layout, threads)
+            name: Worker(folder, f"{name}-fp8-peer", Fp8Peer, folder, name, BATCH, variant, threads)
             for name in self._names
-            if (layout := ZOO[name].layouts[-1]) != CHANNELS_LAST  # The others have no linears.
+            if (variant := ZOO[name].variants[-1]) != CHANNELS_LAST  # The others have no linears.
         }
         references = [
             Worker(folder, f"{name}-reference", save_reference, folder, name, BATCH)
@@ -77,17 +79,17 @@ class EightBit:
             worker.wait()
 
     def measure(self):
+        timers = {case: partial(each.ask, "time", BATCH) for case, each in self._plans.items()}
+        peers = {name: partial(each.ask, "time") for name, each in self._peers.items()}
+        timed = timing.in_rounds(timers | peers)
         print_header(*PRINTED)
-        for name in self._names:
-            peer = self._peers[name].ask("time") if name in self._peers else None
-            for math in self._maths:
-                if not (row := self._plans[name, math].ask("time", BATCH)):
-                    continue
-                self._rows[name, math] = row
-                if math in EIGHT_BIT:
-                    row |= peer | {"peer": "inductor_frozen_graph_scaled_mm"} if peer else {}
-                    store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
-                print_row(*map(row.get, PRINTED))
+        for name, math in filter(timed.get, self._plans):
+            row = self._rows[name, math] = with_call_ms(timed[name, math])
+            if math in EIGHT_BIT:
+                if peer := timed.get(name):
+                    row |= peer | {"peer": f"{ZOO[name].variants[-1]}_scaled_mm"}
+                store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
+            print_row(*map(row.get, PRINTED))
 
     def targets(self):
         gains = {}

@@ -9,16 +9,18 @@ CuPy, PyTorch, timm, transformers and onnxscript. Exits with 1 on a miss.
 """
 
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
 from any_size import AnySize
-from harness import card
+from harness import card, timing
 from harness.figures import Target, print_header, print_row, store
 from harness.models import HELD_OUT, MODELS, ZOO
 from harness.peers import GraphedPeer
-from harness.plans import TunedModel
+from harness.plans import TunedModel, with_call_ms
 from harness.run import CORES, parser_for, run
 from harness.workers import Worker
 
@@ -45,7 +47,9 @@ class Zoo:
         self.tunes = {name: (name, MODELS[name].size_keys | {"batches": BATCHES}) for name in names}
 
     def start_peers(self):
-        cases = [(n, batch, x) for n in self._names for batch in BATCHES for x in MODELS[n].layouts]
+        cases = [
+            (n, batch, x) for n in self._names for batch in BATCHES for x in MODELS[n].variants
+        ]
         folder, threads = self._folder, max(1, CORES // len(cases))
         self._peers = {
             case: Worker(folder, "{}-{}-{}".format(*case), GraphedPeer, folder, *case, threads)
@@ -67,25 +71,21 @@ class Zoo:
         for worker in self._plans.values():
             worker.wait()
 
-    def _fastest_peer(self, name, batch):
-        right = []
-        for layout in MODELS[name].layouts:
-            if row := self._peers[name, batch, layout].ask("time"):
-                if row["peer_error"] <= MOST_ERROR:
-                    right.append(row | {"peer": f"inductor_frozen_graph_{layout}"})
-                else:
-                    print(f"{name}'s {layout} peer has an error of {row['peer_error']:.2g}.")
-        return min(right, key=lambda row: row["peer_call_ms"], default={})
-
     def measure(self):
+        timers = {}
+        for name, batch in product(self._names, BATCHES):
+            timers[name, batch] = partial(self._plans[name].ask, "time", batch)
+            for case in ((name, batch, variant) for variant in MODELS[name].variants):
+                timers[case] = partial(self._peers[case].ask, "time")
+        timed = timing.in_rounds(timers)
         print_header(*PRINTED)
-        for name, worker in self._plans.items():
-            for batch in BATCHES:
-                if row := worker.ask("time", batch):
-                    row |= self._fastest_peer(name, batch)
-                    self._rows.append(row)
-                    store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
-                    print_row(*map(row.get, PRINTED))
+        for name, batch in product(self._names, BATCHES):
+            if row := timed[name, batch]:
+                peers = {variant: timed[name, batch, variant] for variant in MODELS[name].variants}
+                self._rows.append(row := with_call_ms(row) | _fastest(name, peers))
+                store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
+                print_row(*map(row.get, PRINTED))
+        for worker in self._plans.values():
             self._kernel_gains += worker.ask("kernel_gains") or []
 
     @property
@@ -124,6 +124,16 @@ class HeldOut(Zoo):
         gains = _by_case(self._paired, lambda row: row["peer_call_ms"] / row["call_ms"])
         yield _worst("gain of a held-out call", gains, "≥", 1)
         yield _mean("gain of a held-out call", gains.values(), 1.3)
+
+
+def _fastest(name, peers):
+    right = []
+    for variant, row in peers.items():
+        if row and row["peer_error"] <= MOST_ERROR:
+            right.append(row | {"peer": variant})
+        elif row:
+            print(f"{name}'s {variant} has an error of {row['peer_error']:.2g}.")
+    return min(right, key=lambda row: row["peer_call_ms"], default={})
 
 
 def _by_case(rows, figure):

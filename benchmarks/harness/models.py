@@ -11,10 +11,11 @@ from torch import nn
 import tunebench
 
 IMAGE, TOKEN_IDS = (3, 224, 224), (1000, 30000)
-PLAIN, CHANNELS_LAST = "contiguous", "channels_last"
-PATCH_PRODUCT = "patches_as_product"
-"""Contiguous, with the first convolution as the product that it is. cuDNN's can be slow."""
-EITHER, PATCHES = (CHANNELS_LAST, PLAIN), (CHANNELS_LAST, PATCH_PRODUCT)
+PLAIN, CHANNELS_LAST = "inductor_frozen_graph_contiguous", "inductor_frozen_graph_channels_last"
+PATCH_PRODUCT = "inductor_frozen_graph_patches_as_product"
+"""Contiguous, with the first convolution as the product that it is. cuDNN is slower at it."""
+BY_LAYER = "inductor_by_layer_graph_patches_as_product"
+"""The same with each layer compiled apart. Compiled whole, ViT takes twice as long as BERT."""
 BRANCH_SCALE = 0.25
 """Of residual branches. timm's 0 would hide their errors, and 1 would amplify fp16's rounding."""
 
@@ -68,8 +69,8 @@ class ZooModel:
     build: Callable[[], nn.Module]
     shape: tuple[int, ...] = IMAGE
     """Of one item. With one axis, the model takes that many tokens and their mask."""
-    layouts: tuple[str, ...] = (PLAIN,)
-    """Those that its peer is tried in."""
+    variants: tuple[str, ...] = (PLAIN,)
+    """The ways that its peer is tried in."""
     onnx: bool = False
     any_length: bool = False
     """Whether its export leaves the number of tokens open."""
@@ -97,8 +98,8 @@ class ZooModel:
         return [random.standard_normal((batch, *shape), np.float32)]
 
 
-def _timm(name, layouts=(CHANNELS_LAST,), onnx=True, **options):
-    return ZooModel(partial(from_timm, name, **options), IMAGE, layouts, onnx)
+def _timm(name, variants=(CHANNELS_LAST,), onnx=True, **options):
+    return ZooModel(partial(from_timm, name, **options), IMAGE, variants, onnx)
 
 
 _bert = partial(from_transformers, "BertModel", TextEncoder)
@@ -115,13 +116,13 @@ ZOO = {
     "bert128": ZooModel(_bert, (128,)),
     "convnext": _timm("convnext_tiny", ls_init_value=BRANCH_SCALE),
     "resnet50": _timm("resnet50", onnx=False),
-    "vit": ZooModel(_vit, layouts=PATCHES),
+    "vit": ZooModel(_vit, variants=(PATCH_PRODUCT, BY_LAYER)),
     "efficientnet": _timm("efficientnet_b0"),
-    "dinov2": ZooModel(_dinov2, layouts=PATCHES, onnx=True),
+    "dinov2": ZooModel(_dinov2, variants=(PATCH_PRODUCT,), onnx=True),
     "whisper": ZooModel(whisper_encoder, (80, 3000), onnx=True),
     "t5": ZooModel(_t5, (256,), onnx=True, export_attention="eager"),
     "bert512": ZooModel(_bert, (512,)),
-    "swin": _timm("swin_tiny_patch4_window7_224", EITHER),
+    "swin": _timm("swin_tiny_patch4_window7_224", (CHANNELS_LAST, PLAIN)),
 }
 # No kernel or rule was written with these in view. Their folders are exported by tunebench itself.
 HELD_OUT = {

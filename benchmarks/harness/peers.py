@@ -1,13 +1,14 @@
 """The upstream modules under `torch.compile`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import nn
 
 from harness import card, timing
-from harness.models import CHANNELS_LAST, MODELS, PATCH_PRODUCT
+from harness.models import BY_LAYER, CHANNELS_LAST, MODELS, PATCH_PRODUCT
 
 
 def reference_path(folder, name, batch):
@@ -46,54 +47,64 @@ class PatchProduct(nn.Module):
 
 
 class GraphedPeer:
-    """One model at one batch size and layout: compiled with freezing, replayed as a CUDA graph."""
+    """One variant of a model at one batch size: compiled, and replayed as a CUDA graph."""
 
-    def __init__(self, folder, name, batch, layout, compile_threads):
+    def __init__(self, folder, name, batch, variant, compile_threads):
         model, self._reference = MODELS[name], reference_path(folder, name, batch)
         # Left to itself, Inductor would turn a second layout back into channels-last.
-        is_first = layout == model.layouts[0]
-        _configure(compile_threads, freezing=True, layout_optimization=is_first)
+        is_first = variant == model.variants[0]
+        _configure(compile_threads, freezing=variant != BY_LAYER, layout_optimization=is_first)
         self._arrays = model.inputs(batch)
-        module, given = model.module().to(card.DEVICE), card.tensors(self._arrays)
+        module, self._given = model.module().to(card.DEVICE), card.tensors(self._arrays)
         if is_first:
             save_reference(folder, name, batch, module)
-        if layout == PATCH_PRODUCT:
+        if variant in (PATCH_PRODUCT, BY_LAYER):
             path, first = next(x for x in module.named_modules() if isinstance(x[1], nn.Conv2d))
             module.set_submodule(path, PatchProduct(first))
-        form = {"memory_format": torch.channels_last} if layout == CHANNELS_LAST else {}
-        self._inputs = [x.to(card.DTYPE, **form) if x.is_floating_point() else x for x in given]
-        self._compiled = torch.compile(self._prepared(module.to(card.DTYPE, **form)), dynamic=False)
+        form = {"memory_format": torch.channels_last} if variant == CHANNELS_LAST else {}
+        self._inputs = [
+            x.to(card.DTYPE, copy=True, **form) if x.is_floating_point() else x.clone()
+            for x in self._given
+        ]
+        module = self._prepared(module.to(card.DTYPE, **form))
+        if variant == BY_LAYER:
+            for layer in next(x for x in module.modules() if isinstance(x, nn.ModuleList)):
+                layer.compile(dynamic=False)
+        self._compiled = module if variant == BY_LAYER else torch.compile(module, dynamic=False)
         self._compiled(*self._inputs)
         torch.cuda.empty_cache()
 
     def _prepared(self, module):
         return module
 
-    def time(self):
+    @cached_property
+    def _graph(self):
+        torch.backends.cudnn.benchmark = True
         # cuDNN keeps its choices for each thread, and this one's were made on a busy card.
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._time).result()
+            run = torch.no_grad()(lambda: self._compiled(*self._inputs))
+            return thread.submit(card.captured, run).result()
 
-    @torch.no_grad()
-    def _time(self):
-        torch.backends.cudnn.benchmark = True
-        replay, output = card.captured(lambda: self._compiled(*self._inputs))
-        given = card.tensors(self._arrays)
+    def _call(self, tensors):
+        replay, output = self._graph
+        for place, tensor in zip(self._inputs, tensors, strict=True):
+            place.copy_(tensor)
+        replay()
+        return output.to(torch.float32, copy=True)
 
-        def call(tensors):
-            for place, tensor in zip(self._inputs, tensors, strict=True):
-                place.copy_(tensor)
-            replay()
-            return output.to(torch.float32, copy=True)
+    def _from_numpy(self):
+        return self._call(card.tensors(self._arrays)).cpu().numpy()
 
-        def from_numpy():
-            return call(card.tensors(self._arrays)).cpu().numpy()
+    @cached_property
+    def _error(self):
+        return timing.relative_error(self._from_numpy(), np.load(self._reference))
 
+    def time(self):
         return {
-            "peer_error": timing.relative_error(from_numpy(), np.load(self._reference)),
-            "peer_device_ms": timing.sustained_ms(replay),
-            "peer_call_ms": timing.call_ms(lambda: call(given)),
-            "peer_numpy_ms": timing.call_ms(from_numpy),
+            "peer_error": self._error,
+            "peer_device_ms": timing.sustained_ms(self._graph[0]),
+            "peer_call_ms": timing.call_ms(lambda: self._call(self._given)),
+            "peer_numpy_ms": timing.call_ms(self._from_numpy),
         }
 
 

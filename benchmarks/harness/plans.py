@@ -13,6 +13,10 @@ from tunebench.frontends import open_network
 from tunebench.plan.file import Plan
 
 
+def with_call_ms(row):
+    return row | {"call_ms": max(row["cupy_ms"], row["torch_ms"])}
+
+
 class TunedModel:
     """A model under its plan in one math, called on each kind of array."""
 
@@ -41,7 +45,7 @@ class TunedModel:
         (path,) = self._folder.glob("results/*/timings.parquet")
         rows = pl.read_parquet(path).filter(model=self._id, status="ok")
         best = (
-            rows.filter(job_backend=name)
+            rows.filter(backend=name)
             .group_by("boundary", "batch")
             .agg(pl.min("median_ms").alias(name))
             for name in ("cuda", "library")
@@ -55,20 +59,17 @@ class TunedModel:
             return None
         (entry,) = (x for x in self._plan.entries if (x.batch, x.math) == (batch, self._math))
         cupy, torch, numpy = self._calls[batch]
-        device_ms = timing.sustained_ms(torch)
-        cupy_ms, torch_ms = timing.call_ms(cupy), timing.call_ms(torch)
         return {
             "card": self._plan.host.gpu.name,
             "model": self._name,
             "batch": batch,
             "math": entry.math,
             "stated_ms": entry.median_ms,
-            "device_ms": device_ms,
+            "device_ms": timing.sustained_ms(torch),
             "default_ms": entry.default_ms,
             "driver_only_ms": entry.driver_only_ms,
-            "cupy_ms": cupy_ms,
-            "torch_ms": torch_ms,
-            "call_ms": max(cupy_ms, torch_ms),
+            "cupy_ms": timing.call_ms(cupy),
+            "torch_ms": timing.call_ms(torch),
             "numpy_ms": timing.call_ms(numpy),
             "rel_error": float(self._errors[batch]),
         }

@@ -1,6 +1,8 @@
 """The timers and the error that both sides are judged by.
 
-A result is held until the next one is made, as in a caller's loop, so its address changes.
+A result is held until the next one is made, as in a caller's loop, so its address changes. A shared
+host slows down for a second at a time, so a benchmark goes over all its cases `ROUNDS` times, and
+gives the median of each figure.
 """
 
 import time
@@ -10,7 +12,7 @@ import numpy as np
 
 from harness import card
 
-SECONDS, WARM_CALLS, FEWEST_CALLS, ROUNDS = 0.1, 2, 7, 3
+SECONDS, WARM_CALLS, FEWEST_CALLS, ROUNDS = 0.02, 2, 3, 5
 
 
 def once_ms(call):
@@ -44,8 +46,7 @@ def sustained_ms(call):
         return once_ms(queue) / count
 
     each_ms(WARM_CALLS)
-    count = max(FEWEST_CALLS, round(1e3 * SECONDS / 2 / each_ms(FEWEST_CALLS)))
-    return median(each_ms(count) for _ in range(ROUNDS))
+    return each_ms(max(FEWEST_CALLS, round(2e3 * SECONDS / each_ms(FEWEST_CALLS))))
 
 
 def sentences_per_s(call, batches):
@@ -53,8 +54,23 @@ def sentences_per_s(call, batches):
         for batch in batches:
             _held = call(*batch)
 
-    sentences = sum(len(ids) for ids, _ in batches)
-    return 1e3 * sentences / median(once_ms(one_pass) for _ in range(ROUNDS))
+    return 1e3 * sum(len(ids) for ids, _ in batches) / once_ms(one_pass)
+
+
+def in_rounds(timers):
+    """Each of these gives a dict of figures, or None once it has failed. So does this, by key."""
+    rounds = {key: [] for key in timers}
+    for _ in range(ROUNDS):
+        for key, timer in timers.items():
+            rounds[key].append(timer())
+    return {key: _medians(rows) if all(rows) else None for key, rows in rounds.items()}
+
+
+def _medians(rows):
+    return {
+        name: median(row[name] for row in rows) if isinstance(first, float) else first
+        for name, first in rows[0].items()
+    }
 
 
 def relative_error(found, wanted):

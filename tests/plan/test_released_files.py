@@ -16,7 +16,7 @@ from support import ROOT
 from support.tiny import cli
 
 import tunebench
-from tunebench.backends.cuda import own_candidates, unlisted
+from tunebench.backends.cuda import named, own_candidates
 from tunebench.deploy import PackRequest, write_pack
 from tunebench.devices.cards import usable_cards
 from tunebench.devices.identity import GpuInfo
@@ -100,7 +100,7 @@ def test_every_plan_still_names_its_model_and_our_kernels_that_it_picked(release
     @cache
     def is_offered(name, problem, gpu):
         target = Target(90, gpu.capability, gpu.multiprocessors, SHARED_BYTES[90])
-        offered = *own_candidates(problem, target), *unlisted(problem, target, name)
+        offered = *own_candidates(problem, target), *named(problem, target, name)
         return name in {candidate.name for candidate in offered}
 
     for plan in plans:

@@ -152,8 +152,11 @@ class Backend(ABC):
     def candidates(self, problem: Problem) -> Iterable[Candidate]:
         """Every candidate, the best guess first. A plan's default is the first that binds."""
 
-    def unlisted(self, problem: Problem, name: str) -> Iterable[Candidate]:
-        """The candidate of this name, where it is one of too many combinations to list."""
+    def named(self, problem: Problem, name: str) -> Iterable[Candidate]:
+        """The candidate of this name, where it can be made without listing the others.
+
+        That is quicker, and finds those that are among too many combinations to list.
+        """
         return ()
 
     @classmethod

@@ -3,16 +3,16 @@
 This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only plan must not do.
 """
 
-import gc
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import pairwise
 from math import prod
 from typing import Any, cast
 
 from tunebench.devices.base import Buffer, Device, Launch, Queue
 from tunebench.devices.cards import Card
+from tunebench.devices.collection import collector_paused
 from tunebench.devices.compiler import Kernel, Precompiled, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.graphs import KernelNode, Replay
@@ -23,6 +23,7 @@ from tunebench.errors import CallError, CaptureError, ModuleLoadError
 from tunebench.ir.precision import Array
 
 UNFIT_MODULE = re.compile("BINARY|IMAGE|PTX|SOURCE|SHARED_OBJECT|NOT_SUPPORTED")
+AS_IT_IS = nullcontext()
 KEPT_MODULES = 1024
 """Beside those that a launch holds. Generated kernels differ from one size to the next."""
 SMALL_GRID = 256
@@ -75,13 +76,13 @@ class Gpu(Device):
         self._watching: list[KernelNode] = []
         """During a capture, the kernels that use the watched buffers."""
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
+    def in_use(self) -> AbstractContextManager[None]:
         # Unchecked: a lost device shows in the enclosed work, where a caller can recover from it.
         _, earlier = api.cuCtxGetCurrent()
-        if earlier == self.context:
-            yield
-            return
+        return AS_IT_IS if earlier == self.context else self._in_place_of(earlier)
+
+    @contextmanager
+    def _in_place_of(self, earlier: Any) -> Iterator[None]:
         api.cuCtxSetCurrent(self.context)
         try:
             yield
@@ -181,10 +182,9 @@ class Gpu(Device):
         return launch
 
     def record(self, launch: Launch, repeats: int = 1) -> Replay:
-        launched, collecting = self.kernels_launched, gc.isenabled()
-        gc.disable()  # Freeing memory synchronises, which would spoil the capture.
+        launched = self.kernels_launched
         relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        try:
+        with collector_paused():
             call("cuStreamBeginCapture", self.stream, relaxed)
             try:
                 for _ in range(repeats):
@@ -197,9 +197,6 @@ class Gpu(Device):
                     raise CaptureError(f"It cannot run inside a capture: {error}") from error
                 raise
             status, graph = api.cuStreamEndCapture(self.stream)
-        finally:
-            if collecting:
-                gc.enable()
         if status:
             raise CaptureError(f"Its capture ended with {status.name}.")
         return Replay(self.context, self.stream, graph, self.kernels_launched - launched, launch)

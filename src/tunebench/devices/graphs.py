@@ -72,5 +72,7 @@ class Replay(Recording):
                     self._stale.add(node)
                     cell.value = address + offset
         for node in self._stale:
-            call("cuGraphExecKernelNodeSetParams", self._executable, node.handle, node.settings)
+            given = self._executable, node.handle, node.settings
+            if status := api.cuGraphExecKernelNodeSetParams(*given)[0]:
+                raise failure("cuGraphExecKernelNodeSetParams", status)
         self._stale.clear()

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -81,6 +81,7 @@ def parse_math(text: str) -> Math:
     raise ConfigError(f"Unknown math {text!r}. Choose from {', '.join(MATHS)}.")
 
 
+@cache
 def numpy_type(element: ElementType) -> np.dtype[Any]:
     if element not in ("bfloat16", "float8_e4m3fn"):
         return np.dtype(element.removeprefix("q"))

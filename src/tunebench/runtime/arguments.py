@@ -194,7 +194,9 @@ def _check_integers(port: Port, values: Array) -> None:
 def _check_mask(port: Port, mask: Array) -> None:
     """An additive mask keeps what is 0, and token types are mostly 0, so neither may pass."""
     tensor, kept = port.tensor, mask == 1
-    if np.count_nonzero(kept) != np.count_nonzero(mask):
+    if (ones := np.count_nonzero(kept)) == mask.size > 0:
+        return
+    if ones != np.count_nonzero(mask):
         raise InputError(
             f"{tensor.name} holds {mask[~kept & (mask != 0)][0]}, and as a mask it takes 1 for a "
             "token and 0 for padding. Pass the tokenizer's attention_mask, not an additive one."

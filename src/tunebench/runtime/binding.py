@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -39,9 +40,24 @@ class BoundCall:
     token_types: int | None
     """The place of those that the model can take, and that this graph takes to be all 0."""
 
-    @property
+    @cached_property
     def result_shape(self) -> Shape:
         return self.count * self.graph.output.rows, *self.graph.output.shape
+
+    @cached_property
+    def is_one_launch(self) -> bool:
+        """Whether device arrays need no look, no cast and no more than one batch."""
+        looks = self.checks or self.token_types is not None or self.graph.tail
+        return len(self.batches) == 1 and not (looks or self.casts)
+
+    @cached_property
+    def _is_the_output(self) -> bool:
+        results = self.graph.results
+        return not (results[1:] or self.graph.needs_decoding) and all(x.size for x in results)
+
+    def in_order(self, arrays: Sequence[Any]) -> list[Any]:
+        """An array for each of the graph's inputs."""
+        return list(map((*arrays, *self.defaults).__getitem__, self.places))
 
     def result_in(self, out: Any, library: ArrayLibrary) -> Any:
         """The caller's `out`, as the library's array."""
@@ -64,14 +80,15 @@ class BoundCall:
 
     def arrays_in(self, result: Any, library: ArrayLibrary) -> list[Any]:
         """The model's outputs in their own types, from the float32 that its graph gave."""
-        results = self.graph.results
-        if not (results[1:] or self.graph.needs_decoding) and all(each.size for each in results):
+        if self._is_the_output:
             return [result]
         by_item = result.reshape(self.count, prod(self.graph.output.tensor.shape))
-        return decoded(results, by_item, library.dense, library.reinterpreted)
+        return decoded(self.graph.results, by_item, library.dense, library.reinterpreted)
 
     def outputs(self, result: Any, library: ArrayLibrary) -> Any:
         """The one output of a model, or a dict of its several."""
+        if self._is_the_output:
+            return library.for_caller(result)
         arrays = list(map(library.for_caller, self.arrays_in(result, library)))
         names = [each.name for each in self.graph.results]
         return dict(zip(names, arrays, strict=True)) if names[1:] else arrays[0]

@@ -23,6 +23,13 @@ class DeviceCalls:
         self._sizes = sizes
         self._queue_of = lru_cache(lambda stream: cast("Gpu", sizes.device).queue_of(stream))
 
+    def launch(self, call: BoundCall, library: DeviceLibrary, inputs: list[Any]) -> Any:
+        """Gives the result of a call that `is_one_launch`, on the library's own arrays."""
+        result = library.empty(call.result_shape)
+        found = self._sizes.executable(call.graph, call.workload, call.count)
+        found.run(self._queue_of(library.stream()), list(map(library.address, (*inputs, result))))
+        return result
+
     def run(
         self,
         call: BoundCall,

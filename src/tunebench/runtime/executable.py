@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import accumulate
+from operator import or_
 
 from tunebench.backends.base import Storage
 from tunebench.devices.base import ALIGNMENT, Buffer, Mark, Queue, Recording
+from tunebench.devices.collection import collector_paused
 from tunebench.devices.launches import round_up
 from tunebench.errors import PlanError, PlanWarning
 from tunebench.ir.graph import Graph
@@ -41,24 +43,33 @@ class Executable:
         """Where each port starts, if they lie one after another."""
         return [home.address - self.homes[0].address for home in self.homes]
 
+    @cached_property
+    def _all_move(self) -> bool:
+        return len(self.recording.movable) == len(self.homes)
+
+    def _placed(self, addresses: Sequence[int]) -> tuple[dict[int, int], dict[int, Buffer]]:
+        """By port: where the kernels are to find it, and the caller's memory if it is copied."""
+        if self._all_move and not reduce(or_, addresses) % VECTOR_BYTES:
+            return dict(enumerate(addresses)), {}
+        moved, copied, movable = {}, {}, self.recording.movable
+        for port, address in enumerate(addresses):
+            if port not in movable or address % VECTOR_BYTES:
+                copied[port] = Buffer(address, self.homes[port].nbytes, None)
+            if port in movable:
+                moved[port] = self.homes[port].address if port in copied else address
+        return moved, copied
+
     def run(self, queue: Queue, addresses: Sequence[int], starting: Mark | None = None) -> None:
         """On the ports at these addresses. `starting` is set once its turn has come."""
-        moved, copied, movable = {}, [], self.recording.movable
-        for port, address in enumerate(addresses):
-            home, in_place = self.homes[port], port in movable and not address % VECTOR_BYTES
-            if not in_place:
-                copied.append((home, Buffer(address, home.nbytes, None)))
-            if port in movable:
-                moved[port] = address if in_place else home.address
-        output = copied.pop() if copied and copied[-1][0] is self.homes[-1] else None
-        state = self.program.state
+        (moved, copied), state = self._placed(addresses), self.program.state
+        output = copied.pop(len(addresses) - 1, None)
         with self.lock:
             queue.wait_for(self.done)
             if starting:
                 queue.set(starting)
             self.recording.move(moved)
-            for home, theirs in copied:
-                queue.copy(home, theirs)
+            for port, theirs in copied.items():
+                queue.copy(self.homes[port], theirs)
             if state.position:
                 for place in state.places:
                     queue.copy(state.position, place)
@@ -66,7 +77,7 @@ class Executable:
             else:
                 queue.launch(self.recording)
             if output:
-                queue.copy(output[1], output[0])
+                queue.copy(output, self.homes[-1])
             queue.set(self.done)
 
 
@@ -95,7 +106,7 @@ class ExecutableCache:
 
     def build(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
         """Steps that were not `tuned` at this size run wherever their candidates exist at it."""
-        with self.lock:
+        with self.lock, collector_paused():
             self.done.synchronize()
             before = {key: each.program.constants for key, each in self._untuned.items()}
             try:

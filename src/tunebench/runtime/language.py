@@ -134,9 +134,7 @@ class LanguageModel(Model):
         mode, items = "cpu" if self.device == "cpu" else "gpu", len(prompts.ids)
         sizes = {"bytes_in": prompts.ids.nbytes, "bytes_out": prompts.ids.nbytes + 8 * items * new}
         busy = {f"{mode}_ms": 1e3 * (time.perf_counter() - start)}
-        self._record(
-            start, Phases(), None, mode=mode, items=items, batches=batches, **sizes, **busy
-        )
+        self._record(Phases(start), None, mode=mode, items=items, batches=batches, **sizes, **busy)
 
     def generate(
         self,

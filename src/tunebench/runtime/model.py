@@ -4,6 +4,7 @@ import time
 from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from tunebench.backends.base import Storage
@@ -29,6 +30,7 @@ from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
 from tunebench.runtime.transfers import Phases
 
 KEPT_SIGNATURES = 512
+SHAPE_AND_TYPE = attrgetter("shape", "dtype")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class CallOptions:
     fill_ratio: float = 0.5
     cpu_fallback: bool = False
     listener: Listener | None = None
+
+
+def _telemetry(phases: Phases, facts: dict[str, Any]) -> Telemetry:
+    """It is made only when it is asked for, since that takes as long as a launch."""
+    fields: dict[str, Any] = {phase: phases[phase] for phase in PHASES} | facts
+    return Telemetry(calls=1, **fields)
 
 
 class Model(metaclass=ABCMeta):  # noqa: B024
@@ -72,7 +80,11 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         self._names = [port.tensor.name for port in ports]
         self._ordinal: int = getattr(getattr(device, "card", None), "ordinal", 0)
         self._libraries: dict[type, ArrayLibrary] = {}
-        self.last_call: Telemetry | None = None
+        self._last_call: tuple[Phases, dict[str, Any]] | None = None
+
+    @property
+    def last_call(self) -> Telemetry | None:
+        return _telemetry(*self._last_call) if self._last_call else None
 
     @property
     def math(self) -> str:
@@ -129,7 +141,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         The result is the only allocation that grows with the items, and `out` spares that too.
         Where the model has an input called `out` or `label`, that keyword means the input.
         """
-        start, phases = time.perf_counter(), Phases()
+        start = time.perf_counter()
         if out is not None or label is not None:
             out, label = self._own_keywords(len(inputs), named, out, label)
         self._lock.check_process()
@@ -140,37 +152,67 @@ class Model(metaclass=ABCMeta):  # noqa: B024
                 names, arrays = (len(inputs), *named), given
             else:
                 library, names, arrays = self._converted(inputs, named)
-            signature = library, names, *[(x.shape, x.dtype) for x in arrays]
+            signature = library, names, *map(SHAPE_AND_TYPE, arrays)
             call = self._calls.get(signature) or self._bind(signature, arrays)
-            types = call.token_types
-            if types is not None and (not library.on_host or arrays[types].any()):
-                signature = *signature, "with token types"
-                call = self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
-            for place, check in call.checks:
-                check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
-            ready = [*arrays, *call.defaults]
-            ready = [ready[place] for place in call.places]
-            empty = (library if isinstance(library, DeviceLibrary) else self._results).empty
-            result = empty(call.result_shape) if out is None else call.result_in(out, library)
-            batches, failures = len(call.batches), list[str]()
-            if isinstance(library, DeviceLibrary):
-                foreign = arrays is not given or (out is not None and result is not out)
-                streams = interop.streams_of([*given, out], self._ordinal) if foreign else ()
-                self._device_calls.run(call, library, ready, result, streams, out is not None)
+            is_plain = call.is_one_launch and out is None and arrays is given
+            if is_plain and isinstance(library, DeviceLibrary):
+                result = self._device_calls.launch(call, library, call.in_order(arrays))
+                outputs, phases = call.outputs(result, library), Phases(start)
                 phases.lap("plan_ms")
-            else:
-                converts = out is not None and call.graph.needs_decoding
-                target = empty(call.result_shape) if converts else result
-                batches, failures = self._host_calls.run(call, ready, target, phases)
-                call.check_indices(target)
-                if converts:
-                    result[...] = call.arrays_in(target, library)[0]
-            outputs = call.outputs(result, library) if out is None else out
-            if call.graph.tail:
-                outputs = after_tail(call.graph, call.count, outputs, library)
-                phases.lap("cpu_ms")
+                self._record_call(call, library, phases, label, 1, ())
+                return outputs
+            return self._run(call, signature, given, arrays, out, label, Phases(start))
+
+    def _run(
+        self,
+        call: BoundCall,
+        signature: tuple[Any, ...],
+        given: Sequence[Any],
+        arrays: Sequence[Any],
+        out: Any,
+        label: Any,
+        phases: Phases,
+    ) -> Any:
+        """`arrays` are the `given` arguments as one library's."""
+        library, types = signature[0], call.token_types
+        if types is not None and (not library.on_host or arrays[types].any()):
+            signature = *signature, "with token types"
+            call = self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
+        for place, check in call.checks:
+            check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
+        ready = call.in_order(arrays)
+        empty = (library if isinstance(library, DeviceLibrary) else self._results).empty
+        result = empty(call.result_shape) if out is None else call.result_in(out, library)
+        batches, failures = len(call.batches), list[str]()
+        if isinstance(library, DeviceLibrary):
+            foreign = arrays is not given or (out is not None and result is not out)
+            streams = interop.streams_of([*given, out], self._ordinal) if foreign else ()
+            self._device_calls.run(call, library, ready, result, streams, out is not None)
+            phases.lap("plan_ms")
+        else:
+            converts = out is not None and call.graph.needs_decoding
+            target = empty(call.result_shape) if converts else result
+            batches, failures = self._host_calls.run(call, ready, target, phases)
+            call.check_indices(target)
+            if converts:
+                result[...] = call.arrays_in(target, library)[0]
+        outputs = call.outputs(result, library) if out is None else out
+        if call.graph.tail:
+            outputs = after_tail(call.graph, call.count, outputs, library)
+            phases.lap("cpu_ms")
+        self._record_call(call, library, phases, label, batches, failures)
+        return outputs
+
+    def _record_call(
+        self,
+        call: BoundCall,
+        library: ArrayLibrary,
+        phases: Phases,
+        label: Any,
+        batches: int,
+        failures: Sequence[str],
+    ) -> None:
         self._record(
-            start,
             phases,
             label,
             mode=self._mode(len(failures), batches),
@@ -181,7 +223,6 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             fallback=failures[0] if failures else None,
             gpu_ms=phases["gpu_ms"] if library.on_host else None,
         )
-        return outputs
 
     def _own_keywords(
         self, positional: int, named: dict[str, Any], out: Any, label: Any
@@ -192,16 +233,12 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         named |= {name: own.pop(name) for name in inputs}
         return own.get("out"), own.get("label")
 
-    def _record(self, start: float, phases: Phases, label: str | None, **facts: Any) -> None:
-        facts = {phase: phases[phase] for phase in PHASES} | facts
-        self.last_call = record = Telemetry(
-            label=self._options.label if label is None else str(label),
-            calls=1,
-            wall_ms=1e3 * (time.perf_counter() - start),
-            **facts,
-        )
+    def _record(self, phases: Phases, label: str | None, **facts: Any) -> None:
+        facts["wall_ms"] = 1e3 * (time.perf_counter() - phases.start)
+        facts["label"] = self._options.label if label is None else str(label)
+        self._last_call = phases, facts
         if self._options.listener:
-            self._options.listener(record)
+            self._options.listener(_telemetry(phases, facts))
 
     def _mode(self, failures: int, batches: int) -> Mode:
         if self._device.kind == "cpu" or 0 < failures == batches:

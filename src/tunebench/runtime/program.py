@@ -1,7 +1,7 @@
 """Binds a plan's steps to memory, which gives one launch for the whole model."""
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -36,19 +36,26 @@ class OpenBackends:
     has_code: Callable[[Candidate], bool] = lambda _: True
     """False for one whose kernels are not in a pack, on a machine that cannot compile them."""
     opened: dict[str, Backend] = field(default_factory=dict)
-    _offers: dict[tuple[str, Problem], list[Candidate]] = field(default_factory=dict)
+    _offers: dict[Hashable, list[Candidate]] = field(default_factory=dict)
 
     def backend(self, name: str) -> Backend:
         if name not in self.opened:
             self.opened[name] = backend_class(name)(self.device)
         return self.opened[name]
 
-    def candidates(self, backend: str, problem: Problem) -> list[Candidate]:
-        if (backend, problem) not in self._offers:
+    def _kept(self, key: Hashable, make: Callable[[], Iterable[Candidate]]) -> list[Candidate]:
+        if key not in self._offers:
             if len(self._offers) >= KEPT_PROBLEMS:
                 del self._offers[next(iter(self._offers))]
-            self._offers[backend, problem] = list(self.backend(backend).candidates(problem))
-        return self._offers[backend, problem]
+            self._offers[key] = list(make())
+        return self._offers[key]
+
+    def candidates(self, backend: str, problem: Problem) -> list[Candidate]:
+        return self._kept((backend, problem), lambda: self.backend(backend).candidates(problem))
+
+    def _named(self, step: Step, problem: Problem) -> list[Candidate]:
+        make = partial(self.backend(step.backend).named, problem, step.candidate)
+        return self._kept((*step.name, problem), make)
 
     def where(self, boundary: str, batch: int, math: Math) -> str:
         """Names a place for an error message."""
@@ -74,10 +81,9 @@ class OpenBackends:
     def _ranked(self, problem: Problem, step: Step | None) -> Iterator[tuple[str, Candidate]]:
         """The step's candidate, or else the likest of its backend, and then the defaults."""
         if step and step.backend in self.allowed:
+            yield from ((step.backend, x) for x in self._named(step, problem))
             offered = self.candidates(step.backend, problem)
-            picked = [each for each in offered if each.name == step.candidate]
-            found = picked or self.backend(step.backend).unlisted(problem, step.candidate)
-            yield from ((step.backend, each) for each in found)
+            yield from ((step.backend, x) for x in offered if x.name == step.candidate)
             technique = _technique(step.candidate)
             yield from ((step.backend, x) for x in offered if _technique(x.name) == technique)
         for backend in dict.fromkeys([*["cuda"] * self.prefers_own(problem), *DEFAULT_ORDER]):

@@ -29,9 +29,10 @@ CALLS_AT_ONCE = 4
 class Phases(defaultdict[str, float]):
     """Milliseconds, by the fields of `Telemetry`."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: float) -> None:
+        """`start` is that of the call, by `time.perf_counter`."""
         super().__init__(float)
-        self._since = time.perf_counter()
+        self.start = self._since = start
 
     def lap(self, phase: str | None) -> None:
         """Counts the time since the last lap as this phase, or as none."""

@@ -76,24 +76,31 @@ def own_candidates(problem: Problem, target: Target) -> Iterator[Candidate]:
         yield from FAMILIES[type(problem.op)](problem.op, problem, target)
 
 
-def unlisted(problem: Problem, target: Target, name: str) -> Iterable[Candidate]:
+def named(problem: Problem, target: Target, name: str) -> Iterable[Candidate]:
     if isinstance(problem.op, ops.Lstm) and not problem.op.bare:
         return lstm.named(problem.op, problem, target, name)
     if isinstance(problem.op, ops.LayerNorm):
         return (x for x in norms.released_layer_norms(problem.op, problem) if x.name == name)
+    if isinstance(problem.op, ops.Conv | ops.Linear) and problem.math not in missing_math(target):
+        return islice(products.named(problem.op, problem, target, name), 1)
     return ()
+
+
+def _check_sizes(problem: Problem) -> None:
+    for layout in (*problem.inputs, problem.output):
+        check_indexable("A tensor", layout.shape)
 
 
 class CudaBackend(Backend):
     name = "cuda"
 
     def candidates(self, problem: Problem) -> Iterator[Candidate]:
-        for layout in (*problem.inputs, problem.output):
-            check_indexable("A tensor", layout.shape)
+        _check_sizes(problem)
         return own_candidates(problem, gpu_of(self.device).target)
 
-    def unlisted(self, problem: Problem, name: str) -> Iterable[Candidate]:
-        return unlisted(problem, gpu_of(self.device).target, name)
+    def named(self, problem: Problem, name: str) -> Iterable[Candidate]:
+        _check_sizes(problem)
+        return named(problem, gpu_of(self.device).target, name)
 
     @classmethod
     def versions(cls) -> dict[str, str]:

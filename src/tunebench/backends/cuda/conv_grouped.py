@@ -14,7 +14,7 @@ from tunebench.backends.cuda.launching import (
 )
 from tunebench.backends.cuda.patches import Convolution, likeliest
 from tunebench.backends.cuda.techniques import conv_patches, conv_tiled
-from tunebench.backends.cuda.tiling import Product, Proposal
+from tunebench.backends.cuda.tiling import Product, Proposal, Wanted
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -23,23 +23,29 @@ from tunebench.ir.problem import Problem
 THREADS = 128
 
 
-def _proposals(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Proposal]:
+def _is_plain(op: ops.Conv) -> bool:
+    return op.pool == 1 and op.activation != "log_softmax"
+
+
+def proposals(op: ops.Conv, problem: Problem, target: Target, wanted: Wanted) -> Iterator[Proposal]:
+    if not _is_plain(op):
+        return
     whole = Convolution.of(op, problem)
     if op.groups == op.channels == whole.channels:
-        yield from likeliest(depthwise.on_mma(whole, target), 5)
-        yield from likeliest(depthwise.on_fma(whole, target), 3)
+        yield from likeliest(depthwise.on_mma(whole, target, wanted), 5, wanted)
+        yield from likeliest(depthwise.on_fma(whole, target, wanted), 3, wanted)
         return
-    yield from likeliest(conv_patches.proposals(whole, target), 6)
+    yield from likeliest(conv_patches.proposals(whole, target, wanted), 6, wanted)
     if op.groups == 1:
-        yield from conv_tiled.propose(Product(problem, target))
+        yield from conv_tiled.propose(Product(problem, target, wanted))
 
 
 @lru_cache(maxsize=1024)
 def candidates(op: ops.Conv, problem: Problem, target: Target) -> list[Candidate]:
-    if op.pool > 1 or op.activation == "log_softmax":
+    if not _is_plain(op):
         return []
-    proposals = sorted(_proposals(op, problem, target), key=lambda proposal: proposal.cycles)
-    return [*(each.candidate for each in proposals), *_of_any_shape(op, problem, target)]
+    ranked = sorted(proposals(op, problem, target, Wanted()), key=lambda each: each.cycles)
+    return [*(each.candidate for each in ranked), *_of_any_shape(op, problem, target)]
 
 
 def _of_any_shape(op: ops.Conv, problem: Problem, target: Target) -> Iterator[Candidate]:

@@ -18,7 +18,7 @@ from tunebench.backends.cuda.patches import (
     Staged,
     even_parts,
 )
-from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Proposal
+from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Proposal, Wanted
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir.precision import Array, as_operand
@@ -39,14 +39,16 @@ def _fma_arguments(cut: Convolution, vector: int, site: Site) -> tuple[Argument,
     return cut.argument(site), filters, divisor(cut.channels // vector)
 
 
-def on_fma(whole: Convolution, target: Target) -> Iterator[Proposal]:
+def on_fma(whole: Convolution, target: Target, wanted: Wanted) -> Iterator[Proposal]:
     down, across = whole.down, whole.across
     taps = down.window * across.window
     window = {"WINDOW_H": down.window, "WINDOW_W": across.window}
     window |= {"DOWN": down.stride, "ACROSS": across.stride}
     for vector, (rows, columns) in combinations((8, 4, 2, 1), THREAD_PATCHES):
+        name = f"depthwise_fma_{rows}x{columns}x{vector}"
         if (
-            vector > vector_width(whole.problem, whole.channels)
+            not wanted.may_start(name)
+            or vector > vector_width(whole.problem, whole.channels)
             or (taps + rows * columns) * vector > MOST_FLOATS
             or columns > across.phase_length
         ):
@@ -54,7 +56,7 @@ def on_fma(whole: Convolution, target: Target) -> Iterator[Proposal]:
         cut = replace(whole, down=down.cut(rows), across=across.cut(columns))
         count = cut.patches * whole.channels // vector
         candidate = one_launch(
-            f"depthwise_fma_{rows}x{columns}x{vector}",
+            name,
             whole.kernel("depthwise_fma", VECTOR=vector, ROWS=rows, COLUMNS=columns, **window),
             partial(covering, count, THREADS),
             partial(_fma_arguments, cut, vector),
@@ -136,7 +138,7 @@ def _mma_blocks(whole: Convolution, down: Cells, across: Cells, rows: int) -> It
             yield Blocks(cut, inputs, sums, warps, vectors * down.taps * across.taps * VECTOR_BYTES)
 
 
-def on_mma(whole: Convolution, target: Target) -> Iterator[Proposal]:
+def on_mma(whole: Convolution, target: Target, wanted: Wanted) -> Iterator[Proposal]:
     height = 4 if whole.across.out_length == 1 else 2
     down, across = Cells(whole.down, height), Cells(whole.across, 4 // height)
     if whole.problem.x.element_bytes != 2 or whole.channels % 8 or down.window > MOST_CELLS:
@@ -144,11 +146,12 @@ def on_mma(whole: Convolution, target: Target) -> Iterator[Proposal]:
     window = {"CELL_H": height, "CELLS_DOWN": down.window, "CELLS_ACROSS": across.window}
     window |= {"DOWN": down.axis.stride, "ACROSS": across.axis.stride}
     for rows in (n for n in STRIP_ROWS if n < 2 * down.count):
+        if not wanted.may_start(prefix := f"depthwise_mma_r{rows}_"):
+            continue
         kernel = whole.kernel("depthwise_mma", ROWS=rows, **window)
         work = across.window * (12 * rows * down.window + 16 * down.inputs(rows)) + 100 * rows
         for blocks in _mma_blocks(whole, down, across, rows):
             if blocks.shared_bytes <= target.shared_bytes:
-                name = f"depthwise_mma_r{rows}_{blocks.label}"
                 arguments = partial(_mma_arguments, blocks, down, across, rows)
-                candidate = one_launch(name, kernel, blocks.geometry, arguments)
+                candidate = one_launch(prefix + blocks.label, kernel, blocks.geometry, arguments)
                 yield Proposal(candidate, blocks.cycles(target, work, 72 + 18 * rows))

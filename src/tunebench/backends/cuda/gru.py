@@ -14,7 +14,7 @@ from tunebench.ir.problem import Problem
 def candidates(op: ops.Gru, problem: Problem, target: Target) -> Iterator[Candidate]:
     batch, frames, hidden = problem.output.shape
     kernel = kernel_for("gru", problem, RESET_AFTER=int(op.reset_after), ACTIVATION=op.function)
-    shared_bytes = 4 * hidden * 4
+    shared_bytes = 4 * round_up(hidden, 4) * 4
 
     def arguments(site: Site) -> tuple[Argument, ...]:
         weights = site.constant("gates last", lambda: site.weights["recurrent"].T)

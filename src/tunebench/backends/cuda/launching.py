@@ -1,7 +1,7 @@
 """What every kernel family needs to name, size and launch its kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -29,12 +29,17 @@ def gpu_of(device: Device) -> "Gpu":
     return cast("Gpu", device)
 
 
+@cache
+def _source(name: str) -> Path:
+    return KERNELS / f"{name}.cu"
+
+
 def kernel_for(name: str, problem: Problem, **defines: int | str) -> Kernel:
     """kernels/<name>.cu, with IN and OUT set to the problem's element types."""
     types = {"IN": C_TYPES[problem.x.element], "OUT": C_TYPES[problem.output.element]}
     if problem.output.has_codes:  # For output.cuh.
         types["CODES"] = C_TYPES[problem.output.twin or problem.output.element]
-    return Kernel.of(KERNELS / f"{name}.cu", **types, **defines)
+    return Kernel.of(_source(name), **types, **defines)
 
 
 def vector_width(problem: Problem, length: int) -> int:

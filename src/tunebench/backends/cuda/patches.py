@@ -8,7 +8,7 @@ from typing import Self, cast
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import activation_argument, kernel_for
-from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Proposal
+from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, Proposal, Wanted
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor
 from tunebench.devices.tiers import Target
@@ -202,8 +202,10 @@ class Blocks:
         return self.convolution.argument(site), block
 
 
-def likeliest(proposals: Iterable[Proposal], count: int) -> list[Proposal]:
+def likeliest(proposals: Iterable[Proposal], count: int, wanted: Wanted) -> Iterable[Proposal]:
     """There are hundreds of ways to cut an image. Of those kept, at most two share a kernel."""
+    if wanted.name:
+        return proposals
     seen: Counter[Kernel] = Counter()
     kept = []
     for proposal in sorted(proposals, key=lambda proposal: proposal.cycles):

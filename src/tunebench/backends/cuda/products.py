@@ -1,13 +1,13 @@
 """Convolution and linear: gathers each technique's proposals and orders them by estimated cost."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from tunebench.backends.base import Candidate
 from tunebench.backends.cuda import conv_grouped, techniques, unfused
 from tunebench.backends.cuda.techniques import conv_persistent, conv_tiled, conv_wgmma
-from tunebench.backends.cuda.tiling import Product, Proposal
+from tunebench.backends.cuda.tiling import Product, Proposal, Wanted
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
@@ -34,11 +34,26 @@ def _ordered(proposals: list[Proposal]) -> list[Candidate]:
     return [proposal.candidate for proposal in sorted(proposals, key=wave)]
 
 
+def _proposals(product: Product) -> Iterator[Proposal]:
+    for technique in SCALING if product.problem.is_scaled else techniques.MODULES:
+        yield from technique.propose(product)
+
+
 @lru_cache(maxsize=1024)
 def _fused(problem: Problem, target: Target) -> list[Candidate]:
-    product = Product(problem, target)
-    modules = SCALING if problem.is_scaled else techniques.MODULES
-    return _ordered([proposal for each in modules for proposal in each.propose(product)])
+    return _ordered(list(_proposals(Product(problem, target))))
+
+
+def named(
+    op: ops.Conv | ops.Linear, problem: Problem, target: Target, name: str
+) -> Iterator[Candidate]:
+    """Among those of one launch, so that a new size binds its picks in a few milliseconds."""
+    proposals: Iterable[Proposal] = ()
+    if isinstance(op, ops.Conv) and op.options:
+        proposals = conv_grouped.proposals(op, problem, target, Wanted(name))
+    elif op.activation in FUSABLE and not op.options:
+        proposals = _proposals(Product(problem, target, Wanted(name)))
+    return (each.candidate for each in proposals if each.candidate.name == name)
 
 
 def gated(problem: Problem, target: Target) -> list[Candidate]:

@@ -41,11 +41,22 @@ class Proposal:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The name of the one candidate that is sought, or of none. Others need not be proposed."""
+
+    name: str = ""
+
+    def may_start(self, *prefixes: str) -> bool:
+        return not self.name or self.name.startswith(prefixes)
+
+
+@dataclass(frozen=True)
 class Product:
     """A convolution, or a linear seen as a 1 x 1 convolution over one long row of pixels."""
 
     problem: Problem
     target: Target
+    wanted: Wanted = Wanted()
 
     @cached_property
     def op(self) -> ops.Conv:
@@ -61,7 +72,7 @@ class Product:
         shape = self.problem.x.shape
         return (1, 1, prod(shape[:-1]), shape[-1]) if self.is_matrix else shape
 
-    @property
+    @cached_property
     def is_matrix(self) -> bool:
         op = self.op
         return op.window == op.stride == (1, 1) and op.padding == (0, 0) and op.pool == 1
@@ -72,11 +83,11 @@ class Product:
         height, width, _ = self.op.output_shape(self.shape[1:])
         return height, width * self.op.pool
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self.shape[0] * prod(self.out_size)
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         return self.problem.x.element_bytes
 

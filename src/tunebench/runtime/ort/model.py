@@ -90,7 +90,7 @@ class OrtBackedModel(Model):
 
     def __call__(self, /, *inputs: Any, out: Any = None, label: Any = None, **named: Any) -> Any:
         """As any model's, except that a call on device arrays waits for its result."""
-        start, phases, failures = time.perf_counter(), Phases(), list[str]()
+        phases, failures = Phases(time.perf_counter()), list[str]()
         out, label = self._own_keywords(len(inputs), named, out, label)
         self._lock.check_process()
         with self._device.in_use():
@@ -107,7 +107,6 @@ class OrtBackedModel(Model):
             outputs = made if len(made) > 1 else next(iter(made.values()))
             outputs = outputs if out is None else _written_to(out, outputs, library)
         self._record(
-            start,
             phases,
             label,
             mode=self._mode(len(failures), len(pieces)),

@@ -17,9 +17,10 @@ extern "C" __global__ void __launch_bounds__(1024)
         int frames, int hidden) {
   begin_short_kernel();
   float* state = reinterpret_cast<float*>(dynamic_shared());  // [hidden]
-  float* update = state + hidden;                             // [hidden]
-  float* reset = update + hidden;                             // [hidden]
-  float* recall = reset + hidden;                             // [hidden]
+  // Loads of `state` take four at a time, and must not reach what others write meanwhile.
+  float* update = state + (hidden + 3) / 4 * 4;  // [hidden]
+  float* reset = update + hidden;                // [hidden]
+  float* recall = reset + hidden;                // [hidden]
   x += blockIdx.x * (1 + frames) * 3 * hidden;
   y += blockIdx.x * frames * hidden;
   for (int unit = threadIdx.x; unit < hidden; unit += blockDim.x) state[unit] = widen(x[unit]);

@@ -14,7 +14,7 @@ import numpy as np
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import techniques
 from tunebench.backends.cuda.patches import VECTOR_BYTES
-from tunebench.backends.cuda.tiling import Product, Proposal
+from tunebench.backends.cuda.tiling import Product, Proposal, Wanted
 from tunebench.devices.base import Launch
 from tunebench.devices.launches import ceil_div
 from tunebench.ir import ops
@@ -59,6 +59,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     op, problem = product.problem.op, product.problem
     if (
         not isinstance(op, ops.Conv)
+        or not product.wanted.may_start("folded_")
         or not problem.precision.tensor_cores
         or problem.x.shape[-1] * problem.x.element_bytes >= VECTOR_BYTES
         or op.pool > 1
@@ -66,8 +67,9 @@ def propose(product: Product) -> Iterator[Proposal]:
         or not (folding := Folding.of(op, problem))
     ):
         return
+    wanted = Wanted(product.wanted.name.removeprefix("folded_"))
     for technique in techniques.MODULES:
-        for proposal in technique.propose(Product(folding.problem, product.target)):
+        for proposal in technique.propose(Product(folding.problem, product.target, wanted)):
             inner = proposal.candidate
             outer = replace(inner, name=f"folded_{inner.name}", bind=partial(folding.bind, inner))
             yield replace(proposal, candidate=outer)

@@ -19,7 +19,7 @@ from tunebench.backends.cuda.patches import (
     even_parts,
     likeliest,
 )
-from tunebench.backends.cuda.tiling import Product, Proposal
+from tunebench.backends.cuda.tiling import Product, Proposal, Wanted
 from tunebench.devices.launches import Argument, ceil_div, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -122,12 +122,13 @@ def _blocks(groups: Groups, tiles_m: int, tiles_n: int) -> Iterator[Blocks]:
             yield Blocks(cut, inputs, sums, warps * teams)
 
 
-def proposals(whole: Convolution, target: Target) -> Iterator[Proposal]:
+def proposals(whole: Convolution, target: Target, wanted: Wanted) -> Iterator[Proposal]:
     groups = Groups.of(whole)
     if not (groups and whole.problem.precision.tensor_cores):
         return
     for tiles_m, tiles_n in combinations(TILES_M, TILES_N):
-        if groups.tiles % tiles_n or tiles_m * tiles_n > MOST_TILES:
+        prefix = f"patches_{16 * tiles_m}x{8 * tiles_n}_"
+        if groups.tiles % tiles_n or tiles_m * tiles_n > MOST_TILES or not wanted.may_start(prefix):
             continue
         batches = ceil_div(groups.depth, 2 * (BATCH_OPERANDS // tiles_n))
         steps = ceil_div(groups.depth, 2 * batches)
@@ -139,7 +140,7 @@ def proposals(whole: Convolution, target: Target) -> Iterator[Proposal]:
             if blocks.shared_bytes > target.shared_bytes:
                 continue
             candidate = one_launch(
-                f"patches_{16 * tiles_m}x{8 * tiles_n}_{blocks.label}",
+                prefix + blocks.label,
                 kernel,
                 blocks.geometry,
                 partial(_arguments, blocks, groups, tiles_n, batches * steps),
@@ -152,4 +153,5 @@ def propose(product: Product) -> Iterator[Proposal]:
     op, problem = product.problem.op, product.problem
     narrow = problem.x.shape[-1] * problem.x.element_bytes <= NARROW_BYTES
     if isinstance(op, ops.Conv) and op.pool == 1 and narrow:
-        yield from likeliest(proposals(Convolution.of(op, problem), product.target), 4)
+        every = proposals(Convolution.of(op, problem), product.target, product.wanted)
+        yield from likeliest(every, 4, product.wanted)

@@ -118,24 +118,24 @@ class Schedule:
     def cluster(self) -> int:
         return 2 if self.sharing else 1
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Of tiles, or of the pairs that clusters take."""
         return ceil_div(self.product.rows, self.tile_m * (1 + (self.sharing == Sharing.FILTERS)))
 
-    @property
+    @cached_property
     def columns(self) -> int:
         width = self.tile_n * (1 + (self.sharing == Sharing.PIXELS))
         return ceil_div(self.product.op.channels, width)
 
-    @property
+    @cached_property
     def clusters(self) -> int:
         most = self.product.target.multiprocessors // self.cluster
         if self.filters_stay:  # Each block must keep to one column.
             most -= most % self.columns
         return min(most, self.rows * self.columns)
 
-    @property
+    @cached_property
     def waves(self) -> int:
         return ceil_div(self.rows * self.columns, self.clusters)
 
@@ -162,7 +162,7 @@ class Schedule:
         chunks = self.teams * self.groups * 64 * self.buffers * self.chunk_row_bytes
         return HEADER_BYTES * self.tables + chunks
 
-    @property
+    @cached_property
     def stages(self) -> int:
         slabs = self.window.slabs
         fitting = (self.product.target.shared_bytes - self.fixed_bytes) // self.stage_bytes
@@ -261,7 +261,8 @@ def applies(product: Product) -> bool:
 def schedules(product: Product) -> Iterator[Schedule]:
     tiles = PROMOTING_TILES if product.problem.math == "fp8" else TILES
     for tile in tiles if applies(product) else ():
-        plain = Schedule(product, *tile)
+        if not product.wanted.may_start((plain := Schedule(product, *tile)).name):
+            continue
         shared = (replace(plain, sharing=sharing) for sharing in Sharing)
         yield from (each for each in (replace(plain, filters_stay=True), *shared) if each.fits)
 

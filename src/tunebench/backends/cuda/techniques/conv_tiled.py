@@ -78,7 +78,7 @@ def _arguments(tiling: Tiling, runs: Runs, site: Site) -> tuple[Argument, ...]:
 def propose(product: Product) -> Iterator[Proposal]:
     runs, tensor_cores = Runs.of(product), product.problem.precision.tensor_cores
     copy_bytes = runs.piece * product.element_bytes
-    if copy_bytes < 4:
+    if copy_bytes < 4 or not product.wanted.may_start("mma_", "fma_"):
         return
     depth = product.op.window[0] * runs.count * runs.length
     slabs = ceil_div(depth * product.element_bytes, SLAB_BYTES)

@@ -42,6 +42,8 @@ def propose(product: Product) -> Iterator[Proposal]:
         # In fp8 a thread holds its sums twice, for which these have too few registers.
         if product.problem.math == "fp8" and tile_m * tile_n * blocks > MOST_PROMOTED_SUMS:
             continue
+        if not product.wanted.may_start(f"wgmma_{tile_m}x{tile_n}_s{stages}"):
+            continue
         sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "STAGES": stages, "BLOCKS": blocks}
         kernel = kernel_for("conv_wgmma", product.problem, **sizes, **table_macros(product.problem))
         for tiling in Tiling(product, tile_m, tile_n, stages, window.slabs).splittings():
