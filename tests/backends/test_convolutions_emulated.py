@@ -4,10 +4,17 @@ import random
 
 import pytest
 from support.boundaries import assert_all_right, faults, one_of_each_technique
-from support.convolutions import CHOSEN, convolution, depthwise_shape, grouped_shape, stem_shape
+from support.convolutions import (
+    CHOSEN,
+    convolution,
+    depthwise_shape,
+    grouped_shape,
+    odd_shape,
+    stem_shape,
+)
 from support.doubles.emulator import EmulatedGpu, compiler_works
 
-from tunebench.backends.cuda import CudaBackend, own_candidates
+from tunebench.backends.cuda import CudaBackend, named, own_candidates
 from tunebench.devices.tiers import SHARED_BYTES, Target
 
 emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
@@ -53,6 +60,37 @@ def test_large_work_goes_to_the_tensor_cores_by_default(tier):
     assert names_for(depthwise, tier=tier)[0].startswith("depthwise_mma")
     assert names_for(grouped, tier=tier)[0].startswith("patches")
     assert names_for(dilated, tier=tier)[0].startswith("mma")
+
+
+@emulated
+@pytest.mark.slow
+@pytest.mark.parametrize("math", ["fp16", "tf32"])
+def test_folded_odd_channels_match_the_reference(math):
+    draw, folded = random.Random(math).randint, 0
+
+    def first_folded(candidates):
+        return [each for each in candidates if each.name.startswith("folded_mma")][:1]
+
+    for _ in range(8):
+        found = faults(CudaBackend(EmulatedGpu()), odd_shape(draw, math), 2, math, first_folded)
+        folded += len(found)
+        assert not any(found.values())
+    assert folded >= 4
+
+
+def test_a_wide_pixel_never_spans_two_items():
+    whole, straddling = (names_for(convolution((n, 7, 26), 1)) for n in (8, 7))
+    assert [x for x in whole if "folded" in x] and not [x for x in straddling if "folded" in x]
+
+
+@pytest.mark.parametrize("name", CHOSEN)
+def test_each_listed_convolution_is_found_by_its_name_alone(name):
+    target, problem = Target(90, 90, 132, SHARED_BYTES[90]), CHOSEN[name]().problem(32, "fp16")
+    listed = [
+        x for x in own_candidates(problem, target) if x.kernels[0].source.stem != "conv_grouped"
+    ]
+    for each in listed[::3]:
+        assert [x.kernels for x in named(problem, target, each.name)] == [each.kernels]
 
 
 @pytest.mark.parametrize("name", CHOSEN)

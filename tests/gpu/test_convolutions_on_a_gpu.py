@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 from support.boundaries import UNSCALED_MATHS, assert_all_right, faults
-from support.convolutions import CHOSEN, depthwise_shape, grouped_shape, stem_shape
+from support.convolutions import CHOSEN, depthwise_shape, grouped_shape, odd_shape, stem_shape
 
 from tunebench.backends import backend_class
 from tunebench.devices.cards import usable_cards
@@ -32,7 +32,7 @@ def test_chosen_shapes(backend, name, math):
     assert_all_right(faults(backend, CHOSEN[name](), 3, math, first_eight))
 
 
-@pytest.mark.parametrize("make", [depthwise_shape, grouped_shape, stem_shape])
+@pytest.mark.parametrize("make", [depthwise_shape, grouped_shape, odd_shape, stem_shape])
 def test_random_shapes(backend, make, math):
     draw = random.Random(f"{make.__name__} {math}").randint
     for _ in range(4):

@@ -25,6 +25,8 @@ CHOSEN = {
     "groups along a signal": lambda: convolution((1, 45, 96), 32, groups=2, activation="gelu"),
     "stem": lambda: convolution((18, 20, 4), 3, 2, channels=16),
     "stem of one channel": lambda: convolution((9, 16, 1), 3, channels=8),
+    "few outputs": lambda: convolution((7, 16, 24), 5, channels=3),
+    "pointwise of odd channels": lambda: convolution((6, 7, 26), 1, channels=58, residual=True),
     "patch embedding": lambda: convolution((28, 42, 4), 14, 14, channels=40, padding=0),
 }
 
@@ -53,6 +55,14 @@ def depthwise_shape(draw, math):
 def grouped_shape(draw, math):
     groups, depth, columns = 2 ** draw(0, 3), draw(1, 7) * 2 ** draw(1, 3), draw(1, 7) * 8
     return _random(draw, groups * depth, groups * (columns >> draw(0, 1)), groups, 4)
+
+
+def odd_shape(draw, math):
+    window, stride = (draw(1, 4), draw(1, 5)), (draw(1, 2), draw(1, 2))
+    padding = draw(0, window[0] // 2), (window[1] - 1) // 2
+    x = draw(4, 9), 8 * stride[1] * draw(1, 3), draw(1, 16) * draw(1, 4)
+    op = ops.Conv(draw(1, 15) * draw(1, 2), window, stride, padding, "relu")
+    return grouped(op, x, residual=draw(0, 1), last=not draw(0, 3))
 
 
 def stem_shape(draw, math):

@@ -9,6 +9,7 @@ from typing import ClassVar, Literal, Self
 
 import numpy as np
 
+from tunebench.devices.compiler import Kernel
 from tunebench.errors import BufferLengthError
 from tunebench.ir.precision import Array, numpy_type
 from tunebench.ir.problem import Layout
@@ -146,6 +147,9 @@ class Device(ABC):
     def in_use(self) -> AbstractContextManager[None]:
         """Makes this the calling thread's device for a while."""
         return nullcontext()
+
+    def compile_ahead(self, kernels: Iterable[Kernel]) -> None:  # noqa: B027
+        """Side by side, where binding would compile them one after another."""
 
     def record(self, launch: Launch) -> Launch:
         """The cheapest way to repeat `launch`: on a GPU, one CUDA graph."""

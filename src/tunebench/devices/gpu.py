@@ -4,8 +4,10 @@ This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only pl
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import pairwise
 from math import prod
 from typing import Any, cast
@@ -16,10 +18,11 @@ from tunebench.devices.collection import collector_paused
 from tunebench.devices.compiler import Kernel, Precompiled, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.graphs import KernelNode, Replay
+from tunebench.devices.identity import usable_cores
 from tunebench.devices.launches import Argument, Geometry, Parameters, buffers_in
 from tunebench.devices.streams import Stream, pinned, registered
 from tunebench.devices.toolchain import check_precompiled, check_toolchain
-from tunebench.errors import CallError, CaptureError, ModuleLoadError
+from tunebench.errors import CallError, CaptureError, CompileError, ModuleLoadError
 from tunebench.ir.precision import Array
 
 UNFIT_MODULE = re.compile("BINARY|IMAGE|PTX|SOURCE|SHARED_OBJECT|NOT_SUPPORTED")
@@ -71,6 +74,8 @@ class Gpu(Device):
             kind = flags.CU_STREAM_NON_BLOCKING if guest else flags.CU_STREAM_DEFAULT
             self.stream = call("cuStreamCreate", kind)
         self._modules: dict[tuple[Kernel, bool], _Module] = {}
+        self._ahead: dict[Kernel, bytes] = {}
+        """The machine code from the latest `compile_ahead`."""
         self._events: list[Any] = []
         self._watched: Sequence[Buffer] = ()
         self._watching: list[KernelNode] = []
@@ -142,6 +147,17 @@ class Gpu(Device):
 
     def allocate_result(self, nbytes: int) -> Array:
         return registered(self.context, nbytes)
+
+    def compile_ahead(self, kernels: Iterable[Kernel]) -> None:
+        def compile_one(kernel: Kernel) -> None:
+            with suppress(CompileError):  # Binding it says where that is.
+                self._ahead[kernel] = compile_kernel(kernel, self.target)
+
+        new, self._ahead = {*kernels} - {kernel for kernel, _ in self._modules}, {}
+        # Once the main thread has ended, a pool takes no more work.
+        if new and not self._precompiled and threading.main_thread().is_alive():
+            with ThreadPoolExecutor(usable_cores()) as pool:
+                list(pool.map(compile_one, new))
 
     def launcher(
         self,
@@ -252,7 +268,7 @@ class Gpu(Device):
             if cubin := self._precompiled.find(kernel, self.target):
                 return cubin, self._precompiled.nvrtc
             check_toolchain(self.card)
-        return compile_kernel(kernel, self.target), nvrtc_version()
+        return self._ahead.get(kernel) or compile_kernel(kernel, self.target), nvrtc_version()
 
     @property
     def _overlaps(self) -> bool:

@@ -154,7 +154,9 @@ class ExecutableCache:
             block.part(start, layout.nbytes) for start, layout in zip(starts, layouts, strict=True)
         ]
         tools = self.backends, self.storage
-        program = ProgramBuilder(graph, size, math, *tools, inputs, output, block).assemble(planned)
+        builder = ProgramBuilder(graph, size, math, *tools, inputs, output, block)
+        builder.compile_ahead(planned)
+        program = builder.assemble(planned)
         foreign = {
             tensor.name
             for each in graph.boundaries

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 
 from tunebench.backends import DEFAULT_ORDER, backend_class, prefers_own_kernels
 from tunebench.backends.base import Backend, Candidate, MemoryUse, Site, Storage
 from tunebench.devices.base import Buffer, Device, Launch, in_order
+from tunebench.devices.compiler import Kernel
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
 from tunebench.ir.graph import Boundary, Graph, Tensor
 from tunebench.ir.precision import Math
@@ -160,6 +163,17 @@ class ProgramBuilder:
     @cached_property
     def _state(self) -> State:
         return State.of(self.graph, self.batch, self.backends.device, self._buffers)
+
+    def compile_ahead(self, planned: Mapping[str, Step]) -> None:
+        """The kernels that `assemble` will try first."""
+        kernels: list[Kernel] = []
+        for each in self.graph.boundaries:
+            step = planned.get(each.name)
+            problem = each.problem(self.batch, step.math if step else self.math)
+            with suppress(ExecutionError):  # Binding it says where that is.
+                for _, candidate in islice(self.backends.options(problem, step), 1):
+                    kernels += candidate.kernels
+        self.backends.device.compile_ahead(kernels)
 
     def assemble(self, planned: Mapping[str, Step], scaled: Graph | None = None) -> Program:
         """`planned` is by boundary. One with no step gets its default.

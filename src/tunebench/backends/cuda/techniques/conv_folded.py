@@ -1,13 +1,13 @@
-"""Sees several narrow pixels of a row as one wide pixel, and asks the other techniques again.
+"""Sees several pixels of a row as one wide pixel, and asks the other techniques again.
 
-No memory moves. An image of a few channels then has pixels that the copy engine and the tensor
-cores take whole.
+No memory moves. An input or an output of a few channels, or of an odd number of them, then has
+pixels that the copy engine and the tensor cores take whole.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from math import gcd
+from math import gcd, lcm, prod
 
 import numpy as np
 
@@ -21,6 +21,13 @@ from tunebench.ir import ops
 from tunebench.ir.precision import zero_padded
 from tunebench.ir.problem import Problem
 
+WIDEST_FOLDED = 256
+"""Channels on the narrower side. Only small layers can spare the arithmetic that it adds."""
+
+
+def _to_whole_vectors(nbytes: int) -> int:
+    return VECTOR_BYTES // gcd(VECTOR_BYTES, nbytes)
+
 
 @dataclass(frozen=True)
 class Folding:
@@ -30,10 +37,19 @@ class Folding:
     """For each output pixel that joins a wide one, those before and after its filter rows."""
 
     @classmethod
-    def of(cls, op: ops.Conv, problem: Problem) -> "Folding | None":
-        (batch, height, width, channels), (down, across) = problem.x.shape, op.stride
-        outputs = VECTOR_BYTES // gcd(VECTOR_BYTES, across * channels * problem.x.element_bytes)
-        inputs, out_width = outputs * across, problem.output.shape[2]
+    def of(cls, op: ops.Conv, product: Product) -> "Folding | None":
+        problem, (down, across) = product.problem, op.stride
+        (batch, height, width, channels), (_, out_width) = product.shape, product.out_size
+        pixel_bytes = channels * product.element_bytes
+        out_bytes = op.channels * min(product.element_bytes, problem.output.element_bytes)
+        if not (pixel_bytes % VECTOR_BYTES or out_bytes % VECTOR_BYTES):
+            return None
+        outputs = lcm(_to_whole_vectors(across * pixel_bytes), _to_whole_vectors(out_bytes))
+        # A wide pixel must not span two items, or an infinity in one would spoil the other.
+        spans_items = prod(problem.output.shape[1:3]) % outputs
+        if spans_items or outputs * min(channels, op.channels) > WIDEST_FOLDED:
+            return None
+        inputs = outputs * across
         left = ceil_div(op.padding[1], inputs)
         # Both sides have the same padding, so the window takes up whatever that leaves over.
         window = width // inputs + 2 * left - out_width // outputs + 1
@@ -46,13 +62,17 @@ class Folding:
         geometry = (op.window[0], window), (down, 1), (op.padding[0], left)
         wide = ops.Conv(outputs * op.channels, *geometry, op.activation)
         x = replace(problem.x, shape=(batch, height, width // inputs, inputs * channels))
-        return cls(Problem.derive(wide, (x,), problem.output.element, problem.math), zeros)
+        y_shape = batch, *wide.output_shape(x.shape[1:])
+        residuals = (replace(each, shape=y_shape) for each in problem.inputs[1:])
+        folded = Problem.derive(wide, (x, *residuals), problem.output.element, problem.math)
+        return cls(folded, zeros)
 
     def bind(self, candidate: Candidate, site: Site) -> Launch:
         weight, bias = site.weights["weight"], site.weights["bias"]
         shifted = [zero_padded(weight, ((0, 0), (0, 0), each, (0, 0))) for each in self.zeros]
         weights = {"weight": np.concatenate(shifted), "bias": np.tile(bias, len(shifted))}
-        return candidate.bind(site.part("folded", self.problem, site.inputs, site.output, weights))
+        label = f"folded as {self.zeros}"
+        return candidate.bind(site.part(label, self.problem, site.inputs, site.output, weights))
 
 
 def propose(product: Product) -> Iterator[Proposal]:
@@ -61,10 +81,8 @@ def propose(product: Product) -> Iterator[Proposal]:
         not isinstance(op, ops.Conv)
         or not product.wanted.may_start("folded_")
         or not problem.precision.tensor_cores
-        or problem.x.shape[-1] * problem.x.element_bytes >= VECTOR_BYTES
         or op.pool > 1
-        or problem.inputs[1:]
-        or not (folding := Folding.of(op, problem))
+        or not (folding := Folding.of(op, product))
     ):
         return
     wanted = Wanted(product.wanted.name.removeprefix("folded_"))
