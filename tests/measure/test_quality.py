@@ -9,7 +9,12 @@ from tunebench.config.settings import Budget
 from tunebench.errors import ConfigError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
-from tunebench.measure.quality import agreement_and_cosine, check_floors, real_tokens
+from tunebench.measure.quality import (
+    agreement_and_cosine,
+    check_floors,
+    expected_agreement,
+    real_tokens,
+)
 
 AGREEMENT, COSINE = Budget(min_agreement=0.9), Budget(min_cosine=0.9)
 
@@ -90,3 +95,18 @@ def test_what_comes_before_a_tail_is_not_taken_for_the_output(tmp_path):
     with pytest.raises(ConfigError, match="another engine runs"):
         list(check_floors(AGREEMENT, "m", graph, 9))
     assert figures(graph, *[np.ones((1, *graph.output.shape))] * 2) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("ours", "wanted"),
+    [
+        ([[1, 0, 0], [9, 0, 0], [5, 5, 0]], 1),
+        # The error of 2 spared the vector that it befell, and would overturn a lead of 1.
+        ([[1, 0, 0], [7, 0, 0], [5, 5, 0]], 1 - 1 / 3 / 2 / 3),
+        ([[1, 0, 0], [np.nan, 0, 0], [5, 5, 0]], 1 - 2 / 3 / 2 / 3),
+    ],
+)
+def test_the_expected_agreement_lets_each_error_befall_each_vector(tmp_path, ours, wanted):
+    graph = onnx_graph(tmp_path, "float[N, 3] y", "y = Neg(x)")
+    exact = np.float32([[1, 0, 0], [9, 0, 0], [5, 5, 0]])
+    assert expected_agreement(graph, None, np.float32(ours), exact) == pytest.approx(wanted)

@@ -9,7 +9,7 @@ from tunebench.config.settings import Budget
 from tunebench.measure.calibration import split_samples
 from tunebench.measure.quality import Quality
 from tunebench.plan.file import Step
-from tunebench.tuning.mixing import MixedSearch
+from tunebench.tuning.mixing import MixedSearch, meets
 
 TIMES = {"fp32": 4, "tf32": 2, "fp16": 1}
 
@@ -42,6 +42,12 @@ def test_each_boundary_takes_the_fastest_math_that_it_can(budget):
 def test_a_floor_leaves_half_of_its_loss_for_the_samples_that_were_not_seen():
     errors = {"a": (0.6, 0.6), "b": (0.7, 0.7)}
     assert searched(errors, Budget(min_cosine=0.99)) == ["fp16", "fp32"]
+
+
+def test_the_search_does_not_trust_an_agreement_that_was_luck():
+    lucky, budget = Quality(128, 0.1, 1, None, 0.97), Budget(min_agreement=0.98)
+    assert meets(lucky, budget)
+    assert not meets(lucky, budget, with_headroom=True)
 
 
 def test_conversions_count_against_a_short_run_and_for_a_boundary_within_one():

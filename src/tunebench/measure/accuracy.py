@@ -11,7 +11,7 @@ from tunebench.measure.by_result import deviation_by_result
 from tunebench.measure.case import NAN_BYTE
 from tunebench.measure.inspection import relative_error
 from tunebench.measure.oracle import Oracle
-from tunebench.measure.quality import Quality, agreement_and_cosine, real_tokens
+from tunebench.measure.quality import Quality, agreement_and_cosine, expected_agreement, real_tokens
 
 
 class AccuracyCheck:
@@ -38,8 +38,8 @@ class AccuracyCheck:
         if not self._samples:
             return Quality(len(items), error)
         real = None if self._real_tokens is None else self._real_tokens[items]
-        figures = agreement_and_cosine(self._graph, real, outputs, answers)
-        return Quality(len(items), error, *figures)
+        given = self._graph, real, outputs, answers
+        return Quality(len(items), error, *agreement_and_cosine(*given), expected_agreement(*given))
 
     def _outputs(self, launch: Launch, items: Sequence[int]) -> Array:
         device, batch, examples = self._device, self._result.shape[0], self._examples

@@ -30,6 +30,8 @@ class Quality:
     agreement: float | None = None
     cosine: float | None = None
     """Each is None where no output has such a figure, and else that of the worst output."""
+    expected_agreement: float | None = None
+    """On other items like these. It is None too where the model chooses its labels itself."""
 
 
 def _results(graph: Graph) -> Sequence[Result]:
@@ -93,6 +95,19 @@ def _agreement(ours: Array, exact: Array) -> float:
     return float(np.mean((chosen == exact.max(1)) & (ours.max(1) < np.inf)))
 
 
+def _expected_agreement(ours: Array, exact: Array) -> float:
+    """As if any vector's error could befall any other, in either direction.
+
+    A few vectors decide the agreement itself, so a search by that alone picks what spares them.
+    """
+    best_two = np.argpartition(exact, -2, 1)[:, -2:]
+    with np.errstate(invalid="ignore"):
+        found, leads = (np.diff(np.take_along_axis(y, best_two, 1))[:, 0] for y in (ours, exact))
+        errors = np.sort(np.abs(found - leads)[np.isfinite(leads)])
+    larger = len(errors) - errors.searchsorted(leads[leads > 0], "right")
+    return float(1 - larger.sum() / max(1, len(errors)) / 2 / len(leads))
+
+
 def _least_cosine(ours: Array, exact: Array) -> float:
     """A vector with no direction counts as the worst, unless both are all 0."""
     with np.errstate(all="ignore"):
@@ -110,6 +125,13 @@ def agreement_and_cosine(
         min((_agreement(*pair) for pair in _vectors("min_agreement", *given)), default=None),
         min((_least_cosine(*pair) for pair in _vectors("min_cosine", *given)), default=None),
     )
+
+
+def expected_agreement(
+    graph: Graph, real: Array | None, outputs: Array, answers: Array
+) -> float | None:
+    pairs = _vectors("min_agreement", graph, real, outputs, answers)
+    return min((_expected_agreement(*pair) for pair in pairs if pair[0].shape[1] > 1), default=None)
 
 
 def check_floors(budget: Budget, name: str, graph: Graph, samples: int) -> Iterator[str]:

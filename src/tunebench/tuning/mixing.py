@@ -25,7 +25,9 @@ Edges = Sequence[tuple[str, str, float]]
 
 def meets(quality: Quality, budget: Budget, with_headroom: bool = False) -> bool:
     of_error, of_loss = (HEADROOM, FLOOR_HEADROOM) if with_headroom else (1, 1)
-    floors = (budget.min_agreement, quality.agreement), (budget.min_cosine, quality.cosine)
+    floors = [(budget.min_agreement, quality.agreement), (budget.min_cosine, quality.cosine)]
+    if with_headroom and quality.expected_agreement is not None:
+        floors.append((budget.min_agreement, quality.expected_agreement))
     return (not budget.max_error or quality.error <= of_error * budget.max_error) and all(
         found is not None and 1 - found <= of_loss * (1 - least) for least, found in floors if least
     )
