@@ -12,9 +12,9 @@ llama-bench and llama-quantize on the PATH. Exits with 1 on a miss.
 import argparse
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -83,10 +83,10 @@ class Benchmark:
         self._math, self._ours = ("fp32", "cpu") if options.cpu else ("bf16", "cuda,library")
         self.targets = []
 
-    def _tune(self, source, *flags, peers=(), **options):
+    def _tune(self, source, *flags, peers=()):
         command = [sys.executable, "-m", "tunebench", "tune", source, "--results", self._results]
         command += ["--backend", ",".join([self._ours, *peers]), "--batch", "1", *flags]
-        usage = watched([*command, "--energy-seconds", "0", *self._flags], None, **options)
+        usage = watched([*command, "--energy-seconds", "0", *self._flags], None)
         self.targets.append(Target(f"exit status of tuning {source.name}", usage.status, "≤", 0))
         return usage
 
@@ -108,11 +108,11 @@ class Benchmark:
         source, math = self._options.folder / name, ["--math", self._math]
         if not (source / "config.json").exists():
             write_checkpoint(source, DECODERS[name])
-        with tempfile.TemporaryDirectory() as empty:
-            cache = os.environ | {"TUNEBENCH_CACHE": empty}
-            usage = self._tune(source, *math, "--remeasure", env=cache)
-            if not self._options.no_torch:
-                self._tune(source, *math, peers=["torch", "torch-compile"], env=cache)
+        shutil.rmtree(cache := self._options.folder.absolute() / "cache", ignore_errors=True)
+        os.environ["TUNEBENCH_CACHE"] = str(cache)
+        usage = self._tune(source, *math, "--remeasure")
+        if not self._options.no_torch:
+            self._tune(source, *math, peers=["torch", "torch-compile"])
         self._limit("seconds to tune", name, usage.seconds, "≤", TUNING_S)
         self._limit("GB of the host's memory", name, usage.peak_bytes / 1e9, "≤", TUNING_GB)
         for row in self._rows(name):

@@ -2,8 +2,9 @@
 
     python benchmarks/tuning_time.py resnet           # against torch.compile's max-autotune
     python benchmarks/tuning_time.py suite RESULTS    # the default suite, into a new folder
+    python benchmarks/tuning_time.py zoo NAME...      # each of these zoo models, at two batch sizes
 
-Needs a GPU, and for the first PyTorch and timm. Exits with 1 on a miss.
+Needs a GPU, and for all but the suite what zoo.py does. Exits with 1 on a miss.
 """
 
 import os
@@ -17,7 +18,7 @@ from pathlib import Path
 from tunebench.config.reader import settings_from
 from tunebench.frontends import open_network
 
-SHARE_OF_MAX_AUTOTUNE, SUITE_S = 0.25, 300
+SHARE_OF_MAX_AUTOTUNE, SUITE_S, ZOO_MODEL_S = 0.25, 300, 60
 CACHES = "TUNEBENCH_CACHE", "CUDA_CACHE_PATH", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 
 # Its clock starts once PyTorch is imported and the model is on the GPU. Ours starts at the shell.
@@ -76,10 +77,25 @@ def suite(results):
     return seconds < SUITE_S
 
 
+def zoo(*names, folder=Path(".tunebench/zoo")):
+    from harness.models import ZOO, save, source_of  # It needs PyTorch.
+
+    seconds = []
+    for name in names:
+        save(folder, name)
+        sizes = [f"--sequence-length={length}" for length in ZOO[name].size_keys.values()]
+        with tempfile.TemporaryDirectory() as results:
+            flags = source_of(folder, name), *sizes, "--batch", "1,32", "--math", "fp16"
+            seconds.append(tuning_s(results, *flags, "--backend", "cuda,library"))
+        print(f"{name} took {seconds[-1]:.1f} s on {os.cpu_count()} cores.", flush=True)
+    return max(seconds) <= ZOO_MODEL_S
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["resnet"], ["suite"]):
+    modes = {"resnet": resnet, "suite": suite, "zoo": zoo}
+    if not sys.argv[1:] or (mode := sys.argv[1]) not in modes:
         sys.exit(__doc__)
     for model in settings_from({}).models:
-        if sys.argv[1] == "suite" or model.id == "resnet18":
+        if mode == "suite" or (mode, model.id) == ("resnet", "resnet18"):
             open_network(model.source)
-    sys.exit(not {"resnet": resnet, "suite": suite}[sys.argv[1]](*sys.argv[2:]))
+    sys.exit(not modes[mode](*sys.argv[2:]))

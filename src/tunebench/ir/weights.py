@@ -1,7 +1,7 @@
 """Weights whose shapes are known, and whose values are read and computed only on demand."""
 
 from collections import UserDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -19,6 +19,7 @@ from tunebench.ir.precision import (
     WIDE_TYPES,
     Array,
     ElementType,
+    numpy_type,
 )
 
 T = TypeVar("T")
@@ -159,6 +160,20 @@ def _magnitude(values: Array) -> float:
 def element_of(name: str) -> str:
     """A weight is float32, unless its name ends in a wider type, as `w0_int64` does."""
     return ending if (ending := name.rpartition("_")[2]) in WIDE_TYPES else "float32"
+
+
+def weight_in(
+    weights: Mapping[str, Any], name: str, element: ElementType, multiple: int = 1
+) -> Array:
+    """With rows of zeros up to a `multiple`. A large one is never whole in float32."""
+    weight = weights.data[name] if isinstance(weights, LazyWeights) else weights[name]
+    height, *row = weight.shape
+    result = np.zeros((height + -height % multiple, *row), numpy_type(element))
+    if isinstance(weight, LazyArray):
+        weight.map_blocks(result[:height].__setitem__)
+    else:
+        result[:height] = weight
+    return result
 
 
 class LazyWeights(UserDict[str, Any]):

@@ -18,8 +18,8 @@ from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
-from tunebench.ir.precision import Array, converted, zero_padded
 from tunebench.ir.problem import Problem
+from tunebench.ir.weights import weight_in
 
 FEW_ROWS, MOST_ROWS = 8, 32
 """Up to the first, the fused kernel is a decoder's best guess. Up to the second, it is tried."""
@@ -31,14 +31,10 @@ SHORT_COLUMN_BYTES = 1536
 SMALL_KERNEL_THREADS = 256
 
 
-def _rows(op: ops.Linear, site: Site) -> Buffer:
+def _rows(site: Site) -> Buffer:
     """The weight as it is, and rows of zeros that fill its last tile."""
-
-    def read() -> Array:
-        stored = converted(site.weights["weight"], site.problem.x.element)
-        return zero_padded(stored, ((0, -op.columns % WIDEST_TILE), (0, 0)))
-
-    return site.constant("rows", read)
+    element = site.problem.x.element
+    return site.constant("rows", partial(weight_in, site.weights, "weight", element, WIDEST_TILE))
 
 
 def _reads_rows(problem: Problem) -> bool:
@@ -59,7 +55,7 @@ def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candida
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.columns, depth))
         bias = site.weight("bias") if op.biased else None
-        tensors = site.x, site.second_input, _rows(op, site), bias
+        tensors = site.x, site.second_input, _rows(site), bias
         return *tensors, site.output, rows, op.channels, float(op.eps or 0)
 
     shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
@@ -132,7 +128,7 @@ def _completed(
             count = rows * pieces
             after.append(small("gate", count, raw, site.output, count, divisor(pieces)))
         if not site.plain_weight and _reads_rows(problem):
-            site = replace(site, plain_weight=_rows(op, site))
+            site = replace(site, plain_weight=_rows(site))
         weights = ChainMap(cast(Any, site.weights), {"bias": np.zeros(op.columns, np.float32)})
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])
