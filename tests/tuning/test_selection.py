@@ -155,6 +155,15 @@ def test_neighbours_that_pay_only_together_are_found_without_a_restart(costs):
     assert cost([step.candidate for step in picks.values()]) == 78
 
 
+def test_a_long_search_goes_on_with_single_changes_alone(monkeypatch):
+    monkeypatch.setattr("tunebench.tuning.in_place_search.MOST_TRIED_STEPS", 1)
+    steps = {g: [Step((), "cuda", f"{g}{n}", "fp16", 0.02) for n in range(4)] for g in "abcd"}
+    costs = {"a0 b0 c0 d1": 79, "a0 b3 c2 d1": 70}
+    search = InPlaceSearch("abcd", contest_by(lambda names: costs.get(" ".join(names), 80)))
+    picks = search.settle({group: each[0] for group, each in steps.items()}, steps)
+    assert [step.candidate for step in picks.values()] == ["a0", "b0", "c0", "d1"]
+
+
 def test_nothing_is_tried_in_place_once_the_time_budget_is_spent():
     picks = settled(pytest.fail, first_guess=2, out_of_time=lambda: True)
     assert [step.candidate for step in picks.values()] == ["a2", "b2", "c2"]

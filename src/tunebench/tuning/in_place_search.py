@@ -22,6 +22,8 @@ MARGIN_IN_PLACE = 0.003
 WORTH_A_HUNT = 0.03
 """The share of the model's time by which some changes must fall short, to look for the cause."""
 RESTARTS, MOST_VISITS, FOLLOWED_PAIRS, LOOKED_AT_CAREFULLY = 3, 3, 2, 2
+MOST_TRIED_STEPS = 50_000
+"""Over all the plans that were timed, after which pairs are left out. That is a few seconds."""
 
 Picks = dict[str, Step]
 """By the first boundary of each group of equal work."""
@@ -42,12 +44,13 @@ class _Trial:
     before: Interval
 
 
-@dataclass(frozen=True)
+@dataclass
 class InPlaceSearch:
     order: Sequence[str]
     """The group of each boundary, as the model runs them."""
     time_plans: PlanTimer
     out_of_time: Callable[[], bool] = lambda: False
+    _tried_steps: int = 0
 
     def total_ms(self, picks: Picks) -> float:
         return sum(picks[first].median_ms or 0 for first in self.order)
@@ -128,7 +131,8 @@ class InPlaceSearch:
             if not pending or self.out_of_time():
                 break
             spot = min(pending, key=spots.index)
-            if changes := self._improve(picks, spot, options):
+            is_affordable = len(spot) == 1 or self._tried_steps < MOST_TRIED_STEPS
+            if is_affordable and (changes := self._improve(picks, spot, options)):
                 picks, near = picks | changes, self._near(changes, NEIGHBOUR_REACH)
                 pending |= {each for each in spots if near.intersection(each)}
             pending.remove(spot)
@@ -162,6 +166,7 @@ class InPlaceSearch:
     def _rank(self, picks: Picks, moves: Sequence[Picks], careful: bool) -> list[_Trial]:
         if not moves:
             return []
+        self._tried_steps += (1 + len(moves)) * len(self.order)
         before, *times = self.time_plans([picks, *(picks | move for move in moves)], careful)
         pairs = zip(moves, times, strict=True)
         return sorted((_Trial(move, t, before) for move, t in pairs if t and before), key=_share)
