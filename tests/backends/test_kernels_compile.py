@@ -20,8 +20,8 @@ from tunebench.errors import CompileError, LibraryMissingError
 from tunebench.files import cache_folder
 from tunebench.frontends import open_network
 from tunebench.ir import ops
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.precision import WIDE_TYPES
-from tunebench.ir.quantised import BLOCK_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 

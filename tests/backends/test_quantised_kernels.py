@@ -15,9 +15,9 @@ from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.devices.tiers import SHARED_BYTES, Target
 from tunebench.frontends import open_network
 from tunebench.ir import ops
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.problem import Layout, Problem
-from tunebench.ir.quantised import BLOCK_TYPES
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends

@@ -24,8 +24,8 @@ import tunebench
 from tunebench.devices.interop import is_device_array, to_host
 from tunebench.engines.llama_cpp import find_llama_bench
 from tunebench.ir import ops
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.precision import PRECISIONS
-from tunebench.ir.quantised import BLOCK_TYPES
 
 pytestmark = pytest.mark.gpu
 SMOLLM2_LAYER = {

@@ -8,10 +8,11 @@ from tunebench.backends.base import Site, Storage
 from tunebench.errors import UnimplementedError
 from tunebench.frontends import open_network
 from tunebench.ir import ops
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.ops import COMPARISONS, FUNCTIONS, TYPED_FUNCTIONS, Access, Call, Load, Map
 from tunebench.ir.precision import EIGHT_BIT, MATHS, PRECISIONS
-from tunebench.ir.quantised import BLOCK_TYPES, QuantisedArray, StoredRows
+from tunebench.ir.quantised import QuantisedArray, StoredRows
 from tunebench.ir.values import KEEP_INTEGERS
 from tunebench.measure.case import Case
 from tunebench.measure.oracle import Oracle

@@ -12,9 +12,10 @@ from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.checkpoints.stored import StoredTensor
 from tunebench.frontends.gguf_config import GEMMAS, MODEL_TYPES, config_of
 from tunebench.frontends.gguf_file import GgufFile, type_name
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
-from tunebench.ir.quantised import BLOCK_TYPES, QuantisedArray, StoredRows
+from tunebench.ir.quantised import QuantisedArray, StoredRows
 from tunebench.ir.weights import LazyArray
 
 TYPES = "F32", "F16", "BF16", *BLOCK_TYPES

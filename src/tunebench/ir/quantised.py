@@ -3,34 +3,15 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.ops import Bands
 from tunebench.ir.precision import LARGEST_HALF, Array, ElementType
 from tunebench.ir.weights import AnyArray, LazyArray, stacked
 
-
-class BlockType(NamedTuple):
-    size: int
-    """The neighbouring weights of a row that a block holds."""
-    nbytes: int
-    scales: slice
-    """The bytes of its one or two float16 factors."""
-
-
-BLOCK_TYPES = {
-    "Q4_0": BlockType(32, 18, slice(0, 2)),
-    "Q4_1": BlockType(32, 20, slice(0, 4)),
-    "Q5_0": BlockType(32, 22, slice(0, 2)),
-    "Q5_1": BlockType(32, 24, slice(0, 4)),
-    "Q8_0": BlockType(32, 34, slice(0, 2)),
-    "Q4_K": BlockType(256, 144, slice(0, 4)),
-    "Q5_K": BlockType(256, 176, slice(0, 4)),
-    "Q6_K": BlockType(256, 210, slice(208, 210)),
-}
-"""Q4_1, Q5_0 and Q5_1 are what llama.cpp's quantiser puts where the others do not fit."""
 LARGEST_MULTIPLE = 4096
 """No weight exceeds its block's greater factor by more."""
 
@@ -63,10 +44,8 @@ class StoredRows:
         return rows(first, span)[slice(None) if in_order else numbers - first]
 
     def values(self) -> Array:
-        import gguf  # Slow to import.
-
-        values = gguf.dequantize(self.blocks(), gguf.GGMLQuantizationType[self.kind])
-        return values.reshape(-1, self.width)
+        kind = BLOCK_TYPES[self.kind]
+        return kind.values(self.blocks().reshape(-1, kind.nbytes)).reshape(-1, self.width)
 
     def lazy(self) -> LazyArray:
         shape = len(self.numbers), self.width

@@ -30,9 +30,10 @@ from tunebench.devices.launches import (
 )
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
+from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.precision import Array, ElementType
 from tunebench.ir.problem import Problem
-from tunebench.ir.quantised import BLOCK_TYPES, QuantisedArray
+from tunebench.ir.quantised import QuantisedArray
 from tunebench.ir.weights import LazyWeights
 
 THREADS, PIECE, UNPACKED_A_THREAD = 256, 32, 8
