@@ -14,7 +14,7 @@ from support.convolutions import (
 )
 from support.doubles.emulator import EmulatedGpu, compiler_works
 
-from tunebench.backends.cuda import CudaBackend, named, own_candidates
+from tunebench.backends.cuda import CudaBackend, named, own_candidates, products
 from tunebench.devices.tiers import SHARED_BYTES, Target
 
 emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
@@ -76,6 +76,17 @@ def test_folded_odd_channels_match_the_reference(math):
         folded += len(found)
         assert not any(found.values())
     assert folded >= 4
+
+
+def test_a_borrowed_pick_gives_way_only_where_its_tiles_fill_the_card_badly():
+    target, under_test = Target(90, 90, 132, SHARED_BYTES[90]), convolution((14, 14, 256), 3)
+
+    def at(batch, name):
+        return products.refitted(under_test.problem(batch, "fp16"), target, name)
+
+    assert at(31, "cooperative_128x128") == "cooperative_128x128"
+    assert at(16, "cooperative_128x128") == "pingpong_128x64"  # 50 tiles become 100.
+    assert at(16, "wgmma_64x32_s8") == "wgmma_64x32_s8"
 
 
 def test_a_wide_pixel_never_spans_two_items():

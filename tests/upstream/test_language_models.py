@@ -115,7 +115,7 @@ def saved(folder, variety, kind="AutoModelForCausalLM"):
     import transformers
 
     config = transformers.AutoConfig.for_model(**deepcopy(variety))
-    upstream = getattr(transformers, kind).from_config(config).eval()
+    upstream = getattr(transformers, kind).from_config(config, attn_implementation="eager").eval()
     for name, weight in upstream.named_parameters():  # Its own start leaves most of them idle.
         weight.normal_("norm" in name and "gemma" not in config.model_type, 0.15)
     upstream.generation_config = transformers.GenerationConfig()

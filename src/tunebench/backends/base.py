@@ -159,6 +159,10 @@ class Backend(ABC):
         """
         return ()
 
+    def refitted(self, problem: Problem, name: str) -> str:
+        """The name of what to run in place of a candidate that was picked at another size."""
+        return name
+
     @classmethod
     @abstractmethod
     def versions(cls) -> dict[str, str]:

@@ -18,14 +18,15 @@ def _half(blocks: Array, at: int) -> Array:
 
 def _fields(packed: Array, bits: int, run: int) -> Array:
     """Each `run` of bytes holds its lowest fields first, then its next ones, and so on."""
-    runs, shifts = packed.reshape(len(packed), -1, 1, run), np.arange(0, 8, bits, np.uint8)
+    runs, shifts = packed.reshape(len(packed), -1, 1, run), np.arange(0, 8, bits, dtype=np.uint8)
     fields: Array = runs >> shifts[:, None] & (1 << bits) - 1
     return fields.reshape(len(packed), -1)
 
 
 def _five_bits(blocks: Array, at: int) -> Array:
     tops = np.unpackbits(blocks[:, at : at + 4], axis=1, bitorder="little")
-    return _fields(blocks[:, at + 4 :], 4, 16) | tops << 4
+    codes: Array = _fields(blocks[:, at + 4 :], 4, 16) | tops << 4
+    return codes
 
 
 def _scaled(codes: Array, scales: Array, offsets: Array | None = None) -> Array:

@@ -15,6 +15,7 @@ from tunebench.ir.reference import exact_boundary, exact_model
 from tunebench.ir.scales import rounded
 from tunebench.lowering import eight_bit
 from tunebench.lowering.eight_bit import Scales, in_eight_bits
+from tunebench.measure.calibration import split_samples
 from tunebench.measure.case import WORST_ELEMENT
 from tunebench.measure.inspection import Reference, errors_of
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
@@ -40,14 +41,23 @@ def simulated_model(graph: Graph, math: Math, scales: Scales, inputs: Sequence[A
     return exact_model(in_eight_bits(graph, maths, scales), inputs, compute)
 
 
-def rounding_allowance(graph: Graph, math: Math, scales: Scales, exact: Oracle) -> float:
-    """What to add to fp16's limit on the whole model, for the items of `exact`."""
+def held_out(graph: Graph, samples: Sequence[Array], batch: int) -> Oracle:
+    """Of the samples that a whole 8-bit plan is checked on. Random items may lie out of range."""
+    _, unseen = split_samples(len(samples[0]))
+    items = np.resize(unseen, min(batch, DISTINCT_ITEMS))
+    return Oracle.of_model(graph, [x[items] for x in samples[: len(graph.inputs)]])
+
+
+def simulation(graph: Graph, math: Math, scales: Scales, exact: Oracle) -> Oracle:
+    """Of the same items as `exact`."""
     code = code_hash([Path(__file__), Path(eight_bit.__file__)])
     identity = digest([f"{code} {math} {scales}".encode()])
-    simulated = replace(
-        exact, solve=partial(simulated_model, graph, math, scales), identity=identity
-    )
-    errors = []
+    return replace(exact, solve=partial(simulated_model, graph, math, scales), identity=identity)
+
+
+def rounding_allowance(graph: Graph, math: Math, scales: Scales, exact: Oracle) -> float:
+    """What to add to fp16's limit on the whole model, for the items of `exact`."""
+    simulated, errors = simulation(graph, math, scales, exact), []
     for item in exact.items(DISTINCT_ITEMS):
         wanted = exact.answer(item)
         error = errors_of(simulated.answer(item), wanted)

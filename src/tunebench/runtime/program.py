@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 
@@ -38,6 +38,8 @@ class OpenBackends:
     """Whether the caller asked for the libraries wherever they have a candidate."""
     has_code: Callable[[Candidate], bool] = lambda _: True
     """False for one whose kernels are not in a pack, on a machine that cannot compile them."""
+    refits: bool = True
+    """False for a pack, which has the kernels of its picks at hand and no others."""
     opened: dict[str, Backend] = field(default_factory=dict)
     _offers: dict[Hashable, list[Candidate]] = field(default_factory=dict)
 
@@ -59,6 +61,14 @@ class OpenBackends:
     def _named(self, step: Step, problem: Problem) -> list[Candidate]:
         make = partial(self.backend(step.backend).named, problem, step.candidate)
         return self._kept((*step.name, problem), make)
+
+    def borrowed(self, boundary: Boundary, batch: int, step: Step) -> Step:
+        """A step that was tuned at another size, as it is to run at this one."""
+        if not (self.refits and step.backend in self.allowed):
+            return step
+        problem = boundary.problem(batch, step.math)
+        name = self.backend(step.backend).refitted(problem, step.candidate)
+        return step if name == step.candidate else replace(step, candidate=name)
 
     def where(self, boundary: str, batch: int, math: Math) -> str:
         """Names a place for an error message."""

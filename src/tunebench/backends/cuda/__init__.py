@@ -102,6 +102,9 @@ class CudaBackend(Backend):
         _check_sizes(problem)
         return named(problem, gpu_of(self.device).target, name)
 
+    def refitted(self, problem: Problem, name: str) -> str:
+        return products.refitted(problem, gpu_of(self.device).target, name)
+
     @classmethod
     def versions(cls) -> dict[str, str]:
         return {"nvrtc": nvrtc_version()}

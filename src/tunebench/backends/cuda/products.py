@@ -56,6 +56,13 @@ def named(
     return (each.candidate for each in proposals if each.candidate.name == name)
 
 
+@lru_cache(maxsize=1024)
+def refitted(problem: Problem, target: Target, name: str) -> str:
+    op = problem.op
+    is_plain = isinstance(op, ops.Conv | ops.Linear) and op.activation in FUSABLE and not op.options
+    return conv_persistent.refitted(Product(problem, target, Wanted(name))) if is_plain else name
+
+
 def gated(problem: Problem, target: Target) -> list[Candidate]:
     """For a linear whose only option is its gate."""
     return _ordered(list(conv_persistent.propose(Product(problem, target))))

@@ -22,8 +22,9 @@ from tunebench.ir.graph import WHOLE_MODEL, Graph
 from tunebench.ir.precision import EIGHT_BIT, Math
 from tunebench.lowering.eight_bit import Scales
 from tunebench.lowering.trial_scales import as_measured
-from tunebench.measure.calibration import scales_for, split_samples
-from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
+from tunebench.measure.calibration import scales_for
+from tunebench.measure.oracle import Oracle
+from tunebench.measure.simulated import held_out
 from tunebench.pipeline.run import Run, RunModel
 from tunebench.pipeline.scheduling.due import pure_plans
 from tunebench.plan.fingerprint import drop_tf32_overrides
@@ -92,9 +93,7 @@ class Preparation:
         """
         job, graph = self.spec.job, self.graph
         if self.scales and (given := self.on_samples):
-            _, unseen = split_samples(len(given.samples[0]))
-            items = np.resize(unseen, min(job.batch, DISTINCT_ITEMS))
-            return Oracle.of_model(graph, [x[items] for x in given.samples[: len(graph.inputs)]])
+            return held_out(graph, given.samples, job.batch)
         oracle = Oracle.of_model(graph, for_peer=is_peer(job.backend))
         if (given := self.on_samples) and (graph.unchecked or oracle.is_undefined(job.batch)):
             order = np.arange(len(oracle.items(job.batch))) % len(given.samples[0])

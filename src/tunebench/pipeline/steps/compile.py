@@ -15,11 +15,12 @@ from tunebench.devices.tiers import Target
 from tunebench.engines import is_self_timed
 from tunebench.errors import CompileError
 from tunebench.ir.graph import Graph
-from tunebench.ir.precision import EIGHT_BIT
+from tunebench.ir.precision import EIGHT_BIT, Array, Math
 from tunebench.lowering.trial_scales import as_measured
 from tunebench.measure.calibration import scales_for
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
+from tunebench.measure.simulated import held_out, simulation
 from tunebench.measure.timers import PAUSE
 from tunebench.output import say
 from tunebench.pipeline.jobs.progress import show_progress
@@ -53,6 +54,11 @@ def _kernels(run: Run, target: Target, work: Work) -> list[Kernel]:
     return list(dict.fromkeys(k for rank in zip_longest(*lists) for k in rank if k))
 
 
+def _samples(run: Run, graph: Graph, job: Job) -> list[Array]:
+    file = run.model(job.model).settings.samples
+    return read_samples(file, graph, run.budget_for(job.host, job.model)) if file else []
+
+
 def _references(run: Run, work: Work) -> list[Callable[[], object]]:
     """The whole models first, since they take the longest."""
     wholes: list[tuple[Oracle, int]] = []
@@ -61,8 +67,7 @@ def _references(run: Run, work: Work) -> list[Callable[[], object]]:
         items = range(min(DISTINCT_ITEMS, max(job.batch for job in jobs)))
         maths = {job.math for job in jobs if not is_peer(job.backend)}
         wholes += product([Oracle.of_model(graph)], items)
-        if file := run.model(jobs[0].model).settings.samples:
-            samples = read_samples(file, graph, run.budget_for(jobs[0].host, jobs[0].model))
+        if samples := _samples(run, graph, jobs[0]):
             on_samples = Oracle.of_model(graph_for(samples, graph), samples)
             wholes += product([on_samples], on_samples.items(batch=1))
             if scaled := maths & {*EIGHT_BIT}:
@@ -70,6 +75,25 @@ def _references(run: Run, work: Work) -> list[Callable[[], object]]:
         for each in dict.fromkeys(as_measured(graph, math) for math in sorted(maths)):
             parts += product([Oracle.of_boundary(first) for first, *_ in each.groups], items)
     return calibrations + [partial(oracle.answer, item) for oracle, item in wholes + parts]
+
+
+def _simulations(run: Run, work: Work) -> list[Callable[[], object]]:
+    """What whole 8-bit plans are checked against. They need the calibrations."""
+    oracles: dict[tuple[Graph, Math, int], tuple[Oracle, Oracle]] = {}
+    for graph, jobs in work.items():
+        scaled = [job for job in jobs if job.backend == PLAN_BACKEND and job.math in EIGHT_BIT]
+        if not (scaled and (samples := _samples(run, graph, jobs[0]))):
+            continue
+        scales = scales_for(graph_for(samples, graph), samples, {job.math for job in scaled})
+        for job in (job for job in scaled if job.math in scales):
+            exact = held_out(graph, samples, job.batch)
+            simulated = simulation(graph, job.math, scales[job.math], exact)
+            oracles[graph, job.math, len(exact.items(job.batch))] = exact, simulated
+    return [
+        partial(oracle.answer, item)
+        for (*_, count), pair in oracles.items()
+        for oracle, item in product(pair, range(count))
+    ]
 
 
 def _compile(kernel: Kernel, target: Target, deadline: float) -> None:
@@ -110,3 +134,4 @@ def main(folder: RunFolder, host: str) -> None:
     ):
         for _ in pool.map(lambda task: task() is None, tasks):
             advance()
+        list(pool.map(lambda task: task() is None, _simulations(run, work)))

@@ -1,6 +1,6 @@
 """Launches kernels/conv_persistent.cu: blocks that walk over many tiles, for tier sm90."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
@@ -43,6 +43,8 @@ PROMOTING_TILES = (
 HEADER_BYTES, MOST_STAGES = 3072, 16
 CACHED_FILTER_BYTES, BAND_HEIGHT = 8 << 20, 16
 """With more filters than L2 keeps beside the activations, tiles go in bands of this many rows."""
+WORTH_A_REFIT = 1.18
+"""Tunes have seldom picked a schedule whose estimate is over another's by more."""
 COPIED_AS: dict[int, Math] = {1: "int8", 2: "fp16", 4: "fp32"}
 """By an element's bytes, a type that the copy engine moves unchanged."""
 
@@ -258,9 +260,12 @@ def applies(product: Product) -> bool:
     )
 
 
+def _tiles(product: Product) -> Sequence[tuple[int, int, int, int]]:
+    return PROMOTING_TILES if product.problem.math == "fp8" else TILES
+
+
 def schedules(product: Product) -> Iterator[Schedule]:
-    tiles = PROMOTING_TILES if product.problem.math == "fp8" else TILES
-    for tile in tiles if applies(product) else ():
+    for tile in _tiles(product) if applies(product) else ():
         if not product.wanted.may_start((plain := Schedule(product, *tile)).name):
             continue
         shared = (replace(plain, sharing=sharing) for sharing in Sharing)
@@ -269,3 +274,14 @@ def schedules(product: Product) -> Iterator[Schedule]:
 
 def propose(product: Product) -> Iterator[Proposal]:
     return (Proposal(each.candidate(), each.cycles()) for each in schedules(product))
+
+
+def refitted(product: Product) -> str:
+    """The wanted name, unless its tiles fill their waves far worse than others at this size."""
+    name = product.wanted.name
+    if not (held := next((each for each in schedules(product) if each.name == name), None)):
+        return name
+    limit = held.cycles() / WORTH_A_REFIT
+    plain = (Schedule(product, *tile) for tile in _tiles(product))
+    better = (each for each in plain if each.cycles() < limit and each.fits)
+    return min(better, key=Schedule.cycles, default=held).name
