@@ -13,9 +13,9 @@ import tunebench
 IMAGE, TOKEN_IDS = (3, 224, 224), (1000, 30000)
 PLAIN, CHANNELS_LAST = "inductor_frozen_graph_contiguous", "inductor_frozen_graph_channels_last"
 PATCH_PRODUCT = "inductor_frozen_graph_patches_as_product"
-"""Contiguous, with the first convolution as the product that it is. cuDNN is slower at it."""
-BY_LAYER = "inductor_by_layer_graph_patches_as_product"
-"""The same with each layer compiled apart. Compiled whole, ViT takes twice as long as BERT."""
+"""Contiguous, with the first convolution as the product that it is, and no mask."""
+EAGER_ATTENTION = "inductor_frozen_graph_eager_attention"
+"""With some masks and biases, PyTorch's own attention falls back to float32 products."""
 BRANCH_SCALE = 0.25
 """Of residual branches. timm's 0 would hide their errors, and 1 would amplify fp16's rounding."""
 
@@ -116,11 +116,11 @@ ZOO = {
     "bert128": ZooModel(_bert, (128,)),
     "convnext": _timm("convnext_tiny", ls_init_value=BRANCH_SCALE),
     "resnet50": _timm("resnet50", onnx=False),
-    "vit": ZooModel(_vit, variants=(PATCH_PRODUCT, BY_LAYER)),
+    "vit": ZooModel(_vit, variants=(PATCH_PRODUCT,)),
     "efficientnet": _timm("efficientnet_b0"),
     "dinov2": ZooModel(_dinov2, variants=(PATCH_PRODUCT,), onnx=True),
     "whisper": ZooModel(whisper_encoder, (80, 3000), onnx=True),
-    "t5": ZooModel(_t5, (256,), onnx=True, export_attention="eager"),
+    "t5": ZooModel(_t5, (256,), (PLAIN, EAGER_ATTENTION), onnx=True, export_attention="eager"),
     "bert512": ZooModel(_bert, (512,)),
     "swin": _timm("swin_tiny_patch4_window7_224", (CHANNELS_LAST, PLAIN)),
 }

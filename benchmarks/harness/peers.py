@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from harness import card, timing
-from harness.models import BY_LAYER, CHANNELS_LAST, MODELS, PATCH_PRODUCT
+from harness.models import CHANNELS_LAST, EAGER_ATTENTION, MODELS, PATCH_PRODUCT
 
 
 def reference_path(folder, name, batch):
@@ -46,6 +46,19 @@ class PatchProduct(nn.Module):
         return y.permute(0, 3, 1, 2)
 
 
+def _simplify_vision_transformer(module):
+    """While it is traced, transformers makes a mask of ones for each attention that it knows.
+
+    At 197 tokens PyTorch then multiplies in float32, which doubles ViT's time.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    module.upstream.set_attn_implementation("unmasked")
+    path, first = next(x for x in module.named_modules() if isinstance(x[1], nn.Conv2d))
+    module.set_submodule(path, PatchProduct(first))
+
+
 class GraphedPeer:
     """One variant of a model at one batch size: compiled, and replayed as a CUDA graph."""
 
@@ -53,24 +66,21 @@ class GraphedPeer:
         model, self._reference = MODELS[name], reference_path(folder, name, batch)
         # Left to itself, Inductor would turn a second layout back into channels-last.
         is_first = variant == model.variants[0]
-        _configure(compile_threads, freezing=variant != BY_LAYER, layout_optimization=is_first)
+        _configure(compile_threads, freezing=True, layout_optimization=is_first)
         self._arrays = model.inputs(batch)
         module, self._given = model.module().to(card.DEVICE), card.tensors(self._arrays)
         if is_first:
             save_reference(folder, name, batch, module)
-        if variant in (PATCH_PRODUCT, BY_LAYER):
-            path, first = next(x for x in module.named_modules() if isinstance(x[1], nn.Conv2d))
-            module.set_submodule(path, PatchProduct(first))
+        if variant == PATCH_PRODUCT:
+            _simplify_vision_transformer(module)
+        if variant == EAGER_ATTENTION:
+            module.upstream.set_attn_implementation("eager")
         form = {"memory_format": torch.channels_last} if variant == CHANNELS_LAST else {}
         self._inputs = [
             x.to(card.DTYPE, copy=True, **form) if x.is_floating_point() else x.clone()
             for x in self._given
         ]
-        module = self._prepared(module.to(card.DTYPE, **form))
-        if variant == BY_LAYER:
-            for layer in next(x for x in module.modules() if isinstance(x, nn.ModuleList)):
-                layer.compile(dynamic=False)
-        self._compiled = module if variant == BY_LAYER else torch.compile(module, dynamic=False)
+        self._compiled = torch.compile(self._prepared(module.to(card.DTYPE, **form)), dynamic=False)
         self._compiled(*self._inputs)
         torch.cuda.empty_cache()
 

@@ -12,7 +12,9 @@ import numpy as np
 
 from harness import card
 
-SECONDS, WARM_CALLS, FEWEST_CALLS, ROUNDS = 0.02, 2, 3, 5
+SECONDS, WARM_CALLS, FEWEST_CALLS, ROUNDS = 0.05, 2, 3, 3
+LOADED_S = 0.2
+"""A card lowers its clock to meet its power limit only once a load has lasted."""
 
 
 def once_ms(call):
@@ -46,7 +48,9 @@ def sustained_ms(call):
         return once_ms(queue) / count
 
     each_ms(WARM_CALLS)
-    return each_ms(max(FEWEST_CALLS, round(2e3 * SECONDS / each_ms(FEWEST_CALLS))))
+    a_second = 1e3 / each_ms(FEWEST_CALLS)
+    each_ms(max(FEWEST_CALLS, round(LOADED_S * a_second)))
+    return each_ms(max(FEWEST_CALLS, round(SECONDS * a_second)))
 
 
 def sentences_per_s(call, batches):

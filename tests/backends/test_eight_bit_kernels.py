@@ -142,5 +142,8 @@ def test_the_epilogue_after_a_librarys_sums():
 def test_the_8_bit_instructions_assemble(math, card, names):
     problems = [(products(math) | writers(math))[name].problem(2, math) for name in names]
     kernels = {x.source: x for p in problems for c in own_candidates(p, card) for x in c.kernels}
-    others = finishing.finishing_kernel(problems[0]), compare_kernel(problems[0].output.element)
+    others = (
+        finishing.finishing_kernel(problems[0], card),
+        compare_kernel(problems[0].output.element),
+    )
     assert all(compile_kernel(each, card) for each in (*kernels.values(), *others))

@@ -55,7 +55,7 @@ def test_every_kernel_compiles_in_every_math(tier):
         *kernels.values(),
         choosing_kernel(50_000),
         *SPREADERS.values(),
-        finishing_kernel(products("int8")["to halves"].problem(2, "int8")),
+        finishing_kernel(products("int8")["to halves"].problem(2, "int8"), target),
         CHECKSUM,
         PAUSE,
         *map(compare_kernel, ["float16", *WIDE_TYPES]),

@@ -6,7 +6,6 @@ from functools import partial
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import gpu_of, kernel_for
-from tunebench.backends.cuda.scaled import table_macros
 from tunebench.backends.cuda.tiling import Product, Tiling
 from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
@@ -17,8 +16,9 @@ from tunebench.ir.problem import Problem
 TILE_M, TILE_N, THREADS = 64, 64, 256
 
 
-def finishing_kernel(problem: Problem) -> Kernel:
-    return kernel_for("finish_sums", problem, TILE_M=TILE_M, TILE_N=TILE_N, **table_macros(problem))
+def finishing_kernel(problem: Problem, target: Target) -> Kernel:
+    macros = Product(problem, target).epilogue_macros
+    return kernel_for("finish_sums", problem, TILE_M=TILE_M, TILE_N=TILE_N, **macros)
 
 
 def after_sums(
@@ -27,7 +27,7 @@ def after_sums(
     """`products` write the sums of codes alone, 4 bytes each: int32 for int8, and else float32."""
     bare = replace(problem, inputs=(problem.x,), output=problem.output.of("float32"))
     tiling = Tiling(Product(problem, target), TILE_M, TILE_N, stages=0, slabs=0)
-    kernel, geometry = finishing_kernel(problem), Geometry((tiling.tiles,), THREADS)
+    kernel, geometry = finishing_kernel(problem, target), Geometry((tiling.tiles,), THREADS)
 
     def bind(product: Candidate, site: Site) -> Launch:
         sums = site.scratch(bare.output.nbytes)

@@ -53,7 +53,7 @@ def lanes_holding(vectors: int, pieces: int) -> int:
     return 1 << (ceil_div(vectors, pieces) - 1).bit_length()
 
 
-def activation_argument(activation: ops.Activation) -> Argument:
+def activation_argument(activation: ops.Activation) -> tuple[float, int]:
     """The `Activation` of numbers.cuh."""
     return (SLOPES[activation], 0) if activation in SLOPES else (1.0, CURVES.index(activation))
 

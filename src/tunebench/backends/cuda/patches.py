@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, cast
+from typing import Self
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import activation_argument, kernel_for
@@ -83,7 +83,7 @@ class Convolution:
         return 2 if self.problem.inputs[1:] else self.problem.output.element_bytes // 2
 
     def kernel(self, name: str, **sizes: int) -> Kernel:
-        slope, curve = cast("tuple[float, int]", activation_argument(self.op.activation))
+        slope, curve = activation_argument(self.op.activation)
         residual = len(self.problem.inputs) > 1
         return kernel_for(
             name, self.problem, SLOPE=str(slope), CURVE=curve, RESIDUAL=residual, **sizes

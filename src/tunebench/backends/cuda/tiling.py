@@ -9,7 +9,7 @@ import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import activation_argument
-from tunebench.backends.cuda.scaled import tables_of
+from tunebench.backends.cuda.scaled import table_macros, tables_of
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
@@ -92,8 +92,22 @@ class Product:
         return self.problem.x.element_bytes
 
     @property
-    def activation(self) -> Argument:
+    def activation(self) -> tuple[float, int]:
         return activation_argument(self.op.activation)
+
+    @property
+    def slope(self) -> float:
+        """With `curve` as a macro, the `FixedActivation` of numbers.cuh."""
+        return self.activation[0]
+
+    @property
+    def curve(self) -> int:
+        return self.activation[1]
+
+    @property
+    def epilogue_macros(self) -> dict[str, int | str]:
+        """For kernels/epilogue.cuh."""
+        return {"CURVE": self.curve, **table_macros(self.problem)}
 
     def filters(self, site: Site) -> Array:
         return site.weights["weight"].reshape(self.op.channels, *self.op.window, self.shape[-1])
@@ -184,4 +198,4 @@ class Tiling:
             bias = site.constant("tiled bias", lambda: np.pad(site.weights["bias"], padding))
         sizes = self.product.rows, op.channels, op.pool, divisor(self.column_tiles)
         tensors = site.output, site.second_input, bias, partials, arrivals
-        return *tensors, *sizes, self.product.activation
+        return *tensors, *sizes, self.product.slope

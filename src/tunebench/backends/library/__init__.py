@@ -91,7 +91,8 @@ class LibraryBackend(Backend):
     def kernels(cls, problem: Problem, target: Target, width: int) -> Iterator[Kernel]:
         op = problem.op
         if problem.is_scaled:
-            yield from [finishing.finishing_kernel(problem)] * (problem.x.element in SIGNED_CODES)
+            if problem.x.element in SIGNED_CODES:
+                yield finishing.finishing_kernel(problem, target)
             return
         if isinstance(op, ops.Conv | ops.Linear):
             _, tail = unfused.split(op, problem, target, FUSABLE)

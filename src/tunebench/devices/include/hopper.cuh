@@ -118,12 +118,6 @@ DEVICE void copy_tile(void* target, const TensorMap& map, Barrier& done, int col
                : "memory");
 }
 
-// Brings a box as far as L2.
-DEVICE void prefetch_tile(const TensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map),
-               "r"(column), "r"(row));
-}
-
 struct Position {
   int channel, column, row, item;
 };

@@ -132,6 +132,17 @@ struct Activation {
   }
 };
 
+// For a long epilogue. With every curve inlined there, a short launch waits for its instructions.
+template <Curve KIND>
+struct FixedActivation {
+  float slope;
+
+  template <int N>
+  DEVICE Floats<N> operator()(const Floats<N>& x) const {
+    return Activation{slope, KIND}(x);
+  }
+};
+
 // Divides numbers in [0, 2^31) by a multiply and a shift.
 struct Divisor {
   int value;

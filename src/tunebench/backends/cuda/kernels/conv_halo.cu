@@ -10,6 +10,7 @@
 // FIRST_BYTE, RUN_BYTES   what a filter's row covers, counted from the start of its first cell
 // FILTER_ROWS, DOWN       the filter's height, and the stride along it
 // COLUMNS                 output channels: 32 or 64
+// CURVE                   of the activation
 // GROUPS, STAGES          warpgroups, and patches in flight for each
 #include "hopper.cuh"
 #include "numbers.cuh"
@@ -34,7 +35,7 @@ struct Image {
   int height, width, patches;
   int top, left;  // The padding, in rows and cells.
   Divisor across, down;
-  Activation activation;
+  FixedActivation<Curve(CURVE)> activation;
 
   DEVICE Position corner(int patch) const {
     const int column = across.split(patch) * PATCH, row = down.split(patch) * PATCH;

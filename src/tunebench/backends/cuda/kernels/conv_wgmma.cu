@@ -19,7 +19,6 @@ struct Pipeline {
   Barrier filled[STAGES], drained[STAGES];
 };
 
-#define FLAGS (w.im2col ? 0 : w.top)
 DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& w, const Tile& tile,
                     Pipeline& pipeline, char* stages) {
   const Position corner = w.corner_of(tile.row);
@@ -33,12 +32,7 @@ DEVICE void produce(const TensorMap& x, const TensorMap& filters, const Window& 
   // The first filters do not depend on the previous kernel.
   prefetch(x);
   for (int step = 0; step < min(STAGES, tile.slabs); ++step) copy_filters(step);
-  if (FLAGS & 1)
-    for (int step = STAGES; step < tile.slabs; ++step)
-      prefetch_tile(filters, (tile.first_slab + step) * SLAB, tile.column);
-  if (FLAGS & 16) admit_successor();
   await_predecessor();
-  if (FLAGS & 8) admit_successor();
 
   for (int step = 0; step < tile.slabs; ++step) {
     const int stage = step % STAGES;
@@ -106,20 +100,7 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, BLOCKS)
   __syncthreads();
 
   if (threadIdx.x < WORKERS) {
-    if (FLAGS & 2 && threadIdx.x < TILE_N / 8)
-      prefetch_line(e.bias + tile.column + 8 * threadIdx.x);
-    float touched = 0;
-    if (FLAGS & 4 && threadIdx.x < TILE_N / 8)
-      asm volatile("ld.global.ca.f32 %0, [%1];"
-                   : "=f"(touched)
-                   : "l"(e.bias + tile.column + 8 * threadIdx.x));
-    if (FLAGS & 16) admit_successor();
-    if (FLAGS & 8) {
-      await_predecessor();
-      admit_successor();
-    }
     consume(tile, pipeline, stages);
-    if (touched == 1.2345e30f) __trap();
   } else {
     if (threadIdx.x == WORKERS) produce(x, filters, w, tile, pipeline, stages);
     __syncwarp();

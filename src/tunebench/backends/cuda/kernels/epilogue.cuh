@@ -2,7 +2,7 @@
 // activation, max-pool and the store. The sums pass through shared memory, so that this one piece
 // serves every engine and all global accesses are coalesced.
 //
-// Needs IN, OUT, TILE_M and TILE_N. The grid is (tiles, 1, splits).
+// Needs IN, OUT, TILE_M, TILE_N and the activation's CURVE. The grid is (tiles, 1, splits).
 #pragma once
 #include "scaled.cuh"
 #if TIER == 90
@@ -22,7 +22,7 @@ struct Epilogue {
   unsigned* arrivals;     // [tiles], zero between launches
   int rows, columns, pool;
   Divisor column_tiles;
-  Activation activation;
+  FixedActivation<Curve(CURVE)> activation;
 };
 
 // This block's part of the output and of the depth.

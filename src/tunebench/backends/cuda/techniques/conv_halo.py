@@ -94,7 +94,7 @@ def _arguments(product: Product, halo: Halo, site: Site) -> tuple[Argument, ...]
     return (
         tensor_maps.tiled(site.x, shape, box, math, swizzled=halo.cell_bytes > 16),
         tensor_maps.tiled(filters, matrix, (op.channels, slab), math),
-        (*tensors, *sizes, divisor(across), divisor(down), product.activation),
+        (*tensors, *sizes, divisor(across), divisor(down), product.slope),
     )
 
 
@@ -128,6 +128,7 @@ def propose(product: Product) -> Iterator[Proposal]:
             FILTER_ROWS=op.window[0],
             DOWN=op.stride[0],
             COLUMNS=op.channels,
+            CURVE=product.curve,
             GROUPS=groups,
             STAGES=stages,
         )

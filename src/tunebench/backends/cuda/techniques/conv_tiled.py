@@ -7,7 +7,6 @@ from math import gcd
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
-from tunebench.backends.cuda.scaled import table_macros
 from tunebench.backends.cuda.tiling import SLAB_BYTES, Product, Proposal, Tiling
 from tunebench.devices.launches import Argument, ceil_div, divisor, round_up
 from tunebench.ir.precision import Array, zero_padded
@@ -90,7 +89,7 @@ def propose(product: Product) -> Iterator[Proposal]:
         whole = Tiling(product, tile_m, tile_n, stages if product.target.tier >= 80 else 2, slabs)
         sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "WARPS_M": warps_m, "WARPS_N": warps_n}
         sizes |= {"STAGES": whole.stages, "COPY_BYTES": copy_bytes}
-        macros = {"TENSOR_CORES": tensor_cores, **sizes, **table_macros(product.problem)}
+        macros = {"TENSOR_CORES": tensor_cores, **sizes, **product.epilogue_macros}
         kernel = kernel_for("conv_tiled", product.problem, **macros)
         # Small warp tiles wait for shared memory more than for arithmetic.
         reuse = 1 + 16 * (warps_m / tile_m + warps_n / tile_n)

@@ -5,7 +5,6 @@ from functools import partial
 
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch
-from tunebench.backends.cuda.scaled import table_macros
 from tunebench.backends.cuda.tiling import Product, Proposal, Tiling
 from tunebench.backends.cuda.window import Window
 from tunebench.devices.launches import Argument
@@ -45,7 +44,7 @@ def propose(product: Product) -> Iterator[Proposal]:
         if not product.wanted.may_start(f"wgmma_{tile_m}x{tile_n}_s{stages}"):
             continue
         sizes = {"TILE_M": tile_m, "TILE_N": tile_n, "STAGES": stages, "BLOCKS": blocks}
-        kernel = kernel_for("conv_wgmma", product.problem, **sizes, **table_macros(product.problem))
+        kernel = kernel_for("conv_wgmma", product.problem, **sizes, **product.epilogue_macros)
         for tiling in Tiling(product, tile_m, tile_n, stages, window.slabs).splittings():
             name = f"wgmma_{tiling.label}"
             geometry = partial(tiling.geometry, 2 * tile_m + 32, BARRIER_BYTES)
