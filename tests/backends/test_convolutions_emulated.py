@@ -14,6 +14,7 @@ from support.convolutions import (
 )
 from support.doubles.emulator import EmulatedGpu, compiler_works
 
+from tunebench.backends.base import Storage
 from tunebench.backends.cuda import CudaBackend, named, own_candidates, products
 from tunebench.devices.tiers import SHARED_BYTES, Target
 
@@ -45,6 +46,20 @@ def test_random_shapes_match_the_reference(make, math, tier):
         under_test, backend = make(rng.randint, math), CudaBackend(EmulatedGpu(tier))
         found = faults(backend, under_test, 2 * rng.randint(1, 2), math, any_of_each_source)
         assert_all_right({(under_test.signature(), name): fault for name, fault in found.items()})
+
+
+@emulated
+def test_depthwise_filters_are_packed_anew_for_a_size_with_other_cells(monkeypatch):
+    backend = CudaBackend(EmulatedGpu())
+    shared = Storage(backend.device)
+    monkeypatch.setattr("support.boundaries.Storage", lambda _: shared)
+
+    def first_on_mma(candidates):
+        return [each for each in candidates if each.name.startswith("depthwise_mma")][:1]
+
+    for side in (6, 2):  # The second has one column of output.
+        under_test = convolution((side, side, 16), 3, stride=2, groups=16)
+        assert_all_right(faults(backend, under_test, 2, "fp16", first_on_mma))
 
 
 def names_for(under_test, batch=32, math="fp16", tier=90):

@@ -112,7 +112,9 @@ def _mma_arguments(
         by_vector = padded.reshape(-1, 8, down.taps * across.taps).swapaxes(1, 2)
         return as_operand(by_vector, site.problem.math)
 
-    filters = site.constant("taps of cells", pack), blocks.inputs.nbytes
+    # The cells' shape, and which axis is down, depend on the size of the image.
+    label = "taps of cells", down.axis.window, down.zeros, across.zeros
+    filters = site.constant(label, pack), blocks.inputs.nbytes
     strips = blocks.sums.columns // across.size, blocks.sums.rows // down.size // rows
     return *blocks.arguments(site), filters, tuple(map(divisor, strips))
 
