@@ -3,6 +3,8 @@
 import copy
 import multiprocessing
 import pickle
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -64,3 +66,28 @@ def test_a_gpu_model_in_a_forked_child_says_what_to_do():
 def test_pickling_says_what_to_do(model, duplicate):
     with pytest.raises(ConfigError, match=r"call tunebench\.load in each process"):
         duplicate(model)
+
+
+FORK_WHILE_A_CALL_USES_A_POOL = """
+import os, threading
+from tunebench.runtime.call_lock import CallLock  # As `tunebench.Collector` does, before `load`.
+from concurrent.futures import ThreadPoolExecutor
+
+lock, inside, forking = CallLock(), threading.Event(), threading.Event()
+os.register_at_fork(before=forking.set)
+
+def bind_a_new_size():
+    with lock, ThreadPoolExecutor(1) as pool:
+        inside.set()
+        forking.wait()
+        threading.Event().wait(0.2)
+        pool.submit(int).result()
+
+threading.Thread(target=bind_a_new_size).start()
+inside.wait()
+os.fork() or os._exit(0)
+"""
+
+
+def test_a_fork_waits_for_a_call_that_has_yet_to_hand_work_to_a_pool():
+    subprocess.run([sys.executable, "-c", FORK_WHILE_A_CALL_USES_A_POOL], check=True, timeout=20)

@@ -4,6 +4,7 @@ A child has only the thread that forked. Had another been inside a call, its loc
 would stay taken for ever, so a fork waits for the calls that are under way.
 """
 
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import weakref
@@ -51,4 +52,6 @@ def _release_all() -> None:
     _forking.release()
 
 
+# The latest hook runs first. That of thread pools, which is why they are imported here, locks
+# `submit`. It must run after this one, or a call that is waited for could never end.
 os.register_at_fork(before=_take_all, after_in_parent=_release_all, after_in_child=_release_all)
