@@ -4,7 +4,6 @@ This uses the driver alone. Importing CuPy maps cuBLASLt, which a driver-only pl
 """
 
 import re
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -154,9 +153,9 @@ class Gpu(Device):
                 self._ahead[kernel] = compile_kernel(kernel, self.target)
 
         new, self._ahead = {*kernels} - {kernel for kernel, _ in self._modules}, {}
-        # Once the main thread has ended, a pool takes no more work.
-        if new and not self._precompiled and threading.main_thread().is_alive():
-            with ThreadPoolExecutor(usable_cores()) as pool:
+        if new and not self._precompiled:
+            # Once the interpreter has begun to exit, a pool takes no more work.
+            with suppress(RuntimeError), ThreadPoolExecutor(usable_cores()) as pool:
                 list(pool.map(compile_one, new))
 
     def launcher(

@@ -158,26 +158,47 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             if is_plain and isinstance(library, DeviceLibrary):
                 result = self._device_calls.launch(call, library, call.in_order(arrays))
                 outputs, phases = call.outputs(result, library), Phases(start)
+                batches, failures = 1, list[str]()
                 phases.lap("plan_ms")
-                self._record_call(call, library, phases, label, 1, ())
-                return outputs
-            return self._run(call, signature, given, arrays, out, label, Phases(start))
+            else:
+                call, phases = self._for_token_types(call, signature, arrays), Phases(start)
+                outputs, batches, failures = self._run(call, library, given, arrays, out, phases)
+        self._record(
+            phases,
+            label,
+            mode=self._mode(len(failures), batches),
+            items=call.count,
+            batches=batches,
+            bytes_in=call.count * sum(call.item_bytes[:-1]),
+            bytes_out=call.count * call.item_bytes[-1],
+            fallback=failures[0] if failures else None,
+            gpu_ms=phases["gpu_ms"] if library.on_host else None,
+        )
+        return outputs
+
+    def _for_token_types(
+        self, call: BoundCall, signature: tuple[Any, ...], arrays: Sequence[Any]
+    ) -> BoundCall:
+        """The call that reads them, unless they are known to be all 0."""
+        library, types = signature[0], call.token_types
+        if types is None or (library.on_host and not arrays[types].any()):
+            return call
+        signature = *signature, "with token types"
+        return self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
 
     def _run(
         self,
         call: BoundCall,
-        signature: tuple[Any, ...],
+        library: ArrayLibrary,
         given: Sequence[Any],
         arrays: Sequence[Any],
         out: Any,
-        label: Any,
         phases: Phases,
-    ) -> Any:
-        """`arrays` are the `given` arguments as one library's."""
-        library, types = signature[0], call.token_types
-        if types is not None and (not library.on_host or arrays[types].any()):
-            signature = *signature, "with token types"
-            call = self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
+    ) -> tuple[Any, int, list[str]]:
+        """The outputs, the count of batches, and why any fell back to the CPU.
+
+        `arrays` are the `given` arguments as one library's.
+        """
         for place, check in call.checks:
             check(arrays[place] if library.on_host else interop.to_host(arrays[place]))
         ready = call.in_order(arrays)
@@ -200,29 +221,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         if call.graph.tail:
             outputs = after_tail(call.graph, call.count, outputs, library)
             phases.lap("cpu_ms")
-        self._record_call(call, library, phases, label, batches, failures)
-        return outputs
-
-    def _record_call(
-        self,
-        call: BoundCall,
-        library: ArrayLibrary,
-        phases: Phases,
-        label: Any,
-        batches: int,
-        failures: Sequence[str],
-    ) -> None:
-        self._record(
-            phases,
-            label,
-            mode=self._mode(len(failures), batches),
-            items=call.count,
-            batches=batches,
-            bytes_in=call.count * sum(call.item_bytes[:-1]),
-            bytes_out=call.count * call.item_bytes[-1],
-            fallback=failures[0] if failures else None,
-            gpu_ms=phases["gpu_ms"] if library.on_host else None,
-        )
+        return outputs, batches, failures
 
     def _own_keywords(
         self, positional: int, named: dict[str, Any], out: Any, label: Any
