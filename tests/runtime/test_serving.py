@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from support.doubles.host_as_device import DeviceArray, HostAsDevice
 from support.doubles.lazy_gpu import LazyGpu
 from support.tiny import IMAGE, images, write_tiny
 
@@ -48,6 +49,30 @@ def is_right(found, weights, x):
 
 def item_bytes(weights):
     return ByteBudget(0, "fp32").item_bytes(open_network(weights).graph(SIZE))
+
+
+class ReadyArrays(HostAsDevice):
+    def is_ready(self, value):
+        return type(value) is DeviceArray
+
+    def empty(self, shape):
+        return np.full(shape, np.nan, np.float32).view(DeviceArray)
+
+    def stream(self):
+        return 0
+
+
+def test_queued_calls_on_device_arrays_each_get_their_own_result(weights):
+    model, stream = on(gpu := LazyGpu(), weights), gpu.new_queue()
+    model._libraries[DeviceArray], gpu.queue_of = ReadyArrays(0), lambda _: stream
+    given = [images(count) + count for count in (1, 4, 3, 9, 0, 4)]  # 9 and 0 are not one launch.
+    results = [model(x.view(DeviceArray), label="queued") for x in given]
+    assert np.isnan(results[-1]).all()  # Nothing has waited.
+    stream.set(end := stream.new_mark())
+    end.synchronize()
+    assert all(is_right(y, weights, x) for x, y in zip(given, results, strict=True))
+    record = model.last_call
+    assert (record.label, record.items, record.batches, record.gpu_ms) == ("queued", 4, 1, None)
 
 
 @pytest.mark.parametrize("seed", range(10))
