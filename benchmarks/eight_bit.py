@@ -17,7 +17,7 @@ from harness.figures import Target, print_header, print_row, store
 from harness.fp8_peer import Fp8Peer
 from harness.models import CHANNELS_LAST, ZOO
 from harness.peers import save_reference
-from harness.plans import TunedModel, with_call_ms
+from harness.plans import TunedModel, load_together, with_call_ms
 from harness.run import CORES, parser_for, run
 from harness.workers import Worker
 from safetensors.numpy import save_file
@@ -55,11 +55,12 @@ class EightBit:
         self._peers = {
             name: Worker(folder, f"{name}-fp8-peer", Fp8Peer, folder, name, BATCH, variant, threads)
             for name in self._names
-            if (variant := ZOO[name].variants[-1]) != CHANNELS_LAST  # The others have no linears.
+            if (variant := ZOO[name].variants[0]) != CHANNELS_LAST  # The others have no linears.
         }
         references = [
             Worker(folder, f"{name}-reference", save_reference, folder, name, BATCH)
             for name in self._names
+            if name not in self._peers  # A peer saves its own.
         ]
         return [*self._peers.values(), *references]
 
@@ -73,10 +74,7 @@ class EightBit:
         return self._plans.values()
 
     def warm_up(self):
-        for worker in self._plans.values():
-            worker.begin("load")
-        for worker in self._plans.values():
-            worker.wait()
+        load_together(self._plans.values())
 
     def measure(self):
         timers = {case: partial(each.ask, "time", BATCH) for case, each in self._plans.items()}
@@ -87,7 +85,7 @@ class EightBit:
             row = self._rows[name, math] = with_call_ms(timed[name, math])
             if math in EIGHT_BIT:
                 if peer := timed.get(name):
-                    row |= peer | {"peer": f"{ZOO[name].variants[-1]}_scaled_mm"}
+                    row |= peer | {"peer": f"{ZOO[name].variants[0]}_scaled_mm"}
                 store(self._output, row, COLUMNS, ["card", "model", "batch", "math"])
             print_row(*map(row.get, PRINTED))
 

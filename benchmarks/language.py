@@ -1,6 +1,6 @@
 """Decoders of real shapes with seeded weights, beside PyTorch and beside llama-bench on one file.
 
-    python benchmarks/language.py [--models NAME...] [--gguf TYPE...]
+    python benchmarks/language.py [--models NAME...] [--gguf TYPE...] [-d 0,8192]
 
 Each model is first tuned alone in bf16 from empty caches, which gives the time and the host's
 memory. PyTorch follows, and then each GGUF file on our plans and on llama-bench. It replaces the
@@ -9,7 +9,6 @@ clock, and a row `generate128` is a call of `generate`. Needs a GPU and PyTorch,
 llama-bench and llama-quantize on the PATH. Exits with 1 on a miss.
 """
 
-import argparse
 import multiprocessing
 import os
 import shutil
@@ -22,6 +21,7 @@ from pathlib import Path
 import numpy as np
 from harness.decoders import DECODERS, write_checkpoint, write_f16_gguf
 from harness.figures import Target, print_header, print_row, print_targets, store
+from harness.flags import tuning_parser
 from harness.memory import watched
 
 import tunebench
@@ -153,12 +153,7 @@ class Benchmark:
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="Other flags, such as -d 0,8192, go to `tunebench tune`.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = tuning_parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=DECODERS, default=["135m", "1b", "8b"])
     parser.add_argument("--gguf", nargs="*", choices=GGUF_TYPES, default=GGUF_TYPES)
     parser.add_argument("--no-torch", action="store_true", help="leave PyTorch out")

@@ -8,7 +8,6 @@ of other real inputs. The row `chosen` is what `load` runs unasked. Needs a GPU 
 with 1 on a miss.
 """
 
-import argparse
 import subprocess
 import sys
 from functools import partial
@@ -17,6 +16,7 @@ from pathlib import Path
 import numpy as np
 from harness import card, timing
 from harness.figures import Target, print_header, print_row, print_targets
+from harness.flags import tuning_parser
 from safetensors.numpy import load_file
 
 import tunebench
@@ -38,12 +38,7 @@ def times(model, tensors):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        epilog="Other flags go to `tunebench tune`.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = tuning_parser(__doc__)
     for name in ("source", "samples", "unseen"):
         parser.add_argument(name)
     parser.add_argument("--task", default="auto")
@@ -57,10 +52,8 @@ def main():
     subprocess.run(command, stdout=sys.stderr, check=True)
 
     (path,) = options.results.glob("*/tuned/model.json")
-    load, inputs = (
-        partial(tunebench.load, options.source, task=options.task),
-        load_file(options.unseen),
-    )
+    load = partial(tunebench.load, options.source, task=options.task)
+    inputs = load_file(options.unseen)
     maths = [*options.math, *["mixed"] * bool(Plan.read(path).mixed)]
     models = {math: load(path, math=math) for math in maths} | {"chosen": load(path)}
     batch = dict(zip(inputs, card.tensors(x[:BATCH] for x in inputs.values()), strict=True))

@@ -77,10 +77,10 @@ def suite(results):
     return seconds < SUITE_S
 
 
-def zoo(*names, folder=Path(".tunebench/zoo")):
+def zoo(*names):
     from harness.models import ZOO, save, source_of  # It needs PyTorch.
 
-    seconds = []
+    folder, seconds = Path(".tunebench/zoo"), []
     for name in names:
         save(folder, name)
         sizes = [f"--sequence-length={length}" for length in ZOO[name].size_keys.values()]

@@ -20,7 +20,7 @@ from harness import card, timing
 from harness.figures import Target, print_header, print_row, store
 from harness.models import HELD_OUT, MODELS, ZOO
 from harness.peers import GraphedPeer
-from harness.plans import TunedModel, with_call_ms
+from harness.plans import TunedModel, load_together, with_call_ms
 from harness.run import CORES, parser_for, run
 from harness.workers import Worker
 
@@ -66,10 +66,7 @@ class Zoo:
         return self._plans.values()
 
     def warm_up(self):
-        for worker in self._plans.values():
-            worker.begin("load")
-        for worker in self._plans.values():
-            worker.wait()
+        load_together(self._plans.values())
 
     def measure(self):
         timers = {}

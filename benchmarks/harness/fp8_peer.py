@@ -24,10 +24,8 @@ class Fp8Linear(nn.Module):
         self.register_buffer("codes", _codes(linear.weight, self.weight_scale))
 
     def forward(self, x):
-        rows, scales = (
-            _codes(x.flatten(0, -2), self.input_scale),
-            (self.input_scale, self.weight_scale),
-        )
+        rows = _codes(x.flatten(0, -2), self.input_scale)
+        scales = self.input_scale, self.weight_scale
         y = torch._scaled_mm(rows, self.codes.t(), *scales, bias=self.bias, out_dtype=x.dtype)
         return y.unflatten(0, x.shape[:-1])
 

@@ -17,6 +17,14 @@ def with_call_ms(row):
     return row | {"call_ms": max(row["cupy_ms"], row["torch_ms"])}
 
 
+def load_together(workers):
+    """Each of these holds a `TunedModel`."""
+    for worker in workers:
+        worker.begin("load")
+    for worker in workers:
+        worker.wait()
+
+
 class TunedModel:
     """A model under its plan in one math, called on each kind of array."""
 
@@ -28,10 +36,7 @@ class TunedModel:
         folder, name = self._folder, self._name
         model = load(folder, name, self._id, self._math)
         (path,) = folder.glob(f"results/*/tuned/{self._id}.json")
-        self._plan, self._graph = (
-            Plan.read(path),
-            open_network(str(source_of(folder, name))).graph(),
-        )
+        self._plan = Plan.read(path)
         for batch in model.tuned_batches:
             if (reference := reference_path(folder, name, batch)).exists():
                 arrays, wanted = MODELS[name].inputs(batch), np.load(reference)
@@ -51,7 +56,8 @@ class TunedModel:
             for name in ("cuda", "library")
         )
         both = next(best).join(next(best), ["boundary", "batch"])
-        kinds = {first.name: type(first.op).__name__ for first, *_ in self._graph.groups}
+        graph = open_network(str(source_of(self._folder, self._name))).graph()
+        kinds = {first.name: type(first.op).__name__ for first, *_ in graph.groups}
         return [(kinds.get(name), theirs / ours) for name, _, ours, theirs in both.iter_rows()]
 
     def time(self, batch):

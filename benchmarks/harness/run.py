@@ -9,7 +9,6 @@ A benchmark has `tunes`, which maps each id to a model's name and its keys in th
     targets()       gives a `Target` for each, from whatever was measured
 """
 
-import argparse
 import json
 import os
 import signal
@@ -24,6 +23,7 @@ import psutil
 import tunebench
 from harness import card
 from harness.figures import print_targets
+from harness.flags import tuning_parser
 from harness.models import save, source_of
 from harness.workers import Worker
 from tunebench.measure.processes import kill_tree
@@ -34,12 +34,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def parser_for(description):
-    parser = argparse.ArgumentParser(
-        description=description,
-        epilog="Other flags go to `tunebench tune`.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    parser = tuning_parser(description)
     parser.add_argument(
         "--folder",
         type=lambda text: Path(text).absolute(),

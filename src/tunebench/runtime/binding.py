@@ -57,7 +57,8 @@ class BoundCall:
 
     def in_order(self, arrays: Sequence[Any]) -> list[Any]:
         """An array for each of the graph's inputs."""
-        return list(map((*arrays, *self.defaults).__getitem__, self.places))
+        given = *arrays, *self.defaults
+        return [given[place] for place in self.places]
 
     def result_in(self, out: Any, library: ArrayLibrary) -> Any:
         """The caller's `out`, as the library's array."""

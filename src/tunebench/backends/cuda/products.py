@@ -44,6 +44,10 @@ def _fused(problem: Problem, target: Target) -> list[Candidate]:
     return _ordered(list(_proposals(Product(problem, target))))
 
 
+def _is_plain(op: ops.Op) -> bool:
+    return isinstance(op, ops.Conv | ops.Linear) and op.activation in FUSABLE and not op.options
+
+
 def named(
     op: ops.Conv | ops.Linear, problem: Problem, target: Target, name: str
 ) -> Iterator[Candidate]:
@@ -51,16 +55,16 @@ def named(
     proposals: Iterable[Proposal] = ()
     if isinstance(op, ops.Conv) and op.options:
         proposals = conv_grouped.proposals(op, problem, target, Wanted(name))
-    elif op.activation in FUSABLE and not op.options:
+    elif _is_plain(op):
         proposals = _proposals(Product(problem, target, Wanted(name)))
     return (each.candidate for each in proposals if each.candidate.name == name)
 
 
 @lru_cache(maxsize=1024)
 def refitted(problem: Problem, target: Target, name: str) -> str:
-    op = problem.op
-    is_plain = isinstance(op, ops.Conv | ops.Linear) and op.activation in FUSABLE and not op.options
-    return conv_persistent.refitted(Product(problem, target, Wanted(name))) if is_plain else name
+    if not _is_plain(problem.op):
+        return name
+    return conv_persistent.refitted(Product(problem, target, Wanted(name)))
 
 
 def gated(problem: Problem, target: Target) -> list[Candidate]:
