@@ -53,7 +53,7 @@ def test_every_kernel_compiles_in_every_math(tier):
     }
     chosen = [
         *kernels.values(),
-        choosing_kernel(50_000),
+        choosing_kernel(50_000, target),
         *SPREADERS.values(),
         finishing_kernel(products("int8")["to halves"].problem(2, "int8"), target),
         CHECKSUM,

@@ -155,7 +155,7 @@ def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
 def test_a_gpu_writes_the_padded_rows_that_the_host_would(tmp_path, monkeypatch, ending, padding):
-    monkeypatch.setattr("tunebench.runtime.transfers.SMALL_BYTES", 1)
+    monkeypatch.setattr("tunebench.runtime.transfers.SPREAD_BYTES", 1)
     monkeypatch.setattr(ResultPool, "empty", lambda _, shape: np.full(shape, np.nan, np.float32))
     path, text, gpu = onnx_encoder(tmp_path, ending), padded_text(5, 19, padding), EmulatedGpu()
     found = as_list(on(gpu, "cpu", path)(**text))

@@ -85,7 +85,7 @@ def kernels_for(
         return
 
     for step_graph in (each.graph for each in held if each.workload.generated_tokens):
-        yield choosing_kernel(step_graph.output.shape[-1]), gpu.target
+        yield choosing_kernel(step_graph.output.shape[-1], gpu.target), gpu.target
     if any(packed(each.graph) for each in held):
         yield from ((kernel, gpu.target) for kernel in SPREADERS.values())
     asked: dict[tuple[Problem, str, str], Step | None] = {}

@@ -17,6 +17,8 @@ from tunebench.ir.problem import Layout
 DeviceKind = Literal["cpu", "cuda"]
 Launch = Callable[[], None]
 """Starts work whose arguments are all bound. On a GPU it returns before the work is done."""
+Addresses = tuple[int, ...]
+"""Of a model's ports: its inputs, and then its output."""
 
 ALIGNMENT = 256
 
@@ -68,8 +70,8 @@ class Recording:
     def __call__(self) -> None:
         self._launch()
 
-    def move(self, addresses: Mapping[int, int]) -> None:
-        """Later launches find these movable ports at these addresses."""
+    def move(self, addresses: Addresses) -> None:
+        """Later launches find the movable ports there."""
 
 
 class Mark:

@@ -1,12 +1,16 @@
 """CUDA graphs, whose kernels can be pointed at a caller's own inputs and output."""
 
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tunebench.devices.base import Buffer, Launch, Recording
+from tunebench.devices.base import Addresses, Buffer, Launch, Recording
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.launches import Argument, Geometry, Parameters
 from tunebench.errors import CaptureError
+
+MOST_INSTANCES, KEPT_MISSES = 4, 8
+"""A graph that was just changed is slow to launch, and allocators cycle through a few addresses."""
 
 
 class KernelNode:
@@ -24,6 +28,14 @@ class KernelNode:
         settings.sharedMemBytes = geometry.shared_bytes
 
 
+class _Instance:
+    """Owns one executable form of a graph."""
+
+    def __init__(self, context: Any, graph: Any) -> None:
+        self.handle = call("cuGraphInstantiate", graph, 0)
+        release_with(self, context, "cuGraphExecDestroy", self.handle)
+
+
 class Replay(Recording):
     """A captured CUDA graph. Calling it launches the graph on the stream that it came from."""
 
@@ -32,23 +44,22 @@ class Replay(Recording):
     ) -> None:
         super().__init__(captured)  # The graph points into the launch's buffers.
         release_with(self, context, "cuGraphDestroy", graph)
-        self._stream = stream
+        self._context, self._stream, self._graph = context, stream, graph
         self.nodes: int = call("cuGraphGetNodes", graph, 0)[1]
         self.foreign_nodes = self.nodes - own_kernels
         if not self.nodes:
             raise CaptureError("It launched nothing on the stream that was being captured.")
-        self._executable = call("cuGraphInstantiate", graph, 0)
-        release_with(self, context, "cuGraphExecDestroy", self._executable)
+        self._instance = _Instance(context, graph)
+        self._by_addresses: dict[Addresses, _Instance] = {(): self._instance}
+        self._missed = deque[Addresses](maxlen=KEPT_MISSES)
         self._pointers: dict[int, list[tuple[KernelNode, Any, int]]] = {}
         """For each movable port: a kernel, its argument, and that one's offset in the port."""
-        self._stale: set[KernelNode] = set()
-        """Those whose arguments the graph has yet to be told of. It outlasts an interrupt."""
 
     def __call__(self) -> None:
         self.launch_on(self._stream)
 
     def launch_on(self, stream: Any) -> None:
-        (status,) = api.cuGraphLaunch(self._executable, stream)
+        (status,) = api.cuGraphLaunch(self._instance.handle, stream)
         if status:
             raise failure("cuGraphLaunch", status)
 
@@ -65,14 +76,25 @@ class Replay(Recording):
                 self._pointers[number] = uses
         self.movable = self._pointers.keys()
 
-    def move(self, addresses: Mapping[int, int]) -> None:
-        for port, address in addresses.items():
-            for node, cell, offset in self._pointers[port]:
-                if cell.value != address + offset:
-                    self._stale.add(node)
-                    cell.value = address + offset
-        for node in self._stale:
-            given = self._executable, node.handle, node.settings
-            if status := api.cuGraphExecKernelNodeSetParams(*given)[0]:
-                raise failure("cuGraphExecKernelNodeSetParams", status)
-        self._stale.clear()
+    def move(self, addresses: Addresses) -> None:
+        if self._pointers:
+            self._instance = self._by_addresses.get(addresses) or self._pointed_at(addresses)
+
+    def _pointed_at(self, addresses: Addresses) -> _Instance:
+        """A new one for addresses that recur, or else the oldest. An interrupt drops it."""
+        known, recurs = self._by_addresses, addresses in self._missed
+        self._missed.append(addresses)
+        if not known or (recurs and len(known) < MOST_INSTANCES):
+            instance, before = _Instance(self._context, self._graph), Addresses()
+        else:
+            instance = known.pop(before := next(iter(known)))
+        stale = set()
+        for port, uses in self._pointers.items():
+            for node, cell, offset in uses:
+                cell.value = addresses[port] + offset
+                if not before or before[port] != addresses[port]:
+                    stale.add(node)
+        for node in stale:
+            call("cuGraphExecKernelNodeSetParams", instance.handle, node.handle, node.settings)
+        known[addresses] = instance
+        return instance

@@ -4,9 +4,10 @@ CuPy is imported only once a caller brings a device array that is not PyTorch's.
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -55,6 +56,8 @@ class ArrayLibrary:
     """Reads and makes one library's arrays. This one is NumPy's."""
 
     on_host = True
+    form_of: Callable[[Any], object] = attrgetter("__class__", "shape", "dtype")
+    """All that a call is bound for, and all that decides `is_ready`. It is quick to compare."""
 
     def is_ready(self, value: Any) -> bool:
         """Whether a call can use it as it is."""
@@ -87,6 +90,7 @@ class DeviceLibrary(ArrayLibrary):
     """For arrays on the GPU of one number."""
 
     on_host = False
+    address: Callable[[Any], int]
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -105,9 +109,6 @@ class DeviceLibrary(ArrayLibrary):
             )
         return array
 
-    def address(self, array: Any) -> int:
-        raise NotImplementedError
-
     def stream(self) -> int:
         """The caller's current one."""
         raise NotImplementedError
@@ -118,6 +119,9 @@ class DeviceLibrary(ArrayLibrary):
 
 
 class CuPy(DeviceLibrary):
+    form_of = attrgetter("__class__", "shape", "dtype", "strides", "data.device_id")
+    address = attrgetter("data.ptr")
+
     def __init__(self, ordinal: int) -> None:
         super().__init__(ordinal)
         self._cupy = cupy()
@@ -146,9 +150,6 @@ class CuPy(DeviceLibrary):
     def ordinal_of(self, array: Any) -> int:
         return int(array.data.device_id)
 
-    def address(self, array: Any) -> int:
-        return int(array.data.ptr)
-
     def stream(self) -> int:
         return int(self._cupy.cuda.get_current_stream().ptr)
 
@@ -161,6 +162,8 @@ class Torch(DeviceLibrary):
         super().__init__(ordinal)
         self._torch = sys.modules["torch"]
         self._device = self._torch.device("cuda", ordinal)
+        self.address = self._torch.Tensor.data_ptr
+        self.form_of = lambda x: (type(x), x.shape, x.dtype, x.get_device(), x.is_contiguous())
 
     def is_ready(self, value: Any) -> bool:
         own = type(value) is self._torch.Tensor
@@ -187,9 +190,6 @@ class Torch(DeviceLibrary):
 
     def ordinal_of(self, array: Any) -> int:
         return int(array.get_device())
-
-    def address(self, array: Any) -> int:
-        return int(array.data_ptr())
 
     def stream(self) -> int:
         # As in Triton's launcher. The public way builds a Python object, and takes microseconds.

@@ -2,13 +2,12 @@
 
 import ctypes
 import mmap
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import numpy as np
 
-from tunebench.devices.base import Buffer, Device, Mark, Queue, Recording
+from tunebench.devices.base import Buffer, Device, Mark, Queue
 from tunebench.devices.driver import api, call, failure, release_with
-from tunebench.devices.graphs import Replay
 from tunebench.ir.precision import Array
 
 
@@ -38,27 +37,27 @@ class Stream(Queue):
     def new_mark(self, timed: bool = True) -> Mark:
         return Event(self._context, timed)
 
-    def set(self, mark: Mark) -> None:
-        if status := api.cuEventRecord(cast(Event, mark).handle, self.handle)[0]:
+    def set(self, mark: Any) -> None:
+        if status := api.cuEventRecord(mark.handle, self.handle)[0]:
             raise failure("cuEventRecord", status)
 
-    def wait_for(self, mark: Mark) -> None:
-        if status := api.cuStreamWaitEvent(self.handle, cast(Event, mark).handle, 0)[0]:
+    def wait_for(self, mark: Any) -> None:
+        if status := api.cuStreamWaitEvent(self.handle, mark.handle, 0)[0]:
             raise failure("cuStreamWaitEvent", status)
 
-    def launch(self, recording: Recording) -> None:
-        cast(Replay, recording).launch_on(self.handle)
+    def launch(self, recording: Any) -> None:
+        recording.launch_on(self.handle)
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         target.expect(source.nbytes, "A copy")
         call("cuMemcpyDtoDAsync", target.address, source.address, source.nbytes, self.handle)
 
     def upload(self, target: Buffer, values: Array) -> None:
-        target.expect(values.nbytes, f"An array of shape {list(values.shape)}")
+        target.expect(values.nbytes, "An upload")
         call("cuMemcpyHtoDAsync", target.address, values.ctypes.data, values.nbytes, self.handle)
 
     def download(self, values: Array, source: Buffer) -> None:
-        source.expect(values.nbytes, f"An array of shape {list(values.shape)}")
+        source.expect(values.nbytes, "A download")
         call("cuMemcpyDtoHAsync", values.ctypes.data, source.address, values.nbytes, self.handle)
 
 

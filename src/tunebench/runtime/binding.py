@@ -1,9 +1,10 @@
 """All that follows from the shapes and types of a call's arguments, worked out once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
+from operator import itemgetter
 from typing import Any
 
 from tunebench.devices.interop import ArrayLibrary, to_host, type_name
@@ -54,6 +55,11 @@ class BoundCall:
     def _is_the_output(self) -> bool:
         results = self.graph.results
         return not (results[1:] or self.graph.needs_decoding) and all(x.size for x in results)
+
+    @cached_property
+    def ports_among(self) -> Callable[[Sequence[Any]], Sequence[Any]]:
+        """Picks the inputs and the output from the arguments, their defaults and the result."""
+        return itemgetter(*self.places, -1)
 
     def in_order(self, arrays: Sequence[Any]) -> list[Any]:
         """An array for each of the graph's inputs."""

@@ -18,7 +18,8 @@ _held_over_the_fork: "list[threading.RLock]" = []
 
 class CallLock:
     def __init__(self, survives_fork: bool = True) -> None:
-        self.lock = threading.RLock()  # The thread that forks may itself be inside a call.
+        self.bare = threading.RLock()  # The thread that forks may itself be inside a call.
+        """Quicker to take, for a call that has checked its process already."""
         self._only_in = None if survives_fork else os.getpid()
         with _forking:
             _locks.add(self)
@@ -33,17 +34,17 @@ class CallLock:
 
     def __enter__(self) -> None:
         self.check_process()
-        self.lock.acquire()
+        self.bare.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self.lock.release()
+        self.bare.release()
 
 
 def _take_all() -> None:
     _forking.acquire()
     for each in list(_locks):
-        each.lock.acquire()
-        _held_over_the_fork.append(each.lock)
+        each.bare.acquire()
+        _held_over_the_fork.append(each.bare)
 
 
 def _release_all() -> None:

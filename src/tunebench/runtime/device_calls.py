@@ -1,6 +1,6 @@
 """Runs calls on the caller's own device arrays and stream."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,11 +23,12 @@ class DeviceCalls:
         self._sizes = sizes
         self._queue_of = lru_cache(lambda stream: cast("Gpu", sizes.device).queue_of(stream))
 
-    def launch(self, call: BoundCall, library: DeviceLibrary, inputs: list[Any]) -> Any:
+    def launch(self, call: BoundCall, library: DeviceLibrary, arrays: Sequence[Any]) -> Any:
         """Gives the result of a call that `is_one_launch`, on the library's own arrays."""
         result = library.empty(call.result_shape)
+        addresses = tuple(map(library.address, call.ports_among((*arrays, *call.defaults, result))))
         found = self._sizes.executable(call.graph, call.workload, call.count)
-        found.run(self._queue_of(library.stream()), list(map(library.address, (*inputs, result))))
+        found.run(self._queue_of(library.stream()), addresses)
         return result
 
     def run(
@@ -57,7 +58,7 @@ class DeviceCalls:
         for items in call.batches:
             found = self._sizes.executable(call.graph, call.workload, items.stop - items.start)
             placed = zip(addresses, call.item_bytes, strict=True)
-            found.run(queue, [x + items.start * n for x, n in placed] if items.start else addresses)
+            found.run(queue, tuple(x + items.start * n for x, n in placed))
         if target is not result:
             result[...] = call.arrays_in(target, library)[0]
 

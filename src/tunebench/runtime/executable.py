@@ -7,12 +7,15 @@ from functools import cached_property, reduce
 from itertools import accumulate
 from operator import or_
 
+import numpy as np
+
 from tunebench.backends.base import Storage
-from tunebench.devices.base import ALIGNMENT, Buffer, Mark, Queue, Recording
+from tunebench.devices.base import ALIGNMENT, Addresses, Buffer, Mark, Queue, Recording
 from tunebench.devices.collection import collector_paused
 from tunebench.devices.launches import round_up
 from tunebench.errors import PlanError, PlanWarning
 from tunebench.ir.graph import Graph
+from tunebench.ir.precision import numpy_type
 from tunebench.ir.problem import Layout
 from tunebench.plan.file import Step, by_boundary
 from tunebench.runtime.batching import ByteBudget
@@ -44,41 +47,43 @@ class Executable:
         return [home.address - self.homes[0].address for home in self.homes]
 
     @cached_property
-    def _all_move(self) -> bool:
-        return len(self.recording.movable) == len(self.homes)
+    def input_types(self) -> list[np.dtype]:
+        return [np.dtype(numpy_type(layout.element)) for layout in self.layouts[:-1]]
 
-    def _placed(self, addresses: Sequence[int]) -> tuple[dict[int, int], dict[int, Buffer]]:
-        """By port: where the kernels are to find it, and the caller's memory if it is copied."""
-        if self._all_move and not reduce(or_, addresses) % VECTOR_BYTES:
-            return dict(enumerate(addresses)), {}
-        moved, copied, movable = {}, {}, self.recording.movable
-        for port, address in enumerate(addresses):
-            if port not in movable or address % VECTOR_BYTES:
-                copied[port] = Buffer(address, self.homes[port].nbytes, None)
-            if port in movable:
-                moved[port] = self.homes[port].address if port in copied else address
-        return moved, copied
+    @cached_property
+    def _is_one_launch(self) -> bool:
+        return len(self.recording.movable) == len(self.homes) and not self.program.state.position
 
-    def run(self, queue: Queue, addresses: Sequence[int], starting: Mark | None = None) -> None:
+    def run(self, queue: Queue, addresses: Addresses, starting: Mark | None = None) -> None:
         """On the ports at these addresses. `starting` is set once its turn has come."""
-        (moved, copied), state = self._placed(addresses), self.program.state
-        output = copied.pop(len(addresses) - 1, None)
-        with self.lock:
+        with self.lock.bare:
             queue.wait_for(self.done)
             if starting:
                 queue.set(starting)
-            self.recording.move(moved)
-            for port, theirs in copied.items():
-                queue.copy(self.homes[port], theirs)
-            if state.position:
-                for place in state.places:
-                    queue.copy(state.position, place)
-                    queue.launch(self.recording)
-            else:
+            if self._is_one_launch and not reduce(or_, addresses) % VECTOR_BYTES:
+                self.recording.move(addresses)
                 queue.launch(self.recording)
-            if output:
-                queue.copy(output, self.homes[-1])
+            else:
+                self._run_with_copies(queue, addresses)
             queue.set(self.done)
+
+    def _run_with_copies(self, queue: Queue, addresses: Addresses) -> None:
+        found_at, copied, state = list(addresses), {}, self.program.state
+        for port, (address, home) in enumerate(zip(addresses, self.homes, strict=True)):
+            if port not in self.recording.movable or address % VECTOR_BYTES:
+                found_at[port], copied[port] = home.address, Buffer(address, home.nbytes, None)
+        output = copied.pop(len(addresses) - 1, None)
+        self.recording.move(tuple(found_at))
+        for port, theirs in copied.items():
+            queue.copy(self.homes[port], theirs)
+        if state.position:
+            for place in state.places:
+                queue.copy(state.position, place)
+                queue.launch(self.recording)
+        else:
+            queue.launch(self.recording)
+        if output:
+            queue.copy(output, self.homes[-1])
 
 
 class ExecutableCache:
@@ -101,7 +106,7 @@ class ExecutableCache:
         key = graph.identity, size
         if found := self._tuned.get(key):
             return found
-        with self.lock:
+        with self.lock.bare:
             return self._untuned.use(key)
 
     def build(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:

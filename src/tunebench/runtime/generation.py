@@ -84,15 +84,16 @@ class GenerationRunner:
     ) -> Iterator[Array]:
         length, batch = prompts.longest, len(sampling)
         with self._turn():
+            self._sizes.executables.done.synchronize()  # Binding may free what earlier calls use.
             generator = self._take_generator(batch, length, length + count - 1)
             picks = by_boundary(nearest_steps(self._prompt_picks, length, batch))
             generator.start((self._prompt_graph(length, generator.graph), picks), prompts, sampling)
-            tokens = generator.take(min(at_once, count))
+            tokens = generator.take(min(at_once, count), at_once < count)
         try:
             yield tokens
             for made in range(at_once, count, at_once):
                 with self._turn():
-                    tokens = generator.take(min(at_once, count - made))
+                    tokens = generator.take(min(at_once, count - made), made + at_once < count)
                 yield tokens
         finally:
             self._idle = generator
@@ -100,13 +101,13 @@ class GenerationRunner:
     @contextmanager
     def _turn(self) -> Iterator[None]:
         """Calls on other streams use the same scratch memory, also after an interrupt here."""
-        done = self._sizes.executables.done
+        done, queue = self._sizes.executables.done, self._device.main_queue()
         with self._lock, self._device.in_use():
-            done.synchronize()
+            queue.wait_for(done)
             try:
                 yield
             finally:
-                self._device.main_queue().set(done)
+                queue.set(done)
 
     def _take_generator(self, batch: int, length: int, tokens: int) -> Generator:
         """For prompts of this `length` that grow to `tokens`. It is the idle one, if that fits."""

@@ -10,7 +10,6 @@ from tunebench.backends.base import Storage
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.ir.graph import Graph, Tensor
 from tunebench.ir.precision import Array, Math
-from tunebench.ir.problem import Layout
 from tunebench.ir.sampling import SAMPLING
 from tunebench.plan.file import Step
 from tunebench.runtime.generation_request import Prompts
@@ -61,7 +60,11 @@ class Generator:
         self._choose: Launch = backend.token_chooser(self._device, *sizes, *buffers)
         self._step = self._device.record(in_order([program.one_pass, self._choose]))
         self._prompts: dict[int, Launch] = {}
-        self._taken = 0
+        self._queue = self._device.main_queue()
+        self._arrived = self._queue.new_mark(timed=False)
+        self._received = self._device.allocate_host(self._chosen.nbytes).view(np.int64)
+        self._queued = self._taken = 0
+        """Counts of new tokens."""
 
     def _assemble(self, planned: Planned, ids: Buffer) -> Program:
         tools, (graph, steps) = (self._backends, self._storage), planned
@@ -76,23 +79,35 @@ class Generator:
         tokens = np.pad(prompts.ids, ((0, 0), (0, self.graph.steps - prompts.longest)))
         ids = np.ascontiguousarray(tokens[:, :length])
         packed = self._tokens.part(0, ids.nbytes)
-        launch = self._prompts.pop(length, None) or self._assemble(prompt, packed).launch
-        self._prompts = dict([*self._prompts.items(), (length, launch)][-KEPT_PROMPTS:])
+        is_new = length not in self._prompts
+        launch = self._assemble(prompt, packed).launch if is_new else self._prompts.pop(length)
         device.write(packed, ids)
         launch()
+        if is_new:  # Libraries have now finished loading, which a capture would forbid.
+            launch = device.record(launch)
+        self._prompts = dict([*self._prompts.items(), (length, launch)][-KEPT_PROMPTS:])
         device.write(self._tokens, tokens)
         device.write(self._positions, lengths - 1)
         sampling["prompt_length"] = lengths
         device.write(self._sampling, sampling)
         # The prompt gave the logits of the last place. A shorter one's come from a step at its end.
         (self._choose if lengths.min() == length else self._step)()
-        self._taken = 0
+        self._queued, self._taken = 1, 0
 
-    def take(self, count: int) -> Array:
-        """The next tokens, [batch, count]. The host waits once for them all."""
-        for _ in range(count - (self._taken == 0)):
+    def _queue_steps(self, tokens: int) -> None:
+        while self._queued < tokens:
             self._step()
-        layout = Layout((count, self.batch), "int64")
-        part = self._chosen.part(self._taken * layout.nbytes // count, layout.nbytes)
+            self._queued += 1
+
+    def take(self, count: int, more_follow: bool) -> Array:
+        """The next tokens, [batch, count]. While the host looks at them, a GPU takes a step."""
+        values = self._received[: count * self.batch]
+        part = self._chosen.part(self._taken * self.batch * values.itemsize, values.nbytes)
         self._taken += count
-        return self._device.read(part, layout).T
+        self._queue_steps(self._taken)
+        self._queue.download(values, part)
+        self._queue.set(self._arrived)
+        if more_follow and self._device.kind == "cuda":
+            self._queue_steps(self._taken + 1)
+        self._arrived.synchronize()
+        return values.reshape(count, self.batch).T.copy()

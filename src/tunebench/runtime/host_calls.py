@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from math import prod
+
+import numpy as np
 
 from tunebench.backends.base import Storage
 from tunebench.devices.cpu import Cpu
@@ -31,8 +32,8 @@ class HostCalls:
     ) -> tuple[int, list[str]]:
         """Gives the number of batches, and why any fell back to the CPU."""
         graph, packer, failures = call.graph, call.packer, []
-        result = result.reshape(call.count, prod(graph.output.tensor.shape))
-        if packer and graph.boundaries and inputs[packer.mask].all():
+        result = result.reshape(call.count, call.item_bytes[-1] // result.itemsize)
+        if packer and graph.boundaries and np.count_nonzero(mask := inputs[packer.mask]) == mask.size:
             packer = None
         if not packer:
             given = zip(graph.inputs, inputs, strict=True)

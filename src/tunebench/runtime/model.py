@@ -4,8 +4,9 @@ import time
 from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, NoReturn
+
+import numpy as np
 
 from tunebench.backends.base import Storage
 from tunebench.devices import interop
@@ -30,7 +31,8 @@ from tunebench.runtime.telemetry import PHASES, Listener, Mode, Telemetry
 from tunebench.runtime.transfers import Phases
 
 KEPT_SIGNATURES = 512
-SHAPE_AND_TYPE = attrgetter("shape", "dtype")
+Signature = tuple[Any, ...]
+"""A call's library, its count of positional arguments with the others' names, and their forms."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
     ) -> None:
         """One plan for each tuned workload, all with the same backends and precision."""
         self._loaded, device = plans[0], plans[0].backends.device
-        self._calls: dict[tuple[Any, ...], BoundCall] = {}
+        self._calls: dict[Signature, BoundCall] = {}
         with device.in_use():
             nbytes = options.batch_bytes or int(options.fill_ratio * device.free_bytes())
             budget = ByteBudget(nbytes, plans[0].math)
@@ -146,19 +148,18 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             out, label = self._own_keywords(len(inputs), named, out, label)
         self._lock.check_process()
         with self._device.in_use():
-            given = [*inputs, *named.values()]
-            library = self._libraries.get(type(given[0])) if given else None
-            if library and all(map(library.is_ready, given)):
-                names, arrays = (len(inputs), *named), given
+            given = (*inputs, *named.values())
+            signature = self._signature(given, (len(inputs), *named))
+            if call := self._calls.get(signature):
+                arrays: Sequence[Any] = given
             else:
-                library, names, arrays = self._converted(inputs, named)
-            signature = library, names, *map(SHAPE_AND_TYPE, arrays)
-            call = self._calls.get(signature) or self._bind(signature, arrays)
-            is_plain = call.is_one_launch and out is None and arrays is given
-            if is_plain and isinstance(library, DeviceLibrary):
-                result = self._device_calls.launch(call, library, call.in_order(arrays))
-                outputs, phases = call.outputs(result, library), Phases(start)
-                batches, failures = 1, list[str]()
+                signature, arrays = self._made_ready(signature, given, inputs, named)
+                call = self._calls.get(signature) or self._bind(signature, arrays)
+            library = signature[0]
+            if not library.on_host and call.is_one_launch and out is None and arrays is given:
+                result = self._device_calls.launch(call, library, given)
+                outputs, phases, batches = call.outputs(result, library), Phases(start), 1
+                failures: Sequence[str] = ()
                 phases.lap("plan_ms")
             else:
                 call, phases = self._for_token_types(call, signature, arrays), Phases(start)
@@ -176,12 +177,33 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         )
         return outputs
 
+    def _signature(self, given: Sequence[Any], names: tuple[Any, ...]) -> Signature:
+        """Empty where the arguments are of a kind that must be converted first."""
+        try:
+            library = self._libraries[type(given[0])]
+            return library, names, *map(library.form_of, given)
+        except (LookupError, AttributeError):
+            return ()
+
+    def _made_ready(
+        self,
+        signature: Signature,
+        given: Sequence[Any],
+        inputs: Sequence[Any],
+        named: dict[str, Any],
+    ) -> tuple[Signature, Sequence[Any]]:
+        """The `given` arguments, converted unless they are ready, with their signature."""
+        if signature and all(map(signature[0].is_ready, given)):
+            return signature, given
+        library, names, arrays = self._converted(inputs, named)
+        return (library, names, *map(library.form_of, arrays)), arrays
+
     def _for_token_types(
-        self, call: BoundCall, signature: tuple[Any, ...], arrays: Sequence[Any]
+        self, call: BoundCall, signature: Signature, arrays: Sequence[Any]
     ) -> BoundCall:
         """The call that reads them, unless they are known to be all 0."""
         library, types = signature[0], call.token_types
-        if types is None or (library.on_host and not arrays[types].any()):
+        if types is None or (library.on_host and not np.count_nonzero(arrays[types])):
             return call
         signature = *signature, "with token types"
         return self._calls.get(signature) or self._bind(signature, arrays, with_types=True)
@@ -194,7 +216,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         arrays: Sequence[Any],
         out: Any,
         phases: Phases,
-    ) -> tuple[Any, int, list[str]]:
+    ) -> tuple[Any, int, Sequence[str]]:
         """The outputs, the count of batches, and why any fell back to the CPU.
 
         `arrays` are the `given` arguments as one library's.
@@ -204,7 +226,8 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         ready = call.in_order(arrays)
         empty = (library if isinstance(library, DeviceLibrary) else self._results).empty
         result = empty(call.result_shape) if out is None else call.result_in(out, library)
-        batches, failures = len(call.batches), list[str]()
+        batches = len(call.batches)
+        failures: Sequence[str] = ()
         if isinstance(library, DeviceLibrary):
             foreign = arrays is not given or (out is not None and result is not out)
             streams = interop.streams_of([*given, out], self._ordinal) if foreign else ()
@@ -267,7 +290,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         return self._sizes.fitting(shapes)
 
     def _bind(
-        self, signature: tuple[Any, ...], arrays: Sequence[Any], with_types: bool = False
+        self, signature: Signature, arrays: Sequence[Any], with_types: bool = False
     ) -> BoundCall:
         library, (positional, *named), *_ = signature
         ports = self._sizes.graph.inputs

@@ -1,4 +1,4 @@
-"""The host memory of large results, which is reused once the caller has dropped them."""
+"""The host memory of results, which is reused once the caller has dropped them."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ from tunebench.ir.ops import Shape
 from tunebench.ir.precision import Array
 from tunebench.runtime.call_lock import CallLock
 
-POOLED_BYTES, SPARE_BLOCKS = range(1 << 20, 1 << 28), 3
+POOLED_BYTES, SPARE_BLOCKS = range(1 << 16, 1 << 28), 3
 MOST_PINNED_BYTES = 1 << 29
 
 _pools: "weakref.WeakSet[ResultPool]" = weakref.WeakSet()

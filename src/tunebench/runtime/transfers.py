@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from queue import LifoQueue
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from tunebench.backends.cuda.spreading import spread_tokens
 from tunebench.devices.base import Buffer, Device
 from tunebench.devices.launches import INDEX_LIMIT
 from tunebench.errors import CallError
-from tunebench.ir.precision import Array, numpy_type
-from tunebench.ir.problem import Layout
+from tunebench.ir.precision import Array
 from tunebench.runtime.call_lock import CallLock
 from tunebench.runtime.executable import Executable
 from tunebench.runtime.host_memory import CopyThreads
@@ -23,6 +22,8 @@ from tunebench.runtime.packed_layout import PackedLayout
 
 SMALL_BYTES = 1 << 16
 """Inputs of fewer bytes go up together, and such a result comes down without being waited for."""
+SPREAD_BYTES = 1 << 20
+"""From this size on, padding a packed result is worth a kernel."""
 CALLS_AT_ONCE = 4
 
 
@@ -42,7 +43,7 @@ class Phases(defaultdict[str, float]):
         self._since = now
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
     """Some items of a call, as host arrays."""
 
@@ -60,12 +61,11 @@ Rescue = Callable[[Batch, CallError], None]
 def run_on_cpu(batch: Batch, device: Device, phases: Phases) -> None:
     executable = batch.executable()
     phases.lap("plan_ms")
-    *layouts, last = executable.layouts
-    given = zip(batch.inputs, layouts, strict=True)
-    inputs = [np.ascontiguousarray(x, numpy_type(layout.element)) for x, layout in given]
-    output = np.empty(last.shape, np.float32) if batch.packing else batch.result
+    inputs = list(map(np.ascontiguousarray, batch.inputs, executable.input_types))
+    shape = executable.layouts[-1].shape
+    output = np.empty(shape, np.float32) if batch.packing else batch.result
     phases.lap("pack_ms")
-    executable.run(device.main_queue(), [x.ctypes.data for x in (*inputs, output)])
+    executable.run(device.main_queue(), tuple(x.ctypes.data for x in (*inputs, output)))
     phases.lap("cpu_ms")
     if batch.packing:
         batch.packing.clear(batch.result)
@@ -99,9 +99,9 @@ class _Slot:
                 self._memory[use] = self._device.allocate(nbytes)
         return self._memory[use]
 
-    def _is_direct(self, values: Array, layout: Layout) -> bool:
+    def _is_direct(self, values: Array, kind: np.dtype) -> bool:
         """Whether to hand it to the driver, which does as well as one thread of ours."""
-        if values.dtype != numpy_type(layout.element) or not values.flags.c_contiguous:
+        if values.dtype != kind or not values.flags.c_contiguous:
             return False
         return self._threads.count_for(values.nbytes) == 1 or bool(self._device.mapped(values))
 
@@ -131,20 +131,20 @@ class _Slot:
 
     def _upload(self, inputs: Sequence[Array], executable: Executable, memory: Buffer) -> None:
         """The pinned memory is laid out as the device's is."""
-        *starts, nbytes = executable.offsets
-        placed = [x for x in zip(inputs, executable.layouts[:-1], starts, strict=True) if x[0].size]
+        nbytes = executable.offsets[-1]
+        placed = zip(inputs, executable.input_types, executable.offsets, strict=False)
         if nbytes < SMALL_BYTES:
             staging = self._on_host(nbytes, upward=True)
-            for values, layout, start in placed:
-                np.ndarray(values.shape, numpy_type(layout.element), staging, start)[...] = values
-            self._queue.upload(memory.part(0, nbytes), staging)
+            for values, kind, start in placed:
+                np.ndarray(values.shape, kind, staging, start)[...] = values
+            self._queue.upload(Buffer(memory.address, nbytes, memory), staging)
             return
-        for values, layout, start in placed:
-            if self._is_direct(values, layout):
+        for values, kind, start in (each for each in placed if each[0].size):
+            if self._is_direct(values, kind):
                 self._queue.upload(memory.part(start, values.nbytes), values)
                 continue
             staging = self._on_host(nbytes, upward=True)
-            staged = np.ndarray(values.shape, numpy_type(layout.element), staging.data, start)
+            staged = np.ndarray(values.shape, kind, staging.data, start)
             self._staged_upload(values, staged, memory.part(start, staged.nbytes))
 
     def _spread(self, packing: PackedLayout, output: Buffer, result: Buffer, items: int) -> None:
@@ -175,7 +175,7 @@ class _Slot:
         queue.set(uploaded)
         phases.lap("pack_ms")
 
-        executable.run(queue, [memory.address + each for each in executable.offsets], computing)
+        executable.run(queue, tuple(map(memory.address.__add__, executable.offsets)), computing)
         queue.set(computed)
         self._output = self._start_download(batch, memory.part(start, nbytes))
         if not isinstance(self._output, Buffer):
@@ -184,10 +184,9 @@ class _Slot:
 
     def _start_download(self, batch: Batch, output: Buffer) -> Array | Buffer | None:
         packing, result = batch.packing, batch.result
-        is_small = result.nbytes < SMALL_BYTES
-        mapped = (
-            None if is_small or (packing and packing.sequences) else self._device.mapped(result)
-        )
+        is_small = result.nbytes < (SPREAD_BYTES if packing else SMALL_BYTES)
+        is_direct = not (is_small or (packing and packing.sequences))
+        mapped = self._device.mapped(result) if is_direct else None
         if mapped and not packing:
             self._queue.download(result, output)
         elif mapped and packing and result.size < INDEX_LIMIT:
@@ -240,13 +239,16 @@ class TransferPipeline:
     def __init__(self, device: Device, lock: CallLock) -> None:
         self._threads = CopyThreads()
         self._new_slot = partial(_Slot, device, self._threads, lock)
-        self._idle: LifoQueue[list[_Slot]] = LifoQueue()
-        for _ in range(CALLS_AT_ONCE):
-            self._idle.put([])
+        self._idle: list[list[_Slot]] = [[] for _ in range(CALLS_AT_ONCE)]
+        self._permits = SimpleQueue[None]()  # It is ten times as quick as a semaphore.
+        for _ in self._idle:
+            self._permits.put(None)
 
     def run(self, batches: Iterable[Batch], phases: Phases, rescue: Rescue) -> int:
         """Gives the number of batches."""
-        slots, sent, count = self._idle.get(), deque[tuple[_Slot, Batch]](), 0
+        sent: deque[tuple[_Slot, Batch]] = deque()
+        self._permits.get()
+        slots, count = self._idle.pop(), 0
 
         def receive_oldest() -> None:
             slot, batch = sent.popleft()
@@ -263,7 +265,7 @@ class TransferPipeline:
                 try:
                     if len(slots) == len(sent):
                         slots.append(self._new_slot())
-                    slot = next(each for each in slots if not sent or each is not sent[0][0])
+                    slot = slots[bool(sent) and sent[0][0] is slots[0]]
                     slot.send(batch, phases)
                     sent.append((slot, batch))
                 except CallError as error:
@@ -275,5 +277,6 @@ class TransferPipeline:
                 slot.abandon()
             raise
         finally:
-            self._idle.put(slots)
+            self._idle.append(slots)
+            self._permits.put(None)
         return count

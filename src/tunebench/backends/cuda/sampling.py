@@ -4,16 +4,21 @@ from tunebench.backends.cuda.launching import KERNELS, gpu_of
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.launches import Geometry, check_indexable
+from tunebench.devices.tiers import Target
 
-LARGE_VOCABULARY = 4096
-
-
-def _threads(vocabulary: int) -> int:
-    return 1024 if vocabulary >= LARGE_VOCABULARY else 64
+LARGE_VOCABULARY, CLUSTER = 4096, 8
 
 
-def choosing_kernel(vocabulary: int) -> Kernel:
-    return Kernel.of(KERNELS / "choose_token.cu", THREADS=_threads(vocabulary))
+def _team(vocabulary: int, target: Target) -> tuple[int, int]:
+    """Its blocks, and their threads."""
+    if vocabulary < LARGE_VOCABULARY:
+        return 1, 64
+    return CLUSTER if target.tier >= 90 else 1, 1024
+
+
+def choosing_kernel(vocabulary: int, target: Target) -> Kernel:
+    blocks, threads = _team(vocabulary, target)
+    return Kernel.of(KERNELS / "choose_token.cu", BLOCKS=blocks, THREADS=threads)
 
 
 def token_chooser(
@@ -21,7 +26,8 @@ def token_chooser(
 ) -> Launch:
     """`buffers` are the logits, the settings, the tokens, the positions and the chosen tokens."""
     check_indexable("The logits", (batch, vocabulary))
-    threads, penalised = _threads(vocabulary), device.allocate(buffers[0].nbytes)
-    geometry = Geometry((batch,), threads, shared_bytes=4 * threads // 32)
-    kernel = choosing_kernel(vocabulary)
-    return gpu_of(device).launcher(kernel, geometry, *buffers, penalised, vocabulary, capacity)
+    gpu, penalised = gpu_of(device), device.allocate(buffers[0].nbytes)
+    blocks, threads = _team(vocabulary, gpu.target)
+    geometry = Geometry((batch, 1, blocks), threads, 4 * (threads // 32 + 2), cluster=blocks)
+    kernel = choosing_kernel(vocabulary, gpu.target)
+    return gpu.launcher(kernel, geometry, *buffers, penalised, vocabulary, capacity)
