@@ -17,6 +17,7 @@ from tunebench.frontends import open_network
 from tunebench.ir import ops
 from tunebench.ir.ggml_blocks import BLOCK_TYPES
 from tunebench.ir.graph import Boundary, Tensor
+from tunebench.ir.precision import numpy_type
 from tunebench.ir.problem import Layout, Problem
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import CallOptions
@@ -47,23 +48,40 @@ def test_a_table_unpacks_as_the_gguf_package_does_and_an_unknown_id_gives_nan(ki
     assert held == 9 * 512 // BLOCK_TYPES[kind].size * BLOCK_TYPES[kind].nbytes
 
 
+@pytest.mark.parametrize("math", ["fp32", "fp16"])
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
-def test_a_step_reads_each_type(kind):
+def test_a_step_reads_each_type(kind, math):
     made = projection(ops.Linear(5, eps=1e-5), (1, 1280), residual=True)
     under_test = quantised(made, "weight", (kind, 5), scaled=True)
-    assert_all_right(faults(CudaBackend(EmulatedGpu()), under_test, 1, "fp32", first))
+    assert_all_right(faults(CudaBackend(EmulatedGpu()), under_test, 1, math, first))
+
+
+def test_integers_keep_inputs_of_any_size_and_a_nan():
+    gpu, made = EmulatedGpu(), projection(ops.Linear(20, biased=False), (1, 256), last=True)
+    under_test = quantised(made, "weight", ("Q4_K", 20))
+    x = np.random.default_rng(0).standard_normal((6, 1, 256)) * [[[1e-20]], [[1e20]], *[[[1]]] * 4]
+    x[2, 0, 7], x[3, 0, :48], x[4, 0, 9], x[5, 0, 200] = 3000, 0, np.nan, np.inf
+    problem, x = under_test.problem(6, "bf16"), x.astype(numpy_type("bfloat16"))
+    output = gpu.allocate(problem.output.nbytes)
+    site = Site("x", problem, (gpu.upload(x),), output, under_test.weights, Storage(gpu))
+    next(own_candidates(problem, gpu.target)).bind(site)()
+
+    found = gpu.read(output, problem.output)[:, 0]
+    wanted = x[:4, 0].astype(float) @ under_test.weights["weight"].T
+    errors = np.linalg.norm(found[:4] - wanted, axis=1) / np.linalg.norm(wanted, axis=1)
+    assert errors.max() < 1e-4
+    assert np.isnan(found[4:]).all()
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("math", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", ["gated", "last"])
-def test_every_shape_of_team_is_right(name):
+def test_every_shape_of_block_is_right(name, math):
     def fused(candidates):
         return (each for each in candidates if each.name.startswith("blocks_"))
 
     backend = CudaBackend(EmulatedGpu(multiprocessors=1))
-    assert_all_right(
-        faults(backend, BOUNDARIES[f"quantised projection {name}"](), 3, "fp16", fused)
-    )
+    assert_all_right(faults(backend, BOUNDARIES[f"quantised projection {name}"](), 3, math, fused))
 
 
 @pytest.mark.slow
@@ -82,7 +100,7 @@ def test_a_gate_of_two_types_is_unpacked_first(math):
         (90, 1, 14336, "blocks_"),
         (90, 512, 4096, "unpack+cooperative"),
         (75, 8, 14336, "blocks_"),
-        (75, 1, 28672, "unpack+"),  # The row does not fit its shared memory.
+        (75, 1, 53248, "unpack+"),  # The row does not fit its shared memory.
         (80, 512, 96, "unpack+column_per_warp"),  # The tiles would need its rows padded.
     ],
 )

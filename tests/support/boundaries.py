@@ -526,7 +526,11 @@ BOUNDARIES = {
     "causal attention": lambda: causal_attention(150, heads=4, groups=2, head=32),
     "causal attention at a depth": lambda: causal_attention(70, 2, 1, 32, depth=101, window=90),
     "causal attention step": lambda: causal_attention(700, heads=2, groups=1, head=48, step=True),
-    "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=48, step=True),
+    "causal attention step of shared keys": lambda: causal_attention(900, 6, 2, 96, step=True),
+    "causal attention step of many heads in a window": lambda: causal_attention(
+        700, heads=14, groups=1, head=64, step=True, window=300, **GEMMA_LIKE
+    ),
+    "causal attention first step": lambda: causal_attention(1, 4, groups=2, head=32, step=True),
     "causal attention in a window": lambda: causal_attention(
         150, heads=2, groups=1, head=16, window=20, **GEMMA_LIKE
     ),

@@ -147,8 +147,7 @@ class ExecutableCache:
     def _bind(self, graph: Graph, size: int, steps: Sequence[Step], tuned: bool) -> Executable:
         device, math, planned = self.backends.device, self.budget.math, by_boundary(steps)
         graph = scaled_graph(graph, planned, math)
-        for each in (x for x in graph.boundaries if x.name in planned and not tuned):
-            planned[each.name] = self.backends.borrowed(each, size, planned[each.name])
+        planned = planned if tuned else self.backends.borrowed(graph, size, planned)
         ports = [port.tensor for port in (*graph.inputs, graph.output)]
         layouts = [tensor.layout(size, math) for tensor in ports]
         placements = place_tensors(graph, size, math)

@@ -119,9 +119,10 @@ class GenerationRunner:
         del idle  # Its memory is freed first.
         step = self._step_graph(tokens)
         nbytes = max(self._block_bytes(batch, x) for x in (self._prompt_graph(length, step), step))
-        planned = step, by_boundary(nearest_steps(self._step_picks, tokens, batch))
-        tools = self._loaded.backends, self._sizes.executables.storage
-        return Generator(*tools, self._loaded.math, batch, planned, nbytes)
+        backends, picks = self._loaded.backends, nearest_steps(self._step_picks, tokens, batch)
+        planned = step, backends.borrowed(step, batch, by_boundary(picks))
+        storage = self._sizes.executables.storage
+        return Generator(backends, storage, self._loaded.math, batch, planned, nbytes)
 
     def _most_room(self, tokens: int) -> float:
         """A cache's size chooses its rotation, so it passes the short context only if these do."""

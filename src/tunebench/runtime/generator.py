@@ -73,25 +73,28 @@ class Generator:
             steps
         )
 
+    def _run_prompt(self, prompt: Planned, ids: Array) -> None:
+        packed, length = self._tokens.part(0, ids.nbytes), ids.shape[1]
+        is_new = length not in self._prompts
+        launch = self._assemble(prompt, packed).launch if is_new else self._prompts.pop(length)
+        self._device.write(packed, ids)
+        launch()
+        if is_new:  # Libraries have now finished loading, which a capture would forbid.
+            launch = self._device.record(launch)
+        self._prompts = dict([*self._prompts.items(), (length, launch)][-KEPT_PROMPTS:])
+
     def start(self, prompt: Planned, prompts: Prompts, sampling: Array) -> None:
         """Fills the caches, and chooses the first new token. The graph may take more tokens."""
         device, lengths, (length,) = self._device, prompts.lengths, prompt[0].inputs[0].shape
         tokens = np.pad(prompts.ids, ((0, 0), (0, self.graph.steps - prompts.longest)))
-        ids = np.ascontiguousarray(tokens[:, :length])
-        packed = self._tokens.part(0, ids.nbytes)
-        is_new = length not in self._prompts
-        launch = self._assemble(prompt, packed).launch if is_new else self._prompts.pop(length)
-        device.write(packed, ids)
-        launch()
-        if is_new:  # Libraries have now finished loading, which a capture would forbid.
-            launch = device.record(launch)
-        self._prompts = dict([*self._prompts.items(), (length, launch)][-KEPT_PROMPTS:])
+        if prompts.longest > 1:
+            self._run_prompt(prompt, np.ascontiguousarray(tokens[:, :length]))
         device.write(self._tokens, tokens)
         device.write(self._positions, lengths - 1)
         sampling["prompt_length"] = lengths
         device.write(self._sampling, sampling)
         # The prompt gave the logits of the last place. A shorter one's come from a step at its end.
-        (self._choose if lengths.min() == length else self._step)()
+        (self._choose if 1 < lengths.min() == length else self._step)()
         self._queued, self._taken = 1, 0
 
     def _queue_steps(self, tokens: int) -> None:

@@ -33,8 +33,9 @@ class HostCalls:
         """Gives the number of batches, and why any fell back to the CPU."""
         graph, packer, failures = call.graph, call.packer, []
         result = result.reshape(call.count, call.item_bytes[-1] // result.itemsize)
-        if packer and graph.boundaries and np.count_nonzero(mask := inputs[packer.mask]) == mask.size:
-            packer = None
+        if packer and graph.boundaries:
+            mask = inputs[packer.mask]
+            packer = packer if np.count_nonzero(mask) < mask.size else None
         if not packer:
             given = zip(graph.inputs, inputs, strict=True)
             inputs = [x.reshape(call.count, port.rows, *port.shape) for port, x in given]

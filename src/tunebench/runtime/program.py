@@ -62,13 +62,15 @@ class OpenBackends:
         make = partial(self.backend(step.backend).named, problem, step.candidate)
         return self._kept((*step.name, problem), make)
 
-    def borrowed(self, boundary: Boundary, batch: int, step: Step) -> Step:
-        """A step that was tuned at another size, as it is to run at this one."""
-        if not (self.refits and step.backend in self.allowed):
-            return step
-        problem = boundary.problem(batch, step.math)
-        name = self.backend(step.backend).refitted(problem, step.candidate)
-        return step if name == step.candidate else replace(step, candidate=name)
+    def borrowed(self, graph: Graph, batch: int, planned: Mapping[str, Step]) -> dict[str, Step]:
+        """Steps that were tuned at another size, as they are to run at this one."""
+        steps = dict(planned)
+        for each in graph.boundaries if self.refits else ():
+            if (step := steps.get(each.name)) and step.backend in self.allowed:
+                problem = each.problem(batch, step.math)
+                name = self.backend(step.backend).refitted(problem, step.candidate)
+                steps[each.name] = step if name == step.candidate else replace(step, candidate=name)
+        return steps
 
     def where(self, boundary: str, batch: int, math: Math) -> str:
         """Names a place for an error message."""

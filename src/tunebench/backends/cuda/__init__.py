@@ -11,6 +11,7 @@ from tunebench.backends.cuda import (
     after_map,
     arrays,
     attention,
+    attention_step,
     elementwise,
     excitation,
     group_norm,
@@ -103,7 +104,10 @@ class CudaBackend(Backend):
         return named(problem, gpu_of(self.device).target, name)
 
     def refitted(self, problem: Problem, name: str) -> str:
-        return products.refitted(problem, gpu_of(self.device).target, name)
+        target = gpu_of(self.device).target
+        if isinstance(problem.op, ops.Attention):
+            return attention_step.refitted(problem.op, problem, target, name)
+        return products.refitted(problem, target, name)
 
     @classmethod
     def versions(cls) -> dict[str, str]:

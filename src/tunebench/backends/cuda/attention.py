@@ -3,17 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from math import e, log2
-
-import numpy as np
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import attention_wgmma, flash_attention
+from tunebench.backends.cuda.attention_step import Step, gains, score_defines, softmax_scale, turns
 from tunebench.backends.cuda.flash_attention import Flash, Rows, Scoring, Tile
-from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
+from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, vector_width
 from tunebench.devices.base import Buffer, Launch, in_order
 from tunebench.devices.compiler import Kernel
-from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
+from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir.ops import Attention
 from tunebench.ir.problem import Problem
@@ -26,29 +24,6 @@ FEW_QUERIES = (
     Tile(2, 64, 2, 2),
 )
 MANY_QUERIES = Tile(4, 64, 1, 2), Tile(8, 64, 1, 2), Tile(4, 64)
-# A step's threads, and keys for each seat.
-STEP_BLOCKS = (256, 4), (512, 2), (128, 4), (256, 2), (128, 8), (256, 8), (512, 4)
-
-
-def _turns(op: Attention, site: Site) -> Buffer:
-    capacity = site.problem.inputs[1].shape[3]
-    return site.constant(
-        ("turns", capacity),
-        lambda: op.rotations(site.weights, capacity, np.arange(capacity)).astype(np.float32),
-    )
-
-
-def _gains(op: Attention, site: Site) -> Buffer | None:
-    return None if op.eps is None else site.weight("gains")
-
-
-def _softmax_scale(op: Attention, head: int) -> float:
-    """For a softmax that uses exp2."""
-    return log2(e) * op.score_scale(head)
-
-
-def _score_defines(op: Attention) -> dict[str, int | str]:
-    return {"WINDOW": op.window or 0, "CAP": f"{float(op.cap or 0)}f"}
 
 
 def _by_token(op: Attention, problem: Problem, start: Buffer, pitch: int) -> Rows:
@@ -88,7 +63,7 @@ def _flash(
     def mask(site: Site) -> list[Argument]:
         return [(None if op.length else site.second_input, 0, words, 0, 0, words * length)]
 
-    defines = {"STRIDED": False, "TERMS": 1, "PACKED": op.packed, **_score_defines(op)}
+    defines = {"STRIDED": False, "TERMS": 1, "PACKED": op.packed, **score_defines(op)}
     return Flash(
         *("packed" if op.packed else "flash", problem, target),
         axes=(batch, op.key_heads, op.heads // op.key_heads, length),
@@ -98,7 +73,7 @@ def _flash(
         value_size=head,
         piece=16 // problem.x.element_bytes,
         operands=lambda site: (*inputs(site), _by_token(op, problem, site.output, width)),
-        scoring=lambda _: Scoring(defines, _softmax_scale(op, head), mask),
+        scoring=lambda _: Scoring(defines, softmax_scale(op, head), mask),
         causal=bool(op.length),
     )
 
@@ -126,9 +101,9 @@ def after_rotation(
     def bind(attention: Candidate, site: Site) -> Launch:
         queries, cache = site.scratch(rest.x.nbytes), site.inputs[1]
         earlier = op.depth * head
-        turns = _turns(op, site).part(4 * earlier, 0)
-        tensors = site.x, turns, queries, cache.part(earlier * problem.inputs[1].element_bytes, 0)
-        norm = _gains(op, site), float(op.eps or 0)
+        table = turns(op, site).part(4 * earlier, 0)
+        tensors = site.x, table, queries, cache.part(earlier * problem.inputs[1].element_bytes, 0)
+        norm = gains(op, site), float(op.eps or 0)
         geometry = replace(covering(count, 256), roomy=True)
         rotate = gpu_of(site.device).launcher(kernel, geometry, *tensors, *sizes, *norm)
         mix = attention.bind(site.part("mix", rest, (queries, cache), site.output))
@@ -136,36 +111,6 @@ def after_rotation(
 
     for each in attentions:
         yield replace(each, bind=partial(bind, each), kernels=(*each.kernels, kernel))
-
-
-def _step(op: Attention, problem: Problem, target: Target) -> Iterator[Candidate]:
-    *_, capacity, head = problem.inputs[1].shape
-    # A head's lanes lie in one warp, so a wide one takes more than 16 bytes a lane.
-    vector = 8 if head > 128 and head % 8 == 0 else vector_width(problem, head)
-    lanes, queries = 1 << (head // vector - 1).bit_length(), problem.batch * op.heads
-    partial_bytes = round_up(4 * (head + 2), 16)
-
-    def arguments(splits: int, site: Site) -> tuple[Argument, ...]:
-        partials, arrivals = None, None
-        if splits > 1:
-            partials = site.scratch(queries * splits * partial_bytes)
-            arrivals = site.device.upload(np.zeros(queries, np.uint32))
-        tensors = *site.inputs, _turns(op, site), _gains(op, site), site.output, partials, arrivals
-        sizes = op.key_heads, capacity, divisor(op.heads // op.key_heads)
-        return ((*tensors, *sizes, _softmax_scale(op, head), float(op.eps or 0)),)
-
-    options = {"NORM": op.eps is not None, **_score_defines(op)}
-    for threads, rounds in STEP_BLOCKS if lanes <= 32 else ():
-        spans = ceil_div(min(capacity, op.window or capacity), threads // lanes * rounds)
-        splits = max(1, min(spans, target.multiprocessors // queries))
-        grid, shared = (op.heads, problem.batch, splits), threads // 32 * partial_bytes
-        shape = {"HEAD": head, "VECTOR": vector, "LANES": lanes, "THREADS": threads}
-        yield one_launch(
-            f"held_cache_t{threads}_r{rounds}",
-            kernel_for("attention_step", problem, **shape, **options, ROUNDS=rounds),
-            partial(Geometry, grid, threads, shared, roomy=True),
-            partial(arguments, splits),
-        )
 
 
 def _whole_sequences(flash: Flash, tiles: Iterable[Tile]) -> Iterator[Candidate]:
@@ -179,7 +124,7 @@ def candidates(op: Attention, problem: Problem, target: Target) -> Iterator[Cand
         teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
         return _whole_sequences(flash, (Tile(n, keys) for n in teams for keys in (64, 128)))
     if problem.inputs[2:]:
-        return _step(op, problem, target)
+        return Step(op, problem, target).candidates()
     flash = _flash(op, rotated(problem), target, cached_operands)
     tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
     return after_rotation(op, problem, _whole_sequences(flash, tiles))

@@ -1,7 +1,7 @@
 """Weights that stay in GGML's blocks: a product of a few rows, and unpacking for all else."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import accumulate
 from typing import cast
@@ -38,10 +38,14 @@ from tunebench.ir.weights import LazyWeights
 
 THREADS, PIECE, UNPACKED_A_THREAD = 256, 32, 8
 INPUTS_BYTES, SQUARES_BYTES = 144, 32
-"""The shared memory of a row: for each piece, and once."""
+"""The shared memory of a row in quantised_rows.cu: for each piece, and once."""
+INTEGERS_BYTES, WARP_BYTES = 80, 132
+"""The same in quantised_mma.cu: for each piece, and for each warp."""
 TEAMS = (32, 2), (16, 2), (32, 4), (16, 4), (8, 2), (32, 1), (8, 4), (16, 1)
 """The lanes of a team, and the rows of the weight that it holds at once."""
-RESIDENT_BLOCKS = 2
+RESIDENT_BLOCKS, MOST_TOGETHER = 2, 4
+MMA_BLOCKS = (256, 2, 2), (256, 4, 1), (256, 3, 2), (512, 2, 1), (128, 2, 4), (128, 4, 2)
+"""The threads of a block, the steps that it fetches ahead, and the blocks of a multiprocessor."""
 TILED = "conv_tiled", "conv_wgmma", "conv_persistent"
 """The products that need each row of the weight to be whole slabs."""
 
@@ -78,42 +82,73 @@ def _first_rows(bands: ops.Bands) -> list[int]:
     return list(accumulate((rows for _, rows in bands[:-1]), initial=0))
 
 
+@dataclass(frozen=True)
+class _Walk:
+    """How blocks that stay on their multiprocessors walk over the columns."""
+
+    name: str
+    kernel: str
+    macros: dict[str, int]
+    threads: int
+    columns: int
+    """That a block takes at once."""
+    resident: int
+    row_bytes: int
+    """Of shared memory, for each row of the input."""
+
+
+def _on_tensor_cores(pieces: int, matrices: int) -> Iterator[_Walk]:
+    # Blocks come last if the end of a column leaves over half of their warps idle.
+    for threads, ahead, resident in sorted(MMA_BLOCKS, key=lambda block: block[0] > 16 * pieces):
+        row_bytes = pieces * INTEGERS_BYTES + threads // 32 * WARP_BYTES
+        name, macros = f"blocks_mma_t{threads}_a{ahead}", {"THREADS": threads, "AHEAD": ahead}
+        yield _Walk(name, "quantised_mma", macros, threads, 16 // matrices, resident, row_bytes)
+
+
+def _in_teams(pieces: int, matrices: int) -> Iterator[_Walk]:
+    row_bytes = pieces * INPUTS_BYTES + SQUARES_BYTES
+    # Teams come last if the end of a column leaves them idle for over an eighth of their time.
+    for lanes, held in sorted(TEAMS, key=lambda team: -pieces % team[0] > pieces / 8):
+        if 0 < (columns := held // matrices) <= lanes // MOST_TOGETHER:
+            name, macros = f"blocks_l{lanes}_c{columns}", {"LANES": lanes, "COLUMNS": columns}
+            sizes = THREADS, THREADS // lanes * columns, RESIDENT_BLOCKS, row_bytes
+            yield _Walk(name, "quantised_rows", macros, *sizes)
+
+
 def fused(
     op: ops.Linear, problem: Problem, target: Target, **options: int | str
 ) -> Iterator[Candidate]:
     """One launch for each band. `options` are the macros of its norm, gate and residual."""
     depth, matrices = problem.x.shape[-1], 1 + op.gated
     rows, pieces = problem.x.size // depth, depth // PIECE
-    row_bytes = pieces * INPUTS_BYTES + SQUARES_BYTES
-    together = min(rows, 4, target.shared_bytes // row_bytes)
-    if not together or (op.gated and op.quantised[1:]):
+    if op.gated and op.quantised[1:]:
         return
-    resident = min(RESIDENT_BLOCKS, target.shared_bytes // row_bytes) if together == 1 else 1
 
-    def bind(kernels: tuple[Kernel, ...], a_block: int, site: Site) -> Launch:
+    def bind(walk: _Walk, together: int, kernels: tuple[Kernel, ...], site: Site) -> Launch:
         weight, launches = _array(site, "weight"), []
         bias = site.weight("bias") if op.biased else None
+        resident = min(walk.resident, target.shared_bytes // walk.row_bytes) if together == 1 else 1
         for band, first in enumerate(_first_rows(op.quantised)):
             columns = op.quantised[band][1] // matrices
-            blocks = min(ceil_div(columns, a_block), resident * target.multiprocessors)
+            blocks = min(ceil_div(columns, walk.columns), resident * target.multiprocessors)
             grid = blocks, ceil_div(rows, together)
-            geometry = Geometry(grid, THREADS, together * row_bytes, roomy=True)
+            geometry = Geometry(grid, walk.threads, together * walk.row_bytes, roomy=True)
             held = _blocks(site, weight, band), _scale(site, weight), bias
             sizes = rows, first, columns, op.channels, float(op.eps or 0)
             arguments = site.x, site.second_input, *held, site.output, *sizes
             launches.append(gpu_of(site.device).launcher(kernels[band], geometry, *arguments))
         return in_order(launches)
 
-    # Teams come last if the end of a column leaves them idle for over an eighth of their time.
-    for lanes, held in sorted(TEAMS, key=lambda team: -pieces % team[0] > pieces / 8):
-        if (columns := held // matrices) and together * columns <= lanes:
-            shape = {"DEPTH": depth, "LANES": lanes, "COLUMNS": columns, "ROWS": together}
+    walks = list(_in_teams(pieces, matrices))
+    if problem.precision.tensor_cores:
+        walks = [*_on_tensor_cores(pieces, matrices), *walks[:2]]
+    for walk in walks:
+        if together := min(rows, MOST_TOGETHER, target.shared_bytes // walk.row_bytes):
+            macros = {"DEPTH": depth, "ROWS": together, **walk.macros, **options}
             kernels = tuple(
-                kernel_for("quantised_rows", problem, BLOCK=kind, **shape, **options)
-                for kind, _ in op.quantised
+                kernel_for(walk.kernel, problem, BLOCK=kind, **macros) for kind, _ in op.quantised
             )
-            a_block = THREADS // lanes * columns
-            yield Candidate(f"blocks_l{lanes}_c{columns}", partial(bind, kernels, a_block), kernels)
+            yield Candidate(walk.name, partial(bind, walk, together, kernels), kernels)
 
 
 def _unpacker(kind: str, element: ElementType, to_tf32: bool = False) -> Kernel:

@@ -113,7 +113,8 @@ bool launch(void (*kernel)(Arguments...), const unsigned* sizes, void** pointers
   body = [&] {
     [&]<size_t... I>(std::index_sequence<I...>) {
       kernel(*static_cast<Arguments*>(pointers[I])...);
-    }(std::index_sequence_for<Arguments...>{});
+    }
+    (std::index_sequence_for<Arguments...>{});
   };
   constexpr int MARGIN = 64 << 10;
   shared = static_cast<char*>(aligned_alloc(1024, (sizes[4] / 1024 + 1) * 1024 + MARGIN));
@@ -177,6 +178,12 @@ T __shfl_xor_sync(unsigned, T value, int step) {
   return value;
 }
 
+template <typename T>
+T __shfl_sync(unsigned, T value, int lane) {
+  emulator::exchange(value, [&](auto of) { value = of(lane); });
+  return value;
+}
+
 struct Half {
   unsigned short bits;
 };
@@ -230,6 +237,8 @@ template <int BYTES>
 struct alignas(BYTES) Chunk {
   unsigned words[BYTES / 4];
 };
+
+inline Chunk<16> load_once(const void* global) { return *static_cast<const Chunk<16>*>(global); }
 
 template <int BYTES>
 void copy_async(void* shared, const void* global, bool valid) {

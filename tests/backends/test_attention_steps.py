@@ -1,0 +1,74 @@
+"""One step of a decoder's attention on the tensor cores, on the emulator and on a GPU."""
+
+import random
+
+import pytest
+from support.boundaries import GEMMA_LIKE, assert_all_right, causal_attention, faults
+from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.gguf_twin import write_seeded
+
+from tunebench.backends.cuda import CudaBackend
+from tunebench.backends.cuda.attention_step import MMA_STEP
+from tunebench.devices.cards import usable_cards
+from tunebench.devices.opening import open_device
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.ir import ops
+from tunebench.plan.file import Step
+from tunebench.runtime.language import LanguageModel
+from tunebench.runtime.model import CallOptions
+from tunebench.runtime.picks import Tuned
+from tunebench.runtime.program import OpenBackends
+from tunebench.runtime.sizes import LoadedPlan
+
+EMULATED = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+
+
+def on_tensor_cores(candidates):
+    return [each for each in candidates if each.name.startswith(MMA_STEP)]
+
+
+def random_step(draw, longest):
+    groups, options = draw(1, 3), GEMMA_LIKE | {"window": draw(1, longest)} if draw(0, 1) else {}
+    shape = groups * draw(1, 12), groups, 32 * draw(1, 8)
+    return causal_attention(draw(1, longest), *shape, step=True, **options)
+
+
+@EMULATED
+@pytest.mark.slow
+@pytest.mark.parametrize(("tier", "math"), [(75, "fp16"), (80, "fp16"), (80, "bf16")])
+def test_random_shapes_on_the_emulator(tier, math):
+    rng, backend = random.Random(f"{tier} {math}"), CudaBackend(EmulatedGpu(tier, 24))
+
+    def any_one(candidates):
+        return [rng.choice(on_tensor_cores(candidates))]
+
+    for _ in range(3):
+        under_test = random_step(rng.randint, 1200)
+        assert_all_right(faults(backend, under_test, rng.randint(1, 2), math, any_one))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("math", ["fp16", "bf16"])
+def test_every_block_on_a_gpu(math):
+    draw, gpu = random.Random(math).randint, open_device(usable_cards()[0])
+    if math == "bf16" and gpu.target.tier < 80:
+        pytest.skip("needs bf16")
+    for longest in 40, 900, 9000, 20000:
+        under_test = random_step(draw, longest)
+        assert_all_right(faults(CudaBackend(gpu), under_test, draw(1, 3), math, on_tensor_cores))
+
+
+def test_a_long_generation_leaves_the_pick_of_a_short_one(tmp_path):
+    gpu, launched = EmulatedGpu(), []
+    gpu.launcher = lambda kernel, *_, **__: lambda: launched.append(kernel.source.stem)
+    network = open_network(str(write_seeded(tmp_path, head_dim=32, max_position_embeddings=9000)))
+    workload = Workload(generated_tokens=8)
+    names = [x.name for x in network.graph(workload).boundaries if isinstance(x.op, ops.Attention)]
+    tuned = {1: Tuned([Step(tuple(names), "cuda", "held_cache_t128_r4", "fp16")], 1.0)}
+    plan = LoadedPlan(network, OpenBackends(gpu, ["cuda"]), "fp16", workload, tuned)
+    model = LanguageModel([plan], CallOptions())
+    for count, kernel in (8, "attention_step"), (8000, "attention_step_mma"):
+        launched.clear()
+        model._runner._take_generator(1, 1, count)
+        assert {each for each in launched if "attention" in each} == {kernel}
