@@ -4,14 +4,16 @@ import numpy as np
 import onnxruntime
 import pytest
 from support import typed_models
+from support.eight_bit import write_qdq
 from support.onnx_cases import check_operator
 from support.onnx_models import error_against_onnx_runtime, random_inputs, save, save_detector
-from support.tiny import timings, tune
+from support.tiny import images, timings, tune
 
 import tunebench
 from tunebench.devices import interop
 from tunebench.frontends.onnx.operators import OPERATORS
 from tunebench.ir.precision import PRECISIONS
+from tunebench.plan.file import Plan
 from tunebench.runtime.ort import why_absent
 
 pytestmark = pytest.mark.gpu
@@ -132,3 +134,15 @@ def test_an_empty_cache_is_tuned_and_called(tmp_path):
     assert error_against_onnx_runtime(model, path, inputs) < PRECISIONS["fp32"].model_error
     found = model(*map(cupy.asarray, inputs.values()))
     np.testing.assert_array_equal(found.get(), model(**inputs))
+
+
+def test_a_qdq_file_is_tuned_and_run_on_the_int8_kernels(tmp_path):
+    path = write_qdq(tmp_path, per_channel=True)
+    model = {"id": "qdq", "source": str(path)}
+    tune(tmp_path, models=[model], backends=["cuda"], math=["int8"], batches=[4], candidates=3)
+    assert "wrong" not in set(timings(tmp_path)["status"])
+
+    (plan,) = (tmp_path / "results").glob("*/tuned/qdq.json")
+    assert any(step.math == "int8" for step in Plan.read(plan).entries[0].steps)
+    loaded = tunebench.load(path, plan, math="int8")
+    assert error_against_onnx_runtime(loaded, path, {"x": images(3, 8)}) < 0.02
