@@ -184,6 +184,11 @@ def test_the_library_can_win_in_place_but_never_in_the_driver_only_plan():
     assert (plans["tuned"]["a"].candidate, plans["driver-only"]["a"].candidate) == ("a_lib", "a1")
 
 
+def test_a_library_that_only_ties_in_the_whole_model_is_left_out():
+    plans = assemble({"a1": 5, "a2": 6, "a_lib": 5, "b1": 4})
+    assert plans["tuned"]["a"].candidate == "a1"
+
+
 @pytest.mark.parametrize(("new_ms", "kept"), [(3.9, "a2"), (3.0, "a1")])
 def test_the_last_plan_stays_unless_it_is_clearly_beaten_as_a_whole(new_ms, kept):
     assert (

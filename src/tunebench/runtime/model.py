@@ -11,6 +11,7 @@ import numpy as np
 from tunebench.backends.base import Storage
 from tunebench.devices import interop
 from tunebench.devices.base import Device
+from tunebench.devices.collection import collector_paused
 from tunebench.devices.interop import ArrayLibrary, DeviceLibrary
 from tunebench.errors import ConfigError, InputError
 from tunebench.frontends.network import Workload
@@ -298,7 +299,7 @@ class Model(metaclass=ABCMeta):  # noqa: B024
             self._ports if with_types else ports, names_of(self._ports, positional, named), arrays
         )
         shapes = found.shapes[: len(ports)]
-        with self._lock:
+        with self._lock, collector_paused():
             packer = self._packers.for_shapes(shapes) if library.on_host else None
             packer = packer.with_types if packer and with_types else packer
             if packer and not self._sizes.planned(shapes):

@@ -51,7 +51,8 @@ class PlanBuilder:
             for first, each in results.items()
         }
         tuned = settle(together(tuned, default), self._options(rivals), thorough=False)
-        if self.search.gain(driver_only, tuned, MARGIN_IN_PLACE):
+        # A library must earn its place: it takes time to load, and can slow a graph's launch.
+        if not self.search.gain(tuned, driver_only, MARGIN_IN_PLACE):
             tuned = driver_only
         return {
             DEFAULT: default,

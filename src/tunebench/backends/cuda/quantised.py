@@ -44,7 +44,7 @@ INTEGERS_BYTES, WARP_BYTES = 80, 132
 TEAMS = (32, 2), (16, 2), (32, 4), (16, 4), (8, 2), (32, 1), (8, 4), (16, 1)
 """The lanes of a team, and the rows of the weight that it holds at once."""
 RESIDENT_BLOCKS, MOST_TOGETHER = 2, 4
-MMA_BLOCKS = (256, 2, 2), (256, 4, 1), (256, 3, 2), (512, 2, 1), (128, 2, 4), (128, 4, 2)
+MMA_BLOCKS = (512, 2, 1), (256, 3, 2), (256, 2, 2)
 """The threads of a block, the steps that it fetches ahead, and the blocks of a multiprocessor."""
 TILED = "conv_tiled", "conv_wgmma", "conv_persistent"
 """The products that need each row of the weight to be whole slabs."""
@@ -139,10 +139,8 @@ def fused(
             launches.append(gpu_of(site.device).launcher(kernels[band], geometry, *arguments))
         return in_order(launches)
 
-    walks = list(_in_teams(pieces, matrices))
-    if problem.precision.tensor_cores:
-        walks = [*_on_tensor_cores(pieces, matrices), *walks[:2]]
-    for walk in walks:
+    walks = _on_tensor_cores if problem.precision.tensor_cores else _in_teams
+    for walk in walks(pieces, matrices):
         if together := min(rows, MOST_TOGETHER, target.shared_bytes // walk.row_bytes):
             macros = {"DEPTH": depth, "ROWS": together, **walk.macros, **options}
             kernels = tuple(

@@ -1,7 +1,7 @@
 // RMS norm, product with quantised weights, and gate or residual, for the few rows of a decoder's
-// step. A block puts the input in shared memory once, and its teams of lanes then walk over the
-// columns, unpacking in registers. Weights are fetched ahead, the first while the predecessor still
-// runs. The grid is (any number of blocks, row groups).
+// step in fp32. A block puts the input in shared memory once, and its teams of lanes then walk over
+// the columns, unpacking in registers. Weights are fetched ahead, the first while the predecessor
+// still runs. The grid is (any number of blocks, row groups).
 //
 // IN, OUT       element types
 // BLOCK         the weights' type
