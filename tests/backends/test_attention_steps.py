@@ -59,16 +59,19 @@ def test_every_block_on_a_gpu(math):
         assert_all_right(faults(CudaBackend(gpu), under_test, draw(1, 3), math, on_tensor_cores))
 
 
-def test_a_long_generation_leaves_the_pick_of_a_short_one(tmp_path):
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize(
+    ("tuned_at", "count", "kernel"),
+    [(8, 8, "attention_step"), (8000, 8000, "attention_step"), (8, 8000, "attention_step_mma")],
+)
+def test_only_a_far_longer_generation_leaves_its_pick(tmp_path, tuned_at, count, kernel, is_packed):
     gpu, launched = EmulatedGpu(), []
     gpu.launcher = lambda kernel, *_, **__: lambda: launched.append(kernel.source.stem)
     network = open_network(str(write_seeded(tmp_path, head_dim=32, max_position_embeddings=9000)))
-    workload = Workload(generated_tokens=8)
+    workload = Workload(generated_tokens=tuned_at)
     names = [x.name for x in network.graph(workload).boundaries if isinstance(x.op, ops.Attention)]
     tuned = {1: Tuned([Step(tuple(names), "cuda", "held_cache_t128_r4", "fp16")], 1.0)}
-    plan = LoadedPlan(network, OpenBackends(gpu, ["cuda"]), "fp16", workload, tuned)
-    model = LanguageModel([plan], CallOptions())
-    for count, kernel in (8, "attention_step"), (8000, "attention_step_mma"):
-        launched.clear()
-        model._runner._take_generator(1, 1, count)
-        assert {each for each in launched if "attention" in each} == {kernel}
+    backends = OpenBackends(gpu, ["cuda"], refits_products=not is_packed)
+    model = LanguageModel([LoadedPlan(network, backends, "fp16", workload, tuned)], CallOptions())
+    model._runner._take_generator(1, 1, count)
+    assert {each for each in launched if "attention" in each} == {kernel}

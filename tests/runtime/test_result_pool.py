@@ -56,6 +56,17 @@ def test_pinned_memory_is_bounded_however_results_are_kept(monkeypatch):
     assert len({each.ctypes.data for each in kept}) == 9
 
 
+def test_small_results_pin_few_blocks_and_idle_ones_make_room_for_another_size():
+    pool, kept, small = ResultPool(gpu := PinningGpu(), CallLock()), [], (1 << 14,)
+    for _ in range(200):
+        pool.empty(small)
+        kept.append(pool.empty(small))
+    assert len(gpu.pinned) == result_pool.MOST_PINNED_BLOCKS
+    kept.clear()
+    pool.empty(SHAPE)
+    assert pool.empty(SHAPE).ctypes.data == gpu.pinned[result_pool.MOST_PINNED_BLOCKS]
+
+
 def test_memory_that_cannot_be_pinned_serves_as_it_is(monkeypatch):
     def refuse(nbytes):
         raise OutOfMemoryError("cuMemHostRegister", "CUDA_ERROR_OUT_OF_MEMORY (2)")

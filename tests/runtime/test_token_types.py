@@ -78,6 +78,21 @@ def test_types_that_are_all_zero_run_what_none_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_arguments_of_other_kinds_may_follow_a_call_on_arrays():
+    class Listed:
+        def __init__(self, array):
+            self.array, self.shape, self.dtype = array, list(array.shape), array.dtype
+
+        def __array__(self, *_, **__):
+            return self.array
+
+    model = tunebench.load("builtin://minilm", backend="cpu")
+    ids, mask = padded_text(2, 6).values()
+    wanted = model(ids, mask)
+    for other in Listed(mask), mask.tolist(), np.ma.array(mask), mask:
+        np.testing.assert_array_equal(model(ids, other), wanted)
+
+
 def test_a_call_with_types_runs_the_tuned_picks(tmp_path, monkeypatch):
     folder, _ = HEADS["reranker"](tmp_path / "model")
     tune(tmp_path, models=[{"id": "reranker", "source": str(folder)}])

@@ -185,7 +185,7 @@ def test_the_library_can_win_in_place_but_never_in_the_driver_only_plan():
 
 
 def test_a_library_that_only_ties_in_the_whole_model_is_left_out():
-    plans = assemble({"a1": 5, "a2": 6, "a_lib": 5, "b1": 4})
+    plans = assemble({"a1": 5, "a2": 6, "a_lib": 5, "b1": 4}, library_ms=0.003)
     assert plans["tuned"]["a"].candidate == "a1"
 
 

@@ -89,16 +89,18 @@ def kernels_for(
     if any(packed(each.graph) for each in held):
         yield from ((kernel, gpu.target) for kernel in SPREADERS.values())
     asked: dict[tuple[Problem, str, str], Step | None] = {}
+    own = OpenBackends(gpu, ["cuda"], refits_products=False)
     for loaded in ways:
         for graph, batch, steps in _runs(loaded, held):
             planned = by_boundary(steps)
+            refitted = own.borrowed(graph, batch, planned)
             for boundary in scaled_graph(graph, planned, loaded[0].math).boundaries:
                 step = planned.get(boundary.name)
                 problem = boundary.problem(batch, step.math if step else loaded[0].math)
-                asked[problem, *(step.name if step else ("", ""))] = step
+                for way in step, refitted.get(boundary.name):
+                    asked[problem, *(way.name if way else ("", ""))] = way
                 for copy in conversions(boundary, planned, batch, loaded[0].math).values():
                     asked[copy, "", ""] = None
-    own = OpenBackends(gpu, ["cuda"])
     for (problem, backend, _), step in asked.items():
         with suppress(IndexOverflowError):
             if backend == "library":  # Some of its candidates end in a small kernel of ours.

@@ -16,7 +16,7 @@ from tunebench.runtime.generation_request import Endings, GenerationRequest, Pro
 from tunebench.runtime.generator import Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.packed_layout import rounded_tokens
-from tunebench.runtime.picks import Picks, nearest_steps
+from tunebench.runtime.picks import Picks, nearest_steps, outgrows
 from tunebench.runtime.recent import FEWEST_KEPT
 from tunebench.runtime.sizes import LARGEST_UNTUNED_BATCH, LoadedPlan, Sizes
 
@@ -96,7 +96,8 @@ class GenerationRunner:
                     tokens = generator.take(min(at_once, count - made), made + at_once < count)
                 yield tokens
         finally:
-            self._idle = generator
+            with self._lock.bare:  # This frees the last one, which a capture would forbid.
+                self._idle = generator
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -119,10 +120,11 @@ class GenerationRunner:
         del idle  # Its memory is freed first.
         step = self._step_graph(tokens)
         nbytes = max(self._block_bytes(batch, x) for x in (self._prompt_graph(length, step), step))
-        backends, picks = self._loaded.backends, nearest_steps(self._step_picks, tokens, batch)
-        planned = step, backends.borrowed(step, batch, by_boundary(picks))
-        storage = self._sizes.executables.storage
-        return Generator(backends, storage, self._loaded.math, batch, planned, nbytes)
+        backends, storage = self._loaded.backends, self._sizes.executables.storage
+        steps = by_boundary(nearest_steps(self._step_picks, tokens, batch))
+        if outgrows(self._step_picks, tokens, batch):
+            steps = backends.borrowed(step, batch, steps)
+        return Generator(backends, storage, self._loaded.math, batch, (step, steps), nbytes)
 
     def _most_room(self, tokens: int) -> float:
         """A cache's size chooses its rotation, so it passes the short context only if these do."""

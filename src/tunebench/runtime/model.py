@@ -150,8 +150,8 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         self._lock.check_process()
         with self._device.in_use():
             given = (*inputs, *named.values())
-            signature = self._signature(given, (len(inputs), *named))
-            if call := self._calls.get(signature):
+            signature, call = self._look_up(given, (len(inputs), *named))
+            if call:
                 arrays: Sequence[Any] = given
             else:
                 signature, arrays = self._made_ready(signature, given, inputs, named)
@@ -178,13 +178,16 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         )
         return outputs
 
-    def _signature(self, given: Sequence[Any], names: tuple[Any, ...]) -> Signature:
-        """Empty where the arguments are of a kind that must be converted first."""
+    def _look_up(
+        self, given: Sequence[Any], names: tuple[Any, ...]
+    ) -> tuple[Signature, BoundCall | None]:
+        """The signature is empty where some argument is of another kind than the first."""
         try:
             library = self._libraries[type(given[0])]
-            return library, names, *map(library.form_of, given)
-        except (LookupError, AttributeError):
-            return ()
+            signature = library, names, *map(library.form_of, given)
+            return signature, self._calls.get(signature)
+        except (LookupError, AttributeError, TypeError, ValueError):
+            return (), None
 
     def _made_ready(
         self,

@@ -76,7 +76,7 @@ class PackOptions(LoadOptions):
         def has_code(candidate: Candidate) -> bool:
             return card is None or self.precompiled.serves(candidate.kernels, card.target(tier))
 
-        return OpenBackends(device, allowed, has_code=has_code, refits=False)
+        return OpenBackends(device, allowed, has_code=has_code, refits_products=False)
 
     def machine_fields(self, card: Card | None, tier: str, used: Collection[str]) -> Fingerprint:
         """Our kernels are compiled already, so this machine's NVRTC counts for nothing."""

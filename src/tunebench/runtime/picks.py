@@ -29,31 +29,35 @@ Picks = Mapping[Workload, Mapping[int, Tuned]]
 """By workload and batch size."""
 
 
-def _nearest(picks: Picks, extent: int, batch: int) -> tuple[Workload, Sequence[Step]]:
+def _nearest(picks: Picks, extent: int, batch: int) -> tuple[Workload, int] | None:
     def distance(tuned: tuple[Workload, int]) -> float:
         stretch = tuned[0].extent / extent
         return abs(log(stretch * tuned[1] / batch)) + LENGTH_WEIGHT * abs(log(stretch))
 
     sizes = [(workload, size) for workload, by_size in picks.items() for size in by_size]
-    if not sizes:
-        return Workload(), ()
-    workload, size = min(sizes, key=distance)
-    return workload, picks[workload][size].steps
+    return min(sizes, key=distance, default=None)
 
 
 def nearest_steps(picks: Picks, extent: int, batch: int) -> Sequence[Step]:
     """Those tuned for the most similar work. They name kernels, which fit other sizes too."""
-    return _nearest(picks, extent, batch)[1]
+    found = _nearest(picks, extent, batch)
+    return picks[found[0]][found[1]].steps if found else ()
+
+
+def outgrows(picks: Picks, extent: int, batch: int) -> bool:
+    """Whether this is over twice the work that the nearest steps were tuned for."""
+    found = _nearest(picks, extent, batch)
+    return found is not None and extent * batch > 2 * found[0].extent * found[1]
 
 
 def borrowed_steps(
     picks: Picks, graphs: Mapping[Workload, Graph], graph: Graph, extent: int, batch: int
 ) -> Sequence[Step]:
     """The nearest, with only the scales of tensors that `graph` has too. `graphs` are the tuned."""
-    workload, steps = _nearest(picks, extent, batch)
-    if not any(step.scale for step in steps):
+    found, steps = _nearest(picks, extent, batch), nearest_steps(picks, extent, batch)
+    if not (found and any(step.scale for step in steps)):
         return steps
-    ours, theirs = Readers(graph), Readers(graphs[workload])
+    ours, theirs = Readers(graph), Readers(graphs[found[0]])
     return [
         replace(x, scale=None)
         if x.scale and not ours.is_same_tensor(x.boundaries[0], theirs)

@@ -13,6 +13,7 @@ from tunebench.devices.base import Buffer, Device, Launch, in_order
 from tunebench.devices.compiler import Kernel
 from tunebench.errors import ExecutionError, NoKernelError, UnimplementedError
 from tunebench.ir.graph import Boundary, Graph, Tensor
+from tunebench.ir.ops import Attention
 from tunebench.ir.precision import Math
 from tunebench.ir.problem import Layout, Problem
 from tunebench.plan.file import Step
@@ -38,8 +39,8 @@ class OpenBackends:
     """Whether the caller asked for the libraries wherever they have a candidate."""
     has_code: Callable[[Candidate], bool] = lambda _: True
     """False for one whose kernels are not in a pack, on a machine that cannot compile them."""
-    refits: bool = True
-    """False for a pack, which has the kernels of its picks at hand and no others."""
+    refits_products: bool = True
+    """False for a pack, which has the tiles of its picks at hand and no others."""
     opened: dict[str, Backend] = field(default_factory=dict)
     _offers: dict[Hashable, list[Candidate]] = field(default_factory=dict)
 
@@ -65,8 +66,9 @@ class OpenBackends:
     def borrowed(self, graph: Graph, batch: int, planned: Mapping[str, Step]) -> dict[str, Step]:
         """Steps that were tuned at another size, as they are to run at this one."""
         steps = dict(planned)
-        for each in graph.boundaries if self.refits else ():
-            if (step := steps.get(each.name)) and step.backend in self.allowed:
+        for each in graph.boundaries:
+            refits = self.refits_products or isinstance(each.op, Attention)
+            if refits and (step := steps.get(each.name)) and step.backend in self.allowed:
                 problem = each.problem(batch, step.math)
                 name = self.backend(step.backend).refitted(problem, step.candidate)
                 steps[each.name] = step if name == step.candidate else replace(step, candidate=name)

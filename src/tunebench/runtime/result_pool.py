@@ -17,7 +17,7 @@ from tunebench.ir.precision import Array
 from tunebench.runtime.call_lock import CallLock
 
 POOLED_BYTES, SPARE_BLOCKS = range(1 << 16, 1 << 28), 3
-MOST_PINNED_BYTES = 1 << 29
+MOST_PINNED_BYTES, MOST_PINNED_BLOCKS = 1 << 29, 48
 
 _pools: "weakref.WeakSet[ResultPool]" = weakref.WeakSet()
 
@@ -68,7 +68,11 @@ class ResultPool:
         if (block := _take(self._spare, nbytes)) is None:
             return np.empty(nbytes, np.uint8), self._spare
         with self._lock:
-            if nbytes + sum(map(len, self._alive.values())) > self._most_bytes:
+            if len(self._alive) >= MOST_PINNED_BLOCKS:
+                with suppress(IndexError):
+                    home.pop()  # One that is idle, and of another size.
+            is_full = len(self._alive) >= MOST_PINNED_BLOCKS
+            if is_full or nbytes + sum(map(len, self._alive.values())) > self._most_bytes:
                 return block, self._spare
             try:
                 pinned = self._device.allocate_result(nbytes)

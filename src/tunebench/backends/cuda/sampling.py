@@ -13,7 +13,7 @@ def _team(vocabulary: int, target: Target) -> tuple[int, int]:
     """Its blocks, and their threads."""
     if vocabulary < LARGE_VOCABULARY:
         return 1, 64
-    return CLUSTER if target.tier >= 90 else 1, 1024
+    return CLUSTER if target.tier == 90 else 1, 1024
 
 
 def choosing_kernel(vocabulary: int, target: Target) -> Kernel:
