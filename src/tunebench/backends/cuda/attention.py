@@ -6,7 +6,13 @@ from functools import partial
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import attention_wgmma, flash_attention
-from tunebench.backends.cuda.attention_step import Step, gains, score_defines, softmax_scale, turns
+from tunebench.backends.cuda.attention_step import (
+    AttentionStep,
+    gains,
+    score_defines,
+    softmax_scale,
+    turns,
+)
 from tunebench.backends.cuda.flash_attention import Flash, Rows, Scoring, Tile
 from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, vector_width
 from tunebench.devices.base import Buffer, Launch, in_order
@@ -124,7 +130,7 @@ def candidates(op: Attention, problem: Problem, target: Target) -> Iterator[Cand
         teams = (4, 8, 2) if flash.crowded else (2, 4, 1)
         return _whole_sequences(flash, (Tile(n, keys) for n in teams for keys in (64, 128)))
     if problem.inputs[2:]:
-        return Step(op, problem, target).candidates()
+        return AttentionStep(op, problem, target).candidates()
     flash = _flash(op, rotated(problem), target, cached_operands)
     tiles = MANY_QUERIES + FEW_QUERIES if flash.crowded else FEW_QUERIES + MANY_QUERIES
     return after_rotation(op, problem, _whole_sequences(flash, tiles))

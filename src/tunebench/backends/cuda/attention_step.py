@@ -45,7 +45,7 @@ def score_defines(op: Attention) -> dict[str, int | str]:
     return {"WINDOW": op.window or 0, "CAP": f"{float(op.cap or 0)}f"}
 
 
-class Step:
+class AttentionStep:
     """One step of a decoder's attention, as both of its kernels see it."""
 
     def __init__(self, op: Attention, problem: Problem, target: Target) -> None:
@@ -118,5 +118,5 @@ def refitted(op: Attention, problem: Problem, target: Target, name: str) -> str:
     """What was picked for a short cache is several times too slow for a long one."""
     if not (op.length and problem.inputs[2:]) or name.startswith(MMA_STEP):
         return name
-    step = Step(op, problem, target)
+    step = AttentionStep(op, problem, target)
     return next((each.name for each in step.on_tensor_cores() if step.is_long), name)
