@@ -19,7 +19,9 @@ from tunebench.ir.precision import (
     WIDE_TYPES,
     Array,
     ElementType,
+    converted,
     numpy_type,
+    zero_padded,
 )
 
 T = TypeVar("T")
@@ -168,11 +170,11 @@ def weight_in(
     """With rows of zeros up to a `multiple`. A large one is never whole in float32."""
     weight = weights.data[name] if isinstance(weights, LazyWeights) else weights[name]
     height, *row = weight.shape
-    result = np.zeros((height + -height % multiple, *row), numpy_type(element))
-    if isinstance(weight, LazyArray):
-        weight.map_blocks(result[:height].__setitem__)
-    else:
-        result[:height] = weight
+    spare = -height % multiple
+    if not isinstance(weight, LazyArray):
+        return zero_padded(converted(weight, element), [(0, spare), *[(0, 0)] * len(row)])
+    result = np.zeros((height + spare, *row), numpy_type(element))
+    weight.map_blocks(result[:height].__setitem__)
     return result
 
 

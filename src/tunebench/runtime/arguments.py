@@ -184,7 +184,7 @@ def _takes(port: Port, *integers: int) -> bool:
 
 
 def _extremes(values: Array) -> tuple[int, ...]:
-    """On a sentence's few tokens, this takes a fifth of the time of `min` and `max`."""
+    """On a sentence's few tokens, this is quicker than `min` and `max`."""
     return (values.item(values.argmin()), values.item(values.argmax())) if values.size else ()
 
 

@@ -48,10 +48,10 @@ class Executable:
 
     @cached_property
     def input_types(self) -> list[np.dtype]:
-        return [np.dtype(numpy_type(layout.element)) for layout in self.layouts[:-1]]
+        return [numpy_type(layout.element) for layout in self.layouts[:-1]]
 
     @cached_property
-    def _is_one_launch(self) -> bool:
+    def _runs_in_place(self) -> bool:
         return len(self.recording.movable) == len(self.homes) and not self.program.state.position
 
     def run(self, queue: Queue, addresses: Addresses, starting: Mark | None = None) -> None:
@@ -60,7 +60,7 @@ class Executable:
             queue.wait_for(self.done)
             if starting:
                 queue.set(starting)
-            if self._is_one_launch and not reduce(or_, addresses) % VECTOR_BYTES:
+            if self._runs_in_place and not reduce(or_, addresses) % VECTOR_BYTES:
                 self.recording.move(addresses)
                 queue.launch(self.recording)
             else:

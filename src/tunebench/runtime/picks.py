@@ -54,13 +54,15 @@ def borrowed_steps(
     picks: Picks, graphs: Mapping[Workload, Graph], graph: Graph, extent: int, batch: int
 ) -> Sequence[Step]:
     """The nearest, with only the scales of tensors that `graph` has too. `graphs` are the tuned."""
-    found, steps = _nearest(picks, extent, batch), nearest_steps(picks, extent, batch)
-    if not (found and any(step.scale for step in steps)):
-        return steps
-    ours, theirs = Readers(graph), Readers(graphs[found[0]])
+    if not (found := _nearest(picks, extent, batch)):
+        return ()
+    workload, size = found
+    if not (tuned := picks[workload][size]).has_scales:
+        return tuned.steps
+    ours, theirs = Readers(graph), Readers(graphs[workload])
     return [
         replace(x, scale=None)
         if x.scale and not ours.is_same_tensor(x.boundaries[0], theirs)
         else x
-        for x in steps
+        for x in tuned.steps
     ]

@@ -137,7 +137,7 @@ class _Slot:
             staging = self._on_host(nbytes, upward=True)
             for values, kind, start in placed:
                 np.ndarray(values.shape, kind, staging, start)[...] = values
-            self._queue.upload(Buffer(memory.address, nbytes, memory), staging)
+            self._queue.upload(memory.part(0, nbytes), staging)
             return
         for values, kind, start in (each for each in placed if each[0].size):
             if self._is_direct(values, kind):
@@ -175,7 +175,7 @@ class _Slot:
         queue.set(uploaded)
         phases.lap("pack_ms")
 
-        executable.run(queue, tuple(map(memory.address.__add__, executable.offsets)), computing)
+        executable.run(queue, tuple([memory.address + x for x in executable.offsets]), computing)
         queue.set(computed)
         self._output = self._start_download(batch, memory.part(start, nbytes))
         if not isinstance(self._output, Buffer):
@@ -240,7 +240,7 @@ class TransferPipeline:
         self._threads = CopyThreads()
         self._new_slot = partial(_Slot, device, self._threads, lock)
         self._idle: list[list[_Slot]] = [[] for _ in range(CALLS_AT_ONCE)]
-        self._permits = SimpleQueue[None]()  # It is ten times as quick as a semaphore.
+        self._permits = SimpleQueue[None]()  # It is quicker than a semaphore.
         for _ in self._idle:
             self._permits.put(None)
 
@@ -265,7 +265,7 @@ class TransferPipeline:
                 try:
                     if len(slots) == len(sent):
                         slots.append(self._new_slot())
-                    slot = slots[bool(sent) and sent[0][0] is slots[0]]
+                    slot = slots[1] if sent and sent[0][0] is slots[0] else slots[0]
                     slot.send(batch, phases)
                     sent.append((slot, batch))
                 except CallError as error:

@@ -7,7 +7,7 @@ from math import e, log2, prod
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda.launching import kernel_for, one_launch, vector_width
+from tunebench.backends.cuda.launching import kernel_for, lanes_holding, one_launch, vector_width
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, divisor, round_up
 from tunebench.devices.tiers import Target
@@ -54,7 +54,7 @@ class AttentionStep:
         self._head, self._keys = head, min(self._capacity, op.window or self._capacity)
         # A head's lanes lie in one warp, so a wide one takes more than 16 bytes a lane.
         self._vector = 8 if head > 128 and head % 8 == 0 else vector_width(problem, head)
-        self._lanes = 1 << (head // self._vector - 1).bit_length()
+        self._lanes = lanes_holding(head // self._vector, 1)
         self._partial_bytes = round_up(4 * (head + 2), 16)
 
     @property
@@ -119,4 +119,4 @@ def refitted(op: Attention, problem: Problem, target: Target, name: str) -> str:
     if not (op.length and problem.inputs[2:]) or name.startswith(MMA_STEP):
         return name
     step = AttentionStep(op, problem, target)
-    return next((each.name for each in step.on_tensor_cores() if step.is_long), name)
+    return next((each.name for each in step.on_tensor_cores()), name) if step.is_long else name

@@ -161,14 +161,14 @@ template <typename T>
 DEVICE void mma(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
 
 #if TIER >= 80
-#define DEFINE_MMA(T, SHAPE, TYPE)                                                    \
-  template <>                                                                         \
-  DEVICE void mma<T>(float(&d)[4], const unsigned(&a)[4], unsigned b0, unsigned b1) { \
-    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                       \
-        ".f32 "                                                                       \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                              \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));              \
+#define DEFINE_MMA(T, SHAPE, TYPE)                                                      \
+  template <>                                                                           \
+  DEVICE void mma<T>(float (&d)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) { \
+    asm("mma.sync.aligned." SHAPE ".row.col.f32." TYPE "." TYPE                         \
+        ".f32 "                                                                         \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                \
   }
 DEFINE_MMA(Half, "m16n8k16", "f16")
 DEFINE_MMA(BFloat16, "m16n8k16", "bf16")
@@ -229,13 +229,13 @@ DEVICE void mma<Uint8>(int (&d)[4], const unsigned (&a)[4], unsigned b0, unsigne
 template <typename T>
 DEVICE void short_mma(float (&d)[4], const unsigned (&a)[2], unsigned b);
 
-#define DEFINE_SHORT_MMA(T, TYPE)                                             \
-  template <>                                                                 \
-  DEVICE void short_mma<T>(float(&d)[4], const unsigned(&a)[2], unsigned b) { \
-    asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE                 \
-        ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"            \
-        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                      \
-        : "r"(a[0]), "r"(a[1]), "r"(b));                                      \
+#define DEFINE_SHORT_MMA(T, TYPE)                                               \
+  template <>                                                                   \
+  DEVICE void short_mma<T>(float (&d)[4], const unsigned (&a)[2], unsigned b) { \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32." TYPE "." TYPE                   \
+        ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"              \
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                        \
+        : "r"(a[0]), "r"(a[1]), "r"(b));                                        \
   }
 DEFINE_SHORT_MMA(Half, "f16")
 #if TIER >= 80

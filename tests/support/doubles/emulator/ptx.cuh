@@ -113,8 +113,7 @@ bool launch(void (*kernel)(Arguments...), const unsigned* sizes, void** pointers
   body = [&] {
     [&]<size_t... I>(std::index_sequence<I...>) {
       kernel(*static_cast<Arguments*>(pointers[I])...);
-    }
-    (std::index_sequence_for<Arguments...>{});
+    }(std::index_sequence_for<Arguments...>{});
   };
   constexpr int MARGIN = 64 << 10;
   shared = static_cast<char*>(aligned_alloc(1024, (sizes[4] / 1024 + 1) * 1024 + MARGIN));
