@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 from harness import card, timing
 from harness.figures import Target, print_header, print_row
-from harness.models import TOKEN_IDS, ZOO
+from harness.models import MODELS, TOKEN_IDS, ZOO
 from harness.peers import dynamic_peer
 from harness.run import load, parser_for, run
 from harness.workers import Worker
@@ -37,7 +37,7 @@ class UntunedSize:
 
     def __init__(self, folder, name, batch, length):
         self._load, self._ids = partial(load, folder, name), (name, exact_id(name, length))
-        self._batch, self._arrays = batch, ZOO[name].inputs(batch, length)
+        self._batch, self._arrays = batch, MODELS[name].inputs(batch, length)
 
     def load(self, compared):
         given, models = card.tensors(self._arrays), [*map(self._load, self._ids[: 1 + compared])]
@@ -90,10 +90,10 @@ class AnySize:
             keys = ZOO[name].size_keys
             self.tunes.setdefault(name, (name, keys))
             self.tunes[exact_id(name, None)] = name, keys | {"batches": BATCHES}
-            if keys:
-                self._cases.append((name, LENGTH_BATCH, LENGTH))
-                keys = {"sequence_length": LENGTH, "batches": [LENGTH_BATCH]}
-                self.tunes[exact_id(name, LENGTH)] = name, keys
+        for name in dict.fromkeys([*TEXT_MODELS, *(x for x in names if ZOO[x].size_keys)]):
+            self._cases.append((name, LENGTH_BATCH, LENGTH))
+            keys = {"sequence_length": LENGTH, "batches": [LENGTH_BATCH]}
+            self.tunes[exact_id(name, LENGTH)] = name, keys
 
     def _text_worker(self, name, size):
         return Worker(self._folder, f"text-{name}-{size}", MixedText, size)

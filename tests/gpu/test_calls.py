@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnxruntime
 import pytest
 from support.boundaries import UNSCALED_MATHS
 from support.encoders import as_list, onnx_encoder, padded_text
@@ -150,6 +151,19 @@ def test_packed_text_matches_the_cpu(tmp_path, source, math):
         text = padded_text(rows, length, padding)
         for found, wanted in zip(as_list(model(**text)), as_list(on_cpu(**text)), strict=True):
             assert distance(found, wanted) < PRECISIONS[math].model_error
+
+
+@pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
+def test_an_export_takes_device_arrays_of_any_shorter_length(tmp_path, ending):
+    import cupy
+
+    path = onnx_encoder(tmp_path, ending)
+    model, session = tunebench.load(path, math="fp16"), onnxruntime.InferenceSession(str(path))
+    for rows, length in ((1, 1), (9, 70), (40, 5), (3, 200)):
+        text = padded_text(rows, length, "scattered")
+        found = as_list(model(**{name: cupy.asarray(x) for name, x in text.items()}))
+        for ours, theirs in zip(found, session.run(None, text), strict=True):
+            assert distance(ours.get(), theirs) < PRECISIONS["fp16"].model_error
 
 
 def test_executables_and_weights_do_not_pile_up_however_many_sizes_arrive(monkeypatch):

@@ -4,12 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.doubles.lazy_gpu import LazyGpu
 from support.encoders import POSITIONS, as_list, onnx_encoder, padded_text, zeroed
 from support.heads import HEADS
 from support.sentences import every_module
 
 import tunebench
+from tunebench.devices.cpu import Cpu
 from tunebench.errors import DoesNotFitError, InputError
 from tunebench.frontends import onnx, open_network
 from tunebench.frontends.network import Workload
@@ -85,6 +87,39 @@ def test_an_export_is_imported_no_more_for_a_shorter_length(tmp_path, monkeypatc
         text = padded_text(rows, length, padding)
         wanted = theirs(path, text) if rows else [y[:0] for y in theirs(path, padded_text(1, 7))]
         assert_close(model(**text), zeroed(wanted, text["attention_mask"]))
+
+
+def on_device_arrays(source, text, backend="cpu", math="fp32", first=None):
+    """The outputs for `text`. After a call on `first`, nothing may be imported."""
+    model = on(gpu := EmulatedGpu() if backend == "cuda" else Cpu(), backend, source, math)
+    take_device_arrays(model, gpu)
+    with pytest.MonkeyPatch.context() as patch:
+        for each in filter(None, (first, text)):
+            found = model(**{name: x.view(DeviceArray) for name, x in each.items()})
+            patch.setattr(onnx, "Translation", None)
+    return found
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
+def test_device_arrays_of_a_shorter_length_need_no_import(tmp_path, ending, padding):
+    path = onnx_encoder(tmp_path, ending)
+    for rows, length in ((4, 9), (1, 1), (40, 3), (2, 200), (2, 256)):
+        text = padded_text(rows, length, padding)
+        assert_close(on_device_arrays(path, text, first=padded_text(1, 150)), theirs(path, text))
+
+
+@pytest.mark.parametrize("ending", ["scaled by the length", "last position", "tags"])
+def test_device_arrays_are_right_where_a_length_must_be_imported(tmp_path, ending):
+    path, text = onnx_encoder(tmp_path, ending), padded_text(3, 9)
+    assert_close(on_device_arrays(path, text), theirs(path, text))
+
+
+@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.slow
+def test_our_kernels_run_shorter_rows(tmp_path):
+    path, text = onnx_encoder(tmp_path, "both"), padded_text(5, 70, "left")
+    assert_close(on_device_arrays(path, text, "cuda", "fp16"), theirs(path, text), 2e-2)
 
 
 @pytest.mark.parametrize(

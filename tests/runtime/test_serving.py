@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from support.doubles.host_as_device import DeviceArray, HostAsDevice
+from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.doubles.lazy_gpu import LazyGpu
 from support.tiny import IMAGE, images, write_tiny
 
@@ -51,20 +51,9 @@ def item_bytes(weights):
     return ByteBudget(0, "fp32").item_bytes(open_network(weights).graph(SIZE))
 
 
-class ReadyArrays(HostAsDevice):
-    def is_ready(self, value):
-        return type(value) is DeviceArray
-
-    def empty(self, shape):
-        return np.full(shape, np.nan, np.float32).view(DeviceArray)
-
-    def stream(self):
-        return 0
-
-
 def test_queued_calls_on_device_arrays_each_get_their_own_result(weights):
-    model, stream = on(gpu := LazyGpu(), weights), gpu.new_queue()
-    model._libraries[DeviceArray], gpu.queue_of = ReadyArrays(0), lambda _: stream
+    model = on(gpu := LazyGpu(), weights)
+    stream = take_device_arrays(model, gpu)
     given = [images(count) + count for count in (1, 4, 3, 9, 0, 4)]  # 9 and 0 are not one launch.
     results = [model(x.view(DeviceArray), label="queued") for x in given]
     assert np.isnan(results[-1]).all()  # Nothing has waited.

@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.tiny import run, timings, tune
 
 import tunebench
@@ -89,7 +90,23 @@ def test_the_features_of_an_encoder_and_decoder_are_the_encoders(tmp_path, expor
     assert_close(got, upstream(model.get_encoder(), inputs)[0])
 
 
-@pytest.mark.parametrize("name", ["MPNetModel", "Qwen2Model"])
+def on_device_arrays(folder, task, inputs):
+    """Its output, and whether this length went without an import."""
+    model = tunebench.load(folder, backend="cpu", task=task)
+    take_device_arrays(model, model._device)
+    found = model(**{name: x.view(DeviceArray) for name, x in inputs.items()})
+    (call,) = model._calls.values()
+    return np.asarray(found), len(call.graph.inputs) > len(inputs)
+
+
+def test_a_classifier_on_device_arrays_is_not_imported_at_their_length(tmp_path, exports):
+    model = saved(tmp_path, "DistilBertForSequenceClassification", **WORDS, hidden_dim=24)
+    found, is_shortened = on_device_arrays(tmp_path, "auto", TEXT)
+    assert is_shortened
+    assert_close(found, upstream(model, TEXT).logits)
+
+
+@pytest.mark.parametrize("name", ["MPNetModel", "Qwen2Model", "DistilBertModel"])
 def test_a_sentence_transformers_folder_of_another_family_gives_its_vector(tmp_path, exports, name):
     model = saved(tmp_path, name, **WORDS, num_key_value_heads=1)
     pooling = {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
@@ -101,6 +118,9 @@ def test_a_sentence_transformers_folder_of_another_family_gives_its_vector(tmp_p
     mask = torch.as_tensor(TEXT["attention_mask"])[..., None]
     right = (upstream(model, TEXT)[0] * mask).sum(1) / mask.sum(1)
     assert_close(tunebench.load(tmp_path, backend="cpu", task="embedding")(**TEXT), right)
+    found, is_shortened = on_device_arrays(tmp_path, "embedding", TEXT)
+    assert is_shortened == (name == "DistilBertModel")
+    assert_close(found, right)
 
 
 def test_a_timm_model_with_its_arguments_or_with_only_its_name(tmp_path, exports):

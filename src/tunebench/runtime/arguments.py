@@ -1,7 +1,7 @@
 """Matches the arrays of a call to the model's inputs, and checks them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,13 @@ class Match:
     """Of the inputs."""
     unused_types: int | None
     """The place of token types that these inputs do not include."""
+
+    def with_positions(self, given: int) -> "Match":
+        """With one more input, which numbers each row's tokens. The call has `given` arrays."""
+        shape = self.shapes[0]
+        places = *self.places, given + len(self.defaults)
+        defaults = *self.defaults, np.broadcast_to(np.arange(shape[1]), shape)
+        return replace(self, places=places, defaults=defaults, shapes=(*self.shapes, shape))
 
 
 def names_of(ports: Sequence[Port], positional: int, named: Sequence[str]) -> list[str]:

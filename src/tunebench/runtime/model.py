@@ -4,6 +4,7 @@ import time
 from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,6 +19,7 @@ from tunebench.frontends.network import Workload
 from tunebench.ir.graph import Graph, Port
 from tunebench.ir.ops import Shape
 from tunebench.ir.precision import EIGHT_BIT
+from tunebench.lowering.shorter_rows import with_rows_of
 from tunebench.lowering.token_types import ports_with_token_types, with_token_types
 from tunebench.runtime.arguments import as_array, match, names_of
 from tunebench.runtime.batching import ByteBudget
@@ -303,13 +305,19 @@ class Model(metaclass=ABCMeta):  # noqa: B024
         )
         shapes = found.shapes[: len(ports)]
         with self._lock, collector_paused():
-            packer = self._packers.for_shapes(shapes) if library.on_host else None
+            is_planned = bool(self._sizes.planned(shapes))
+            needs_import = self._sizes.graph.imported and not is_planned
+            packer = self._packers.for_shapes(shapes) if library.on_host or needs_import else None
             packer = packer.with_types if packer and with_types else packer
-            if packer and not self._sizes.planned(shapes):
-                graph, workload = packer.encoder.ports_at(shapes[0][1]), self._sizes.workload
-            else:
+            if is_planned or not packer:
                 graph, workload = self._fitting(shapes)
                 graph = with_token_types(graph) if with_types else graph
+            elif library.on_host:
+                graph, workload = packer.encoder.ports_at(shapes[0][1]), self._sizes.workload
+            else:  # To pack, it would have to read the mask, which stalls the caller's stream.
+                workload, found = Workload(shapes[0][1]), found.with_positions(len(arrays))
+                make = partial(with_rows_of, packer.encoder, shapes[0][1])
+                graph = self._sizes.graph_at(workload, make)
             call = bind_call(self._sizes, graph, workload, found, arrays, library, packer)
             kept = [each for each in self._calls.items() if self._sizes.keeps(each[1].workload)]
             self._calls = dict([*kept[-KEPT_SIGNATURES:], (signature, call)])

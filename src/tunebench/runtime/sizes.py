@@ -1,6 +1,6 @@
 """A loaded model at every size: its graphs, its batches and their executables."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,11 +70,13 @@ class Sizes:
             with suppress(*[OutOfMemoryError] * may_fail):  # A call tries again.
                 self.executable(*each)
 
-    def graph_at(self, workload: Workload) -> Graph:
+    def graph_at(self, workload: Workload, make: Callable[[], Graph] | None = None) -> Graph:
+        """`make` builds it in place of the front end."""
         if workload in self.graphs:
             return self.graphs[workload]
         if not (graph := self._recent.use(workload)):
-            self._recent.add(workload, graph := self._checked(self.network.graph(workload)), graph)
+            graph = make() if make else self._checked(self.network.graph(workload))
+            self._recent.add(workload, graph, graph)
         return graph
 
     def keeps(self, workload: Workload) -> bool:

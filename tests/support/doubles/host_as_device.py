@@ -24,3 +24,21 @@ class HostAsDevice(DeviceLibrary):
 
     def wait(self):
         self.waits += 1
+
+
+class ReadyArrays(HostAsDevice):
+    def is_ready(self, value):
+        return type(value) is DeviceArray
+
+    def empty(self, shape):
+        return np.full(shape, np.nan, np.float32).view(DeviceArray)
+
+    def stream(self):
+        return 0
+
+
+def take_device_arrays(model, gpu):
+    """Gives the queue that its calls on a `DeviceArray` then run on."""
+    queue = gpu.main_queue()
+    model._libraries[DeviceArray], gpu.queue_of = ReadyArrays(0), lambda _: queue
+    return queue

@@ -1,0 +1,60 @@
+"""An encoder's graph for shorter padded rows, made from its program for one token.
+
+So a length needs no import, and its maps, which see one token at a time, need no new kernels.
+"""
+
+from dataclasses import replace
+
+from tunebench.ir import ops
+from tunebench.ir.graph import Boundary, Graph, Port, Tensor
+from tunebench.ir.indexing import concatenated
+from tunebench.ir.values import Input, PlainGraph, reshaped, sliced
+from tunebench.lowering import lower
+from tunebench.lowering.packing import POSITIONS, PackedEncoder
+
+
+def with_rows_of(encoder: PackedEncoder, length: int) -> Graph:
+    """It takes one more input than the padded graph: each token's place in its row."""
+    seen = encoder.ports_at(length)
+    (mask,) = (
+        replace(x.tensor, shape=x.shape) for x in seen.inputs if x.tensor.content == "padding_mask"
+    )
+
+    def each_token(x: Tensor) -> Tensor:
+        return replace(x, count=length * x.count)
+
+    def whole_row(x: Tensor) -> Tensor:
+        return replace(x, shape=(length, *x.shape))
+
+    def padded(each: Boundary) -> Boundary:
+        if isinstance(each.op, ops.Attention):
+            op, inputs = replace(each.op, packed=False), (whole_row(each.inputs[0]), mask)
+            return replace(each, op=op, inputs=inputs, output=whole_row(each.output))
+        inputs = tuple(map(each_token, each.inputs))
+        return replace(each, inputs=inputs, output=each_token(each.output))
+
+    def pooled(each: Boundary) -> Boundary:
+        pools = isinstance(each.op, ops.PoolTokens)
+        return replace(each, inputs=(whole_row(each.inputs[0]), mask)) if pools else each
+
+    boundaries = *map(padded, encoder.boundaries), *map(pooled, encoder.pooling)
+    (first, *others), last = encoder.columns, boundaries[-1].output
+    is_whole = first.per_token and not others and first.span == slice(0, last.shape[-1])
+    if not (encoder.pooling or is_whole):
+        boundaries += _picking_results(encoder, whole_row(encoder.boundaries[-1].output))
+    positions = Port(replace(POSITIONS, shape=(length,)), (length,))
+    output = replace(seen.output, tensor=replace(seen.output.tensor, name=boundaries[-1].name))
+    inputs = *seen.inputs, positions
+    return replace(seen, inputs=inputs, boundaries=boundaries, output=output, imported=True)
+
+
+def _picking_results(encoder: PackedEncoder, rows: Tensor) -> tuple[Boundary, ...]:
+    """From `rows`, in which every token has all its outputs, to one result after another."""
+    x = Input(shape=(1, *rows.shape), name=rows.name)
+    parts = (
+        reshaped(sliced(x, {1: slice(None if each.per_token else 1), 2: each.span}), [-1])
+        for each in encoder.columns
+    )
+    results = concatenated(list(parts), 0)
+    results.name = "picked results"
+    return lower(PlainGraph({x: Port(rows, rows.shape)}, results, imported=True)).boundaries
