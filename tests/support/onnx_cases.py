@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
+import pytest
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 from packaging.version import Version
@@ -92,6 +93,8 @@ def check_operator(operator, path, backend, most=None):
 
     It stops once `most` have passed. The backend may be the `emulator`.
     """
+    if not onnx.defs.has(operator):
+        pytest.skip(f"onnx {onnx.__version__} has no {operator}")
     passed = 0
     for case in cases_by_operator()[operator]:
         given = list(map(_as_array, case.data_sets[0][0]))

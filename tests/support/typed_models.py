@@ -33,12 +33,13 @@ def grid(*axes):
 def arithmetic(dtype):
     """ONNX Runtime's `fmod` goes through doubles, so it gets small numbers."""
     nodes = """y0 = Add(a, b) y1 = Sub(a, b) y2 = Mul(a, b) y3 = Div(a, c) y4 = Mod(a, c)
-        r = Mod(y2, hundred) s = Sub(r, c) t = Mod(s, hundred) u = Sub(t, c) y5 = Mod<fmod=1>(u, c)
+        r = Mod(y2, hundred) u = Sub(r, middle) y5 = Mod<fmod=1>(u, c)
         y6 = Less(y2, y0) y7 = BitwiseXor(a, b) n = BitwiseNot(a) o = BitwiseOr(n, c)
         y8 = BitwiseAnd(o, b)"""
     divisors = RNG.choice([3, 7, 100, -2, -9][: 5 if np.iinfo(dtype).min else 3], (2, 8))
     inputs = {"a": anything(dtype, 2, 8), "b": anything(dtype, 2, 8)[::-1]}
-    return nodes, inputs, {"c": divisors[:1].astype(dtype), "hundred": dtype(100)}
+    numbers = {"hundred": dtype(100), "middle": dtype(50 if np.iinfo(dtype).min else 0)}
+    return nodes, inputs, {"c": divisors[:1].astype(dtype), **numbers}
 
 
 def casts(x):

@@ -126,6 +126,8 @@ def _misleads_onnx_runtime(node: Node) -> bool:
     """Where it differs from ONNX's own cases."""
     if node.operator == "Attention":  # Its masked scores are finite.
         return bool(node.outputs[3:]) and node.attributes.get("qk_matmul_output_mode") == 2
+    if node.operator == "Mod":  # Up to 1.30, it rounds integers to doubles for `fmod`.
+        return bool(node.attributes.get("fmod")) and any(x and x.wide for x in node.inputs)
     return (  # It pads a dilated pool as if it were not dilated.
         node.operator in ("AveragePool", "MaxPool")
         and node.attributes.get("auto_pad", "").startswith("SAME")

@@ -84,3 +84,11 @@ def test_a_packed_call_gives_booleans(tmp_path):
     kept = inputs["attention_mask"][..., None] == 1
     assert (wanted & ~kept).any()
     np.testing.assert_array_equal(found, wanted & kept, strict=True)
+
+
+def test_a_truncated_remainder_of_large_integers_is_exact(tmp_path, only_our_own):
+    text = "(int64[N, 4] x) => (int64[N, 4] y) { p = Mul(x, big) y = Mod<fmod=1>(p, seven) }"
+    path = save(tmp_path / "m.onnx", text, big=np.int64(2**55 + 1), seven=np.int64(7))
+    x = np.array([[1, -3, 50, 7]])
+    found = tunebench.load(path, backend="cpu")(x)
+    np.testing.assert_array_equal(found, np.fmod(x * (2**55 + 1), 7))
