@@ -68,7 +68,7 @@ def test_the_command_prints_what_it_holds_and_a_line_that_loads_it(source):
     printed = packing(source, "--output", "out/m.tunebench", "--sequence-length", "16")
     assert "Packed encoder.onnx into out/m.tunebench" in printed
     assert "fp32, tuned for batches 2." in printed
-    assert "Sizes: T=8 and shorter text on the host; T=16 and shorter" in printed
+    assert "Sizes: T=8 and shorter text; T=16 and shorter" in printed
     (model,) = pasted(printed)
     assert model(**padded_text(2, 12)).shape == (2, 12, 32)
 

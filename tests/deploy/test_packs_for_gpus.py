@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from support import ROOT
 from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.doubles.machine import FakeCard, FakeMachine
 from support.eight_bit import Calibrated
-from support.encoders import padded_text
+from support.encoders import onnx_encoder, padded_text
 from support.packs import A100, add_a_mix, pack, write_plan
 from support.sentences import every_module
 from support.tiny import images, write_tiny
@@ -33,6 +34,7 @@ H100 = FakeCard()
 @pytest.fixture
 def quick_compiler(monkeypatch):
     """Its code is the kernel's key, which takes no time to make."""
+    monkeypatch.setattr("tunebench.deploy.has_nvrtc", lambda: True)
     monkeypatch.setattr("tunebench.deploy.nvrtc_version", lambda: "13.0")
     monkeypatch.setattr("tunebench.deploy.kernels.nvrtc_version", lambda: "13.0")
     monkeypatch.setattr(
@@ -175,6 +177,27 @@ def test_sizes_that_were_not_tuned_need_no_nvrtc(tmp_path, monkeypatch, kind, ca
     driver = on(card, monkeypatch)
     calls(tunebench.load(path))
     assert len(driver.modules) > 3
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize("card", [A100, H100], ids=["A100", "H100"])
+@pytest.mark.parametrize("ending", ["hidden", "first token"])
+def test_shorter_text_on_device_arrays_needs_no_nvrtc(tmp_path, monkeypatch, ending, card):
+    source = onnx_encoder(tmp_path, ending)
+    write_plan(source, tmp_path / "results", [None], card, ["fp16"], batches=[1, 8])
+    path = pack(source, tmp_path / "results")
+    on(card, monkeypatch)
+    model = tunebench.load(path)
+    take_device_arrays(model, model._device)
+    for rows, length in ((8, 64), (2, 17), (1, 5), (8, 100)):
+        text = {name: x.view(DeviceArray) for name, x in padded_text(rows, length).items()}
+        assert len(model(**text)) == rows
+
+
+def test_without_nvrtc_the_hosts_that_need_it_are_named(resnet, monkeypatch):
+    monkeypatch.setattr("tunebench.deploy.has_nvrtc", lambda: False)
+    with pytest.raises(LibraryMissingError, match=r"for a100 and h100 .* pass --host \w"):
+        pack(*resnet)
 
 
 @pytest.mark.usefixtures("quick_compiler")

@@ -116,9 +116,10 @@ def test_device_arrays_are_right_where_a_length_must_be_imported(tmp_path, endin
 
 
 @pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@pytest.mark.parametrize("ending", ["first token", "both"])
 @pytest.mark.slow
-def test_our_kernels_run_shorter_rows(tmp_path):
-    path, text = onnx_encoder(tmp_path, "both"), padded_text(5, 70, "left")
+def test_our_kernels_run_shorter_rows(tmp_path, ending):
+    path, text = onnx_encoder(tmp_path, ending), padded_text(5, 70, "left")
     assert_close(on_device_arrays(path, text, "cuda", "fp16"), theirs(path, text), 2e-2)
 
 

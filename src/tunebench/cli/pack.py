@@ -63,5 +63,5 @@ def _sizes(index: Index) -> Iterator[str]:
         if each.resizes:
             yield f"up to {each.longest} tokens" if each.longest else "any image size"
         elif not any(other.resizes for other in index.graphs):
-            only = "and shorter text on the host" if each.takes_shorter else "only"
+            only = "and shorter text" if each.takes_shorter else "only"
             yield f"{each.workload} {only}" if each.workload else "the model's own"

@@ -12,9 +12,9 @@ from tunebench.backends import is_plugged
 from tunebench.deploy.kernels import kernels_for
 from tunebench.deploy.sizes import graphs_to_hold
 from tunebench.deploy.weights import WeightWriter
-from tunebench.devices.compiler import compile_kernel, kernel_key, nvrtc_version
+from tunebench.devices.compiler import compile_kernel, has_nvrtc, kernel_key, nvrtc_version
 from tunebench.devices.identity import usable_cores
-from tunebench.errors import PlanError
+from tunebench.errors import LibraryMissingError, PlanError
 from tunebench.files import replacing
 from tunebench.frontends import fetch, open_network
 from tunebench.frontends.network import Network, Task, Workload
@@ -72,6 +72,7 @@ def write_pack(request: PackRequest, output: Path) -> tuple[Index, list[Plan]]:
     names = source.public_name, id_from(short_name(source.name)), request.id
     finder = PlanFinder(network, *names, cards=(), cpu_allowed=True)
     plans = _runnable(request, finder.for_each_host(request.results, request.hosts))
+    _require_nvrtc_for(plans)
     network = finder.network_for(*plans)
     tuned = [Workload.from_label(each.model.workload) for plan in plans for each in plan.workloads]
     held = graphs_to_hold(network, [*tuned, *map(network.complete, request.sizes)])
@@ -118,6 +119,16 @@ def write_pack(request: PackRequest, output: Path) -> tuple[Index, list[Plan]]:
         )
         writer.finish(msgspec.json.encode(index))
     return index, plans
+
+
+def _require_nvrtc_for(plans: Sequence[Plan]) -> None:
+    if (hosts := [plan.host.name for plan in plans if plan.host.gpu]) and not has_nvrtc():
+        others = [f"--host {plan.host.name}" for plan in plans if not plan.host.gpu]
+        raise LibraryMissingError(
+            f"The kernels for {' and '.join(hosts)} are compiled by NVRTC, which is missing. It "
+            'needs no GPU: in the checkout, run `pip install ".[driver12]"`.'
+            + (f" To pack for the CPU alone, pass {others[0]}." if others else "")
+        )
 
 
 def _runnable(request: PackRequest, plans: Sequence[Plan]) -> list[Plan]:

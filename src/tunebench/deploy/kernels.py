@@ -20,6 +20,7 @@ from tunebench.frontends.network import Network, Workload
 from tunebench.ir.graph import Graph
 from tunebench.ir.problem import Problem
 from tunebench.lowering.packing import packed
+from tunebench.lowering.shorter_rows import with_rows_of
 from tunebench.lowering.token_types import with_token_types
 from tunebench.packs.resizing import resized
 from tunebench.plan.file import MIXED, Plan, Step, by_boundary
@@ -140,6 +141,9 @@ def _runs(loaded: Sequence[LoadedPlan], held: Sequence[HeldGraph]) -> Iterator[R
                 for rows in {1, min(tokens, largest)}:
                     joined = encoder.graph(tokens, rows * bool(encoder.pooling))
                     yield joined, 1, borrowed_steps(tuned, graphs, joined, tokens, 1)
+            for length in _sample(encoder.length - 1) if graph.imported else ():
+                shorter = with_rows_of(encoder, length)
+                yield from (run(shorter, Workload(length), batch) for batch in (1, largest))
     for each in (each for each in held if each.resizes):
         others = [Workload(image_size=size) for size in TRIAL_IMAGES]
         if each.longest:

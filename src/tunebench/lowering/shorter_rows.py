@@ -1,6 +1,6 @@
 """An encoder's graph for shorter padded rows, made from its program for one token.
 
-So a length needs no import, and its maps, which see one token at a time, need no new kernels.
+So a length needs no import. Nor does it need new kernels, but for one that joins several results.
 """
 
 from dataclasses import replace
@@ -9,8 +9,11 @@ from tunebench.ir import ops
 from tunebench.ir.graph import Boundary, Graph, Port, Tensor
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.values import Input, PlainGraph, reshaped, sliced
+from tunebench.ir.weights import LazyWeights
 from tunebench.lowering import lower
 from tunebench.lowering.packing import POSITIONS, PackedEncoder
+
+PICKED = "picked results"
 
 
 def with_rows_of(encoder: PackedEncoder, length: int) -> Graph:
@@ -38,9 +41,7 @@ def with_rows_of(encoder: PackedEncoder, length: int) -> Graph:
         return replace(each, inputs=(whole_row(each.inputs[0]), mask)) if pools else each
 
     boundaries = *map(padded, encoder.boundaries), *map(pooled, encoder.pooling)
-    (first, *others), last = encoder.columns, boundaries[-1].output
-    is_whole = first.per_token and not others and first.span == slice(0, last.shape[-1])
-    if not (encoder.pooling or is_whole):
+    if not encoder.pooling:
         boundaries += _picking_results(encoder, whole_row(encoder.boundaries[-1].output))
     positions = Port(replace(POSITIONS, shape=(length,)), (length,))
     output = replace(seen.output, tensor=replace(seen.output.tensor, name=boundaries[-1].name))
@@ -50,11 +51,17 @@ def with_rows_of(encoder: PackedEncoder, length: int) -> Graph:
 
 def _picking_results(encoder: PackedEncoder, rows: Tensor) -> tuple[Boundary, ...]:
     """From `rows`, in which every token has all its outputs, to one result after another."""
+    first, *others = encoder.columns
+    if not others and first.span == slice(0, rows.shape[-1]):
+        if first.per_token:
+            return ()
+        picked = Tensor(PICKED, rows.shape[1:], "float32")
+        return (Boundary(ops.FirstToken(), (rows,), picked, LazyWeights()),)
     x = Input(shape=(1, *rows.shape), name=rows.name)
     parts = (
         reshaped(sliced(x, {1: slice(None if each.per_token else 1), 2: each.span}), [-1])
         for each in encoder.columns
     )
     results = concatenated(list(parts), 0)
-    results.name = "picked results"
+    results.name = PICKED
     return lower(PlainGraph({x: Port(rows, rows.shape)}, results, imported=True)).boundaries

@@ -89,6 +89,9 @@ class _Reference:
         _ = self._evaluator
         if any(name.startswith(RANDOM) for name in self._file.operators):
             return _Outputs(unchecked="it has random operators")
+        if any(each.startswith("DFT with an axis") for each in self._reasons):
+            # Up to 1.30, ONNX Runtime never returns from an inverse along an axis of one element.
+            return _Outputs(unchecked="the axis of its DFT depends on the data")
         rngs = map(np.random.default_rng, range(DRAWS))
         try:
             runs = [self._run([sample_item(x, rng) for x in self._inputs]) for rng in rngs]
