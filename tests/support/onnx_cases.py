@@ -26,6 +26,7 @@ from tunebench.frontends import open_network
 from tunebench.frontends.onnx.operators import OPERATORS
 from tunebench.frontends.onnx.translation import OLDEST_OPSET
 
+IS_OLD = Version(onnx.__version__) < Version("1.24")
 BFLOAT16_RTOL = 2**-6
 """As in the package's own runner."""
 
@@ -43,8 +44,7 @@ def cases_by_operator():
 
 def _is_withdrawn(case):
     """ONNX 1.24 corrected these to what ONNX Runtime and PyTorch give."""
-    old = Version(onnx.__version__) < Version("1.24")
-    return old and re.fullmatch(r"test_resize_downsample_scales_\w+_align_corners", case.name)
+    return IS_OLD and re.fullmatch(r"test_resize_downsample_scales_\w+_align_corners", case.name)
 
 
 def _in_float32(case):
@@ -93,8 +93,8 @@ def check_operator(operator, path, backend, most=None):
 
     It stops once `most` have passed. The backend may be the `emulator`.
     """
-    if not onnx.defs.has(operator):
-        pytest.skip(f"onnx {onnx.__version__} has no {operator}")
+    if IS_OLD and not cases_by_operator()[operator]:
+        pytest.skip(f"onnx {onnx.__version__} has no case of {operator}")
     passed = 0
     for case in cases_by_operator()[operator]:
         given = list(map(_as_array, case.data_sets[0][0]))
