@@ -16,7 +16,7 @@ from tunebench.frontends.onnx.reading import OnnxFile, dtype_of
 from tunebench.frontends.onnx.translation import REDEFINED
 from tunebench.ir.graph import Tensor
 from tunebench.ir.precision import Array
-from tunebench.ir.values import Constant, known
+from tunebench.ir.values import known
 
 LARGE_WEIGHT = 1024
 """In elements. Smaller ones may be shapes, which an evaluator wants to see in the model."""
@@ -146,8 +146,8 @@ def _misleads_the_reference(node: Node) -> bool:
             pads = node.attributes.get("pads", ())
             usual = len(pads) == 4 and len(set(pads)) == 1 and not node.attributes.get("ceil_mode")
             return (any(pads) and not usual) or node.attributes.get("auto_pad") == "SAME_LOWER"
-        case "OneHot":  # Up to 1.23, it computes the two values where it should choose one.
-            return not isinstance(node.inputs[2], Constant)
+        case "OneHot":  # It does not truncate indices that are floats.
+            return not node.inputs[0].integral
         case "GatherElements":
             return bool(node.inputs[0].shape != node.inputs[1].shape)
         case "Slice":  # Going backwards from before the start.
