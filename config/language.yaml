@@ -1,4 +1,4 @@
-# The language model of docs/performance.md: SmolLM2-135M's architecture beside PyTorch.
+# SmolLM2-135M's architecture beside PyTorch.
 models:
   - {id: smollm2, source: "builtin://smollm2"}
 backends: [cuda, library, torch, torch-compile]

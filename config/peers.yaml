@@ -1,4 +1,4 @@
-# The cases of docs/performance.md, each beside PyTorch.
+# The default models, each beside PyTorch.
 models:
   - {id: resnet18, source: "hf://timm/resnet18.a1_in1k"}
   - {id: minilm, source: "hf://sentence-transformers/all-MiniLM-L6-v2", sequence_length: 128}
