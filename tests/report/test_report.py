@@ -120,14 +120,22 @@ def test_results_without_call_times_say_so_and_name_the_gains_basis(tmp_path):
     assert answer_table([answer]).keeping("GPU arrays ms", "gain").rows == [("3.00x*",)]
 
 
-def test_a_tie_and_an_option_that_is_faster_from_numpy_are_explained(store):
-    made = confirmation(replace(JOB, batch=8, math="fp16"), 1.98)
-    store.add(replace(made, rows=[replace(row, end_to_end_ms=2.5) for row in made.rows]))
-    answer, _ = facts_of(store)
+def with_a_plan(store, batch, ms, from_numpy_ms):
+    made = confirmation(replace(JOB, batch=batch, math="fp16"), ms)
+    store.add(replace(made, rows=[replace(row, end_to_end_ms=from_numpy_ms) for row in made.rows]))
+    return facts_of(store)[0]
+
+
+def test_a_tie_is_explained_and_the_hosts_noise_is_no_gain(store):
+    answer = with_a_plan(store, batch=8, ms=1.98, from_numpy_ms=2.5)
     assert answer.verdict.endswith("in tf32")
     assert "ties with the tuned plan at batch 8 in fp16, which is 1.0% better" in answer.remarks[0]
-    assert answer.warnings == [
-        "In calls from NumPy, the tuned plan at batch 8 in fp16 is 2.00 times as fast."
+    assert answer.warnings == []
+
+
+def test_a_batch_size_that_is_faster_from_numpy_is_named(store):
+    assert with_a_plan(store, batch=4, ms=1.2, from_numpy_ms=1.25).warnings == [
+        "In calls from NumPy, the tuned plan at batch 4 in fp16 is 2.00 times as fast."
     ]
 
 

@@ -31,8 +31,8 @@ def with_rows_of(encoder: PackedEncoder, length: int) -> Graph:
 
     def padded(each: Boundary) -> Boundary:
         if isinstance(each.op, ops.Attention):
-            op, inputs = replace(each.op, packed=False), (whole_row(each.inputs[0]), mask)
-            return replace(each, op=op, inputs=inputs, output=whole_row(each.output))
+            op, x = replace(each.op, packed=False), whole_row(each.inputs[0])
+            return replace(each, op=op, inputs=(x, mask), output=whole_row(each.output))
         inputs = tuple(map(each_token, each.inputs))
         return replace(each, inputs=inputs, output=each_token(each.output))
 

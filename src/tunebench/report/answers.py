@@ -163,8 +163,14 @@ def _faster_from_numpy(advice: Recommendation, options: Sequence[Option]) -> Ite
         items = option.batch if objective == "throughput" else 1
         return (option.row.end_to_end_ms or inf) / items
 
+    def copies_alike(option: Option) -> bool:
+        """Our plans for one batch size do, so only the host's noise could turn them round."""
+        has_peer = is_peer(option.row.backend) or is_peer(best.row.backend)
+        return option.batch == best.batch and not has_peer
+
     limits = limits_of(advice.budget)
-    fastest = min((x for x in options if all(each.share(x) <= 1 for each in limits)), key=cost)
+    fitting = (x for x in options if all(each.share(x) <= 1 for each in limits))
+    fastest = min((x for x in fitting if not copies_alike(x)), key=cost, default=best)
     if cost(best) > CLEARLY_FASTER * cost(fastest):
         yield f"In {NUMPY_CALL}, {fastest} is {cost(best) / cost(fastest):.2f} times as fast."
 
