@@ -21,6 +21,7 @@ import tunebench
 from tunebench.devices import compiler
 from tunebench.errors import LibraryMissingError, PlanError
 from tunebench.files import write_json
+from tunebench.frontends.network import Workload
 from tunebench.packs.network import PackNetwork
 from tunebench.plan.file import Plan, by_boundary
 from tunebench.runtime.program import OpenBackends
@@ -192,6 +193,19 @@ def test_shorter_text_on_device_arrays_needs_no_nvrtc(tmp_path, monkeypatch, end
     for rows, length in ((8, 64), (2, 17), (1, 5), (8, 100)):
         text = {name: x.view(DeviceArray) for name, x in padded_text(rows, length).items()}
         assert len(model(**text)) == rows
+
+
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize("length", [48, 200])
+def test_several_outputs_need_no_nvrtc_at_a_length_that_was_packed(tmp_path, monkeypatch, length):
+    source = onnx_encoder(tmp_path, "both")
+    write_plan(source, tmp_path / "results", [None], H100, ["fp16"], batches=[1, 8])
+    path = pack(source, tmp_path / "results", sizes=[Workload(length)])
+    on(H100, monkeypatch)
+    model = tunebench.load(path)
+    take_device_arrays(model, model._device)
+    found = model(**{name: x.view(DeviceArray) for name, x in padded_text(2, length).items()})
+    assert found["y"].shape == (2, length, 32)
 
 
 def test_without_nvrtc_the_hosts_that_need_it_are_named(resnet, monkeypatch):

@@ -120,6 +120,7 @@ def _sample(most: int, least: int = 1) -> list[int]:
 def _runs(loaded: Sequence[LoadedPlan], held: Sequence[HeldGraph]) -> Iterator[Run]:
     graphs = {each.workload: each.graph for each in held if not each.resizes}
     graphs |= {each.workload: each.network.graph(each.workload) for each in loaded}
+    shortened = {each.workload for each in held if each.takes_shorter and each.graph.imported}
     tuned: Picks = {each.workload: each.tuned for each in loaded}
     largest = max([LARGEST_UNTUNED_BATCH["cuda"], *(n for each in tuned.values() for n in each)])
 
@@ -141,7 +142,7 @@ def _runs(loaded: Sequence[LoadedPlan], held: Sequence[HeldGraph]) -> Iterator[R
                 for rows in {1, min(tokens, largest)}:
                     joined = encoder.graph(tokens, rows * bool(encoder.pooling))
                     yield joined, 1, borrowed_steps(tuned, graphs, joined, tokens, 1)
-            for length in _sample(encoder.length - 1) if graph.imported else ():
+            for length in _sample(encoder.length - 1) if workload in shortened else ():
                 shorter = with_rows_of(encoder, length)
                 yield from (run(shorter, Workload(length), batch) for batch in (1, largest))
     for each in (each for each in held if each.resizes):

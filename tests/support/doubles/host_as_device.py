@@ -39,6 +39,6 @@ class ReadyArrays(HostAsDevice):
 
 def take_device_arrays(model, gpu):
     """Gives the queue that its calls on a `DeviceArray` then run on."""
-    queue = gpu.main_queue()
+    queue = gpu.new_queue()
     model._libraries[DeviceArray], gpu.queue_of = ReadyArrays(0), lambda _: queue
     return queue

@@ -86,9 +86,10 @@ def test_a_packed_call_gives_booleans(tmp_path):
     np.testing.assert_array_equal(found, wanted & kept, strict=True)
 
 
-def test_a_truncated_remainder_of_large_integers_is_exact(tmp_path, only_our_own):
-    text = "(int64[N, 4] x) => (int64[N, 4] y) { p = Mul(x, big) y = Mod<fmod=1>(p, seven) }"
-    path = save(tmp_path / "m.onnx", text, big=np.int64(2**55 + 1), seven=np.int64(7))
-    x = np.array([[1, -3, 50, 7]])
+@pytest.mark.parametrize("x", [np.int64([[1, -3, 50, 7]]), np.uint64([[1, 511, 50, 7]])])
+def test_a_truncated_remainder_of_large_integers_is_exact(tmp_path, only_our_own, x):
+    ports = f"({x.dtype}[N, 4] x) => ({x.dtype}[N, 4] y)"
+    text = ports + " { p = Mul(x, big) y = Mod<fmod=1>(p, seven) }"
+    path = save(tmp_path / "m.onnx", text, big=x.dtype.type(2**55 + 1), seven=x.dtype.type(7))
     found = tunebench.load(path, backend="cpu")(x)
     np.testing.assert_array_equal(found, np.fmod(x * (2**55 + 1), 7))
