@@ -1,5 +1,6 @@
 """Weights are read when they are needed, and are always those of the file that was opened."""
 
+import itertools
 import os
 import tracemalloc
 
@@ -17,6 +18,7 @@ from tunebench.errors import WeightsFileError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir.reference import exact_boundary
+from tunebench.ir.weights import LazyArray, are_equal, as_lazy, stacked
 from tunebench.measure.oracle import Oracle
 
 
@@ -60,6 +62,29 @@ def test_the_reference_of_a_model_holds_far_less_than_its_weights():
     finally:
         tracemalloc.stop()
     assert peak < sum(each.weights.size for each in graph.boundaries)  # A byte a parameter.
+
+
+def test_weights_are_equal_just_where_their_values_are():
+    w = np.random.default_rng(0).standard_normal((4, 4), np.float32)
+    recipes = [
+        lambda: as_lazy(w),
+        lambda: as_lazy(w.T),
+        lambda: as_lazy(w).transpose(1, 0),
+        lambda: as_lazy(w) * 2,
+        lambda: as_lazy(w) + as_lazy(w),
+        lambda: as_lazy(w) * 3,
+        lambda: as_lazy(w) * w[0],
+        lambda: as_lazy(w) * w[1],
+        lambda: as_lazy(w)[:2],
+        lambda: as_lazy(w)[2:],
+        lambda: as_lazy(w)[np.array([0, 1])],
+        lambda: as_lazy(w)[np.array([1, 0])],
+        lambda: stacked([as_lazy(w)[2:], as_lazy(w)[:2]]),
+        lambda: LazyArray(w.shape, lambda: w),
+        lambda: LazyArray(w.shape, lambda: -w),
+    ]
+    for one, other in itertools.product(recipes, repeat=2):
+        assert are_equal(one(), other()) == np.array_equal(one(), other())
 
 
 def overwrite(path):

@@ -3,10 +3,11 @@
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate, compress
 from math import prod
+from operator import getitem
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,8 @@ class LazyArray(NDArrayOperatorsMixin):
     read: Callable[[], Array]
     read_rows: Callable[[Array], Array] | None = None
     """Where some rows can be had without the others. It takes a vector of their numbers."""
+    recipe: tuple[Any, ...] = field(default=(), repr=False)
+    """The function and the operands that `read` stands for, where they are known."""
 
     @property
     def size(self) -> int:
@@ -85,22 +88,21 @@ class LazyArray(NDArrayOperatorsMixin):
         if method != "__call__" or ufunc.signature or "out" in options:
             return NotImplemented
         shape = np.broadcast_shapes(*map(np.shape, operands))
-        function = partial(ufunc, **options)
         has_rows = [len(np.shape(x)) == len(shape) and np.shape(x)[:1] != (1,) for x in operands]
-        whole = derived(shape, function, *operands)
+        whole = derived(shape, ufunc, *operands, **options)
         if not (any(has_rows) and all(map(_gives_rows, compress(operands, has_rows)))):
             return whole
 
         def read_rows(rows: Array) -> Array:
             parts = (x[rows] if own else x for x, own in zip(operands, has_rows, strict=True))
-            return np.asarray(derived((len(rows), *shape[1:]), function, *parts))
+            return np.asarray(derived((len(rows), *shape[1:]), ufunc, *parts, **options))
 
         return replace(whole, read_rows=read_rows)
 
     def __getitem__(self, index: Any) -> "LazyArray":
         by_number = isinstance(index, np.ndarray) and index.dtype.kind in "iu" and index.size
         if not ((read_rows := self.read_rows) and by_number):
-            return self._moved(lambda x: x[index])
+            return self._moved(getitem, index)
         shape = *index.shape, *self.shape[1:]
         chosen = np.arange(self.shape[0])[index].ravel()
         return LazyArray(
@@ -110,14 +112,15 @@ class LazyArray(NDArrayOperatorsMixin):
         )
 
     def reshape(self, *shape: int) -> "LazyArray":
-        return self if shape == self.shape else self._moved(lambda x: x.reshape(shape))
+        return self if shape == self.shape else self._moved(np.reshape, shape)
 
     def transpose(self, *axes: int) -> "LazyArray":
-        return self._moved(lambda x: x.transpose(axes))
+        return self._moved(np.transpose, axes)
 
-    def _moved(self, move: Callable[[Array], Array]) -> "LazyArray":
-        shape = move(np.broadcast_to(False, self.shape)).shape
-        return LazyArray(shape, lambda: move(np.asarray(self)))
+    def _moved(self, move: Callable[[Array, Any], Array], how: Any) -> "LazyArray":
+        shape = move(np.broadcast_to(False, self.shape), how).shape
+        moved: LazyArray = derived(shape, move, self, how)
+        return moved
 
 
 AnyArray = Array | LazyArray
@@ -127,20 +130,51 @@ def _gives_rows(x: Any) -> bool:
     return isinstance(x, np.ndarray) or bool(getattr(x, "read_rows", None))
 
 
-def derived(shape: tuple[int, ...], function: Callable[..., Any], *operands: Any) -> Any:
+def derived(
+    shape: tuple[int, ...], function: Callable[..., Any], *operands: Any, **options: Any
+) -> Any:
     """`function` of the operands: now, or on demand if one of them is lazy."""
+
+    def read() -> Any:
+        given = (np.asarray(x) if isinstance(x, LazyArray) else x for x in operands)
+        return function(*given, **options)
+
     if not any(isinstance(x, LazyArray) for x in operands):
-        return function(*operands)
-    return LazyArray(
-        shape,
-        lambda: function(*(np.asarray(x) if isinstance(x, LazyArray) else x for x in operands)),
-    )
+        return read()
+    return LazyArray(shape, read, recipe=(function, *operands, *options.items()))
+
+
+def as_lazy(array: Array) -> LazyArray:
+    """So that what is folded into it costs nothing until it is read."""
+    return LazyArray(array.shape, lambda: array, recipe=(np.asarray, array))
+
+
+def are_equal(a: AnyArray, b: AnyArray) -> bool:
+    """Neither is read where both are made from the same memory in the same way."""
+    return _is_same_recipe(a, b) or np.array_equal(a, b)
+
+
+def _is_same_recipe(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, LazyArray):
+        return bool(a.recipe) and _is_same_recipe(a.recipe, b.recipe)
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(_is_same_recipe, a, b))
+    if isinstance(a, np.ndarray):
+        is_same_memory = a.__array_interface__ == b.__array_interface__
+        return is_same_memory or (a.dtype == b.dtype and np.array_equal(a, b))
+    return bool(a == b)
+
+
+def _joined(*arrays: Array) -> Array:
+    return np.concatenate(arrays)
 
 
 def stacked(parts: Sequence[AnyArray]) -> Any:
     """The rows of each, one after another."""
     shape = sum(each.shape[0] for each in parts), *parts[0].shape[1:]
-    whole = derived(shape, lambda *arrays: np.concatenate(arrays), *parts)
+    whole = derived(shape, _joined, *parts)
     if not (isinstance(whole, LazyArray) and all(map(_gives_rows, parts))):
         return whole
     starts = list(accumulate((each.shape[0] for each in parts), initial=0))

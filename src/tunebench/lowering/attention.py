@@ -12,46 +12,23 @@ from tunebench.ir.precision import Array
 from tunebench.ir.values import (
     Apply,
     Computed,
-    Input,
     SideBySide,
     Value,
     View,
     dense,
-    in_order,
     scalar,
     unreshaped,
 )
-from tunebench.lowering.elements import Given, elements
 from tunebench.lowering.idioms import factors
+from tunebench.lowering.padding_masks import Trials, scale_and_mask, since_boundaries
 
 HEAD_SIZES = range(8, 129, 8)
 """Those that the kernels take in every math mode."""
-HIDDEN = -5000
-"""A score under this has no share in a softmax."""
-RATIONAL = {"add", "subtract", "multiply", "divide", "where"}
-TRIED = 1 << 22
-"""A mask is tried on every score up to this many, and on a sample of a long sequence's."""
 
 
 def made_by(value: Value, kind: type) -> Computed | None:
     value = unreshaped(value)
     return value if isinstance(value, Computed) and isinstance(value.op, kind) else None
-
-
-def _is_stored_mask(x: Value) -> bool:
-    """A front end may compute a mask, and have it stored in the type that the kernels read."""
-    match x:
-        case Apply(function="cast", wide="int64", inputs=(Apply(function="less"),)):
-            return True
-    return False
-
-
-def _is_given(x: Value) -> bool:
-    return isinstance(x, Input | Computed) or _is_stored_mask(x)
-
-
-def _since_boundaries(value: Value) -> list[Value]:
-    return in_order(value, lambda x: () if _is_given(x) else x.inputs)
 
 
 def without_nan_guard(value: Value) -> Value:
@@ -97,41 +74,7 @@ def _projection(value: Value, sizes: Shape, order: Shape = (0, 2, 1, 3)) -> Comp
     return replace(linear, shape=shape, op=ops.Linear(shape[-1]), weights=weights)
 
 
-def _scale_and_mask(
-    logits: Value, scores: Value, count: int, length: int
-) -> tuple[float, list[Value]] | None:
-    """Exporters build masks in many ways, so this tries what lies between on numbers."""
-    scale, others = factors(unreshaped(logits))
-    if list(map(unreshaped, others)) == [scores]:
-        return scale, []
-    between = _since_boundaries(logits)
-    masks = [x for x in between if _is_given(x) and x is not scores]
-    fit = (not isinstance(x, Computed) and x.integral and x.shape == (count, length) for x in masks)
-    if len(masks) > 1 or not all(fit):
-        return None
-    following = {scores}
-    for value in (x for x in between if following & set(x.inputs)):
-        rational = isinstance(value, Apply) and value.function in RATIONAL
-        if not rational and unreshaped(value) is value:
-            return None
-        following.add(value)
-
-    rng = np.random.default_rng(0)
-    places = np.arange(scores.size) if scores.size <= TRIED else rng.integers(0, scores.size, TRIED)
-    raw, some = rng.uniform(1, 2, len(places)), rng.random(count * length) < 0.5
-    keys = places // (scores.size // count) * length + places % length
-    ratios = np.empty(0)
-    for kept in (some, ~some) if masks else (np.ones_like(some),):
-        given: Given = {scores: lambda _: raw, **dict.fromkeys(masks, kept.astype(float).take)}
-        found, shown = elements(logits, places, given), kept[keys]
-        if not (found[~shown] < HIDDEN).all():
-            return None
-        ratios = np.append(ratios, found[shown] / raw[shown])
-    scaled = np.isfinite(ratios).all() and np.ptp(ratios) <= 1e-9 * abs(ratios[0])
-    return (float(ratios[0]), masks) if scaled else None
-
-
-def recognised(value: Value, indices: Container[Value]) -> Value | None:
+def recognised(value: Value, indices: Container[Value], tried: Trials) -> Value | None:
     """`value` is the heads' output, turned back to [count, length, heads, head].
 
     Masks are tried on 0 and 1 alone, so none may be among the model's `indices`, such as token ids.
@@ -150,7 +93,7 @@ def recognised(value: Value, indices: Container[Value]) -> Value | None:
     if not shares or (shares.op, shares.forms[0][1:]) != (Softmax(), (length, 1)):
         return None
     (logits,) = shares.inputs
-    scores = next(filter(None, (made_by(x, MatMul) for x in _since_boundaries(logits))), None)
+    scores = next(filter(None, (made_by(x, MatMul) for x in since_boundaries(logits))), None)
     wide = count * heads, head, length
     if not scores or scores.forms != (tall, wide) or logits.size != scores.size:
         return None
@@ -159,7 +102,7 @@ def recognised(value: Value, indices: Container[Value]) -> Value | None:
     v = _projection(mixed.inputs[1], sizes)
     if not (q and k and v and len({unreshaped(each.inputs[0]) for each in (q, k, v)}) == 1):
         return None
-    if not (found := _scale_and_mask(logits, scores, count, length)):
+    if not (found := scale_and_mask(logits, scores, (count, heads, length, length), tried)):
         return None
     (scale, masks), width = found, heads * head
     if any(mask in indices for mask in masks):

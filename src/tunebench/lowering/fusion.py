@@ -16,6 +16,7 @@ from tunebench.lowering import (
     unary,
 )
 from tunebench.lowering.epilogues import Rule
+from tunebench.lowering.padding_masks import Trials
 from tunebench.lowering.repeats import without_repeats
 from tunebench.lowering.siblings import with_siblings_joined
 
@@ -58,12 +59,12 @@ def fused(root: Value, version: int, imported: bool) -> tuple[Value, int]:
     def applies(rule: Rule | Rewrite) -> bool:
         return ADDED_IN.get(rule, 1) <= version and (imported or rule not in FOR_IMPORTS)
 
-    indices = indices_among(in_order(root))
+    indices, tried = indices_among(in_order(root)), Trials()
     passes: list[list[Rule] | Rewrite] = [
         without_repeats,
         [lambda value, _: idioms.gelu(value) or idioms.layer_norm(value), idioms.any_layer_norm],
         [epilogues.absorbed],
-        [lambda value, _: attention.recognised(value, indices)],
+        [lambda value, _: attention.recognised(value, indices, tried)],
         with_siblings_joined,
         [strided_attention.rearranging],
         [strided_attention.recognised],

@@ -115,11 +115,12 @@ class PackedEncoder:
             return [encoder.inputs, encoder.columns, *wiring]
 
         return outline(self) == outline(shorter) and all(
-            np.array_equal(long.weights[name][: len(values)], values)
+            long.weights.data[name] is values
+            or np.array_equal(long.weights[name][: values.shape[0]], values)
             for long, short in zip(
                 self.boundaries + self.pooling, shorter.boundaries + shorter.pooling, strict=True
             )
-            for name, values in short.weights.items()
+            for name, values in short.weights.data.items()
         )
 
 

@@ -60,6 +60,54 @@ def test_a_fused_attention_refuses_masks_on_which_files_differ(tmp_path):
             tunebench.load(path, backend="cpu")(IDS, mask)
 
 
+@pytest.mark.parametrize(
+    ("shape", "place"),
+    [((2, 1, 1), (1, 0, 0)), ((1, 200, 1), (0, 131, 0)), ((2, 200, 200), (1, 131, 77))],
+    ids=["head", "query", "score"],
+)
+def test_a_mask_is_no_padding_if_it_differs_for_one(tmp_path, shape, place):
+    masking = """scaled = Mul(scores, scales)
+        hidden = Equal(mask, zero) logits = Where(hidden, lowest, scaled)"""
+
+    def is_fused(odd_scale):
+        scales = np.full(shape, 0.5, np.float32)
+        scales[place] = odd_scale
+        path = attention(tmp_path, masking, 200, zero=0, lowest=np.float32(-1e4), scales=scales)
+        graph = open_network(str(path)).unchecked_graph(Workload())
+        return any(isinstance(each.op, ops.Attention) for each in graph.boundaries)
+
+    assert is_fused(0.5)
+    assert not is_fused(0.7)
+
+
+@pytest.mark.parametrize(("scale", "hiding", "fused"), [(0.3, -1e4, 2), (0.5, -1.0, 1)])
+def test_each_layer_keeps_its_own_scale_and_mask(tmp_path, scale, hiding, fused):
+    def layer(i):
+        heads = "".join(
+            f"{n}0{i} = MatMul(x{i}, w{n}) {n}1{i} = Reshape({n}0{i}, split) "
+            f"{n}{i} = Transpose<perm={order}>({n}1{i}) "
+            for n, order in (("q", [0, 2, 1, 3]), ("k", [0, 2, 3, 1]), ("v", [0, 2, 1, 3]))
+        )
+        return f"""{heads} scores{i} = MatMul(q{i}, k{i}) scaled{i} = Mul(scores{i}, scale{i})
+            logits{i} = Where(hidden, hiding{i}, scaled{i}) shares{i} = Softmax(logits{i})
+            mixed{i} = MatMul(shares{i}, v{i}) turned{i} = Transpose<perm=[0, 2, 1, 3]>(mixed{i})
+            x{i + 1} = Reshape(turned{i}, whole) """
+
+    text = f"""(int64[1, 4] ids, int64[1, 4] mask) => (float[] x2) {{
+        x0 = Gather(words, ids) hidden = Equal(mask, zero) {layer(0)} {layer(1)}
+    }}"""
+    numbers = {"scale0": 0.5, "hiding0": -1e4, "scale1": scale, "hiding1": hiding}
+    weights = {name: np.float32(x) for name, x in numbers.items()}
+    rng = np.random.default_rng(0)
+    weights |= {f"w{n}": rng.standard_normal((16, 16), np.float32) / 4 for n in "qkv"}
+    shapes = {"split": [1, 4, 2, 8], "whole": [1, 4, 16]}
+    path = save(tmp_path / "model.onnx", text, words=(7, 16), zero=0, **shapes, **weights)
+    boundaries = open_network(str(path)).graph().boundaries
+    assert sum(isinstance(each.op, ops.Attention) for each in boundaries) == fused
+    inputs = {"ids": IDS, "mask": np.ones_like(MASK) if fused == 2 else MASK}
+    assert error(path, **inputs) < 1e-5
+
+
 def test_a_long_attention_is_recognised_without_computing_its_scores(tmp_path):
     masking = "hidden = Equal(mask, zero) logits = Where(hidden, lowest, scores)"
     path = attention(tmp_path, masking, 40_000, zero=0, lowest=np.float32(-1e4))

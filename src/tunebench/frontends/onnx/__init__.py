@@ -9,7 +9,7 @@ from functools import cached_property
 from tunebench.errors import SizeMismatchError
 from tunebench.files import cached
 from tunebench.frontends.network import Architecture, Dimensions, Network, Workload, dimensions_from
-from tunebench.frontends.onnx.assembly import assemble, input_tensor, sharing_weights
+from tunebench.frontends.onnx.assembly import assemble, input_tensor
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
 from tunebench.frontends.onnx.dimensions import OpenDimensions
@@ -98,7 +98,7 @@ class OnnxNetwork(Network):
         if translation.reasons:
             return None, translation.reasons
         try:
-            return assemble(self.file, translation, self._rules), ()
+            return assemble(self.file, translation, self._rules, self._first), ()
         except Declined as declined:
             return None, (str(declined),)
 
@@ -108,7 +108,7 @@ class OnnxNetwork(Network):
             return self._first
         name = entry_name(self.file, workload, self._rules, first.inputs, first.structure)
         if not (graph := stored_graph(name, first)):
-            store_graph(name, graph := sharing_weights(self._imported(workload), first), first)
+            store_graph(name, graph := self._imported(workload), first)
         return graph
 
     def _imported(self, workload: Workload) -> Graph:

@@ -15,13 +15,15 @@ from tunebench.ir.graph import Boundary, Graph, Port, Tensor
 from tunebench.ir.indexing import concatenated
 from tunebench.ir.results import PIECES, Result
 from tunebench.ir.values import PlainGraph, Value, apply, broadcast, constant, reshaped
-from tunebench.ir.weights import LazyWeights
+from tunebench.ir.weights import LazyWeights, are_equal
 from tunebench.lowering import lower
-from tunebench.lowering.fusion import RULES_VERSION
 
 
-def assemble(file: OnnxFile, translation: Translation, rules: int = RULES_VERSION) -> Graph:
-    """Of a translation that declined nothing. Raises `Declined` if its tail cannot run."""
+def assemble(file: OnnxFile, translation: Translation, rules: int, first: Graph | None) -> Graph:
+    """Of a translation that declined nothing. Raises `Declined` if its tail cannot run.
+
+    It shares what it can with `first`, the graph of another size, and reads none of that.
+    """
     tail = tail_of(file, translation)
     laid_out = [
         _laid_out(name, y, translation.dtype(name)) for name, y in translation.outputs.items()
@@ -36,9 +38,10 @@ def assemble(file: OnnxFile, translation: Translation, rules: int = RULES_VERSIO
         for x in translation.inputs
     }
     graph = lower(PlainGraph(inputs, root, results=results, imported=True), rules)
+    graph = _sharing_weights(graph, first) if first else graph
     for each in (each for each in graph.boundaries if not each.op.has_float32_weights):
-        for name, weight in each.weights.items():
-            file.finite(f"{each.name}.{name}", weight)
+        for name in each.variants if first else each.weights:
+            file.finite(f"{each.name}.{name}", np.asarray(each.weights.data[name]))
     output = output_port(graph.output.tensor.name, results, spare=len(failure))
     earliest = max(graph.rules, translation.rules)
     return replace(graph, output=output, tail=tail, index_checks=checked, rules=earliest)
@@ -60,17 +63,18 @@ def _laid_out(name: str, y: Value, dtype: DType) -> tuple[Result, Value]:
     return result, pieces
 
 
-def sharing_weights(graph: Graph, first: Graph) -> Graph:
+def _sharing_weights(graph: Graph, first: Graph) -> Graph:
     """A graph of another size, with the first's very arrays wherever it has the same weights."""
     earlier = {each.name: each.weights.data for each in first.boundaries}
 
     def shared(boundary: Boundary) -> Boundary:
         theirs, weights, variants = earlier.get(boundary.name, {}), LazyWeights(), {}
-        for name, values in boundary.weights.items():
-            if name in theirs and np.array_equal(theirs[name], values):
+        for name, values in boundary.weights.data.items():
+            if name in theirs and are_equal(theirs[name], values):
                 weights[name] = theirs[name]
             else:
-                weights[name], variants[name] = values, digest([values.data])
+                weights[name] = own = boundary.weights[name]
+                variants[name] = digest([own.data])
         return replace(boundary, weights=weights, variants=variants)
 
     return replace(graph, boundaries=tuple(map(shared, graph.boundaries)))

@@ -107,6 +107,10 @@ class OnnxFile(Checkpoint):
                 "Export the model with such inputs alone."
             )
         self.inputs = list(map(self._declared, given))
+        self.fixed: dict[str, Array] = {}
+        """The tensors that no size changes. The first translation reads and folds them for all."""
+        self.widened: dict[str, Array] = {}
+        """Those of them that are stored in a narrow type, in float32."""
         self._tidy()
         if not self.inputs:
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")

@@ -106,7 +106,7 @@ class Translation:
         if not OLDEST_OPSET <= self._opset <= onnx.defs.onnx_opset_version():
             self._reasons[f"opset {self._opset}"] = None
         else:
-            self._walk(file.model.graph)
+            self._walk(file.model.graph, file.fixed)
             names = [y.name for y in file.model.graph.output]
             if not self.deferred.written.isdisjoint(names):
                 names = [name for name in names if name not in self.deferred.written]
@@ -150,9 +150,12 @@ class Translation:
         self._values[name] = constant(values)
         self._elements[name] = helper.np_dtype_to_tensor_dtype(values.dtype)
 
-    def _walk(self, graph: onnx.GraphProto) -> None:
+    def _walk(self, graph: onnx.GraphProto, fixed: dict[str, Array]) -> None:
+        """`fixed` has the tensors that are known to be the same at every size, and gains more."""
         for tensor in graph.initializer:
-            self._define(tensor.name, self._file.array(tensor))
+            if tensor.name not in fixed:
+                fixed[tensor.name] = self._file.array(tensor)
+            self._define(tensor.name, fixed[tensor.name])
         for sparse in graph.sparse_initializer:
             self._values[sparse.values.name] = None
             self._lacking[sparse.values.name] = "sparse weights"
@@ -162,7 +165,7 @@ class Translation:
                 self._defer(node)
                 continue
             try:
-                self._translate(node)
+                self._translate_unless_fixed(node, fixed)
             except (*WRONG_ARGUMENTS, *REFUSED_BY_ONNX) as error:
                 shapes = [list(x.shape) for name in node.input if (x := self._values.get(name))]
                 raise SizeMismatchError(
@@ -187,6 +190,17 @@ class Translation:
         inputs = [self._values.get(name) if name else None for name in node.input]
         outputs = [self._values.get(name) if name else None for name in node.output]
         self.nodes.append(Node(node, self._opset, inputs, outputs))
+
+    def _translate_unless_fixed(self, node: NodeProto, fixed: dict[str, Array]) -> None:
+        written = [name for name in node.output if name]
+        if written and all(name in fixed for name in written):
+            for name in written:
+                self._define(name, fixed[name])
+            return
+        self._translate(node)
+        if node.op_type != "If" and all(name in fixed for name in node.input if name):
+            made = {name: self._values.get(name) for name in written}
+            fixed |= {name: x.array for name, x in made.items() if isinstance(x, Constant)}
 
     def _translate(self, node: NodeProto) -> None:
         inputs = [self._read(name) if name else None for name in node.input]
@@ -260,7 +274,7 @@ class Translation:
 
     def _take_branch(self, node: NodeProto, which: str) -> None:
         branch = helper.get_node_attr_value(node, which)
-        self._walk(branch)
+        self._walk(branch, {})
         for name, inner in zip(node.output, branch.output, strict=True):
             if inner.name in self.deferred.written:
                 self.deferred.add(helper.make_node("Identity", [inner.name], [name]))
@@ -382,9 +396,16 @@ class Translation:
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
         if isinstance(x, Constant) and x.array.dtype.isbuiltin == 2:  # Such as int4 and float8.
-            return constant(x.array.astype(np.float32))
+            return self._in_float32(x, name)
         if x and dtype_of(element := self._elements[name]) is None:
             raise Declined(f"on {_type_name(element)}")
         if isinstance(x, Constant) and not x.integral:
-            return constant(x.array.astype(np.result_type(np.float32, x.array), copy=False))
+            return self._in_float32(x, name) if x.array.itemsize < 4 else constant(x.array)
         return x
+
+    def _in_float32(self, x: Constant, name: str) -> Value:
+        if x.array is not self._file.fixed.get(name):
+            return constant(x.array.astype(np.float32))
+        if name not in (widened := self._file.widened):
+            widened[name] = x.array.astype(np.float32)
+        return constant(widened[name])

@@ -101,7 +101,7 @@ class ExportedEmbedder(ExportedNetwork):
         ((name, hidden),) = translation.outputs.items()
         inputs = {x.name: x for x in translation.inputs}
         translation.outputs = {name: sentence_vector(hidden, inputs, self.modules)}
-        return assemble(self.file, translation)
+        return assemble(self.file, translation, self._rules, self._first)
 
     def _cross_checked(self, graph: Graph, translation: Translation) -> Graph:
         """The file has only the encoder to compare with, so the modules are added after that."""

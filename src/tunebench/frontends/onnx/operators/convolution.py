@@ -22,6 +22,7 @@ from tunebench.ir.values import (
     reshaped,
     transposed,
 )
+from tunebench.ir.weights import as_lazy
 
 
 def _image(x: Value, weight: Value, axes: list[Slide]) -> tuple[Value, Array, list[Slide]]:
@@ -57,7 +58,8 @@ def _convolved(x: Value, filters: Array, axes: Sequence[Slide], groups: int) -> 
         op = replace(op, dilation=(down.dilation, across.dilation), groups=groups)
     elif x.shape[1:3] == (1, 1) == geometry[0]:
         return linear(x, filters[:, 0, 0])
-    return computed(op, x, x.shape, weight=filters, bias=np.zeros(len(filters), np.float32))
+    bias = np.zeros(len(filters), np.float32)
+    return computed(op, x, x.shape, weight=as_lazy(filters), bias=bias)
 
 
 def _planes(x: Value, deep: Slide) -> Value:

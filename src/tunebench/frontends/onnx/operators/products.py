@@ -24,6 +24,7 @@ from tunebench.ir.values import (
     reshaped,
     transposed,
 )
+from tunebench.ir.weights import as_lazy
 
 EXACT_TERMS = 1 << 24
 """Each term of a product of integers or doubles is written to memory."""
@@ -33,8 +34,9 @@ def linear(x: Value, weight: Array) -> Value:
     """`weight` is [N, K]."""
     channels, depth = weight.shape
     form, shape = (1, x.size // depth, depth), (*x.shape[:-1], channels)
-    weight, bias = weight.astype(np.float32, copy=False), np.zeros(channels)
-    return computed(ops.Linear(channels), x, form, shape, weight=weight, bias=bias)
+    return computed(
+        ops.Linear(channels), x, form, shape, weight=as_lazy(weight), bias=np.zeros(channels)
+    )
 
 
 def _swapped(x: Value) -> Value:

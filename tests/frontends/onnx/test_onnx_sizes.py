@@ -1,0 +1,76 @@
+"""What a second size of an ONNX file takes from the first, and what it works out anew."""
+
+import numpy as np
+import pytest
+from support.onnx_models import error_against_onnx_runtime, save
+
+import tunebench
+from tunebench.errors import NonFiniteError
+from tunebench.frontends import open_network
+from tunebench.frontends.network import Workload
+from tunebench.frontends.onnx.reading import OnnxFile
+from tunebench.ir.weights import LazyArray
+
+LENGTH = "shape = Shape<start=1, end=2>(x) length = Cast<to=1>(shape)"
+
+
+def at_length(network, length):
+    return network.graph(Workload(dimensions=(("T", length),)))
+
+
+def worst_error(path, lengths):
+    model, rng = tunebench.load(path, backend="cpu", dimensions={"T": 4}), np.random.default_rng(0)
+    inputs = [{"x": rng.standard_normal((2, n, 8), np.float32)} for n in lengths]
+    return max(error_against_onnx_runtime(model, path, each) for each in inputs)
+
+
+@pytest.mark.parametrize("stored", [np.float32, np.float16])
+def test_a_new_size_reads_and_folds_no_weight(tmp_path, monkeypatch, stored):
+    text = """(float[N, T, 8] x) => (float[] y) {
+        wide = Cast<to=1>(w) turned = Transpose(wide) product = MatMul(x, turned)
+        y = Mul(product, scales)
+    }"""
+    path = save(tmp_path / "m.onnx", text, w=np.eye(16, 8, dtype=stored), scales=(16,))
+    first = at_length(network := open_network(str(path)), 4)
+    monkeypatch.setattr(OnnxFile, "array", None)
+    monkeypatch.setattr(LazyArray, "_whole", None)
+    monkeypatch.setattr("tunebench.frontends.onnx.translation.evaluated", None)
+    monkeypatch.setattr("tunebench.frontends.onnx.is_quick", lambda *_: False)
+    theirs, own = first.boundaries[-1], at_length(network, 7).boundaries[-1]
+    assert own.output.shape == (7, 16)
+    assert own.weights.data["weight"] is theirs.weights.data["weight"]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "product = MatMul(x, w) y = Div(product, length)",
+        "scaled = Div(w, length) y = MatMul(x, scaled)",
+    ],
+)
+def test_a_weight_that_follows_the_size_is_each_sizes_own(tmp_path, nodes):
+    text = f"(float[N, T, 8] x) => (float[] y) {{ {LENGTH} {nodes} }}"
+    assert worst_error(save(tmp_path / "m.onnx", text, w=(8, 8)), (4, 7, 2, 4)) < 1e-6
+
+
+def test_a_weight_that_overflows_at_one_size_is_refused_there(tmp_path):
+    text = f"""(float[N, T, 8] x) => (float[] y) {{
+        {LENGTH} product = MatMul(x, w) y = Mul(product, length)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, w=np.eye(8, dtype=np.float32) * 1e36)
+    at_length(network := open_network(str(path)), 4)
+    with pytest.raises(NonFiniteError, match="holds inf"):
+        at_length(network, 999)
+
+
+def test_two_branches_may_give_one_name_to_unlike_constants(tmp_path):
+    text = f"""(float[N, T, 8] x) => (float[] y) {{
+        {LENGTH} is_long = Greater(length, five)
+        chosen = If(is_long) <
+            then_branch = long () => (float[8, 8] inner) {{ inner = Neg(w) }},
+            else_branch = short () => (float[8, 8] inner) {{ inner = Abs(w) }}
+        >
+        turned = Transpose(chosen) y = MatMul(x, turned)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, w=(8, 8), five=np.float32(5))
+    assert worst_error(path, (4, 7, 3, 9)) < 1e-6
