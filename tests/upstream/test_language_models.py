@@ -132,6 +132,8 @@ def assert_matches(model, upstream, ids, count):
 
     assert_close(model(ids), upstream(torch.tensor(ids)).logits.numpy())
     everything = {"attention_mask": torch.ones(ids.shape), "max_new_tokens": count}
+    # Where LongRoPE drops its cache, transformers 5.17 goes on from the last token alone.
+    everything["use_cache"] = upstream.config.model_type != "phi3"
     tokens = upstream.generate(torch.tensor(ids), do_sample=False, **everything)
     np.testing.assert_array_equal(model.generate(ids, count), tokens.numpy(), strict=True)
 

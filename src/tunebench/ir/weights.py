@@ -26,6 +26,8 @@ from tunebench.ir.precision import (
 )
 
 T = TypeVar("T")
+DEEPEST = 50
+"""Reading recurses through each step, so a longer chain of them is computed at once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class LazyArray(NDArrayOperatorsMixin):
     """Where some rows can be had without the others. It takes a vector of their numbers."""
     recipe: tuple[Any, ...] = field(default=(), repr=False)
     """The function and the operands that `read` stands for, where they are known."""
+    depth: int = 0
 
     @property
     def size(self) -> int:
@@ -139,9 +142,11 @@ def derived(
         given = (np.asarray(x) if isinstance(x, LazyArray) else x for x in operands)
         return function(*given, **options)
 
-    if not any(isinstance(x, LazyArray) for x in operands):
+    if not (depths := [x.depth for x in operands if isinstance(x, LazyArray)]):
         return read()
-    return LazyArray(shape, read, recipe=(function, *operands, *options.items()))
+    recipe = function, *operands, *options.items()
+    lazy = LazyArray(shape, read, recipe=recipe, depth=1 + max(depths))
+    return lazy if lazy.depth < DEEPEST else as_lazy(np.asarray(lazy))
 
 
 def as_lazy(array: Array) -> LazyArray:

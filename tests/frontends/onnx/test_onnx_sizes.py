@@ -1,5 +1,8 @@
 """What a second size of an ONNX file takes from the first, and what it works out anew."""
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from support.onnx_models import error_against_onnx_runtime, save
@@ -74,3 +77,58 @@ def test_two_branches_may_give_one_name_to_unlike_constants(tmp_path):
     }}"""
     path = save(tmp_path / "m.onnx", text, w=(8, 8), five=np.float32(5))
     assert worst_error(path, (4, 7, 3, 9)) < 1e-6
+
+
+@pytest.mark.parametrize("lengths", [(4, 7, 3), (7, 4)])
+def test_a_branchs_own_constant_hides_an_outer_one_only_there(tmp_path, monkeypatch, lengths):
+    text = f"""(float[N, T, 8] x) => (float[] y) {{
+        {LENGTH} is_long = Greater(length, five)
+        chosen = If(is_long) <
+            then_branch = long () => (float[] a) <float[1] scale = {{100}}> {{ a = Mul(x, scale) }},
+            else_branch = short () => (float[] b) {{ b = Relu(x) }}
+        >
+        scaled = Mul(w, scale) product = MatMul(chosen, scaled) y = Add(product, scale)
+    }}"""
+    given = {"w": (8, 8), "five": np.float32(5), "scale": np.float32([2])}
+    monkeypatch.setattr("tunebench.frontends.onnx.disagreement", lambda *_: None)
+    assert worst_error(save(tmp_path / "m.onnx", text, **given), lengths) < 1e-6
+
+
+def test_two_ifs_may_use_one_name_in_their_tails(tmp_path):
+    def choice(result, source):
+        return f"""{result} = If(is_long) <
+            then_branch = long () => (int64[] at) {{ kept = Relu({source}) at = NonZero(kept) }},
+            else_branch = short () => (int64[] at) {{ at = NonZero({source}) }}
+        >"""
+
+    text = f"""(float[N, T, 8] x) => (int64[] y) {{
+        {LENGTH} is_long = Greater(length, five) minus = Neg(x)
+        {choice("a", "x")} {choice("b", "minus")} y = Concat<axis=1>(a, b)
+    }}"""
+    assert worst_error(save(tmp_path / "m.onnx", text, five=np.float32(5)), (4, 7)) == 0
+
+
+def test_a_model_keeps_a_folded_weight_once_and_not_the_steps_to_it(tmp_path):
+    text = """(float[N, T, 1024] x) => (float[] y) {
+        wide = Cast<to=1>(w) centred = Sub(wide, zero) scaled = Mul(centred, scale)
+        y = MatMul(x, scaled)
+    }"""
+    w = np.random.default_rng(0).integers(-99, 99, (1024, 1024), np.int8)
+    path = save(tmp_path / "m.onnx", text, w=w, zero=np.float32(1), scale=np.float32(0.01))
+    x = np.ones((1, 7, 1024), np.float32)
+    tunebench.load(path, backend="cpu", dimensions={"T": 4})(x)  # Modules are imported now.
+    tracemalloc.start()
+    model = tunebench.load(path, backend="cpu", dimensions={"T": 4})
+    y = model(x)
+    gc.collect()
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 1.2 * 4 * w.size
+    np.testing.assert_allclose(y, x @ ((w - 1) * 0.01), atol=1e-3)
+
+
+def test_hundreds_of_scales_fold_into_one_weight(tmp_path):
+    scales = " ".join(f"p{n + 1} = Mul(p{n}, scale)" for n in range(300))
+    text = f"(float[N, T, 8] x) => (float[] y) {{ p0 = MatMul(x, w) {scales} y = Relu(p300) }}"
+    path = save(tmp_path / "m.onnx", text, w=(8, 8), scale=np.float32(1.001))
+    assert worst_error(path, (4, 7)) < 1e-5

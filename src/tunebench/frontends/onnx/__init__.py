@@ -13,6 +13,7 @@ from tunebench.frontends.onnx.assembly import assemble, input_tensor
 from tunebench.frontends.onnx.batch_axis import keeps_rows_apart
 from tunebench.frontends.onnx.cross_check import disagreement, is_quick
 from tunebench.frontends.onnx.dimensions import OpenDimensions
+from tunebench.frontends.onnx.fixed_tensors import FixedTensors
 from tunebench.frontends.onnx.import_cache import entry_name, store_graph, stored_graph
 from tunebench.frontends.onnx.nodes import operator_of
 from tunebench.frontends.onnx.reading import RANDOM, OnnxFile
@@ -119,6 +120,8 @@ class OnnxNetwork(Network):
             graph = self._cross_checked(graph, translation)
         else:
             graph = unsupported(self.file, list(map(input_tensor, translation.inputs)), reasons)
+        if graph.unsupported:  # ONNX Runtime holds weights of its own.
+            self.file.fixed = FixedTensors(self.file.model.graph.node)
         batched = bool(self.dimensions.batch.keys() - sizes.keys())
         return replace(graph, batched=batched, quantised=self.file.quantised)
 

@@ -17,6 +17,8 @@ from tunebench.errors import UnknownArchitectureError, WeightsFileError
 from tunebench.files import digest
 from tunebench.frontends.checkpoints.checkpoint import Checkpoint
 from tunebench.frontends.checkpoints.open_file import OpenFile
+from tunebench.frontends.onnx.branches import rename_in_branches
+from tunebench.frontends.onnx.fixed_tensors import FixedTensors
 from tunebench.frontends.onnx.ordering import sort_nodes
 from tunebench.frontends.sources.companions import external_tensors, inside, onnx_parts, read_onnx
 from tunebench.frontends.sources.formats import check_weights_file
@@ -107,11 +109,8 @@ class OnnxFile(Checkpoint):
                 "Export the model with such inputs alone."
             )
         self.inputs = list(map(self._declared, given))
-        self.fixed: dict[str, Array] = {}
-        """The tensors that no size changes. The first translation reads and folds them for all."""
-        self.widened: dict[str, Array] = {}
-        """Those of them that are stored in a narrow type, in float32."""
         self._tidy()
+        self.fixed = FixedTensors(self.model.graph.node)
         if not self.inputs:
             raise UnknownArchitectureError(f"{path} takes no input, so there is nothing to tune.")
         for part in parts:
@@ -150,7 +149,7 @@ class OnnxFile(Checkpoint):
         return WeightsFileError(f"{self.origin} is not a valid ONNX model: {why}. {MEND}")
 
     def _tidy(self) -> None:
-        """Sorts the nodes, and keeps one of an output that is listed twice."""
+        """Sorts the nodes, makes names unique, and keeps one of an output that is listed twice."""
         graph = self.model.graph
         written = [x.name for x in (*self.inputs, *graph.initializer)]
         written += (name for node in graph.node for name in node.output if name)
@@ -161,6 +160,7 @@ class OnnxFile(Checkpoint):
         except CycleError as error:
             cycle = error.args[1]
             raise self.damaged(f"its nodes form a cycle: {cycle[0]} depends on itself") from error
+        rename_in_branches(graph)
         listed = [y.name for y in graph.output]
         for place in reversed(range(len(listed))):
             if listed.index(listed[place]) < place:

@@ -14,6 +14,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
 from tunebench.errors import SizeMismatchError
 from tunebench.frontends.onnx import layouts
 from tunebench.frontends.onnx.deferred import SELECTING, Deferred
+from tunebench.frontends.onnx.fixed_tensors import FixedTensors
 from tunebench.frontends.onnx.masked_fills import with_fills_as_choices
 from tunebench.frontends.onnx.nodes import STANDARD, Node, attributes_of, evaluated, operator_of
 from tunebench.frontends.onnx.number_types import assign_types, reach_of_type, wide_type
@@ -150,17 +151,17 @@ class Translation:
         self._values[name] = constant(values)
         self._elements[name] = helper.np_dtype_to_tensor_dtype(values.dtype)
 
-    def _walk(self, graph: onnx.GraphProto, fixed: dict[str, Array]) -> None:
-        """`fixed` has the tensors that are known to be the same at every size, and gains more."""
+    def _walk(self, graph: onnx.GraphProto, fixed: FixedTensors) -> None:
         for tensor in graph.initializer:
-            if tensor.name not in fixed:
-                fixed[tensor.name] = self._file.array(tensor)
-            self._define(tensor.name, fixed[tensor.name])
+            if tensor.name not in fixed.arrays:
+                fixed.keep(tensor.name, self._file.array(tensor))
+            self._define(tensor.name, fixed.arrays[tensor.name])
         for sparse in graph.sparse_initializer:
             self._values[sparse.values.name] = None
             self._lacking[sparse.values.name] = "sparse weights"
         may_fill = "NonZero" in self._file.operators
-        for node in with_fills_as_choices(graph) if may_fill else graph.node:
+        nodes = with_fills_as_choices(graph) if may_fill else graph.node
+        for node in nodes:
             if self.deferred.claims(node, self._values):
                 self._defer(node)
                 continue
@@ -174,6 +175,7 @@ class Translation:
                     f"{str(error).strip().rstrip('.')}. Check the dimensions, or export it again."
                 ) from error
             self._record(node)
+        fixed.forget_unread(nodes, (y.name for y in graph.output))
 
     def _defer(self, node: NodeProto) -> None:
         for each in all_nodes([node]):
@@ -191,16 +193,17 @@ class Translation:
         outputs = [self._values.get(name) if name else None for name in node.output]
         self.nodes.append(Node(node, self._opset, inputs, outputs))
 
-    def _translate_unless_fixed(self, node: NodeProto, fixed: dict[str, Array]) -> None:
+    def _translate_unless_fixed(self, node: NodeProto, fixed: FixedTensors) -> None:
         written = [name for name in node.output if name]
-        if written and all(name in fixed for name in written):
+        if not (written and fixed.has_all(written)):
+            self._translate(node)
+            if node.op_type == "If" or not fixed.has_all(node.input):
+                return
             for name in written:
-                self._define(name, fixed[name])
-            return
-        self._translate(node)
-        if node.op_type != "If" and all(name in fixed for name in node.input if name):
-            made = {name: self._values.get(name) for name in written}
-            fixed |= {name: x.array for name, x in made.items() if isinstance(x, Constant)}
+                if isinstance(x := self._values.get(name), Constant):
+                    fixed.keep(name, x.array)
+        for name in filter(fixed.arrays.__contains__, written):
+            self._define(name, fixed.arrays[name])
 
     def _translate(self, node: NodeProto) -> None:
         inputs = [self._read(name) if name else None for name in node.input]
@@ -274,7 +277,7 @@ class Translation:
 
     def _take_branch(self, node: NodeProto, which: str) -> None:
         branch = helper.get_node_attr_value(node, which)
-        self._walk(branch, {})
+        self._walk(branch, FixedTensors(branch.node))
         for name, inner in zip(node.output, branch.output, strict=True):
             if inner.name in self.deferred.written:
                 self.deferred.add(helper.make_node("Identity", [inner.name], [name]))
@@ -395,17 +398,11 @@ class Translation:
         assign_types(value, dtype, given)
 
     def _computable(self, x: Value | None, name: str) -> Value | None:
+        widened = self._file.fixed.in_float32
         if isinstance(x, Constant) and x.array.dtype.isbuiltin == 2:  # Such as int4 and float8.
-            return self._in_float32(x, name)
+            return constant(widened(name, x.array))
         if x and dtype_of(element := self._elements[name]) is None:
             raise Declined(f"on {_type_name(element)}")
         if isinstance(x, Constant) and not x.integral:
-            return self._in_float32(x, name) if x.array.itemsize < 4 else constant(x.array)
+            return constant(widened(name, x.array) if x.array.itemsize < 4 else x.array)
         return x
-
-    def _in_float32(self, x: Constant, name: str) -> Value:
-        if x.array is not self._file.fixed.get(name):
-            return constant(x.array.astype(np.float32))
-        if name not in (widened := self._file.widened):
-            widened[name] = x.array.astype(np.float32)
-        return constant(widened[name])

@@ -1,0 +1,38 @@
+"""An `If`'s branch may reuse a name from outside itself, but a translation has one table."""
+
+from collections.abc import Mapping
+from itertools import count
+
+import onnx
+
+
+def _own_names(graph: onnx.GraphProto) -> set[str]:
+    names = {x.name for x in (*graph.input, *graph.initializer)}
+    return names | {name for node in graph.node for name in node.output if name}
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    for x in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
+        x.name = names.get(x.name, x.name)
+    for node in graph.node:
+        if not node.name:  # Its boundary is named after its output, and plans hold that name.
+            node.name = next((name for name in node.output if name in names), "")
+        for listed in node.input, node.output:
+            listed[:] = [names.get(name, name) for name in listed]
+        for attribute in (each for each in node.attribute if each.HasField("g")):
+            _rename(attribute.g, names)
+
+
+def rename_in_branches(graph: onnx.GraphProto, outside: frozenset[str] = frozenset()) -> set[str]:
+    """In place, so that only one `If`'s two branches share a name. Gives all that are taken."""
+    taken = _own_names(graph) | outside
+    for node in (node for node in graph.node if node.op_type == "If"):
+        earlier = frozenset(taken)
+        for branch in (each.g for each in node.attribute):
+            own = _own_names(branch)
+            if clashing := own & earlier:
+                used = own | earlier
+                number = next(n for n in count(2) if all(f"{x}#{n}" not in used for x in clashing))
+                _rename(branch, {name: f"{name}#{number}" for name in clashing})
+            taken |= rename_in_branches(branch, earlier)
+    return taken
