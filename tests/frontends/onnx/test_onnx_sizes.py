@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 
 import numpy as np
+import onnxruntime
 import pytest
 from support.onnx_models import error_against_onnx_runtime, save
 
@@ -132,3 +133,20 @@ def test_hundreds_of_scales_fold_into_one_weight(tmp_path):
     text = f"(float[N, T, 8] x) => (float[] y) {{ p0 = MatMul(x, w) {scales} y = Relu(p300) }}"
     path = save(tmp_path / "m.onnx", text, w=(8, 8), scale=np.float32(1.001))
     assert worst_error(path, (4, 7)) < 1e-5
+
+
+def test_onnx_runtime_takes_a_branch_whose_node_has_the_name_of_a_reused_tensor(tmp_path):
+    text = f"""(float[N, T, 8] x) => (float[] y) {{
+        {LENGTH} is_long = Greater(length, five)
+        chosen = If(is_long) <
+            then_branch = long () => (float[] a) {{ ["a"] minus = Neg(x) a = Relu(minus) }},
+            else_branch = short () => (float[] b) {{ b = Abs(x) }}
+        >
+        a = Sin(chosen) y = Neg(a)
+    }}"""
+    path = save(tmp_path / "m.onnx", text, five=np.float32(5))
+    session = onnxruntime.InferenceSession(OnnxFile(path).for_a_session())
+    x = np.random.default_rng(0).standard_normal((2, 7, 8), np.float32)
+    np.testing.assert_allclose(
+        session.run(None, {"x": x})[0], -np.sin(np.maximum(-x, 0)), atol=1e-6
+    )

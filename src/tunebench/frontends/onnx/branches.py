@@ -14,9 +14,10 @@ def _own_names(graph: onnx.GraphProto) -> set[str]:
 def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
     for x in (*graph.input, *graph.initializer, *graph.value_info, *graph.output):
         x.name = names.get(x.name, x.name)
+    unused = names.keys() - {node.name for node in graph.node}
     for node in graph.node:
         if not node.name:  # Its boundary is named after its output, and plans hold that name.
-            node.name = next((name for name in node.output if name in names), "")
+            node.name = next((name for name in node.output if name in unused), "")
         for listed in node.input, node.output:
             listed[:] = [names.get(name, name) for name in listed]
         for attribute in (each for each in node.attribute if each.HasField("g")):
