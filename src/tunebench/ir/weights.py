@@ -44,6 +44,7 @@ class LazyArray(NDArrayOperatorsMixin):
     recipe: tuple[Any, ...] = field(default=(), repr=False)
     """The function and the operands that `read` stands for, where they are known."""
     depth: int = 0
+    """The steps from the stored weights to it."""
 
     @property
     def size(self) -> int:

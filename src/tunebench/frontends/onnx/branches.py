@@ -5,10 +5,7 @@ from itertools import count
 
 import onnx
 
-
-def _own_names(graph: onnx.GraphProto) -> set[str]:
-    names = {x.name for x in (*graph.input, *graph.initializer)}
-    return names | {name for node in graph.node for name in node.output if name}
+from tunebench.frontends.onnx.ordering import own_names, subgraphs
 
 
 def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
@@ -20,17 +17,17 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
             node.name = next((name for name in node.output if name in unused), "")
         for listed in node.input, node.output:
             listed[:] = [names.get(name, name) for name in listed]
-        for attribute in (each for each in node.attribute if each.HasField("g")):
-            _rename(attribute.g, names)
+        for inner in subgraphs(node):
+            _rename(inner, names)
 
 
 def rename_in_branches(graph: onnx.GraphProto, outside: frozenset[str] = frozenset()) -> set[str]:
     """In place, so that only one `If`'s two branches share a name. Gives all that are taken."""
-    taken = _own_names(graph) | outside
+    taken = own_names(graph) | outside
     for node in (node for node in graph.node if node.op_type == "If"):
         earlier = frozenset(taken)
-        for branch in (each.g for each in node.attribute):
-            own = _own_names(branch)
+        for branch in subgraphs(node):
+            own = own_names(branch)
             if clashing := own & earlier:
                 used = own | earlier
                 number = next(n for n in count(2) if all(f"{x}#{n}" not in used for x in clashing))

@@ -13,15 +13,16 @@ class FixedTensors:
     def __init__(self, nodes: Iterable[onnx.NodeProto]) -> None:
         self.arrays: dict[str, Array] = {}
         self._widened: dict[str, Array] = {}
-        self._turned = {name for x in nodes if x.op_type == "MatMul" for name in x.input[1:]}
+        self._right_operands = {b for x in nodes if x.op_type == "MatMul" for b in x.input[1:]}
 
     def has_all(self, names: Iterable[str]) -> bool:
         return all(name in self.arrays for name in names if name)
 
-    def keep(self, name: str, values: Array) -> None:
+    def keep(self, name: str, values: Array) -> Array:
         """A product's matrix is kept in the order that its boundary has, so that they share it."""
-        is_turned = name in self._turned and values.ndim == 2
-        self.arrays[name] = np.asfortranarray(values) if is_turned else values
+        is_matrix = name in self._right_operands and values.ndim == 2
+        self.arrays[name] = kept = np.asfortranarray(values) if is_matrix else values
+        return kept
 
     def in_float32(self, name: str, values: Array) -> Array:
         if values is not self.arrays.get(name):

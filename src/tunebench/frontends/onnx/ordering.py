@@ -6,20 +6,29 @@ from graphlib import TopologicalSorter
 import onnx
 
 
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def own_names(graph: onnx.GraphProto) -> set[str]:
+    """Those of the tensors that it defines itself."""
+    names = {x.name for x in (*graph.input, *graph.initializer)}
+    return names | {name for node in graph.node for name in node.output if name}
+
+
 def names_read(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and what its subgraphs read from outside themselves."""
     yield from filter(None, node.input)
-    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        own = {x.name for x in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
+    for graph in subgraphs(node):
+        own = own_names(graph)
         read = [name for inner in graph.node for name in names_read(inner)]
         yield from (name for name in (*read, *(y.name for y in graph.output)) if name not in own)
 
 
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """In place, and in its subgraphs too. Raises `CycleError` with the names on a cycle."""
-    for attribute in (each for node in graph.node for each in node.attribute if each.HasField("g")):
-        sort_nodes(attribute.g)
+    for inner in (each for node in graph.node for each in subgraphs(node)):
+        sort_nodes(inner)
     writer = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
     needs = [[name for name in names_read(node) if name in writer] for node in graph.node]
     if all(writer[name] < place for place, names in enumerate(needs) for name in names):

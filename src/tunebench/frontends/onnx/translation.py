@@ -21,7 +21,7 @@ from tunebench.frontends.onnx.number_types import assign_types, reach_of_type, w
 from tunebench.frontends.onnx.operators import OPERATORS, microsoft
 from tunebench.frontends.onnx.operators.arithmetic import FLOATS, cast
 from tunebench.frontends.onnx.operators.windows import slides
-from tunebench.frontends.onnx.ordering import names_read
+from tunebench.frontends.onnx.ordering import names_read, subgraphs
 from tunebench.frontends.onnx.reading import RANDOM, OnnxFile, all_nodes, dtype_of
 from tunebench.ir.ops import Scatter, Shape, TopK
 from tunebench.ir.precision import Array
@@ -195,15 +195,15 @@ class Translation:
 
     def _translate_unless_fixed(self, node: NodeProto, fixed: FixedTensors) -> None:
         written = [name for name in node.output if name]
-        if not (written and fixed.has_all(written)):
-            self._translate(node)
-            if node.op_type == "If" or not fixed.has_all(node.input):
-                return
+        if written and fixed.has_all(written):
+            for name in written:
+                self._define(name, fixed.arrays[name])
+            return
+        self._translate(node)
+        if node.op_type != "If" and fixed.has_all(node.input):
             for name in written:
                 if isinstance(x := self._values.get(name), Constant):
-                    fixed.keep(name, x.array)
-        for name in filter(fixed.arrays.__contains__, written):
-            self._define(name, fixed.arrays[name])
+                    self._define(name, fixed.keep(name, x.array))
 
     def _translate(self, node: NodeProto) -> None:
         inputs = [self._read(name) if name else None for name in node.input]
@@ -290,7 +290,7 @@ class Translation:
 
     def _infer(self, node: NodeProto, inputs: Sequence[Value | None]) -> list[Inferred]:
         """ONNX's own check of a node, and the type and shape of each output."""
-        if any(attribute.HasField("g") for attribute in node.attribute):
+        if subgraphs(node):
             return []  # A subgraph reads values that the node does not list.
         given = {name: x for name, x in zip(node.input, inputs, strict=True) if x}
         types = {

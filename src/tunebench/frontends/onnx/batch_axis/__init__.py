@@ -14,6 +14,7 @@ from tunebench.frontends.onnx.batch_axis.own_rows import OWN_ROWS
 from tunebench.frontends.onnx.batch_axis.shapes import MAKERS, RESHAPERS
 from tunebench.frontends.onnx.batch_axis.steps import UNEVEN, steps_of
 from tunebench.frontends.onnx.nodes import Node
+from tunebench.frontends.onnx.ordering import subgraphs
 from tunebench.frontends.onnx.translation import WRONG_ARGUMENTS, Translation
 from tunebench.ir.values import Declined
 
@@ -48,7 +49,7 @@ def _follow(node: Node, given: Sequence[Dependence]) -> list[Dependence]:
     if node.operator == "If" and given[1:]:  # The second is what the branch that was taken gives.
         require(given[0].is_fixed)
         return [given[1]]
-    require(not any(attribute.HasField("g") for attribute in node.proto.attribute))
+    require(not subgraphs(node.proto))
     if all(each.is_fixed for each in given):
         return [FIXED] * len(node.outputs)
     require(node.has_all_shapes)
