@@ -150,7 +150,7 @@ def test_a_gpu_holds_each_matrix_once_for_steps_and_prompts_of_every_length(tmp_
 
 
 @pytest.mark.parametrize(
-    "vocabulary", [300, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 9000))]
+    "vocabulary", [300, *(pytest.param(n, marks=pytest.mark.slow) for n in (7, 9000, 70_000))]
 )
 def test_the_kernel_chooses_as_the_formula_does(gpu, vocabulary):
     rng, capacity = np.random.default_rng(0), 9

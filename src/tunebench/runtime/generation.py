@@ -13,7 +13,7 @@ from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Array, Math
 from tunebench.plan.file import by_boundary
 from tunebench.runtime.generation_request import Endings, GenerationRequest, Prompts
-from tunebench.runtime.generator import Generator, with_caches_of
+from tunebench.runtime.generator import STEPS_TOGETHER, Generator, with_caches_of
 from tunebench.runtime.memory import block_bytes, place_tensors
 from tunebench.runtime.packed_layout import rounded_tokens
 from tunebench.runtime.picks import Picks, nearest_steps, outgrows
@@ -24,8 +24,6 @@ SMALLEST_CACHE = 256
 """Capacities are powers of two from here, so that one recorded step serves many calls."""
 PROMPTS_AN_OCTAVE = 4
 """The lengths to each doubling that a prompt is rounded up to."""
-STEPS_AHEAD = 8
-"""How many a GPU takes before the host looks for end tokens."""
 
 
 def _block_bytes(math: Math, batch: int, graph: Graph) -> int:
@@ -66,7 +64,7 @@ class GenerationRunner:
         """The new tokens of one batch, some at a time. Other calls may come between them."""
         prompts, sampling, left = prompts.rows(rows), request.sampling[rows], request.count
         endings = Endings(request, len(sampling), self._loaded.math)
-        at_once = STEPS_AHEAD if request.ends.size else left
+        at_once = STEPS_TOGETHER if request.ends.size else left
         at_once = 1 if one_by_one or self._device.kind == "cpu" else at_once
         while left:
             # A sequence that outgrows the short context fills its caches again.
@@ -77,7 +75,8 @@ class GenerationRunner:
                 yield endings.padded(tokens)
                 if endings.all_ended:
                     return
-            prompts, left = prompts.followed_by(np.hstack(made).clip(0)), left - count
+            if left := left - count:
+                prompts = prompts.followed_by(np.hstack(made).clip(0))
 
     def _from_one_cache(
         self, prompts: Prompts, sampling: Array, count: int, at_once: int
@@ -88,12 +87,12 @@ class GenerationRunner:
             generator = self._take_generator(batch, length, length + count - 1)
             picks = by_boundary(nearest_steps(self._prompt_picks, length, batch))
             generator.start((self._prompt_graph(length, generator.graph), picks), prompts, sampling)
-            tokens = generator.take(min(at_once, count), at_once < count)
+            tokens = generator.take(at_once, count)
         try:
             yield tokens
             for made in range(at_once, count, at_once):
                 with self._turn():
-                    tokens = generator.take(min(at_once, count - made), made + at_once < count)
+                    tokens = generator.take(at_once, count - made)
                 yield tokens
         finally:
             with self._lock.bare:  # This frees the last one, which a capture would forbid.

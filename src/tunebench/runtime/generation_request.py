@@ -74,13 +74,13 @@ class GenerationRequest:
         if temperature is None:
             temperature = 0 if top_k is None and top_p is None else 1
         top_k, top_p = 0 if top_k is None else top_k, 1 if top_p is None else top_p
-        seed = np.random.SeedSequence().entropy if seed is None else seed
         _require("max_new_tokens", max_new_tokens, Integral, "from 1", lambda n: n > 0)
         _require("repetition_penalty", penalty, Real, "over 0", lambda x: 0 < x < inf)
         _require("temperature", temperature, Real, "from 0", lambda x: 0 <= x < inf)
         _require("top_k", top_k, Integral, "from 0", lambda n: n >= 0)
         _require("top_p", top_p, Real, "from 0 to 1", lambda x: 0 <= x <= 1)
-        _require("seed", seed, Integral, "from 0", lambda n: n >= 0)
+        if seed is not None:
+            _require("seed", seed, Integral, "from 0", lambda n: n >= 0)
         ends = np.ravel(config.end_tokens if eos_token_id is None else eos_token_id)
         if ends.size and ends.dtype.kind not in "iu":
             raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
@@ -89,7 +89,9 @@ class GenerationRequest:
             padding = int(ends[0])
         floats = (min(x, LARGEST_SETTING) for x in (top_p, temperature, penalty))
         sampling = np.repeat(np.array((0, 0, min(top_k, 1 << 30), *floats), SAMPLING), batch)
-        sampling["seed"] = np.random.SeedSequence(int(seed)).generate_state(batch, np.uint64)
+        if temperature:
+            seeds = np.random.SeedSequence(None if seed is None else int(seed))
+            sampling["seed"] = seeds.generate_state(batch, np.uint64)
         return cls(int(max_new_tokens), ends, padding, sampling)
 
 
@@ -98,6 +100,7 @@ class Endings:
 
     def __init__(self, request: GenerationRequest, batch: int, math: str) -> None:
         self._request, self._math = request, math
+        self._unusual = {NO_TOKEN, *request.ends.tolist()}
         self._ended, self._filling = np.zeros(batch, bool), np.zeros(batch, np.int64)
 
     @property
@@ -106,6 +109,8 @@ class Endings:
 
     def padded(self, tokens: Array) -> Array:
         """Tokens [batch, count] as callers get them: up to the last end, and padded after each."""
+        if self._unusual.isdisjoint(tokens.ravel().tolist()) and not self._ended.any():
+            return tokens  # The rest takes longer than a step of a small model.
         is_end, padding = np.isin(tokens, self._request.ends), self._request.padding
         over = np.logical_or.accumulate(np.column_stack([self._ended, is_end]), axis=1)
         own_ends = tokens[np.arange(len(tokens)), is_end.argmax(1)]

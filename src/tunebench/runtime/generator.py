@@ -17,6 +17,8 @@ from tunebench.runtime.program import OpenBackends, Program, ProgramBuilder
 
 Planned = tuple[Graph, Mapping[str, Step]]
 KEPT_PROMPTS = 32
+STEPS_TOGETHER = 4
+"""A GPU takes so many as one graph, and the host looks for end tokens after each such stride."""
 
 
 def with_caches_of(prompt: Graph, step: Graph) -> Graph:
@@ -58,7 +60,9 @@ class Generator:
         sizes = batch, self._result.shape[-1], self.graph.steps
         backend = import_module(f"tunebench.backends.{self._device.kind}.sampling")
         self._choose: Launch = backend.token_chooser(self._device, *sizes, *buffers)
-        self._step = self._device.record(in_order([program.one_pass, self._choose]))
+        one_step = [program.one_pass, self._choose]
+        self._step = self._device.record(in_order(one_step))
+        self._stride = self._device.record(in_order(one_step * STEPS_TOGETHER))
         self._prompts: dict[int, Launch] = {}
         self._queue = self._device.main_queue()
         self._arrived = self._queue.new_mark(timed=False)
@@ -86,7 +90,8 @@ class Generator:
     def start(self, prompt: Planned, prompts: Prompts, sampling: Array) -> None:
         """Fills the caches, and chooses the first new token. The graph may take more tokens."""
         device, lengths, (length,) = self._device, prompts.lengths, prompt[0].inputs[0].shape
-        tokens = np.pad(prompts.ids, ((0, 0), (0, self.graph.steps - prompts.longest)))
+        tokens = np.zeros((self.batch, self.graph.steps), np.int64)
+        tokens[:, : prompts.longest] = prompts.ids
         if prompts.longest > 1:
             self._run_prompt(prompt, np.ascontiguousarray(tokens[:, :length]))
         device.write(self._tokens, tokens)
@@ -98,19 +103,21 @@ class Generator:
         self._queued, self._taken = 1, 0
 
     def _queue_steps(self, tokens: int) -> None:
-        while self._queued < tokens:
-            self._step()
-            self._queued += 1
+        for launch, steps in (self._stride, STEPS_TOGETHER), (self._step, 1):
+            while self._queued + steps <= tokens:
+                launch()
+                self._queued += steps
 
-    def take(self, count: int, more_follow: bool) -> Array:
-        """The next tokens, [batch, count]. While the host looks at them, a GPU takes a step."""
+    def take(self, count: int, left: int) -> Array:
+        """The next `count` of the `left` tokens. While the host looks at them, a GPU goes on."""
+        count = min(count, left)
         values = self._received[: count * self.batch]
         part = self._chosen.part(self._taken * self.batch * values.itemsize, values.nbytes)
         self._taken += count
         self._queue_steps(self._taken)
         self._queue.download(values, part)
         self._queue.set(self._arrived)
-        if more_follow and self._device.kind == "cuda":
-            self._queue_steps(self._taken + 1)
+        if self._device.kind == "cuda":
+            self._queue_steps(self._taken + min(count, left - count))
         self._arrived.synchronize()
         return values.reshape(count, self.batch).T.copy()

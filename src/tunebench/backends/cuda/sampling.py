@@ -7,13 +7,18 @@ from tunebench.devices.launches import Geometry, check_indexable
 from tunebench.devices.tiers import Target
 
 LARGE_VOCABULARY, CLUSTER = 4096, 8
+TALLY_BYTES, BARRIER_BYTES = 12, 8
+TOKENS_A_THREAD = 32
+"""With fewer, a block takes longer to start and to meet than its threads save."""
 
 
 def _team(vocabulary: int, target: Target) -> tuple[int, int]:
     """Its blocks, and their threads."""
     if vocabulary < LARGE_VOCABULARY:
         return 1, 64
-    return CLUSTER if target.tier == 90 else 1, 1024
+    blocks = CLUSTER if target.tier == 90 else 1
+    enough = (n for n in (256, 512) if blocks * n * TOKENS_A_THREAD >= vocabulary)
+    return blocks, next(enough, 1024)
 
 
 def choosing_kernel(vocabulary: int, target: Target) -> Kernel:
@@ -28,6 +33,7 @@ def token_chooser(
     check_indexable("The logits", (batch, vocabulary))
     gpu, penalised = gpu_of(device), device.allocate(buffers[0].nbytes)
     blocks, threads = _team(vocabulary, gpu.target)
-    geometry = Geometry((batch, 1, blocks), threads, 4 * (threads // 32 + 2), cluster=blocks)
+    shared = 2 * (blocks * threads // 32 * TALLY_BYTES + BARRIER_BYTES)
+    geometry = Geometry((batch, 1, blocks), threads, shared, cluster=blocks)
     kernel = choosing_kernel(vocabulary, gpu.target)
     return gpu.launcher(kernel, geometry, *buffers, penalised, vocabulary, capacity)

@@ -8,33 +8,73 @@
 #include "hopper.cuh"
 #endif
 
+// What a pass over the scores finds. The highest keeps NaN.
+struct Tally {
+  float total = 0, lowest = INFINITE, highest = -INFINITE;
+
+  DEVICE void add(const Tally& other) {
+    total += other.total, lowest = fminf(lowest, other.lowest);
+    highest = larger(highest, other.highest);
+  }
+
+  DEVICE Tally of_warp() const {
+    return {lanes_sum(total), -lanes_max(-lowest), across<fn::maximum, 32>(highest)};
+  }
+};
+
 // The threads of one sequence.
 struct Team {
-  static constexpr int SIZE = THREADS * BLOCKS;
+  static constexpr int SIZE = THREADS * BLOCKS, WARPS = SIZE / 32;
   int turn = 0;
+
+  // Each warp shows its tally in one of two places, since another may still read the last one.
+  struct Shared {
+    Tally shown[2][WARPS];
+#if BLOCKS > 1
+    Barrier arrived[2];
+#endif
+  };
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
 
   static DEVICE int rank() { return blockIdx.z * THREADS + threadIdx.x; }
 
 #if BLOCKS > 1
+  DEVICE Team() {
+    if (threadIdx.x < 2) shared.arrived[threadIdx.x].init(1);
+    share_barriers();
+  }
+
   static DEVICE void sync() { cluster_sync(); }
 
-  // A block shows its part in one of two places, since another may still read the last one.
-  template <auto F>
-  DEVICE float combined(float x) {
-    float* const shown = reinterpret_cast<float*>(dynamic_shared()) + THREADS / 32 + turn++ % 2;
-    x = across<F, THREADS>(x);
-    if (threadIdx.x == 0) *shown = x;
-    sync();
-    return across<F, BLOCKS>(*in_block(shown, threadIdx.x % BLOCKS));
+  // Unlike `sync`, this leaves the scores in the L1 cache.
+  DEVICE void show(const Tally& own, Tally& place) {
+    Barrier& arrived = shared.arrived[turn % 2];
+    if (const int block = threadIdx.x % 32; block < BLOCKS) {
+      send(own.total, &place.total, arrived, block);
+      send(own.lowest, &place.lowest, arrived, block);
+      send(own.highest, &place.highest, arrived, block);
+    }
+    if (threadIdx.x == 0) arrived.arrive_expecting(WARPS * sizeof(Tally));
+    arrived.await(turn / 2);
   }
 #else
   static DEVICE void sync() { __syncthreads(); }
 
-  template <auto F>
-  DEVICE float combined(float x) {
-    return across<F, THREADS>(x);
+  DEVICE void show(const Tally& own, Tally& place) {
+    if (threadIdx.x % 32 == 0) place = own;
+    sync();
   }
 #endif
+
+  DEVICE Tally combined(const Tally& own) {
+    Tally *const shown = shared.shown[turn % 2], all;
+    show(own.of_warp(), shown[rank() / 32]);
+    ++turn;
+#pragma unroll
+    for (int first = 0; first < WARPS; first += 32)
+      if (const int warp = first + threadIdx.x % 32; warp < WARPS) all.add(shown[warp]);
+    return all.of_warp();
+  }
 };
 
 struct Sampling {
@@ -59,17 +99,15 @@ struct Scores {
   DEVICE float cut(Team& team, float low, float high, float wanted, Weight weight) const {
     while (low < high) {
       const float halfway = low / 2 + high / 2, middle = halfway > low ? halfway : high;
-      float total = 0, above = high, below = low;
+      Tally own;  // Of the lowest score from the middle up, and the highest below it.
       each([&](int, float score) {
         if (score >= middle)
-          total += weight(score), above = fminf(above, score);
+          own.total += weight(score), own.lowest = fminf(own.lowest, score);
         else
-          below = fmaxf(below, score);
+          own.highest = fmaxf(own.highest, score);
       });
-      if (team.combined<fn::add>(total) >= wanted)
-        low = team.combined<fn::minimum>(above);
-      else
-        high = team.combined<fn::maximum>(below);
+      const Tally all = team.combined(own);
+      all.total >= wanted ? low = all.lowest : high = all.highest;
     }
     return low;
   }
@@ -84,9 +122,8 @@ struct Best {
     if (own_value > value) value = own_value, token = own_token;
   }
 
-  DEVICE Best of(Team& team) const {
-    const float highest = team.combined<fn::maximum>(value);
-    return {highest, int(team.combined<fn::minimum>(value == highest ? token : 1 << 24))};
+  DEVICE int first_at(Team& team, float highest) const {
+    return team.combined({0, value == highest ? token : INFINITE}).lowest;
   }
 };
 
@@ -105,26 +142,25 @@ DEVICE int choose(Team& team, const Scores& scores, const Sampling& s, int posit
     likeliest.offer(token, score);
     lowest = fminf(lowest, score), broken |= !(fabsf(score) < INFINITE);
   });
-  if (broken) likeliest.value = NOT_A_NUMBER;
-  likeliest = likeliest.of(team);
-  if (likeliest.value != likeliest.value) return -1;
-  if (s.temperature == 0) return likeliest.token;
+  const Tally all = team.combined({0, lowest, broken ? NOT_A_NUMBER : likeliest.value});
+  const float peak = all.highest;
+  if (peak != peak) return -1;
+  if (s.temperature == 0) return likeliest.first_at(team, peak);
 
-  const float peak = likeliest.value;
   const auto scaled = [&](float score) { return (score - peak) / s.temperature; };
   const auto mass = [&](float score) { return expf(scaled(score)); };
-  lowest = team.combined<fn::minimum>(lowest);
+  lowest = all.lowest;
   if (s.top_k) lowest = scores.cut(team, lowest, peak, s.top_k, [](float) { return 1.0f; });
   if (s.top_p < 1) {
     float total = 0;
     scores.each([&](int, float score) { total += score >= lowest ? mass(score) : 0; });
-    lowest = scores.cut(team, lowest, peak, s.top_p * team.combined<fn::add>(total), mass);
+    lowest = scores.cut(team, lowest, peak, s.top_p * team.combined({total}).total, mass);
   }
   Best drawn;
   scores.each([&](int token, float score) {
     if (score >= lowest) drawn.offer(token, scaled(score) + gumbel_noise(s.seed, position, token));
   });
-  return drawn.of(team).token;
+  return drawn.first_at(team, team.combined({0, 0, drawn.value}).highest);
 }
 
 // logits, penalised: [batch, vocabulary], tokens: [batch, capacity], chosen: [capacity, batch]
@@ -132,12 +168,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     choose_token(const float* logits, const Sampling* sampling, long long* tokens,
                  long long* positions, long long* chosen, float* penalised, int vocabulary,
                  int capacity) {
-  await_predecessor();
+  admit_successor();
   const int item = blockIdx.x, position = positions[item];
   const Sampling s = sampling[item];
   logits += item * vocabulary, penalised += item * vocabulary, tokens += item * capacity;
 
   Team team;
+  await_predecessor();
   Scores scores = {logits, vocabulary};
   if (const float penalty = s.repetition_penalty; penalty != 1) {
     scores.each([&](int token, float score) { penalised[token] = score; });
@@ -150,7 +187,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   }
 
   const int token = choose(team, scores, s, position);
-  team.sync();  // No block may end while another reads its shared memory.
   if (team.rank()) return;
   chosen[(position + 1 - s.prompt_length) * gridDim.x + item] = token;
   if (position + 1 < capacity) tokens[position + 1] = token;
