@@ -1,12 +1,14 @@
-"""One step of a decoder's attention on the tensor cores, on the emulator and on a GPU."""
+"""One step of a decoder's attention over a long cache, on the emulator and on a GPU."""
 
 import random
 
+import numpy as np
 import pytest
 from support.boundaries import GEMMA_LIKE, assert_all_right, causal_attention, faults
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.gguf_twin import write_seeded
 
+from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend
 from tunebench.backends.cuda.attention_step import MMA_STEP
 from tunebench.devices.cards import usable_cards
@@ -14,6 +16,7 @@ from tunebench.devices.opening import open_device
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 from tunebench.ir import ops
+from tunebench.ir.problem import Layout
 from tunebench.plan.file import Step
 from tunebench.runtime.language import LanguageModel
 from tunebench.runtime.model import CallOptions
@@ -57,6 +60,30 @@ def test_every_block_on_a_gpu(math):
     for longest in 40, 900, 9000, 20000:
         under_test = random_step(draw, longest)
         assert_all_right(faults(CudaBackend(gpu), under_test, draw(1, 3), math, on_tensor_cores))
+
+
+@pytest.mark.parametrize("name", ["held_cache_t128_r4", f"{MMA_STEP}t256_a1_b1"])
+@pytest.mark.parametrize(
+    "where", [pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_splits_of_no_weight_or_of_nan_join_and_leave_nothing_behind(where, name):
+    gpu = EmulatedGpu() if where == "emulator" else open_device(usable_cards()[0])
+    under_test, storage = causal_attention(600, 1, 1, 32, step=True), Storage(gpu)
+    problem, value = under_test.problem(1, "fp16"), np.arange(32)
+    # The new token matches itself so well that the weights of all others underflow.
+    qkv = np.concatenate([np.full(64, 20), value]).astype(np.float16)
+    cache = np.random.default_rng(0).standard_normal(problem.inputs[1].shape).astype(np.float16)
+    inputs, y = tuple(map(gpu.upload, (qkv, cache, np.array([599])))), gpu.allocate(64)
+    (candidate,) = (x for x in CudaBackend(gpu).candidates(problem) if x.name == name)
+    launch = candidate.bind(Site("x", problem, inputs, y, under_test.weights, storage))
+    (mail,) = (buffer for key, buffer in storage.constants.items() if key[0] == "zeros")
+
+    for first_key, wanted in (np.nan, np.full(32, np.nan)), (1, value):
+        cache[0, 0, 0, 0] = first_key
+        gpu.write(inputs[1], cache)
+        launch()
+        np.testing.assert_array_equal(gpu.read(y, problem.output).ravel(), wanted)
+        assert not gpu.read(mail, Layout((mail.nbytes // 8,), "int64")).any()
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

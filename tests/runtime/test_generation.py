@@ -184,3 +184,22 @@ def test_our_kernels_generate_what_the_cpu_does(gpu, folder, model, given):
     ours = LanguageModel([LoadedPlan(open_network(str(folder)), backends, "fp32")], CallOptions())
     given = given | {"eos_token_id": model.generate(ids, 12, **given)[[0, 1, 2], [7, 12, 15]]}
     np.testing.assert_array_equal(ours.generate(ids, 12, **given), model.generate(ids, 12, **given))
+
+
+@pytest.mark.parametrize(("count", "after_each_look"), [(1, [1]), (5, [5, 5]), (10, [8, 10, 10])])
+def test_a_gpu_is_a_stride_ahead_of_the_host_and_never_past_the_request(
+    folder, monkeypatch, count, after_each_look
+):
+    gpu, launched, chosen, take = EmulatedGpu(), [], [], Generator.take
+    gpu.launcher = lambda kernel, *_, **__: lambda: launched.append(kernel.source.stem)
+    gpu.fill = lambda buffer, _: Cpu.fill(gpu, buffer, 0)  # So that every token is 0.
+
+    def watched(*given):
+        tokens = take(*given)
+        chosen.append(launched.count("choose_token"))
+        return tokens
+
+    monkeypatch.setattr(Generator, "take", watched)
+    plan = LoadedPlan(open_network(str(folder)), OpenBackends(gpu, ["cuda"]), "fp32")
+    LanguageModel([plan], CallOptions()).generate(token_ids(1, 3), count, eos_token_id=1)
+    assert chosen == after_each_look

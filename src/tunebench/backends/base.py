@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
+
 from tunebench.devices.base import Buffer, Device, Launch
 from tunebench.devices.compiler import Kernel
 from tunebench.devices.tiers import Target
@@ -95,7 +97,9 @@ class Site:
         return self.plain_weight or self.constant(label, make)
 
     def _uploaded(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
-        key = self.name, self.problem.math, label
+        return self._held((self.name, self.problem.math, label), make)
+
+    def _held(self, key: Hashable, make: Callable[[], Array]) -> Buffer:
         if key not in self.storage.constants:
             self.storage.constants[key] = self.device.upload(make())
         self.memory.constants[key] = self.storage.constants[key]
@@ -109,6 +113,10 @@ class Site:
         """Memory that is this step's while it runs, and holds anything before."""
         self.memory.scratch.append(nbytes)
         return self.storage.scratch(len(self.memory.scratch) - 1, nbytes)
+
+    def zeros(self, nbytes: int) -> Buffer:
+        """As `scratch`, but each step finds it zero, and must leave it so."""
+        return self._held(("zeros", nbytes), lambda: np.zeros(nbytes, np.uint8))
 
     def part(
         self,

@@ -17,7 +17,7 @@ from tunebench.ir.problem import Problem
 # A step's threads, and keys for each seat.
 STEP_BLOCKS = (256, 4), (512, 2), (128, 4), (256, 2), (128, 8), (256, 8), (512, 4)
 # On tensor cores: its threads, its tiles of 16 keys, and the blocks of a multiprocessor.
-MMA_STEP_BLOCKS = (256, 2, 1), (256, 1, 1), (128, 2, 2), (256, 1, 2), (512, 1, 1), (128, 1, 2)
+MMA_STEP_BLOCKS = (256, 3, 1), (512, 1, 1), (256, 1, 1), (256, 2, 1), (256, 1, 2), (128, 1, 2)
 MMA_QUERIES, MMA_HELD_ELEMENTS, MOST_SPLITS = 8, 256 * 256, 32
 MMA_STEP = "shared_cache_mma_"
 LONG_CACHE = 1 << 14
@@ -62,12 +62,9 @@ class AttentionStep:
         return self._problem.batch * self._op.heads * self._keys > LONG_CACHE
 
     def _arguments(self, splits: int, site: Site) -> tuple[Argument, ...]:
-        op, partials, arrivals = self._op, None, None
-        if splits > 1:
-            queries = self._problem.batch * op.heads
-            partials = site.scratch(queries * splits * self._partial_bytes)
-            arrivals = site.device.upload(np.zeros(queries, np.uint32))
-        tensors = *site.inputs, turns(op, site), gains(op, site), site.output, partials, arrivals
+        op, words = self._op, splits * self._problem.output.size
+        mail = site.zeros(8 * words) if splits > 1 else None
+        tensors = *site.inputs, turns(op, site), gains(op, site), site.output, mail
         sizes = op.key_heads, self._capacity, divisor(op.heads // op.key_heads)
         return ((*tensors, *sizes, softmax_scale(op, self._head), float(op.eps or 0)),)
 

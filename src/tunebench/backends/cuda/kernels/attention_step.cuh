@@ -27,8 +27,7 @@ struct Step {
   const float* turns;          // [capacity, HEAD]
   const float* gains;          // [2, HEAD], with NORM
   OUT* y;                      // [batch, heads, HEAD]
-  Partial* partials;           // [batch, heads, splits]
-  unsigned* arrivals;          // [batch, blocks along x], zero between launches
+  unsigned long long* mail;    // [batch, blocks along x, splits, QUERIES, HEAD], zero in between
   int groups, capacity;
   Divisor heads_a_group;
   float scale;  // Times log2(e), since the softmax uses exp2.
@@ -89,61 +88,76 @@ struct Seat {
   }
 };
 
-struct Merged {
-  float mixed, peak, total;
-};
+// One element of a `Partial`.
+struct Part {
+  float mixed = 0, peak = -INFINITE, total = 0;
 
-// One element of `count` partials, of which AT_ONCE are loaded together.
-template <int AT_ONCE>
-DEVICE Merged merge(const Partial* partials, int count, int element) {
-  Merged all = {0, -INFINITE, 0};
-#pragma unroll 1
-  for (int first = 0; first < count; first += AT_ONCE) {
-    Merged some[AT_ONCE];
-    float peak = all.peak;
+  template <int N>
+  DEVICE void add(const Part (&others)[N]) {
+    float highest = peak;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const Partial& each = partials[min(first + i, count - 1)];
-      some[i] = {each.mixed[element], each.peak, each.total};
-      peak = fmaxf(peak, some[i].peak);
-    }
-    const float earlier = quick_exp2(all.peak - peak);
-    all = {all.mixed * earlier, peak, all.total * earlier};
+    for (const Part& each : others) highest = fmaxf(highest, each.peak);
+    const float earlier = quick_exp2(peak - highest);
+    mixed *= earlier, peak = highest, total *= earlier;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const float fade = quick_exp2(some[i].peak - peak);
-      if (first + i < count) all.mixed += fade * some[i].mixed, all.total += fade * some[i].total;
+    for (const Part& each : others) {
+      const float fade = quick_exp2(each.peak - peak);
+      mixed += fade * each.mixed, total += fade * each.total;
     }
   }
-  return all;
+
+  // Scaled to a total of 1 it fits a word, which arrives whole and so needs no fence. A spare bit
+  // tells it from an empty place.
+  DEVICE unsigned long long as_word() const {
+    const float mean = mixed * quick_reciprocal(fmaxf(total, 1e-30f));
+    return (__float_as_uint(peak + log2f(total)) | 1ull) << 32 | __float_as_uint(mean);
+  }
+
+  static DEVICE Part from(unsigned long long word) {
+    return {__uint_as_float(word), __uint_as_float(word >> 32 & ~1u), 1};
+  }
+};
+
+// Adds the parts of `count` other splits as they arrive, and empties their places.
+DEVICE void collect(Part& all, volatile unsigned long long* mail, int count) {
+  constexpr int AT_ONCE = QUERIES > 1 ? 16 : 4;  // Blocks of several heads have more splits.
+#pragma unroll 1
+  for (; count > 0; count -= AT_ONCE, mail += AT_ONCE * QUERIES * HEAD) {
+    unsigned long long words[AT_ONCE];
+    for (bool missing = true; missing;) {
+      missing = false;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) words[i] = i < count ? mail[i * QUERIES * HEAD] : ~0ull;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) missing |= words[i] >> 32 == 0;
+    }
+    Part others[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i)
+      if (i < count) others[i] = Part::from(words[i]), mail[i * QUERIES * HEAD] = 0;
+    all.add(others);
+  }
 }
 
-// own: [QUERIES, PARTS]. The splits meet in global memory, and the last to arrive writes the
-// result.
+// own: [QUERIES, PARTS]. The last split waits for the others and writes the result. Those start
+// before it and wait for none, so it never keeps them from a multiprocessor.
 template <int PARTS>
 DEVICE void finish(const Step& s, const Partial* own, int splits) {
   const int block = blockIdx.y * gridDim.x + blockIdx.x;
-  Partial* const by_split = s.partials + block * QUERIES * gridDim.z;
-  OUT* const y = s.y + block * QUERIES * HEAD;
   for (int i = threadIdx.x; i < QUERIES * HEAD; i += THREADS) {
-    const Merged all = merge<PARTS>(own + i / HEAD * PARTS, PARTS, i % HEAD);
-    if (splits == 1) {
-      narrow(y[i], all.mixed * quick_reciprocal(all.total));
-    } else {
-      Partial& shown = by_split[i / HEAD * gridDim.z + blockIdx.z];
-      shown.mixed[i % HEAD] = all.mixed;
-      if (i % HEAD == 0) shown.peak = all.peak, shown.total = all.total;
+    Part all, parts[PARTS];
+#pragma unroll
+    for (int n = 0; n < PARTS; ++n) {
+      const Partial& each = own[i / HEAD * PARTS + n];
+      parts[n] = {each.mixed[i % HEAD], each.peak, each.total};
     }
-  }
-  if (splits == 1) return;
-  __threadfence();
-  __syncthreads();
-  const bool last = threadIdx.x == 0 && atomicInc(s.arrivals + block, splits - 1) == splits - 1;
-  if (!__syncthreads_or(last)) return;
-  __threadfence();
-  constexpr int AT_ONCE = QUERIES > 1 ? 16 : 4;  // Blocks of several heads have more splits.
-  for (int i = threadIdx.x; i < QUERIES * HEAD; i += THREADS) {
-    const Merged all = merge<AT_ONCE>(by_split + i / HEAD * gridDim.z, splits, i % HEAD);
-    narrow(y[i], all.mixed * quick_reciprocal(all.total));
+    all.add(parts);
+    volatile unsigned long long* const mail = s.mail + block * gridDim.z * QUERIES * HEAD + i;
+    if (blockIdx.z + 1 < splits) {
+      mail[blockIdx.z * QUERIES * HEAD] = all.as_word();
+    } else {
+      collect(all, mail, splits - 1);
+      narrow(s.y[block * QUERIES * HEAD + i], all.mixed * quick_reciprocal(all.total));
+    }
   }
 }
