@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support.boundaries import assert_all_right, faults, product
+from support.boundaries import assert_all_right, faults, product, word_embedding
 from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.doubles.machine import FakeMachine
 from support.doubles.records import shard, timed, whole
@@ -39,6 +39,15 @@ from tunebench.tuning.selection import Result, default_of, pick
 
 emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 LINEAR = product(ops.Linear(5, "relu"), (3, 140), residual=True)
+EAGER_EMBEDDING = """
+from tunebench.plugins import Geometry, KernelPlugin, ops
+
+class Eager(KernelPlugin):
+    name, source, op, overlaps = "warp_linear", "warp_linear.cu", ops.TokenEmbedding, True
+    options = "positioned", "step"
+    geometry = lambda *_: Geometry((1,), 32)
+    arguments = lambda *_: [0]
+"""
 
 
 @pytest.fixture
@@ -107,6 +116,18 @@ def test_a_plugin_waits_for_its_predecessor_unless_it_says_that_it_overlaps(plug
         first.bind(Site("x", problem, tuple(inputs), output, LINEAR.weights, Storage(gpu)))
         edit(plugin, "    op = ", "    overlaps = True\n    op = ")
     assert launched == [False, True]
+
+
+def test_a_plugin_that_starts_a_step_waits_for_the_last_one_whatever_it_says(plugin):
+    gpu, step, launched = EmulatedGpu(), word_embedding(step=True), []
+    gpu.launcher = lambda kernel, geometry, *_: launched.append(geometry.overlap)
+    problem = step.problem(1, "fp32")
+    *inputs, output = (gpu.allocate(x.nbytes) for x in (*problem.inputs, problem.output))
+    plugin.with_suffix(".cu").write_text('extern "C" __global__ void warp_linear(int) {}')
+    plugin.write_text(EAGER_EMBEDDING)
+    (only,) = backend_class(KERNEL, [str(plugin)])(gpu).candidates(problem)
+    only.bind(Site("x", problem, tuple(inputs), output, step.weights, Storage(gpu)))
+    assert launched == [False]
 
 
 def test_a_plugin_is_picked_when_it_is_faster_and_is_never_the_default():

@@ -110,6 +110,17 @@ def test_streams_give_what_generate_does_whatever_comes_between(model):
     np.testing.assert_array_equal(np.transpose(got), wanted, strict=True)
 
 
+def test_a_caller_may_change_what_a_stream_gave_it(tmp_path):
+    factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    scaling = {"type": "longrope", "original_max_position_embeddings": 8, **factors}
+    model = tunebench.load(write_decoder(tmp_path, rope_scaling=scaling), backend="cpu")
+    ids, got = token_ids(1, 4), []
+    for tokens in model.stream(ids, 12):  # Past 8 tokens, the earlier ones fill the cache again.
+        got += tokens.tolist()
+        tokens.fill(0)
+    assert got == model.generate(ids, 12)[0, 4:].tolist()
+
+
 def test_a_repeated_request_plans_and_binds_nothing_again(model, monkeypatch):
     ids = token_ids(2, 5)
     wanted = model.generate(ids, 4)

@@ -22,7 +22,7 @@ from tunebench.devices.launches import Argument, Geometry, check_indexable
 from tunebench.devices.tiers import Target, missing_math
 from tunebench.errors import PluginError, UnimplementedError
 from tunebench.files import digest
-from tunebench.ir.ops import Op
+from tunebench.ir.ops import Op, TokenEmbedding
 from tunebench.ir.problem import Problem
 from tunebench.plugin_loader import Plugin, blaming, load_plugins, own_modules, plugin_backend
 
@@ -105,8 +105,10 @@ class PluggedBackend(Backend):
     @classmethod
     def _bind(cls, kernel: Kernel, point: Point, site: Site) -> Launch:
         plugin, gpu = cls.plugin, gpu_of(site.device)
+        # The rest of a step reads its position without waiting, so the last step must be over.
+        overlap = plugin.overlaps and not isinstance(site.problem.op, TokenEmbedding)
         with blaming(plugin.name, "in geometry"):
-            geometry = replace(plugin.geometry(site.problem, point), overlap=plugin.overlaps)
+            geometry = replace(plugin.geometry(site.problem, point), overlap=overlap)
         if geometry.shared_bytes > gpu.target.shared_bytes:
             raise UnimplementedError("it needs more shared memory than a block gets")
         with blaming(plugin.name, "in arguments"):

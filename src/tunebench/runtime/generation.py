@@ -71,7 +71,7 @@ class GenerationRunner:
             count = min(left, max(0, self._short_context + 1 - prompts.longest) or left)
             made = []
             for tokens in self._from_one_cache(prompts, sampling, count, at_once):
-                made.append(tokens)
+                made.append(tokens.copy())  # The caller may change what it gets.
                 yield endings.padded(tokens)
                 if endings.all_ended:
                     return

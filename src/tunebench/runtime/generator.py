@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from importlib import import_module
 
 import numpy as np
@@ -60,9 +61,8 @@ class Generator:
         sizes = batch, self._result.shape[-1], self.graph.steps
         backend = import_module(f"tunebench.backends.{self._device.kind}.sampling")
         self._choose: Launch = backend.token_chooser(self._device, *sizes, *buffers)
-        one_step = [program.one_pass, self._choose]
-        self._step = self._device.record(in_order(one_step))
-        self._stride = self._device.record(in_order(one_step * STEPS_TOGETHER))
+        self._one_step = in_order([program.one_pass, self._choose])
+        self._step = self._device.record(self._one_step)
         self._prompts: dict[int, Launch] = {}
         self._queue = self._device.main_queue()
         self._arrived = self._queue.new_mark(timed=False)
@@ -102,11 +102,17 @@ class Generator:
         (self._choose if 1 < lengths.min() == length else self._step)()
         self._queued, self._taken = 1, 0
 
+    @cached_property
+    def _stride(self) -> Launch:
+        return self._device.record(in_order([self._one_step] * STEPS_TOGETHER))
+
     def _queue_steps(self, tokens: int) -> None:
-        for launch, steps in (self._stride, STEPS_TOGETHER), (self._step, 1):
-            while self._queued + steps <= tokens:
-                launch()
-                self._queued += steps
+        while self._queued + STEPS_TOGETHER <= tokens:
+            self._stride()
+            self._queued += STEPS_TOGETHER
+        while self._queued < tokens:
+            self._step()
+            self._queued += 1
 
     def take(self, count: int, left: int) -> Array:
         """The next `count` of the `left` tokens. While the host looks at them, a GPU goes on."""
