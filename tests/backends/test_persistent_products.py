@@ -45,6 +45,13 @@ def test_a_gate_over_many_tiles_needs_no_kernel_of_its_own(rows, channels, kerne
     assert len(default(linear(op, rows, 4096)).kernels) == kernels
 
 
+def test_most_of_a_search_goes_to_the_tiles_that_apply_the_gate():
+    problem = linear(ops.Linear(8192, eps=1e-5, gated=True), 512, 2048)
+    tried = [each.name for each in own_candidates(problem, hopper())][:12]
+    assert "norm+cooperative_128x256_shared_pixels" in tried
+    assert 0 < sum(name.endswith("+gate") for name in tried) < 6
+
+
 @pytest.mark.parametrize(
     "make",
     [

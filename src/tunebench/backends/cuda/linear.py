@@ -148,10 +148,11 @@ def _tiled(target: Target, problem: Problem) -> Iterable[Candidate]:
     apart = list(around(op, problem, partial(_tiled, target)))
     if not (op.gated and apart):
         return apart
-    # Where the bare product is best cut into smaller tiles, those are worth the gate's kernel.
     gating = list(_gating(op, problem, target))
-    ahead = 0 if gating and gating[0].kernels[0].source == apart[0].kernels[0].source else 2
-    return [*apart[:ahead], *gating[:3], *apart[ahead:], *gating[3:]]
+    if gating and gating[0].kernels[0].source == apart[0].kernels[0].source:
+        return [*gating[:8], *apart, *gating[8:]]
+    # Where the bare product is best cut into smaller tiles, those are worth the gate's kernel.
+    return [*apart[:2], *gating[:3], *apart[2:], *gating[3:]]
 
 
 def candidates(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
