@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
+from support.doubles.emulator import EmulatedGpu
 from support.tiny_decoder import decoder_tensors, token_ids, write_decoder
 
+from tunebench.backends.base import Storage
 from tunebench.errors import Fp16RangeError, NonFiniteError
 from tunebench.frontends import open_network
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.network import Workload
 from tunebench.ir.precision import converted, numpy_type
+from tunebench.ir.problem import Layout
 from tunebench.ir.reference import exact_model
+from tunebench.ir.weights import InBlocks, weight_in
 from tunebench.measure.oracle import Oracle
 
 
@@ -34,6 +38,22 @@ def test_blocks_give_the_same_weights_and_reference(tmp_path, monkeypatch, reads
     np.testing.assert_allclose(exact_model(graph, ids), logits, rtol=0, atol=1e-12)
     graph.check_weights(["fp16"])
     assert max(reads) < 4 * 96 * 64
+
+
+@pytest.mark.parametrize(("element", "multiple"), [("float32", 1), ("bfloat16", 256)])
+def test_a_weight_that_is_uploaded_in_blocks_arrives_whole(
+    tmp_path, monkeypatch, element, multiple
+):
+    monkeypatch.setattr("tunebench.ir.weights.BLOCK_ELEMENTS", 7 * 64)
+    gpu = EmulatedGpu()  # What is not written there is NaN.
+    linears = [x for x in graph_of(write_decoder(tmp_path)).boundaries if "weight" in x.weights]
+    assert linears
+    for each in linears:
+        made, whole = weight_in(each.weights, "weight", element, multiple), each.weights["weight"]
+        wanted = np.pad(whole, [(0, -len(whole) % multiple), (0, 0)]).astype(numpy_type(element))
+        assert isinstance(made, InBlocks)
+        found = gpu.read(Storage(gpu).upload(made), Layout(wanted.shape, element))
+        assert found.tobytes() == wanted.tobytes()
 
 
 @pytest.mark.parametrize(

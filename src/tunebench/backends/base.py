@@ -14,6 +14,9 @@ from tunebench.devices.tiers import Target
 from tunebench.ir.ops import Weights
 from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
+from tunebench.ir.weights import InBlocks
+
+Maker = Callable[[], Array | InBlocks]
 
 
 @dataclass
@@ -28,6 +31,15 @@ class Storage:
     slots: dict[int, Buffer] = field(default_factory=dict)
     arrays: dict[str, Weights] = field(default_factory=dict)
     """By boundary, the weights that the cpu backend has read, and computes on in place."""
+
+    def upload(self, values: Array | InBlocks) -> Buffer:
+        if not isinstance(values, InBlocks):
+            return self.device.upload(values)
+        buffer, offset = self.device.allocate(values.nbytes), 0
+        for block in values.blocks:
+            self.device.write(buffer.part(offset, block.nbytes), block)
+            offset += block.nbytes
+        return buffer
 
     def scratch(self, slot: int, nbytes: int) -> Buffer:
         if slot not in self.slots or self.slots[slot].nbytes < nbytes:
@@ -88,20 +100,20 @@ class Site:
         """The residual or the mask, where there is one."""
         return self.inputs[1] if self.inputs[1:] else None
 
-    def constant(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
+    def constant(self, label: Hashable, make: Maker) -> Buffer:
         """Weights in the form that `label` names, uploaded once for all who ask."""
         return self._uploaded((label, *self.variants.values()), make)
 
-    def matrix(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
+    def matrix(self, label: Hashable, make: Maker) -> Buffer:
         """As `constant`, for a form that is a linear's weight as it is, in the input's type."""
         return self.plain_weight or self.constant(label, make)
 
-    def _uploaded(self, label: Hashable, make: Callable[[], Array]) -> Buffer:
+    def _uploaded(self, label: Hashable, make: Maker) -> Buffer:
         return self._held((self.name, self.problem.math, label), make)
 
-    def _held(self, key: Hashable, make: Callable[[], Array]) -> Buffer:
+    def _held(self, key: Hashable, make: Maker) -> Buffer:
         if key not in self.storage.constants:
-            self.storage.constants[key] = self.device.upload(make())
+            self.storage.constants[key] = self.storage.upload(make())
         self.memory.constants[key] = self.storage.constants[key]
         return self.storage.constants[key]
 
