@@ -56,12 +56,13 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def map_blocks(self, function: Callable[[slice, Array], T]) -> list[T]:
         """`function` of each block's rows and values. Without blocks, all of it is the one."""
-        if not self.has_blocks:
-            return [function(slice(None), np.asarray(self))]
         return list(self.each_block(function))
 
     def each_block(self, function: Callable[[slice, Array], T]) -> Iterator[T]:
         """As `map_blocks`, but it gives each result while the next ones are being made."""
+        if not self.has_blocks:
+            yield function(slice(None), np.asarray(self))
+            return
         height, errors = self.shape[0], np.geterr()
         step = max(1, BLOCK_ELEMENTS * height // self.size)
 
@@ -223,9 +224,8 @@ def weight_in(
     weight = weights.data[name] if isinstance(weights, LazyWeights) else weights[name]
     height, *row = weight.shape
     spare, kind = -height % multiple, numpy_type(element)
-    if not (isinstance(weight, LazyArray) and weight.has_blocks):
-        whole = converted(np.asarray(weight), element)
-        return zero_padded(whole, [(0, spare), *[(0, 0)] * len(row)])
+    if not isinstance(weight, LazyArray):
+        return zero_padded(converted(weight, element), [(0, spare), *[(0, 0)] * len(row)])
     blocks = weight.each_block(lambda _, values: np.ascontiguousarray(values, kind))
     zeros = [np.zeros((spare, *row), kind)] if spare else []
     return InBlocks((height + spare) * prod(row) * kind.itemsize, chain(blocks, zeros))
