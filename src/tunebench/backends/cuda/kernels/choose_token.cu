@@ -169,6 +169,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
                  long long* positions, long long* chosen, float* penalised, int vocabulary,
                  int capacity) {
   admit_successor();
+  // Only the host and the step before write these, and a step's embedding waits for both.
   const int item = blockIdx.x, position = positions[item];
   const Sampling s = sampling[item];
   logits += item * vocabulary, penalised += item * vocabulary, tokens += item * capacity;
