@@ -264,3 +264,17 @@ def test_a_winner_that_spoils_the_whole_model_costs_the_others_nothing(in_place_
         assert kept == [f"{f} {'old' if f == 'e' else 'new'}" for f in "abcdefg"]
         assert "e new is faster alone" in plans[plan]["e"].why
     assert len(timings) <= 16
+
+
+def test_winners_that_slow_the_whole_model_a_little_are_not_kept():
+    results = {"a": [result("a old", 1), result("a new", 0.97, 1)], "b": [result("b", 9)]}
+    costs = {"a old": 1, "a new": 1.1, "b": 9}
+    search = InPlaceSearch("ab", contest_by(lambda names: sum(map(costs.get, names))))
+    plans = PlanBuilder(results, "fp32", search).plans(Shortlist({}, {}, {}))
+    assert plans["tuned"]["a"].candidate == "a old"
+
+
+def test_a_decoders_step_has_finalists_that_are_slow_alone():
+    results = [result(f"k{rank}", ms, rank) for rank, ms in enumerate([0.01, 0.018, 0.03])]
+    assert finalists(results, []) == results[:1]
+    assert finalists(results, [], is_step=True) == results[:2]

@@ -170,7 +170,7 @@ class Gpu(Device):
         # A multiprocessor cannot resize its shared memory while a block is on it. Unless a small
         # kernel leaves it all, its successor crowds onto the others, differently in each process.
         small = prod(geometry.grid) * geometry.threads <= SMALL_GRID * self.target.multiprocessors
-        roomy = geometry.roomy and small and self._overlaps
+        roomy = geometry.roomy and (small or geometry.roomy_at_any_size) and self._overlaps
         name = (entry or kernel.source.stem).encode()
         module = self._module(kernel, roomy)
         function = call("cuModuleGetFunction", module.handle, name)

@@ -34,6 +34,8 @@ class Geometry:
     """Whether it may start while its predecessor ends. It must then call `await_predecessor`."""
     roomy: bool = False
     """Whether it can spare the L1 cache, so that its successor's blocks fit beside its own."""
+    roomy_at_any_size: bool = False
+    """Whether that holds for a large grid too, which otherwise keeps the cache for its loads."""
 
     def __post_init__(self) -> None:
         if min(self.grid) < 1 or not 1 <= self.threads <= 1024 or self.blocks[2] % self.cluster:

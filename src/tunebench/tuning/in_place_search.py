@@ -79,7 +79,7 @@ class InPlaceSearch:
                 continue
             new, old = self.time_plans([trial, held], careful=True)
             promised = self.total_ms(held) - self.total_ms(trial)
-            if not old or (new and new.median_ms < (1 + WORTH_A_HUNT) * old.median_ms - promised):
+            if not old or (new and _holds(new, old, promised)):
                 held = trial
             elif half := len(firsts) // 2:
                 pending += [firsts[half:], firsts[:half]]
@@ -170,6 +170,13 @@ class InPlaceSearch:
         before, *times = self.time_plans([picks, *(picks | move for move in moves)], careful)
         pairs = zip(moves, times, strict=True)
         return sorted((_Trial(move, t, before) for move, t in pairs if t and before), key=_share)
+
+
+def _holds(new: Interval, old: Interval, promised_ms: float) -> bool:
+    """Whether changes save about what they promised, and no promised gain is a loss."""
+    if promised_ms > 0 and old.beats(new, MARGIN_IN_PLACE):
+        return False
+    return new.median_ms < (1 + WORTH_A_HUNT) * old.median_ms - promised_ms
 
 
 def _moves(picks: Picks, spot: Spot, options: Options) -> list[Picks]:

@@ -13,6 +13,8 @@ MARGIN_OVER_LAST_PICK = 0.05
 FINALISTS, FINALIST_WITHIN = 3, 0.15
 ANY_NUMBER_WITHIN_MS = 0.001
 """Our kernels this close to their leader are all finalists: in place, any of them may win."""
+STEP_WITHIN = 2
+"""In a decoder's step, so are those within this factor. What overlaps best may be slow alone."""
 
 Name = tuple[str, str]
 """A backend and one of its candidates."""
@@ -108,7 +110,9 @@ def pick(results: Sequence[Result], last: Name | None = None) -> Pick:
     return Pick(winner, bool(level), why)
 
 
-def finalists(results: Sequence[Result], last: Collection[Name]) -> list[Result]:
+def finalists(
+    results: Sequence[Result], last: Collection[Name], is_step: bool = False
+) -> list[Result]:
     """Who is timed again side by side: each backend's default and leaders, and the last picks."""
     chosen = {result for result in results if result.name in last}
     for backend in {result.backend for result in results}:
@@ -116,5 +120,7 @@ def finalists(results: Sequence[Result], last: Collection[Name]) -> list[Result]
         close = (1 + FINALIST_WITHIN) * own[0].median_ms
         chosen |= {default_of(own), *(r for r in own[:FINALISTS] if r.median_ms <= close)}
         if backend == "cuda":
-            chosen |= {r for r in own if r.median_ms <= own[0].median_ms + ANY_NUMBER_WITHIN_MS}
+            best = own[0].median_ms
+            limit = max(best + ANY_NUMBER_WITHIN_MS, STEP_WITHIN * best * is_step)
+            chosen |= {r for r in own if r.median_ms <= limit}
     return sorted(chosen, key=_fixed_order)

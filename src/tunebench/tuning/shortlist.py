@@ -12,7 +12,9 @@ from tunebench.tuning.selection import Result, finalists
 RESULT_COLUMNS = [field.name for field in fields(Result) if field.name != "preferred"]
 
 
-def shortlist_of(rows: pl.DataFrame, backends: Collection[str], last: Entry | None) -> Shortlist:
+def shortlist_of(
+    rows: pl.DataFrame, backends: Collection[str], last: Entry | None, is_step: bool
+) -> Shortlist:
     """`rows` are those of one model, batch and math."""
     own = picks_of(last.driver_only_steps if last else None)
     picks = picks_of(last.steps if last else None)
@@ -25,6 +27,6 @@ def shortlist_of(rows: pl.DataFrame, backends: Collection[str], last: Entry | No
         results = [Result(*row) for row in group.select(RESULT_COLUMNS).iter_rows()]
         earlier = [each[boundary] for each in (picks, own) if boundary in each]
         chosen[boundary] = [
-            Finalist(r.backend, r.candidate, r.rank) for r in finalists(results, earlier)
+            Finalist(r.backend, r.candidate, r.rank) for r in finalists(results, earlier, is_step)
         ]
     return Shortlist(chosen, picks, own)

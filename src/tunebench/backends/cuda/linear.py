@@ -9,67 +9,31 @@ from typing import Any, cast
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
-from tunebench.backends.cuda import norms, products, quantised
-from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, one_launch, vector_width
-from tunebench.backends.cuda.techniques.conv_tiled import WIDEST_TILE
+from tunebench.backends.cuda import norms, products, projection, quantised
+from tunebench.backends.cuda.launching import covering, gpu_of, kernel_for, vector_width
 from tunebench.backends.cuda.tiling import SLAB_BYTES, gate_of
-from tunebench.devices.base import Buffer, Launch, in_order
+from tunebench.devices.base import Launch, in_order
 from tunebench.devices.compiler import Kernel
-from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable, divisor
+from tunebench.devices.launches import Argument, check_indexable, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
-from tunebench.ir.weights import weight_in
 
 FEW_ROWS, MOST_ROWS = 8, 32
 """Up to the first, the fused kernel is a decoder's best guess. Up to the second, it is tried."""
-ROWS_A_WARP = 4
-BLOCKS = (32, 128), (16, 128), (32, 256), (16, 256), (8, 128), (16, 64), (32, 64), (8, 256)
-"""The fused kernel's lanes a column, and its threads."""
-SHORT_COLUMN_BYTES = 1536
-"""With no more weights than this for an output, half a warp is the best guess."""
 SMALL_KERNEL_THREADS = 256
 
 
-def _rows(site: Site) -> Buffer:
-    """The weight as it is, and rows of zeros that fill its last tile."""
-    element = site.problem.x.element
-    return site.constant("rows", partial(weight_in, site.weights, "weight", element, WIDEST_TILE))
-
-
 def _reads_rows(problem: Problem) -> bool:
-    """Whether every product can read `_rows`, so that a decoder's steps and prompts share them."""
+    """Whether every product can read `weight_rows`, which steps and prompts then share."""
     is_rounded = problem.precision.tensor_cores and problem.x.element == "float32"
     return not (is_rounded or problem.x.shape[-1] * problem.x.element_bytes % SLAB_BYTES)
 
 
-def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterator[Candidate]:
-    options = {"NORM": op.eps is not None, "RESIDUAL": len(problem.inputs) > 1}
+def _fused(op: ops.Linear, problem: Problem, target: Target) -> Iterable[Candidate]:
     if op.quantised:
-        yield from quantised.fused(op, problem, target, GATE=gate_of(op), **options)
-        return
-    depth = problem.x.shape[-1]
-    rows = problem.x.size // depth
-    together = min(rows, ROWS_A_WARP)
-
-    def arguments(site: Site) -> tuple[Argument, ...]:
-        check_indexable("The weight", (op.columns, depth))
-        bias = site.weight("bias") if op.biased else None
-        tensors = site.x, site.second_input, _rows(site), bias
-        return *tensors, site.output, rows, op.channels, float(op.eps or 0)
-
-    shape = {"DEPTH": depth, "VECTOR": vector_width(problem, depth), "ROWS": together}
-    short = depth * problem.x.element_bytes * (1 + op.gated) <= SHORT_COLUMN_BYTES
-    for lanes, threads in sorted(BLOCKS, key=lambda block: block[0] != (16 if short else 32)):
-        grid = ceil_div(op.channels * lanes, threads), ceil_div(rows, together)
-        yield one_launch(
-            f"held_weights_l{lanes}_t{threads}",
-            kernel_for(
-                "projection_rows", problem, **shape, LANES=lanes, GATE=gate_of(op), **options
-            ),
-            partial(Geometry, grid, threads, roomy=True),
-            arguments,
-        )
+        return quantised.fused(op, problem, target, **projection.option_macros(op, problem))
+    return projection.Projection(op, problem, target).candidates()
 
 
 def small_kernels(op: ops.Linear, problem: Problem) -> dict[str, Kernel]:
@@ -128,7 +92,7 @@ def _completed(
             count = rows * pieces
             after.append(small("gate", count, raw, site.output, count, divisor(pieces)))
         if not site.plain_weight and _reads_rows(problem):
-            site = replace(site, plain_weight=_rows(site))
+            site = replace(site, plain_weight=projection.weight_rows(site))
         weights = ChainMap(cast(Any, site.weights), {"bias": np.zeros(op.columns, np.float32)})
         product = linear.bind(site.part("product", core, (x, *site.inputs[1:]), raw, weights))
         return in_order([*before, product, *after])

@@ -25,7 +25,7 @@ LOAD_BYTES_PER_CYCLE = 48
 MEMORY_LATENCY = 700
 LAUNCH_CYCLES = 2000
 FILLING_CYCLES, SPLIT_CYCLES = 1700, 1700
-USABLE_BY_LARGE_CLUSTERS = 0.85
+USABLE_BY_LARGE_CLUSTERS, USABLE_BY_CLUSTERS_OF_FOUR = 0.85, 0.91
 """The share of multiprocessors. A cluster lies within one group of them, which leaves some over."""
 
 
@@ -167,12 +167,19 @@ class Tiling:
         """Itself at each number of splits that is worth a try."""
         return (each for n in SPLITS if (each := replace(self, splits=n)).worthwhile)
 
+    def _blocks_a_multiprocessor(self, room: int) -> int:
+        """Small clusters that are left over cost little, unless they must wait for `room`."""
+        mean = self.tiles * self.splits / self.product.target.multiprocessors
+        if self.cluster == 4 and mean > USABLE_BY_CLUSTERS_OF_FOUR * room:
+            return ceil(mean / USABLE_BY_CLUSTERS_OF_FOUR)
+        return ceil(mean / (USABLE_BY_LARGE_CLUSTERS if self.cluster > 4 else 1))
+
     def cycles(self, cycles_per_sum: float, load_penalty: float = 1) -> float:
         """An estimate, given what one slab of one output costs the arithmetic units."""
         target, outputs = self.product.target, self.tile_m * self.tile_n
-        usable = target.multiprocessors * (USABLE_BY_LARGE_CLUSTERS if self.cluster > 4 else 1)
-        blocks = ceil(self.tiles * self.splits / usable)
-        resident = max(1, min(blocks, target.shared_bytes // self.shared_bytes))
+        room = max(1, target.shared_bytes // self.shared_bytes)
+        blocks = self._blocks_a_multiprocessor(room)
+        resident = min(blocks, room)
         loading = load_penalty * (self.tile_m + self.tile_n) * SLAB_BYTES / LOAD_BYTES_PER_CYCLE
         slab = max(outputs * cycles_per_sum, loading, MEMORY_LATENCY / (self.stages - 1) / resident)
         # Each block has a whole tile of sums, which only a cluster can join in shared memory.

@@ -129,6 +129,41 @@ DEVICE void copy_async(void* shared, const void* global, bool valid) {
 #endif
 }
 
+#if TIER >= 80
+DEVICE unsigned long long evict_first() {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// As `load_once`, and L2 evicts it first.
+DEVICE Chunk<16> load_streaming(const void* global) {
+  Chunk<16> c;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(c.words[0]), "=r"(c.words[1]), "=r"(c.words[2]), "=r"(c.words[3])
+               : "l"(global), "l"(evict_first()));
+  return c;
+}
+
+// As `copy_async<16>`, and L2 evicts the source first. All lanes of a warp make it together.
+struct StreamingCopy {
+  unsigned start;
+
+  // The shuffle hides what the lanes' addresses have in common. Where ptxas 13.0 finds such a part,
+  // it drops the policy, and the copy is an illegal instruction.
+  DEVICE explicit StreamingCopy(Chunk<16>* shared)
+      : start(__shfl_sync(0xffffffffu, shared_address(shared), threadIdx.x % 32)) {}
+
+  // To `shared[index]`.
+  DEVICE void operator()(int index, const void* global) const {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                 :
+                 : "r"(start + 16 * index), "l"(global), "l"(evict_first())
+                 : "memory");
+  }
+};
+#endif
+
 DEVICE void commit_copies() {
 #if TIER >= 80
   asm volatile("cp.async.commit_group;");

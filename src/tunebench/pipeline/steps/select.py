@@ -3,6 +3,7 @@
 import polars as pl
 
 from tunebench.files import write_json
+from tunebench.frontends.network import Workload
 from tunebench.pipeline.run import RunFolder
 from tunebench.pipeline.scheduling.due import evidence_for
 from tunebench.pipeline.scheduling.model_jobs import fetched_models
@@ -21,5 +22,6 @@ def main(folder: RunFolder, host: str) -> None:
             same_model = history.fingerprint.get("model") == request.fingerprint["model"]
             last = entry_of(history.good) if history.good and same_model else None
             own = rows.filter(model=job.model, batch=job.batch, math=job.math)
-            shortlists[job.key] = shortlist_of(own, evidence_for(request, run), last)
+            is_step = bool(Workload.from_label(run.model(job.model).workload).generated_tokens)
+            shortlists[job.key] = shortlist_of(own, evidence_for(request, run), last, is_step)
     write_json(folder.output("select", host), shortlists)

@@ -16,6 +16,7 @@
 #define DEVICE inline
 #define __global__
 #define __launch_bounds__(...)
+#define __maxnreg__(COUNT)
 
 struct Dim3 {
   unsigned x, y, z;
@@ -247,6 +248,17 @@ void copy_async(void* shared, const void* global, bool valid) {
   memset(shared, 0xff, BYTES);
   emulator::fibers[threadIdx.x].copies.back().push_back(copy);
 }
+
+inline Chunk<16> load_streaming(const void* global) { return load_once(global); }
+
+struct StreamingCopy {
+  Chunk<16>* shared;
+
+  explicit StreamingCopy(Chunk<16>* shared) : shared(shared) {}
+  void operator()(int index, const void* global) const {
+    copy_async<16>(shared + index, global, true);
+  }
+};
 
 inline void commit_copies() { emulator::fibers[threadIdx.x].copies.emplace_back(); }
 
