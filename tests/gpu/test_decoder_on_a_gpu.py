@@ -35,14 +35,15 @@ SMOLLM2_LAYER = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": False,
 }
+WITH_RINGS = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14}
 
 
-@pytest.fixture(scope="module")
-def upstream(tmp_path_factory):
+@pytest.fixture(scope="module", params=[SMOLLM2_LAYER, WITH_RINGS], ids=["narrow", "wide"])
+def upstream(request, tmp_path_factory):
     """Its folder, and its logits as a function of token ids."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**CONFIG | SMOLLM2_LAYER, initializer_range=0.05)
+    config = transformers.AutoConfig.for_model(**CONFIG | request.param, initializer_range=0.05)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     model.save_pretrained(folder := tmp_path_factory.mktemp("decoder"))
     return folder, lambda ids: model(torch.tensor(ids)).logits.numpy()
