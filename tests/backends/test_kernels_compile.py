@@ -14,6 +14,7 @@ from tunebench.backends.cuda import own_candidates
 from tunebench.backends.cuda.finishing import finishing_kernel
 from tunebench.backends.cuda.sampling import choosing_kernel
 from tunebench.backends.cuda.spreading import SPREADERS
+from tunebench.backends.cuda.uploading import converting_kernel
 from tunebench.devices.compiler import Kernel, compile_kernel, nvrtc_version
 from tunebench.devices.tiers import SHARED_BYTES, TIERS, Target
 from tunebench.errors import CompileError, LibraryMissingError
@@ -26,6 +27,7 @@ from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 
 HOPPER_ONLY = {"attention_wgmma.cu", "conv_halo.cu", "conv_persistent.cu", "conv_wgmma.cu"}
+LACKING = {75: HOPPER_ONLY | {"projection_ring.cu"}, 80: HOPPER_ONLY, 90: set(), 120: HOPPER_ONLY}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +50,9 @@ def test_every_kernel_compiles_in_every_math(tier):
         (kernel.source, math, name.startswith("map") and name): kernel
         for name, make in BOUNDARIES.items()
         for math in UNSCALED_MATHS
-        for candidate in own_candidates(make().problem(2, math), target)
+        for candidate in own_candidates(
+            make().problem(1 if "projection" in name else 2, math), target
+        )
         for kernel in candidate.kernels
     }
     chosen = [
@@ -56,6 +60,7 @@ def test_every_kernel_compiles_in_every_math(tier):
         choosing_kernel(50_000, target),
         *SPREADERS.values(),
         finishing_kernel(products("int8")["to halves"].problem(2, "int8"), target),
+        converting_kernel("bfloat16", "float16"),
         CHECKSUM,
         PAUSE,
         *map(compare_kernel, ["float16", *WIDE_TYPES]),
@@ -64,7 +69,7 @@ def test_every_kernel_compiles_in_every_math(tier):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
     everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
-    assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
+    assert {k.source.name for k in chosen} == everything - LACKING[tier]
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
 from tunebench.ir.weights import InBlocks
 
-Maker = Callable[[], Array | InBlocks]
+Maker = Callable[[], Array | InBlocks | Buffer]
 
 
 @dataclass
@@ -113,7 +113,10 @@ class Site:
 
     def _held(self, key: Hashable, make: Maker) -> Buffer:
         if key not in self.storage.constants:
-            self.storage.constants[key] = self.storage.upload(make())
+            made = make()
+            self.storage.constants[key] = (
+                made if isinstance(made, Buffer) else self.storage.upload(made)
+            )
         self.memory.constants[key] = self.storage.constants[key]
         return self.storage.constants[key]
 

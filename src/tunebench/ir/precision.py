@@ -30,7 +30,7 @@ ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8) | dict.fromkeys(get_args(ByteType)
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
 """Integers that cannot pass this are held and computed in float32."""
-BLOCK_ELEMENTS, THREADS = 1 << 21, min(8, os.cpu_count() or 1)
+BLOCK_ELEMENTS, THREADS = 1 << 21, min(16, os.cpu_count() or 1)
 """A large weight is handled in blocks of rows side by side, which also keeps temporaries small."""
 
 

@@ -13,9 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from tunebench.ir.half_rows import HalfRows, half_rows, joined
 from tunebench.ir.precision import (
     BLOCK_ELEMENTS,
     ELEMENT_BYTES,
+    LARGEST_HALF,
     THREADS,
     WIDE_TYPES,
     Array,
@@ -45,6 +47,8 @@ class LazyArray(NDArrayOperatorsMixin):
     """The function and the operands that `read` stands for, where they are known."""
     depth: int = 0
     """The steps from the stored weights to it."""
+    stored: HalfRows | None = None
+    """Where it is a file's matrix in 16 bits."""
 
     @property
     def size(self) -> int:
@@ -52,7 +56,7 @@ class LazyArray(NDArrayOperatorsMixin):
 
     @property
     def has_blocks(self) -> bool:
-        return self.read_rows is not None and self.size > 2 * BLOCK_ELEMENTS
+        return self.read_rows is not None and self.size >= 2 * BLOCK_ELEMENTS
 
     def map_blocks(self, function: Callable[[slice, Array], T]) -> list[T]:
         """`function` of each block's rows and values. Without blocks, all of it is the one."""
@@ -80,6 +84,11 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def reach(self) -> float:
         """As `LazyWeights.reach`."""
+        if self.has_blocks and (parts := half_rows(self)):
+            with ThreadPoolExecutor(THREADS) as pool:
+                bounds = [bound for x in parts for bound in pool.map(x.bound, x.blocks())]
+            if (bound := float(np.max(bounds))) <= LARGEST_HALF:
+                return bound
         return float(np.max(self.map_blocks(lambda _, values: _magnitude(values))))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -118,6 +127,7 @@ class LazyArray(NDArrayOperatorsMixin):
             shape,
             lambda: read_rows(chosen).reshape(shape),
             (lambda rows: read_rows(chosen[rows])) if index.ndim == 1 else None,
+            (getitem, self, chosen.reshape(index.shape)),
         )
 
     def reshape(self, *shape: int) -> "LazyArray":
@@ -178,14 +188,10 @@ def _is_same_recipe(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def _joined(*arrays: Array) -> Array:
-    return np.concatenate(arrays)
-
-
 def stacked(parts: Sequence[AnyArray]) -> Any:
     """The rows of each, one after another."""
     shape = sum(each.shape[0] for each in parts), *parts[0].shape[1:]
-    whole = derived(shape, _joined, *parts)
+    whole = derived(shape, joined, *parts)
     if not (isinstance(whole, LazyArray) and all(map(_gives_rows, parts))):
         return whole
     starts = list(accumulate((each.shape[0] for each in parts), initial=0))
@@ -193,7 +199,9 @@ def stacked(parts: Sequence[AnyArray]) -> Any:
     def read_rows(rows: Array) -> Array:
         values = np.empty((len(rows), *shape[1:]), np.float32)
         for part, start in zip(parts, starts, strict=False):
-            if (own := (rows >= start) & (rows < start + part.shape[0])).any():
+            if (own := (rows >= start) & (rows < start + part.shape[0])).all():
+                return np.asarray(part[rows - start], np.float32)
+            if own.any():
                 values[own] = np.asarray(part[rows[own] - start])
         return values
 

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.tiling import WIDEST_TILE, gate_of
+from tunebench.backends.cuda.uploading import uploaded
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
-from tunebench.ir.weights import weight_in
 
 
 class Ring(NamedTuple):
@@ -45,7 +45,7 @@ SHORT_COLUMN_BYTES = 1536
 def weight_rows(site: Site) -> Buffer:
     """The weight as it is, and rows of zeros that fill its last tile."""
     element = site.problem.x.element
-    return site.constant("rows", partial(weight_in, site.weights, "weight", element, WIDEST_TILE))
+    return site.constant("rows", partial(uploaded, site, "weight", element, WIDEST_TILE))
 
 
 def option_macros(op: ops.Linear, problem: Problem) -> dict[str, int | str]:

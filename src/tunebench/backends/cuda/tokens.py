@@ -3,12 +3,12 @@
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda import quantised
 from tunebench.backends.cuda.launching import by_block_size, kernel_for, vector_width
+from tunebench.backends.cuda.uploading import uploaded
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, divisor
 from tunebench.devices.tiers import Target
 from tunebench.ir import ops
 from tunebench.ir.problem import Problem
-from tunebench.ir.weights import weight_in
 
 
 def embedding(op: ops.TokenEmbedding, problem: Problem, target: Target) -> list[Candidate]:
@@ -18,7 +18,7 @@ def embedding(op: ops.TokenEmbedding, problem: Problem, target: Target) -> list[
     (batch, length), count = problem.x.shape, problem.output.size // vector
 
     def words(site: Site) -> Buffer:
-        return site.constant("words", lambda: weight_in(site.weights, "words", stored))
+        return site.constant("words", lambda: uploaded(site, "words", stored))
 
     def alone(site: Site) -> tuple[Argument, ...]:
         sizes = divisor(op.channels // vector), length, op.vocabulary

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunebench.backends.base import Candidate, Site
+from tunebench.backends.cuda.uploading import uploaded
 from tunebench.devices.base import Buffer, Launch
 from tunebench.devices.packages import DRIVER_ONLY, require_library, require_module
 from tunebench.errors import CallError
 from tunebench.ir import ops
 from tunebench.ir.precision import ElementType
 from tunebench.ir.problem import Problem
-from tunebench.ir.weights import weight_in
 
 if TYPE_CHECKING:
     from tunebench.devices.gpu import Gpu
@@ -69,7 +69,7 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: np.gen
 
 
 def library_weight(site: Site, name: str, element: ElementType) -> Buffer:
-    return site.constant(f"library {name}", lambda: weight_in(site.weights, name, element))
+    return site.constant(f"library {name}", lambda: uploaded(site, name, element))
 
 
 class _Matmul:

@@ -139,7 +139,7 @@ class Checkpoint:
             values = entry.read_rows(rows)
             return values if np.isfinite(values).all() else read()[rows]  # Which names the place.
 
-        return LazyArray(shape, read, read_rows)
+        return LazyArray(shape, read, read_rows, stored=entry.half_rows())
 
     def refuse_unread(self, unused: str) -> None:
         """Once a graph is built. `unused` is a pattern for what its architecture never reads."""

@@ -13,10 +13,12 @@ from tunebench.errors import SourceMissingError, TensorTypeError, WeightsFileErr
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.sources.companions import inside, read_json_object, read_shard_index
 from tunebench.frontends.sources.formats import INDEX, check_weights_file, suffix_of
+from tunebench.ir.half_rows import HalfRows
 from tunebench.ir.ops import Shape
-from tunebench.ir.precision import Array
+from tunebench.ir.precision import Array, ElementType
 
 FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "F64": "<f8"}
+HALF_TYPES: dict[str, ElementType] = {"F16": "float16", "BF16": "bfloat16"}
 BUFFER_TYPES = {"I64": "<i8", "I32": "<i4", "U8": "u1", "BOOL": "?"}
 
 
@@ -27,15 +29,20 @@ class StoredTensor(NamedTuple):
     key: str
     offset: int
 
-    def read(self, first: int = 0, count: int | None = None) -> Array:
-        """As float32. With a `count`, only that many rows."""
-        stored, shape = np.dtype(FLOAT_TYPES[self.kind]), (count or self.shape[0], *self.shape[1:])
+    def _as_stored(self, first: int, count: int) -> Array:
+        stored, shape = np.dtype(FLOAT_TYPES[self.kind]), (count, *self.shape[1:])
         row_bytes = prod(shape[1:]) * stored.itemsize
-        content = self.file.read(self.offset + first * row_bytes, shape[0] * row_bytes)
-        values = content.view(stored).reshape(shape)
+        content = self.file.read(self.offset + first * row_bytes, count * row_bytes)
+        return content.view(stored).reshape(shape)
+
+    def _widened(self, values: Array) -> Array:
         if self.kind == "BF16":  # The upper half of a float32.
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
         return values.astype(np.float32, copy=False)
+
+    def read(self) -> Array:
+        """As float32."""
+        return self._widened(self._as_stored(0, self.shape[0]))
 
     def read_any(self) -> Array:
         """A scalar, or a buffer of integers, too."""
@@ -50,13 +57,26 @@ class StoredTensor(NamedTuple):
         content = self.file.read(self.offset, prod(self.shape) * stored.itemsize)
         return content.view(stored).reshape(self.shape)
 
-    def read_rows(self, rows: Array) -> Array:
+    def _stored_rows(self, rows: Array) -> Array:
         """Each run of neighbours is one read."""
         distinct, places = np.unique(np.arange(self.shape[0])[rows], return_inverse=True)
         runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > 1) + 1)
-        parts = [self.read(int(run[0]), len(run)) for run in runs]
+        parts = [self._as_stored(int(run[0]), len(run)) for run in runs]
         found: Array = np.concatenate(parts) if parts[1:] else parts[0]
         return found if np.array_equal(distinct, rows) else found[places]
+
+    def read_rows(self, rows: Array) -> Array:
+        return self._widened(self._stored_rows(rows))
+
+    def half_rows(self) -> HalfRows | None:
+        """Of a matrix in 16 bits."""
+        if self.kind not in HALF_TYPES or len(self.shape) != 2:
+            return None
+
+        def bits(rows: Array) -> Array:
+            return self._stored_rows(rows).view("<u2")
+
+        return HalfRows(HALF_TYPES[self.kind], self.shape[1], np.arange(self.shape[0]), bits)
 
 
 Tensors = dict[str, StoredTensor]

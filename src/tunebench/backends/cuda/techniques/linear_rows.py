@@ -6,9 +6,9 @@ from functools import partial
 from tunebench.backends.base import Site
 from tunebench.backends.cuda.launching import covering, kernel_for, one_launch, vector_width
 from tunebench.backends.cuda.tiling import LAUNCH_CYCLES, MEMORY_LATENCY, Product, Proposal
+from tunebench.backends.cuda.uploading import uploaded
 from tunebench.devices.launches import Argument, ceil_div, check_indexable, divisor
 from tunebench.ir import ops
-from tunebench.ir.weights import weight_in
 
 THREADS = 64
 
@@ -22,7 +22,7 @@ def propose(product: Product) -> Iterator[Proposal]:
     def arguments(site: Site) -> tuple[Argument, ...]:
         check_indexable("The weight", (op.channels, depth))
         stored = problem.x.element
-        weight = site.matrix("rows", lambda: weight_in(site.weights, "weight", stored))
+        weight = site.matrix("rows", lambda: uploaded(site, "weight", stored))
         tensors = site.x, site.second_input, weight, site.weight("bias"), site.output
         return *tensors, product.rows, depth, divisor(op.channels), product.activation
 
