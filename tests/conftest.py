@@ -3,8 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from tunebench.cores import usable_cores
 from tunebench.devices.cards import usable_cards
-from tunebench.devices.identity import usable_cores
 from tunebench.errors import NoUsableGpuError
 from tunebench.frontends.checkpoints.open_file import OpenFile
 

@@ -26,8 +26,13 @@ from tunebench.ir.precision import WIDE_TYPES
 from tunebench.measure.inspection import CHECKSUM, compare_kernel
 from tunebench.measure.timers import PAUSE
 
-HOPPER_ONLY = {"attention_wgmma.cu", "conv_halo.cu", "conv_persistent.cu", "conv_wgmma.cu"}
-LACKING = {75: HOPPER_ONLY | {"projection_ring.cu"}, 80: HOPPER_ONLY, 90: set(), 120: HOPPER_ONLY}
+HOPPER_ONLY = {
+    "attention_wgmma.cu",
+    "conv_halo.cu",
+    "conv_persistent.cu",
+    "conv_wgmma.cu",
+    "projection_ring.cu",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +74,7 @@ def test_every_kernel_compiles_in_every_math(tier):
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(partial(compile_kernel, target=target), dict.fromkeys(chosen)))
     everything = {path.name for path in Path(tunebench.__file__).parent.rglob("*.cu")}
-    assert {k.source.name for k in chosen} == everything - LACKING[tier]
+    assert {k.source.name for k in chosen} == everything - (set() if tier == 90 else HOPPER_ONLY)
 
 
 @pytest.mark.slow

@@ -275,6 +275,6 @@ def test_winners_that_slow_the_whole_model_a_little_are_not_kept():
 
 
 def test_a_decoders_step_has_finalists_that_are_slow_alone():
-    results = [result(f"k{rank}", ms, rank) for rank, ms in enumerate([0.01, 0.018, 0.03])]
+    results = [result(f"k{rank}", ms, rank) for rank, ms in enumerate([0.01, 0.015, 0.017])]
     assert finalists(results, []) == results[:1]
     assert finalists(results, [], is_step=True) == results[:2]

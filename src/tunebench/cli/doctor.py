@@ -10,10 +10,11 @@ from tunebench.backends.library.cublas import cublas_version
 from tunebench.backends.library.cudnn import cudnn_versions
 from tunebench.backends.plugins import plugged_backends
 from tunebench.config.settings import Budget, Settings
+from tunebench.cores import usable_cores
 from tunebench.devices import interop
 from tunebench.devices.cards import Card, visible_cards
 from tunebench.devices.compiler import nvrtc_version
-from tunebench.devices.identity import cpu_name, usable_cores
+from tunebench.devices.identity import cpu_name
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import missing_math
 from tunebench.devices.toolchain import check_toolchain

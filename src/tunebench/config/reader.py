@@ -34,7 +34,7 @@ from tunebench.config.settings import (
     options_of,
 )
 from tunebench.config.suite import config_of_suite, is_suite
-from tunebench.devices.identity import usable_cores
+from tunebench.cores import usable_cores
 from tunebench.devices.tiers import parse_tier
 from tunebench.errors import ConfigError, LibraryForbiddenError
 from tunebench.files import expand_user, workflow_folder

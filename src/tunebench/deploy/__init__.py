@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 
 from tunebench.backends import is_plugged
+from tunebench.cores import usable_cores
 from tunebench.deploy.kernels import kernels_for
 from tunebench.deploy.sizes import graphs_to_hold
 from tunebench.deploy.weights import WeightWriter
 from tunebench.devices.compiler import compile_kernel, has_nvrtc, kernel_key, nvrtc_version
-from tunebench.devices.identity import usable_cores
 from tunebench.errors import LibraryMissingError, PlanError
 from tunebench.files import replacing
 from tunebench.frontends import fetch, open_network

@@ -11,13 +11,13 @@ from itertools import pairwise
 from math import prod
 from typing import Any, cast
 
+from tunebench.cores import usable_cores
 from tunebench.devices.base import Buffer, Device, Launch, Queue
 from tunebench.devices.cards import Card
 from tunebench.devices.collection import collector_paused
 from tunebench.devices.compiler import Kernel, Precompiled, compile_kernel, nvrtc_version
 from tunebench.devices.driver import api, call, failure, release_with
 from tunebench.devices.graphs import KernelNode, Replay
-from tunebench.devices.identity import usable_cores
 from tunebench.devices.launches import Argument, Geometry, Parameters, buffers_in
 from tunebench.devices.streams import Stream, pinned, registered
 from tunebench.devices.toolchain import check_precompiled, check_toolchain

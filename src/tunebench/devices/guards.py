@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
+from tunebench.cores import CGROUP
 from tunebench.devices.cards import Card
-from tunebench.devices.identity import CGROUP
 from tunebench.devices.lease import is_leased
 from tunebench.devices.sensors import Sensors
 from tunebench.errors import DoesNotFitError, HostBusyError

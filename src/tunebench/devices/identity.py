@@ -1,6 +1,5 @@
 """Names a kind of machine. Nothing here identifies one machine, so results can be published."""
 
-import os
 import platform
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from pathlib import Path
 
 from tunebench.devices.cards import Card
 
-CGROUP = Path("/sys/fs/cgroup")
 NOISE = re.compile(r"\((r|tm)\)|\b(nvidia|cpu|processor|\d+-core)\b|@.*")
 
 
@@ -66,15 +64,3 @@ def identify(card: Card | None, label: str | None = None) -> Host:
     """The host of work on `card`. Work on the CPU belongs to the CPU alone."""
     unnamed = Host("", cpu_name(), GpuInfo.of(card) if card else None, label)
     return replace(unnamed, name=unnamed.name_from_parts)
-
-
-def usable_cores() -> int:
-    """The cores that this process may use, within a container's quota."""
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    try:
-        quota, period = (CGROUP / "cpu.max").read_text().split()
-        return max(1, min(cores, round(int(quota) / int(period))))
-    except (OSError, ValueError):
-        return cores

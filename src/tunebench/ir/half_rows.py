@@ -32,10 +32,10 @@ class HalfRows:
         return np.split(self.numbers, range(step, len(self.numbers), step))
 
     def bound(self, numbers: Array) -> float:
-        """On the magnitudes in these rows, or NaN. Those are in the order of their bits."""
-        bits = (self.read(numbers) & 0x7FFF).max()
-        is_short = self.element == "float16"
-        greatest = bits.view(np.float16) if is_short else (np.uint32(bits) << 16).view(np.float32)
+        """What no scaled value in these rows exceeds in magnitude, or NaN if there is one."""
+        bits = (self.read(numbers) & 0x7FFF).max()  # Magnitudes are in the order of their bits.
+        is_fp16 = self.element == "float16"
+        greatest = bits.view(np.float16) if is_fp16 else (np.uint32(bits) << 16).view(np.float32)
         return float(greatest) * float(np.abs(self.factors).max())
 
 

@@ -1,6 +1,5 @@
 """Precisions, which users choose with `math`, and the element types that they store."""
 
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from tunebench.cores import usable_cores
 from tunebench.errors import ConfigError
 
 Array = NDArray[Any]
@@ -30,7 +30,7 @@ ELEMENT_BYTES |= dict.fromkeys(WIDE_TYPES, 8) | dict.fromkeys(get_args(ByteType)
 LARGEST_HALF = float(np.finfo(np.float16).max)
 EXACT_INTEGERS = 1 << 24
 """Integers that cannot pass this are held and computed in float32."""
-BLOCK_ELEMENTS, THREADS = 1 << 21, min(16, os.cpu_count() or 1)
+BLOCK_ELEMENTS, THREADS = 1 << 21, min(16, usable_cores())
 """A large weight is handled in blocks of rows side by side, which also keeps temporaries small."""
 
 

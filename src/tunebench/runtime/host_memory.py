@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 
-from tunebench.devices.identity import usable_cores
+from tunebench.cores import usable_cores
 
 PIECE_BYTES, MOST_THREADS = 4 << 20, 8
 """Waking a thread costs as much as copying a megabyte, so each gets one large piece."""

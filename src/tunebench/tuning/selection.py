@@ -13,8 +13,8 @@ MARGIN_OVER_LAST_PICK = 0.05
 FINALISTS, FINALIST_WITHIN = 3, 0.15
 ANY_NUMBER_WITHIN_MS = 0.001
 """Our kernels this close to their leader are all finalists: in place, any of them may win."""
-STEP_WITHIN = 2
-"""In a decoder's step, so are those within this factor. What overlaps best may be slow alone."""
+STEP_WITHIN_MS = 0.006
+"""The same in a decoder's step, where what overlaps best with its neighbours may be slow alone."""
 
 Name = tuple[str, str]
 """A backend and one of its candidates."""
@@ -120,7 +120,6 @@ def finalists(
         close = (1 + FINALIST_WITHIN) * own[0].median_ms
         chosen |= {default_of(own), *(r for r in own[:FINALISTS] if r.median_ms <= close)}
         if backend == "cuda":
-            best = own[0].median_ms
-            limit = max(best + ANY_NUMBER_WITHIN_MS, STEP_WITHIN * best * is_step)
+            limit = own[0].median_ms + (STEP_WITHIN_MS if is_step else ANY_NUMBER_WITHIN_MS)
             chosen |= {r for r in own if r.median_ms <= limit}
     return sorted(chosen, key=_fixed_order)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tunebench.backends.base import Candidate, Site
 from tunebench.backends.cuda.launching import kernel_for, one_launch, vector_width
-from tunebench.backends.cuda.tiling import WIDEST_TILE, gate_of
+from tunebench.backends.cuda.techniques.conv_tiled import WIDEST_TILE
+from tunebench.backends.cuda.tiling import gate_of
 from tunebench.backends.cuda.uploading import uploaded
 from tunebench.devices.base import Buffer
 from tunebench.devices.launches import Argument, Geometry, ceil_div, check_indexable
@@ -29,14 +30,19 @@ LONG_PASS_BLOCKS = (32, 256), (16, 256), (16, 128), (16, 512), (32, 512)
 PIECE_BYTES = 16
 LONG_PASS, RING_PASS = 16, 8
 """The pieces that a lane holds at once, of all matrices."""
+GATED_RING, PLAIN_RING = Ring(16, 200, shared_input=True), Ring(16, 140)
 RINGS = (
-    *(Ring(16, 200, shared_input=True), Ring(16, 140), Ring(16, 140, shared_input=True)),
+    *(GATED_RING, PLAIN_RING, Ring(16, 140, shared_input=True)),
     *(Ring(8, 64, shared_input=True), Ring(8, 96), Ring(8, 32), Ring(16, 200)),
 )
 RING_WARPS, KEPT_SHARED_BYTES = 16, 1024
 """The warps of a multiprocessor, and the shared memory that the system keeps for each block."""
 RING_WIDTHS = range(768, 4096)
 """Of the decoders whose step is fastest untuned with rings in its MLP, going by an H200."""
+HELD_BEFORE_RINGS = 5
+"""In wider ones, which leaves every ring among the dozen candidates that a search measures."""
+NARROWING, WIDEST_LAYER = 1.5, 4
+"""An MLP's last product has that many inputs an output, and only a head more outputs an input."""
 ROWS_A_WARP = 4
 SHORT_COLUMN_BYTES = 1536
 """With no more weights than this for an output, half a warp is the best guess."""
@@ -111,24 +117,30 @@ class Projection:
             "STAGES": stages,
             "SHARED_INPUT": ring.shared_input,
         }
+        # With the fewest that do not spill, the most blocks of other kernels fit beside these.
         macros["REGISTERS"] = (80 if self._op.gated else 72) if ring.shared_input else 96
+        # At two rows, a plan falls back to the first name that is the same up to its first digit.
+        name = f"held_weights_l32_ring_w{ring.warps}_k{ring.kib}"
         sizes = (ceil_div(columns, warps * rounds),), 32 * warps, input_bytes + stages * stage_bytes
         yield one_launch(
-            f"weight_ring_w{ring.warps}_k{ring.kib}" + "_shared_input" * ring.shared_input,
+            name + "_shared_input" * ring.shared_input,
             kernel_for("projection_ring", self._problem, **self._macros(), **macros),
             partial(Geometry, *sizes, roomy=True, roomy_at_any_size=ring.shared_input),
             self._arguments,
         )
 
-    def _beside_rings(self) -> list[Candidate]:
-        """Rings for a decoder's MLP, and else long passes, which leave them the shared memory."""
-        op = self._op
-        if op.gated or 2 * self._depth > 3 * op.channels:
-            rings = sorted(RINGS, key=lambda ring: ring != RINGS[0 if op.gated else 1])
-            if found := [candidate for ring in rings for candidate in self._ring(ring)]:
-                return found
-        lanes = 32 if op.eps is None else 16
-        blocks = sorted(LONG_PASS_BLOCKS, key=lambda block: block != (lanes, 256))
+    def _rings(self) -> list[Candidate]:
+        """For a decoder's MLP: a gated product, and one that narrows its input again."""
+        if not (self._op.gated or self._depth > NARROWING * self._op.channels):
+            return []
+        first = GATED_RING if self._op.gated else PLAIN_RING
+        rings = sorted(RINGS, key=lambda ring: ring != first)
+        return [candidate for ring in rings for candidate in self._ring(ring)]
+
+    def _long_passes(self) -> list[Candidate]:
+        """For the products between rings, which they leave the shared memory."""
+        first = 32 if self._op.eps is None else 16, 256
+        blocks = sorted(LONG_PASS_BLOCKS, key=lambda block: block != first)
         return [self._held(*block, long_pass=True) for block in blocks]
 
     def candidates(self) -> list[Candidate]:
@@ -136,13 +148,12 @@ class Projection:
         blocks = sorted(BLOCKS, key=lambda block: block[0] != (16 if short else 32))
         held = [self._held(*block) for block in blocks]
         in_halves = self._problem.x.element_bytes == 2 and self._vector == 8
-        if self._rows > 1 or not (op.options and in_halves) or self._target.tier < 80:
+        if self._rows > 1 or not (op.options and in_halves and self._target.tier == 90):
             return held
-        width, is_head = (
-            min(self._depth, op.channels),
-            not op.gated and op.channels > 4 * self._depth,
-        )
-        if self._target.tier == 90 and width in RING_WIDTHS and not is_head:
-            return [*self._beside_rings(), *held]
-        ahead = 8 if width < RING_WIDTHS.start else 5  # A search measures the first dozen.
-        return [*held[:ahead], *self._beside_rings(), *held[ahead:]]
+        width = min(self._depth, op.channels)
+        is_head = not op.gated and op.channels > WIDEST_LAYER * self._depth
+        if width < RING_WIDTHS.start:
+            ahead = len(held)
+        else:
+            ahead = 0 if width in RING_WIDTHS and not is_head else HELD_BEFORE_RINGS
+        return [*held[:ahead], *(self._rings() or self._long_passes()), *held[ahead:]]

@@ -56,7 +56,10 @@ def _from_halves(
 
 
 def uploaded(site: Site, name: str, element: ElementType, multiple: int = 1) -> Buffer:
-    """With rows of zeros up to a `multiple`."""
+    """That weight on the GPU, with rows of zeros up to a `multiple`.
+
+    It is `Graph.check_weights` that refuses values which are not finite, or out of range.
+    """
     parts = half_rows(site.weights.data[name]) if isinstance(site.weights, LazyWeights) else []
     height, width = sum(len(part.numbers) for part in parts), parts[0].width if parts else 0
     if height * width < FEWEST_ELEMENTS or width % VECTOR or ELEMENT_BYTES[element] != 2:

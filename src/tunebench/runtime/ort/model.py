@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tunebench.cores import usable_cores
 from tunebench.devices.base import Device
-from tunebench.devices.identity import usable_cores
 from tunebench.devices.interop import ArrayLibrary, DeviceLibrary, to_host, type_name
 from tunebench.errors import CallError, InputError
 from tunebench.frontends.onnx.assembly import port_of
