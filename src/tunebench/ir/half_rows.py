@@ -18,7 +18,7 @@ class HalfRows:
     width: int
     numbers: Array
     read: Callable[[Array], Array]
-    """The bits of the rows with these numbers."""
+    """The bits of the rows with these numbers, in a new array."""
     scale: Any = None
     """A factor for each column or for all, such as that of the norm before a product."""
 
@@ -33,7 +33,9 @@ class HalfRows:
 
     def bound(self, numbers: Array) -> float:
         """What no scaled value in these rows exceeds in magnitude, or NaN if there is one."""
-        bits = (self.read(numbers) & 0x7FFF).max()  # Magnitudes are in the order of their bits.
+        magnitudes = self.read(numbers)
+        magnitudes &= 0x7FFF
+        bits = magnitudes.max()  # They are in the order of their bits.
         is_fp16 = self.element == "float16"
         greatest = bits.view(np.float16) if is_fp16 else (np.uint32(bits) << 16).view(np.float32)
         return float(greatest) * float(np.abs(self.factors).max())
