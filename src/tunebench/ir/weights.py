@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, chain, compress
-from math import prod
+from math import ceil, prod
 from operator import getitem
 from typing import Any, TypeVar
 
@@ -68,7 +68,7 @@ class LazyArray(NDArrayOperatorsMixin):
             yield function(slice(None), np.asarray(self))
             return
         height, errors = self.shape[0], np.geterr()
-        step = max(1, BLOCK_ELEMENTS * height // self.size)
+        step = max(1, min(BLOCK_ELEMENTS * height // self.size, ceil(height / THREADS)))
 
         def of_block(first: int) -> T:
             values = self[np.arange(first, min(first + step, height))]._whole()
