@@ -16,7 +16,7 @@ from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
 from tunebench.ir.weights import InBlocks
 
-Maker = Callable[[], Array | InBlocks | Buffer]
+Maker = Callable[[], Array | Buffer]
 
 
 @dataclass
@@ -115,7 +115,7 @@ class Site:
         if key not in self.storage.constants:
             made = make()
             self.storage.constants[key] = (
-                made if isinstance(made, Buffer) else self.storage.upload(made)
+                made if isinstance(made, Buffer) else self.device.upload(made)
             )
         self.memory.constants[key] = self.storage.constants[key]
         return self.storage.constants[key]

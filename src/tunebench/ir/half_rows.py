@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import getitem
 from typing import Any
 
@@ -22,7 +23,7 @@ class HalfRows:
     scale: Any = None
     """A factor for each column or for all, such as that of the norm before a product."""
 
-    @property
+    @cached_property
     def factors(self) -> Array:
         return np.full(self.width, 1 if self.scale is None else np.asarray(self.scale), np.float32)
 
