@@ -2,9 +2,11 @@ import os
 
 import pytest
 from hypothesis import settings
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 
 from tunebench.cores import usable_cores
 from tunebench.devices.cards import usable_cards
+from tunebench.devices.opening import open_device
 from tunebench.errors import NoUsableGpuError
 from tunebench.frontends.checkpoints.open_file import OpenFile
 
@@ -69,3 +71,16 @@ def reads(monkeypatch):
     sizes, read = [], OpenFile.read
     monkeypatch.setattr(OpenFile, "read", lambda file, at, n: sizes.append(n) or read(file, at, n))
     return sizes
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("emulator", marks=needs_the_emulator),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def gpu(request):
+    """The emulator, and then a real card."""
+    if request.param == "emulator":
+        return EmulatedGpu()
+    return open_device(usable_cards()[0])

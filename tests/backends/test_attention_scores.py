@@ -9,11 +9,9 @@ from support.boundaries import (
     one_of_each_technique,
     windowed_attention,
 )
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 
 from tunebench.backends.cuda import CudaBackend, score_parts
-
-emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 def parts_of(boundary, tile_keys=64):
@@ -42,7 +40,7 @@ def test_biases_whose_sum_would_be_huge_stay_apart(monkeypatch):
     assert parts_of(windowed_attention(2, 3, 20, 16, by_window=True)) == ({"SCORE"}, 2)
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.parametrize("hidden", [-100.0, np.finfo(np.float32).min, -np.inf])
 def test_a_constant_mask_may_hide_a_querys_whole_first_tile(hidden):
     boundary = windowed_attention(1, 1, 70, 16)

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from support.boundaries import GEMMA_LIKE, assert_all_right, causal_attention, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.gguf_twin import write_seeded
 
 from tunebench.backends.base import Site, Storage
@@ -24,8 +24,6 @@ from tunebench.runtime.picks import Tuned
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
-EMULATED = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
-
 
 def on_tensor_cores(candidates):
     return [each for each in candidates if each.name.startswith(MMA_STEP)]
@@ -37,7 +35,7 @@ def random_step(draw, longest):
     return causal_attention(draw(1, longest), *shape, step=True, **options)
 
 
-@EMULATED
+@needs_the_emulator
 @pytest.mark.slow
 @pytest.mark.parametrize(("tier", "math"), [(75, "fp16"), (80, "fp16"), (80, "bf16")])
 def test_random_shapes_on_the_emulator(tier, math):
@@ -63,11 +61,7 @@ def test_every_block_on_a_gpu(math):
 
 
 @pytest.mark.parametrize("name", ["held_cache_t128_r4", f"{MMA_STEP}t256_a1_b1"])
-@pytest.mark.parametrize(
-    "where", [pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-def test_splits_of_no_weight_or_of_nan_join_and_leave_nothing_behind(where, name):
-    gpu = EmulatedGpu() if where == "emulator" else open_device(usable_cards()[0])
+def test_splits_of_no_weight_or_of_nan_join_and_leave_nothing_behind(gpu, name):
     under_test, storage = causal_attention(600, 1, 1, 32, step=True), Storage(gpu)
     problem, value = under_test.problem(1, "fp16"), np.arange(32)
     # The new token matches itself so well that the weights of all others underflow.

@@ -12,17 +12,16 @@ from support.convolutions import (
     odd_shape,
     stem_shape,
 )
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 
 from tunebench.backends.base import Storage
 from tunebench.backends.cuda import CudaBackend, named, own_candidates, products
 from tunebench.devices.tiers import SHARED_BYTES, Target
 
-emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 EVERY_TIME = ("depthwise with residual", "groups of four")
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.parametrize(
     "name", [pytest.param(x, marks=() if x in EVERY_TIME else pytest.mark.slow) for x in CHOSEN]
 )
@@ -31,7 +30,7 @@ def test_chosen_shapes_match_the_reference(name):
     assert_all_right(faults(backend, CHOSEN[name](), 2, "fp16", one_of_each_technique))
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 @pytest.mark.parametrize(("math", "tier"), [("fp16", 75), ("bf16", 80), ("tf32", 80), ("fp32", 80)])
 @pytest.mark.parametrize("make", [depthwise_shape, grouped_shape, stem_shape])
@@ -48,7 +47,7 @@ def test_random_shapes_match_the_reference(make, math, tier):
         assert_all_right({(under_test.signature(), name): fault for name, fault in found.items()})
 
 
-@emulated
+@needs_the_emulator
 def test_depthwise_filters_are_packed_anew_for_a_size_with_other_cells(monkeypatch):
     backend = CudaBackend(EmulatedGpu())
     shared = Storage(backend.device)
@@ -77,7 +76,7 @@ def test_large_work_goes_to_the_tensor_cores_by_default(tier):
     assert names_for(dilated, tier=tier)[0].startswith("mma")
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 @pytest.mark.parametrize("math", ["fp16", "tf32"])
 def test_folded_odd_channels_match_the_reference(math):

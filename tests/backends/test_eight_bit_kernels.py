@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.eight_bit import TYPES, products, writers
 from support.persistent import hopper, persistent
 
@@ -18,8 +18,6 @@ from tunebench.devices.tiers import SHARED_BYTES, Target, missing_math
 from tunebench.ir import scales
 from tunebench.ir.precision import BYTE_RANGES
 from tunebench.measure.inspection import compare_kernel
-
-emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 def target(tier, capability):
@@ -94,7 +92,7 @@ def test_the_persistent_kernel_leaves_a_relu_to_the_saturation_of_unsigned_codes
     assert (activations("int8"), activations("fp8")) == ({"none"}, {"relu"})
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("math", "tier", "name"),
@@ -112,7 +110,7 @@ def test_kernels_match_the_reference_on_the_emulator(math, tier, name):
     assert_all_right(faults(backend, (products(math) | writers(math))[name], 2, math, first))
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 def test_the_epilogue_after_a_librarys_sums():
     gpu, under_test = EmulatedGpu(), products("int8")["unsigned residual"]

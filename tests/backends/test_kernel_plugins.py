@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults, product, word_embedding
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.doubles.machine import FakeMachine
 from support.doubles.records import shard, timed, whole
 from support.plugged import KERNEL, edit, kernel_example
@@ -37,7 +37,6 @@ from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of
 from tunebench.tuning.selection import Result, default_of, pick
 
-emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 LINEAR = product(ops.Linear(5, "relu"), (3, 140), residual=True)
 EAGER_EMBEDDING = """
 from tunebench.plugins import Geometry, KernelPlugin, ops
@@ -99,7 +98,7 @@ def test_the_example_compiles(plugin, tier, math):
     assert b"warp_linear" in compile_kernel(kernel, target)
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 def test_each_point_of_the_example_matches_the_reference(plugin):
     found = faults(backend_class(KERNEL, [str(plugin)])(EmulatedGpu()), LINEAR, 2, "fp16")
@@ -173,7 +172,7 @@ def test_a_plugin_that_leaves_or_takes_nothing_has_the_plan_confirmed_again(
     assert f"{KERNEL} takes no boundary of tiny." in capsys.readouterr().out
 
 
-@emulated
+@needs_the_emulator
 def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugin, tmp_path):
     edit(plugin, '(2, 8), "VECTOR": (1, 4)', '(2, 8), "VECTOR": (4,)')
     run, finalists = schedule().run, defaultdict(list)
@@ -214,7 +213,7 @@ def test_a_plan_that_picked_it_loads_until_it_is_gone_or_changed(schedule, plugi
     assert f"{KERNEL}_kernels changed" in str(caught[0].message)
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.parametrize(
     ("suffix", "old", "new", "status", "reason"),
     [

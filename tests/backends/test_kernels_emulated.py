@@ -19,7 +19,7 @@ from support.boundaries import (
     one_of_each_technique,
     strided_attention_shape,
 )
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.doubles.records import shard
 from support.tiny import RESNET_CONFIG, images, plan_run, tiny_config, tiny_tensors
 from support.tiny_decoder import write_decoder
@@ -47,7 +47,7 @@ from tunebench.runtime.sizes import LoadedPlan
 from tunebench.store.rows import Job
 from tunebench.tuning.confirmation import Finalist, Shortlist, entry_of, kept_row
 
-pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+pytestmark = needs_the_emulator
 
 
 # Compiling takes a second or two a case, so only the commonest run every time.

@@ -12,7 +12,7 @@ from support.boundaries import (
     group_norm,
     squeeze_excite,
 )
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 
 from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda import CudaBackend, own_candidates
@@ -21,8 +21,6 @@ from tunebench.devices.cards import usable_cards
 from tunebench.devices.opening import open_device
 from tunebench.devices.tiers import SHARED_BYTES, Target
 from tunebench.ir.reference import exact_boundary
-
-needs_the_emulator = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 def check_random_shapes(device, make, math, choose):

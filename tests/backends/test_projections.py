@@ -4,7 +4,7 @@ import random
 
 import pytest
 from support.boundaries import assert_all_right, faults, projection
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 
 from tunebench.backends.cuda import CudaBackend, own_candidates
 from tunebench.backends.cuda.projection import Projection
@@ -40,7 +40,7 @@ def names(op, depth, rows=1, math="bf16", target=HOPPER):
     return [each.name for each in own_candidates(problem, target)]
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize(
     ("op", "depth", "residual", "name"),
     [
@@ -62,7 +62,7 @@ def test_ragged_passes_and_idle_warps_on_the_emulator(op, depth, residual, name)
     assert found == {name: None}
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.slow
 @pytest.mark.parametrize("math", ["fp16", "bf16"])
 def test_random_rings_on_the_emulator(math):

@@ -5,7 +5,7 @@ from itertools import islice
 import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES, assert_all_right, faults, projection, quantised
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.gguf_twin import write_gguf, write_seeded
 from support.tiny_decoder import token_ids
 
@@ -24,7 +24,7 @@ from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
-pytestmark = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+pytestmark = needs_the_emulator
 
 
 def first(candidates):

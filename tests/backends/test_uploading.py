@@ -3,14 +3,11 @@
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support.doubles.emulator import EmulatedGpu, compiler_works
 from support.gguf_twin import write_gguf, write_seeded
 from support.tiny_decoder import decoder_tensors, write_decoder
 
 from tunebench.backends.base import Site, Storage
 from tunebench.backends.cuda.uploading import uploaded
-from tunebench.devices.cards import usable_cards
-from tunebench.devices.opening import open_device
 from tunebench.errors import Fp16RangeError, NonFiniteError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
@@ -18,8 +15,6 @@ from tunebench.ir.half_rows import half_rows
 from tunebench.ir.precision import PRECISIONS, numpy_type
 from tunebench.ir.problem import Layout
 from tunebench.ir.weights import stacked
-
-EMULATED = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +33,6 @@ def graph_of(source):
 
 
 @pytest.mark.parametrize(
-    "where", [pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-@pytest.mark.parametrize(
     ("family", "stored", "math"),
     [
         ("llama", "bfloat16", "bf16"),
@@ -49,14 +41,13 @@ def graph_of(source):
         ("gguf", "float16", "fp16"),
     ],
 )
-def test_every_matrix_of_a_decoder(tmp_path, where, family, stored, math):
+def test_every_matrix_of_a_decoder(tmp_path, gpu, family, stored, math):
     if family == "gguf":
         source = write_gguf(write_decoder(tmp_path / "llm"), tmp_path / "m.gguf", "F16")
     else:
         source = write_seeded(tmp_path, model_type=family)
         file = source / "model.safetensors"
         save_file(in_halves(load_file(file), stored), file)
-    gpu = EmulatedGpu() if where == "emulator" else open_device(usable_cards()[0])
     element, boundaries = PRECISIONS[math].weights, graph_of(source).boundaries
     matrices = [(x, name) for x in boundaries for name in ("weight", "words") if name in x.weights]
     assert len(matrices) > 5

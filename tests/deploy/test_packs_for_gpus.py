@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import ROOT
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.doubles.machine import FakeCard, FakeMachine
 from support.eight_bit import Calibrated
@@ -229,7 +229,7 @@ def test_a_pack_has_the_conversions_of_a_mixed_plan_at_any_size(tmp_path, monkey
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
+@needs_the_emulator
 def test_a_mixed_plan_converts_packed_tokens_too(tmp_path, monkeypatch):
     source, maths = every_module(tmp_path), ["tf32", "fp16", "bf16"]
     add_a_mix(write_plan(source, tmp_path / "results", ["seq6"], A100, maths, task="embedding"))
@@ -243,7 +243,7 @@ def test_a_mixed_plan_converts_packed_tokens_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
+@needs_the_emulator
 @pytest.mark.parametrize("kind", KINDS)
 def test_weights_in_fp16_give_the_very_bits_that_the_source_gives(tmp_path, monkeypatch, kind):
     source, sizes, options, calls = kind(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.boundaries import UNSCALED_MATHS, assert_all_right, faults, one_of_each_technique
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.heads import HEADS, IDS, POOLER, encoder
 from support.saved import BERT_CONFIG, bert_tensors, linear, save_folder
 from support.tiny import RESNET_CONFIG, images, timings, tiny_tensors, tune
@@ -59,7 +59,7 @@ def test_our_kernels_cover_every_head_in_every_math(tmp_path, name):
             assert list(own_candidates(each.problem(1, math), EmulatedGpu().target)), (each, math)
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize(("name", "last"), [("reranker", 2), ("answers", 2), ("catavgmax pool", 4)])
 def test_the_kernels_of_narrow_heads_match_the_reference(tmp_path, name, last):
     for each in head_boundaries(name, tmp_path)[-last:]:

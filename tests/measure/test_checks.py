@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 from support.boundaries import BOUNDARIES, assert_all_right, faults, product
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.onnx_models import save
 
 from tunebench.backends.cpu import CpuBackend
@@ -19,9 +19,7 @@ from tunebench.measure.oracle import Oracle, item_order
 
 DEVICES = [
     Cpu,
-    pytest.param(
-        EmulatedGpu, marks=pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
-    ),
+    pytest.param(EmulatedGpu, marks=needs_the_emulator),
 ]
 WIDE = product(ops.Linear(500), (60, 8))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.eight_bit import TYPES, Calibrated, distance, write_qdq
 from support.encoders import padded_text
 from support.onnx_models import error_against_onnx_runtime, save
@@ -155,7 +155,7 @@ def test_samples_on_which_the_model_is_not_finite_are_refused(resnet):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_the_kernels_compute_what_the_simulation_does(bert):
     given = [x[:2] for x in bert.samples]
     given[1] = np.ones_like(given[1])

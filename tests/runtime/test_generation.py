@@ -6,16 +6,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu
 from support.gguf_twin import write_seeded
 from support.tiny_decoder import token_ids, write_decoder
 
 import tunebench
 from tunebench.backends.cuda.sampling import token_chooser
 from tunebench.devices.base import Queue
-from tunebench.devices.cards import usable_cards
 from tunebench.devices.cpu import Cpu
-from tunebench.devices.opening import open_device
 from tunebench.frontends import open_network
 from tunebench.ir.problem import Layout
 from tunebench.ir.sampling import NO_TOKEN, SAMPLING, next_token
@@ -26,7 +24,6 @@ from tunebench.runtime.model import CallOptions
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
-EMULATED = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 SAMPLED = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 7, "repetition_penalty": 1.2}
 MASK = np.arange(6) >= np.array([[0], [5], [2]])
 
@@ -39,15 +36,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     return tunebench.load(folder, backend="cpu")
-
-
-@pytest.fixture(
-    params=[pytest.param("emulator", marks=EMULATED), pytest.param("gpu", marks=pytest.mark.gpu)]
-)
-def gpu(request):
-    if request.param == "emulator":
-        return EmulatedGpu()
-    return open_device(usable_cards()[0])
 
 
 def test_a_padded_prompt_goes_on_as_it_would_alone(model):

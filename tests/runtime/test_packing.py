@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.doubles.host_as_device import DeviceArray, take_device_arrays
 from support.doubles.lazy_gpu import LazyGpu
 from support.encoders import POSITIONS, as_list, onnx_encoder, padded_text, zeroed
@@ -67,7 +67,7 @@ def test_a_model_that_pools_runs_only_its_real_tokens(tmp_path, padding):
     assert model(**padded_text(0, 4)).shape == (0, 12)
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.slow
 def test_our_kernels_pool_packed_and_padded_tokens(tmp_path):
     model = on(EmulatedGpu(), "cuda", every_module(tmp_path), "fp16", "embedding")
@@ -115,7 +115,7 @@ def test_device_arrays_are_right_where_a_length_must_be_imported(tmp_path, endin
     assert_close(on_device_arrays(path, text), theirs(path, text))
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize("ending", ["first token", "both"])
 @pytest.mark.slow
 def test_our_kernels_run_shorter_rows(tmp_path, ending):
@@ -178,7 +178,7 @@ def test_the_tokens_are_split_by_the_budget_and_may_fall_back(tmp_path, runs_lef
     assert model.last_call.mode == ("mixed" if runs_left else "gpu")
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize(("math", "tolerance"), [("fp32", 2e-5), ("fp16", 2e-2)])
 @pytest.mark.slow
 def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
@@ -187,7 +187,7 @@ def test_our_kernels_run_packed_tokens(tmp_path, math, tolerance):
     assert_close(found, zeroed(theirs(path, text), text["attention_mask"]), tolerance)
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("ending", ["hidden", "first token", "both"])
 def test_a_gpu_writes_the_padded_rows_that_the_host_would(tmp_path, monkeypatch, ending, padding):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.encoders import onnx_encoder, padded_text
 from support.onnx_models import error_against_onnx_runtime, save
 from support.tiny import IMAGE, images, write_tiny
@@ -21,8 +21,6 @@ from tunebench.runtime.model import Model
 from tunebench.runtime.picks import Tuned, nearest_steps
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
-
-emulated = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 @pytest.fixture
@@ -64,7 +62,7 @@ def test_a_batch_between_tuned_ones_runs_at_its_own_size_on_the_nearest_picks(ti
     assert model.last_call.batches == 2
 
 
-@emulated
+@needs_the_emulator
 def test_a_pick_that_does_not_exist_at_a_size_gives_way_to_its_own_technique(tiny):
     backends = OpenBackends(EmulatedGpu(), ["cuda"])
     problem = open_network(tiny).graph().boundaries[-1].problem(2, "fp32")
@@ -74,7 +72,7 @@ def test_a_pick_that_does_not_exist_at_a_size_gives_way_to_its_own_technique(tin
     assert taken.name[:8] == last.name[:8] != default.name[:8]
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_path, monkeypatch):
     keep_only_two(monkeypatch)
@@ -93,7 +91,7 @@ def test_an_exports_lengths_share_their_weights_and_leave_nothing_behind(tmp_pat
     assert max(biases for _, _, biases in held) <= 2
 
 
-@emulated
+@needs_the_emulator
 @pytest.mark.slow
 def test_growing_sizes_leave_nothing_behind(tmp_path):
     path, gpu = onnx_encoder(tmp_path, "last position"), EmulatedGpu()
@@ -168,7 +166,7 @@ def test_two_sizes_that_differ_only_in_folded_weights_each_have_their_own(tmp_pa
         assert error_against_onnx_runtime(model, path, inputs) < 1e-6
 
 
-@emulated
+@needs_the_emulator
 def test_a_convolution_whose_padding_follows_the_size_is_right_at_each(tmp_path):
     text = """(float[N, 4, H, W] x) => (float[] y) {
         y = Conv<auto_pad="SAME_UPPER", strides=[3, 3]>(x, w)

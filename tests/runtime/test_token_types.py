@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.encoders import VOCABULARY, as_list, padded_text
 from support.heads import HEADS
 from support.saved import save_folder
@@ -110,7 +110,7 @@ def test_a_type_that_nobody_checked_gives_nan(tmp_path):
     assert types[np.isfinite(logits[:, 0]), 0].tolist() == [0, 1]
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.slow
 def test_our_kernel_adds_the_types(tmp_path):
     graph = with_token_types(open_network(str(HEADS["reranker"](tmp_path)[0])).graph())

@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper, parser
 
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from tunebench.backends.cpu import CpuBackend
 from tunebench.backends.cuda import CudaBackend
 from tunebench.devices.cpu import Cpu
@@ -17,7 +17,7 @@ from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
-EMULATED = pytest.mark.slow, pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
+EMULATED = pytest.mark.slow, needs_the_emulator
 DETECTOR = """(float[N, 300, 8] x) => (float[K, 4] kept, int64[K, 3] chosen) {
     a = MatMul(x, to_boxes) boxes = Sigmoid(a)
     b = MatMul(x, to_scores) c = Sigmoid(b) scores = Transpose<perm = [0, 2, 1]>(c)

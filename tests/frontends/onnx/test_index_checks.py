@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_models import check_boundaries, error_against_onnx_runtime, on_the_emulator, save
 
 import tunebench
@@ -46,7 +46,7 @@ def test_it_is_named_in_an_error(tmp_path, operator):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_the_kernels_find_it_in_fp16(tmp_path):
     model = on_the_emulator(path := saved(tmp_path, BODIES["ScatterElements"]), "fp16")
     assert error_against_onnx_runtime(model, path, inputs_with(4)) < 1e-3

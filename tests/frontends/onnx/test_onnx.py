@@ -7,7 +7,7 @@ import onnx
 import pytest
 from support import ROOT
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.onnx_models import error_against_onnx_runtime, random_inputs, save
 from support.tiny import cli, timings, tune
 
@@ -95,7 +95,7 @@ def test_several_inputs_and_outputs_at_lengths_whose_constants_differ(tmp_path):
         model(**inputs, out=np.empty((2, 8), np.float32))
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_each_size_has_its_own_constants_on_a_gpu(tmp_path):
     path, gpu = positions(tmp_path), EmulatedGpu()
     model = Model([LoadedPlan(open_network(str(path)), OpenBackends(gpu, ["cuda"]), "fp32")])
@@ -104,7 +104,7 @@ def test_each_size_has_its_own_constants_on_a_gpu(tmp_path):
         assert error_against_onnx_runtime(model, path, inputs) < 1e-6
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_a_mask_beyond_fp16_is_kept_and_checked(tmp_path):
     text = """(float[batch, 9] x, bool[batch, 9] hidden) => (float[batch, 9] y) {
         scores = Where(hidden, lowest, x)

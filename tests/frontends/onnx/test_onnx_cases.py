@@ -1,5 +1,5 @@
 import pytest
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_cases import check_operator
 
 from tunebench.frontends.onnx.operators import (
@@ -30,6 +30,6 @@ def test_the_node_cases_of_onnx_pass_or_are_declined_by_name(operator, tmp_path)
     ],
 )
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_a_node_case_passes_on_our_kernels(operator, tmp_path):
     check_operator(operator, tmp_path / "case.onnx", "emulator", most=1)

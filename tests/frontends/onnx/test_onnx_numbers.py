@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.onnx_models import save
 
 import tunebench
@@ -13,9 +13,7 @@ from tunebench.runtime.model import Model
 from tunebench.runtime.program import OpenBackends
 from tunebench.runtime.sizes import LoadedPlan
 
-EMULATED = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
-)
+EMULATED = pytest.param("cuda", marks=needs_the_emulator)
 
 
 def loaded(path, backend="cpu", math="fp32"):

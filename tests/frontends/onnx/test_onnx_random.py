@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.random_models import Draft
 
 import tunebench
@@ -50,7 +50,7 @@ def test_a_random_model_is_right_and_can_be_tuned(seed, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize("seed", range(COUNT // 25))
 def test_the_kernels_of_a_random_model_match_the_reference(seed, tmp_path):
     backend, math = CudaBackend(EmulatedGpu()), ("fp32", "fp16")[seed % 2]

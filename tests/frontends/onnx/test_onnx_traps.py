@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.onnx_models import error_against_onnx_runtime, save
 
 import tunebench
@@ -191,7 +191,7 @@ def test_a_chain_is_checked_where_it_is_defined(nodes, tmp_path):
         assert_all_right(faults(CpuBackend(Cpu()), boundary, 3, "fp32"))
 
 
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize(
     ("shape", "nodes", "w"),
     [

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from support.boundaries import assert_all_right, faults
-from support.doubles.emulator import EmulatedGpu, compiler_works
+from support.doubles.emulator import EmulatedGpu, needs_the_emulator
 from support.encoders import onnx_encoder, padded_text
 from support.onnx_models import save
 from support.typed_models import MODELS, assert_same_outputs, saved
@@ -29,7 +29,7 @@ def test_on_the_cpu(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize("name", MODELS)
 def test_on_our_kernels_in_fp16(name, tmp_path):
     path, inputs = saved(name, tmp_path)

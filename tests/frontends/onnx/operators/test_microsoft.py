@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_models import (
     check_boundaries,
     error_against_onnx_runtime,
@@ -81,7 +81,7 @@ def test_a_fused_operator_keeps_rows_apart_and_matches_onnx_runtime(name, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 def test_our_kernels_take_a_mask_that_is_computed_from_lengths(tmp_path):
     path = model_of(FUSED["Attention up to each end"], tmp_path)
     assert error_against_onnx_runtime(on_the_emulator(path, "fp32"), path, inputs_for(path)) < 1e-5

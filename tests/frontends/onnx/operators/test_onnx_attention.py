@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_models import (
     check_boundaries,
     error_against_onnx_runtime,
@@ -15,7 +15,7 @@ import tunebench
 from tunebench.frontends import open_network
 from tunebench.lowering.packing import packed
 
-ON_THE_EMULATOR = pytest.mark.slow, pytest.mark.skipif(not compiler_works(), reason="needs g++ 12")
+ON_THE_EMULATOR = pytest.mark.slow, needs_the_emulator
 ENCODER = """(int64[batch, 6] input_ids, int64[batch, 6] attention_mask) => (float[] y) {
     x = Gather(table, input_ids)
     q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)

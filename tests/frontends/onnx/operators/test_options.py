@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_models import (
     check_boundaries,
     error_against_onnx_runtime,
@@ -146,7 +146,7 @@ def test_a_convolution_whose_weights_are_computed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
+@needs_the_emulator
 @pytest.mark.parametrize("name", ON_KERNELS)
 def test_it_is_right_on_our_kernels_in_fp16(name, tmp_path):
     path, inputs = model_and_inputs(name, tmp_path)

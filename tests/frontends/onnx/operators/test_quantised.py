@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnxruntime import GraphOptimizationLevel
 from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic, quantize_static
-from support.doubles.emulator import compiler_works
+from support.doubles.emulator import needs_the_emulator
 from support.onnx_models import (
     check_boundaries,
     error_against_onnx_runtime,
@@ -22,7 +22,6 @@ from tunebench.errors import UnknownArchitectureError
 from tunebench.frontends import open_network
 from tunebench.frontends.network import Workload
 
-needs_the_emulator = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 CLASSIFIER = """(float[N, 3, 12, 12] x) => (float[N, 10] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, stem, bias) b = Relu(a)
     c = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (b)

@@ -7,6 +7,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import pytest
+
 from tunebench.devices.base import Buffer
 from tunebench.devices.compiler import source_files
 from tunebench.devices.cpu import Cpu
@@ -37,6 +39,9 @@ def compiler_works():
             probe, input=b"_Float16 x;", capture_output=True, check=False
         ).returncode
     )
+
+
+needs_the_emulator = pytest.mark.skipif(not compiler_works(), reason="needs g++ 12 or later")
 
 
 def _compile(output, texts, *arguments):
