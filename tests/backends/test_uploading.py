@@ -1,4 +1,4 @@
-"""Weights in 16 bits that the GPU converts are, bit for bit, those that the host would make."""
+"""Weights that are uploaded in blocks, or converted on the GPU, arrive bit for bit."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def everything_is_large(monkeypatch):
         monkeypatch.setattr(f"tunebench.ir.{module}.BLOCK_ELEMENTS", 7 * 64)
 
 
-def in_halves(tensors, element):
+def stored_as(tensors, element):
     return {name: values.astype(numpy_type(element)) for name, values in tensors.items()}
 
 
@@ -39,6 +39,8 @@ def graph_of(source):
         ("gemma", "bfloat16", "fp16"),
         ("phi3", "float16", "bf16"),
         ("gguf", "float16", "fp16"),
+        ("llama", "bfloat16", "fp32"),
+        ("llama", "float32", "bf16"),
     ],
 )
 def test_every_matrix_of_a_decoder(tmp_path, gpu, family, stored, math):
@@ -47,7 +49,7 @@ def test_every_matrix_of_a_decoder(tmp_path, gpu, family, stored, math):
     else:
         source = write_seeded(tmp_path, model_type=family)
         file = source / "model.safetensors"
-        save_file(in_halves(load_file(file), stored), file)
+        save_file(stored_as(load_file(file), stored), file)
     element, boundaries = PRECISIONS[math].weights, graph_of(source).boundaries
     matrices = [(x, name) for x in boundaries for name in ("weight", "words") if name in x.weights]
     assert len(matrices) > 5
@@ -58,12 +60,12 @@ def test_every_matrix_of_a_decoder(tmp_path, gpu, family, stored, math):
         whole = each.weights[name]
         wanted = np.pad(whole, [(0, -len(whole) % 256), (0, 0)]).astype(numpy_type(element))
         found = gpu.read(uploaded(site, name, element, 256), Layout(wanted.shape, element))
-        assert half_rows(each.weights.data[name])
+        assert bool(half_rows(each.weights.data[name])) == (stored != "float32")
         assert found.tobytes() == wanted.tobytes()
 
 
 def test_any_other_change_leaves_a_matrix_to_the_host(tmp_path):
-    folder = write_decoder(tmp_path, in_halves(decoder_tensors(), "float16"))
+    folder = write_decoder(tmp_path, stored_as(decoder_tensors(), "float16"))
     weight = open_network(str(folder)).checkpoint.take("lm_head.weight", 96, 64)
     columns, rows = np.ones(64, np.float32), np.ones((96, 1), np.float32)
     assert half_rows(weight[::2] * columns)
@@ -85,13 +87,13 @@ def test_a_bad_value_is_found_in_the_bits(tmp_path, stored, value, gain, error):
     tensors["model.layers.1.mlp.up_proj.weight"][90, 3] = value
     tensors["model.layers.1.post_attention_layernorm.weight"][3] = gain
     with pytest.raises(error, match=r", 3\]"):
-        graph_of(write_decoder(tmp_path, in_halves(tensors, stored))).check_weights(["fp16"])
+        graph_of(write_decoder(tmp_path, stored_as(tensors, stored))).check_weights(["fp16"])
 
 
 def test_a_large_gain_of_another_column_is_no_fault(tmp_path):
     tensors = decoder_tensors()
     tensors["model.layers.1.mlp.up_proj.weight"][90, 3] = 4e4
     tensors["model.layers.1.post_attention_layernorm.weight"][3:5] = 1, 100
-    graph = graph_of(write_decoder(tmp_path, in_halves(tensors, "float16")))
+    graph = graph_of(write_decoder(tmp_path, stored_as(tensors, "float16")))
     graph.check_weights(["fp16"])
     assert max(each.weights.reach for each in graph.boundaries) == 4e4

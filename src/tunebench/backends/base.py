@@ -14,7 +14,6 @@ from tunebench.devices.tiers import Target
 from tunebench.ir.ops import Weights
 from tunebench.ir.precision import Array
 from tunebench.ir.problem import Problem
-from tunebench.ir.weights import InBlocks
 
 Maker = Callable[[], Array | Buffer]
 
@@ -31,15 +30,6 @@ class Storage:
     slots: dict[int, Buffer] = field(default_factory=dict)
     arrays: dict[str, Weights] = field(default_factory=dict)
     """By boundary, the weights that the cpu backend has read, and computes on in place."""
-
-    def upload(self, values: Array | InBlocks) -> Buffer:
-        if not isinstance(values, InBlocks):
-            return self.device.upload(values)
-        buffer, offset = self.device.allocate(values.nbytes), 0
-        for block in values.blocks:
-            self.device.write(buffer.part(offset, block.nbytes), block)
-            offset += block.nbytes
-        return buffer
 
     def scratch(self, slot: int, nbytes: int) -> Buffer:
         if slot not in self.slots or self.slots[slot].nbytes < nbytes:

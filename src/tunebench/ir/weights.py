@@ -1,11 +1,11 @@
 """Weights whose shapes are known, and whose values are read and computed only on demand."""
 
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, chain, compress
+from itertools import accumulate, compress
 from math import ceil, prod
 from operator import getitem
 from typing import Any, TypeVar
@@ -22,9 +22,6 @@ from tunebench.ir.precision import (
     WIDE_TYPES,
     Array,
     ElementType,
-    converted,
-    numpy_type,
-    zero_padded,
 )
 
 T = TypeVar("T")
@@ -60,13 +57,8 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def map_blocks(self, function: Callable[[slice, Array], T]) -> list[T]:
         """`function` of each block's rows and values. Without blocks, all of it is the one."""
-        return list(self.each_block(function))
-
-    def each_block(self, function: Callable[[slice, Array], T]) -> Iterator[T]:
-        """As `map_blocks`, but it gives each result while the next ones are being made."""
         if not self.has_blocks:
-            yield function(slice(None), np.asarray(self))
-            return
+            return [function(slice(None), np.asarray(self))]
         height, errors = self.shape[0], np.geterr()
         step = max(1, min(BLOCK_ELEMENTS * height // self.size, ceil(height / THREADS)))
 
@@ -76,7 +68,7 @@ class LazyArray(NDArrayOperatorsMixin):
                 return function(slice(first, first + step), values)
 
         with ThreadPoolExecutor(THREADS) as pool:
-            yield from pool.map(of_block, range(0, height, step))
+            return list(pool.map(of_block, range(0, height, step)))
 
     def nbytes_in(self, element: ElementType) -> int:
         """What it takes on a GPU whose weights are of this type."""
@@ -215,28 +207,6 @@ def _magnitude(values: Array) -> float:
 def element_of(name: str) -> str:
     """A weight is float32, unless its name ends in a wider type, as `w0_int64` does."""
     return ending if (ending := name.rpartition("_")[2]) in WIDE_TYPES else "float32"
-
-
-@dataclass(frozen=True)
-class InBlocks:
-    """An array that is made and uploaded a few rows at a time, since fresh memory is slow."""
-
-    nbytes: int
-    blocks: Iterable[Array]
-
-
-def weight_in(
-    weights: Mapping[str, Any], name: str, element: ElementType, multiple: int = 1
-) -> Array | InBlocks:
-    """With rows of zeros up to a `multiple`. A large one is never whole on the host."""
-    weight = weights.data[name] if isinstance(weights, LazyWeights) else weights[name]
-    height, *row = weight.shape
-    spare, kind = -height % multiple, numpy_type(element)
-    if not isinstance(weight, LazyArray):
-        return zero_padded(converted(weight, element), [(0, spare), *[(0, 0)] * len(row)])
-    blocks = weight.each_block(lambda _, values: np.ascontiguousarray(values, kind))
-    zeros = [np.zeros((spare, *row), kind)] if spare else []
-    return InBlocks((height + spare) * prod(row) * kind.itemsize, chain(blocks, zeros))
 
 
 class LazyWeights(UserDict[str, Any]):
