@@ -2,18 +2,15 @@
 
 import numpy as np
 import pytest
-from support.doubles.emulator import EmulatedGpu
 from support.tiny_decoder import decoder_tensors, token_ids, write_decoder
 
-from tunebench.backends.base import Storage
 from tunebench.errors import Fp16RangeError, NonFiniteError
 from tunebench.frontends import open_network
 from tunebench.frontends.checkpoints.open_file import OpenFile
 from tunebench.frontends.network import Workload
+from tunebench.ir import ops
 from tunebench.ir.precision import converted, numpy_type
-from tunebench.ir.problem import Layout
-from tunebench.ir.reference import exact_model
-from tunebench.ir.weights import InBlocks, weight_in
+from tunebench.ir.reference import exact, exact_model
 from tunebench.measure.oracle import Oracle
 
 
@@ -40,20 +37,24 @@ def test_blocks_give_the_same_weights_and_reference(tmp_path, monkeypatch, reads
     assert max(reads) < 4 * 96 * 64
 
 
-@pytest.mark.parametrize(("element", "multiple"), [("float32", 1), ("bfloat16", 256)])
-def test_a_weight_that_is_uploaded_in_blocks_arrives_whole(
-    tmp_path, monkeypatch, element, multiple
-):
+@pytest.mark.parametrize(
+    "op",
+    [
+        ops.Linear(45, "log_softmax"),
+        ops.Linear(45, "relu", eps=1e-3, gated=True, gate="gelu_tanh"),
+        ops.Linear(45, gated=True, biased=False),
+    ],
+)
+def test_a_product_by_blocks_is_its_formula(tmp_path, monkeypatch, op):
     monkeypatch.setattr("tunebench.ir.weights.BLOCK_ELEMENTS", 7 * 64)
-    gpu = EmulatedGpu()  # What is not written there is NaN.
-    linears = [x for x in graph_of(write_decoder(tmp_path)).boundaries if "weight" in x.weights]
-    assert linears
-    for each in linears:
-        made, whole = weight_in(each.weights, "weight", element, multiple), each.weights["weight"]
-        wanted = np.pad(whole, [(0, -len(whole) % multiple), (0, 0)]).astype(numpy_type(element))
-        assert isinstance(made, InBlocks)
-        found = gpu.read(Storage(gpu).upload(made), Layout(wanted.shape, element))
-        assert found.tobytes() == wanted.tobytes()
+    table = open_network(str(write_decoder(tmp_path))).checkpoint.take("lm_head.weight", 96, 64)
+    rng = np.random.default_rng(0)
+    x, residual, bias = (rng.normal(size=shape) for shape in ((2, 3, 64), (2, 3, 45), op.columns))
+    weight = table[np.arange(op.columns)]
+    wanted = op.formula({"weight": np.asarray(weight, float), "bias": bias}, x, residual)
+    assert weight.has_blocks
+    found = exact(op, {"weight": weight, "bias": bias}, [x, residual])
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Operations and whole models in float64, which every candidate is checked against."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,8 @@ import numpy as np
 
 from tunebench.ir import ops, scales
 from tunebench.ir.graph import Boundary, Graph
+from tunebench.ir.ops.functions import activate
+from tunebench.ir.ops.norms import over_rms
 from tunebench.ir.precision import WIDE_TYPES, Array
 from tunebench.ir.random_inputs import cache_before_a_run
 from tunebench.ir.weights import LazyArray
@@ -21,28 +25,35 @@ def widened(inputs: Sequence[Array]) -> list[Array]:
     return [x if x.dtype.name in WIDE_TYPES else x.astype(np.float64) for x in inputs]
 
 
-class _BlockedMatrix:
-    """A weight for `rows @ weight.T` alone, which widens only a block of it at a time."""
+def _linear_by_blocks(op: ops.Linear, weights: Mapping[str, Any], x: Array, *more: Array) -> Any:
+    """Threads each take a block of the channels, and widen no more of the weight than that."""
+    weight, columns = weights["weight"], np.arange(op.columns).reshape(-1, op.channels)
+    rows = x.reshape(-1, x.shape[-1])
+    rows = rows if op.eps is None else over_rms(rows, op.eps)
+    y = np.empty((len(rows), op.channels))
 
-    __array_ufunc__ = None  # NumPy then leaves the product to this class.
+    def compute(block: slice, values: Array) -> None:
+        second_half = [np.asarray(weight[columns[1, block]])] if op.gated else []
+        own = {"weight": np.vstack([values, *second_half], dtype=np.float64)}
+        if op.biased:
+            own["bias"] = weights["bias"][columns[:, block].ravel()]
+        part = replace(op, channels=len(values), activation="none", eps=None)
+        y[:, block] = part.formula(own, rows)
 
-    def __init__(self, weight: LazyArray) -> None:
-        self._weight, self.T = weight, self
-
-    def __rmatmul__(self, rows: Array) -> Array:
-        return np.hstack(self._weight.map_blocks(lambda _, x: rows @ x.astype(np.float64).T))
+    weight[columns[0]].map_blocks(compute)
+    y = y.reshape(*x.shape[:-1], -1)
+    return activate(y + more[0] if more else y, op.activation)
 
 
 def exact(op: ops.Op, weights: Mapping[str, Any], inputs: Sequence[Array]) -> Array:
     """One operation in float64. Its weights may be lazy. The result is never scaled or rounded."""
-    weights = scales.unscaled_weights(weights, np.float64)
+    weights, formula = scales.unscaled_weights(weights, np.float64), op.formula
     # Tables are only looked up, so no more of them is read or widened than that takes.
-    tables = weights if isinstance(op, ops.Map) else ["words"]
-    large = weights.get("weight") if isinstance(op, ops.Linear) else None
-    if isinstance(large, LazyArray) and large.has_blocks:
-        weights, tables = {**weights, "weight": _BlockedMatrix(large)}, ["weight"]
-    weights = {n: w if n in tables else np.asarray(w, np.float64) for n, w in weights.items()}
-    return np.asarray(op.formula(weights, *scales.unscaled_inputs(weights, widened(inputs))))
+    lazy, weight = weights if isinstance(op, ops.Map) else ["words"], weights.get("weight")
+    if isinstance(op, ops.Linear) and isinstance(weight, LazyArray) and weight.has_blocks:
+        formula, lazy = partial(_linear_by_blocks, op), ["weight"]
+    weights = {n: w if n in lazy else np.asarray(w, np.float64) for n, w in weights.items()}
+    return np.asarray(formula(weights, *scales.unscaled_inputs(weights, widened(inputs))))
 
 
 def exact_boundary(boundary: Boundary, inputs: Sequence[Array]) -> Array:
