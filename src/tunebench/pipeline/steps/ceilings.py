@@ -1,10 +1,11 @@
 """The most that a host can do: the bandwidth of a copy, and the rate of a matrix product."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from tunebench.backends import backends_on
@@ -22,7 +23,7 @@ from tunebench.ir.graph import Boundary, Tensor
 from tunebench.ir.precision import EIGHT_BIT, MATHS, PRECISIONS, Math
 from tunebench.measure.bench import Bench, UnboundCandidate
 from tunebench.measure.case import Case
-from tunebench.measure.oracle import Oracle
+from tunebench.measure.oracle import DISTINCT_ITEMS, Oracle
 from tunebench.measure.supervisor import SupervisorLink
 from tunebench.output import say
 from tunebench.pipeline.jobs.context import SEARCH
@@ -40,12 +41,19 @@ CANDIDATES = 3
 FOOTPRINT = Footprint(ram_bytes=1 << 30, gpu_bytes=2 << 30)
 
 
+@cache
+def _copy_and_product(side: int) -> tuple[Boundary, Boundary]:
+    take, x = SeededCheckpoint("ceilings", {}).take, Tensor("x", (PRODUCT_ROWS, side))
+    weight, bias = np.asarray(take("product.weight", side, side)), take("product.bias", side)
+    return (
+        Boundary.alone(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,))),
+        Boundary.alone("product", ops.Linear(side), x, weight=weight, bias=bias),
+    )
+
+
 def _trials(local: LocalHost) -> Iterator[tuple[str, Boundary, int, Math]]:
     copies, products, side = SIZES[local.device]
-    take, x = SeededCheckpoint("ceilings", {}).take, Tensor("x", (PRODUCT_ROWS, side))
-    weights = {"weight": take("product.weight", side, side), "bias": take("product.bias", side)}
-    product = Boundary.alone("product", ops.Linear(side), x, **weights)
-    copy = Boundary.alone(COPY, ops.Activate("none"), Tensor("x", (COPY_ITEM,)))
+    copy, product = _copy_and_product(side)
     yield COPY, copy, copies, "fp32"
     lacking = *Plans.missing_math(local.target), *EIGHT_BIT  # Those run only when they are named.
     yield from ((math, product, products, math) for math in MATHS if math not in lacking)
@@ -56,6 +64,12 @@ def ceiling_kernels(local: LocalHost) -> Iterator[Kernel]:
     if target := local.target:
         for _, boundary, batch, math in _trials(local):
             yield from CudaBackend.kernels(boundary.problem(batch, math), target, CANDIDATES)
+
+
+def ceiling_references(local: LocalHost) -> Iterator[Callable[[], object]]:
+    """To compute with the others too."""
+    for oracle in map(Oracle.of_boundary, _copy_and_product(SIZES[local.device][-1])):
+        yield from (partial(oracle.answer, item) for item in range(DISTINCT_ITEMS))
 
 
 def _measure(run: Run, host: str, link: SupervisorLink) -> None:

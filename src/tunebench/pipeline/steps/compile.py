@@ -27,7 +27,7 @@ from tunebench.pipeline.jobs.progress import show_progress
 from tunebench.pipeline.run import Run, RunFolder
 from tunebench.pipeline.scheduling.due import ceilings_are_due, why_due
 from tunebench.pipeline.scheduling.model_jobs import fetched_models
-from tunebench.pipeline.steps.ceilings import ceiling_kernels
+from tunebench.pipeline.steps.ceilings import ceiling_kernels, ceiling_references
 from tunebench.runtime.samples import graph_for, read_samples
 from tunebench.store.rows import MIXED_BACKEND, PLAN_BACKEND, Job, is_peer
 
@@ -114,13 +114,14 @@ def _due_work(folder: RunFolder, host: str) -> Work:
 
 
 def main(folder: RunFolder, host: str) -> None:
-    run, work = folder.run, _due_work(folder, host)
-    target, tasks = run.local_host(host).target, _references(run, work)
+    run, work, local = folder.run, _due_work(folder, host), folder.run.local_host(host)
+    tasks = _references(run, work)
     doing = f"Computing {len(tasks)} float64 reference{'s' * (len(tasks) != 1)}"
-    if target and work:
+    if (target := local.target) and work:
         kernels, deadline = _kernels(run, target, work), time.monotonic() + run.compile_seconds
         if ceilings_are_due(run, host):
-            kernels = list(dict.fromkeys([*kernels, *ceiling_kernels(run.local_host(host))]))
+            kernels = list(dict.fromkeys([*kernels, *ceiling_kernels(local)]))
+            tasks += ceiling_references(local)
         doing += f" and compiling {len(kernels)} kernels for {target.architecture}"
         builds = [partial(_compile, kernel, target, deadline) for kernel in kernels]
         nvrtc_version()  # Loads it once, before the threads do.
