@@ -3,8 +3,9 @@
 import ast
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 from types import ModuleType
 
@@ -24,23 +25,26 @@ def _is_inert(node: object) -> bool:
     return False
 
 
-def _words(node: object) -> Iterator[str]:
+def _words(node: object, found: list[str]) -> list[str]:
     """As `ast.dump`, without the empty fields, which differ between versions of Python."""
     if isinstance(node, list):
-        yield from (word for each in node if not _is_inert(each) for word in _words(each))
+        for each in filterfalse(_is_inert, node):
+            _words(each, found)
     elif isinstance(node, ast.AST):
-        yield type(node).__name__
+        found.append(type(node).__name__)
         for field, value in ast.iter_fields(node):
             if value is not None and value != []:
-                yield from (field, *_words(value), ";")
+                found.append(field)
+                _words(value, found).append(";")
     else:
-        yield ascii(node)
+        found.append(ascii(node))
+    return found
 
 
 @cache
 def _hash_of(suffix: str, content: bytes) -> bytes:
     if suffix == ".py":
-        content = " ".join(_words(ast.parse(content))).encode()
+        content = " ".join(_words(ast.parse(content), [])).encode()
     elif suffix in (".cu", ".cuh", ".h"):
         lines = C_LITERAL_OR_COMMENT.sub(lambda found: found[1] or b" ", content).splitlines()
         content = b"\n".join(filter(None, map(bytes.strip, lines)))

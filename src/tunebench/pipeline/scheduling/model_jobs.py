@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +13,7 @@ from tunebench.config.settings import Settings
 from tunebench.engines import engine_of, is_loadable
 from tunebench.engines.base import Plans, Subject
 from tunebench.files import digest, expand_user
+from tunebench.frontends.network import Network
 from tunebench.frontends.sources import is_path
 from tunebench.ir.graph import Graph
 from tunebench.ir.precision import Math
@@ -195,6 +197,15 @@ def _describe(
     return ModelInfo(model.id, *described, structure, hashes, model.named_by_size)
 
 
+def _hash_of_weights(network: Network, graph: Graph) -> str:
+    """The hash takes one core, so the others meanwhile look for values that are not finite."""
+    with ThreadPoolExecutor(1) as pool:
+        checking = pool.submit(graph.check_weights, ())
+        identity = network.checkpoint.identity
+        checking.result()
+    return identity
+
+
 def model_jobs(model: RunModel, run: Run) -> ModelJobs:
     """This reads and checks every tensor."""
     footprints = {
@@ -216,7 +227,7 @@ def model_jobs(model: RunModel, run: Run) -> ModelJobs:
         for local in run.local_hosts
         for job, _ in graph_jobs(model, local, run)
     )
-    weights = checkpoint.identity if is_read else ""
+    weights = _hash_of_weights(network, graph) if is_read else ""
     requests = [
         x for local in run.local_hosts for x in _requests(model, subject, weights, local, run)
     ]
