@@ -155,6 +155,7 @@ def test_a_repetition_penalty_comes_from_the_file_or_the_call(tmp_path, model):
 
     assert len(set(tokens[0, 4:]) - set(ids[0])) == 30 > len(set(model.generate(ids, 30)[0, 4:]))
     np.testing.assert_array_equal(model.generate(ids, 30, repetition_penalty=1e6), tokens)
+    assert set(model.generate(ids, 5, repetition_penalty=1e-50)[0]) == set(ids[0])
     np.testing.assert_array_equal(
         penalised.generate(ids, 30, repetition_penalty=1), model.generate(ids, 30)
     )
@@ -223,6 +224,7 @@ def test_generate_reaches_the_last_position_and_no_further(model):
         (lambda m: m.stream([[1]], 600), "positions for 600"),
         (lambda m: m.stream(token_ids(999, 1), 2), "not 999"),
         (lambda m: m.generate([[1]], 2, repetition_penalty=0), "repetition_penalty"),
+        (lambda m: m.generate([[1]], 2, eos_token_id=[3, [4, 5]]), "eos_token_id"),
         (lambda m: m([[1, 2]], [[-1e4, 0]]), "attention_mask holds -10000"),
         (lambda m: m([[1, 2], [3]], [[1, 1], [1, 0]]), "input_ids cannot be read"),
         (lambda m: m([[1, 2, 3]], [[1, 0, 1]]), "between kept ones"),
@@ -269,6 +271,7 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
     ("config", "named"),
     [
         ({"rope_scaling": {"rope_type": "dynamic", "alpha": 4}}, ["alpha: 4"]),
+        ({"rope_scaling": {"rope_type": "yarn", "attn_factor": 0.9}}, ["0.9", "attention_factor"]),
         ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, ["layer_types"]),
         ({"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, ["sliding_attention"]),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, ["use_bidirectional"]),

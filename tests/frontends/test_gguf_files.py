@@ -71,7 +71,7 @@ MODELS = {
     "qwen3 with yarn": [
         {"model_type": "qwen3", "head_dim": 32}
         | {"rope_scaling": {"type": "yarn", "factor": 4, FIRST: 150}},
-        scaling("yarn", factor=4.0, original_context_length=150),
+        scaling("yarn", factor=4.0, original_context_length=150, yarn_beta_fast=32.0),
     ],
     "gemma": [GEMMA | {"model_type": "gemma"}],
     "gemma2": [

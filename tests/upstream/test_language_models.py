@@ -157,6 +157,23 @@ def test_gemma3_with_a_vision_tower_runs_on_text(tmp_path, backend):
     upstream = saved(tmp_path, {"model_type": "gemma3", **parts})
     assert_matches(tunebench.load(tmp_path, backend=backend), upstream, token_ids(2, 20), 4)
 
+    (tmp_path / "generation_config.json").unlink()
+    parts["text_config"] |= {"eos_token_id": list(range(CONFIG["vocab_size"]))}
+    config = json.loads((tmp_path / "config.json").read_text()) | NO_TOKENS | parts
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert tunebench.load(tmp_path, backend=backend).generate([[5, 6]], 4).shape == (1, 3)
+
+
+@pytest.mark.usefixtures("only_our_own")
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "phi3", "gemma"])
+def test_a_config_that_does_not_count_its_key_heads(tmp_path, family):
+    config = CONFIG | NO_TOKENS | {"model_type": family, "num_attention_heads": 64}
+    config |= {"hidden_size": 128, "head_dim": 2}
+    del config["num_key_value_heads"]
+    upstream = saved(tmp_path, config)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(tunebench.load(tmp_path, backend="cpu"), upstream, token_ids(2, 5), 2)
+
 
 @pytest.mark.usefixtures("only_our_own")
 @pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForCausalLM"])

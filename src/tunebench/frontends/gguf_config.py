@@ -146,5 +146,6 @@ def config_of(
     # These keys change nothing where they have these values.
     neutral = {"attention.value_length": head, "rope.dimension_count": head}
     neutral |= {"rope.scaling.attn_factor": 1, "rope.freq_base_swa": config["rope_theta"]}
+    neutral |= {"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1}
     keys.asked |= {key for key, x in neutral.items() if keys.peek(key) == x}
     return config, list(keys.others())

@@ -1,6 +1,7 @@
 """The checked arguments of `generate` and `stream`."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 from numbers import Integral, Real
@@ -21,6 +22,13 @@ def _require(name: str, value: Any, kind: type, span: str, is_in: Callable[[Any]
     if not (isinstance(value, kind) and is_in(value)):
         number = "a whole number" if kind is Integral else "a number"
         raise InputError(f"{name} is {number} {span}, not {value!r}.")
+
+
+def _tokens(eos_token_id: Any) -> Array:
+    with suppress(ValueError):  # Lists of unlike depths.
+        if not (ends := np.ravel(eos_token_id)).size or ends.dtype.kind in "iu":
+            return ends
+    raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
 
 
 class Prompts(NamedTuple):
@@ -81,12 +89,11 @@ class GenerationRequest:
         _require("top_p", top_p, Real, "from 0 to 1", lambda x: 0 <= x <= 1)
         if seed is not None:
             _require("seed", seed, Integral, "from 0", lambda n: n >= 0)
-        ends = np.ravel(config.end_tokens if eos_token_id is None else eos_token_id)
-        if ends.size and ends.dtype.kind not in "iu":
-            raise InputError(f"eos_token_id is a token or a list of them, not {eos_token_id!r}.")
+        ends = _tokens(config.end_tokens if eos_token_id is None else eos_token_id)
         padding = config.pad_token
         if padding is None and eos_token_id is None and ends.size:
             padding = int(ends[0])
+        penalty = max(penalty, 1 / LARGEST_SETTING)
         floats = (min(x, LARGEST_SETTING) for x in (top_p, temperature, penalty))
         sampling = np.repeat(np.array((0, 0, min(top_k, 1 << 30), *floats), SAMPLING), batch)
         if temperature:

@@ -192,7 +192,7 @@ class LanguageModel(Model):
         request = GenerationRequest.of(config, len(ids), max_new_tokens, eos_token_id, *sampling)
         if not 0 < len(ids) <= (most := self._runner.largest_batch(prompts, request)):
             raise InputError(
-                f"stream takes 1 to {most} prompts of this length at once, not {len(ids)}. "
+                f"stream takes 1 to {most} prompts at once here, not {len(ids)}. "
                 "generate takes any number."
             )
 

@@ -45,7 +45,10 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     elif path.exists():
         config = read_json_object(path)
     else:
-        path, config = path.with_name(CONFIG), dict(checkpoint.config)
+        # A model with a vision tower may have its tokens in the text model's part alone.
+        outer = {key: value for key, value in checkpoint.config.items() if value is not None}
+        text = outer.get("text_config")
+        path, config = path.with_name(CONFIG), text | outer if isinstance(text, dict) else outer
     if lacking := list(other_values(config, IMPLEMENTED)):
         raise UnknownArchitectureError(
             f"{path} asks for {' and '.join(lacking)}, which `generate` does not implement. "

@@ -37,6 +37,10 @@ KINDS: dict[str, tuple[str, ...]] = {
     "longrope": ("attention_factor", "short_factor", "long_factor"),
 }
 """With the keys that each has of its own."""
+AMBIGUOUS = (
+    " (transformers ignores that key and vLLM multiplies by it, so remove it, or state the whole "
+    "amplitude as attention_factor)"
+)
 
 
 def _section(checkpoint: Checkpoint, holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:
@@ -85,8 +89,8 @@ class Rotary:
         if self.kind not in KINDS:
             yield f"rope_scaling of type {self.kind!r}"
         else:
-            unknown = other_keys(self.parameters, COMMON_KEYS + KINDS[self.kind])
-            yield from (f"rope_parameters with {each}" for each in unknown)
+            for each in other_keys(self.parameters, COMMON_KEYS + KINDS[self.kind]):
+                yield f"rope_parameters with {each}" + AMBIGUOUS * each.startswith("attn_factor:")
         if self.parameters[PARTIAL] != 1 and PARTIAL not in self.family.reads:
             yield f"{PARTIAL}: {self.parameters[PARTIAL]!r}"
         if self.checkpoint.config.get("rope_interleaved"):
