@@ -38,12 +38,18 @@ class Decoder:
         self.layers = Layers(config.checkpoint)
         self.width, self.vocabulary = config.size("hidden_size"), config.size("vocab_size")
         self.heads = config.size("num_attention_heads")
-        self.groups = config.size("num_key_value_heads", self.heads)
+        self.groups = config.size("num_key_value_heads", self._stored_key_heads())
         self.eps = config.checkpoint.setting("rms_norm_eps", float, 1e-6)
         if self.heads % self.groups:
             raise config.checkpoint.inconsistent(
                 f"has {self.heads} heads on {self.groups} key-value heads"
             )
+
+    def _stored_key_heads(self) -> int:
+        """For a config that does not count them, since each family has another default."""
+        checkpoint, keys = self.config.checkpoint, "model.layers.0.self_attn.k_proj.weight"
+        rows = checkpoint.shape(keys, 2)[0] if keys in checkpoint else 0
+        return rows // self.config.head_size or self.heads
 
     def _weights(self, module: str, channels: int, x: Value, biased: bool) -> list[LazyArray]:
         weight = self.layers.take(f"{module}.weight", channels, x.shape[-1])

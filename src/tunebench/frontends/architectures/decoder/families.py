@@ -35,23 +35,13 @@ class Family:
 
 
 _QWEN2 = Family(
-    {
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "sliding_window": 4096,
-        "max_window_layers": 28,
-    },
+    {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28},
     reads=("use_sliding_window", "layer_types"),
     slides=lambda checkpoint, layer: layer >= checkpoint.setting("max_window_layers", int, 0),
     qkv_biased=True,
 )
 _GEMMA = Family(
-    {
-        "max_position_embeddings": 8192,
-        "num_key_value_heads": 16,
-        "head_dim": 256,
-        "tie_word_embeddings": True,
-    },
+    {"max_position_embeddings": 8192, "head_dim": 256, "tie_word_embeddings": True},
     reads=("attention_bias",),
     gate="gelu_tanh",
     activations=("gelu_pytorch_tanh", "gelu_new", "gelu"),  # Its first configs misname it.
@@ -97,8 +87,7 @@ _GEMMA3 = replace(
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, reads=("attention_bias", "mlp_bias")),
     "mistral": Family(
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
-        slides=lambda *_: True,
+        {"max_position_embeddings": 131072, "sliding_window": 4096}, slides=lambda *_: True
     ),
     "qwen2": _QWEN2,
     "qwen3": replace(
