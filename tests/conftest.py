@@ -66,6 +66,12 @@ def only_our_own(monkeypatch):
 
 
 @pytest.fixture
+def without_torch(monkeypatch):
+    """Where the `torch` extra is installed, what is not implemented would be exported instead."""
+    monkeypatch.setattr("tunebench.frontends.pytorch.libraries.find_spec", lambda _: None)
+
+
+@pytest.fixture
 def reads(monkeypatch):
     """The size of each read of a weights file."""
     sizes, read = [], OpenFile.read

@@ -14,6 +14,7 @@ import tunebench
 from tunebench.errors import SourceError, UnknownArchitectureError
 from tunebench.frontends import open_network
 
+pytestmark = pytest.mark.usefixtures("without_torch")
 IDS = np.array([[1, 5, 10, 3]])
 QUERY = "encoder.layer.0.attention.self.query"
 

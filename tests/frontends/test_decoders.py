@@ -295,6 +295,7 @@ def test_logits_that_overflow_are_an_error_and_not_a_token(tmp_path):
         ),
     ],
 )
+@pytest.mark.usefixtures("without_torch")
 def test_every_feature_that_is_not_implemented_is_named(tmp_path, config, named):
     with pytest.raises(UnknownArchitectureError) as refusal:
         tunebench.load(write_decoder(tmp_path, **config), backend="cpu")

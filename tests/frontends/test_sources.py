@@ -308,8 +308,8 @@ def test_a_repository_that_turns_out_to_hold_a_gguf_file_needs_a_second_run(hub,
         {"model_type": "bert", "hidden_act": "relu", "max_position_embeddings": 9},
     ],
 )
-def test_the_torch_extra_is_asked_for_before_any_weights_are_downloaded(hub, monkeypatch, config):
-    monkeypatch.setattr("tunebench.frontends.pytorch.libraries.find_spec", lambda _: None)
+@pytest.mark.usefixtures("without_torch")
+def test_the_torch_extra_is_asked_for_before_any_weights_are_downloaded(hub, config):
     hub.files = {"config.json": json.dumps(config).encode(), "model.safetensors": save({})}
     with pytest.raises(errors.UnknownArchitectureError, match=r'pip install "\.\[torch\]"'):
         tunebench.load(REPOSITORY, backend="cpu")
