@@ -24,7 +24,7 @@ def _require(name: str, value: Any, kind: type, span: str, is_in: Callable[[Any]
         raise InputError(f"{name} is {number} {span}, not {value!r}.")
 
 
-def _tokens(eos_token_id: Any) -> Array:
+def _end_tokens(eos_token_id: Any) -> Array:
     with suppress(ValueError):  # Lists of unlike depths.
         if not (ends := np.ravel(eos_token_id)).size or ends.dtype.kind in "iu":
             return ends
@@ -89,7 +89,7 @@ class GenerationRequest:
         _require("top_p", top_p, Real, "from 0 to 1", lambda x: 0 <= x <= 1)
         if seed is not None:
             _require("seed", seed, Integral, "from 0", lambda n: n >= 0)
-        ends = _tokens(config.end_tokens if eos_token_id is None else eos_token_id)
+        ends = _end_tokens(config.end_tokens if eos_token_id is None else eos_token_id)
         padding = config.pad_token
         if padding is None and eos_token_id is None and ends.size:
             padding = int(ends[0])

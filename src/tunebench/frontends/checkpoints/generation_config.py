@@ -41,20 +41,20 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
         return GenerationConfig()
     path = beside(Path(checkpoint.origin), GENERATION_CONFIG)
     if not checkpoint.has_companions:
-        path, config = Path(checkpoint.origin), dict(checkpoint.config)
+        path, sections = Path(checkpoint.origin), [checkpoint.config]
     elif path.exists():
-        config = read_json_object(path)
+        sections = [read_json_object(path)]
     else:
+        path, sections = path.with_name(CONFIG), [checkpoint.config]
         # A model with a vision tower may have its tokens in the text model's part alone.
-        outer = {key: value for key, value in checkpoint.config.items() if value is not None}
-        text = outer.get("text_config")
-        path, config = path.with_name(CONFIG), text | outer if isinstance(text, dict) else outer
-    if lacking := list(other_values(config, IMPLEMENTED)):
+        if isinstance(text := checkpoint.config.get("text_config"), dict):
+            sections.insert(0, text)
+    given = {key: value for each in sections for key, value in each.items() if value is not None}
+    if lacking := list(other_values(given, IMPLEMENTED)):
         raise UnknownArchitectureError(
             f"{path} asks for {' and '.join(lacking)}, which `generate` does not implement. "
             "Remove that from a copy of the model's folder."
         )
-    given = {key: value for key, value in config.items() if value is not None}
     ends, pad = given.get("eos_token_id", []), given.get("pad_token_id")
     ends, penalty = ends if isinstance(ends, list) else [ends], given.get("repetition_penalty", 1)
     for key, sound in {
@@ -64,7 +64,7 @@ def read_generation_config(checkpoint: Checkpoint) -> GenerationConfig:
     }.items():
         if not sound:
             raise SourceError(
-                f"{path} has {key}: {config[key]!r}, which makes no sense. Use the file that was "
+                f"{path} has {key}: {given[key]!r}, which makes no sense. Use the file that was "
                 "published with the weights."
             )
     return GenerationConfig(tuple(ends), pad, penalty)

@@ -37,7 +37,7 @@ KINDS: dict[str, tuple[str, ...]] = {
     "longrope": ("attention_factor", "short_factor", "long_factor"),
 }
 """With the keys that each has of its own."""
-AMBIGUOUS = (
+ATTN_FACTOR_ADVICE = (
     " (transformers ignores that key and vLLM multiplies by it, so remove it, or state the whole "
     "amplitude as attention_factor)"
 )
@@ -90,7 +90,8 @@ class Rotary:
             yield f"rope_scaling of type {self.kind!r}"
         else:
             for each in other_keys(self.parameters, COMMON_KEYS + KINDS[self.kind]):
-                yield f"rope_parameters with {each}" + AMBIGUOUS * each.startswith("attn_factor:")
+                advice = ATTN_FACTOR_ADVICE if each.startswith("attn_factor:") else ""
+                yield f"rope_parameters with {each}{advice}"
         if self.parameters[PARTIAL] != 1 and PARTIAL not in self.family.reads:
             yield f"{PARTIAL}: {self.parameters[PARTIAL]!r}"
         if self.checkpoint.config.get("rope_interleaved"):
